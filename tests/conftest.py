@@ -1,0 +1,30 @@
+import os
+
+# Before torch is imported: test workers and their ranks share few cores.
+os.environ["OMP_NUM_THREADS"] = "1"
+os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    """Tests neither read nor fill the user's caches."""
+    os.environ["TORCHTITAN_LIKE_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture
+def cli(capfd):
+    """Run a command in this process: `status, out, err = cli("config", "debug")`."""
+    from torchtitan_like.cli import main
+
+    def run(*arguments):
+        capfd.readouterr()
+        status = main([str(argument) for argument in arguments])
+        return (status, *capfd.readouterr())
+
+    return run

@@ -1,0 +1,47 @@
+"""A pretraining trainer for language models in which the parallel layout never changes the run."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+__version__ = "0.1.0"
+
+# Imported on first use, so that `--help` does not wait for torch.
+_HOMES = {
+    "Callback": "callback",
+    "ConfigError": "errors",
+    "JobConfig": "config",
+    "ParallelDims": "parallel.dims",
+    "Plugin": "plugins",
+    "PluginConfigError": "plugins",
+    "Sharding": "nn.sharding",
+    "TrainSpec": "train_spec",
+    "Trainer": "trainer",
+    "get_train_spec": "train_spec",
+    "load_config": "config",
+    "register_plugin": "plugins",
+    "register_train_spec": "train_spec",
+    "tune": "tools.sweep",
+}
+__all__ = list(_HOMES)
+
+if TYPE_CHECKING:
+    from .callback import Callback as Callback
+    from .config import JobConfig as JobConfig
+    from .config import load_config as load_config
+    from .errors import ConfigError as ConfigError
+    from .parallel.dims import ParallelDims as ParallelDims
+    from .nn.sharding import Sharding as Sharding
+    from .plugins import Plugin as Plugin
+    from .plugins import PluginConfigError as PluginConfigError
+    from .plugins import register_plugin as register_plugin
+    from .tools.sweep import tune as tune
+    from .train_spec import TrainSpec as TrainSpec
+    from .train_spec import get_train_spec as get_train_spec
+    from .train_spec import register_train_spec as register_train_spec
+    from .trainer import Trainer as Trainer
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

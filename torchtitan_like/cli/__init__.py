@@ -1,0 +1,65 @@
+"""The command line: argument parsing and printing only. Each command is a module with `main(arguments) -> int`."""
+
+import os
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from torchtitan_like import __version__
+from torchtitan_like.errors import ConfigError, RunError, did_you_mean
+
+COMMANDS = {
+    "train": "train a model, or resume its run",
+    "list": "show the specs, flavors, plugins and shipped configs",
+    "config": "print a resolved config as TOML",
+    "prepare": "tokenise a config's data ahead of the run",
+    "peek": "show the global batch of any step",
+    "tokenizer": "train a BPE tokenizer",
+    "verify": "check that every layout gives the run of one process",
+    "plan": "rank layouts by memory and estimated speed",
+    "checkpoints": "list and check a run's checkpoints",
+    "generate": "continue a prompt with a trained model",
+    "eval": "measure a trained model",
+    "export": "write a model that transformers loads",
+    "plot": "draw the loss and throughput of runs",
+    "sweep": "search over config keys",
+    "snapshot": "copy the project's source for a run",
+    "eject": "write a config, its model and the loop as one file",
+    "new-model": "write the folder of a new model",
+}
+
+
+def _usage() -> str:
+    commands = "\n".join(f"  {name:<12} {summary}" for name, summary in COMMANDS.items())
+    return (
+        f"usage: torchtitan-like COMMAND [--help] ...\n\n{commands}\n\n"
+        "`torchtitan-like train --help` lists every setting."
+    )
+
+
+def main(arguments: Sequence[str]) -> int:
+    """Run one command and return its exit status: 0 done, 2 bad config or input, 1 anything else."""
+    command, *rest = arguments or ["--help"]
+    if command in ("-h", "--help", "help", "--version"):
+        print(__version__ if command == "--version" else _usage())
+        return 0
+    try:
+        if command not in COMMANDS:
+            raise ConfigError(f"{command} is not a command{did_you_mean(command, COMMANDS) or '; see --help'}")
+        return import_module(f"{__name__}.{command.replace('-', '_')}").main(rest)
+    except (ConfigError, RunError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2 if isinstance(error, ConfigError) else 1
+    except KeyboardInterrupt:
+        print("interrupted", file=sys.stderr)
+        return 1
+
+
+def run() -> None:
+    try:
+        status = main(sys.argv[1:])
+        sys.stdout.flush()
+    except BrokenPipeError:  # The reader, such as `head`, has seen enough. Python would flush again at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        status = 1
+    sys.exit(status)

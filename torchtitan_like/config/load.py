@@ -1,0 +1,165 @@
+"""From a TOML file and overrides to a `JobConfig`, and back."""
+
+import codecs
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import tomli
+import tomli_w
+from pydantic import BaseModel, ValidationError
+
+from torchtitan_like.config.keys import annotation_of, type_name, unknown_key
+from torchtitan_like.config.overrides import MAX_NESTING, parse_flag, set_key, split_flags
+from torchtitan_like.config.schema import JobConfig
+from torchtitan_like.config.section import choices
+from torchtitan_like.errors import ConfigError, did_you_mean
+
+DEFAULT_CONFIG = "debug"
+MAX_FILE_BYTES = 2**20
+
+# Each group holds ways to say one thing, so overriding one of them drops the file's others.
+_RIVALS = [
+    ("training.steps", "training.tokens"),
+    ("training.dataset", "training.dataset_path", "data.sources"),
+]
+
+
+def shipped_configs() -> dict[str, Path]:
+    folder = Path(__file__).parents[1] / "train_configs"
+    return {path.stem: path for path in sorted(folder.glob("*.toml"))}
+
+
+def find_config(source: str | os.PathLike[str]) -> Path:
+    """The file that a path or a shipped config's name means."""
+    path, shipped = Path(os.path.expanduser(source)), shipped_configs()
+    if os.path.exists(path) and not os.path.isdir(path):
+        return path
+    if (name := str(source).removesuffix(".toml").lower()) in shipped:
+        return shipped[name]
+    raise ConfigError(
+        f"{source} is neither a config file nor a shipped config ({', '.join(shipped)})"
+        + did_you_mean(path.stem, shipped)
+    )
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    """A TOML file as editors save it: UTF-8 or UTF-16, with or without a BOM, with any line ending."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise ConfigError(f"cannot read {path}: {error.strerror}") from None
+    if len(data) > MAX_FILE_BYTES:
+        raise ConfigError(f"{path} is larger than 1 MiB, the limit for a config; is it the right file?")
+    try:
+        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+        table = tomli.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise ConfigError(f"{path}, line {line}: not UTF-8; save the file as UTF-8") from None
+    except tomli.TOMLDecodeError as error:
+        raise ConfigError(f"{path}, line {error.lineno}: {error.msg}{_toml_hint(error)}") from None
+    except (RecursionError, ValueError) as error:
+        raise ConfigError(f"{path}: {error}") from None
+    _check_nesting(table, str(path))
+    return table
+
+
+def _toml_hint(error: tomli.TOMLDecodeError) -> str:
+    line = [*error.doc.split("\n"), ""][error.lineno - 1]
+    if any(quote in line for quote in "\u201c\u201d\u2018\u2019"):
+        return '; use straight quotes (")'
+    if "\u00a0" in line:
+        return "; replace the no-break space with a plain one"
+    if "\\" in line:
+        return "; put a path with backslashes in 'single quotes'"
+    return '; text needs "quotes", and booleans are true or false' if error.msg == "Invalid value" else ""
+
+
+def _check_nesting(value: Any, source: str, depth: int = 0) -> None:
+    if depth > MAX_NESTING:
+        raise ConfigError(f"{source} nests tables and lists more than {MAX_NESTING} deep, the limit for a config")
+    for child in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
+        _check_nesting(child, source, depth + 1)
+
+
+def load_config(
+    source: str | os.PathLike[str] | Sequence[str] | None = None,
+    overrides: Sequence[str] | Mapping[str, Any] = (),
+) -> JobConfig:
+    """Read a config file, or a shipped config by name, and apply overrides.
+
+    Overrides are command-line arguments (`["--training.steps", "10"]`) or values by dotted key
+    (`{"training.steps": 10}`). A whole command line, `[CONFIG] --section.key value ...`, may be given as `source`.
+    """
+    if source is not None and not isinstance(source, str | os.PathLike):
+        source, overrides = _split_command_line(source)
+    if isinstance(overrides, Mapping):
+        values = dict(overrides)
+    else:
+        flags = split_flags(overrides)
+        files = [text for key, text in flags if key == "job.config_file"]
+        if files and (source is not None or not files[-1]):
+            raise ConfigError("give the config once: as the first argument, or as --job.config_file FILE")
+        source = files[-1] if files else source
+        values = dict(parse_flag(JobConfig, key, text) for key, text in flags if key != "job.config_file")
+    raw = read_toml(find_config(DEFAULT_CONFIG if source is None else source))
+    for rivals in _RIVALS:
+        if any(f"{key}.".startswith(f"{rival}.") for key in values for rival in rivals):
+            for rival in rivals:
+                if not any(f"{key}.".startswith(f"{rival}.") for key in values):
+                    set_key(raw, rival, None)
+    for key, value in values.items():
+        set_key(raw, key, value)
+    _check_nesting(raw, "an override")
+    return config_from_dict(raw)
+
+
+def _split_command_line(arguments: Sequence[str]) -> tuple[str | None, Sequence[str]]:
+    return (arguments[0], arguments[1:]) if arguments and not arguments[0].startswith("--") else (None, arguments)
+
+
+def config_from_dict(raw: Mapping[str, Any]) -> JobConfig:
+    """Validate nested tables, such as the config stored with a run."""
+    try:
+        config = JobConfig.model_validate(raw)
+    except ValidationError as error:
+        raise ConfigError(explain(JobConfig, error)) from None
+    if config.training.tokens is not None and "steps" in config.training.model_fields_set:
+        raise ConfigError("training.steps and training.tokens both give the run's length; keep one")
+    return config
+
+
+def explain(schema: type[BaseModel], error: ValidationError) -> str:
+    """The first fault in pydantic's report, as one line with its key."""
+    fault = error.errors()[0]
+    path = [str(part) for part in fault["loc"]]
+    if fault["type"] == "extra_forbidden":
+        inside = fault["input"] if isinstance(fault["input"], dict) else {}
+        return unknown_key(schema, [*path, *list(inside)[:1]])
+    while True:  # For a union, pydantic appends the member's name to the path.
+        try:
+            annotation = annotation_of(schema, path)
+            break
+        except ConfigError:
+            path.pop()
+    key, value, message = ".".join(path), fault["input"], fault["msg"].removeprefix("Value error, ")
+    if fault["type"] == "missing":
+        return f"{key} is missing; it has no default"
+    if fault["type"] == "value_error" and isinstance(value, dict | BaseModel):
+        return f"[{key}] {message}" if key else message
+    if fault["type"].endswith("_type") or fault["type"] == "literal_error":
+        message = f"expected {type_name(annotation)}" + did_you_mean(str(value), map(str, choices(annotation)))
+    return f"{key} = {repr(value)[:200]}: {message.replace('Input should be', 'it must be')}"
+
+
+def to_dict(config: JobConfig) -> dict[str, Any]:
+    """The config as nested tables that `config_from_dict` reads back."""
+    by_tokens = {"training": {"steps"}} if config.training.tokens is not None else None
+    return config.model_dump(mode="json", exclude_none=True, exclude=by_tokens)
+
+
+def to_toml(config: JobConfig) -> str:
+    return tomli_w.dumps(to_dict(config))

@@ -1,0 +1,62 @@
+"""`[parallelism]`, `[activation_checkpoint]` and `[compile]`: settings that never change the run."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field, PositiveInt, field_validator
+
+from torchtitan_like.config.section import Section
+
+
+class Parallelism(Section):
+    """How the work is split. The degrees, except the expert one, multiply to the number of processes."""
+
+    data_parallel_replicate_degree: PositiveInt = 1
+    """Full copies of the model (HSDP, when they are sharded too)."""
+    data_parallel_shard_degree: Annotated[int, Field(ge=-1)] = -1
+    """Ranks over which FSDP shards each copy; -1 takes the ranks that the other degrees leave."""
+    fsdp_reshard_after_forward: Literal["default", "always", "never"] = "default"
+    """Free gathered weights between forward and backward; `default` does so except in a pipeline."""
+    tensor_parallel_degree: PositiveInt = 1
+    """Ranks that split each matrix, with sequence parallel and a vocabulary-parallel loss."""
+    context_parallel_degree: PositiveInt = 1
+    """Ranks that split each sequence."""
+    expert_parallel_degree: PositiveInt = 1
+    """Ranks that split the experts, borrowed from the shard, context and tensor ranks."""
+    pipeline_parallel_degree: PositiveInt = 1
+    """Ranks that split the layers."""
+    pipeline_parallel_schedule: Literal["GPipe", "1F1B", "Interleaved1F1B", "InterleavedZeroBubble"] = "1F1B"
+    """The order of work in the pipeline. The interleaved ones give each rank two stages, or more by hand."""
+    pipeline_parallel_microbatch_size: PositiveInt | None = None
+    """Samples per pipeline microbatch. Unset: the largest that leaves four microbatches per pipeline rank."""
+    pipeline_parallel_stage_layers: list[Annotated[int, Field(ge=0)]] | None = None
+    """The number of layers in each stage. Unset: balanced by cost, counting the embedding and the head."""
+
+    @field_validator("data_parallel_shard_degree")
+    @classmethod
+    def _not_zero(cls, degree: int) -> int:
+        if degree == 0:
+            raise ValueError("use 1 or more, or -1 for the remaining ranks")
+        return degree
+
+
+class ActivationCheckpoint(Section):
+    """Recomputing activations in the backward pass instead of keeping them."""
+
+    mode: Literal["none", "selective", "full"] = "none"
+    """`full` keeps only each block's input."""
+    selective_ac_option: Literal["op"] | PositiveInt = "op"
+    """For `selective`: `op` keeps the results of matrix products and attention; N recomputes every Nth block."""
+
+    @field_validator("selective_ac_option", mode="before")
+    @classmethod
+    def _quoted_number(cls, option: object) -> object:
+        return int(option) if isinstance(option, str) and option.isdecimal() else option
+
+
+class Compile(Section):
+    """`torch.compile`, block by block."""
+
+    enable: bool | Literal["auto"] = "auto"
+    """`auto` compiles when the run has enough arithmetic to win back the time."""
+    components: list[Literal["model", "loss"]] = ["model", "loss"]
+    """What to compile."""

@@ -1,0 +1,37 @@
+"""`JobConfig`: every section of a config file."""
+
+from typing import Any
+
+from pydantic import Field
+
+from torchtitan_like.config.checkpoint import Checkpoint
+from torchtitan_like.config.data import Data, Validation
+from torchtitan_like.config.faults import Comm, Faults
+from torchtitan_like.config.job import Job
+from torchtitan_like.config.metrics import Metrics, Profiling
+from torchtitan_like.config.optim import LRScheduler, Optimizer
+from torchtitan_like.config.parallelism import ActivationCheckpoint, Compile, Parallelism
+from torchtitan_like.config.section import Section
+from torchtitan_like.config.training import Model, Training
+
+
+class JobConfig(Section):
+    """Everything that defines a run."""
+
+    job: Job = Field(default_factory=Job)
+    model: Model = Field(default_factory=Model)
+    training: Training = Field(default_factory=Training)
+    data: Data = Field(default_factory=Data)
+    optimizer: Optimizer = Field(default_factory=Optimizer)
+    lr_scheduler: LRScheduler = Field(default_factory=LRScheduler)
+    parallelism: Parallelism = Field(default_factory=Parallelism)
+    activation_checkpoint: ActivationCheckpoint = Field(default_factory=ActivationCheckpoint)
+    compile: Compile = Field(default_factory=Compile)
+    checkpoint: Checkpoint = Field(default_factory=Checkpoint)
+    validation: Validation = Field(default_factory=Validation)
+    metrics: Metrics = Field(default_factory=Metrics)
+    profiling: Profiling = Field(default_factory=Profiling)
+    faults: Faults = Field(default_factory=Faults)
+    comm: Comm = Field(default_factory=Comm)
+    plugins: dict[str, Any] = Field(default_factory=dict)
+    """Each plugin's own settings, as `[plugins.NAME]`."""

@@ -1,0 +1,65 @@
+"""The base of every config section: strict types that still read values the way people type them."""
+
+import os
+from types import UnionType
+from typing import Annotated, Any, Literal, Union, get_args, get_origin
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationInfo, field_validator
+
+
+def _expand(path: str) -> str:
+    if not path.strip() or "\0" in path:
+        raise ValueError("give a path that is not empty and has no NUL character")
+    return os.path.expanduser(path)
+
+
+UserPath = Annotated[str, AfterValidator(_expand)]
+"""A path or URL, with `~` expanded."""
+
+
+def alternatives(annotation: Any) -> list[Any]:
+    """The plain types that an annotation admits, with unions and `Annotated` taken apart."""
+    if get_origin(annotation) is Annotated:
+        return alternatives(get_args(annotation)[0])
+    if get_origin(annotation) in (Union, UnionType):
+        return [plain for member in get_args(annotation) for plain in alternatives(member)]
+    return [annotation]
+
+
+def choices(annotation: Any) -> list[Any]:
+    return [value for kind in alternatives(annotation) if get_origin(kind) is Literal for value in get_args(kind)]
+
+
+def as_meant(value: Any, annotation: Any) -> Any:
+    """`1e4` for an integer is 10000, and `adamw` is `AdamW`. Anything else is left to strict validation."""
+    kinds = alternatives(annotation)
+    if isinstance(value, float) and value.is_integer() and int in kinds and float not in kinds:
+        return int(value)
+    if isinstance(value, str):
+        return next((choice for choice in choices(annotation) if str(choice).lower() == value.lower()), value)
+    if isinstance(value, list):
+        for kind in kinds:
+            if get_origin(kind) is list:
+                return [as_meant(item, get_args(kind)[0]) for item in value]
+    return value
+
+
+class Section(BaseModel):
+    """A table of settings. Each is declared once: its type, its default, and its meaning as the docstring below it.
+
+    TOML has no null, so a setting that admits None has None as its default.
+    """
+
+    model_config = ConfigDict(
+        extra="forbid",
+        strict=True,
+        validate_assignment=True,
+        use_attribute_docstrings=True,
+        allow_inf_nan=False,
+        protected_namespaces=(),
+    )
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _as_meant(cls, value: Any, info: ValidationInfo) -> Any:
+        return as_meant(value, cls.model_fields[info.field_name or ""].annotation)

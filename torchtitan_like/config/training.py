@@ -1,0 +1,99 @@
+"""`[model]` and `[training]`."""
+
+import bisect
+import itertools
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
+
+from torchtitan_like.config.section import Section, UserPath
+
+
+class Model(Section):
+    """Which spec to train, in which size, with which tokenizer."""
+
+    name: str = "llama3"
+    """The name of a `TrainSpec`; `torchtitan-like list` shows them."""
+    flavor: str | None = None
+    """One of the spec's sizes. Unset: its first, or the shape of the Hugging Face model being imported."""
+    args: dict[str, Any] = {}
+    """Overrides for any field of the flavor, such as dim, n_layers, n_heads, n_kv_heads, ffn_dim or vocab_size."""
+    tokenizer: UserPath | None = None
+    """`bytes`, a file, a folder, a hub id or `tiktoken:NAME`. Unset: `hf_assets_path` if given, else bytes."""
+    hf_assets_path: UserPath | None = None
+    """A folder of Hugging Face files (tokenizer, config) that belongs to the model."""
+
+
+class BatchSizeChange(Section):
+    """One entry of `[[training.batch_size_schedule]]`."""
+
+    step: Annotated[int, Field(ge=2)]
+    """The first step with the new size."""
+    global_batch_size: PositiveInt
+    """Samples per step from then on."""
+
+
+class Training(Section):
+    """How long to train, on what, in which batches and precision."""
+
+    steps: PositiveInt = 100
+    """Optimizer steps in the whole run."""
+    tokens: PositiveInt | None = None
+    """The run's length in tokens, rounded up to whole steps, in place of `steps`."""
+    max_minutes: PositiveFloat | None = None
+    """Save and stop when this launch has lasted so long."""
+    seq_len: PositiveInt = 256
+    """Tokens per sample."""
+    local_batch_size: PositiveInt = 8
+    """The most samples that a rank takes through the model at once. It bounds memory."""
+    global_batch_size: PositiveInt | None = None
+    """Samples per step over all ranks. Unset: local batch x data ranks at the first launch, kept on resume."""
+    batch_size_schedule: list[BatchSizeChange] = []
+    """Later changes of the global batch size (ramp-up)."""
+    max_norm: NonNegativeFloat = 1.0
+    """Clip the whole model's gradient norm to this; 0 turns clipping off."""
+    z_loss: NonNegativeFloat = 0.0
+    """Weight of the squared log of the softmax denominator in the default training loss."""
+    seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
+    """Decides the initial weights and the data order."""
+    dataset: str | None = None
+    """A corpus by name: `python-stdlib` (the default when no data is given) or `c4`."""
+    dataset_path: UserPath | None = None
+    """A file, folder, glob or URL: the short form of one `[[data.sources]]` entry."""
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    """`auto` takes a GPU when there is one."""
+    mixed_precision_param: Literal["auto", "float32", "bfloat16"] = "auto"
+    """The precision of computation; `auto` takes bfloat16 where the hardware has it. Weights stay float32."""
+    enable_cpu_offload: bool = False
+    """Keep weights, gradients and optimizer state in host memory."""
+    gc_freq: PositiveInt = 50
+    """Collect Python garbage every so many steps, on all ranks together, and never in between."""
+
+    @model_validator(mode="after")
+    def _check_schedule(self) -> Self:
+        steps = [change.step for change in self.batch_size_schedule]
+        if steps != sorted(set(steps)):
+            raise ValueError(f"batch_size_schedule has the steps {steps}; list each once, in rising order")
+        return self
+
+    def _stretches(self) -> list[tuple[int, int]]:
+        """(first step, batch size) for each stretch of the run."""
+        first = self.global_batch_size or self.local_batch_size
+        return [(1, first), *((change.step, change.global_batch_size) for change in self.batch_size_schedule)]
+
+    def batch_size_at(self, step: int) -> int:
+        """The global batch size of a step, counted from 1."""
+        return [size for start, size in self._stretches() if start <= step][-1]
+
+    def samples_after(self, steps: int) -> int:
+        """How many samples the first `steps` steps take."""
+        stretches = itertools.pairwise([*self._stretches(), (steps + 1, 0)])
+        return sum(size * max(0, min(end, steps + 1) - start) for (start, size), (end, _) in stretches)
+
+    def settle(self, data_ranks: int) -> None:
+        """Fill in what depends on the launch: an unset global batch size, then `steps` from `tokens`."""
+        self.global_batch_size = self.global_batch_size or self.local_batch_size * data_ranks
+        if self.tokens is not None:
+            samples = -(-self.tokens // self.seq_len)
+            self.steps = bisect.bisect_left(range(samples + 1), samples, key=self.samples_after)
+            self.tokens = None

@@ -1,0 +1,107 @@
+"""What depends on the kind of device: which one, in what precision, with which threads and allocator."""
+
+from __future__ import annotations
+
+import ctypes
+import gc
+import os
+import platform
+from typing import TYPE_CHECKING
+
+import psutil
+import torch
+
+from torchtitan_like.callback import Callback, StepResult
+from torchtitan_like.errors import ConfigError
+from torchtitan_like.seeding import derive_seed
+
+if TYPE_CHECKING:
+    from torchtitan_like.trainer import Trainer
+
+THREADS_CHOSEN = "TORCHTITAN_LIKE_THREADS_CHOSEN"
+"""Set by a launcher to say that OMP_NUM_THREADS is somebody's choice, and not torchrun's default of 1."""
+
+
+def device_type(setting: str = "auto") -> str:
+    if setting == "cuda" and not torch.cuda.is_available():
+        raise ConfigError('training.device = "cuda", but torch sees no GPU; use "auto" or "cpu"')
+    return setting if setting != "auto" else "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def claim_device(setting: str = "auto") -> torch.device:
+    """This rank's device, made current and tuned."""
+    _share_cores()
+    if device_type(setting) == "cpu":
+        _keep_freed_memory()
+        return torch.device("cpu")
+    index, present = int(os.environ.get("LOCAL_RANK", "0")), torch.cuda.device_count()
+    if index >= present:
+        raise ConfigError(f'more processes than this host\'s {present} GPUs; start fewer, or set training.device = "cpu"')
+    os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")
+    torch.cuda.set_device(index)
+    return torch.device("cuda", index)
+
+
+def usable_cores() -> int:
+    """Physical cores, or fewer if this process is confined to fewer."""
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(allowed, psutil.cpu_count(logical=False) or allowed)
+
+
+def _share_cores() -> None:
+    """torchrun gives every rank one thread, however many cores there are."""
+    under_torchrun = "TORCHELASTIC_RUN_ID" in os.environ and THREADS_CHOSEN not in os.environ
+    if under_torchrun and os.environ.get("OMP_NUM_THREADS") == "1":
+        torch.set_num_threads(max(1, usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))))
+
+
+def _keep_freed_memory() -> None:
+    """glibc returns large blocks to the kernel at once, and every step then pays to fault them in again."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_max = -1, -4  # M_TRIM_THRESHOLD and M_MMAP_MAX of <malloc.h>
+        libc = ctypes.CDLL(None)
+        libc.mallopt(mmap_max, 0)
+        libc.mallopt(trim_threshold, -1)
+
+
+def compute_dtype(setting: str, device: torch.device) -> torch.dtype:
+    """`auto` goes by what the device has, never by timing. Without AMX a CPU is far slower in bfloat16."""
+    if setting != "auto":
+        return getattr(torch, setting)
+    if device.type == "cuda":
+        native = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        native = torch.cpu.get_capabilities().get("amx_bf16", False)
+    return torch.bfloat16 if native else torch.float32
+
+
+def seed_generators(seed: int, device: torch.device) -> None:
+    torch.default_generator.manual_seed(seed)
+    if device.type == "cuda":
+        torch.cuda.manual_seed(seed)
+
+
+def seed_step(seed: int, step: int, rank: int, device: torch.device) -> None:
+    """Make dropout a function of the step, so that a resume needs no generator state."""
+    seed_generators(derive_seed(seed, "step", step, rank), device)
+
+
+class GarbageCollection(Callback):
+    """Collects on all ranks at the same step: a pause on any one of them would stall the rest."""
+
+    def __init__(self, every: int) -> None:
+        self.every = every
+        self.was_enabled = gc.isenabled()
+
+    def on_train_start(self, trainer: Trainer) -> None:
+        gc.freeze()  # The millions of objects that imports made need no second look.
+        gc.disable()
+
+    def after_step(self, trainer: Trainer, result: StepResult) -> None:
+        if trainer.step % self.every == 0:
+            gc.collect()
+
+    def close(self) -> None:
+        gc.unfreeze()
+        if self.was_enabled:
+            gc.enable()

@@ -1,0 +1,159 @@
+"""What the trainer passes to each builder of a `TrainSpec`, and what it expects back."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any, Protocol
+
+from torch import Tensor, device, nn
+from torch.optim import Optimizer
+
+if TYPE_CHECKING:
+    from torchtitan_like.config import JobConfig
+    from torchtitan_like.config import optim as optim_config
+    from torchtitan_like.parallel.dims import ParallelDims
+
+IGNORE_INDEX = -100
+"""The label of a token that is not trained."""
+
+Batch = tuple[dict[str, Tensor], Tensor]
+"""`({"input": tokens, ...}, labels)`, with the labels already shifted and one row per sample in every tensor.
+
+Two optional keys belong to the loss: `loss_weights` [rows, seq] scales each token's loss, and `loss_denominator`
+[rows] is what each sample adds to the denominator, in place of its count of labels. Other keys go to `forward`.
+"""
+
+
+class Tokenizer(Protocol):
+    @property
+    def vocab_size(self) -> int: ...
+    def encode(self, text: str) -> list[int]: ...
+    def decode(self, ids: Sequence[int]) -> str: ...
+
+
+class DataLoader(Protocol):
+    """Yields this data rank's batches. A step takes as many as fill the rank's share of the global batch.
+
+    A state with `"layout_independent": True` is saved once and loads on any number of ranks; any other, per rank.
+    """
+
+    def __iter__(self) -> Iterator[Batch]: ...
+    def state_dict(self) -> dict[str, Any]: ...
+    def load_state_dict(self, state: dict[str, Any], /) -> None: ...
+
+
+class LossFunction(Protocol):
+    """The sum of token losses over any slice of a batch. It also gets `weights=` when the batch has them."""
+
+    def __call__(self, predictions: Tensor, labels: Tensor, /) -> Tensor: ...
+
+
+class Optimizers(Protocol):
+    def __iter__(self) -> Iterator[Optimizer]: ...
+    def step(self) -> None: ...
+    def zero_grad(self) -> None: ...
+
+
+class LRSchedulers(Protocol):
+    def step(self) -> None: ...
+    def state_dict(self) -> dict[str, Any]: ...
+    def load_state_dict(self, state: dict[str, Any], /) -> None: ...
+
+
+class MetricsProcessor(Protocol):
+    def should_log(self, step: int) -> bool: ...
+    def log(
+        self,
+        step: int,
+        global_avg_loss: float,
+        global_max_loss: float,
+        grad_norm: float,
+        extra_metrics: dict[str, Any] | None = None,
+    ) -> None: ...
+    def log_validation(self, loss: float, step: int, extra_metrics: dict[str, Any] | None = None) -> None: ...
+    def close(self) -> None: ...
+
+
+class Validator(Protocol):
+    def should_validate(self, step: int) -> bool: ...
+    def validate(self, model_parts: list[nn.Module], step: int) -> dict[str, float] | None: ...
+
+
+class StateDictAdapter(Protocol):
+    def to_hf(self, state_dict: dict[str, Any]) -> dict[str, Any]: ...
+    def from_hf(self, hf_state_dict: dict[str, Any]) -> dict[str, Any]: ...
+
+
+class PipelineSchedule(Protocol):
+    def step(self, *args: Any, **kwargs: Any) -> Any: ...
+    def eval(self, *args: Any, **kwargs: Any) -> Any: ...
+
+
+class ParallelizeFn(Protocol):
+    def __call__(self, model: nn.Module, parallel_dims: ParallelDims, job_config: JobConfig, /) -> nn.Module: ...
+
+
+class PipeliningFn(Protocol):
+    """Returns the schedule, this rank's parts of the model, and whether they include the first and the last stage."""
+
+    def __call__(
+        self,
+        model: nn.Module,
+        parallel_dims: ParallelDims,
+        job_config: JobConfig,
+        device: device,
+        model_args: Any,
+        parallelize_fn: ParallelizeFn,
+        loss_fn: LossFunction,
+        /,
+    ) -> tuple[PipelineSchedule, list[nn.Module], bool, bool]: ...
+
+
+class BuildOptimizersFn(Protocol):
+    def __call__(
+        self, model_parts: list[nn.Module], config: optim_config.Optimizer, parallel_dims: ParallelDims, /
+    ) -> Optimizers: ...
+
+
+class BuildLRSchedulersFn(Protocol):
+    def __call__(self, optimizers: Optimizers, config: optim_config.LRScheduler, steps: int, /) -> LRSchedulers: ...
+
+
+class BuildDataLoaderFn(Protocol):
+    def __call__(self, *, dp_world_size: int, dp_rank: int, tokenizer: Any, job_config: JobConfig) -> DataLoader: ...
+
+
+class BuildTokenizerFn(Protocol):
+    def __call__(self, job_config: JobConfig, /) -> Tokenizer: ...
+
+
+class BuildLossFn(Protocol):
+    def __call__(self, job_config: JobConfig, /, *, parallel_dims: ParallelDims) -> LossFunction: ...
+
+
+class BuildValidatorFn(Protocol):
+    def __call__(
+        self,
+        *,
+        job_config: JobConfig,
+        dp_world_size: int,
+        dp_rank: int,
+        tokenizer: Any,
+        parallel_dims: ParallelDims,
+        loss_fn: LossFunction,
+        validation_context: Callable[[], AbstractContextManager[Any]],
+        maybe_enable_amp: AbstractContextManager[Any],
+        metrics_processor: MetricsProcessor,
+        pp_schedule: PipelineSchedule | None,
+        pp_has_first_stage: bool,
+        pp_has_last_stage: bool,
+    ) -> Validator: ...
+
+
+class BuildMetricsProcessorFn(Protocol):
+    def __call__(self, job_config: JobConfig, parallel_dims: ParallelDims, model_args: Any, /) -> MetricsProcessor: ...
+
+
+class BuildStateDictAdapter(Protocol):
+    def __call__(self, model_args: Any, hf_assets_path: str | None, /) -> StateDictAdapter: ...

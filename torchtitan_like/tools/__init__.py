@@ -1,0 +1,1 @@
+"""Users of the trainer: everything that a command does beyond parsing and printing."""

@@ -1,0 +1,139 @@
+"""The training loop: fetch, accumulate, clip, step, then callbacks."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+from torchtitan_like import assembly
+from torchtitan_like.callback import Callback, StepResult
+from torchtitan_like.checkpoint import Checkpointer, RunFolder, settle_config
+from torchtitan_like.config import JobConfig
+from torchtitan_like.faults import build_fault_callbacks
+from torchtitan_like.hardware import GarbageCollection, seed_step
+from torchtitan_like.metrics import Stopwatch, build_metrics_callbacks, build_metrics_processor
+from torchtitan_like.parallel import world
+from torchtitan_like.parallel.dims import ParallelDims
+from torchtitan_like.parallel.gradients import Gradients
+from torchtitan_like.parallel.init import initialise
+from torchtitan_like.protocols import Batch
+from torchtitan_like.step.batches import take_share
+from torchtitan_like.step.validation import Validation
+from torchtitan_like.train_spec import TrainSpec
+
+
+class Trainer:
+    """Builds the run that a config describes, resumes it if it has checkpoints, and trains it.
+
+    `Trainer(config).train()` is all that a script needs, in one process or under torchrun.
+    """
+
+    def __init__(self, config: JobConfig, callbacks: Sequence[Callback] = (), spec: TrainSpec | None = None) -> None:
+        self.config = config.model_copy(deep=True)
+        self.step = 0  # Steps done; during a step, the number of that step.
+        self.tokens = 0  # Tokens in those steps, over all ranks.
+        self.stop_reason: str | None = None  # Set on all ranks alike, it ends the loop after the current step.
+        self._resources = ExitStack()
+        try:
+            self._plan(spec)
+            self._build()
+            self._attach(callbacks)
+            restored = self.checkpointer.restore(self)
+            initialise(self.model_parts, self.blueprint, self.config.training.seed, self.device, skip=restored)
+        except BaseException:
+            self.close()
+            raise
+
+    def train(self) -> None:
+        """Run the remaining steps, then release everything."""
+        with self._resources:
+            self.call("on_train_start")
+            batches = iter(self.dataloader)
+            while self.step < self.config.training.steps and self.stop_reason is None:
+                self.step += 1
+                self.call("before_step")
+                result = self.train_step(batches)
+                self.call("after_step", result)
+            self.call("on_train_end")
+
+    def train_step(self, batches: Iterator[Batch]) -> StepResult:
+        training = self.config.training
+        batch_size = training.batch_size_at(self.step)
+        seed_step(training.seed, self.step, self.parallel_dims.rank, self.device)
+
+        with self.stopwatch("data"):
+            share = take_share(batches, batch_size, self.parallel_dims.size("batch"))
+        with self.stopwatch("compute"):
+            loss, max_rank_loss = self.runner.accumulate(share)
+            self.gradients.finish()
+            lr = float(next(iter(self.optimizers)).param_groups[0]["lr"])
+            result = StepResult(loss, self.gradients.norm(), max_rank_loss, lr)
+            self.call("before_update", result)
+        with self.stopwatch("optimizer"):
+            if not result.skipped:
+                self.gradients.clip(result.grad_norm, training.max_norm)
+                self.optimizers.step()
+            self.lr_schedulers.step()
+            self.optimizers.zero_grad()
+
+        self.tokens += batch_size * training.seq_len
+        return result
+
+    def call(self, hook: str, *arguments: Any) -> None:
+        """Run one hook of every callback."""
+        for callback in self.callbacks:
+            getattr(callback, hook)(self, *arguments)
+
+    def close(self) -> None:
+        """Release the run's folder, files and threads. `train` does so itself."""
+        self._resources.close()
+
+    def _plan(self, spec: TrainSpec | None) -> None:
+        """Settle and check everything that needs no other rank, so that a mistake keeps none waiting."""
+        config = self.config
+        self.spec = spec or assembly.find_spec(config)
+        self.parallel_dims = ParallelDims.from_config(config.parallelism, world.size(), world.rank())
+        settle_config(config, self.parallel_dims.size("batch"))
+        self.tokenizer = self.spec.build_tokenizer_fn(config) if self.spec.build_tokenizer_fn else None
+        self.model_args = assembly.resolve_model_args(self.spec, config, self.tokenizer)
+        self.blueprint = assembly.build_blueprint(self.spec, self.model_args)  # Unsplit, on the meta device.
+        assembly.check_job(self.spec, self.blueprint, self.model_args, config, self.parallel_dims)
+
+    def _build(self) -> None:
+        """Join the other ranks and build each part of the run through the spec."""
+        config, spec, dims = self.config, self.spec, self.parallel_dims
+        self.device = world.join(config)
+        dims.connect(self.device)
+        self.run_folder = RunFolder(config, dims)
+        self._resources.callback(self.run_folder.close)
+
+        self.dataloader = spec.build_dataloader_fn(
+            dp_world_size=dims.size("batch"), dp_rank=dims.index("batch"), tokenizer=self.tokenizer, job_config=config
+        )
+        world.wait_for_all()  # Preparing data may take longer than any collective would wait.
+
+        self.runner = assembly.build_runner(spec, self.blueprint, self.model_args, config, dims)
+        self.model_parts = self.runner.parts
+        self.gradients = Gradients(self.model_parts, dims)
+        self.optimizers = spec.build_optimizers_fn(self.model_parts, config.optimizer, dims)
+        self.lr_schedulers = spec.build_lr_schedulers_fn(self.optimizers, config.lr_scheduler, config.training.steps)
+
+        self.stopwatch = Stopwatch(self.device)
+        self.metrics = (spec.build_metrics_processor_fn or build_metrics_processor)(config, dims, self.model_args)
+        self._resources.callback(self.metrics.close)
+        self.validator = assembly.build_validator(spec, config, self.tokenizer, self.runner, self.metrics)
+        world.wait_for_all()
+
+    def _attach(self, own_callbacks: Sequence[Callback]) -> None:
+        """Guards come first, so that others see a skipped step; the checkpoint last, so that it saves their state."""
+        self.checkpointer = Checkpointer(self.config, self.parallel_dims)
+        self.callbacks: list[Callback] = [
+            *build_fault_callbacks(self.config),
+            *assembly.model_callbacks(self.blueprint),
+            *own_callbacks,
+            *build_metrics_callbacks(self.config),
+            *([Validation(self.validator)] if self.validator else []),
+            GarbageCollection(self.config.training.gc_freq),
+            self.checkpointer,
+        ]
+        for callback in self.callbacks:
+            self._resources.callback(callback.close)

@@ -1,0 +1,1 @@
+"""Configs that run as they are. Commands accept their names in place of a path."""
