@@ -1,16 +1,29 @@
 """`[faults]` and `[comm]`."""
 
-from pydantic import PositiveFloat
+from typing import Annotated
+
+from pydantic import Field, PositiveInt
 
 from torchtitan_like.config.section import Section
+
+Seconds = Annotated[float, Field(gt=0, le=10**7)]
 
 
 class Faults(Section):
     """What to do about bad steps."""
 
+    max_bad_steps: PositiveInt = 10
+    """End the run when so many steps in a row have a non-finite loss or gradient. Each of them is skipped."""
+    spike_factor: Annotated[float, Field(gt=1)] | None = None
+    """Also skip a step whose gradient norm is over this multiple of the recent median. Unset: skip no spikes."""
+    spike_window: Annotated[int, Field(ge=2, le=10_000)] = 32
+    """The steps over which that median is taken. No spike is skipped until so many have run."""
+
 
 class Comm(Section):
     """How ranks wait for each other."""
 
-    init_timeout_seconds: PositiveFloat = 600
-    """How long a rank waits for the others."""
+    init_timeout_seconds: Seconds = 1800
+    """How long ranks wait for each other to start, and how long the first step, which compiles, may take."""
+    train_timeout_seconds: Seconds = 600
+    """End the job, with every rank's stack, when a rank makes no progress for so long after the first step."""

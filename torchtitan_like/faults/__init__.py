@@ -1,0 +1,10 @@
+"""What keeps a run sound and stoppable: skipping bad steps, stopping on a signal or the clock, and ending hangs."""
+
+from torchtitan_like.callback import Callback
+from torchtitan_like.config import JobConfig
+from torchtitan_like.faults.bad_steps import BadSteps
+from torchtitan_like.faults.stopping import Stopping
+
+
+def build_fault_callbacks(config: JobConfig) -> list[Callback]:
+    return [BadSteps(config.faults), Stopping(config.training.max_minutes)]

@@ -1,0 +1,47 @@
+"""Ending the loop on all ranks at the same step, when any of them is signalled or runs out of time."""
+
+from __future__ import annotations
+
+import os
+import time
+from typing import TYPE_CHECKING
+
+import torch
+import torch.distributed as dist
+
+from torchtitan_like.callback import Callback, StepResult
+from torchtitan_like.console import notice
+from torchtitan_like.faults.signals import StopSignals, signal_name
+
+if TYPE_CHECKING:
+    from torchtitan_like.trainer import Trainer
+
+LAUNCHED_AT = "TORCHTITAN_LIKE_LAUNCHED_AT"
+"""The Unix time at which the `train` command started, so that start-up and restarts count towards the time limit."""
+
+_OUT_OF_TIME = 1000  # Shares one integer with the signal numbers.
+
+
+class Stopping(Callback):
+    def __init__(self, max_minutes: float | None) -> None:
+        self.max_minutes = max_minutes
+        self.launched_at = float(os.environ.get(LAUNCHED_AT) or time.time())
+        self.signals = StopSignals()
+
+    def on_train_start(self, trainer: Trainer) -> None:
+        self.signals.install()
+
+    def before_update(self, trainer: Trainer, result: StepResult) -> None:
+        """Asks here, where the host has just waited for the device anyway."""
+        late = self.max_minutes is not None and time.time() - self.launched_at >= 60 * self.max_minutes
+        cause = _OUT_OF_TIME if late else self.signals.received
+        if trainer.parallel_dims.world_size > 1:
+            mine = torch.tensor(cause, device=trainer.device)
+            cause = int(trainer.parallel_dims.all_reduce(mine, "world", op=dist.ReduceOp.MAX))
+        if cause and trainer.step < trainer.config.training.steps:
+            limit = f"training.max_minutes = {self.max_minutes}"
+            trainer.stop_reason = limit if cause == _OUT_OF_TIME else signal_name(cause)
+            notice(f"{trainer.stop_reason}: stopping after step {trainer.step}")
+
+    def close(self) -> None:
+        self.signals.restore()

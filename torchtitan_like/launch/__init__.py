@@ -1,0 +1,1 @@
+"""How a job starts and ends: one rank's life, and the launcher of many."""

@@ -1,0 +1,8 @@
+"""`python -m torchtitan_like.train`, alone or under torchrun: the `train` command under torchtitan's name for it."""
+
+import runpy
+import sys
+
+if __name__ == "__main__":
+    sys.argv[1:1] = ["train"]
+    runpy.run_module("torchtitan_like", run_name="__main__")
