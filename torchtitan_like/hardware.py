@@ -36,7 +36,9 @@ def claim_device(setting: str = "auto") -> torch.device:
         return torch.device("cpu")
     index, present = int(os.environ.get("LOCAL_RANK", "0")), torch.cuda.device_count()
     if index >= present:
-        raise ConfigError(f'more processes than this host\'s {present} GPUs; start fewer, or set training.device = "cpu"')
+        raise ConfigError(
+            f'more processes than this host\'s {present} GPUs; start fewer, or set training.device = "cpu"'
+        )
     os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")
     torch.cuda.set_device(index)
     return torch.device("cuda", index)

@@ -15,6 +15,7 @@ from torchtitan_like.parallel import world
 from torchtitan_like.parallel.dims import ParallelDims
 from torchtitan_like.parallel.gradients import Gradients
 from torchtitan_like.parallel.init import initialise
+from torchtitan_like.parallel.layouts import wanted_layout
 from torchtitan_like.protocols import Batch
 from torchtitan_like.step.batches import take_share
 from torchtitan_like.step.validation import Validation
@@ -91,12 +92,14 @@ class Trainer:
         """Settle and check everything that needs no other rank, so that a mistake keeps none waiting."""
         config = self.config
         self.spec = spec or assembly.find_spec(config)
-        self.parallel_dims = ParallelDims.from_config(config.parallelism, world.size(), world.rank())
+        layout = wanted_layout(config.parallelism, world.size())
+        self.parallel_dims = ParallelDims(**layout._asdict(), rank=world.rank())
         settle_config(config, self.parallel_dims.size("batch"))
         self.tokenizer = self.spec.build_tokenizer_fn(config) if self.spec.build_tokenizer_fn else None
         self.model_args = assembly.resolve_model_args(self.spec, config, self.tokenizer)
         self.blueprint = assembly.build_blueprint(self.spec, self.model_args)  # Unsplit, on the meta device.
-        assembly.check_job(self.spec, self.blueprint, self.model_args, config, self.parallel_dims)
+        assembly.check_settings(self.spec, self.blueprint, config)
+        assembly.layout_rules(self.spec, self.blueprint, self.model_args, config).check(layout, world.size())
 
     def _build(self) -> None:
         """Join the other ranks and build each part of the run through the spec."""
@@ -113,7 +116,7 @@ class Trainer:
 
         self.runner = assembly.build_runner(spec, self.blueprint, self.model_args, config, dims)
         self.model_parts = self.runner.parts
-        self.gradients = Gradients(self.model_parts, dims)
+        self.gradients = Gradients(self.model_parts, self.blueprint, dims)
         self.optimizers = spec.build_optimizers_fn(self.model_parts, config.optimizer, dims)
         self.lr_schedulers = spec.build_lr_schedulers_fn(self.optimizers, config.lr_scheduler, config.training.steps)
 
@@ -128,7 +131,6 @@ class Trainer:
         self.checkpointer = Checkpointer(self.config, self.parallel_dims)
         self.callbacks: list[Callback] = [
             *build_fault_callbacks(self.config),
-            *assembly.model_callbacks(self.blueprint),
             *own_callbacks,
             *build_metrics_callbacks(self.config),
             *([Validation(self.validator)] if self.validator else []),

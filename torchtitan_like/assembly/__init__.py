@@ -1,0 +1,15 @@
+"""From a spec and a config to the objects that the loop uses."""
+
+from torchtitan_like.assembly.model import build_blueprint, check_settings, find_spec, layout_rules
+from torchtitan_like.assembly.model_args import resolve_model_args
+from torchtitan_like.assembly.runner import build_runner, build_validator
+
+__all__ = [
+    "build_blueprint",
+    "build_runner",
+    "build_validator",
+    "check_settings",
+    "find_spec",
+    "layout_rules",
+    "resolve_model_args",
+]

@@ -1,0 +1,70 @@
+"""Splitting the model over the ranks, and giving it storage."""
+
+import copy
+from contextlib import nullcontext
+from typing import Any
+
+from torch import nn
+
+from torchtitan_like.config import JobConfig
+from torchtitan_like.metrics.flops import flops_per_token
+from torchtitan_like.parallel.dims import ParallelDims
+from torchtitan_like.parallel.fsdp import sum_gradients
+from torchtitan_like.parallel.init import fill_buffers, materialise
+from torchtitan_like.parallel.recompute import should_compile
+from torchtitan_like.parallel.stage import Stage, has_head
+from torchtitan_like.protocols import MetricsProcessor, Validator
+from torchtitan_like.step.loss import Objective
+from torchtitan_like.step.runner import Runner
+from torchtitan_like.train_spec import TrainSpec
+
+
+def build_runner(
+    spec: TrainSpec, blueprint: nn.Module, model_args: Any, config: JobConfig, dims: ParallelDims
+) -> Runner:
+    """The spec's functions see `compile.enable` as true or false. The parameters are left uninitialised."""
+    training, config = config.training, config.model_copy(deep=True)
+    tokens = training.samples_after(training.steps) * training.seq_len
+    flops = flops_per_token(blueprint, model_args, training.seq_len) * tokens / dims.world_size
+    config.compile.enable = should_compile(config.compile.enable, flops, dims.device)
+    objective = Objective(spec.build_loss_fn(config, parallel_dims=dims))
+
+    model = copy.deepcopy(blueprint)
+    schedule, has_first, has_last = None, True, True
+    if dims.pp > 1 and spec.pipelining_fn is not None:
+        schedule, parts, has_first, has_last = spec.pipelining_fn(
+            model, dims, config, dims.device, model_args, spec.parallelize_fn, objective
+        )
+        vars(schedule)["scale_grads"] = False  # By default, torch's schedules divide by the number of microbatches.
+    else:
+        parts = [spec.parallelize_fn(model, dims, config)]
+        if parts[0] is model and has_head(model):
+            Stage(model, objective)
+    sum_gradients(parts)
+
+    fill_buffers(blueprint, lambda: spec.model_cls(model_args), training.seed, dims.device)
+    for part in parts:
+        materialise(part, blueprint, dims.device, training.enable_cpu_offload)
+        part.train()
+    return Runner(parts, dims, config, objective, schedule, has_first, has_last)
+
+
+def build_validator(
+    spec: TrainSpec, config: JobConfig, tokenizer: Any, runner: Runner, metrics: MetricsProcessor
+) -> Validator | None:
+    if not config.validation.enable or spec.build_validator_fn is None:
+        return None
+    return spec.build_validator_fn(
+        job_config=config,
+        dp_world_size=runner.dims.size("batch"),
+        dp_rank=runner.dims.index("batch"),
+        tokenizer=tokenizer,
+        parallel_dims=runner.dims,
+        loss_fn=runner.objective,
+        validation_context=nullcontext,
+        maybe_enable_amp=runner.autocast(),
+        metrics_processor=metrics,
+        pp_schedule=runner.schedule,
+        pp_has_first_stage=runner.has_first_stage,
+        pp_has_last_stage=runner.has_last_stage,
+    )

@@ -1,0 +1,24 @@
+"""Blocks that models share: plain single-device PyTorch. Exported models carry these files, so they import only torch."""
+
+from torchtitan_like.nn.attention import Attention
+from torchtitan_like.nn.context import Context, KVCache
+from torchtitan_like.nn.decoder import Block, Decoder, DecoderArgs
+from torchtitan_like.nn.feed_forward import FeedForward
+from torchtitan_like.nn.masking import Masking
+from torchtitan_like.nn.rotary import Llama3Scaling, Rotary, rotate
+from torchtitan_like.nn.sharding import Sharding
+
+__all__ = [
+    "Attention",
+    "Block",
+    "Context",
+    "Decoder",
+    "DecoderArgs",
+    "FeedForward",
+    "KVCache",
+    "Llama3Scaling",
+    "Masking",
+    "Rotary",
+    "Sharding",
+    "rotate",
+]

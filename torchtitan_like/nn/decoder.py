@@ -1,0 +1,113 @@
+"""The frame that transformer models share: embed, blocks, head."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from torchtitan_like.nn.context import Context, KVCache
+from torchtitan_like.nn.masking import Masking
+from torchtitan_like.nn.rotary import Rotary
+
+
+@dataclass
+class DecoderArgs:
+    """The shape of a decoder. A 0 is filled in from the other fields, and the vocabulary from the tokenizer."""
+
+    dim: int = 256
+    n_layers: int = 6
+    n_heads: int = 16
+    n_kv_heads: int = 0
+    head_dim: int = 0
+    ffn_dim: int = 0
+    vocab_size: int = 0
+    tie_embeddings: bool = False
+    norm_eps: float = 1e-5
+    rope_theta: float = 10_000.0
+    init_std: float = 0.02
+
+    def complete(self) -> None:
+        """Fill in the zeros and refuse impossible shapes. The trainer calls this once overrides are applied."""
+        for name in ("dim", "n_layers", "n_heads", "norm_eps", "rope_theta", "init_std"):
+            if not getattr(self, name) > 0:
+                raise ValueError(f"{name} = {getattr(self, name)} must be more than 0")
+        for name in ("n_kv_heads", "head_dim", "ffn_dim", "vocab_size"):
+            if getattr(self, name) < 0:
+                raise ValueError(f"{name} = {getattr(self, name)} must be more than 0, or 0 for the default")
+        if not self.head_dim and self.dim % self.n_heads:
+            raise ValueError(f"n_heads = {self.n_heads} does not divide dim = {self.dim}; change one, or set head_dim")
+        self.n_kv_heads = self.n_kv_heads or self.n_heads
+        self.head_dim = self.head_dim or self.dim // self.n_heads
+        self.ffn_dim = self.ffn_dim or 3 * self.dim
+        if self.n_heads % self.n_kv_heads:
+            raise ValueError(f"n_kv_heads = {self.n_kv_heads} does not divide n_heads = {self.n_heads}; change one")
+        if self.head_dim % 2:
+            raise ValueError(f"head_dim = {self.head_dim} must be even, since rotary embeddings turn pairs")
+
+
+class Block(nn.Module):
+    """A pre-norm residual block."""
+
+    def __init__(self, args: DecoderArgs, attention: nn.Module, feed_forward: nn.Module) -> None:
+        super().__init__()
+        self.attention_norm = nn.RMSNorm(args.dim, args.norm_eps)
+        self.attention = attention
+        self.ffn_norm = nn.RMSNorm(args.dim, args.norm_eps)
+        self.feed_forward = feed_forward
+
+    def forward(self, x: Tensor, context: Context) -> Tensor:
+        x = x + self.attention(self.attention_norm(x), context)
+        return x + self.feed_forward(self.ffn_norm(x), context)
+
+
+class Decoder(nn.Module):
+    """Tokens [batch, seq] in, logits [batch, seq, vocabulary] out."""
+
+    def __init__(self, args: DecoderArgs, blocks: Iterable[nn.Module], rotary: Rotary, causal: bool = True) -> None:
+        super().__init__()
+        self.args = args
+        self.rotary = rotary
+        self.masking = Masking(causal)
+        self.tok_embeddings = nn.Embedding(args.vocab_size, args.dim)
+        self.layers = nn.ModuleList(blocks)
+        self.norm = nn.RMSNorm(args.dim, args.norm_eps)
+        self.output = nn.Linear(args.dim, args.vocab_size, bias=False)
+        if args.tie_embeddings:
+            self.output.weight = self.tok_embeddings.weight
+
+    def init_weights(self, buffer_device: torch.device | None = None) -> None:
+        """Norm gains are one, biases zero, and matrices normal; those that write to the residual shrink with depth."""
+        for name, parameter in self.named_parameters():
+            if parameter.ndim == 1:
+                nn.init.constant_(parameter, 0.0 if name.endswith("bias") else 1.0)
+            else:
+                residual = not {"wo", "w2"}.isdisjoint(name.split("."))
+                depth = (2 * self.args.n_layers) ** 0.5 if residual else 1.0
+                nn.init.normal_(parameter, std=self.args.init_std / depth)
+
+    def embed(self, tokens: Tensor) -> Tensor:
+        return self.tok_embeddings(tokens)
+
+    def head(self, hidden: Tensor) -> Tensor:
+        return self.output(self.norm(hidden))
+
+    def forward(
+        self,
+        tokens: Tensor,
+        positions: Tensor | None = None,
+        document_ids: Tensor | None = None,
+        cache: KVCache | None = None,
+        sample_weights: Tensor | None = None,
+    ) -> Tensor:
+        past = cache.length if cache else 0
+        if positions is None:
+            positions = torch.arange(past, past + tokens.shape[1], device=tokens.device)[None]
+        cos, sin = self.rotary(positions)
+        context = Context(tokens, cos, sin, self.masking(tokens, document_ids, past), cache, sample_weights)
+        hidden = self.embed(tokens)
+        for block in self.layers:
+            hidden = block(hidden, context)
+        if cache:
+            cache.length += tokens.shape[1]
+        return self.head(hidden)

@@ -1,0 +1,47 @@
+"""Rotary position embeddings, pairing feature i with feature i + dim/2 as Hugging Face checkpoints do."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+
+@dataclass(frozen=True)
+class Llama3Scaling:
+    """Llama 3.1's longer context: slow rotations get `factor` times slower, fast ones stay, and the rest blend."""
+
+    factor: float = 8.0
+    low_freq_factor: float = 1.0
+    high_freq_factor: float = 4.0
+    original_max_position_embeddings: int = 8192
+
+    def __call__(self, frequencies: Tensor) -> Tensor:
+        turns = frequencies * self.original_max_position_embeddings / (2 * math.pi)
+        kept = ((turns - self.low_freq_factor) / (self.high_freq_factor - self.low_freq_factor)).clamp(0, 1)
+        return torch.lerp(frequencies / self.factor, frequencies, kept)
+
+
+class Rotary(nn.Module):
+    """Angles are computed from the positions on each call: no buffer to initialise, and no longest sequence."""
+
+    def __init__(self, dim: int, theta: float, scaling: Callable[[Tensor], Tensor] | None = None) -> None:
+        super().__init__()
+        self.dim, self.theta, self.scaling = dim, theta, scaling
+
+    def forward(self, positions: Tensor) -> tuple[Tensor, Tensor]:
+        """Cosines and sines, [batch or 1, seq, 1, dim / 2], in float32."""
+        exponents = torch.arange(0, self.dim, 2, device=positions.device, dtype=torch.float32) / self.dim
+        frequencies = 1.0 / self.theta**exponents
+        if self.scaling is not None:
+            frequencies = self.scaling(frequencies)
+        angles = positions[:, :, None, None] * frequencies
+        return angles.cos(), angles.sin()
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Rotate [batch, seq, heads, dim]."""
+    first, second = x.chunk(2, dim=-1)
+    rotated = [torch.addcmul(first * cos, second, -sin), torch.addcmul(second * cos, first, sin)]
+    return torch.cat(rotated, dim=-1).to(x.dtype)

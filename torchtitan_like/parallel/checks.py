@@ -1,0 +1,144 @@
+"""Why a layout cannot run a model and config, found from numbers alone, before any rank waits on another."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from torchtitan_like.config import JobConfig
+from torchtitan_like.errors import ConfigError
+from torchtitan_like.nn import Masking, Sharding
+from torchtitan_like.parallel.layouts import KEYS, Layout, degree_problem, divisors, nearest_layouts
+from torchtitan_like.parallel.stages import count_stages, is_interleaved, plan_microbatches
+from torchtitan_like.parallel.structure import accepts, blocks_of, find_module, sharding_of
+
+_ADD_SHARDING = (
+    "has no `sharding`. Give it `embed` and `head` methods that its `forward` calls, and "
+    "`sharding = Sharding(column=..., row=...)` (see docs/parallelism.md); without them it trains under FSDP"
+)
+
+
+@dataclass
+class LayoutRules:
+    """A spec's own `parallelize_fn` or `pipelining_fn` answers for the axes that it splits."""
+
+    model: nn.Module
+    model_args: Any
+    config: JobConfig
+    own_parallelize: bool = False
+    own_pipeline: bool = False
+    can_pipeline: bool = True
+
+    def problem(self, layout: Layout, world_size: int | None = None) -> str | None:
+        if problem := degree_problem(layout, world_size or layout.world_size):
+            return problem
+        for axis, problems in {
+            "tp": self._tensor,
+            "cp": self._context,
+            "pp": self._pipeline,
+            "ep": self._expert,
+        }.items():
+            if getattr(layout, axis) > 1 and (problem := next(problems(layout), None)):
+                return f"parallelism.{KEYS[axis]} = {getattr(layout, axis)}{problem}"
+        return None
+
+    def check(self, layout: Layout, world_size: int) -> None:
+        if problem := self.problem(layout, world_size):
+            raise ConfigError(problem + nearest_layouts(layout, world_size, lambda other: not self.problem(other)))
+
+    def _table(self, *fields: str) -> Iterator[str]:
+        """Faults in the model's `sharding`."""
+        name, sharding = type(self.model).__name__, sharding_of(self.model)
+        if sharding is None or not (hasattr(self.model, "embed") and hasattr(self.model, "head")):
+            yield f", but {name} {_ADD_SHARDING}"
+            return
+        for field in ("blocks", "embedding", "output", *fields):
+            entries = getattr(sharding, field)
+            for entry in [entries] if isinstance(entries, str) else entries:
+                if find_module(self.model, entry) is None:
+                    yield f", but {name}.sharding.{field} names {entry!r}, which the model does not have"
+
+    def _tensor(self, layout: Layout) -> Iterator[str]:
+        if not self.own_parallelize:
+            yield from self._table()
+            faults = _region_faults(self.model, sharding_of(self.model) or Sharding())
+            yield from (f", but {type(self.model).__name__}.sharding{fault}" for fault in faults)
+        if sharding := sharding_of(self.model):
+            counts = {name: getattr(self.model_args, name) for name in sharding.divisible}
+            for name, count in counts.items():
+                if count % layout.tp:
+                    fits = [str(d) for d in divisors(count) if all(other % d == 0 for other in counts.values())]
+                    yield f" does not divide the model's {name} = {count}; use {' or '.join(fits)}"
+        if (seq_len := self.config.training.seq_len) % (layout.tp * layout.cp):
+            yield f" splits the sequence, so training.seq_len = {seq_len} must be a multiple of {layout.tp * layout.cp}"
+
+    def _context(self, layout: Layout) -> Iterator[str]:
+        name, sharding = type(self.model).__name__, sharding_of(self.model)
+        if sharding is None:
+            yield f", but {name} {_ADD_SHARDING}"
+        elif not sharding.context_parallel:
+            yield f", but {name} mixes positions outside attention (its sharding says context_parallel=False)"
+        if not accepts(self.model, "positions") or not any(isinstance(m, Masking) for m in self.model.modules()):
+            yield f" needs {name}.forward to take `positions`, and to attend through torchtitan_like.nn.Masking"
+        if (seq_len := self.config.training.seq_len) % (2 * layout.cp):
+            yield f" cuts each sequence in {2 * layout.cp}, which must divide training.seq_len = {seq_len}"
+
+    def _pipeline(self, layout: Layout) -> Iterator[str]:
+        if not self.can_pipeline:
+            yield ", but the spec's pipelining_fn is None"
+        if self.own_pipeline:
+            return
+        yield from self._table("before", "after")
+        yield from self._unplaced_parameters()
+        config, n_layers = self.config.parallelism, len(blocks_of(self.model))
+        by_hand, schedule = config.pipeline_parallel_stage_layers, config.pipeline_parallel_schedule
+        stages = count_stages(config, layout.pp)
+        if by_hand and sum(by_hand) != n_layers:
+            yield f": pipeline_parallel_stage_layers adds up to {sum(by_hand)}, but the model has {n_layers} layers"
+        if stages % layout.pp or (stages != layout.pp and not is_interleaved(config)):
+            wanted = f"a multiple of {layout.pp}" if is_interleaved(config) else layout.pp
+            yield f" with {schedule} needs {wanted} entries in pipeline_parallel_stage_layers, not {stages}"
+        if not by_hand and stages > n_layers + 2:
+            yield f" with {schedule} makes {stages} stages, too many for {n_layers} layers, an embedding and a head"
+        size, number = plan_microbatches(self.config, layout.dp_replicate * layout.dp_shard, layout.pp)
+        if size > self.config.training.local_batch_size:
+            yield f": pipeline_parallel_microbatch_size = {size} is more than training.local_batch_size; lower it"
+        if number < layout.pp:
+            least = layout.pp * size * layout.dp_replicate * layout.dp_shard
+            yield f" needs {layout.pp} microbatches and would get {number}; raise training.global_batch_size to {least}"
+
+    def _unplaced_parameters(self) -> Iterator[str]:
+        sharding = sharding_of(self.model) or Sharding()
+        homes = (sharding.blocks, sharding.embedding, sharding.output, *sharding.before, *sharding.after)
+        blocks: dict[nn.Parameter, str] = {}
+        for name, parameter in self.model.named_parameters(remove_duplicate=False):
+            if not name.startswith(tuple(f"{home}." for home in homes)):
+                yield f", but no stage would own {name}; put it in a module that sharding.before or sharding.after names"
+            if name.startswith(f"{sharding.blocks}."):
+                block = name.removeprefix(f"{sharding.blocks}.").split(".")[0]
+                if blocks.setdefault(parameter, block) != block:
+                    yield f", but blocks share {name}, and only the embedding and the head can share across stages"
+
+    def _expert(self, layout: Layout) -> Iterator[str]:
+        if not self.own_parallelize:
+            yield ", but the model has no experts"
+
+
+def _region_faults(model: nn.Module, sharding: Sharding) -> Iterator[str]:
+    """A column-parallel linear needs a row-parallel one after it, in a submodule of the block that holds both."""
+    if not isinstance(find_module(model, sharding.embedding), nn.Embedding):
+        yield ".embedding must name an nn.Embedding"
+    if not isinstance(find_module(model, sharding.output), nn.Linear):
+        yield ".output must name an nn.Linear"
+    for block in blocks_of(model).values():
+        columns = [name for name in sharding.column if find_module(block, name) is not None]
+        regions = {name.rpartition(".")[0] for name in sharding.row if find_module(block, name) is not None}
+        if not regions or "" in regions:
+            yield ".row must name linears inside submodules of a block, such as attention.wo"
+        for name in columns:
+            if not any(name.startswith(f"{region}.") for region in regions):
+                yield f".column names {name!r}, but .row names no linear of the same submodule"
+        for region in regions:
+            if not any(name.startswith(f"{region}.") for name in columns):
+                yield f".row names a linear of {region!r}, but .column names none"

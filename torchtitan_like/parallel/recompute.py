@@ -1,0 +1,70 @@
+"""Activation checkpointing and compilation. Both replace a block's `forward`, which leaves its names alone."""
+
+import importlib.util
+import os
+import shutil
+import sysconfig
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+
+from torchtitan_like.cache import cache_root
+from torchtitan_like.config.parallelism import ActivationCheckpoint
+from torchtitan_like.console import notice
+from torchtitan_like.torch_private import costly_ops
+
+# Per rank, about ten minutes of arithmetic: compiling takes a minute or so, and saves a tenth or more.
+_FLOPS_THAT_PAY = {"cpu": 1e14, "cuda": 2e17}
+
+
+def should_compile(setting: bool | str, flops_per_rank: float, device: torch.device) -> bool:
+    if not setting or (setting == "auto" and flops_per_rank < _FLOPS_THAT_PAY[device.type]):
+        return False
+    if missing := _missing_tool(device):
+        notice(f"Training without torch.compile, which needs {missing}.")
+        return False
+    # torch's default is under /tmp, which does not outlive a reboot or a container. Importing it fills the variable in.
+    if os.path.basename(os.environ.get("TORCHINDUCTOR_CACHE_DIR", "torchinductor_")).startswith("torchinductor_"):
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache_root() / "compiled")
+    return True
+
+
+def _missing_tool(device: torch.device) -> str | None:
+    compiler = os.environ.get("CXX", "clang++" if sysconfig.get_platform().startswith("macosx") else "g++")
+    if device.type == "cuda" and importlib.util.find_spec("triton") is None:
+        return "triton"
+    if shutil.which(compiler) is None:
+        return f"a C++ compiler ({compiler} was not found)"
+    if not os.path.exists(os.path.join(sysconfig.get_path("include"), "Python.h")):
+        return "Python's headers (python3-dev)"
+    return None
+
+
+def _keep_all(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    return type(block).forward(block, *args, **kwargs)
+
+
+def _keep_input(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    return checkpoint(_keep_all, block, *args, use_reentrant=False, **kwargs)
+
+
+def _keep_costly(contexts: Callable[[], Any], block: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    return checkpoint(_keep_all, block, *args, use_reentrant=False, context_fn=contexts, **kwargs)
+
+
+def wrap_blocks(blocks: dict[str, nn.Module], config: ActivationCheckpoint, compiled: bool) -> None:
+    """Alike blocks share one compiled graph."""
+    every = 1 if config.mode == "full" else config.selective_ac_option
+    keep_costly = partial(_keep_costly, partial(create_selective_checkpoint_contexts, costly_ops()))
+    for index, block in enumerate(blocks.values()):
+        forward: Callable[..., Any] = _keep_all
+        if config.mode != "none":
+            forward = keep_costly if every == "op" else _keep_input if (index + 1) % every == 0 else _keep_all
+        if compiled:
+            forward = torch.compile(forward, dynamic=False)
+        if forward is not _keep_all:
+            vars(block)["forward"] = partial(forward, block)

@@ -1,0 +1,130 @@
+"""Tensor and sequence parallel for any model with a `Sharding`.
+
+Parameters become DTensors, but modules compute on plain local tensors, with collectives only where a split region
+begins and ends. Outside the regions a rank has a slice of the sequence, and inside them a slice of the features. Either
+way it sees a part of the work, so the gradient of every parameter that is not split is a partial sum.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard, distribute_tensor
+
+from torchtitan_like.nn import Sharding
+from torchtitan_like.parallel import collectives
+from torchtitan_like.parallel.structure import blocks_of, find_module
+from torchtitan_like.torch_private import stored_parameter
+
+# The dimension along which a linear's parameters are split. One with further parameters, such as an adapter's, has its
+# own `split_dims`.
+SPLIT_DIMS = {"column": {"weight": 0, "bias": 0}, "row": {"weight": 1}}
+
+
+def apply_tensor_parallel(model: nn.Module, sharding: Sharding, mesh: DeviceMesh) -> None:
+    kinds: dict[nn.Module | None, str] = {}
+    for block in blocks_of(model).values():
+        kinds |= {find_module(block, name): "column" for name in sharding.column}
+        kinds |= {find_module(block, name): "row" for name in sharding.row}
+        for name in {name.rpartition(".")[0] for name in sharding.row if find_module(block, name)}:
+            region = block.get_submodule(name)
+            region.register_forward_pre_hook(partial(_enter_region, mesh))
+            region.register_forward_hook(partial(_leave_region, mesh))
+    embedding, output = find_module(model, sharding.embedding), find_module(model, sharding.output)
+    kinds |= {embedding: "column", output: "column"}
+
+    distributed: dict[Tensor, nn.Parameter] = {}  # So that tied parameters stay tied.
+    for module in model.modules():
+        kind = kinds.get(module, "")
+        split_dims = getattr(module, "split_dims", SPLIT_DIMS).get(kind, {})
+        distribute_parameters(module, mesh, split_dims, distributed, bias_share=1 / mesh.size() if kind == "row" else 1)
+
+    if isinstance(embedding, nn.Embedding):
+        vars(embedding)["forward"] = partial(_embed_shard, embedding, mesh)
+    if isinstance(output, nn.Linear):
+        output.register_forward_hook(partial(_mark_logits, mesh))
+    vars(model).update(embed=partial(_embed_slice, model.embed, mesh), head=GatheringHead(model.head, mesh))
+
+
+def distribute_parameters(
+    module: nn.Module,
+    mesh: DeviceMesh,
+    split_dims: dict[str, int],
+    distributed: dict[Tensor, nn.Parameter],
+    bias_share: float = 1,
+) -> None:
+    """Store a module's own parameters as DTensors, while its code goes on reading plain tensors."""
+    own = module.named_parameters(recurse=False)
+    plain = {name: parameter for name, parameter in own if not isinstance(parameter, DTensor)}
+    for name, parameter in plain.items():
+        if parameter not in distributed:
+            placement: Placement = Shard(split_dims[name]) if name in split_dims else Replicate()
+            spread = distribute_tensor(parameter.detach(), mesh, [placement], src_data_rank=None)
+            distributed[parameter] = nn.Parameter(spread, parameter.requires_grad)
+        setattr(module, name, distributed[parameter])
+    if plain:
+        module.__class__ = _reading_local(type(module), tuple(plain), bias_share)
+
+
+@cache
+def _reading_local(cls: type, names: tuple[str, ...], bias_share: float) -> type:
+    """A subclass in which each named parameter reads as its local tensor."""
+
+    def read(name: str) -> property:
+        def local(module: nn.Module) -> Tensor | None:
+            tensor = stored_parameter(module, name)
+            if isinstance(tensor, DTensor):
+                gradient = [Partial() if placement.is_replicate() else placement for placement in tensor.placements]
+                tensor = tensor.to_local(grad_placements=gradient)
+            # The outputs of a row-parallel linear are summed over ranks, which must add its bias once in all.
+            return tensor * bias_share if tensor is not None and name == "bias" and bias_share != 1 else tensor
+
+        return property(local)
+
+    return type(cls.__name__, (cls,), {name: read(name) for name in names})
+
+
+def _enter_region(mesh: DeviceMesh, module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    return (collectives.gather_sequence(args[0], mesh), *args[1:])
+
+
+def _leave_region(mesh: DeviceMesh, module: nn.Module, args: tuple[Any, ...], output: Tensor) -> Tensor:
+    return collectives.sum_and_scatter_sequence(output, mesh)
+
+
+def _embed_shard(embedding: nn.Embedding, mesh: DeviceMesh, tokens: Tensor) -> Tensor:
+    """Each rank looks up the tokens in its part of the vocabulary."""
+    weight, start = embedding.weight, collectives.shard_start(embedding.num_embeddings, mesh)
+    ids = tokens - start
+    mine = (ids >= 0) & (ids < len(weight))
+    padding = embedding.padding_idx
+    padding = padding - start if padding is not None and 0 <= padding - start < len(weight) else None
+    return collectives.sum_for_shared_work(F.embedding(ids * mine, weight, padding) * mine[..., None], mesh)
+
+
+def _embed_slice(embed: Any, mesh: DeviceMesh, *args: Any, **kwargs: Any) -> Tensor:
+    return embed(*args, **kwargs).chunk(mesh.size(), dim=1)[mesh.get_local_rank()].clone()
+
+
+def _mark_logits(mesh: DeviceMesh, output: nn.Linear, args: tuple[Any, ...], logits: Tensor) -> DTensor:
+    """Logits stay split by vocabulary, as a DTensor, which tells the loss so."""
+    whole = logits.new_empty((*logits.shape[:-1], output.out_features), device="meta")
+    return DTensor.from_local(logits, mesh, [Shard(logits.ndim - 1)], shape=whole.shape, stride=whole.stride())
+
+
+@dataclass
+class GatheringHead:
+    """The model's `head` on the whole sequence. The chunked loss gathers once, then calls `head` on each chunk."""
+
+    head: Callable[..., Tensor] | Any
+    mesh: DeviceMesh
+
+    def gather(self, hidden: Tensor) -> Tensor:
+        return collectives.gather_sequence(hidden, self.mesh)
+
+    def __call__(self, hidden: Tensor) -> Tensor:
+        return self.head(self.gather(hidden))

@@ -1,0 +1,1 @@
+"""What happens to one batch: microbatches, the loss, and validation."""

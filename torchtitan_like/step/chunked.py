@@ -1,0 +1,70 @@
+"""The head and the loss, a chunk of tokens at a time, so that the logits of a whole microbatch never exist."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+# Enough rows for the matrix products to run at full speed.
+CHUNK_TOKENS = {"cpu": 1024, "cuda": 4096}
+
+
+def chunked_loss(
+    head: Callable[[Tensor], Tensor],
+    loss_fn: Callable[..., Tensor],
+    hidden: Tensor,
+    labels: Tensor,
+    weights: Tensor | None = None,
+) -> Tensor:
+    """`loss_fn(head(hidden), labels, weights)`. Each chunk goes backward at once, so nothing is computed twice."""
+    size = CHUNK_TOKENS.get(hidden.device.type, CHUNK_TOKENS["cuda"])
+    if labels.numel() <= size:
+        return loss_fn(head(hidden), labels, weights)
+    rows, labels = hidden.detach().flatten(0, 1)[None], labels.flatten()[None]
+    weights = None if weights is None else weights.flatten()[None]
+    total = hidden.new_zeros((), dtype=torch.float32)
+    hidden_gradient = torch.empty_like(rows)
+    gradients: dict[Tensor, Tensor] = {}
+    for start in range(0, labels.shape[1], size):
+        chunk = (slice(None), slice(start, start + size))
+        x = rows[chunk].requires_grad_(torch.is_grad_enabled())
+        loss = loss_fn(head(x), labels[chunk], None if weights is None else weights[chunk])
+        total += loss.detach()
+        if loss.requires_grad:
+            leaves = _leaves(loss)
+            for leaf, gradient in zip(leaves, torch.autograd.grad(loss, leaves), strict=True):
+                if leaf is x:
+                    hidden_gradient[chunk] = gradient
+                elif leaf in gradients:
+                    gradients[leaf] += gradient
+                else:
+                    gradients[leaf] = gradient.float()
+    if not torch.is_grad_enabled():
+        return total
+    return _KnownGradients.apply(total, [hidden_gradient.view_as(hidden), *gradients.values()], hidden, *gradients)
+
+
+def _leaves(loss: Tensor) -> list[Tensor]:
+    """The tensors that a loss has gradients for, whatever modules the head is made of."""
+    seen: dict[Any, None] = {}
+    stack: list[Any] = [loss.grad_fn]
+    while stack:
+        node = stack.pop()
+        if node is not None and node not in seen:
+            seen[node] = None
+            stack += [following for following, _ in node.next_functions]
+    return [node.variable for node in seen if hasattr(node, "variable")]
+
+
+class _KnownGradients(torch.autograd.Function):
+    """Puts a loss back into the graph, with the gradients that were already computed for its inputs."""
+
+    @staticmethod
+    def forward(ctx: Any, loss: Tensor, gradients: list[Tensor], *inputs: Tensor) -> Tensor:
+        ctx.save_for_backward(*gradients)
+        return loss.clone()
+
+    @staticmethod
+    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
+        return None, None, *(gradient * scale for gradient in ctx.saved_tensors)

@@ -1,0 +1,52 @@
+"""Every use of torch's private interfaces, so that a new torch version has one file to check."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+
+
+def view_mesh(mesh: DeviceMesh, sizes: dict[str, int]) -> DeviceMesh:
+    """The ranks of a flat mesh as named axes. Views of one mesh can be combined in one DTensor."""
+    return mesh._unflatten(0, tuple(sizes.values()), tuple(sizes))
+
+
+def stored_parameter(module: nn.Module, name: str) -> Tensor | None:
+    """What a module holds under a parameter's name, past any property of its class."""
+    return module._parameters[name]
+
+
+def ddp_state(module: nn.Module) -> Any:
+    """The state that the composable `replicate` keeps on a module, if it was applied."""
+    from torch.distributed._composable.replicate import _ReplicateState, replicate
+
+    state = replicate.state(module)  # type: ignore[attr-defined]
+    return state if isinstance(state, _ReplicateState) else None
+
+
+def foreach_norm(tensors: list[Tensor]) -> list[Tensor]:
+    return list(torch._foreach_norm(tensors))
+
+
+def foreach_scale(tensors: list[Tensor], factor: Tensor) -> None:
+    torch._foreach_mul_(tensors, factor)
+
+
+def costly_ops() -> list[Any]:
+    """The operators whose results selective checkpointing keeps: matrix products, attention and reductions."""
+    aten = torch.ops.aten
+    return [
+        aten.mm.default,
+        aten.addmm.default,
+        aten._scaled_dot_product_flash_attention_for_cpu.default,
+        aten._scaled_dot_product_flash_attention.default,
+        aten._scaled_dot_product_efficient_attention.default,
+        aten._scaled_dot_product_cudnn_attention.default,
+        torch.ops._c10d_functional.reduce_scatter_tensor.default,
+    ]
+
+
+def ddp_group(module: nn.Module) -> Any:
+    """The ranks of a `DistributedDataParallel`, or of the one that `replicate` builds at the first forward pass."""
+    return getattr(ddp_state(module), "_ddp", module).process_group
