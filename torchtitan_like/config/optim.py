@@ -1,19 +1,60 @@
 """`[optimizer]` and `[lr_scheduler]`."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import NonNegativeInt, PositiveFloat
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from torchtitan_like.config.section import Section
+
+Algorithm = Literal["AdamW", "Adam", "SGD", "Muon"]
+Decay = Annotated[float, Field(ge=0, lt=1)]
+Fraction = Annotated[float, Field(ge=0, le=1)]
+
+
+class ParameterGroup(Section):
+    """One entry of `[[optimizer.groups]]`. Where several match a parameter, the later one wins, key by key."""
+
+    pattern: str
+    """Which parameters, by name, with `*`, `?` and `[0-3]` as in a shell: `layers.*.attention.*`."""
+    name: Algorithm | None = None
+    """The algorithm for these parameters."""
+    lr: NonNegativeFloat | None = None
+    """Their peak learning rate."""
+    lr_scale: NonNegativeFloat | None = None
+    """A factor on their peak learning rate, so that they follow a sweep of `optimizer.lr`."""
+    weight_decay: NonNegativeFloat | None = None
+    """Their weight decay, also if they are norms or biases."""
+    beta1: Decay | None = None
+    """Their `optimizer.beta1`."""
+    beta2: Decay | None = None
+    """Their `optimizer.beta2`."""
+    eps: PositiveFloat | None = None
+    """Their `optimizer.eps`."""
+    momentum: Decay | None = None
+    """Their `optimizer.momentum`."""
 
 
 class Optimizer(Section):
     """The update rule."""
 
-    name: Literal["AdamW", "Adam", "SGD"] = "AdamW"
-    """The algorithm."""
+    name: Algorithm = "AdamW"
+    """The algorithm. Muon takes the hidden matrices, and leaves embeddings, head and norms to AdamW."""
     lr: PositiveFloat = 8e-4
-    """The peak learning rate."""
+    """The peak learning rate. Muon's updates are scaled to suit the same rate as AdamW's."""
+    weight_decay: NonNegativeFloat = 0.1
+    """For all but norms and biases. Adam adds it to the gradient; the others shrink the weights directly."""
+    beta1: Decay = 0.9
+    """Decay of Adam's and AdamW's mean gradient."""
+    beta2: Decay = 0.95
+    """Decay of Adam's and AdamW's mean squared gradient."""
+    eps: PositiveFloat = 1e-8
+    """Added to Adam's and AdamW's denominator."""
+    momentum: Decay | None = None
+    """Momentum of Muon (unset: 0.95) and SGD (unset: none)."""
+    newton_schulz_steps: Annotated[int, Field(ge=1, le=20)] = 5
+    """Iterations with which Muon orthogonalises an update."""
+    groups: list[ParameterGroup] = []
+    """Other settings for the parameters whose names match a pattern."""
 
 
 class LRScheduler(Section):
@@ -21,3 +62,11 @@ class LRScheduler(Section):
 
     warmup_steps: NonNegativeInt = 10
     """Steps until the peak."""
+    decay_ratio: Fraction | None = None
+    """The share of the steps, at the end, in which the rate decays. Unset: all after the warmup."""
+    decay_type: Literal["linear", "cosine", "sqrt"] = "linear"
+    """The shape of the decay."""
+    min_lr_factor: Fraction = 0.0
+    """Where the decay ends, as a share of the peak."""
+    total_steps: PositiveInt | None = None
+    """The schedule's length, so that changing `training.steps` does not move the rate. Unset: `training.steps`."""

@@ -1,0 +1,104 @@
+"""TensorBoard and Weights & Biases, under torchtitan's tags, so that its dashboards keep working."""
+
+import html
+import os
+import textwrap
+import uuid
+from pathlib import Path
+
+from torchtitan_like.config import JobConfig, to_dict
+from torchtitan_like.errors import RunError
+from torchtitan_like.metrics.records import Record
+
+_GIB = 2**30
+_TAGS = {  # A record's key: its tag and the factor to the tag's unit. Other keys are their own tags.
+    "loss": ("loss_metrics/global_avg_loss", 1),
+    "max_rank_loss": ("loss_metrics/global_max_loss", 1),
+    "tokens": ("n_tokens_seen", 1),
+    "mfu": ("mfu(%)", 100),
+    "step_seconds": ("time_metrics/end_to_end(s)", 1),
+    "data_seconds": ("time_metrics/data_loading(s)", 1),
+    "compute_seconds": ("time_metrics/compute(s)", 1),
+    "optimizer_seconds": ("time_metrics/optimizer(s)", 1),
+    "checkpoint_seconds": ("time_metrics/checkpoint(s)", 1),
+    "validation_seconds": ("time_metrics/validation(s)", 1),
+    "peak_memory_bytes": ("memory/max_active(GiB)", 1 / _GIB),
+    "reserved_memory_bytes": ("memory/max_reserved(GiB)", 1 / _GIB),
+}
+
+
+def tagged(record: Record, world_size: int) -> dict[str, float]:
+    scalars = {}
+    for key, value in record.items():
+        if key != "step" and isinstance(value, int | float):
+            tag, factor = _TAGS.get(key, (key, 1))
+            scalars[f"validation_metrics/{key[4:]}" if key.startswith("val_") else tag] = value * factor
+    if "tokens_per_second" in record:
+        scalars["throughput(tps)"] = record["tokens_per_second"] / world_size
+    if "data_seconds" in record and record.get("step_seconds"):
+        scalars["time_metrics/data_loading(%)"] = 100 * record["data_seconds"] / record["step_seconds"]
+    return scalars
+
+
+class TensorBoard:
+    def __init__(self, config: JobConfig, steps_done: int, world_size: int) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+
+        folder = Path(config.job.dump_folder) / config.metrics.save_tb_folder
+        self._writer = SummaryWriter(str(folder), purge_step=steps_done + 1, max_queue=1000, flush_secs=10)
+        self._world_size = world_size
+
+    def write(self, record: Record) -> None:
+        for tag, value in tagged(record, self._world_size).items():
+            self._writer.add_scalar(tag, value, record["step"])
+
+    def write_text(self, step: int, name: str, text: str) -> None:
+        # TensorBoard renders Markdown, in which indented text stays as it is.
+        self._writer.add_text(name, textwrap.indent("\n".join(text.splitlines()), "    "), step)
+
+    def flush(self) -> None:
+        self._writer.flush()
+
+    def close(self) -> None:
+        self._writer.close()
+
+
+class WeightsAndBiases:
+    """A resumed job continues its run there. Its own step cannot go back, so the charts use ours as their axis."""
+
+    def __init__(self, config: JobConfig, steps_done: int, world_size: int) -> None:
+        import wandb
+
+        folder = Path(config.job.dump_folder)
+        id_file = folder / "wandb" / "run-id"
+        stored = id_file.read_text().strip() if steps_done and id_file.exists() else ""
+        run_id = os.environ.get("WANDB_RUN_ID") or stored or uuid.uuid4().hex[:12]
+        id_file.parent.mkdir(parents=True, exist_ok=True)
+        id_file.write_text(run_id)
+        try:
+            self._run = wandb.init(
+                entity=os.environ.get("WANDB_TEAM"),
+                project=os.environ.get("WANDB_PROJECT", "torchtitan-like"),
+                name=os.environ.get("WANDB_NAME") or os.environ.get("WANDB_RUN_NAME") or folder.resolve().name,
+                id=run_id,
+                resume="allow",
+                dir=str(folder),
+                config=to_dict(config),
+            )
+        except wandb.Error as error:
+            raise RunError(f"metrics.enable_wandb: {error} (WANDB_MODE=offline needs no account)") from None
+        self._run.define_metric("*", step_metric="step")
+        self._html = wandb.Html
+        self._world_size = world_size
+
+    def write(self, record: Record) -> None:
+        self._run.log({"step": record["step"], **tagged(record, self._world_size)})
+
+    def write_text(self, step: int, name: str, text: str) -> None:
+        self._run.log({"step": step, name: self._html(f"<pre>{html.escape(text)}</pre>")})
+
+    def flush(self) -> None:
+        """wandb's own process keeps what it has been handed."""
+
+    def close(self) -> None:
+        self._run.finish()

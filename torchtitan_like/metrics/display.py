@@ -1,0 +1,93 @@
+"""The log on standard error: plain lines, under which a terminal also gets a progress bar."""
+
+import os
+import sys
+from datetime import timedelta
+from typing import Any
+
+from torchtitan_like.metrics.records import Record
+
+_FIGURES = {
+    "loss": "loss {:.4f}",
+    "grad_norm": "grad norm {:.3f}",
+    "lr": "lr {:.2e}",
+    "tokens_per_second": "{:,.0f} tokens/s",
+    "mfu": "MFU {:.1%}",
+}
+_SECTIONS = ("data", "compute", "optimizer", "checkpoint")
+_FILES_ONLY = {"step", "max_rank_loss", "tokens", "tflops", "slowest_rank", "slowest_rank_ratio"}
+_MOST_EXTRAS = 4  # A plugin may log a figure for every layer.
+
+
+def format_line(record: Record, steps: int) -> str:
+    parts = [f"step {record['step']:>{len(str(steps))}}/{steps}"]
+    parts += [template.format(record[key]) for key, template in _FIGURES.items() if key in record]
+    if "peak_memory_bytes" in record:
+        parts.append(f"{record['peak_memory_bytes'] / 2**30:.2f} GiB")
+    if record.get("step_seconds"):
+        shares = {name: record.get(f"{name}_seconds", 0) / record["step_seconds"] for name in _SECTIONS}
+        parts.append(" ".join(f"{name} {share:.0%}" for name, share in shares.items() if share >= 0.005))
+    if "slowest_rank" in record:
+        parts.append(f"slowest rank {record['slowest_rank']} ({record['slowest_rank_ratio']:.2f}x)")
+    shown = {*_FIGURES, *_FILES_ONLY}
+    extras = [key for key in record if key not in shown and not key.endswith(("_seconds", "_memory_bytes"))]
+    parts += [f"{key} {record[key]:.5g}" for key in extras if isinstance(record[key], int | float)][:_MOST_EXTRAS]
+    return "  ".join(parts)
+
+
+def printable(text: str) -> str:
+    """Generated text can hold any byte, and must not steer the terminal."""
+    return "".join(char if char.isprintable() or char in "\n\t" else repr(char)[1:-1] for char in text)
+
+
+class Display:
+    def __init__(self, steps: int, colour: bool) -> None:
+        self._steps, self._colour = steps, colour
+        self._bar: Any = None
+
+    def show_bar(self, steps_done: int) -> None:
+        """Only on a terminal, and only on rank 0, since two bars would draw over each other."""
+        if not sys.stderr.isatty() or os.environ.get("RANK", "0") != "0":
+            return
+        from rich import progress
+        from rich.console import Console
+
+        self._bar = progress.Progress(
+            progress.BarColumn(),
+            progress.MofNCompleteColumn(),
+            progress.TimeElapsedColumn(),
+            "ETA",
+            progress.TimeRemainingColumn(),
+            console=Console(stderr=True, no_color=None if self._colour else True, soft_wrap=True),
+            transient=True,
+            redirect_stdout=sys.stdout.isatty(),  # Results that go to a file or a pipe must stay there.
+            refresh_per_second=2,
+            speed_estimate_period=600,
+        )
+        self._task = self._bar.add_task("", total=self._steps, completed=steps_done)
+        self._bar.start()
+
+    def advance(self, step: int) -> None:
+        if self._bar:
+            self._bar.update(self._task, completed=step)
+
+    def hide_bar(self) -> None:
+        if self._bar:
+            self._bar.stop()
+            self._bar = None
+
+    def write(self, record: Record) -> None:
+        line = format_line(record, self._steps)
+        left = self._steps - record["step"]
+        if not self._bar and "step_seconds" in record and left > 0 and record["step"] > 1:
+            line += f"  ETA {timedelta(seconds=round(left * record['step_seconds']))}"
+        print(line, file=sys.stderr, flush=True)
+
+    def write_text(self, step: int, name: str, text: str) -> None:
+        print(f"step {step}/{self._steps}  {name}:\n{printable(text)}", file=sys.stderr, flush=True)
+
+    def flush(self) -> None:
+        """Every line is flushed as it is printed."""
+
+    def close(self) -> None:
+        self.hide_bar()

@@ -1,0 +1,34 @@
+"""The arithmetic that training needs for one token: forward and backward, with nothing recomputed."""
+
+from typing import Any
+
+from torch import nn
+
+
+def flops_per_token(blueprint: nn.Module, model_args: Any, seq_len: int) -> int:
+    """Of the unsplit model. Its args' `get_nparams_and_flops`, or any module's `flops_per_token`, has the last word."""
+    if hasattr(model_args, "get_nparams_and_flops"):
+        return int(model_args.get_nparams_and_flops(blueprint, seq_len)[1])
+    own: Any = getattr(blueprint, "flops_per_token", None)
+    return own(seq_len) if own else _count(blueprint, seq_len) + _embedding_as_head(blueprint)
+
+
+def _count(module: nn.Module, seq_len: int) -> int:
+    """A weight in a matrix product costs a multiplication and an addition forward, and twice that backward."""
+    if own := getattr(module, "flops_per_token", None):
+        return own(seq_len)
+    if isinstance(module, nn.Embedding):
+        return 0
+    weights = sum(parameter.numel() for parameter in module.parameters(recurse=False) if parameter.ndim >= 2)
+    return 6 * weights + sum(_count(child, seq_len) for child in module.children())
+
+
+def _embedding_as_head(model: nn.Module) -> int:
+    """A model with no layer that gives logits multiplies by its embedding instead."""
+    embedding = next((module for module in model.modules() if isinstance(module, nn.Embedding)), None)
+    if embedding is None or hasattr(model, "sharding"):
+        return 0
+    others = (module for module in model.modules() if not isinstance(module, nn.Embedding))
+    matrices = (weight for module in others for weight in module.parameters(recurse=False) if weight.ndim == 2)
+    has_head = any(embedding.num_embeddings in weight.shape for weight in matrices)
+    return 0 if has_head else 6 * embedding.weight.numel()

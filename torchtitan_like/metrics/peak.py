@@ -1,0 +1,63 @@
+"""The most arithmetic that a device can do, which MFU is a share of."""
+
+import contextlib
+import math
+import os
+import re
+import time
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+
+from torchtitan_like.cache import cache_root
+from torchtitan_like.metrics.gpus import gpu_of_device
+
+_CACHE_SECONDS = 24 * 3600  # A rate measured while the machine was busy should not stay for good.
+
+
+def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
+    """FLOP/s of one rank: the dense bfloat16 peak of a GPU in the table, else a short measurement, cached."""
+    on_gpu = device.type == "cuda"
+    name = torch.cuda.get_device_name(device) if on_gpu else torch.cpu.get_capabilities().get("cpu_name", "cpu")
+    if on_gpu and (gpu := gpu_of_device(name)):
+        return gpu.bf16_tflops * 1e12
+    threads = torch.get_num_threads()
+    path = cache_root() / "matmul-rate-v1" / re.sub(r"\W+", "-", f"{name} {threads} {dtype} {torch.__version__}")
+    with contextlib.suppress(OSError, ValueError):
+        if time.time() - path.stat().st_mtime < _CACHE_SECONDS and (cached := float(path.read_text())) > 0:
+            return cached
+    rate = matmul_rate(device, dtype, size=8192 if on_gpu else 1024 if threads <= 4 else 2048, seconds=0.1)
+    with contextlib.suppress(OSError):  # A read-only cache only costs the measurement.
+        path.parent.mkdir(parents=True, exist_ok=True)
+        own = path.with_suffix(f".{os.getpid()}")
+        own.write_text(repr(rate))
+        own.replace(path)
+    return rate
+
+
+@torch.no_grad()
+def matmul_rate(
+    device: torch.device, dtype: torch.dtype = torch.float32, size: int | None = None, seconds: float = 1.0
+) -> float:
+    """The best FLOP/s of a large square matrix product, trying each of the device's backends for `seconds`."""
+    size = size or (8192 if device.type == "cuda" else 2048)
+    left, right = torch.rand(2, size, size, device=device, generator=torch.Generator(device)).sub(0.5).to(dtype)
+    out = torch.empty_like(left)
+    products = [lambda: torch.mm(left, right, out=out)]
+    # torch sends float32 to its BLAS, which on some CPUs is far behind oneDNN. bfloat16 goes to oneDNN anyway.
+    if device.type == "cpu" and dtype == torch.float32 and torch.backends.mkldnn.is_available():
+        inputs, weight = left.to_mkldnn(), right.to_mkldnn()
+        products.append(lambda: F.linear(inputs, weight))
+    return 2 * size**3 / min(_best_time(product, device, seconds) for product in products)
+
+
+def _best_time(product: Callable[[], object], device: torch.device, seconds: float) -> float:
+    times: list[float] = []
+    while len(times) < 2 or math.fsum(times) < seconds:  # The first call also sets the backend up.
+        start = time.perf_counter()
+        product()
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+        times.append(time.perf_counter() - start)
+    return min(times)

@@ -1,0 +1,99 @@
+"""The default metrics processor: it hands each record to the console, the run's file and the dashboards."""
+
+from __future__ import annotations
+
+from contextlib import ExitStack
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol
+
+from torchtitan_like.config import JobConfig
+from torchtitan_like.console import is_speaker, notice
+from torchtitan_like.errors import require_extra
+from torchtitan_like.metrics.dashboards import TensorBoard, WeightsAndBiases
+from torchtitan_like.metrics.display import Display, printable
+from torchtitan_like.metrics.records import Record, RecordFile
+from torchtitan_like.parallel.dims import ParallelDims
+
+if TYPE_CHECKING:
+    from torchtitan_like.trainer import Trainer
+
+
+class Sink(Protocol):
+    def write(self, record: Record) -> None: ...
+    def write_text(self, step: int, name: str, text: str) -> None: ...
+    def flush(self) -> None: ...
+    def close(self) -> None: ...
+
+
+class MetricsLogger:
+    """Until `open` it only prints, so a finished run, or one that is only evaluated, keeps its files as they are."""
+
+    def __init__(self, job_config: JobConfig, parallel_dims: ParallelDims, model_args: Any = None) -> None:
+        if job_config.metrics.enable_wandb:
+            require_extra("wandb", "wandb", "metrics.enable_wandb")
+        self.config, self.parallel_dims = job_config, parallel_dims
+        self.display = Display(job_config.training.steps, colour=not job_config.metrics.disable_color_printing)
+        self.sinks: list[Sink] = [self.display] if is_speaker() else []
+
+    def open(self, steps_done: int) -> None:
+        """Continue the logs from a step, dropping what an earlier launch wrote after it."""
+        config = self.config
+        if self.parallel_dims.rank == 0:
+            self.sinks.append(RecordFile(Path(config.job.dump_folder), steps_done))
+            if config.metrics.enable_tensorboard:
+                self.sinks.append(TensorBoard(config, steps_done, self.parallel_dims.world_size))
+            if config.metrics.enable_wandb:
+                self.sinks.append(WeightsAndBiases(config, steps_done, self.parallel_dims.world_size))
+        if is_speaker():
+            self.display.show_bar(steps_done)
+
+    def should_log(self, step: int) -> bool:
+        return step in (1, self.config.training.steps) or step % self.config.metrics.log_freq == 0
+
+    def log(
+        self,
+        step: int,
+        global_avg_loss: float,
+        global_max_loss: float,
+        grad_norm: float,
+        extra_metrics: dict[str, Any] | None = None,
+    ) -> None:
+        record = {"step": step, "loss": global_avg_loss, "grad_norm": grad_norm, "max_rank_loss": global_max_loss}
+        self._write(record, extra_metrics)
+
+    def log_validation(self, loss: float, step: int, extra_metrics: dict[str, Any] | None = None) -> None:
+        self._write({"step": step, "val_loss": loss}, extra_metrics)
+
+    def log_text(self, step: int, name: str, text: str) -> None:
+        for sink in self.sinks:
+            sink.write_text(step, name, text)
+
+    def flush(self) -> None:
+        """Make what is logged outlast a crash of the host."""
+        for sink in self.sinks:
+            sink.flush()
+
+    def close(self) -> None:
+        with ExitStack() as closing:  # One that fails must not keep the others open.
+            while self.sinks:
+                closing.callback(self.sinks.pop().close)
+
+    def _write(self, record: Record, extra: Record | None) -> None:
+        record |= {key: value for key, value in (extra or {}).items() if key not in record}
+        plain = {key: value.tolist() if hasattr(value, "tolist") else value for key, value in record.items()}
+        for sink in self.sinks:
+            sink.write(plain)
+
+
+def build_metrics_processor(
+    job_config: JobConfig, parallel_dims: ParallelDims, model_args: Any = None
+) -> MetricsLogger:
+    return MetricsLogger(job_config, parallel_dims, model_args)
+
+
+def log_text(trainer: Trainer, name: str, text: str) -> None:
+    """Show text, such as a sample, on the console and the dashboards. Rank 0's is kept; no collective is involved."""
+    if hasattr(trainer.metrics, "log_text"):
+        trainer.metrics.log_text(trainer.step, name, text)
+    else:
+        notice(f"step {trainer.step}  {name}:\n{printable(text)}")

@@ -1,0 +1,84 @@
+"""The callback that measures speed, memory and time between logged steps, and feeds `trainer.metrics`."""
+
+from __future__ import annotations
+
+import time
+from typing import TYPE_CHECKING
+
+import torch
+
+from torchtitan_like.callback import Callback, StepResult
+from torchtitan_like.hardware import compute_dtype
+from torchtitan_like.metrics.flops import flops_per_token
+from torchtitan_like.metrics.memory import peak_memory
+from torchtitan_like.metrics.peak import peak_flops
+from torchtitan_like.metrics.processor import MetricsLogger
+
+if TYPE_CHECKING:
+    from torchtitan_like.trainer import Trainer
+
+SECTIONS = ("data", "compute", "optimizer", "checkpoint", "validation")
+
+
+class Reporter(Callback):
+    def __init__(self) -> None:
+        self._logger: MetricsLogger | None = None  # A spec's own processor has only the protocol's methods.
+
+    def on_train_start(self, trainer: Trainer) -> None:
+        training = trainer.config.training
+        if trainer.step >= training.steps:
+            return
+        self._flops_per_token = flops_per_token(trainer.blueprint, trainer.model_args, training.seq_len)
+        self._peak_flops = peak_flops(trainer.device, compute_dtype(training.mixed_precision_param, trainer.device))
+        if isinstance(trainer.metrics, MetricsLogger):
+            self._logger = trainer.metrics
+            self._logger.open(trainer.step)
+        trainer.stopwatch.take()
+        self._since = (trainer.step, trainer.tokens, time.perf_counter())
+
+    def after_step(self, trainer: Trainer, result: StepResult) -> None:
+        if self._logger:
+            self._logger.display.advance(trainer.step)
+        if trainer.metrics.should_log(trainer.step):
+            losses = float(result.loss), float(result.max_rank_loss), float(result.grad_norm)
+            extra = {"lr": result.lr, "tokens": trainer.tokens, **self._measure(trainer), **result.metrics}
+            trainer.metrics.log(trainer.step, *losses, extra_metrics=extra)
+
+    def on_checkpoint(self, trainer: Trainer) -> None:
+        if self._logger:
+            self._logger.flush()
+
+    def on_train_end(self, trainer: Trainer) -> None:
+        if self._logger:
+            self._logger.display.hide_bar()
+
+    def _measure(self, trainer: Trainer) -> dict[str, float]:
+        """Means since the last logged step. Validation does not count against the speed."""
+        seconds = trainer.stopwatch.take()
+        before, self._since = self._since, (trainer.step, trainer.tokens, time.perf_counter())
+        steps, tokens, elapsed = (now - then for now, then in zip(self._since, before, strict=True))
+        elapsed -= seconds["validation"]
+        flops = self._flops_per_token * tokens / elapsed / trainer.parallel_dims.world_size
+        return {
+            "tokens_per_second": tokens / elapsed,
+            "tflops": flops / 1e12,
+            "mfu": flops / self._peak_flops,
+            "step_seconds": elapsed / steps,
+            **{f"{section}_seconds": seconds[section] / steps for section in SECTIONS},
+            **_compare_ranks(trainer, seconds["data"] + seconds["blocks"] + seconds["optimizer"]),
+        }
+
+
+def _compare_ranks(trainer: Trainer, own_seconds: float) -> dict[str, float]:
+    """The highest memory of any rank, and the slowest by the time in which it waited for no other."""
+    dims = trainer.parallel_dims
+    table = torch.zeros(dims.world_size, 3, dtype=torch.float64)
+    table[dims.rank] = table.new_tensor([*peak_memory(trainer.device), own_seconds])
+    used, reserved, seconds = dims.all_reduce(table.to(trainer.device), "world").cpu().T
+    figures: dict[str, float] = {"peak_memory_bytes": int(used.max()), "reserved_memory_bytes": int(reserved.max())}
+    if dims.world_size > 1:
+        figures |= {
+            "slowest_rank": int(seconds.argmax()),
+            "slowest_rank_ratio": float(seconds.max() / seconds.median()),
+        }
+    return figures

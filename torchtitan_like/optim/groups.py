@@ -1,0 +1,109 @@
+"""Which settings each parameter gets. They follow from its name and kind, so every layout agrees on them."""
+
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+from typing import Any
+
+import torch
+from torch import nn
+
+from torchtitan_like.config.optim import Optimizer
+from torchtitan_like.console import notice
+from torchtitan_like.errors import ConfigError
+from torchtitan_like.parallel.dims import ParallelDims
+from torchtitan_like.parallel.names import named_parameters, plain_name
+
+_HEAD_NAMES = ("output", "lm_head", "head")
+_DEFAULT_MOMENTUM = {"Muon": 0.95}
+_READ_BY = {
+    "beta1": {"AdamW", "Adam"},
+    "beta2": {"AdamW", "Adam"},
+    "eps": {"AdamW", "Adam"},
+    "momentum": {"Muon", "SGD"},
+    "newton_schulz_steps": {"Muon"},
+}
+
+
+def parameter_groups(parts: Sequence[nn.Module], config: Optimizer, dims: ParallelDims) -> list[dict[str, Any]]:
+    """torch's parameter groups. The first has the config's own settings, even where no parameter takes them."""
+    parameters = {name: parameter for name, parameter in named_parameters(parts).items() if parameter.requires_grad}
+    modules = {plain_name(name): module for part in parts for name, module in part.named_modules()}
+    heads = _heads(modules)
+    _check_patterns(list(parameters), config, dims)
+    _notice_unused(config)
+
+    base = config.model_dump(exclude={"groups"})
+    groups = [{**_resolve(base), "params": [], "param_names": []}]
+    for name, parameter in parameters.items():
+        module = modules.get(name.rpartition(".")[0])
+        settings = dict(base)
+        if _is_norm_or_bias(name, parameter, module):
+            settings["weight_decay"] = 0.0
+        if config.name == "Muon" and not _is_hidden_matrix(name, parameter, module, heads):
+            settings["name"] = "AdamW"
+        for entry in config.groups:
+            if fnmatchcase(name, entry.pattern):
+                settings |= entry.model_dump(exclude={"pattern"}, exclude_none=True)
+        if settings["name"] == "Muon" and parameter.ndim < 2:
+            raise ConfigError(f"optimizer.groups gives {name} to Muon, which needs matrices; narrow the pattern")
+        settings = _resolve(settings)
+        group = next((group for group in groups if settings.items() <= group.items()), None)
+        if group is None:
+            groups.append(group := {**settings, "params": [], "param_names": []})
+        group["params"].append(parameter)
+        group["param_names"].append(name)
+    return groups
+
+
+def _resolve(settings: dict[str, Any]) -> dict[str, Any]:
+    resolved = dict(settings)
+    resolved["lr"] *= resolved.pop("lr_scale", 1.0)
+    if resolved["momentum"] is None:
+        resolved["momentum"] = _DEFAULT_MOMENTUM.get(resolved["name"], 0.0)
+    return resolved
+
+
+def _is_norm_or_bias(name: str, parameter: nn.Parameter, module: nn.Module | None) -> bool:
+    return parameter.ndim < 2 or name.endswith("bias") or isinstance(module, nn.LayerNorm | nn.RMSNorm)
+
+
+def _is_hidden_matrix(name: str, parameter: nn.Parameter, module: nn.Module | None, heads: set[str]) -> bool:
+    """A linear layer's weight, or a matrix or stack of matrices in a numbered block, outside the head."""
+    if _is_norm_or_bias(name, parameter, module) or min(parameter.shape[-2:]) == 1:
+        return False
+    if isinstance(module, nn.Embedding | nn.Conv1d | nn.Conv2d) or any(name.startswith(f"{head}.") for head in heads):
+        return False
+    return isinstance(module, nn.Linear) or any(level.isdigit() for level in name.split("."))
+
+
+def _heads(modules: dict[str, nn.Module]) -> set[str]:
+    """Names of the output layer: what the model declares, else the usual ones and a last layer of the vocabulary's size."""
+    if sharding := getattr(modules[""], "sharding", None):
+        return {sharding.output}
+    vocabularies = {module.num_embeddings for module in modules.values() if isinstance(module, nn.Embedding)}
+    linears = [(name, module) for name, module in modules.items() if isinstance(module, nn.Linear)]
+    return {*_HEAD_NAMES, *(name for name, last in linears[-1:] if last.out_features in vocabularies)}
+
+
+def _check_patterns(names: list[str], config: Optimizer, dims: ParallelDims) -> None:
+    if not config.groups:
+        return
+    matches = [sum(fnmatchcase(name, entry.pattern) for name in names) for entry in config.groups]
+    if dims.pp > 1:
+        matches = dims.all_reduce(torch.tensor(matches, device=dims.device), "pp").tolist()
+    for entry, count in zip(config.groups, matches, strict=True):
+        if count == 0:
+            raise ConfigError(
+                f"optimizer.groups: the pattern {entry.pattern!r} matches no trained parameter; "
+                f"it must match a whole name, such as {', '.join(names[:3])}, with * for any text"
+            )
+
+
+def _notice_unused(config: Optimizer) -> None:
+    in_use = {config.name, *(entry.name for entry in config.groups)}
+    if config.name == "Muon":
+        in_use.add("AdamW")
+    for key, readers in _READ_BY.items():
+        changed = getattr(config, key) != Optimizer.model_fields[key].default
+        if not readers & in_use and (changed or any(getattr(entry, key, None) for entry in config.groups)):
+            notice(f"optimizer.{key} has no effect with {config.name}; it is for {' and '.join(sorted(readers))}.")

@@ -1,0 +1,118 @@
+"""One optimizer for every algorithm and layout. It works on local shards, which spares DTensor's slow dispatch."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim.adam import adam
+from torch.optim.sgd import sgd
+
+from torchtitan_like.config.optim import Optimizer
+from torchtitan_like.optim import muon
+from torchtitan_like.optim.groups import parameter_groups
+from torchtitan_like.parallel.dims import ParallelDims
+from torchtitan_like.parallel.names import local
+
+Group = dict[str, Any]
+
+
+class ShardedOptimizer(torch.optim.Optimizer):
+    """Each group names its algorithm. State has torch's keys, and is a scalar or sharded like its parameter.
+
+    Muon orthogonalises on `device` and in `dtype`.
+    """
+
+    def __init__(self, groups: list[Group], device: torch.device, dtype: torch.dtype) -> None:
+        super().__init__([{"params": []}], defaults={})
+        self.param_groups = groups  # torch's own check takes an empty group for one that lacks names.
+        self.device, self.dtype = device, dtype
+
+    @torch.no_grad()
+    def step(self) -> None:  # type: ignore[override]
+        rules = {"AdamW": self._adam, "Adam": self._adam, "SGD": self._sgd, "Muon": self._muon}
+        for group in self.param_groups:
+            if parameters := [parameter for parameter in group["params"] if parameter.grad is not None]:
+                rules[group["name"]](group, parameters)
+
+    def _adam(self, group: Group, parameters: list[Tensor]) -> None:
+        weights = [local(parameter) for parameter in parameters]
+        for parameter, weight in zip(parameters, weights, strict=True):
+            state = self.state[parameter]
+            if "step" not in state or state["step"].device != weight.device:  # The fused kernel reads it there.
+                state["step"] = torch.tensor(float(state.get("step", 0)), device=weight.device)
+        adam(
+            weights,
+            _gradients(parameters),
+            self._buffers(parameters, "exp_avg"),
+            self._buffers(parameters, "exp_avg_sq"),
+            [],
+            [self.state[parameter]["step"] for parameter in parameters],
+            fused=True,
+            decoupled_weight_decay=group["name"] == "AdamW",
+            amsgrad=False,
+            maximize=False,
+            **{key: group[key] for key in ("lr", "beta1", "beta2", "eps", "weight_decay")},
+        )
+
+    def _sgd(self, group: Group, parameters: list[Tensor]) -> None:
+        buffers: list[Any] = self._buffers(parameters, "momentum_buffer") if group["momentum"] else []
+        sgd(
+            [local(parameter) for parameter in parameters],
+            _gradients(parameters),
+            buffers or [None] * len(parameters),
+            fused=True,
+            dampening=0.0,
+            nesterov=False,
+            maximize=False,
+            **{key: group[key] for key in ("lr", "momentum", "weight_decay")},
+        )
+
+    def _muon(self, group: Group, parameters: list[Tensor]) -> None:
+        for batch in muon.batches(parameters):
+            directions = []
+            for gradient, mean in zip(_gradients(batch), self._buffers(batch, "momentum_buffer"), strict=True):
+                mean.lerp_(gradient, 1 - group["momentum"])
+                directions.append(gradient.lerp(mean, group["momentum"]).to(self.device, self.dtype))  # Nesterov.
+            updates = muon.orthogonalise_shards(torch.stack(directions), batch[0], group["newton_schulz_steps"])
+            rate = group["lr"] * muon.adamw_scale(batch[0].shape)
+            for weight, update in zip(map(local, batch), updates, strict=True):
+                weight.mul_(1 - group["lr"] * group["weight_decay"]).sub_(update.to(weight.device), alpha=rate)
+
+    def _buffers(self, parameters: list[Tensor], key: str) -> list[Tensor]:
+        """This rank's part of one kind of state, which starts at zero."""
+        for parameter in parameters:
+            if key not in self.state[parameter]:
+                self.state[parameter][key] = torch.zeros_like(parameter)
+        return [local(self.state[parameter][key]) for parameter in parameters]
+
+
+def _gradients(parameters: list[Any]) -> list[Tensor]:
+    """The fused kernels walk raw memory, so a transposed gradient would silently update the wrong elements."""
+    return [local(parameter.grad).contiguous() for parameter in parameters]
+
+
+class OptimizersContainer:
+    """Steps any number of torch optimizers as one."""
+
+    def __init__(self, optimizers: Iterable[torch.optim.Optimizer]) -> None:
+        self.optimizers = list(optimizers)
+
+    def __iter__(self) -> Iterator[torch.optim.Optimizer]:
+        return iter(self.optimizers)
+
+    def step(self) -> None:
+        for optimizer in self.optimizers:
+            optimizer.step()
+
+    def zero_grad(self) -> None:
+        for optimizer in self.optimizers:
+            optimizer.zero_grad()
+
+
+def build_optimizers(
+    model_parts: Sequence[nn.Module], config: Optimizer, parallel_dims: ParallelDims
+) -> OptimizersContainer:
+    groups = parameter_groups(model_parts, config, parallel_dims)
+    dtype = getattr(parallel_dims, "compute_dtype", torch.float32)
+    return OptimizersContainer([ShardedOptimizer(groups, parallel_dims.device, dtype)])
