@@ -31,8 +31,8 @@ def resolve_model_args(spec: TrainSpec, config: JobConfig, tokenizer: Any) -> An
     """The args that the model is built from. The flavor's name is written back to the config."""
     config.model.flavor = find_flavor(spec, config)
     args = override(spec.model_args[config.model.flavor], config.model.args, "model.args")
-    if "vocab_size" in _fields(args):
-        size = _fields(args)["vocab_size"]
+    if "vocab_size" in fields_of(args):
+        size = fields_of(args)["vocab_size"]
         if tokenizer is None and not size:
             raise ConfigError("the spec has no tokenizer to take the vocabulary from; set model.args.vocab_size")
         if not size:
@@ -48,11 +48,11 @@ def resolve_model_args(spec: TrainSpec, config: JobConfig, tokenizer: Any) -> An
         if hasattr(args, "complete"):
             args.complete()
     except ValueError as error:
-        raise ConfigError(f"model.args.{error}" if str(error).split(" ")[0] in _fields(args) else str(error)) from None
+        raise ConfigError(f"model.args.{error}" if str(error).split(" ")[0] in fields_of(args) else str(error)) from None
     return args
 
 
-def _fields(args: Any) -> dict[str, Any]:
+def fields_of(args: Any) -> dict[str, Any]:
     if isinstance(args, Mapping):
         return dict(args)
     if dataclasses.is_dataclass(args):
@@ -62,7 +62,7 @@ def _fields(args: Any) -> dict[str, Any]:
 
 def override(args: Any, values: Mapping[str, Any], prefix: str) -> Any:
     """A copy of a dataclass, a mapping or a plain object, with some fields changed and checked against their types."""
-    current = _fields(args)
+    current = fields_of(args)
     try:
         hints = typing.get_type_hints(type(args))
     except NameError:  # Annotations that name what only a type checker imports.

@@ -1,0 +1,29 @@
+"""`list`: what can be named in a config."""
+
+from collections.abc import Sequence
+
+from torchtitan_like.cli.parser import Parser
+from torchtitan_like.config import load_config, shipped_configs
+from torchtitan_like.config.imports import import_all
+
+
+def main(arguments: Sequence[str]) -> int:
+    parser = Parser("list", overrides=True)
+    parser.add_config()
+    options = parser.parse(arguments)
+    import_all(load_config(options.config, options.overrides).job.imports)
+
+    from torchtitan_like.train_spec import get_train_spec, train_spec_names
+
+    print("Specs (model.name) and their flavors (model.flavor):")
+    for name in train_spec_names():
+        try:
+            flavors = ", ".join(get_train_spec(name).model_args)
+        except Exception as error:  # One broken model must not hide the others.
+            flavors = f"fails to load: {type(error).__name__}: {error}"
+        print(f"  {name:<18} {flavors}")
+    print("\nShipped configs:")
+    for name, path in shipped_configs().items():
+        first_line = path.read_text(encoding="utf-8").partition("\n")[0]
+        print(f"  {name:<18} {first_line.removeprefix('# ') if first_line.startswith('#') else ''}")
+    return 0

@@ -1,0 +1,46 @@
+"""`verify`: a few steps in one process and in each layout, compared."""
+
+import shutil
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from torchtitan_like.config import JobConfig
+from torchtitan_like.errors import ConfigError, RunError
+from torchtitan_like.parallel.layouts import Layout
+from torchtitan_like.parallel.spawn import run_ranks
+from torchtitan_like.tools.verify.findings import Findings
+from torchtitan_like.tools.verify.laptop import choose_layouts, in_layout, laptop_config
+from torchtitan_like.tools.verify.runs import compare, record
+
+__all__ = ["Findings", "verify"]
+
+
+def verify(config: JobConfig, layouts: Sequence[Layout] = ()) -> Iterator[tuple[Layout, Findings]]:
+    """Check the given layouts, or by default each axis alone and the config's own combination."""
+    config = laptop_config(config, layouts)
+    layouts = choose_layouts(config, layouts)
+    with tempfile.TemporaryDirectory(prefix="verify-") as temporary:
+        folder = Path(temporary)
+        alone = in_layout(config, Layout(), folder / "unbroken")
+        device = config.training.device
+        run_ranks(1, record, alone, folder, device=device)
+        # Each run stops one step short, and the last step is taken in the other layout, from its checkpoint.
+        stop = config.training.steps - 1
+        stopped = in_layout(config, Layout(), folder / "stopped")
+        (repeated,) = run_ranks(1, compare, stopped, folder, stop, device=device)
+        if not repeated.same:
+            yield Layout(), repeated
+            return
+        for index, layout in enumerate(layouts):
+            fresh, resumed = folder / f"fresh-{index}", folder / f"resumed-{index}"
+            shutil.copytree(folder / "stopped", resumed)
+            findings = Findings()
+            try:
+                for where, run, until in ((layout, fresh, stop), (layout, resumed, None), (Layout(), fresh, None)):
+                    run_config = in_layout(config, where, run)
+                    for of_rank in run_ranks(where.world_size, compare, run_config, folder, until, device=device):
+                        findings.merge(of_rank)
+            except (ConfigError, RunError) as error:
+                findings.error = str(error)
+            yield layout, findings

@@ -1,0 +1,163 @@
+"""The version of a config that `verify` runs: the same model code and switches, at a size that fits a laptop."""
+
+import math
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from torchtitan_like import assembly, data
+from torchtitan_like.assembly.model_args import fields_of
+from torchtitan_like.config import JobConfig, config_from_dict, to_dict
+from torchtitan_like.config.overrides import set_key
+from torchtitan_like.console import notice
+from torchtitan_like.errors import ConfigError
+from torchtitan_like.parallel.layouts import Layout, wanted_layout
+
+STEPS = 3
+MAX_PARAMETERS = 20_000_000
+MAX_SEQ_LEN = 256
+MAX_BATCH = 16
+MAX_RANKS = 16
+
+# The most that each model arg of these names keeps when a model is shrunk. Args may add to it with `laptop_limits`.
+_LIMITS = {"dim": 128, "n_layers": 4, "head_dim": 16, "ffn_dim": 256, "n_heads": 8, "n_kv_heads": 4}
+
+_SINGLE_AXES = [
+    Layout(dp_shard=2),
+    Layout(dp_replicate=2),
+    Layout(tp=2),
+    Layout(cp=2),
+    Layout(pp=2),
+    Layout(dp_shard=2, ep=2),
+]
+
+
+def laptop_config(config: JobConfig, layouts: Sequence[Layout]) -> JobConfig:
+    """Float32 and SGD, with nothing that reads or writes the real run. Each reduction is announced."""
+    config = config.model_copy(deep=True)
+    layouts = layouts or [*_SINGLE_AXES, _own_layout(config)]
+    spec = assembly.find_spec(config)
+    if not data.is_local(config):
+        notice("The config's data is remote or absent, so these checks use the embedded corpus.")
+        keys = ("training.dataset_path", "data.sources", "training.dataset")
+        config = _changed(config, dict.fromkeys(keys) | {"validation": None})
+    try:
+        tokenizer = spec.build_tokenizer_fn(config) if spec.build_tokenizer_fn else None
+    except ConfigError as error:
+        notice(f"These checks use the byte tokenizer, because: {error}")
+        config = _changed(config, {"model.tokenizer": None, "model.hf_assets_path": None})
+        tokenizer = spec.build_tokenizer_fn(config) if spec.build_tokenizer_fn else None
+    args = assembly.resolve_model_args(spec, config, tokenizer)
+    parameters = sum(parameter.numel() for parameter in assembly.build_blueprint(spec, args).parameters())
+
+    changes = _batch_changes(config, layouts)
+    if parameters > MAX_PARAMETERS:
+        smaller = _shrink(args, tokenizer, layouts)
+        changes |= {f"model.args.{name}": value for name, value in smaller.items()}
+        changes |= {"parallelism.pipeline_parallel_stage_layers": None} if "n_layers" in smaller else {}
+    if shown := [f"{key} = {value}" for key, value in changes.items() if value is not None]:
+        notice(f"Shrunk for these checks ({parameters:,} parameters as configured): {', '.join(shown)}.")
+
+    ranks = max(layout.world_size for layout in layouts)
+    on_gpus = config.training.device != "cpu" and torch.cuda.device_count() >= ranks
+    reset = ("checkpoint", "validation", "profiling", "faults", "training.tokens", "training.max_minutes")
+    return _changed(
+        config,
+        dict.fromkeys(reset)
+        | {
+            "job": {"imports": config.job.imports},
+            "metrics": {"enable_tensorboard": False},
+            "optimizer": {"name": "SGD", "lr": 0.05},
+            "lr_scheduler": {"warmup_steps": 1},
+            "training.steps": STEPS,
+            "training.global_batch_size": config.training.batch_size_at(1),
+            "training.batch_size_schedule": [],
+            "training.mixed_precision_param": "float32",
+            "training.device": "cuda" if on_gpus else "cpu",
+        }
+        | changes,
+    )
+
+
+def choose_layouts(config: JobConfig, asked: Sequence[Layout]) -> list[Layout]:
+    """A layout that was asked for, or that the config sets, must work. Other axes may be beyond the model."""
+    spec = assembly.find_spec(config)
+    args = assembly.resolve_model_args(spec, config, spec.build_tokenizer_fn and spec.build_tokenizer_fn(config))
+    blueprint, own = assembly.build_blueprint(spec, args), _own_layout(config)
+    if not asked and own != wanted_layout(config.parallelism):
+        notice(f"The config's own combination is checked as {own}.")
+    chosen = []
+    for layout in dict.fromkeys(asked or [*_SINGLE_AXES, *([own] if own.world_size > 1 else [])]):
+        if layout.world_size > MAX_RANKS:
+            raise ConfigError(f"--layout {layout} has {layout.world_size} ranks; verify starts at most {MAX_RANKS}")
+        rules = assembly.layout_rules(spec, blueprint, args, in_layout(config, layout, Path(os.curdir)))
+        if asked or layout == own:
+            rules.check(layout, layout.world_size)
+        # A spec's own `parallelize_fn` need not know an axis that its config does not use.
+        if not asked and rules.own_parallelize and layout.ep > own.ep:
+            continue
+        if problem := rules.problem(layout):
+            if "has no experts" not in problem:
+                notice(f"Not checking {layout}: {problem}")
+        else:
+            chosen.append(layout)
+    return chosen
+
+
+def in_layout(config: JobConfig, layout: Layout, folder: Path) -> JobConfig:
+    changes: dict[str, Any] = {**layout.overrides(), "job.dump_folder": str(folder)}
+    if layout.pp != config.parallelism.pipeline_parallel_degree:
+        changes["parallelism.pipeline_parallel_stage_layers"] = None
+    return _changed(config, changes)
+
+
+def _changed(config: JobConfig, changes: dict[str, Any]) -> JobConfig:
+    raw = to_dict(config)
+    for key, value in changes.items():
+        set_key(raw, key, value)
+    return config_from_dict(raw)
+
+
+def _own_layout(config: JobConfig) -> Layout:
+    """The config's combination of axes, with each degree cut to 2 if it needs too many ranks."""
+    layout = wanted_layout(config.parallelism)
+    if layout.world_size > 8:
+        layout = Layout(*(min(degree, 2) for degree in layout))
+    if layout.world_size > MAX_RANKS:
+        layout = layout._replace(dp_replicate=1)
+    if config.parallelism.data_parallel_shard_degree == -1 and layout.dp_shard == 1 and 1 < layout.world_size <= 4:
+        layout = layout._replace(dp_shard=2)
+    return layout
+
+
+def _batch_changes(config: JobConfig, layouts: Sequence[Layout]) -> dict[str, Any]:
+    training, changes = config.training, dict[str, Any]()
+    if training.seq_len > MAX_SEQ_LEN:
+        step = math.lcm(*(2 * layout.cp * layout.tp for layout in layouts))
+        changes["training.seq_len"] = max(step, MAX_SEQ_LEN // 2 // step * step)
+    least = max(layout.pp * layout.dp_replicate * layout.dp_shard for layout in layouts)
+    if not least <= training.batch_size_at(1) <= MAX_BATCH:
+        size = max(least, min(training.batch_size_at(1), MAX_BATCH // 2))
+        changes["training.global_batch_size"] = size
+        changes["training.local_batch_size"] = math.gcd(size, training.local_batch_size)
+        changes["parallelism.pipeline_parallel_microbatch_size"] = None
+    return changes
+
+
+def _shrink(args: Any, tokenizer: Any, layouts: Sequence[Layout]) -> dict[str, int]:
+    tp = math.lcm(*(layout.tp for layout in layouts))
+    limits = _LIMITS | {"n_kv_heads": math.lcm(4, tp), "n_heads": 2 * math.lcm(4, tp)}
+    limits["n_layers"] = max(4, *(2 * layout.pp for layout in layouts))
+    limits |= {"vocab_size": tokenizer.vocab_size} if tokenizer else {}
+    limits |= getattr(args, "laptop_limits", {})
+    fields = fields_of(args)
+    smaller = {name: limit for name, limit in limits.items() if isinstance(fields.get(name), int) and fields[name] > limit}
+    if "n_heads" in smaller and fields.get("n_kv_heads"):  # Keep query heads grouped, or not, as they were.
+        grouped = fields["n_kv_heads"] < fields["n_heads"]
+        smaller["n_kv_heads"] = math.gcd(fields["n_kv_heads"], limits["n_kv_heads"]) if grouped else smaller["n_heads"]
+    if not smaller:
+        notice("This model is large, and its args have no field that verify can shrink; set them with --model.args.KEY.")
+    return smaller
