@@ -1,5 +1,7 @@
 """`[job]`."""
 
+from pydantic import PositiveFloat
+
 from torchtitan_like.config.section import Section, UserPath
 
 
@@ -16,3 +18,15 @@ class Job(Section):
     """Print the resolved config at the start."""
     sample_tokens: int = 0
     """Tokens of text to generate and print when the run has finished."""
+    snapshot: bool = False
+    """Copy the project's source at the first launch, and run every rank and restart from that copy."""
+    snapshot_root: UserPath | None = None
+    """The project to copy. Unset: the git repository of the working directory, or else that directory."""
+    snapshot_folder: UserPath | None = None
+    """The folder or fsspec URL under which the copy is kept. Unset: `code` in the dump folder."""
+    snapshot_id: str | None = None
+    """The id whose hash names the copy. Unset: the dump folder's path."""
+    snapshot_reuse: bool = False
+    """Accept a copy of that id which this run did not make."""
+    snapshot_max_mb: PositiveFloat = 100
+    """Refuse to copy more megabytes than this."""

@@ -1,0 +1,85 @@
+"""Where each launch of a run came from: its commit and diff, packages, command line and hardware."""
+
+from __future__ import annotations
+
+import json
+import os
+import platform
+import re
+import socket
+import sys
+from datetime import UTC, datetime
+from functools import cache
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import psutil
+
+from torchtitan_like import __version__
+from torchtitan_like.callback import Callback
+from torchtitan_like.snapshot.redact import redact_command
+from torchtitan_like.snapshot.store import Snapshot, repositories
+
+if TYPE_CHECKING:
+    from torchtitan_like.trainer import Trainer
+
+VERSION = 1
+
+
+class Provenance(Callback):
+    """Writes `provenance/launch-N.json`, and any uncommitted changes as a patch beside it."""
+
+    def on_train_start(self, trainer: Trainer) -> None:
+        if trainer.parallel_dims.rank != 0 or trainer.step >= trainer.config.training.steps:
+            return
+        folder = Path(trainer.config.job.dump_folder, "provenance")
+        folder.mkdir(parents=True, exist_ok=True)
+        earlier = [int(found[1]) for name in os.listdir(folder) if (found := re.match(r"launch-(\d+)\.", name))]
+        launch = f"launch-{max(earlier, default=0) + 1}"
+        snapshot = Snapshot.current()
+        git = snapshot.manifest["git"] if snapshot else repositories(Path.cwd())  # As it was when it was copied.
+        for name, state in git.items():
+            diff, state["diff"] = state["diff"], f"{launch}.{name}.diff" if state["diff"] else None
+            if diff:
+                (folder / state["diff"]).write_bytes(os.fsencode(diff))
+        record = {
+            "version": VERSION,
+            "time": datetime.now(UTC).isoformat(timespec="seconds"),
+            "first_step": trainer.step + 1,
+            "command": redact_command(sys.orig_argv),
+            "working_directory": str(Path.cwd()),
+            "snapshot": snapshot and snapshot.location,
+            "git": git,
+            "python": platform.python_version(),
+            "packages": {**_packages(), "torchtitan_like": __version__},
+            "hardware": _hardware(trainer),
+        }
+        (folder / f"{launch}.json").write_text(json.dumps(record, indent=1) + "\n")
+
+
+@cache
+def _packages() -> dict[str, str]:
+    """Read from the names of the metadata folders; `importlib.metadata` would open and parse a file for each."""
+    versions: dict[str, str] = {}
+    for entry in sys.path:
+        for path in (*Path(entry).glob("*-*.dist-info"), *Path(entry).glob("*-*.egg-info")):
+            name, version, *_ = path.stem.split("-")
+            versions.setdefault(name.lower(), version)
+    return dict(sorted(versions.items()))
+
+
+def _hardware(trainer: Trainer) -> dict[str, Any]:
+    import torch
+
+    gpus = torch.cuda.device_count() if trainer.device.type == "cuda" else 0
+    return {
+        "host": socket.gethostname(),
+        "system": f"{platform.system()} {platform.release()} {platform.machine()}",
+        "cpu": torch.cpu.get_capabilities().get("cpu_name"),
+        "cores": os.cpu_count(),
+        "threads": torch.get_num_threads(),
+        "memory_bytes": psutil.virtual_memory().total,
+        "gpus": [torch.cuda.get_device_name(index) for index in range(gpus)],
+        "cuda": torch.version.cuda,
+        "ranks": trainer.parallel_dims.world_size,
+    }
