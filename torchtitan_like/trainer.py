@@ -9,7 +9,7 @@ from torchtitan_like.callback import Callback, StepResult
 from torchtitan_like.checkpoint import Checkpointer, RunFolder, settle_config
 from torchtitan_like.config import JobConfig
 from torchtitan_like.faults import build_fault_callbacks
-from torchtitan_like.hardware import GarbageCollection, seed_step
+from torchtitan_like.hardware import GarbageCollection, compute_dtype, seed_step
 from torchtitan_like.metrics import Stopwatch, build_metrics_callbacks, build_metrics_processor
 from torchtitan_like.parallel import world
 from torchtitan_like.parallel.dims import ParallelDims
@@ -17,6 +17,7 @@ from torchtitan_like.parallel.gradients import Gradients
 from torchtitan_like.parallel.init import initialise
 from torchtitan_like.parallel.layouts import wanted_layout
 from torchtitan_like.protocols import Batch
+from torchtitan_like.snapshot import Provenance, require_pinned
 from torchtitan_like.step.batches import take_share
 from torchtitan_like.step.validation import Validation
 from torchtitan_like.train_spec import TrainSpec
@@ -91,6 +92,7 @@ class Trainer:
     def _plan(self, spec: TrainSpec | None) -> None:
         """Settle and check everything that needs no other rank, so that a mistake keeps none waiting."""
         config = self.config
+        require_pinned(config)
         self.spec = spec or assembly.find_spec(config)
         layout = wanted_layout(config.parallelism, world.size())
         self.parallel_dims = ParallelDims(**layout._asdict(), rank=world.rank())
@@ -105,7 +107,7 @@ class Trainer:
         """Join the other ranks and build each part of the run through the spec."""
         config, spec, dims = self.config, self.spec, self.parallel_dims
         self.device = world.join(config)
-        dims.connect(self.device)
+        dims.connect(self.device, compute_dtype(config.training.mixed_precision_param, self.device))
         self.run_folder = RunFolder(config, dims)
         self._resources.callback(self.run_folder.close)
 
@@ -131,6 +133,7 @@ class Trainer:
         self.checkpointer = Checkpointer(self.config, self.parallel_dims)
         self.callbacks: list[Callback] = [
             *build_fault_callbacks(self.config),
+            Provenance(),
             *own_callbacks,
             *build_metrics_callbacks(self.config),
             *([Validation(self.validator)] if self.validator else []),

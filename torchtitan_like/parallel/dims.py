@@ -37,7 +37,7 @@ class ParallelDims:
     rank: int = 0
 
     def __post_init__(self) -> None:
-        self.device = torch.device("cpu")
+        self.device, self.compute_dtype = torch.device("cpu"), torch.float32
         self._meshes: dict[tuple[str, ...], DeviceMesh] = {}
 
     @classmethod
@@ -68,9 +68,9 @@ class ParallelDims:
         stride = math.prod(self.size(faster) for faster in view[view.index(axis) + 1 :])
         return self.rank // stride % self.size(axis)
 
-    def connect(self, device: torch.device) -> None:
+    def connect(self, device: torch.device, compute_dtype: torch.dtype = torch.float32) -> None:
         """Build the mesh, on all ranks together. A lone process needs one only to offload through FSDP."""
-        self.device = device
+        self.device, self.compute_dtype = device, compute_dtype
         if dist.is_initialized():
             self.world_mesh = init_device_mesh(device.type, (self.world_size,), mesh_dim_names=("world",))
             self._meshes = {("world",): self.world_mesh}

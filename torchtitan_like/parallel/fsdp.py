@@ -10,7 +10,6 @@ from torch import nn
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, fully_shard
 
 from torchtitan_like.config import JobConfig
-from torchtitan_like.hardware import compute_dtype
 from torchtitan_like.parallel.dims import ParallelDims
 from torchtitan_like.parallel.structure import blocks_of
 from torchtitan_like.torch_private import ddp_group, ddp_state
@@ -22,11 +21,10 @@ def uses_fsdp(dims: ParallelDims, config: JobConfig) -> bool:
 
 def apply_fsdp(model: nn.Module, dims: ParallelDims, config: JobConfig) -> None:
     """One group for each block, and one for the rest, so that tied weights and the chunked loss share a group."""
-    dtype = compute_dtype(config.training.mixed_precision_param, dims.device)
     options: dict[str, Any] = {
         "mesh": dims.get_mesh(["dp_replicate", "fsdp"] if dims.dp_replicate > 1 else "fsdp"),
         # Casting inputs would round the rotary angles and the loss's weights.
-        "mp_policy": MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False),
+        "mp_policy": MixedPrecisionPolicy(dims.compute_dtype, reduce_dtype=torch.float32, cast_forward_inputs=False),
     }
     if config.training.enable_cpu_offload:
         options["offload_policy"] = CPUOffloadPolicy(pin_memory=dims.device.type == "cuda")

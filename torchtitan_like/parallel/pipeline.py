@@ -10,7 +10,6 @@ from torch import Tensor, nn
 
 from torchtitan_like.config import JobConfig
 from torchtitan_like.console import notice
-from torchtitan_like.hardware import compute_dtype
 from torchtitan_like.metrics.flops import flops_per_token
 from torchtitan_like.nn import Sharding
 from torchtitan_like.parallel.dims import ParallelDims
@@ -63,8 +62,7 @@ def pipeline(
     stages = []
     for index in range(dims.index("pp"), len(layers), dims.pp):
         part = parallelize_fn(cut_stage(model, layers, index), dims, job_config)
-        mixed = fsdp_modules([part])  # Under autocast, the residual stream stays in float32.
-        dtype = compute_dtype(job_config.training.mixed_precision_param if mixed else "float32", device)
+        dtype = dims.compute_dtype if fsdp_modules([part]) else torch.float32  # Autocast leaves the residual alone.
         first, last = index == 0, index == len(layers) - 1
         Stage(part, loss_fn, first, last, dtype)
         # Stated shapes spare a trial pass, which torch would repeat around each validation.

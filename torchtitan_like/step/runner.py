@@ -9,7 +9,6 @@ from torch import Tensor, nn
 
 from torchtitan_like.config import JobConfig
 from torchtitan_like.errors import ConfigError
-from torchtitan_like.hardware import compute_dtype
 from torchtitan_like.parallel.context import take_own_chunks
 from torchtitan_like.parallel.dims import ParallelDims
 from torchtitan_like.parallel.fsdp import fsdp_modules
@@ -37,11 +36,10 @@ class Runner:
         self.rows = pp_schedule.rows if isinstance(pp_schedule, Pipeline) else job_config.training.local_batch_size
         self.sharded = fsdp_modules(parts)
         self.takes = {name for name in ("positions", "sample_weights") if accepts(parts[0], name)}
-        self.dtype = compute_dtype(job_config.training.mixed_precision_param, parallel_dims.device)
 
     def autocast(self) -> torch.autocast:
         """Mixed precision, unless FSDP already casts the weights as it gathers them."""
-        enabled = self.dtype != torch.float32 and not self.sharded
+        enabled = self.dims.compute_dtype != torch.float32 and not self.sharded
         return torch.autocast(self.dims.device.type, torch.bfloat16, enabled=enabled)
 
     def accumulate(self, share: Batch) -> tuple[Tensor, Tensor]:
