@@ -1,20 +1,50 @@
 """`[checkpoint]`."""
 
-from pydantic import PositiveInt
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from torchtitan_like.config.section import Section, UserPath
 
 
 class Checkpoint(Section):
-    """Saving and resuming."""
+    """Saving and resuming. A run resumes from its newest good checkpoint by itself."""
 
     enable: bool = True
-    """Save checkpoints, and resume from the newest."""
+    """Save checkpoints."""
     folder: UserPath = "checkpoint"
-    """A folder under the dump folder, an absolute path or an fsspec URL."""
+    """A folder under the dump folder, an absolute path or an fsspec URL. All hosts must share it."""
     interval: PositiveInt = 500
     """Steps between checkpoints. The last step is always saved."""
+    interval_minutes: PositiveFloat | None = None
+    """Also save when so long has passed since the last save."""
+    async_mode: Literal["disabled", "async", "async_with_pinned_mem"] = "async"
+    """`async` copies the state to host memory and writes it while training goes on; pinning speeds a GPU's copy."""
+    max_failed_saves: PositiveInt = 3
+    """Stop the run when so many saves in a row have failed. A failed last save always fails the run."""
+    keep_latest_k: NonNegativeInt = 10
+    """Delete all but so many of the newest checkpoints; 0 keeps all."""
+    keep_every: PositiveInt | None = None
+    """Also keep every checkpoint whose step is a multiple of this."""
+    last_save_model_only: bool = False
+    """Save only the weights at the last step. The run cannot then be extended from that step."""
+    export_dtype: Literal["float32", "bfloat16", "float16"] = "float32"
+    """The precision of the weights under `last_save_model_only`."""
+    load_step: Annotated[int, Field(ge=-1)] = -1
+    """Go back to this step, once, and set later checkpoints aside; -1 takes the newest."""
+    exclude_from_loading: list[Literal["optimizer", "lr_scheduler", "dataloader"]] = []
+    """Parts that start afresh at the next resume, once."""
     initial_load_path: UserPath | None = None
-    """A run or checkpoint whose weights start this run."""
+    """A run or checkpoint that this run starts from, while it has no checkpoint of its own."""
+    initial_load_model_only: bool = True
+    """Take only the weights from `initial_load_path`; false also takes its step, optimizer and data position."""
     initial_load_in_hf: bool = False
     """`initial_load_path` is a Hugging Face folder or hub id."""
+
+    @model_validator(mode="after")
+    def _nothing_is_ignored(self) -> Self:
+        if self.export_dtype != "float32" and not self.last_save_model_only:
+            raise ValueError("export_dtype needs last_save_model_only = true; or convert later with `export --dtype`")
+        if self.initial_load_in_hf and not self.initial_load_model_only:
+            raise ValueError("a Hugging Face model has only weights; leave initial_load_model_only = true")
+        return self

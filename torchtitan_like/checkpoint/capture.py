@@ -1,0 +1,142 @@
+"""A trainer's state as a checkpoint holds it: named tensors, and a record of the rest."""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+import json
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from torchtitan_like.checkpoint import keys
+from torchtitan_like.checkpoint.codec import encode
+from torchtitan_like.checkpoint.manifest import Run
+from torchtitan_like.config import to_dict
+from torchtitan_like.errors import ConfigError
+from torchtitan_like.parallel.names import named_parameters, named_weights
+
+if TYPE_CHECKING:
+    from torchtitan_like.trainer import Trainer
+
+_PROBE = "The quick brown fox, 1234567890; déjà vu\n\tdef main(): return 'Ω 語'"
+
+
+def capture(trainer: Trainer, weights_only: bool = False) -> tuple[dict[str, Tensor], Run]:
+    """The tensors are the live ones; the record is a copy."""
+    tensors = weight_tensors(trainer)
+    run = Run(
+        step=trainer.step,
+        tokens=trainer.tokens,
+        config=to_dict(trainer.config),
+        model_args=model_args_record(trainer.model_args),
+        tokenizer=tokenizer_fingerprint(trainer.tokenizer),
+        weights_only=weights_only,
+        next_lr=current_lr(trainer),
+    )
+    if not weights_only:
+        run.lr_scheduler = encode(trainer.lr_schedulers.state_dict(), "the schedulers' state_dict()")
+        tensors |= _optimizer_tensors(trainer) | _capture_loader(trainer, run) | _capture_callbacks(trainer, run)
+    return tensors, run
+
+
+def weight_tensors(trainer: Trainer) -> dict[str, Tensor]:
+    return {keys.WEIGHTS + name: weight for name, weight in named_weights(trainer.model_parts).items()}
+
+
+def current_lr(trainer: Trainer) -> float:
+    return next((float(group["lr"]) for optimizer in trainer.optimizers for group in optimizer.param_groups), 0.0)
+
+
+def tokenizer_fingerprint(tokenizer: Any) -> str | None:
+    """The tokenizer's own, or else a hash of its size and of what it makes of a sample."""
+    if tokenizer is None or hasattr(tokenizer, "fingerprint"):
+        return tokenizer and str(tokenizer.fingerprint)
+    return hashlib.sha256(repr([tokenizer.vocab_size, *map(int, tokenizer.encode(_PROBE))]).encode()).hexdigest()
+
+
+def model_args_record(args: Any) -> dict[str, Any]:
+    """The fields that can be stored. Others, such as a function, come from the spec's flavor."""
+    if dataclasses.is_dataclass(args) and not isinstance(args, type):
+        fields = dataclasses.asdict(args)
+    else:
+        fields = args if isinstance(args, dict) else getattr(args, "__dict__", {})
+    record = {}
+    for name, value in fields.items():
+        try:
+            record[str(name)] = encode(value, name)
+        except ConfigError:
+            continue
+    return record
+
+
+def optimized(trainer: Trainer) -> Iterator[tuple[str, nn.Parameter, Optimizer, dict[str, Any]]]:
+    """(name, parameter, optimizer, group) for each parameter that is being optimized."""
+    names = {id(parameter): name for name, parameter in named_parameters(trainer.model_parts).items()}
+    for optimizer in trainer.optimizers:
+        for group in optimizer.param_groups:
+            for parameter in group["params"]:
+                if id(parameter) not in names:
+                    raise ConfigError("build_optimizers_fn optimizes a tensor that is no parameter of the model")
+                yield names[id(parameter)], parameter, optimizer, group
+
+
+def split_tensors(state: dict[str, Any], path: tuple[str, ...] = ()) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """The tensors of nested dicts, by their joined keys, and the same dicts without them."""
+    tensors, rest = {}, {}
+    for key, value in state.items():
+        if isinstance(key, str) and isinstance(value, Tensor):
+            tensors[keys.join((*path, key))] = value
+        elif isinstance(key, str) and isinstance(value, dict):
+            inner, rest[key] = split_tensors(value, (*path, key))
+            tensors |= inner
+        else:
+            rest[key] = value
+    return tensors, rest
+
+
+def _json_tensor(value: Any, where: str) -> Tensor:
+    """For values that differ between ranks, and so cannot go into rank 0's manifest."""
+    return torch.frombuffer(bytearray(json.dumps(encode(value, where)).encode()), dtype=torch.uint8)
+
+
+def _optimizer_tensors(trainer: Trainer) -> dict[str, Tensor]:
+    tensors = {}
+    for name, parameter, optimizer, _ in optimized(trainer):
+        state = optimizer.state.get(parameter, {})
+        tensors |= {f"{keys.OPTIMIZER}{name}/{key}": v for key, v in state.items() if isinstance(v, Tensor)}
+        if others := {key: value for key, value in state.items() if not isinstance(value, Tensor)}:
+            tensors[keys.OPTIMIZER_JSON + name] = _json_tensor(others, f"the optimizer's state of {name}")
+    return tensors
+
+
+def _capture_loader(trainer: Trainer, run: Run) -> dict[str, Tensor]:
+    dims, where = trainer.parallel_dims, "the dataloader's state_dict()"
+    if not hasattr(trainer.dataloader, "state_dict"):
+        raise ConfigError(
+            "the spec's dataloader has no state_dict(), so a resume would repeat its data; "
+            "add state_dict and load_state_dict, or set checkpoint.enable = false"
+        )
+    state = trainer.dataloader.state_dict()
+    if isinstance(state, dict) and state.get("layout_independent") is True:
+        run.dataloader = encode(state, where)
+        return {}
+    run.dataloader_ranks = dims.size("batch")
+    tensor = _json_tensor(state, where)
+    is_twin = any(dims.index(axis) for axis in ("pp", "cp", "tp"))  # Reads the same samples as another rank.
+    return {} if is_twin else {f"{keys.DATALOADER_JSON}{dims.index('batch')}": tensor}
+
+
+def _capture_callbacks(trainer: Trainer, run: Run) -> dict[str, Tensor]:
+    tensors, run.callbacks = {}, {}
+    for callback in trainer.callbacks:
+        if state := callback.state_dict():
+            if callback.name in run.callbacks:
+                raise ConfigError(f"two callbacks with state are named {callback.name}; give one another `name`")
+            own, rest = split_tensors(state)
+            run.callbacks[callback.name] = encode(rest, f"{callback.name}.state_dict()")
+            tensors |= {keys.callback_prefix(callback.name) + key: tensor for key, tensor in own.items()}
+    return tensors

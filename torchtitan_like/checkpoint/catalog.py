@@ -1,0 +1,121 @@
+"""A run's checkpoint folder: which steps it holds, what is set aside, and what retention deletes.
+
+A step's folder is a checkpoint once it has a manifest. Without one, an empty marker file tells a save or a deletion
+that was cut short from a checkpoint that has lost its manifest. So the marker comes first, and goes last.
+"""
+
+import itertools
+import os
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal
+
+import tomli
+
+from torchtitan_like.checkpoint.manifest import MANIFEST
+from torchtitan_like.checkpoint.store import Location
+from torchtitan_like.config.checkpoint import Checkpoint
+from torchtitan_like.errors import ConfigError
+
+SAVING, DELETING = "saving", "deleting"
+TOKENIZER = "tokenizer"
+RUN_CONFIG = "config.toml"
+ASIDE = "aside-"
+_STEP = re.compile(r"step-(0|[1-9][0-9]{0,17})")
+
+
+@dataclass(frozen=True)
+class StepFolder:
+    step: int
+    location: Location
+
+    def state(self) -> Literal["committed", "saving", "deleting"]:
+        """`committed` claims to be a checkpoint; only its checksums can say whether it is a good one."""
+        names = self.location.names()
+        if MANIFEST in names:
+            return "committed"
+        if DELETING in names:
+            return "deleting"
+        return "saving" if SAVING in names or not names else "committed"
+
+
+def checkpoint_root(dump_folder: str, folder: str) -> Location:
+    return Location.at(folder if "://" in folder else os.path.join(dump_folder, folder))
+
+
+def step_folders(root: Location) -> list[StepFolder]:
+    """Newest first."""
+    found = [StepFolder(int(match[1]), root / match[0]) for match in map(_STEP.fullmatch, root.names()) if match]
+    return sorted(found, key=lambda folder: -folder.step)
+
+
+def stored_setting(run: Location, section: str, key: str) -> object:
+    """One value of a dump folder's resolved config, or None."""
+    file = run / RUN_CONFIG
+    if file.size() is None:
+        return None
+    try:
+        table = tomli.loads(file.read().decode("utf-8-sig")).get(section)
+    except (ValueError, RecursionError) as error:
+        raise ConfigError(f"{file} is not the config that the run stored ({error}); mend or remove it") from None
+    return table.get(key) if isinstance(table, dict) else None
+
+
+def locate(place: str | os.PathLike[str]) -> tuple[Location, StepFolder | None]:
+    """The checkpoint folder that a dump folder, a checkpoint folder or a checkpoint means, and that checkpoint."""
+    location = Location.at(place)
+    names, match = location.names(), _STEP.fullmatch(location.name)
+    if not names:
+        raise ConfigError(
+            f"{location} is not a folder, or is empty; give a run's dump folder or one of its checkpoints"
+        )
+    if MANIFEST in names or (match and RUN_CONFIG not in names and not step_folders(location)):
+        return location.parent, StepFolder(int(match[1]) if match else -1, location)
+    if step_folders(location):
+        return location, None
+    folder = str(stored_setting(location, "checkpoint", "folder") or Checkpoint().folder)
+    return (Location.at(folder) if "://" in folder or os.path.isabs(folder) else location / folder), None
+
+
+def _markers_last(folder: Location) -> list[str]:
+    return sorted(folder.names(), key=lambda name: name in (SAVING, DELETING))
+
+
+def unused_name(folder: Location, name: str, suffix: str = "") -> Location:
+    taken = set(folder.names())
+    candidates = (f"{name}{f'-{number}' if number > 1 else ''}{suffix}" for number in itertools.count(1))
+    return folder / next(candidate for candidate in candidates if candidate not in taken)
+
+
+def set_aside(folder: Location, why: str) -> Location:
+    """Rename a step's folder so that neither resuming nor retention sees it. It still opens by its new path."""
+    target = unused_name(folder.parent, f"{ASIDE}{folder.name}-{why}")
+    if folder.is_local:
+        folder.move(target)
+    else:
+        for name in _markers_last(folder):
+            (folder / name).move(target / name)
+        folder.remove_empty_folder()
+    return target
+
+
+def delete(folder: Location) -> None:
+    if MANIFEST in folder.names():
+        (folder / MANIFEST).move(folder / DELETING)  # A rename needs no free space.
+    for name in _markers_last(folder):
+        (folder / name).remove()
+    folder.remove_empty_folder()
+
+
+def expired(steps: Iterable[int], keep_latest_k: int, keep_every: int | None) -> list[int]:
+    older = sorted(steps)[:-keep_latest_k] if keep_latest_k else []
+    return [step for step in older if not (keep_every and step % keep_every == 0)]
+
+
+def to_retire(root: Location, settings: Checkpoint) -> list[Location]:
+    """What retention deletes now, with deletions that were cut short. Only complete checkpoints count as kept."""
+    folders = {folder.step: (folder.location, folder.location.names()) for folder in step_folders(root)}
+    complete = [step for step, (_, names) in folders.items() if MANIFEST in names]
+    unfinished = [step for step, (_, names) in folders.items() if DELETING in names and MANIFEST not in names]
+    return [folders[step][0] for step in [*unfinished, *expired(complete, settings.keep_latest_k, settings.keep_every)]]

@@ -1,0 +1,60 @@
+"""What differs between a checkpoint and the run that loads it: refused where the result would be silently wrong."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from torchtitan_like.checkpoint.manifest import Run
+
+_RUN_SECTIONS = ("model", "training", "data", "optimizer", "lr_scheduler", "plugins")
+_LAUNCH_KEYS = {"local_batch_size", "max_minutes", "device", "enable_cpu_offload", "gc_freq", "cache_folder"}
+_FREE_ARGS = {"max_seq_len"}
+_HEAD_ARGS = {"n_heads", "n_kv_heads", "head_dim"}  # They change what a weight means, and may leave its shape.
+_SAME_STATE = {"Adam", "AdamW"}
+
+
+def _differences(old: dict[str, Any], new: dict[str, Any], names: Iterable[str], prefix: str) -> list[str]:
+    def show(table: dict[str, Any], name: str) -> str:
+        return f"{table[name]!r:.120}" if name in table else "unset"
+
+    changed = [name for name in sorted(names) if old.get(name) != new.get(name)]
+    return [f"{prefix}{name} from {show(old, name)} to {show(new, name)}" for name in changed]
+
+
+def changed_model_args(old: Run, new: Run, only: set[str] | None = None) -> list[str]:
+    shared = old.model_args.keys() & new.model_args.keys() - _FREE_ARGS
+    return _differences(old.model_args, new.model_args, shared & only if only else shared, "model.args.")
+
+
+def changed_settings(old: Run, new: Run) -> list[str]:
+    found = []
+    for section in _RUN_SECTIONS:
+        before, now = old.config.get(section), new.config.get(section, {})
+        before = before if isinstance(before, dict) else {}
+        found += _differences(before, now, (before.keys() | now.keys()) - _LAUNCH_KEYS, f"{section}.")
+    return found
+
+
+def conflicts(old: Run, new: Run, same_model: bool, same_optimizer: bool) -> list[str]:
+    """The changes that rule out loading. A new run may change arguments such as RoPE's; a resumed one may not."""
+    found = changed_model_args(old, new, None if same_model else _HEAD_ARGS)
+    if old.tokenizer != new.tokenizer:
+        before, now = (run.setting("model", "tokenizer") or "the default" for run in (old, new))
+        found.append(f"the tokenizer from {before} to {now}" if before != now else f"the tokenizer's content ({now})")
+    before, now = (str(run.setting("optimizer", "name")) for run in (old, new))
+    if same_optimizer and before != now and not {before, now} <= _SAME_STATE:
+        found.append(f"optimizer.name from {before} to {now} (--checkpoint.exclude_from_loading optimizer allows it)")
+    return found
+
+
+def moved_lr(old: Run, new: Run, lr: float) -> str | None:
+    """A notice when the schedule has changed under the run. `lr` is that of the next step, as now configured."""
+    if abs(lr - old.next_lr) <= 1e-9 * abs(lr):
+        return None
+    text = f"The learning rate of step {old.step + 1} moves from {old.next_lr:.4g} to {lr:.4g}"
+    before, now = (run.setting("lr_scheduler", "total_steps") or run.setting("training", "steps") for run in (old, new))
+    if before == now:
+        return f"{text}."
+    return (
+        f"{text}, because the schedule now spans {now} steps, not {before}. --lr_scheduler.total_steps {before} "
+        "keeps the old schedule; set from the start, it lets training.steps grow without moving the rate."
+    )

@@ -1,0 +1,49 @@
+"""Weights that are not trained are written once, and later checkpoints refer to them."""
+
+import secrets
+
+import torch
+from torch import Tensor, nn
+
+from torchtitan_like.checkpoint.manifest import Frozen, Run
+from torchtitan_like.checkpoint.ranks import Ranks
+from torchtitan_like.checkpoint.reader import SavedCheckpoint
+from torchtitan_like.checkpoint.store import Location
+from torchtitan_like.checkpoint.writer import Stager, write_checkpoint
+from torchtitan_like.parallel.names import local
+
+
+class FrozenWeights:
+    """`requires_grad=False` is no promise: a callback may still change the weight. So each save checks its sum."""
+
+    def __init__(self, root: Location, ranks: Ranks, stager: Stager) -> None:
+        self._root, self._ranks, self._stager = root, ranks, stager
+        self._stored: Frozen | None = None
+        self._sums: dict[str, int] = {}
+
+    def adopt(self, saved: SavedCheckpoint, weights: dict[str, Tensor]) -> None:
+        """Go on using the folder of the checkpoint that `weights` were just loaded from."""
+        self._stored = saved.run.frozen
+        self._sums = {key: _bit_sum(weight) for key, weight in weights.items() if key not in saved.manifest.tensors}
+
+    def leave_out(self, tensors: dict[str, Tensor], run: Run) -> dict[str, Tensor]:
+        """The tensors that this checkpoint must hold itself. `run` gets the reference to the others."""
+        if self._stored is None:
+            frozen = {key: t for key, t in tensors.items() if isinstance(t, nn.Parameter) and not t.requires_grad}
+            if not self._ranks.anywhere([bool(frozen)])[0]:
+                return tensors
+            name = self._ranks.first(lambda: f"frozen-{secrets.token_hex(4)}")
+            checksum = write_checkpoint(self._root / name, self._stager.view(frozen), Run(step=run.step), self._ranks)
+            self._stored = Frozen(folder=name, checksum=checksum)
+            self._sums = {key: _bit_sum(weight) for key, weight in frozen.items()}
+        elif self._ranks.anywhere([any(_bit_sum(tensors[key]) != old for key, old in self._sums.items())])[0]:
+            return tensors
+        run.frozen = self._stored
+        return {key: tensor for key, tensor in tensors.items() if key not in self._sums}
+
+
+def _bit_sum(weight: Tensor) -> int:
+    """Exact, and computed where the weight is."""
+    part = local(weight.detach()).reshape(-1)
+    word = {1: torch.int8, 2: torch.int16}.get(part.element_size(), torch.int32)
+    return int(part.view(word).sum(dtype=torch.int32)) if part.numel() else 0

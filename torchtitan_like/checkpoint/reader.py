@@ -1,0 +1,209 @@
+"""Reading a checkpoint into any layout, through `torch.distributed.checkpoint`."""
+
+import functools
+import os
+import tempfile
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch import Tensor
+from torch.futures import Future
+
+from torchtitan_like.checkpoint import catalog, keys
+from torchtitan_like.checkpoint.codec import decode
+from torchtitan_like.checkpoint.manifest import DTYPES, DamagedError, Extent, Grid, file_name, read_manifest
+from torchtitan_like.checkpoint.store import Location
+from torchtitan_like.checkpoint.tensor_file import OpenFile, check_file
+from torchtitan_like.config import JobConfig, config_from_dict
+from torchtitan_like.console import notice
+from torchtitan_like.errors import ConfigError, RunError
+
+Found = TypeVar("Found")
+
+
+class SavedCheckpoint:
+    """A read-only view of one checkpoint, whatever layout saved it. `open_checkpoint` gives a verified one."""
+
+    def __init__(self, location: Location) -> None:
+        self.location = location
+        self.manifest = read_manifest(location)
+        self.run = self.manifest.run
+        self.step, self.tokens = self.run.step, self.run.tokens
+        self._folders = [(location, self.manifest)]
+        if frozen := self.run.frozen:
+            try:
+                manifest = read_manifest(location.parent / frozen.folder)
+            except DamagedError as error:
+                raise DamagedError(f"it needs the folder {frozen.folder} beside it, whose {error}") from None
+            if manifest.checksum != frozen.checksum:
+                raise DamagedError(f"{frozen.folder} holds other weights than those it was saved with")
+            self._folders.append((location.parent / frozen.folder, manifest))
+        self.index: dict[str, tuple[Location, torch.dtype, Grid]] = {
+            key: (folder, DTYPES[entry.dtype], manifest.grids[entry.grid])
+            for folder, manifest in self._folders
+            for key, entry in manifest.tensors.items()
+        }
+
+    def verify(self, rank: int = 0, ranks: int = 1) -> None:
+        """Check this rank's share of the files against their checksums."""
+        for folder, manifest in self._folders:
+            for record in manifest.files[rank::ranks]:
+                check_file(folder, record)
+
+    @property
+    def config(self) -> JobConfig:
+        """The run's resolved config. Reading it imports nothing that it names."""
+        return config_from_dict(self.run.config)
+
+    @property
+    def model_args(self) -> dict[str, Any]:
+        return decode(self.run.model_args)
+
+    @property
+    def weight_names(self) -> list[str]:
+        return self.names_under(keys.WEIGHTS)
+
+    def read_weight(self, name: str) -> Tensor:
+        return self.read(keys.WEIGHTS + name)
+
+    def callback_tensor_names(self, callback: str) -> list[str]:
+        """The keys of the tensors in a callback's state; those of nested dicts are joined by `/`."""
+        return self.names_under(keys.callback_prefix(callback))
+
+    def read_callback_tensor(self, callback: str, name: str) -> Tensor:
+        return self.read(keys.callback_prefix(callback) + name)
+
+    @functools.cached_property
+    def tokenizer_folder(self) -> Path | None:
+        """The run's tokenizer as local Hugging Face files. A copy from a store lasts as long as this object."""
+        source = self.location.parent / catalog.TOKENIZER
+        names = source.names()
+        if source.is_local or not names:
+            return Path(source.path) if names else None
+        self._download = tempfile.TemporaryDirectory()
+        for name in names:
+            Path(self._download.name, name).write_bytes((source / name).read())
+        return Path(self._download.name)
+
+    def names_under(self, prefix: str) -> list[str]:
+        return [key.removeprefix(prefix) for key in self.index if key.startswith(prefix)]
+
+    def shape(self, key: str) -> Extent:
+        return self.index[key][2].shape
+
+    def dtype(self, key: str) -> torch.dtype:
+        return self.index[key][1]
+
+    def read(self, key: str) -> Tensor:
+        """One whole tensor, on the CPU."""
+        if key not in self.index:
+            raise ConfigError(f"{self.location} has no tensor {key}")
+        tensor = torch.empty(self.shape(key), dtype=self.dtype(key), device="cpu")
+        self.load({key: tensor})
+        return tensor
+
+    def load(self, targets: dict[str, Tensor]) -> None:
+        """Fill tensors in place. A DTensor reads only what overlaps its shard, and no rank waits for another."""
+        planner = dcp.DefaultLoadPlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
+        try:
+            with torch.no_grad(), warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "torch.distributed is disabled")
+                dcp.load(dict(targets), storage_reader=_Reader(self, targets), planner=planner, no_dist=True)
+        except dcp.CheckpointException as error:  # A BaseException that wraps the real one.
+            raise next(iter(error.failures.values()))[0] from None
+
+
+class _Reader(dcp.StorageReader):
+    def __init__(self, checkpoint: SavedCheckpoint, wanted: Iterable[str]) -> None:
+        self._index = {key: checkpoint.index[key] for key in wanted}
+        grids = {id(grid): grid for _, _, grid in self._index.values()}
+        self._blocks = {number: list(grid.blocks()) for number, grid in grids.items()}
+
+    def read_metadata(self, *args: Any, **options: Any) -> dcp.Metadata:
+        chunks = {
+            number: [dcp.ChunkStorageMetadata(torch.Size(offsets), torch.Size(sizes)) for offsets, sizes, _ in blocks]
+            for number, blocks in self._blocks.items()
+        }
+        return dcp.Metadata(
+            {
+                key: dcp.TensorStorageMetadata(dcp.TensorProperties(dtype), torch.Size(grid.shape), chunks[id(grid)])
+                for key, (_, dtype, grid) in self._index.items()
+            }
+        )
+
+    def read_data(self, plan: dcp.LoadPlan, planner: dcp.LoadPlanner) -> Future[None]:
+        by_file = defaultdict(list)
+        for item in plan.items:
+            folder, dtype, grid = self._index[item.storage_index.fqn]
+            _, sizes, rank = self._blocks[id(grid)][item.storage_index.index or 0]
+            if all(item.lengths):
+                by_file[folder / file_name(rank)].append((item, dtype, sizes))
+        for source, requests in by_file.items():
+            with source.reading() as file:
+                stored = OpenFile(file, str(source))
+                for item, dtype, sizes in requests:
+                    first, count = (item.storage_offsets[0], item.lengths[0]) if sizes else (0, 1)
+                    part = stored.read_rows(item.storage_index.fqn, dtype, sizes, first, count)
+                    for dim in range(1, len(sizes)):
+                        part = part.narrow(dim, item.storage_offsets[dim], item.lengths[dim])
+                    planner.resolve_tensor(item).copy_(part)
+        done: Future[None] = Future()
+        done.set_result(None)
+        return done
+
+    # The rest of torch's interface, for which there is nothing to do.
+    def reset(self, checkpoint_id: Any = None) -> None: ...
+    def set_up_storage_reader(self, *args: Any, **options: Any) -> None: ...
+
+    def prepare_local_plan(self, plan: dcp.LoadPlan) -> dcp.LoadPlan:
+        return plan
+
+    def prepare_global_plan(self, plans: list[dcp.LoadPlan]) -> list[dcp.LoadPlan]:
+        return plans
+
+    @classmethod
+    def validate_checkpoint_id(cls, checkpoint_id: Any) -> bool:
+        return False
+
+
+def first_good(candidates: list[Location], open_one: Callable[[Location], Found]) -> tuple[Found, list[Location]]:
+    """The first candidate that opens, and the damaged ones before it. Each of those is named."""
+    faults = []
+    for index, location in enumerate(candidates):
+        try:
+            found = open_one(location)
+        except DamagedError as error:
+            faults.append(f"{location} is damaged: {error}")
+        else:
+            for fault in faults:
+                notice(fault)
+            return found, candidates[:index]
+    raise RunError(
+        "\n".join(["there is no good checkpoint to load.", *faults])
+        + "\nNothing was changed. Restore the files from a copy, or start another run in a new job.dump_folder."
+    )
+
+
+def checkpoints_at(place: str | os.PathLike[str]) -> list[Location]:
+    """The one checkpoint that `place` is, or those of the run that it is, newest first."""
+    root, one = catalog.locate(place)
+    found = [one] if one else [folder for folder in catalog.step_folders(root) if folder.state() == "committed"]
+    if not found:
+        raise ConfigError(f"{os.fspath(place)} has no checkpoint; looked for step-N folders in {root}")
+    return [folder.location for folder in found]
+
+
+def open_verified(location: Location) -> SavedCheckpoint:
+    checkpoint = SavedCheckpoint(location)
+    checkpoint.verify()
+    return checkpoint
+
+
+def open_checkpoint(place: str | os.PathLike[str]) -> SavedCheckpoint:
+    """Verify and open a checkpoint, or the newest good one of a run, by path or URL. Nothing is changed."""
+    return first_good(checkpoints_at(place), open_verified)[0]

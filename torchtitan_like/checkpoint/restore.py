@@ -1,0 +1,189 @@
+"""Putting a verified checkpoint into a trainer."""
+
+from __future__ import annotations
+
+import json
+import warnings
+from collections import defaultdict
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from torchtitan_like.callback import Callback
+from torchtitan_like.checkpoint import changes, keys
+from torchtitan_like.checkpoint.capture import capture, current_lr, optimized, split_tensors, weight_tensors
+from torchtitan_like.checkpoint.codec import decode
+from torchtitan_like.checkpoint.manifest import DamagedError
+from torchtitan_like.checkpoint.ranks import Ranks
+from torchtitan_like.checkpoint.reader import SavedCheckpoint
+from torchtitan_like.checkpoint.tensor_file import raw_bytes
+from torchtitan_like.console import notice
+from torchtitan_like.errors import ConfigError
+from torchtitan_like.parallel.names import plain_name
+
+if TYPE_CHECKING:
+    from torchtitan_like.trainer import Trainer
+
+
+class Restorer:
+    """Each public method is a collective, and returns the names of the weights that this rank loaded."""
+
+    def __init__(self, trainer: Trainer, saved: SavedCheckpoint, ranks: Ranks) -> None:
+        self.trainer, self.saved, self.ranks = trainer, saved, ranks
+        self.now = capture(trainer, weights_only=True)[1]
+
+    def weights(self) -> set[str]:
+        """Start a new run from the weights."""
+        self._refuse(changes.conflicts(self.saved.run, self.now, same_model=False, same_optimizer=False))
+        loaded = self._load_weights(optional=_added_by_plugins(self.trainer))
+        if changed := changes.changed_model_args(self.saved.run, self.now):
+            notice(f"Changed since those weights were trained: {'; '.join(changed)}.")
+        return loaded
+
+    def everything(self, is_own: bool) -> set[str]:
+        """Go on from the checkpoint's step: in its own run, or in a branch."""
+        trainer, run = self.trainer, self.saved.run
+        has_steps_left = run.step < trainer.config.training.steps
+        if run.weights_only and has_steps_left:
+            raise ConfigError(
+                f"{self.saved.location} holds only weights (checkpoint.last_save_model_only), so training cannot go on "
+                "from it; use an earlier step (checkpoint.load_step), or start a new run from its weights"
+            )
+        # What the checkpoint's own launch left out has started afresh already; a restart must not do so again.
+        done = (is_own and run.setting("checkpoint", "exclude_from_loading")) or []
+        afresh = [part for part in trainer.config.checkpoint.exclude_from_loading if part not in done]
+        self._refuse(changes.conflicts(run, self.now, same_model=is_own, same_optimizer="optimizer" not in afresh))
+        trainer.step, trainer.tokens = run.step, run.tokens
+        if not run.weights_only and "dataloader" not in afresh:
+            self.ranks.gather(lambda: self._load_dataloader(has_steps_left))
+        loaded = self._load_weights(optional=set() if is_own else _added_by_plugins(trainer))
+        if not run.weights_only:
+            parts = {"optimizer": self._load_optimizers, "lr_scheduler": self._load_schedulers}
+            self.ranks.gather(lambda: [load() for part, load in parts.items() if part not in afresh])
+            self._load_callbacks()
+        if afresh:
+            notice(f"Starting afresh, as checkpoint.exclude_from_loading asks: {', '.join(afresh)}.")
+        if changed := changes.changed_settings(run, self.now):
+            notice(f"Changed since step {run.step}: {'; '.join(changed)}.")
+        if has_steps_left and (moved := changes.moved_lr(run, self.now, current_lr(trainer))):
+            notice(moved)
+        return loaded
+
+    def _refuse(self, faults: list[str]) -> None:
+        if faults:
+            more = f"; and {len(faults) - 4} more" if len(faults) > 4 else ""
+            raise ConfigError(
+                f"{self.saved.location} does not fit this run. Changed: {'; '.join(faults[:4])}{more}. "
+                "Undo the change, or start another run in a new job.dump_folder"
+            )
+
+    def _unclaimed(self, prefix: str, claimed: dict[str, Tensor]) -> list[str]:
+        """The saved tensors under a prefix that no rank has a place for."""
+        stored = [prefix + name for name in self.saved.names_under(prefix)]
+        taken = self.ranks.anywhere([key in claimed for key in stored])
+        return [key for key, is_taken in zip(stored, taken, strict=True) if not is_taken]
+
+    def _fill(self, targets: dict[str, Tensor], faults: list[str]) -> None:
+        for key, target in targets.items():
+            if key not in self.saved.index:
+                faults.append(f"{key} is new")
+            elif self.saved.shape(key) != target.shape:
+                faults.append(f"the shape of {key} from {list(self.saved.shape(key))} to {list(target.shape)}")
+        self.ranks.gather(lambda: self._refuse(faults))
+        self.ranks.gather(lambda: self.saved.load(targets))
+
+    def _load_weights(self, optional: set[str]) -> set[str]:
+        weights = weight_tensors(self.trainer)
+        targets = {key: weight for key, weight in weights.items() if key in self.saved.index or key not in optional}
+        self._fill(targets, [f"{key} is gone" for key in self._unclaimed(keys.WEIGHTS, targets)])
+        return {key.removeprefix(keys.WEIGHTS) for key in targets}
+
+    def _read_json(self, key: str) -> Any:
+        try:
+            return decode(json.loads(bytes(raw_bytes(self.saved.read(key)))))
+        except (json.JSONDecodeError, UnicodeDecodeError, RecursionError):
+            raise DamagedError(f"{key} in {self.saved.location} is not JSON") from None
+
+    def _load_dataloader(self, is_needed: bool) -> None:
+        run, dims = self.saved.run, self.trainer.parallel_dims
+        if not run.dataloader_ranks:
+            self.trainer.dataloader.load_state_dict(decode(run.dataloader))
+        elif run.dataloader_ranks == dims.size("batch"):
+            self.trainer.dataloader.load_state_dict(self._read_json(f"{keys.DATALOADER_JSON}{dims.index('batch')}"))
+        elif is_needed:
+            raise ConfigError(
+                f"the spec's dataloader keeps a state per data rank, which cannot follow the change from "
+                f"{run.dataloader_ranks} to {dims.size('batch')} data ranks; resume on {run.dataloader_ranks}, "
+                "or start the data over with --checkpoint.exclude_from_loading dataloader"
+            )
+
+    def _load_optimizers(self) -> None:
+        """The state is made from the checkpoint's list, so a parameter that had none gets none."""
+        stored, targets = defaultdict(list), {}
+        for key in self.saved.names_under(keys.OPTIMIZER):
+            name, _, part = key.rpartition("/")
+            stored[name].append(part)
+        for name, parameter, optimizer, group in optimized(self.trainer):
+            for part in stored[name]:
+                key, state = f"{keys.OPTIMIZER}{name}/{part}", optimizer.state[parameter]
+                shape, dtype = self.saved.shape(key), self.saved.dtype(key)
+                if shape == parameter.shape and part != "step":
+                    state[part] = torch.empty_like(parameter, dtype=dtype, requires_grad=False)
+                elif getattr(state.get(part), "shape", None) != shape:
+                    # torch's optimizers count steps on the CPU, unless they are fused or capturable.
+                    on_cpu = part == "step" and not (group.get("fused") or group.get("capturable"))
+                    state[part] = torch.empty(shape, dtype=dtype, device="cpu" if on_cpu else parameter.device)
+                targets[key] = state[part]
+            if keys.OPTIMIZER_JSON + name in self.saved.index:
+                optimizer.state[parameter].update(self._read_json(keys.OPTIMIZER_JSON + name))
+        self.saved.load(targets)
+
+    def _load_schedulers(self) -> None:
+        schedulers, run = self.trainer.lr_schedulers, self.saved.run
+        if not type(schedulers).__module__.startswith("torchtitan_like."):
+            # Loading one of torch's schedulers leaves the optimizer at the first step's rate, so replay the steps.
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # About stepping a scheduler before its optimizer.
+                for _ in range(run.step):
+                    schedulers.step()
+            # Its state would also bring back the old settings, and the groups of the first pipeline stage.
+            stages = {each.setting("parallelism", "pipeline_parallel_degree") for each in (run, self.now)}
+            if stages != {1} or changes.changed_settings(run, self.now):
+                return
+        schedulers.load_state_dict(decode(run.lr_scheduler))
+
+    def _load_callbacks(self) -> None:
+        stored = {*self.saved.run.callbacks, *(keys.split(key)[0] for key in self.saved.names_under(keys.CALLBACKS))}
+        for callback in self.trainer.callbacks:
+            if callback.name in stored:
+                self._load_callback(callback)
+            elif callback.state_dict():
+                notice(f"The checkpoint has no state for {callback.name}, which starts afresh.")
+        for name in sorted(stored - {callback.name for callback in self.trainer.callbacks}):
+            notice(f"The checkpoint's state for {name} is not used: this run has no such callback.")
+
+    def _load_callback(self, callback: Callback) -> None:
+        """Tensors that the callback offers are filled in place; any that no rank offers are given whole."""
+        prefix = keys.callback_prefix(callback.name)
+        tensors = {prefix + key: tensor for key, tensor in split_tensors(callback.state_dict())[0].items()}
+        self._fill(tensors, [])
+        tensors |= {key: self.saved.read(key) for key in self._unclaimed(prefix, tensors)}
+        state = decode(self.saved.run.callbacks.get(callback.name, {}))
+        for key, tensor in tensors.items():
+            *path, last = keys.split(key.removeprefix(prefix))
+            table = state
+            for part in path:
+                table = table.setdefault(part, {})
+            table[last] = tensor
+        callback.load_state_dict(state)
+
+
+def _added_by_plugins(trainer: Trainer) -> set[str]:
+    return {
+        keys.WEIGHTS + plain_name(f"{path}.{name}".lstrip("."))
+        for part in trainer.model_parts
+        for path, module in part.named_modules()
+        if hasattr(module, "init_added_parameters")
+        for name in getattr(module, "added_parameters", ())
+    }

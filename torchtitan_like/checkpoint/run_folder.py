@@ -1,0 +1,169 @@
+"""The dump folder: one live job at a time, its resolved config, and whether its run has finished."""
+
+import errno
+import fcntl
+import gc
+import os
+import secrets
+import socket
+import time
+import weakref
+from contextlib import ExitStack, closing, suppress
+from typing import IO
+
+from torchtitan_like.checkpoint import catalog
+from torchtitan_like.checkpoint.ranks import Ranks
+from torchtitan_like.checkpoint.reader import checkpoints_at
+from torchtitan_like.checkpoint.resume import readable_runs
+from torchtitan_like.checkpoint.store import Location, StoreError
+from torchtitan_like.config import JobConfig, to_toml
+from torchtitan_like.console import notice
+from torchtitan_like.errors import ConfigError
+from torchtitan_like.parallel.dims import ParallelDims
+
+_FINISHED = "finished-at-step-"  # An empty file, so that a run without checkpoints is known to be finished.
+_LOCK_PATIENCE = 2.0  # Seconds. A job that was just killed may still be dying.
+_SHARING_PATIENCE = 10.0  # Seconds. A network file system may show a new file late.
+_held: weakref.WeakValueDictionary[str, IO[str]] = weakref.WeakValueDictionary()
+
+
+def settle_config(config: JobConfig, data_ranks: int) -> None:
+    """Fill in the global batch size and the steps. Runs on every rank, before they have met."""
+    training = config.training
+    if "://" in config.job.dump_folder:
+        raise ConfigError("job.dump_folder must be a local folder; checkpoint.folder may be a URL")
+    if training.global_batch_size is None:
+        if stored := _stored_batch_size(config):
+            training.global_batch_size = stored
+            notice(f"training.global_batch_size is unset; keeping the {stored} of the run's first launch.")
+        else:
+            notice(
+                f"training.global_batch_size is unset; using {training.local_batch_size * data_ranks} (local batch "
+                f"{training.local_batch_size} x {data_ranks} data ranks), which the run keeps when it resumes."
+            )
+    training.settle(data_ranks)
+
+
+def _stored_batch_size(config: JobConfig) -> int | None:
+    settings, key = config.checkpoint, ("training", "global_batch_size")
+    folders = catalog.step_folders(catalog.checkpoint_root(config.job.dump_folder, settings.folder))
+    run = next(readable_runs([folder.location for folder in folders]), None)
+    if run is None and settings.initial_load_path and not settings.initial_load_model_only:
+        run = next(readable_runs(checkpoints_at(settings.initial_load_path)), None)
+    size = run.setting(*key) if run else catalog.stored_setting(Location.at(config.job.dump_folder), *key)
+    return size if isinstance(size, int) and size > 0 else None
+
+
+class RunFolder:
+    """All ranks build it together. Only rank 0 writes to the dump folder, so hosts need not share that."""
+
+    def __init__(self, config: JobConfig, parallel_dims: ParallelDims) -> None:
+        self.location = Location.at(config.job.dump_folder)
+        self._locks = ExitStack()
+        try:
+            with closing(Ranks(parallel_dims)) as ranks:
+                ranks.first(lambda: self._lock(self.location, "job.dump_folder"))
+                _check_same_batch_size(config.training.global_batch_size, ranks)
+                if config.checkpoint.enable:
+                    root = catalog.checkpoint_root(config.job.dump_folder, config.checkpoint.folder)
+                    if root.is_local and not os.path.realpath(root.path).startswith(self._real_path):
+                        ranks.first(lambda: self._lock(root, "checkpoint.folder"))
+                    _check_shared(root, ranks)
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        self._locks.close()
+
+    def finished_step(self) -> int | None:
+        steps = [name.removeprefix(_FINISHED) for name in self.location.names() if name.startswith(_FINISHED)]
+        return max((int(step) for step in steps if step.isdecimal()), default=None)
+
+    def record_start(self, config: JobConfig) -> None:
+        """Called once nothing can refuse the launch any more, and only if it has steps to run."""
+        (self.location / catalog.RUN_CONFIG).write(to_toml(config).encode())
+        while (step := self.finished_step()) is not None:
+            (self.location / f"{_FINISHED}{step}").remove()
+
+    def record_finish(self, step: int) -> None:
+        with (self.location / f"{_FINISHED}{step}").writing():
+            pass
+
+    @property
+    def _real_path(self) -> str:
+        return os.path.realpath(self.location.path)
+
+    def _lock(self, folder: Location, key: str) -> None:
+        """A POSIX lock: any death releases it, forked workers do not inherit it, and it works over NFS."""
+        path = os.path.realpath((folder / ".lock").path)
+        if path in _held:
+            gc.collect()  # A trainer that was dropped without `close` holds nothing.
+        if path in _held and not _held[path].closed:  # POSIX would grant a process its own lock again.
+            raise ConfigError(f"{key}: {folder} is in use by another Trainer of this process; close() that one first")
+        try:
+            os.makedirs(folder.path, exist_ok=True)
+            file = _held[path] = self._locks.enter_context(open(path, "a+"))  # noqa: SIM115
+        except OSError as error:
+            raise ConfigError(f"{key}: cannot write to {folder}: {error.strerror}") from None
+        if not _acquire(file, folder):
+            file.seek(0)
+            raise ConfigError(
+                f"{key}: {folder} is in use by a live job ({file.read(200) or 'starting'}); "
+                f"wait for it, stop it, or choose another {key}"
+            )
+        with suppress(OSError):
+            file.truncate(0)
+            os.write(file.fileno(), f"process {os.getpid()} on {socket.gethostname()}".encode())
+
+
+def _acquire(file: IO[str], folder: Location) -> bool:
+    deadline = time.monotonic() + _LOCK_PATIENCE
+    while True:
+        try:
+            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            if error.errno in (errno.EACCES, errno.EAGAIN):
+                if time.monotonic() > deadline:
+                    return False
+                time.sleep(0.05)
+                continue
+            notice(f"{folder} cannot be locked ({error.strerror}), so a second job on it would not be refused.")
+        return True
+
+
+def _check_same_batch_size(size: int | None, ranks: Ranks) -> None:
+    if ranks.anywhere([size != ranks.first(lambda: size)])[0]:
+        raise ConfigError(
+            "the hosts see different files of this run, and so differ on training.global_batch_size; set it"
+        )
+
+
+def _check_shared(root: Location, ranks: Ranks) -> None:
+    """Rank 0 writes a file that every rank must be able to read."""
+    probe = root / ".probe"
+
+    def write() -> bytes:
+        token = secrets.token_hex(16).encode()
+        probe.write(token)
+        return token
+
+    def read(token: bytes) -> None:
+        deadline = time.monotonic() + _SHARING_PATIENCE
+        while probe.name not in root.names() or probe.read() != token:
+            if time.monotonic() > deadline:
+                raise ConfigError(
+                    f"checkpoint.folder: rank {ranks.rank} on {socket.gethostname()} does not see what rank 0 wrote to "
+                    f"{root}; use a folder that all hosts share, or a URL such as s3://bucket/run"
+                )
+            time.sleep(0.2)
+
+    try:
+        token = ranks.first(write)
+        ranks.gather(lambda: read(token))
+    except StoreError as error:
+        raise ConfigError(f"checkpoint.folder: {error}") from None
+    finally:
+        if ranks.rank == 0:
+            with suppress(StoreError):
+                probe.remove()

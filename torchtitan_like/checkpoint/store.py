@@ -1,0 +1,142 @@
+"""`Location`: a file or folder on a disk or behind an fsspec URL, with writes that survive a power cut."""
+
+import os
+import posixpath
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import IO, Any, Self
+
+from fsspec.core import url_to_fs
+from fsspec.implementations.local import LocalFileSystem
+
+from torchtitan_like.errors import ConfigError, RunError, require_extra
+
+
+class StoreError(RunError):
+    """The disk or the store failed. Its cause is the library's own error."""
+
+
+@dataclass(frozen=True)
+class Location:
+    fs: Any
+    path: str
+
+    @classmethod
+    def at(cls, place: str | os.PathLike[str]) -> Self:
+        text = os.fspath(place)
+        if "://" not in text:
+            return cls(LocalFileSystem(), os.path.abspath(os.path.expanduser(text)))
+        if text.startswith(("s3://", "s3a://")):
+            require_extra("s3fs", "s3", text)
+        try:
+            fs, path = url_to_fs(text, use_listings_cache=False)  # Other ranks write too, so a cached listing lies.
+        except Exception as error:
+            raise ConfigError(f"cannot use {text}: {error}") from None
+        return cls(fs, path.rstrip("/") or "/")
+
+    def __truediv__(self, name: str) -> Self:
+        return type(self)(self.fs, posixpath.join(self.path, name))
+
+    def __str__(self) -> str:
+        return self.path if self.is_local else self.fs.unstrip_protocol(self.path)
+
+    @property
+    def name(self) -> str:
+        return posixpath.basename(self.path)
+
+    @property
+    def parent(self) -> Self:
+        return type(self)(self.fs, posixpath.dirname(self.path))
+
+    @property
+    def is_local(self) -> bool:
+        return isinstance(self.fs, LocalFileSystem)
+
+    @contextmanager
+    def _trying(self, verb: str) -> Iterator[None]:
+        """Stores raise their own kinds of error, such as botocore's, which are no `OSError`."""
+        try:
+            yield
+        except (ConfigError, RunError):
+            raise
+        except Exception as error:
+            raise StoreError(f"cannot {verb} {self}: {getattr(error, 'strerror', None) or error}") from error
+
+    def names(self) -> list[str]:
+        """What a folder holds; nothing when it does not exist."""
+        with self._trying("list"), suppress(FileNotFoundError, NotADirectoryError):
+            if self.is_local:
+                return sorted(os.listdir(self.path))
+            paths = {path.rstrip("/") for path in self.fs.ls(self.path, detail=False)}
+            return sorted(posixpath.basename(path) for path in paths - {self.path})
+        return []
+
+    def size(self) -> int | None:
+        """A file's bytes, or None when there is no such file."""
+        with self._trying("read"), suppress(FileNotFoundError, NotADirectoryError):
+            info = self.fs.info(os.path.realpath(self.path) if self.is_local else self.path)
+            return int(info["size"]) if info["type"] == "file" else None
+        return None
+
+    @contextmanager
+    def reading(self) -> Iterator[Any]:
+        with self._trying("read"), self.fs.open(self.path, "rb", cache_type="none") as file:
+            yield file
+
+    def read(self) -> bytes:
+        with self.reading() as file:
+            return file.read()
+
+    @contextmanager
+    def writing(self) -> Iterator[IO[bytes]]:
+        """When the block ends, the data is on the disk or in the store."""
+        self.parent.make_folder()
+        with self._trying("write"), self.fs.open(self.path, "wb") as file:
+            yield file
+            if self.is_local:
+                file.flush()
+                os.fsync(file.fileno())
+
+    def write(self, data: bytes) -> None:
+        """All or nothing. An object store shows an object only when it is whole; elsewhere a rename does that."""
+        draft = self if self.fs.async_impl else self.parent / f".{self.name}.draft"
+        with draft.writing() as file:
+            file.write(data)
+        if draft is not self:
+            draft.move(self)
+
+    def make_folder(self) -> None:
+        if not self.fs.async_impl:  # Object stores have no folders, and s3fs would create a mistyped bucket.
+            with self._trying("create"):
+                self.fs.makedirs(self.path, exist_ok=True)
+
+    def sync_folder(self) -> None:
+        """Put a local folder's list of names on the disk, where its file system can."""
+        if self.is_local:
+            with suppress(OSError):
+                descriptor = os.open(self.path, os.O_RDONLY)
+                try:
+                    os.fsync(descriptor)
+                finally:
+                    os.close(descriptor)
+
+    def move(self, target: Self) -> None:
+        """Move a file, or a local folder."""
+        with self._trying("move"):
+            if self.is_local:
+                os.replace(self.path, target.path)
+            else:
+                target.parent.make_folder()
+                self.fs.cp_file(self.path, target.path)
+                self.fs.rm_file(self.path)
+        target.parent.sync_folder()
+
+    def remove(self) -> None:
+        with self._trying("delete"), suppress(FileNotFoundError):
+            self.fs.rm_file(self.path)
+
+    def remove_empty_folder(self) -> None:
+        if not self.fs.async_impl:
+            with self._trying("delete"), suppress(FileNotFoundError):
+                self.fs.rmdir(self.path)

@@ -1,0 +1,85 @@
+"""Safetensors files as streams. The library needs a local path or the whole file in memory; a store gives neither."""
+
+import errno
+import hashlib
+import json
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchtitan_like.checkpoint.manifest import DTYPE_NAMES, DamagedError, Extent, File
+from torchtitan_like.checkpoint.store import Location, StoreError
+
+_PIECE = 16 * 2**20
+_MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
+
+
+def raw_bytes(tensor: Tensor) -> memoryview:
+    """A tensor's bytes: its own memory, if it is contiguous and on the CPU."""
+    flat = tensor.detach().cpu().contiguous().view(-1)
+    return flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy().data  # A length of 1 may have any stride.
+
+
+def write_file(target: Location, tensors: dict[str, Tensor]) -> File:
+    ordered = sorted(tensors.items(), key=lambda item: -item[1].element_size())  # Keeps every tensor aligned.
+    header, end = {}, 0
+    for key, tensor in ordered:
+        start, end = end, end + tensor.nbytes
+        header[key] = {"dtype": DTYPE_NAMES[tensor.dtype], "shape": list(tensor.shape), "data_offsets": [start, end]}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    text = len(text).to_bytes(8, "little") + text
+
+    digest = hashlib.sha256(text)
+    with target.writing() as file:
+        file.write(text)
+        for _, tensor in ordered:
+            data = raw_bytes(tensor)
+            for start in range(0, len(data), _PIECE):
+                digest.update(data[start : start + _PIECE])
+                file.write(data[start : start + _PIECE])
+    return File(name=target.name, size=len(text) + end, sha256=digest.hexdigest())
+
+
+def check_file(folder: Location, record: File) -> None:
+    """A store that cannot be reached raises `StoreError`, which is no verdict on the file."""
+    source, digest = folder / record.name, hashlib.sha256()
+    label = f"{folder.name}/{record.name}"
+    size = source.size()
+    if size != record.size:
+        raise DamagedError(f"{label} " + ("is missing" if size is None else f"has {size} of {record.size} bytes"))
+    try:
+        with source.reading() as file:
+            while piece := file.read(_PIECE):
+                digest.update(piece)
+    except StoreError as error:
+        if source.is_local and getattr(error.__cause__, "errno", None) == errno.EIO:
+            raise DamagedError(f"{label} cannot be read from the disk") from None
+        raise
+    if digest.hexdigest() != record.sha256:
+        raise DamagedError(f"{label} does not match its checksum")
+
+
+class OpenFile:
+    def __init__(self, file: Any, label: str) -> None:
+        self._file, self._label = file, label
+        length = int.from_bytes(file.read(8), "little")
+        self._data_start = 8 + length
+        try:
+            self._header = json.loads(file.read(length)) if length <= _MAX_HEADER_BYTES else None
+        except (ValueError, RecursionError):
+            self._header = None
+
+    def read_rows(self, key: str, dtype: torch.dtype, shape: Extent, first: int, count: int) -> Tensor:
+        """Some rows of a stored block, or a scalar."""
+        match self._header.get(key) if isinstance(self._header, dict) else None:
+            case {"dtype": name, "shape": list(found), "data_offsets": [int(start), _]} if (
+                name == DTYPE_NAMES[dtype] and tuple(found) == shape and 0 <= start < 2**60
+            ):
+                rows = torch.empty((count, *shape[1:]) if shape else (), dtype=dtype, device="cpu")
+                self._file.seek(self._data_start + start + first * math.prod(shape[1:]) * dtype.itemsize)
+                if self._file.readinto(raw_bytes(rows)) == rows.nbytes:
+                    return rows
+        raise DamagedError(f"{self._label} does not hold {key} as the manifest describes it")
