@@ -50,3 +50,11 @@ def costly_ops() -> list[Any]:
 def ddp_group(module: nn.Module) -> Any:
     """The ranks of a `DistributedDataParallel`, or of the one that `replicate` builds at the first forward pass."""
     return getattr(ddp_state(module), "_ddp", module).process_group
+
+
+def record_gpu_allocations(on: bool) -> None:
+    torch.cuda.memory._record_memory_history("all" if on else None, max_entries=100_000)
+
+
+def dump_gpu_allocations(path: str) -> None:
+    torch.cuda.memory._dump_snapshot(path)
