@@ -1,18 +1,115 @@
-"""`train`: train a model, or resume its run."""
+"""`train`: train a model, or resume its run, as one process, as a launcher of ranks, or as one of those ranks."""
 
+import argparse
+import os
+import signal
+import subprocess
+import sys
+import time
 from collections.abc import Sequence
+from dataclasses import replace
 
-from torchtitan_like.cli.parser import Parser
-from torchtitan_like.config import load_config
+from torchtitan_like.cli.parser import Parser, positive_int
+from torchtitan_like.config import JobConfig, load_config, to_toml
+from torchtitan_like.config.faults import LAUNCHED_AT
+from torchtitan_like.config.overrides import split_flags
+from torchtitan_like.errors import ConfigError, RunError
+from torchtitan_like.launch.settings import TRAIN_MODULE, Launch, read_launch, variable_set
 
 
 def main(arguments: Sequence[str]) -> int:
+    with variable_set(LAUNCHED_AT, str(time.time())):
+        if "TORCHELASTIC_RUN_ID" not in os.environ:
+            return _start(arguments)
+        signal.signal(signal.SIGINT, signal.SIG_DFL)  # Until training starts, end without a traceback per rank.
+        from torchtitan_like.faults.failure import reporting_failure
+
+        with reporting_failure():
+            return _start(arguments, is_rank=True)
+
+
+def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     parser = Parser("train", overrides=True)
     parser.add_config()
+    parser.add_argument("--nproc", type=positive_int, metavar="N", help="processes to start on this host (default: 1)")
+    parser.add_argument(
+        "--from-environment",
+        action="store_true",
+        help="as run_train.sh does, obey CONFIG_FILE, NGPU, NNODES, MAX_RESTARTS, Slurm's variables and the rest",
+    )
     options = parser.parse(arguments)
-    config = load_config(options.config, options.overrides)
+    if options.from_environment and not (options.config or "job.config_file" in dict(split_flags(options.overrides))):
+        options.config = os.environ.get("CONFIG_FILE") or None
+    return options
 
+
+def _start(arguments: Sequence[str], is_rank: bool = False) -> int:
+    options = _parse(arguments)
+    if is_rank and (options.nproc or options.from_environment):
+        raise ConfigError("torchrun has started the ranks; give it `-m torchtitan_like.train` without --nproc")
+    launch = read_launch(os.environ) if options.from_environment else Launch()
+    launch = replace(launch, nproc=options.nproc or launch.nproc)
+    # Another program checks its own config, which may have settings that ours lacks.
+    config = load_config(options.config, options.overrides) if launch.train_file == TRAIN_MODULE else None
+    if config and launch.dry_run:
+        from torchtitan_like.tools import dry_run
+
+        return dry_run.main(config, (launch.nproc or 1) * launch.hosts[-1])
+    if config and config.job.snapshot:
+        from torchtitan_like import snapshot
+
+        if environment := snapshot.pin(config):
+            return _start_again(arguments, environment)
+    if config and is_rank:
+        return _train(config)
+    return _launch(launch, config, options)
+
+
+def _start_again(arguments: Sequence[str], environment: dict[str, str]) -> int:
+    command = [sys.executable, "-m", "torchtitan_like", "train", *arguments]
+    if sys.argv[1:] == ["train", *arguments]:  # This process is the command, so signals will come to its id.
+        os.execve(sys.executable, command, environment)
+    return subprocess.call(command, env=environment)
+
+
+def _launch(launch: Launch, config: JobConfig | None, options: argparse.Namespace) -> int:
+    from torchtitan_like.launch.launcher import launch_ranks, settle_launch
+
+    launch = settle_launch(launch, config)
+    if config and launch.nproc == 1 and not launch.rendezvous and not launch.max_restarts:
+        return _train(config)
+    try:
+        launch_ranks(launch, [*(["--job.config_file", options.config] if options.config else []), *options.overrides])
+    except (ConfigError, RunError) as error:
+        if launch.speaks:
+            raise
+        return 2 if isinstance(error, ConfigError) else 1
+    return 0
+
+
+def _train(config: JobConfig) -> int:
+    from torchtitan_like.parallel import world
     from torchtitan_like.trainer import Trainer
 
-    Trainer(config).train()
+    is_first = world.rank() == 0
+    if is_first and config.job.print_config:
+        print(to_toml(config), flush=True)
+    with world.left_afterwards():
+        trainer = Trainer(config)
+        trainer.train()
+    if is_first:
+        _print_outcome(trainer.config, trainer.step, trainer.stop_reason)
     return 0
+
+
+def _print_outcome(config: JobConfig, step: int, stop_reason: str | None) -> None:
+    folder, saves = config.job.dump_folder, config.checkpoint.enable
+    if stop_reason and step < config.training.steps:
+        then = "The same command continues the run" if saves else "Checkpoints are off, so nothing was saved"
+        print(f"Stopped at step {step} of {config.training.steps} ({stop_reason}). {then}.")
+    elif config.job.sample_tokens > 0 and saves:
+        from torchtitan_like.tools.generate import sample_after_training
+
+        if sample := sample_after_training(config):
+            print(f"A sample from the trained model:\n\n{sample}\n")
+    print(f"Results are in {os.path.abspath(folder)}")

@@ -6,6 +6,9 @@ from pydantic import Field, PositiveInt
 
 from torchtitan_like.config.section import Section
 
+LAUNCHED_AT = "TORCHTITAN_LIKE_LAUNCHED_AT"
+"""The variable with the `train` command's start time, so that start-up and restarts count in `training.max_minutes`."""
+
 Seconds = Annotated[float, Field(gt=0, le=10**7)]
 
 

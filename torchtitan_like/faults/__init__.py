@@ -4,7 +4,8 @@ from torchtitan_like.callback import Callback
 from torchtitan_like.config import JobConfig
 from torchtitan_like.faults.bad_steps import BadSteps
 from torchtitan_like.faults.stopping import Stopping
+from torchtitan_like.faults.watchdog import Watchdog
 
 
 def build_fault_callbacks(config: JobConfig) -> list[Callback]:
-    return [BadSteps(config.faults), Stopping(config.training.max_minutes)]
+    return [Watchdog(config.comm), BadSteps(config.faults), Stopping(config.training.max_minutes)]

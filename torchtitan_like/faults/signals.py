@@ -1,5 +1,7 @@
 """The signals that ask a job to stop, as the launcher and the ranks both hear them."""
 
+import os
+import select
 import signal
 import threading
 import time
@@ -16,7 +18,8 @@ def signal_name(number: int) -> str:
 class StopSignals:
     """Notes the first stop signal, to be acted on at a safe moment. A second Ctrl-C interrupts at once."""
 
-    def __init__(self) -> None:
+    def __init__(self, says: str | None = None) -> None:
+        self._says = says
         self.received = 0
         self._received_at = 0.0
         self._previous: dict[int, Any] = {}
@@ -35,6 +38,20 @@ class StopSignals:
     def _note(self, number: int, frame: FrameType | None) -> None:
         if not self.received:
             self.received, self._received_at = number, time.monotonic()
+            _drop_dead_outputs()
+            if self._says:
+                os.write(2, f"\n{signal_name(number)}: {self._says}\n".encode())  # `print` is not re-entrant.
         # One Ctrl-C can arrive twice in a moment: sent to the whole process group, and passed on by a parent.
         elif number == signal.SIGINT and time.monotonic() - self._received_at > 1:
             raise KeyboardInterrupt
+
+
+def _drop_dead_outputs() -> None:
+    """Ctrl-C also ends the `tee` that we write to, and a hang-up the terminal. Printing must not then cost the save."""
+    time.sleep(0.1)  # They got the signal when we did.
+    outputs = select.poll()
+    for descriptor in (1, 2):
+        outputs.register(descriptor, select.POLLOUT)
+    for descriptor, events in outputs.poll(0):
+        if events & (select.POLLERR | select.POLLHUP):
+            os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)

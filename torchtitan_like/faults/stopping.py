@@ -10,14 +10,12 @@ import torch
 import torch.distributed as dist
 
 from torchtitan_like.callback import Callback, StepResult
-from torchtitan_like.console import notice
+from torchtitan_like.config.faults import LAUNCHED_AT
+from torchtitan_like.console import is_speaker, notice
 from torchtitan_like.faults.signals import StopSignals, signal_name
 
 if TYPE_CHECKING:
     from torchtitan_like.trainer import Trainer
-
-LAUNCHED_AT = "TORCHTITAN_LIKE_LAUNCHED_AT"
-"""The Unix time at which the `train` command started, so that start-up and restarts count towards the time limit."""
 
 _OUT_OF_TIME = 1000  # Shares one integer with the signal numbers.
 
@@ -26,7 +24,7 @@ class Stopping(Callback):
     def __init__(self, max_minutes: float | None) -> None:
         self.max_minutes = max_minutes
         self.launched_at = float(os.environ.get(LAUNCHED_AT) or time.time())
-        self.signals = StopSignals()
+        self.signals = StopSignals("finishing the step; Ctrl-C now would quit without saving" if is_speaker() else None)
 
     def on_train_start(self, trainer: Trainer) -> None:
         self.signals.install()

@@ -1,0 +1,136 @@
+"""Ending a job that has stopped making progress, with the stack of every rank."""
+
+from __future__ import annotations
+
+import faulthandler
+import sys
+import threading
+import time
+import traceback
+from collections import defaultdict
+from collections.abc import Mapping
+from contextlib import ExitStack, suppress
+from datetime import timedelta
+from itertools import groupby
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.distributed as dist
+
+from torchtitan_like.callback import Callback, StepResult
+from torchtitan_like.config.faults import Comm
+from torchtitan_like.faults.failure import Failure, end_rank
+
+if TYPE_CHECKING:
+    from torchtitan_like.trainer import Trainer
+
+_GATHER_SECONDS = 10  # How long the first rank to give up waits for the others' stacks.
+_AXES = ("world", "pp", "dp_replicate", "fsdp", "tp", "batch", "cp", "loss")
+_NO_STACK = "  gave no stack: it is busy elsewhere, stopped, holds the interpreter's lock, or has lost its host\n"
+_STDERR = 2
+
+
+class Watchdog(Callback):
+    """A thread per rank counts the time since the last step, update or forward pass began."""
+
+    def __init__(self, config: Comm) -> None:
+        self.config = config
+        self._tick = min(1.0, config.train_timeout_seconds / 4, config.init_timeout_seconds / 4)
+        self._stalled = 0.0  # Counted in ticks and not by the clock, so that a suspended job is not taken for hung.
+        self._slow_work = True  # The first step compiles, and a save takes as long as its disk does.
+        self._closed = threading.Event()
+        self._cleanup = ExitStack()
+
+    def on_train_start(self, trainer: Trainer) -> None:
+        def on_forward(*_: Any) -> None:  # So that a long validation counts as progress.
+            if not torch.compiler.is_compiling():
+                self._stalled = 0.0
+
+        for part in trainer.model_parts:
+            self._cleanup.enter_context(part.register_forward_pre_hook(on_forward))
+        if (dims := trainer.parallel_dims).world_size > 1:
+            # A collective that timed out first would end the job without the stacks.
+            patience = max(self.config.init_timeout_seconds, self.config.train_timeout_seconds) + 60
+            for axis in (*_AXES, "ep", "efsdp") if dims.ep > 1 else _AXES:
+                if dims.size(axis) > 1:
+                    dims.get_mesh(axis).get_group().set_timeout(timedelta(seconds=patience))
+        thread = threading.Thread(target=self._watch, args=(trainer, threading.get_ident()), daemon=True)
+        thread.start()
+        self._cleanup.callback(thread.join)
+
+    def before_step(self, trainer: Trainer) -> None:
+        self._stalled = 0.0
+
+    def after_step(self, trainer: Trainer, result: StepResult) -> None:
+        self._stalled, self._slow_work = 0.0, False
+
+    def on_checkpoint(self, trainer: Trainer) -> None:
+        self._stalled, self._slow_work = 0.0, True
+
+    before_validation = on_train_end = on_checkpoint
+
+    def close(self) -> None:
+        self._closed.set()
+        self._cleanup.close()
+
+    def _watch(self, trainer: Trainer, training_thread: int) -> None:
+        store: dist.Store | None = None
+        while not self._closed.wait(self._tick):
+            self._stalled += self._tick
+            slow = self._slow_work and self.config.init_timeout_seconds > self.config.train_timeout_seconds
+            key = "init_timeout_seconds" if slow else "train_timeout_seconds"
+            limit = getattr(self.config, key)
+            # Code that hangs with the interpreter's lock stops this thread too. faulthandler needs no lock.
+            faulthandler.dump_traceback_later(limit, file=_STDERR)
+            if self._stalled < limit / 2:
+                continue
+            store = store or _own_store(trainer.parallel_dims.world_size)
+            if self._stalled > limit or _another_gave_up(store):
+                stack = "".join(traceback.format_stack(sys._current_frames()[training_thread]))
+                stacks = _gather(store, stack, trainer.parallel_dims.rank, trainer.parallel_dims.world_size)
+                headline = f"step {trainer.step} made no progress for {limit:g} s; if that is normal, raise comm.{key}"
+                end_rank(Failure(f"{headline}\n{describe_stacks(stacks)}"))
+        faulthandler.cancel_dump_traceback_later()
+
+
+def _own_store(world_size: int) -> dist.Store:
+    """A new connection to the group's store: the training thread may be stuck while it holds the first."""
+    with suppress(dist.DistError):
+        if world_size > 1 and dist.group.WORLD:
+            return dist.PrefixStore("watchdog", dist.group.WORLD.get_group_store().clone())
+    return dist.HashStore()
+
+
+def _another_gave_up(store: dist.Store) -> bool:
+    with suppress(dist.DistError):
+        return store.check(["hung"])
+    return False
+
+
+def _gather(store: dist.Store, stack: str, rank: int, world_size: int) -> dict[int, str | None]:
+    """Every rank's stack for the first rank to ask. The others outwait it, and return their own if it is lost."""
+    with suppress(dist.DistError):
+        store.set(f"stack/{rank}", stack)
+        if store.add("hung", 1) == 1:
+            keys = [f"stack/{other}" for other in range(world_size)]
+            deadline = time.monotonic() + _GATHER_SECONDS
+            while not store.check(keys) and time.monotonic() < deadline:
+                time.sleep(0.1)
+            return {other: store.get(key).decode() if store.check([key]) else None for other, key in enumerate(keys)}
+        time.sleep(2 * _GATHER_SECONDS)
+    return {rank: stack}
+
+
+def describe_stacks(stacks: Mapping[int, str | None]) -> str:
+    """Each distinct stack once. The rarest comes last, where the eye is: it is most likely the cause."""
+    ranks_at = defaultdict(list)
+    for rank, stack in sorted(stacks.items()):
+        ranks_at[stack or _NO_STACK].append(rank)
+    by_rarity = sorted(ranks_at.items(), key=lambda entry: -len(entry[1]))
+    return "".join(f"\n{_name_ranks(ranks)}:\n{stack}" for stack, ranks in by_rarity).rstrip()
+
+
+def _name_ranks(ranks: list[int]) -> str:
+    runs = [[rank for _, rank in run] for _, run in groupby(enumerate(ranks), lambda pair: pair[1] - pair[0])]
+    spans = ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
+    return f"ranks {spans}" if len(ranks) > 1 else f"rank {spans}"

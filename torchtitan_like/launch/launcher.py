@@ -1,0 +1,136 @@
+"""Starting this host's ranks, and meeting the other hosts."""
+
+import importlib.util
+import os
+import resource
+import socket
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+import psutil
+import torch
+import torch.distributed as dist
+from torch.distributed.elastic.rendezvous import (
+    RendezvousClosedError,
+    RendezvousConnectionError,
+    RendezvousHandler,
+    RendezvousParameters,
+    RendezvousTimeoutError,
+)
+from torch.distributed.elastic.rendezvous.c10d_rendezvous_backend import C10dRendezvousBackend
+from torch.distributed.elastic.rendezvous.dynamic_rendezvous import DynamicRendezvousHandler
+from torch.distributed.elastic.rendezvous.registry import get_rendezvous_handler
+
+from torchtitan_like.config import JobConfig
+from torchtitan_like.errors import ConfigError, RunError
+from torchtitan_like.faults.failure import Failure
+from torchtitan_like.hardware import THREADS_CHOSEN, device_type, usable_cores
+from torchtitan_like.launch.agent import LOOPBACK, Agent, Restarts
+from torchtitan_like.launch.settings import Launch, check_log_rank, variable_set
+from torchtitan_like.parallel.layouts import resolve_layout
+
+_LEAST_BYTES_PER_RANK = 200 * 2**20  # An interpreter with torch imported.
+
+
+def settle_launch(launch: Launch, config: JobConfig | None) -> Launch:
+    """Fill in the number of ranks, and refuse what can be seen to fail before any of them starts."""
+    gpus = torch.cuda.device_count() if device_type(config.training.device if config else "auto") == "cuda" else 0
+    nproc = launch.nproc or gpus or 1
+    most = gpus or psutil.virtual_memory().total // _LEAST_BYTES_PER_RANK
+    if nproc > most:
+        room = f"has {gpus} GPUs" if gpus else f"has memory for {most} at most"
+        raise ConfigError(f"{nproc} processes are too many: this host {room}. COMM_MODE=fake_backend makes a dry run")
+    if "WORLD_SIZE" in os.environ and launch == Launch():  # A rank that some other launcher has started.
+        return launch
+    check_log_rank(os.environ.get("LOG_RANK", ""), nproc * launch.hosts[0])
+    for hosts in launch.hosts if config else ():
+        try:
+            resolve_layout(config.parallelism, nproc * hosts)
+        except ConfigError as error:
+            if len(launch.hosts) == 1:
+                raise
+            raise ConfigError(f"NNODES lets the job run on {hosts} of its hosts, and then {error}") from None
+    return replace(launch, nproc=nproc)
+
+
+def launch_ranks(launch: Launch, arguments: Sequence[str]) -> None:
+    """Run this host's ranks of a settled launch to their end, or raise the job's first failure."""
+    nproc = launch.nproc or 1
+    command = [sys.executable, "-u", *_program(launch.train_file), *arguments]
+    environment = {
+        "OMP_NUM_THREADS": str(max(1, usable_cores() // nproc)),
+        THREADS_CHOSEN: "1",
+        **({"GLOO_SOCKET_IFNAME": socket.if_indextoname(1)} if _on_loopback(launch) else {}),
+        **os.environ,
+    }
+    _allow_many_connections()
+    restarts = Restarts(launch.max_restarts, launch.speaks)
+    # Without this variable torch keeps the first attempt's master address, even when that host has gone.
+    with variable_set("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", "1"):
+        while not _run_agent(launch, command, environment, nproc, restarts):
+            restarts.spend_on(Failure(f"no answer from RDZV_ENDPOINT {_endpoint(launch)}; is its launcher running?"))
+
+
+def _run_agent(launch: Launch, command: list[str], environment: dict[str, str], nproc: int, restarts: Restarts) -> bool:
+    """Whether the job ran to its end. False: the rendezvous was lost, and may yet be opened again."""
+    try:
+        rendezvous = _meet(launch)
+        try:
+            Agent(command, environment, nproc, rendezvous, restarts).run()
+        finally:
+            rendezvous.shutdown()
+    except (RendezvousConnectionError, dist.DistError):
+        return False
+    except RendezvousTimeoutError:
+        raise RunError(
+            f"fewer than {launch.hosts[0]} hosts came to {_endpoint(launch)} in time; start run_train.sh on each, "
+            "with the same NNODES, RDZV_ENDPOINT and RDZV_ID"
+        ) from None
+    except RendezvousClosedError:
+        raise RunError(f"the job at {_endpoint(launch)} has ended on its other hosts") from None
+    return True
+
+
+def _meet(launch: Launch) -> RendezvousHandler:
+    if (place := launch.rendezvous) is None:  # A lone host needs no port to meet itself.
+        store = dist.HashStore()
+        backend = C10dRendezvousBackend(store, "local")
+        return DynamicRendezvousHandler.from_backend("local", store, backend, 1, 1, LOOPBACK)
+    least, most = launch.hosts[0], launch.hosts[-1]
+    if launch.speaks:
+        count = least if least == most else f"{least} to {most}"
+        print(f"waiting for {count} hosts at {_endpoint(launch)}", file=sys.stderr, flush=True)
+    address = place.local_address or (LOOPBACK if _on_loopback(launch) else None)
+    return get_rendezvous_handler(
+        RendezvousParameters("c10d", _endpoint(launch), place.run_id, least, most, address, **place.options)
+    )
+
+
+def _endpoint(launch: Launch) -> str:
+    host, port = (launch.rendezvous.host, launch.rendezvous.port) if launch.rendezvous else (LOOPBACK, 0)
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def _on_loopback(launch: Launch) -> bool:
+    place = launch.rendezvous
+    return place is None or (place.local_address or place.host) in ("localhost", LOOPBACK)
+
+
+def _program(train_file: str) -> list[str]:
+    if train_file.lower().endswith(".py"):
+        if os.path.isfile(path := os.path.abspath(os.path.expanduser(train_file))):
+            return [path]
+    else:
+        with suppress(ImportError, ValueError):
+            if importlib.util.find_spec(train_file):
+                return ["-m", train_file]
+    raise ConfigError(f"TRAIN_FILE={train_file} is neither a .py file nor a module that can be imported")
+
+
+def _allow_many_connections() -> None:
+    """The first host holds a connection to every rank, and the usual limit is 1,024 open files."""
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
