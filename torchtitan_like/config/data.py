@@ -1,19 +1,40 @@
 """`[data]` and `[validation]`."""
 
-from pydantic import PositiveFloat, PositiveInt
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, field_validator, model_validator
 
 from torchtitan_like.config.section import Section, UserPath
+
+Format = Literal["auto", "text", "lines", "jsonl", "parquet", "arrow", "uint16", "uint32"]
 
 
 class Source(Section):
     """One entry of `[[data.sources]]`."""
 
     path: UserPath
-    """A file, folder, glob or URL."""
-    weight: PositiveFloat | None = None
-    """This source's share of the tokens, relative to the other weights."""
+    """A file, folder, glob or URL, or the name of a corpus such as `python-stdlib` or `c4`."""
+    name: str | None = None
+    """What reports and `weight_schedule` call this source. Unset: the last part of its path."""
+    weight: NonNegativeFloat | None = None
+    """This source's share of the tokens, relative to the other weights. Unset on all: each by its size."""
     text_field: str = "text"
-    """The field that holds the text."""
+    """The field or column that holds the text."""
+    format: Format = "auto"
+    """`auto` goes by name and content; `lines` is one document a line; `uint16` and `uint32` are bare token ids."""
+    max_tokens: PositiveInt | None = None
+    """Take whole files, in seeded order, up to so many tokens. Unset: all if local, what the run needs if remote."""
+    eos_id: NonNegativeInt | None = None
+    """The id that ends a document in ready-made token files. Unset: the tokenizer's."""
+
+
+class WeightChange(Section):
+    """One entry of `[[data.weight_schedule]]`."""
+
+    step: Annotated[int, Field(ge=2)]
+    """The first step with the new weights."""
+    weights: dict[str, NonNegativeFloat]
+    """Source name to its new weight. Sources that are left out keep theirs."""
 
 
 class Data(Section):
@@ -21,12 +42,29 @@ class Data(Section):
 
     sources: list[Source] = []
     """The corpora to mix."""
+    weight_schedule: list[WeightChange] = []
+    """Later changes of the sources' weights (annealing)."""
     shuffle: bool = True
     """Visit the samples in a fresh seeded order each epoch."""
+    skip_steps: list[PositiveInt] = []
+    """Jump over the batches that these steps would take in a run without skips; later batches move up."""
     document_masking: bool = False
     """Keep attention inside each document."""
+    on_error: Literal["stop", "skip"] = "stop"
+    """Stop at a broken record or archive, or skip, count and report it."""
     cache_folder: UserPath | None = None
-    """Where tokenised data is kept."""
+    """Where tokenised data is kept. Unset: $TORCHTITAN_LIKE_CACHE, or ~/.cache/torchtitan_like."""
+    num_workers: NonNegativeInt | None = None
+    """Processes per rank that read batches ahead. Unset: one on a GPU, none on a CPU."""
+
+    @model_validator(mode="after")
+    def _check_together(self) -> Self:
+        steps = [change.step for change in self.weight_schedule]
+        if steps != sorted(set(steps)):
+            raise ValueError(f"weight_schedule has the steps {steps}; list each once, in rising order")
+        if len({source.weight is None for source in self.sources}) > 1:
+            raise ValueError("only some sources have a weight; give each one, or none to mix them by size")
+        return self
 
 
 class Validation(Section):
@@ -34,9 +72,30 @@ class Validation(Section):
 
     enable: bool = False
     """Validate during the run and at its end."""
+    dataset: str | None = None
+    """A separate validation set by name: `c4_validation`."""
     dataset_path: UserPath | None = None
-    """A separate validation set."""
+    """A separate validation set: the short form of one `[[validation.sources]]` entry."""
+    sources: list[Source] = []
+    """Separate validation sets, each reported by its name."""
+    fraction: Annotated[float, Field(gt=0, le=0.5)] | None = None
+    """Without a separate set, hold out this share of each source's documents. Unset: 0.01, up to 10 million tokens."""
     freq: PositiveInt = 100
     """Steps between validations."""
     steps: int = -1
     """Global batches per validation; -1 takes all of the data."""
+
+    @field_validator("steps")
+    @classmethod
+    def _check_steps(cls, steps: int) -> int:
+        if steps < 1 and steps != -1:
+            raise ValueError("give 1 or more, or -1 for all of the data")
+        return steps
+
+    @model_validator(mode="after")
+    def _check_together(self) -> Self:
+        if self.fraction and (self.dataset or self.dataset_path or self.sources):
+            raise ValueError("fraction holds out training documents, but a separate set is given too; keep one")
+        if any(source.weight is not None for source in self.sources):
+            raise ValueError("sources take no weight, because every validation token counts once; remove it")
+        return self

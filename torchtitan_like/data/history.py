@@ -1,0 +1,83 @@
+"""What decided the batches of the steps already taken, and the refusal of a resume that would change them."""
+
+from fractions import Fraction
+from typing import Any
+
+from torchtitan_like.data.corpus import Corpus
+from torchtitan_like.errors import ConfigError
+
+_FIXES = {
+    "training.global_batch_size": "change it for later steps in training.batch_size_schedule",
+    "the sources' shares": "change them for later steps in data.weight_schedule",
+    "data.skip_steps": "skip only batches that are still to come",
+}
+_NEW_RUN = "start a new run from these weights with checkpoint.initial_load_path"
+
+
+def describe_past(corpus: Corpus, steps: int) -> dict[str, Any]:
+    """JSON values only. A source that has had no weight yet is no part of the past."""
+    training = corpus.config.training
+    phases = [(step, weights) for step, weights in corpus.phases if step <= steps]
+    used = sorted({source for _, weights in phases for source, weight in enumerate(weights) if weight})
+    sizes = [(1, training.batch_size_at(1)), *((c.step, c.global_batch_size) for c in training.batch_size_schedule)]
+    settings = {
+        "training.seq_len": training.seq_len,
+        "training.seed": training.seed,
+        "data.shuffle": corpus.config.data.shuffle,
+        "training.global_batch_size": ", ".join(f"{size} from step {step}" for step, size in sizes if step <= steps),
+        "data.skip_steps": [
+            b for b in sorted(set(corpus.config.data.skip_steps)) if b < corpus.steps.batch_number(steps)
+        ],
+        "the sources' shares": ", ".join(f"{_shares(weights, used)} from step {step}" for step, weights in phases),
+    }
+    sources = {
+        str(source): {
+            "name": corpus.names[source],
+            "fingerprint": corpus.opened[source].training.fingerprint,
+            "tokens": corpus.opened[source].training.tokens,
+            "max_tokens": corpus.sources[corpus.names[source]].max_tokens,
+            "fraction": corpus.opened[source].fraction,
+        }
+        for source in used
+    }
+    return {"settings": settings if steps else {}, "sources": sources}
+
+
+def _shares(weights: list[float], used: list[int]) -> str:
+    exact = [Fraction(str(weights[source])) for source in used]
+    return " : ".join(str(weight / sum(exact)) for weight in exact)
+
+
+def check_past(saved: dict[str, Any], corpus: Corpus, steps: int) -> None:
+    """Data counts by its tokens, so it may move or be renamed."""
+    now = describe_past(corpus, steps)
+    changes = [
+        (f"{key} was {value} and is now {now['settings'].get(key)}", _FIXES.get(key, _NEW_RUN))
+        for key, value in saved["settings"].items()
+        if now["settings"].get(key) != value
+    ]
+    of_sources = [
+        _source_change(was, now["sources"][number])
+        for number, was in saved["sources"].items()
+        if number in now["sources"] and was["fingerprint"] != now["sources"][number]["fingerprint"]
+    ]
+    if saved["sources"].keys() != now["sources"].keys():
+        before, after = (", ".join(source["name"] for source in past["sources"].values()) for past in (saved, now))
+        fix = "add a source at the end of data.sources with weight 0, and raise that in data.weight_schedule"
+        of_sources.append((f"the sources were {before} and are now {after}", fix))
+    # A changed seed or length also changes what the sources give, and changed sources their shares: name the cause.
+    causes = [change for change in changes if not change[0].startswith("the sources'")] + of_sources + changes
+    for change, fix in causes:
+        raise ConfigError(f"resuming would rewrite the data of steps 1 to {steps}: {change}. Put it back, or {fix}")
+
+
+def _source_change(was: dict[str, Any], now: dict[str, Any]) -> tuple[str, str]:
+    if was["max_tokens"] != now["max_tokens"]:
+        return f"max_tokens of {was['name']} was {was['max_tokens']} and is now {now['max_tokens']}", _NEW_RUN
+    if was["fraction"] != now["fraction"]:
+        change = f"validation.fraction held out {was['fraction']:g} of {was['name']} and would now {now['fraction']:g}"
+        return change, "validate on a separate validation.dataset_path" if not was["fraction"] else _NEW_RUN
+    return (
+        f"the files or the tokenizer of {was['name']} have changed ({was['tokens']:,} tokens then, {now['tokens']:,} now)",
+        _NEW_RUN,
+    )

@@ -1,0 +1,111 @@
+"""The default `build_dataloader_fn`: one batch a step, found by index, so that it resumes on any layout."""
+
+import itertools
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils.data import Dataset
+from torchdata.stateful_dataloader import StatefulDataLoader
+
+from torchtitan_like.config import JobConfig
+from torchtitan_like.console import notice
+from torchtitan_like.data.batches import Transform, collate, share_of, transformed
+from torchtitan_like.data.corpus import Corpus
+from torchtitan_like.data.history import check_past, describe_past
+from torchtitan_like.data.plan import store_limits
+from torchtitan_like.errors import ConfigError
+from torchtitan_like.hardware import device_type
+from torchtitan_like.protocols import Batch
+from torchtitan_like.seeding import derive_seed
+
+VERSION = 1
+
+
+@dataclass
+class Shares(Dataset[Batch]):
+    """A data rank's share of each step's global batch, by step."""
+
+    corpus: Corpus
+    dp_world_size: int = 1
+    dp_rank: int = 0
+    transform: Transform | None = None
+
+    def __getitem__(self, step: int) -> Batch:
+        corpus, config = self.corpus, self.corpus.config
+        indices, rows = share_of(corpus.steps.samples(step), self.dp_world_size, self.dp_rank)
+        samples = [corpus.sample(index) for index in indices]
+        batch = collate(samples, rows, config.training.seq_len, config.data.document_masking)
+        if self.transform is None:
+            return batch
+        return transformed(batch, self.transform, [derive_seed(config.training.seed, "sample", i) for i in indices])
+
+
+@dataclass
+class Position:
+    """The steps that have been handed out. As a sampler, it gives the steps after them."""
+
+    steps: int = 0
+
+    def __iter__(self) -> Iterator[int]:
+        return itertools.count(self.steps + 1)
+
+
+def _as_it_is(batch: Batch) -> Batch:
+    return batch
+
+
+class Loader(StatefulDataLoader[Batch]):
+    """Its state is our own count of steps: torchdata's would not load with another number of workers."""
+
+    def __init__(self, shares: Shares, num_workers: int, pin_memory: bool) -> None:
+        self.corpus, self.position = shares.corpus, Position()
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*set_vital")  # torchdata calls what torch has deprecated.
+            super().__init__(
+                shares,
+                batch_size=None,
+                sampler=self.position,
+                collate_fn=_as_it_is,
+                num_workers=num_workers,
+                pin_memory=pin_memory,
+                generator=torch.Generator(),  # Or starting would draw from the generator that dropout uses.
+                snapshot_every_n_steps=None,
+            )
+
+    def __iter__(self) -> Iterator[Batch]:  # type: ignore[override]
+        while True:
+            for step, (inputs, labels) in enumerate(super().__iter__(), self.position.steps + 1):
+                self.position.steps = step
+                yield inputs, labels
+                if self.position.steps != step:  # A state was loaded meanwhile, so what was read ahead is wrong.
+                    break
+
+    def state_dict(self) -> dict[str, Any]:
+        steps = self.position.steps
+        position = {"steps": steps, "samples": self.corpus.steps.end(steps)}
+        return {"version": VERSION, "layout_independent": True, **position, "past": describe_past(self.corpus, steps)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if not state.keys() >= {"version", "steps", "past"}:
+            raise ConfigError("the checkpoint's data position is another loader's; resume with the spec that saved it")
+        if state["version"] > VERSION:
+            raise ConfigError(f"the data position has format {state['version']}, and this version reads {VERSION}")
+        check_past(state["past"], self.corpus, state["steps"])
+        self.position.steps = state["steps"]
+
+
+def build_dataloader(
+    *, dp_world_size: int, dp_rank: int, tokenizer: Any, job_config: JobConfig, transform: Transform | None = None
+) -> Loader:
+    """Each batch is this data rank's whole share of a step, padded to the same number of rows on every rank."""
+    config = job_config.model_copy(deep=True)
+    config.training.settle(dp_world_size)
+    corpus = Corpus(config, tokenizer)
+    store_limits(config, corpus.sources)
+    notice(corpus.summary())
+    on_gpu = device_type(config.training.device) == "cuda"
+    num_workers = int(on_gpu) if config.data.num_workers is None else config.data.num_workers
+    return Loader(Shares(corpus, dp_world_size, dp_rank, transform), num_workers, pin_memory=on_gpu)

@@ -1,0 +1,171 @@
+"""Which sample comes when, as functions of numbers: nothing here grows with the corpus or with the run's length."""
+
+import bisect
+import heapq
+import math
+from collections.abc import Sequence
+from fractions import Fraction
+from functools import lru_cache
+
+from torchtitan_like.config.training import Training
+from torchtitan_like.seeding import derive_seed
+
+SMALLEST_SHARE = 1e-6
+_MASK = 2**64 - 1
+
+
+@lru_cache(maxsize=1024)
+def _round_keys(key: int) -> tuple[int, ...]:
+    return tuple(derive_seed(key, round) for round in range(6))
+
+
+def permute(index: int, size: int, key: int) -> int:
+    """The value at `index` of the permutation of `range(size)` that `key` chooses.
+
+    A Feistel network permutes a range whose size is a power of two; applying it again until the value is below
+    `size` permutes any range.
+    """
+    bits = max(4, (size - 1).bit_length())
+    low_bits, high_bits = bits // 2, bits - bits // 2
+    low_mask, high_mask = 2**low_bits - 1, 2**high_bits - 1
+    keys = _round_keys(key)
+    while True:
+        high, low = index >> low_bits, index & low_mask
+        for place in (0, 2, 4):
+            high = (high + _scramble(low + keys[place])) & high_mask
+            low = (low + _scramble(high + keys[place + 1])) & low_mask
+        index = high << low_bits | low
+        if index < size:
+            return index
+
+
+def _scramble(value: int) -> int:
+    value = value * 0xBF58476D1CE4E5B9 & _MASK
+    return ((value ^ value >> 29) * 0x94D049BB133111EB & _MASK) >> 32
+
+
+class Mix:
+    """An endless order of sources, in which every source's count stays less than one sample from its exact share.
+
+    This is Tijdeman's rule for the chairman assignment problem: each sample of a source has an earliest and a latest
+    turn, and among those that may go, the most urgent does. The rule forgets where it started within two turns of the
+    rarest source, so any stretch is found by starting shortly before it.
+    """
+
+    def __init__(self, weights: Sequence[float]) -> None:
+        fractions = [Fraction(str(weight)) for weight in weights]
+        scale = math.lcm(*(fraction.denominator for fraction in fractions))
+        self._weights = {source: int(fraction * scale) for source, fraction in enumerate(fractions) if fraction}
+        self._sources, self._total = len(weights), sum(self._weights.values())
+        self._memory = 2 * self._total // min(self._weights.values()) + 2
+        self._block_size = max(512, self._memory)
+        self._kept: tuple[int, list[tuple[int, int]], list[int]] = (-1, [], [])
+
+    def at(self, index: int) -> tuple[int, int]:
+        """The source of a sample, and how many of that source's came before it."""
+        if len(self._weights) == 1:
+            return next(iter(self._weights)), index
+        return self._block(index // self._block_size)[0][index % self._block_size]
+
+    def counts(self, samples: int) -> list[int]:
+        """How many of the first `samples` each source has."""
+        turns, before = self._block(samples // self._block_size)
+        counts = list(before)
+        for source, _ in turns[: samples % self._block_size]:
+            counts[source] += 1
+        return counts
+
+    def _block(self, number: int) -> tuple[list[tuple[int, int]], list[int]]:
+        if self._kept[0] != number:
+            first = number * self._block_size
+            start = max(0, first - self._memory)
+            counts = self._rounded_shares(start)
+            self._run(counts, start, first)
+            before = list(counts)
+            self._kept = (number, self._run(counts, first, first + self._block_size), before)
+        return self._kept[1:]
+
+    def _rounded_shares(self, samples: int) -> list[int]:
+        counts = [samples * self._weights.get(source, 0) // self._total for source in range(self._sources)]
+        by_remainder = sorted(self._weights, key=lambda source: -(samples * self._weights[source] % self._total))
+        for source in by_remainder[: samples - sum(counts)]:
+            counts[source] += 1
+        return counts
+
+    def _run(self, counts: list[int], start: int, stop: int) -> list[tuple[int, int]]:
+        parts = max(2, 2 * len(self._weights) - 2)  # A count stays within 1 - 1/parts of its share.
+
+        def window(source: int) -> tuple[int, int, int]:
+            count, weight = counts[source] * parts, self._weights[source] * parts
+            return -(-(count + 1) * self._total // weight), (count + parts - 1) * self._total // weight, source
+
+        waiting, turns = sorted(map(window, self._weights)), []
+        ready: list[tuple[int, ...]] = []
+        for turn in range(start + 1, stop + 1):
+            while waiting and waiting[0][0] <= turn:
+                heapq.heappush(ready, heapq.heappop(waiting)[1:])
+            _, source = heapq.heappop(ready)
+            turns.append((source, counts[source]))
+            counts[source] += 1
+            heapq.heappush(waiting, window(source))
+        return turns
+
+
+class Steps:
+    """Which samples each step takes, given the batch sizes and the batches that are jumped over."""
+
+    def __init__(self, training: Training, skip_steps: Sequence[int]) -> None:
+        self._training = training
+        self.jumps = [batch - earlier for earlier, batch in enumerate(sorted(set(skip_steps)))]
+        """For each skipped batch, the step that would have taken it."""
+        self._jumped = [0]
+        for step in self.jumps:
+            self._jumped.append(self._jumped[-1] + training.batch_size_at(step))
+
+    def batch_number(self, step: int) -> int:
+        """The step that takes this step's batch in a run without skips."""
+        return step + bisect.bisect_right(self.jumps, step)
+
+    def end(self, step: int) -> int:
+        """The position in the order after `step` steps."""
+        return self._training.samples_after(step) + self._jumped[self.batch_number(step) - step]
+
+    def samples(self, step: int) -> range:
+        end = self.end(step)
+        return range(end - self._training.batch_size_at(step), end)
+
+
+class Order:
+    """Sample i of the run, as a source and a place in it. `phases` holds (first sample, weights), from sample 0."""
+
+    def __init__(self, phases: Sequence[tuple[int, Sequence[float]]]) -> None:
+        self._starts = [start for start, _ in phases]
+        self._mixes = [Mix(weights) for _, weights in phases]
+        self._before = [[0] * len(phases[0][1])]
+        for phase, start in enumerate(self._starts[1:]):
+            self._before.append(self._counts_in(phase, start))
+
+    def at(self, index: int) -> tuple[int, int]:
+        """The source of a sample, and how many of that source's came before it."""
+        phase = bisect.bisect_right(self._starts, index) - 1
+        source, count = self._mixes[phase].at(index - self._starts[phase])
+        return source, self._before[phase][source] + count
+
+    def counts(self, samples: int) -> list[int]:
+        """How many of the first `samples` each source has."""
+        return self._counts_in(bisect.bisect_right(self._starts, samples) - 1, samples)
+
+    def _counts_in(self, phase: int, samples: int) -> list[int]:
+        added = self._mixes[phase].counts(samples - self._starts[phase])
+        return [before + more for before, more in zip(self._before[phase], added, strict=True)]
+
+
+@lru_cache(maxsize=1024)
+def _epoch_key(seed: int, source: int, epoch: int) -> int:
+    return derive_seed(seed, "order", source, epoch)
+
+
+def visit(count: int, size: int, source: int, seed: int | None) -> int:
+    """Which of a source's `size` samples follows `count` earlier ones. Without a seed they come in order."""
+    epoch, place = divmod(count, size)
+    return place if seed is None else permute(place, size, _epoch_key(seed, source, epoch))

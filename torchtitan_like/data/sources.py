@@ -1,0 +1,79 @@
+"""Which sources a config means: corpora by name, the short forms, and what each source is called."""
+
+import re
+from collections import Counter
+
+from torchtitan_like.config import JobConfig
+from torchtitan_like.config.data import Source
+from torchtitan_like.data.files import STDLIB, is_remote, list_files
+from torchtitan_like.errors import ConfigError, did_you_mean
+
+NAMED = {
+    STDLIB: STDLIB,
+    "c4": "hf://datasets/allenai/c4/en/c4-train.*.json.gz",
+    "c4_validation": "hf://datasets/allenai/c4/en/c4-validation.*.json.gz",
+    "c4_test": "tests/assets/c4_test",
+}
+
+
+def training_sources(config: JobConfig) -> dict[str, Source]:
+    """The sources by name, in the config's order."""
+    training = config.training
+    short = _short_form("training", training.dataset, training.dataset_path)
+    if short and config.data.sources:
+        raise ConfigError("data.sources and training.dataset or dataset_path both give the data; keep one")
+    return _by_name(config.data.sources or short or [Source(path=STDLIB)], "data.sources")
+
+
+def validation_sources(config: JobConfig) -> dict[str, Source]:
+    """The separate validation sets by name. Without any, validation takes what the training sources hold out."""
+    validation = config.validation
+    short = _short_form("validation", validation.dataset, validation.dataset_path)
+    if short and validation.sources:
+        raise ConfigError("validation.sources and validation.dataset or dataset_path both give the data; keep one")
+    return _by_name(validation.sources or [like_training(source, config) for source in short], "validation.sources")
+
+
+def like_training(source: Source, config: JobConfig) -> Source:
+    """A set that is given by its path alone is read like the first training source."""
+    first = next(iter(training_sources(config).values()))
+    return source.model_copy(update={"text_field": first.text_field, "eos_id": first.eos_id})
+
+
+def is_local(config: JobConfig) -> bool:
+    """Whether all the data of a run is on this machine."""
+    try:
+        separate = validation_sources(config) if config.validation.enable else {}
+        sources = [*training_sources(config).values(), *separate.values()]
+        return all(not is_remote(source.path) and list_files(source) for source in sources)
+    except ConfigError:
+        return False
+
+
+def _short_form(section: str, name: str | None, path: str | None) -> list[Source]:
+    """As in torchtitan, a path says where a named corpus is."""
+    if name is not None and name.lower() not in NAMED:
+        hint = did_you_mean(name, NAMED) or f"; for your own files, set {section}.dataset_path"
+        raise ConfigError(f"{section}.dataset = {name!r} is not a known corpus ({', '.join(NAMED)}){hint}")
+    if name and path and name.lower() == STDLIB:
+        raise ConfigError(f"{section}.dataset and {section}.dataset_path both give the data; keep one")
+    if path:
+        return [Source(path=path)]
+    return [Source(path=name.lower())] if name else []
+
+
+def _by_name(sources: list[Source], key: str) -> dict[str, Source]:
+    names = [source.name or _last_part(source.path) for source in sources]
+    counts, by_name = Counter(names), {}
+    for number, (name, source) in enumerate(zip(names, sources, strict=True), 1):
+        name = f"{name}-{number}" if counts[name] > 1 and not source.name else name
+        if name in by_name:
+            raise ConfigError(f"{key} has two sources named {name!r}; give each a name of its own")
+        by_name[name] = source.model_copy(update={"path": NAMED.get(source.path, source.path)})
+    return by_name
+
+
+def _last_part(path: str) -> str:
+    """`web` for `data/web.jsonl.gz`, `data/web/` and `data/web/*.parquet`."""
+    stems = [part.split(".")[0] for part in path.split("/") if not re.search(r"[*?\[]", part)]
+    return next((stem for stem in reversed(stems) if stem), "data")

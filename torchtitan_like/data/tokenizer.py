@@ -1,0 +1,212 @@
+"""The tokenizers: bytes, `tokenizers`, tiktoken, and a spec's own behind the same face."""
+
+from __future__ import annotations
+
+import hashlib
+import inspect
+import json
+import os
+import re
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import tokenizers
+
+from torchtitan_like.data.bpe import byte_level_bpe
+
+if TYPE_CHECKING:
+    import tiktoken
+
+END_OF_TEXT = "<|endoftext|>"
+Ids = Sequence[int] | np.ndarray
+
+
+def digest(*parts: Any) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
+
+
+class Encoder(ABC):
+    """What preparing data needs of a tokenizer. A special token's spelling in a text stays text."""
+
+    vocab_size: int
+    bos_id: int | None
+    """The token before a document's text: EOS, where the tokenizer has no BOS of its own."""
+    eos_id: int | None
+
+    @abstractmethod
+    def encode_batch(self, texts: list[str]) -> Sequence[Ids]:
+        """May be called from several threads at once."""
+
+    @abstractmethod
+    def decode(self, ids: Sequence[int]) -> str: ...
+
+    @abstractmethod
+    def token_bytes(self) -> np.ndarray:
+        """How many bytes of text each id stands for; 0 for special tokens."""
+
+    @abstractmethod
+    def _identity(self) -> Any:
+        """Everything that decides which ids a text gets."""
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return digest(self._identity(), self.bos_id, self.eos_id)
+
+    def encode(self, text: str) -> list[int]:
+        """The ids of the text alone, without BOS or EOS."""
+        return np.asarray(self.encode_batch([text])[0], dtype=np.int64).tolist()
+
+
+class HuggingFaceTokenizer(Encoder):
+    """A `tokenizer.json`, with the `tokenizer_config.json` that names its EOS and may hold a chat template."""
+
+    def __init__(self, backend: tokenizers.Tokenizer, settings: Mapping[str, Any]) -> None:
+        self.backend, self.settings = backend, dict(settings)
+        backend.no_truncation()
+        backend.no_padding()
+        backend.encode_special_tokens = True  # Despite its name: encode their spellings as ordinary text.
+        if getattr(backend.model, "dropout", None):
+            backend.model.dropout = None
+        backend.add_special_tokens([settings[key] for key in ("bos_token", "eos_token") if settings.get(key)])
+        self.eos_id = backend.token_to_id(settings["eos_token"])
+        self.bos_id = backend.token_to_id(settings.get("bos_token") or settings["eos_token"])
+        self.vocab_size = max(backend.get_vocab().values()) + 1
+
+    def encode_batch(self, texts: list[str]) -> Sequence[Ids]:
+        return [encoding.ids for encoding in self.backend.encode_batch_fast(texts, add_special_tokens=False)]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self.backend.decode([int(id) for id in ids], skip_special_tokens=False)
+
+    def token_bytes(self) -> np.ndarray:
+        decoder = json.loads(self.backend.to_str())["decoder"]
+        byte_level = "ByteLevel" in str(decoder)
+        sizes = np.zeros(self.vocab_size, np.int64)
+        for token, id in self.backend.get_vocab().items():
+            if byte_level:  # Each character of the token stands for one byte.
+                sizes[id] = len(token)
+            elif "WordPiece" in str(decoder):
+                sizes[id] = len(f" {token}".removeprefix(" ##").encode())
+            else:  # SentencePiece spells a space and a bare byte its own way.
+                sizes[id] = len(re.sub(r"\u2581|^<0x\w\w>$", " ", token).encode())
+        for id, added in self.backend.get_added_tokens_decoder().items():
+            sizes[id] = 0 if added.special else len(added.content.encode())
+        return sizes
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Write the files that `AutoTokenizer` and `load_tokenizer` read."""
+        folder = Path(folder)
+        folder.mkdir(parents=True, exist_ok=True)
+        self.backend.save(str(folder / "tokenizer.json"), pretty=False)
+        # A model's own class would build its pipeline anew; the generic one takes tokenizer.json as it is.
+        settings = {**self.settings, "tokenizer_class": "PreTrainedTokenizerFast"}
+        settings.pop("auto_map", None)
+        (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=2))
+
+    def _identity(self) -> Any:
+        return self.backend.to_str()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.backend, self.settings)  # A copied backend forgets `encode_special_tokens`.
+
+
+class RankedTokenizer(Encoder):
+    """A vocabulary of byte strings in merge order, which is saved by converting it to a byte-level BPE."""
+
+    def __init__(self, ranks: dict[bytes, int], specials: dict[str, int], pattern: str | None, bos: str, eos: str):
+        self.ranks, self.specials, self.pattern = ranks, specials, pattern
+        self.settings = {"bos_token": bos, "eos_token": eos}
+        self.bos_id, self.eos_id = specials[bos], specials[eos]
+        self._spellings = {id: token for token, id in ranks.items()}
+        self._spellings.update({id: token.encode() for token, id in specials.items()})
+        self.vocab_size = max(self._spellings) + 1
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return b"".join(self._spellings.get(int(id), b"") for id in ids).decode(errors="replace")
+
+    def token_bytes(self) -> np.ndarray:
+        sizes = np.zeros(self.vocab_size, np.int64)
+        sizes[list(self.ranks.values())] = [len(token) for token in self.ranks]
+        return sizes
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Write the files that `AutoTokenizer` and `load_tokenizer` read."""
+        own_bos = self.settings["bos_token"] if self.bos_id != self.eos_id else None
+        backend = byte_level_bpe(self.ranks, self.specials, self.pattern, own_bos)
+        HuggingFaceTokenizer(backend, self.settings).save(folder)
+
+    def _identity(self) -> Any:
+        return self.ranks, self.pattern
+
+
+class ByteTokenizer(RankedTokenizer):
+    """Ids 0 to 255 are the bytes of UTF-8, and 256 ends a document."""
+
+    def __init__(self) -> None:
+        super().__init__({bytes([id]): id for id in range(256)}, {END_OF_TEXT: 256}, None, END_OF_TEXT, END_OF_TEXT)
+
+    def encode_batch(self, texts: list[str]) -> Sequence[Ids]:
+        return [np.frombuffer(text.encode(), np.uint8) for text in texts]
+
+
+class TiktokenTokenizer(RankedTokenizer):
+    @cached_property
+    def backend(self) -> tiktoken.Encoding:
+        import tiktoken
+
+        return tiktoken.Encoding("ranks", pat_str=self.pattern or "", mergeable_ranks=self.ranks, special_tokens={})
+
+    def encode_batch(self, texts: list[str]) -> Sequence[Ids]:
+        return [self.backend.encode_to_numpy(text, disallowed_special=()) for text in texts]
+
+
+class OutsideTokenizer(Encoder):
+    """A spec's own tokenizer, which may have no more than `encode`, `decode` and `vocab_size`."""
+
+    _PROBE = "The Quick brown fox,\tjumps 1234567 times;\n\n  na\u00efve \u4e2d\u6587 " + bytes(range(32, 127)).decode()
+    _one_at_a_time = threading.Lock()
+
+    def __init__(self, tokenizer: Any) -> None:
+        self.tokenizer, self.vocab_size = tokenizer, tokenizer.vocab_size
+        self.bos_id, self.eos_id = getattr(tokenizer, "bos_id", None), getattr(tokenizer, "eos_id", None)
+
+    def encode_batch(self, texts: list[str]) -> Sequence[Ids]:
+        with self._one_at_a_time:
+            return [self.tokenizer.encode(text) for text in texts]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self.tokenizer.decode([int(id) for id in ids])
+
+    @cached_property
+    def _spellings(self) -> list[str]:
+        spellings = [""] * self.vocab_size
+        for id in set(range(self.vocab_size)) - {self.bos_id, self.eos_id}:
+            with suppress(ValueError, LookupError):  # An id that it never gives.
+                spellings[id] = self.decode([id])
+        return spellings
+
+    def token_bytes(self) -> np.ndarray:
+        if hasattr(self.tokenizer, "token_bytes"):
+            return np.asarray(self.tokenizer.token_bytes())
+        return np.array([len(text.replace("\ufffd", "?").encode(errors="replace")) for text in self._spellings])
+
+    def _identity(self) -> Any:
+        """Its own `fingerprint`, or else what can be seen from outside: its code, vocabulary and ids for one text."""
+        if fingerprint := getattr(self.tokenizer, "fingerprint", None):
+            return fingerprint
+        code, probe = type(self.tokenizer).__qualname__, []
+        with suppress(OSError, TypeError):
+            code = inspect.getsource(type(self.tokenizer))
+        with suppress(ValueError, LookupError):
+            probe = self.encode(self._PROBE)
+        return code, self._spellings, probe
+
+
+def as_encoder(tokenizer: Any) -> Encoder | None:
+    return tokenizer if tokenizer is None or isinstance(tokenizer, Encoder) else OutsideTokenizer(tokenizer)

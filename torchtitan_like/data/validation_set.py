@@ -1,0 +1,93 @@
+"""The data that validation reads: separate sets, or what the training sources hold out."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from torchtitan_like.config import JobConfig
+from torchtitan_like.config.data import Source
+from torchtitan_like.data.batches import Transform, collate, share_of, transformed
+from torchtitan_like.data.files import is_remote
+from torchtitan_like.data.opening import OpenSource, open_source
+from torchtitan_like.data.plan import limited_sources
+from torchtitan_like.data.sources import validation_sources
+from torchtitan_like.data.stream import Samples
+from torchtitan_like.data.tokenizer import Encoder, as_encoder
+from torchtitan_like.errors import ConfigError
+from torchtitan_like.protocols import Batch
+from torchtitan_like.seeding import derive_seed
+
+
+@dataclass
+class ValidationSet:
+    """The same samples in every validation and in every layout."""
+
+    name: str
+    samples: Samples
+    count: int
+    """How many of the samples are read, spread evenly over the set."""
+    token_bytes: np.ndarray | None
+    """None when the run's tokenizer does not know these tokens."""
+    config: JobConfig
+
+    def shares(
+        self, dp_world_size: int = 1, dp_rank: int = 0, transform: Transform | None = None
+    ) -> Iterator[tuple[Batch, int]]:
+        """A data rank's share of each batch, and the bytes of text in its labels. All ranks get as many shares."""
+        training, masking = self.config.training, self.config.data.document_masking
+        batch_size = training.batch_size_at(1)
+        for first in range(0, self.count, batch_size):
+            places, _ = share_of(range(first, first + batch_size), dp_world_size, dp_rank)
+            numbers = [place * len(self.samples) // self.count for place in places if place < self.count]
+            samples = [self.samples.sample(number, masking) for number in numbers]
+            batch = collate(samples, -(-batch_size // dp_world_size), training.seq_len, masking)
+            labels = batch[1].numpy()
+            text_bytes = 0 if self.token_bytes is None else int(self.token_bytes[labels[labels >= 0]].sum())
+            if transform is not None:
+                batch = transformed(batch, transform, [derive_seed(training.seed, "validation", n) for n in numbers])
+            yield batch, text_bytes
+
+
+def open_validation_sets(job_config: JobConfig, tokenizer: Any, path: str | None = None) -> list[ValidationSet]:
+    """The sets that the config validates on, or the one at `path`. `validation.steps` limits them together."""
+    config, encoder = job_config.model_copy(deep=True), as_encoder(tokenizer)
+    if path is not None:
+        settings = config.validation
+        config.validation = type(settings)(dataset_path=path, steps=settings.steps)
+    limit = config.validation.steps * config.training.batch_size_at(1) if config.validation.steps > 0 else None
+    if separate := validation_sources(config):
+        opened = {name: _open_separate(name, source, encoder, config, limit) for name, source in separate.items()}
+    else:
+        opened = {name: open_source(name, source, encoder, config) for name, source in limited_sources(config).items()}
+    opened = {name: source for name, source in opened.items() if separate or source.fraction}
+    if not opened:
+        raise ConfigError("this run holds nothing out, so there is no validation data; set validation.dataset_path")
+    for name, source in opened.items():
+        if not len(source.validation):
+            raise ConfigError(f"{name} has too little text to validate on; add data, or set validation.dataset_path")
+    counts = _divide(limit, [len(source.validation) for source in opened.values()])
+    token_bytes = encoder.token_bytes() if encoder else None
+    return [
+        ValidationSet(name, source.validation, count, token_bytes if source.decodable else None, config)
+        for (name, source), count in zip(opened.items(), counts, strict=True)
+    ]
+
+
+def _open_separate(
+    name: str, source: Source, encoder: Encoder | None, config: JobConfig, samples: int | None
+) -> OpenSource:
+    if samples and is_remote(source.path) and source.max_tokens is None:
+        source = source.model_copy(update={"max_tokens": samples * config.training.seq_len + 1})
+    return open_source(name, source, encoder, config, separate=True)
+
+
+def _divide(limit: int | None, sizes: Sequence[int]) -> list[int]:
+    """Equal parts of the limit, at least one sample each; what a small set cannot use goes to the larger ones."""
+    counts = list(sizes)
+    if limit is not None:
+        for done, place in enumerate(sorted(range(len(sizes)), key=sizes.__getitem__)):
+            counts[place] = min(sizes[place], max(1, limit // (len(sizes) - done)))
+            limit -= counts[place]
+    return counts

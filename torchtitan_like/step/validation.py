@@ -1,0 +1,103 @@
+"""Validation: loss and bits per byte on held-out data, for each source and for all together."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+
+from torchtitan_like.callback import Callback, StepResult
+from torchtitan_like.config import JobConfig
+from torchtitan_like.data import ValidationSet, open_validation_sets
+from torchtitan_like.data.batches import Transform
+from torchtitan_like.parallel.dims import ParallelDims
+from torchtitan_like.protocols import LossFunction, MetricsProcessor, PipelineSchedule, Validator
+from torchtitan_like.step.batches import denominator
+from torchtitan_like.step.runner import Runner
+
+if TYPE_CHECKING:
+    from torchtitan_like.trainer import Trainer
+
+
+def evaluate_sets(
+    runner: Runner, sets: Sequence[ValidationSet], dims: ParallelDims, transform: Transform | None = None
+) -> dict[str, float]:
+    """`val_loss` and `val_bits_per_byte`, and both again as `.../SOURCE`. All ranks call it together."""
+    losses = torch.zeros(len(sets), dtype=torch.float64, device=dims.device)
+    counts = torch.zeros(len(sets), 2, dtype=torch.float64)  # Trained tokens, and bytes of text.
+    for place, validation_set in enumerate(sets):
+        for share, text_bytes in validation_set.shares(dims.size("batch"), dims.index("batch"), transform):
+            counts[place] += torch.tensor([float(denominator(share)), text_bytes], dtype=torch.float64)
+            losses[place] += runner.evaluate(share)
+    totals = torch.column_stack([losses, dims.all_reduce(counts.to(dims.device), "batch")])
+    metrics = _figures("", *totals.sum(0).tolist()[:2], totals[:, 2].sum().item() if totals[:, 2].all() else 0)
+    for validation_set, row in zip(sets, totals.tolist(), strict=True):
+        metrics |= _figures(f"/{validation_set.name}", *row)
+    return metrics
+
+
+def _figures(suffix: str, loss: float, tokens: float, text_bytes: float) -> dict[str, float]:
+    per_byte = {f"val_bits_per_byte{suffix}": loss / math.log(2) / text_bytes} if text_bytes else {}
+    return {f"val_loss{suffix}": loss / tokens if tokens else math.nan, **per_byte}
+
+
+class HeldOutLoss:
+    """The default validator."""
+
+    def __init__(
+        self, freq: int, evaluate: Callable[[list[nn.Module]], Mapping[str, float]], metrics: MetricsProcessor
+    ) -> None:
+        self.freq, self.evaluate, self.metrics = freq, evaluate, metrics
+
+    def should_validate(self, step: int) -> bool:
+        return step % self.freq == 0
+
+    def validate(self, model_parts: list[nn.Module], step: int) -> dict[str, float]:
+        figures = dict(self.evaluate(model_parts))
+        others = {key: value for key, value in figures.items() if key != "val_loss"}
+        self.metrics.log_validation(figures["val_loss"], step, extra_metrics=others)
+        return figures
+
+
+def build_validator(
+    *,
+    job_config: JobConfig,
+    dp_world_size: int,
+    dp_rank: int,
+    tokenizer: Any,
+    parallel_dims: ParallelDims,
+    loss_fn: LossFunction,
+    validation_context: Callable[[], AbstractContextManager[Any]],
+    maybe_enable_amp: AbstractContextManager[Any],
+    metrics_processor: MetricsProcessor,
+    pp_schedule: PipelineSchedule | None,
+    pp_has_first_stage: bool,
+    pp_has_last_stage: bool,
+    transform: Transform | None = None,
+) -> HeldOutLoss:
+    """The two contexts are for validators that call the model themselves; `Runner` enters its own."""
+    sets = open_validation_sets(job_config, tokenizer)
+
+    def evaluate(parts: list[nn.Module]) -> dict[str, float]:
+        runner = Runner(parts, parallel_dims, job_config, loss_fn, pp_schedule, pp_has_first_stage, pp_has_last_stage)
+        return evaluate_sets(runner, sets, parallel_dims, transform)
+
+    return HeldOutLoss(job_config.validation.freq, evaluate, metrics_processor)
+
+
+class Validation(Callback):
+    """Runs a spec's validator when it asks to, and after the last step."""
+
+    def __init__(self, validator: Validator) -> None:
+        self.validator = validator
+
+    def after_step(self, trainer: Trainer, result: StepResult) -> None:
+        if self.validator.should_validate(trainer.step) or trainer.step == trainer.config.training.steps:
+            trainer.call("before_validation")
+            with trainer.stopwatch("validation"):
+                metrics = self.validator.validate(trainer.model_parts, trainer.step)
+            trainer.call("on_validation", metrics or {})
