@@ -35,7 +35,6 @@ def capture(trainer: Trainer, weights_only: bool = False) -> tuple[dict[str, Ten
         model_args=model_args_record(trainer.model_args),
         tokenizer=tokenizer_fingerprint(trainer.tokenizer),
         weights_only=weights_only,
-        next_lr=current_lr(trainer),
     )
     if not weights_only:
         run.lr_scheduler = encode(trainer.lr_schedulers.state_dict(), "the schedulers' state_dict()")
@@ -45,10 +44,6 @@ def capture(trainer: Trainer, weights_only: bool = False) -> tuple[dict[str, Ten
 
 def weight_tensors(trainer: Trainer) -> dict[str, Tensor]:
     return {keys.WEIGHTS + name: weight for name, weight in named_weights(trainer.model_parts).items()}
-
-
-def current_lr(trainer: Trainer) -> float:
-    return next((float(group["lr"]) for optimizer in trainer.optimizers for group in optimizer.param_groups), 0.0)
 
 
 def tokenizer_fingerprint(tokenizer: Any) -> str | None:

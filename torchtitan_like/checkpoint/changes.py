@@ -44,17 +44,3 @@ def conflicts(old: Run, new: Run, same_model: bool, same_optimizer: bool) -> lis
     if same_optimizer and before != now and not {before, now} <= _SAME_STATE:
         found.append(f"optimizer.name from {before} to {now} (--checkpoint.exclude_from_loading optimizer allows it)")
     return found
-
-
-def moved_lr(old: Run, new: Run, lr: float) -> str | None:
-    """A notice when the schedule has changed under the run. `lr` is that of the next step, as now configured."""
-    if abs(lr - old.next_lr) <= 1e-9 * abs(lr):
-        return None
-    text = f"The learning rate of step {old.step + 1} moves from {old.next_lr:.4g} to {lr:.4g}"
-    before, now = (run.setting("lr_scheduler", "total_steps") or run.setting("training", "steps") for run in (old, new))
-    if before == now:
-        return f"{text}."
-    return (
-        f"{text}, because the schedule now spans {now} steps, not {before}. --lr_scheduler.total_steps {before} "
-        "keeps the old schedule; set from the start, it lets training.steps grow without moving the rate."
-    )

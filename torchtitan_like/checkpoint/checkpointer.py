@@ -52,7 +52,8 @@ class Checkpointer(Callback):
         choice = resume.choose_own(self.root, self.settings.load_step, self._ranks)
         finished = self._ranks.first(trainer.run_folder.finished_step)
         steps, loaded = trainer.config.training.steps, set()
-        if finished is not None and choice.saved is None:
+        ran_on_unsaved = choice.saved and not self.settings.enable and choice.saved.step < steps == finished
+        if finished is not None and (choice.saved is None or ran_on_unsaved):
             self._stay_finished(trainer, finished)
         elif choice.saved:
             loaded = Restorer(trainer, choice.saved, self._ranks).everything(is_own=True)
@@ -73,7 +74,7 @@ class Checkpointer(Callback):
 
     def _stay_finished(self, trainer: Trainer, step: int) -> None:
         text = (
-            f"{trainer.run_folder.location} has already run {step} steps, and has no checkpoint to extend it from. "
+            f"{trainer.run_folder.location} has already run {step} steps, and has no checkpoint of the last to go on from. "
             "Start another run with --job.dump_folder NEW_FOLDER, or delete this one"
         )
         if trainer.config.training.steps > step:
@@ -137,7 +138,7 @@ class Checkpointer(Callback):
         self._stager.release()
 
     def save(self, trainer: Trainer, is_last: bool = False) -> None:
-        """Save `trainer.step`, on all ranks together. The last save has no training to overlap, so it copies nothing."""
+        """Save `trainer.step`, on all ranks together. The last save has no training to overlap, so it is direct."""
         trainer.call("on_checkpoint")
         with trainer.stopwatch("checkpoint"):
             self.wait()

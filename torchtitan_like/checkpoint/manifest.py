@@ -104,7 +104,6 @@ class Run(_Record):
     tokenizer: str | None = None
     """The tokenizer's fingerprint."""
     weights_only: bool = False
-    next_lr: float = 0.0
     lr_scheduler: Any = None
     dataloader: Any = None
     dataloader_ranks: NonNegativeInt = 0

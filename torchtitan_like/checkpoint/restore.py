@@ -12,7 +12,7 @@ from torch import Tensor
 
 from torchtitan_like.callback import Callback
 from torchtitan_like.checkpoint import changes, keys
-from torchtitan_like.checkpoint.capture import capture, current_lr, optimized, split_tensors, weight_tensors
+from torchtitan_like.checkpoint.capture import capture, optimized, split_tensors, weight_tensors
 from torchtitan_like.checkpoint.codec import decode
 from torchtitan_like.checkpoint.manifest import DamagedError
 from torchtitan_like.checkpoint.ranks import Ranks
@@ -20,6 +20,7 @@ from torchtitan_like.checkpoint.reader import SavedCheckpoint
 from torchtitan_like.checkpoint.tensor_file import raw_bytes
 from torchtitan_like.console import notice
 from torchtitan_like.errors import ConfigError
+from torchtitan_like.optim.schedule import LRSchedulersContainer
 from torchtitan_like.parallel.names import plain_name
 
 if TYPE_CHECKING:
@@ -66,8 +67,6 @@ class Restorer:
             notice(f"Starting afresh, as checkpoint.exclude_from_loading asks: {', '.join(afresh)}.")
         if changed := changes.changed_settings(run, self.now):
             notice(f"Changed since step {run.step}: {'; '.join(changed)}.")
-        if has_steps_left and (moved := changes.moved_lr(run, self.now, current_lr(trainer))):
-            notice(moved)
         return loaded
 
     def _refuse(self, faults: list[str]) -> None:
@@ -141,7 +140,7 @@ class Restorer:
 
     def _load_schedulers(self) -> None:
         schedulers, run = self.trainer.lr_schedulers, self.saved.run
-        if not type(schedulers).__module__.startswith("torchtitan_like."):
+        if not isinstance(schedulers, LRSchedulersContainer):
             # Loading one of torch's schedulers leaves the optimizer at the first step's rate, so replay the steps.
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # About stepping a scheduler before its optimizer.

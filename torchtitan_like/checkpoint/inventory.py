@@ -1,0 +1,42 @@
+"""What a checkpoint folder holds, for the `checkpoints` command. It changes nothing, so the run may be live."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from torchtitan_like.checkpoint import catalog
+from torchtitan_like.checkpoint.manifest import DamagedError
+from torchtitan_like.checkpoint.reader import SavedCheckpoint
+from torchtitan_like.errors import ConfigError
+
+_NOT_COMMITTED = {"saving": "unfinished: being saved, or cut short", "deleting": "being deleted"}
+
+
+class Row(NamedTuple):
+    name: str
+    state: str
+    tokens: int | None = None
+    size: int = 0
+    is_damaged: bool = False
+
+
+def take_inventory(place: str, check: bool) -> Iterator[Row]:
+    """Oldest first, each row as soon as it is known."""
+    root, one = catalog.locate(place)
+    folders = [one] if one else catalog.step_folders(root)[::-1]
+    aside = [] if one else [Row(name, "set aside") for name in root.names() if name.startswith(catalog.ASIDE)]
+    if not folders and not aside:
+        raise ConfigError(f"{place} has no checkpoint; looked for step-N folders in {root}")
+    return (row for rows in (map(_inspect, folders, [check] * len(folders)), aside) for row in rows)
+
+
+def _inspect(folder: catalog.StepFolder, check: bool) -> Row:
+    name = folder.location.name
+    try:
+        saved = SavedCheckpoint(folder.location)
+        if check:
+            saved.verify()
+    except DamagedError as error:
+        state = folder.state()  # Asked last, because retention may have taken the files meanwhile.
+        return Row(name, _NOT_COMMITTED.get(state, f"damaged: {error}"), is_damaged=state == "committed")
+    state = ("good" if check else "complete") + (", weights only" if saved.run.weights_only else "")
+    return Row(name, state, saved.tokens, saved.manifest.size)
