@@ -1,5 +1,6 @@
 """Finding a source's files, here or behind a URL, and downloading the remote ones."""
 
+import functools
 import glob
 import os
 import sysconfig
@@ -28,6 +29,7 @@ _ABOUT_THE_DATA = ("readme", "license", "licence", "dataset_info", "dataset_info
 # Tests and tables would teach a model little, and some are broken on purpose.
 _NOT_IN_STDLIB = {"site-packages", "dist-packages", "test", "tests", "idlelib", "lib2to3", "encodings", "pydoc_data"}
 _VERSION_KEYS = {"etag", "blob_id", "md5hash", "content-md5", "last-modified", "lastmodified", "mtime", "created"}
+_notice_once = functools.cache(notice)  # Training and validation list the same files.
 
 
 class DataFile(NamedTuple):
@@ -71,7 +73,9 @@ def list_files(source: Source) -> list[DataFile]:
         where = "" if is_remote(source.path) or os.path.isabs(source.path) else f" from {os.getcwd()}"
         raise ConfigError(f"{source.path} matches no file{where}; give a file, a folder, a glob or a URL")
     if others := sorted({file.path for file in in_folders} - {file.path for file in [*usable, *indexes.values()]}):
-        notice(f"{source.path}: leaving out {len(others):,} files that are not data, such as {Path(others[0]).name}")
+        _notice_once(
+            f"{source.path}: leaving out {len(others):,} files that are not data, such as {Path(others[0]).name}"
+        )
     return sorted(files)
 
 

@@ -77,7 +77,5 @@ def _source_change(was: dict[str, Any], now: dict[str, Any]) -> tuple[str, str]:
     if was["fraction"] != now["fraction"]:
         change = f"validation.fraction held out {was['fraction']:g} of {was['name']} and would now {now['fraction']:g}"
         return change, "validate on a separate validation.dataset_path" if not was["fraction"] else _NEW_RUN
-    return (
-        f"the files or the tokenizer of {was['name']} have changed ({was['tokens']:,} tokens then, {now['tokens']:,} now)",
-        _NEW_RUN,
-    )
+    sizes = f"{was['tokens']:,} tokens then, {now['tokens']:,} now"
+    return f"the files or the tokenizer of {was['name']} have changed ({sizes})", _NEW_RUN

@@ -15,7 +15,6 @@ from torchtitan_like.console import notice
 from torchtitan_like.data.batches import Transform, collate, share_of, transformed
 from torchtitan_like.data.corpus import Corpus
 from torchtitan_like.data.history import check_past, describe_past
-from torchtitan_like.data.plan import store_limits
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.hardware import device_type
 from torchtitan_like.protocols import Batch
@@ -85,8 +84,14 @@ class Loader(StatefulDataLoader[Batch]):
 
     def state_dict(self) -> dict[str, Any]:
         steps = self.position.steps
-        position = {"steps": steps, "samples": self.corpus.steps.end(steps)}
-        return {"version": VERSION, "layout_independent": True, **position, "past": describe_past(self.corpus, steps)}
+        return {
+            "version": VERSION,
+            "layout_independent": True,
+            "steps": steps,
+            "samples": self.corpus.steps.end(steps),
+            "max_tokens": {source.path: source.max_tokens for source in self.corpus.sources.values()},
+            "past": describe_past(self.corpus, steps),
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if not state.keys() >= {"version", "steps", "past"}:
@@ -104,7 +109,6 @@ def build_dataloader(
     config = job_config.model_copy(deep=True)
     config.training.settle(dp_world_size)
     corpus = Corpus(config, tokenizer)
-    store_limits(config, corpus.sources)
     notice(corpus.summary())
     on_gpu = device_type(config.training.device) == "cuda"
     num_workers = int(on_gpu) if config.data.num_workers is None else config.data.num_workers

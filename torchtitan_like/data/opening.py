@@ -8,7 +8,6 @@ import numpy as np
 from torchtitan_like.cache import cache_root
 from torchtitan_like.config import JobConfig
 from torchtitan_like.config.data import Source
-from torchtitan_like.console import notice
 from torchtitan_like.data.convert import Recipe
 from torchtitan_like.data.files import STDLIB, DataFile
 from torchtitan_like.data.prepare import prepare
@@ -43,7 +42,6 @@ def open_source(
     cache = Path(config.data.cache_folder or cache_root()).absolute() / "tokens"
     files = prepare(name, recipe, cache, config.training.seed if config.data.shuffle and not separate else None)
     stream = Stream(files)
-    _report_skips(name, stream)
     for shard, number in files:
         if vocab_size and shard.max_id >= vocab_size:
             raise ConfigError(
@@ -59,7 +57,7 @@ def open_source(
         raise ConfigError(f"data.document_masking needs to know where {name}'s documents end; give the source eos_id")
 
     fraction = _fraction(source, stream, config, separate)
-    bounds, remarks = np.array([[0, stream.tokens * separate]]), []
+    bounds, remarks = np.array([[0, stream.tokens * separate]]), _skips(name, stream)
     if fraction:
         bounds, whole = held_out(stream, fraction)
         what = f"{len(bounds):,} of its documents, chosen by hash" if whole else "its end, as it has few documents"
@@ -80,7 +78,7 @@ def _fraction(source: Source, stream: Stream, config: JobConfig, separate: bool)
     return config.validation.fraction or default * config.validation.enable
 
 
-def _report_skips(name: str, stream: Stream) -> None:
-    if skipped := sum(part.skipped for part in stream.parts):
-        examples = [example for part in stream.parts for example in part.examples][:5]
-        notice("\n  ".join([f"{name}: skipped {skipped:,} broken record{'s' * (skipped > 1)}", *examples]))
+def _skips(name: str, stream: Stream) -> list[str]:
+    skipped = sum(part.skipped for part in stream.parts)
+    examples = [example for part in stream.parts for example in part.examples][:5]
+    return ["\n  ".join([f"{name}: skipped {skipped:,} broken record{'s' * (skipped > 1)}", *examples])] * bool(skipped)

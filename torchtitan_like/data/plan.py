@@ -1,20 +1,19 @@
 """What a config says about the order before any data is read: the weights in each phase, and how much to fetch."""
 
-import json
 import math
 from collections.abc import Sequence
-from pathlib import Path
+from typing import Any
 
+from torchtitan_like.checkpoint import catalog
+from torchtitan_like.checkpoint.codec import decode
+from torchtitan_like.checkpoint.resume import readable_runs
 from torchtitan_like.config import JobConfig
 from torchtitan_like.config.data import Source
 from torchtitan_like.data.files import is_remote
 from torchtitan_like.data.order import SMALLEST_SHARE, Order, Steps
 from torchtitan_like.data.sources import training_sources
-from torchtitan_like.data.store import write_json
 from torchtitan_like.errors import ConfigError, did_you_mean
 
-VERSION = 1
-LIMITS_FILE = "data.json"
 Phases = list[tuple[int, list[float]]]
 """(first step, each source's weight) for each stretch of the run."""
 
@@ -53,33 +52,27 @@ def _needs_a_limit(source: Source) -> bool:
 
 def limited_sources(config: JobConfig) -> dict[str, Source]:
     """The training sources, each remote one limited to what the run needed when it was first launched."""
-    sources, stored = training_sources(config), _stored_limits(config)
+    sources = training_sources(config)
     steps = Steps(config.training, config.data.skip_steps)
     counts = build_order(weight_phases(config), steps).counts(steps.end(config.training.steps))
     margin = 1 + 2 * (config.validation.fraction or 0.01)  # For what validation holds out.
     for (name, source), count in zip(list(sources.items()), counts, strict=True):
         if _needs_a_limit(source):
             needed = math.ceil((max(1, count) * config.training.seq_len + 1) * margin)
-            sources[name] = source.model_copy(update={"max_tokens": stored.get(source.path, needed)})
+            limit = _stored_limits(config).get(source.path) or needed
+            sources[name] = source.model_copy(update={"max_tokens": limit})
     return sources
 
 
-def store_limits(config: JobConfig, limited: dict[str, Source]) -> None:
-    """Keep the limits with the run, so that making it longer does not change the files under its past."""
-    names = [name for name, source in training_sources(config).items() if _needs_a_limit(source)]
-    stored = _stored_limits(config)
-    limits = {limited[name].path: limited[name].max_tokens for name in names}
-    if limits.keys() - stored.keys():
-        Path(config.job.dump_folder).mkdir(parents=True, exist_ok=True)
-        write_json(Path(config.job.dump_folder, LIMITS_FILE), {"version": VERSION, "max_tokens": limits | stored})
-
-
 def _stored_limits(config: JobConfig) -> dict[str, int]:
-    path = Path(config.job.dump_folder, LIMITS_FILE)
-    try:
-        stored = json.loads(path.read_text()) if path.exists() else {"version": VERSION, "max_tokens": {}}
-        if stored["version"] <= VERSION:
-            return {url: int(limit) for url, limit in stored["max_tokens"].items()}
-    except (OSError, ValueError, KeyError, TypeError, AttributeError):
-        raise ConfigError(f"{path} is damaged; delete it, and give each remote source its max_tokens") from None
-    raise ConfigError(f"{path} has format {stored['version']}, and this version reads {VERSION}; upgrade to read it")
+    """The limits in the checkpoint that the run resumes from, so that making it longer keeps the files it had."""
+    if "dataloader" in config.checkpoint.exclude_from_loading:
+        return {}
+    run = resumed_run(config)
+    state = decode(run.dataloader) if run else None
+    return state.get("max_tokens", {}) if isinstance(state, dict) else {}
+
+
+def resumed_run(config: JobConfig) -> Any:
+    folders = catalog.step_folders(catalog.checkpoint_root(config.job.dump_folder, config.checkpoint.folder))
+    return next(readable_runs([folder.location for folder in folders]), None)

@@ -12,6 +12,7 @@ from torchtitan_like.console import is_speaker, notice
 from torchtitan_like.data.convert import Advance, Recipe, index_tokens, tokenise
 from torchtitan_like.data.files import DataFile, list_files
 from torchtitan_like.data.order import permute
+from torchtitan_like.data.readers import Faults
 from torchtitan_like.data.store import VERSION, Shard
 from torchtitan_like.data.tokenizer import digest
 from torchtitan_like.errors import ConfigError
@@ -101,7 +102,7 @@ def _usable_shard(unit: Unit, recipe: Recipe) -> Shard | None:
     shard = Shard.open(unit.folder)
     if shard and not recipe.skip_errors:  # Another job may have prepared it with skipping on.
         for part in (part for part in shard.parts if part.skipped):
-            raise ConfigError(f'{part.examples[0]}; mend it, or set data.on_error = "skip"')
+            raise ConfigError(f"{part.examples[0]}; mend it, or {Faults.how_to_skip}")
     return shard
 
 

@@ -45,13 +45,14 @@ class Faults:
 
     path: str
     skip: bool = False
+    how_to_skip: str = 'set data.on_error = "skip"'
     count: int = 0
     examples: list[str] = field(default_factory=list)
 
     def add(self, line: int, problem: str, unit: str = "line") -> None:
         message = f"{self.path}, {unit} {line}: {problem}"
         if not self.skip:
-            raise ConfigError(f'{message}; mend it, or set data.on_error = "skip"')
+            raise ConfigError(f"{message}; mend it, or {self.how_to_skip}")
         self.count += 1
         self.examples = [*self.examples, message][:3]
 
@@ -193,9 +194,8 @@ def _lines(text: IO[str], faults: Faults) -> Iterator[tuple[int, str]]:
                     line = text.readline(PIECE_CHARACTERS)
             elif not _is_valid(line):
                 faults.add(number, _not_text(text))
-            elif line := line.lstrip("\ufeff").removesuffix("\n"):  # Files that were joined keep each one's BOM.
-                if not line.isspace():
-                    yield number, line
+            elif (line := line.lstrip("\ufeff")) and not line.isspace():  # Joined files keep each one's BOM.
+                yield number, line.removesuffix("\n")
             number += 1
     except _ARCHIVE_ERRORS as error:
         faults.add(number, _broken_archive(error))

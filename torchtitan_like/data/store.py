@@ -104,14 +104,11 @@ class ShardWriter:
 
     def __exit__(self, error: type[BaseException] | None, *_: Any) -> None:
         for file in self._files.values():
-            file.close()
+            with file:
+                file.flush()
+                os.fsync(file.fileno())  # Or a power cut could leave the mark without the data.
         if error is None:
             fields = {"version": VERSION, **asdict(self.shard)}
-            write_json(fields.pop("folder") / "shard.json", fields)
-
-
-def write_json(path: Path, value: Any) -> None:
-    """Readers see the whole file or none."""
-    partial = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
-    partial.write_text(json.dumps(value))
-    partial.replace(path)
+            partial = fields.pop("folder") / "shard.partial"
+            partial.write_text(json.dumps(fields))
+            partial.replace(partial.with_suffix(".json"))

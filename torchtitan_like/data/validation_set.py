@@ -8,6 +8,7 @@ import numpy as np
 
 from torchtitan_like.config import JobConfig
 from torchtitan_like.config.data import Source
+from torchtitan_like.console import notice
 from torchtitan_like.data.batches import Transform, collate, share_of, transformed
 from torchtitan_like.data.files import is_remote
 from torchtitan_like.data.opening import OpenSource, open_source
@@ -80,7 +81,10 @@ def _open_separate(
 ) -> OpenSource:
     if samples and is_remote(source.path) and source.max_tokens is None:
         source = source.model_copy(update={"max_tokens": samples * config.training.seq_len + 1})
-    return open_source(name, source, encoder, config, separate=True)
+    opened = open_source(name, source, encoder, config, separate=True)
+    for remark in opened.remarks:
+        notice(remark)
+    return opened
 
 
 def _divide(limit: int | None, sizes: Sequence[int]) -> list[int]:

@@ -1,0 +1,102 @@
+"""Looking at a config's data without training: preparing it, and decoding any step's batch."""
+
+import itertools
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from torchtitan_like import assembly
+from torchtitan_like.checkpoint import settle_config
+from torchtitan_like.config import JobConfig
+from torchtitan_like.console import notice
+from torchtitan_like.data import open_validation_sets
+from torchtitan_like.data.loader import Loader
+from torchtitan_like.protocols import Batch, DataLoader
+from torchtitan_like.step.batches import take_share
+from torchtitan_like.train_spec import TrainSpec
+
+
+@dataclass
+class OpenData:
+    """The spec's loader as a single data rank has it, which is the whole of every batch."""
+
+    config: JobConfig
+    spec: TrainSpec
+    tokenizer: Any
+    loader: DataLoader
+
+
+def open_data(config: JobConfig) -> OpenData:
+    spec = assembly.find_spec(config)
+    settle_config(config, data_ranks=1)
+    tokenizer = spec.build_tokenizer_fn(config) if spec.build_tokenizer_fn else None
+    assembly.resolve_model_args(spec, config, tokenizer)
+    loader = spec.build_dataloader_fn(dp_world_size=1, dp_rank=0, tokenizer=tokenizer, job_config=config)
+    return OpenData(config, spec, tokenizer, loader)
+
+
+def prepare(config: JobConfig) -> dict[str, int]:
+    """Fill the cache for training and validation, and return the tokens of each source."""
+    data = open_data(config)
+    if not isinstance(data.loader, Loader):
+        notice(f"{config.model.name} has its own dataloader; it was built once, and does its own preparing")
+        return {}
+    corpus = data.loader.corpus
+    tokens = {name: opened.training.tokens for name, opened in zip(corpus.names, corpus.opened, strict=True)}
+    if config.validation.enable:
+        sets = open_validation_sets(config, data.tokenizer)
+        tokens |= {f"{each.name} (validation)": each.samples.tokens for each in sets}
+    return tokens
+
+
+def peek(config: JobConfig, step: int) -> dict[str, Any]:
+    """A step's global batch as JSON values, with each sample's documents under `samples`."""
+    data = open_data(config)
+    inputs, labels = _batch(data, step)
+    rows = inputs.pop("input").tolist()
+    found = {"step": step, "inputs": rows, "labels": labels.tolist()}
+    found |= {key: tensor.tolist() for key, tensor in inputs.items()}
+    if not isinstance(data.loader, Loader):
+        return found | {"samples": [{"documents": [{"start": 0, "text": _text(row, data.tokenizer)}]} for row in rows]}
+    corpus, samples = data.loader.corpus, []
+    for row, index in zip(rows, corpus.steps.samples(step), strict=True):
+        source, number = corpus.locate(index)
+        opened = corpus.opened[source]
+        origins = [origin for origin in opened.training.origins(number) if origin.start < len(row)]
+        ends = [origin.start for origin in origins[1:]] + [len(row)]
+        documents = [
+            {**origin._asdict(), "text": _text(row[origin.start : end], data.tokenizer if opened.decodable else None)}
+            for origin, end in zip(origins, ends, strict=True)
+        ]
+        samples.append({"index": index, "source": corpus.names[source], "documents": documents})
+    return found | {"batch": corpus.steps.batch_number(step), "samples": samples}
+
+
+def _batch(data: OpenData, step: int) -> Batch:
+    if isinstance(data.loader, Loader):
+        return data.loader.dataset[step]
+    batches, training = iter(data.loader), data.config.training  # Another loader can only be read from its start.
+    shares = (take_share(batches, training.batch_size_at(earlier), 1) for earlier in itertools.count(1))
+    return next(itertools.islice(shares, step - 1, None))
+
+
+def _text(ids: list[int], tokenizer: Any) -> str:
+    return tokenizer.decode(ids) if tokenizer else " ".join(map(str, ids))
+
+
+def as_text(found: dict[str, Any]) -> str:
+    """`peek`'s result for reading. Each document is one quoted line, so that its text cannot steer the terminal."""
+    moved = (
+        f" (batch {found['batch']} in data.skip_steps)" if found.get("batch", found["step"]) != found["step"] else ""
+    )
+    lines = [f"step {found['step']}{moved}: {len(found['inputs'])} samples of {len(found['inputs'][0])} tokens"]
+    for row, sample in enumerate(found["samples"], 1):
+        lines += ["", f"sample {row}" + (f" from {sample['source']}" if "source" in sample else "")]
+        for document in sample["documents"]:
+            lines += [_printable(f"  {document['path']}:{document['line']}")] if "path" in document else []
+            lines.append(_printable(f"    {json.dumps(document['text'], ensure_ascii=False)}"))
+    return "\n".join(lines)
+
+
+def _printable(text: str) -> str:
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
