@@ -2,6 +2,7 @@
 
 from torchtitan_like.checkpoint.checkpointer import Checkpointer
 from torchtitan_like.checkpoint.reader import SavedCheckpoint, open_checkpoint
+from torchtitan_like.checkpoint.resume import resumed_run
 from torchtitan_like.checkpoint.run_folder import RunFolder, settle_config
 
-__all__ = ["Checkpointer", "RunFolder", "SavedCheckpoint", "open_checkpoint", "settle_config"]
+__all__ = ["Checkpointer", "RunFolder", "SavedCheckpoint", "open_checkpoint", "resumed_run", "settle_config"]

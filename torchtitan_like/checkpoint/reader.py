@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
+from torch.distributed.checkpoint.metadata import TensorProperties
 from torch.futures import Future
 
 from torchtitan_like.checkpoint import catalog, keys
@@ -131,7 +132,7 @@ class _Reader(dcp.StorageReader):
         }
         return dcp.Metadata(
             {
-                key: dcp.TensorStorageMetadata(dcp.TensorProperties(dtype), torch.Size(grid.shape), chunks[id(grid)])
+                key: dcp.TensorStorageMetadata(TensorProperties(dtype), torch.Size(grid.shape), chunks[id(grid)])
                 for key, (_, dtype, grid) in self._index.items()
             }
         )

@@ -55,6 +55,11 @@ class Restorer:
         done = (is_own and run.setting("checkpoint", "exclude_from_loading")) or []
         afresh = [part for part in trainer.config.checkpoint.exclude_from_loading if part not in done]
         self._refuse(changes.conflicts(run, self.now, same_model=is_own, same_optimizer="optimizer" not in afresh))
+        if "dataloader" in afresh and not run.dataloader_ranks and trainer.config.training.batch_size_schedule:
+            raise ConfigError(
+                "checkpoint.exclude_from_loading = dataloader would restart training.batch_size_schedule for the "
+                "data but not for the run; remove one of them"
+            )
         trainer.step, trainer.tokens = run.step, run.tokens
         if not run.weights_only and "dataloader" not in afresh:
             self.ranks.gather(lambda: self._load_dataloader(has_steps_left))

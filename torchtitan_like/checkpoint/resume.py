@@ -9,6 +9,7 @@ from torchtitan_like.checkpoint.manifest import DamagedError, Run, read_manifest
 from torchtitan_like.checkpoint.ranks import Ranks
 from torchtitan_like.checkpoint.reader import SavedCheckpoint, checkpoints_at, first_good
 from torchtitan_like.checkpoint.store import Location
+from torchtitan_like.config import JobConfig
 from torchtitan_like.console import notice
 from torchtitan_like.errors import ConfigError
 
@@ -20,10 +21,29 @@ class Choice:
     """The folders to set aside once the checkpoint has loaded, each with the reason."""
 
 
-def readable_runs(locations: list[Location]) -> Iterator[Run]:
+def _readable_runs(locations: list[Location]) -> Iterator[Run]:
     for location in locations:
         with suppress(DamagedError):
             yield read_manifest(location).run
+
+
+def resumed_run(config: JobConfig) -> Run | None:
+    """The record in the newest readable manifest of this run, or of the run that it branches from. No collective."""
+    settings = config.checkpoint
+    folders = catalog.step_folders(catalog.checkpoint_root(config.job.dump_folder, settings.folder))
+    run = next(_readable_runs([folder.location for folder in folders]), None)
+    if run is None and settings.initial_load_path and not settings.initial_load_model_only:
+        return next(_readable_runs(_initial_candidates(settings.initial_load_path)), None)
+    return run
+
+
+def _initial_candidates(path: str) -> list[Location]:
+    try:
+        return checkpoints_at(path)
+    except ConfigError as error:
+        raise ConfigError(
+            f"checkpoint.initial_load_path: {error} (for a Hugging Face model, set checkpoint.initial_load_in_hf)"
+        ) from None
 
 
 def _open_together(location: Location, ranks: Ranks) -> SavedCheckpoint:
@@ -45,7 +65,7 @@ def _survey(root: Location, load_step: int) -> tuple[list[str], dict[str, str]]:
     steps = {folder.step: folder.location for folder, state in states.items() if state == "committed"}
     if load_step >= 0:
         later = [location for step, location in steps.items() if step > load_step]
-        newest = next(readable_runs(later), None)
+        newest = next(_readable_runs(later), None)
         if newest and newest.setting("checkpoint", "load_step") == load_step:
             notice(f"The run went back to step {load_step} in an earlier launch, and goes on from where that got to.")
         elif load_step in steps:
@@ -65,12 +85,7 @@ def choose_own(root: Location, load_step: int, ranks: Ranks) -> Choice:
 
 
 def choose_initial(path: str, ranks: Ranks) -> SavedCheckpoint:
-    try:
-        paths = ranks.first(lambda: [str(location) for location in checkpoints_at(path)])
-    except ConfigError as error:
-        raise ConfigError(
-            f"checkpoint.initial_load_path: {error} (for a Hugging Face model, set checkpoint.initial_load_in_hf)"
-        ) from None
+    paths = ranks.first(lambda: [str(location) for location in _initial_candidates(path)])
     return first_good([Location.at(each) for each in paths], lambda location: _open_together(location, ranks))[0]
 
 

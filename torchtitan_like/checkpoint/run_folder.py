@@ -9,12 +9,12 @@ import socket
 import time
 import weakref
 from contextlib import ExitStack, closing, suppress
+from pathlib import Path
 from typing import IO
 
 from torchtitan_like.checkpoint import catalog
 from torchtitan_like.checkpoint.ranks import Ranks
-from torchtitan_like.checkpoint.reader import checkpoints_at
-from torchtitan_like.checkpoint.resume import readable_runs
+from torchtitan_like.checkpoint.resume import resumed_run
 from torchtitan_like.checkpoint.store import Location, StoreError
 from torchtitan_like.config import JobConfig, to_toml
 from torchtitan_like.console import notice
@@ -45,11 +45,7 @@ def settle_config(config: JobConfig, data_ranks: int) -> None:
 
 
 def _stored_batch_size(config: JobConfig) -> int | None:
-    settings, key = config.checkpoint, ("training", "global_batch_size")
-    folders = catalog.step_folders(catalog.checkpoint_root(config.job.dump_folder, settings.folder))
-    run = next(readable_runs([folder.location for folder in folders]), None)
-    if run is None and settings.initial_load_path and not settings.initial_load_model_only:
-        run = next(readable_runs(checkpoints_at(settings.initial_load_path)), None)
+    run, key = resumed_run(config), ("training", "global_batch_size")
     size = run.setting(*key) if run else catalog.stored_setting(Location.at(config.job.dump_folder), *key)
     return size if isinstance(size, int) and size > 0 else None
 
@@ -66,7 +62,9 @@ class RunFolder:
                 _check_same_batch_size(config.training.global_batch_size, ranks)
                 if config.checkpoint.enable:
                     root = catalog.checkpoint_root(config.job.dump_folder, config.checkpoint.folder)
-                    if root.is_local and not os.path.realpath(root.path).startswith(self._real_path):
+                    if root.is_local and not Path(root.path).resolve().is_relative_to(
+                        Path(self.location.path).resolve()
+                    ):
                         ranks.first(lambda: self._lock(root, "checkpoint.folder"))
                     _check_shared(root, ranks)
         except BaseException:
@@ -89,10 +87,6 @@ class RunFolder:
     def record_finish(self, step: int) -> None:
         with (self.location / f"{_FINISHED}{step}").writing():
             pass
-
-    @property
-    def _real_path(self) -> str:
-        return os.path.realpath(self.location.path)
 
     def _lock(self, folder: Location, key: str) -> None:
         """A POSIX lock: any death releases it, forked workers do not inherit it, and it works over NFS."""
