@@ -74,7 +74,7 @@ class Checkpointer(Callback):
 
     def _stay_finished(self, trainer: Trainer, step: int) -> None:
         text = (
-            f"{trainer.run_folder.location} has already run {step} steps, and has no checkpoint of the last to go on from. "
+            f"{trainer.run_folder.location} has already run {step} steps, and has no checkpoint of the last. "
             "Start another run with --job.dump_folder NEW_FOLDER, or delete this one"
         )
         if trainer.config.training.steps > step:

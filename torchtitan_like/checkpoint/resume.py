@@ -21,7 +21,7 @@ class Choice:
     """The folders to set aside once the checkpoint has loaded, each with the reason."""
 
 
-def _readable_runs(locations: list[Location]) -> Iterator[Run]:
+def readable_runs(locations: list[Location]) -> Iterator[Run]:
     for location in locations:
         with suppress(DamagedError):
             yield read_manifest(location).run
@@ -31,9 +31,9 @@ def resumed_run(config: JobConfig) -> Run | None:
     """The record in the newest readable manifest of this run, or of the run that it branches from. No collective."""
     settings = config.checkpoint
     folders = catalog.step_folders(catalog.checkpoint_root(config.job.dump_folder, settings.folder))
-    run = next(_readable_runs([folder.location for folder in folders]), None)
+    run = next(readable_runs([folder.location for folder in folders]), None)
     if run is None and settings.initial_load_path and not settings.initial_load_model_only:
-        return next(_readable_runs(_initial_candidates(settings.initial_load_path)), None)
+        return next(readable_runs(_initial_candidates(settings.initial_load_path)), None)
     return run
 
 
@@ -65,7 +65,7 @@ def _survey(root: Location, load_step: int) -> tuple[list[str], dict[str, str]]:
     steps = {folder.step: folder.location for folder, state in states.items() if state == "committed"}
     if load_step >= 0:
         later = [location for step, location in steps.items() if step > load_step]
-        newest = next(_readable_runs(later), None)
+        newest = next(readable_runs(later), None)
         if newest and newest.setting("checkpoint", "load_step") == load_step:
             notice(f"The run went back to step {load_step} in an earlier launch, and goes on from where that got to.")
         elif load_step in steps:
