@@ -5,6 +5,7 @@ from torchtitan_like.config import JobConfig
 from torchtitan_like.metrics.flops import flops_per_token
 from torchtitan_like.metrics.peak import matmul_rate
 from torchtitan_like.metrics.processor import MetricsLogger, build_metrics_processor, log_text
+from torchtitan_like.metrics.profiler import Profiler
 from torchtitan_like.metrics.records import read_records
 from torchtitan_like.metrics.reporter import Reporter
 from torchtitan_like.metrics.stopwatch import Stopwatch
@@ -22,4 +23,5 @@ __all__ = [
 
 
 def build_metrics_callbacks(config: JobConfig) -> list[Callback]:
-    return [Reporter()]
+    profiled = config.profiling.enable_profiling or config.profiling.enable_memory_snapshot
+    return [Reporter(), Profiler(config.profiling)] if profiled else [Reporter()]

@@ -4,6 +4,8 @@ from typing import Any
 
 from torch import nn
 
+from torchtitan_like.parallel.structure import sharding_of
+
 
 def flops_per_token(blueprint: nn.Module, model_args: Any, seq_len: int) -> int:
     """Of the unsplit model. Its args' `get_nparams_and_flops`, or any module's `flops_per_token`, has the last word."""
@@ -26,7 +28,7 @@ def _count(module: nn.Module, seq_len: int) -> int:
 def _embedding_as_head(model: nn.Module) -> int:
     """A model with no layer that gives logits multiplies by its embedding instead."""
     embedding = next((module for module in model.modules() if isinstance(module, nn.Embedding)), None)
-    if embedding is None or hasattr(model, "sharding"):
+    if embedding is None or sharding_of(model):
         return 0
     others = (module for module in model.modules() if not isinstance(module, nn.Embedding))
     matrices = (weight for module in others for weight in module.parameters(recurse=False) if weight.ndim == 2)

@@ -13,6 +13,7 @@ from torchtitan_like.metrics.flops import flops_per_token
 from torchtitan_like.metrics.memory import peak_memory
 from torchtitan_like.metrics.peak import peak_flops
 from torchtitan_like.metrics.processor import MetricsLogger
+from torchtitan_like.parallel.structure import blocks_of
 
 if TYPE_CHECKING:
     from torchtitan_like.trainer import Trainer
@@ -33,6 +34,10 @@ class Reporter(Callback):
         if isinstance(trainer.metrics, MetricsLogger):
             self._logger = trainer.metrics
             self._logger.open(trainer.step)
+        if trainer.parallel_dims.world_size > 1:
+            for part in trainer.model_parts:
+                for block in blocks_of(part).values():
+                    trainer.stopwatch.watch(block, "blocks")
         trainer.stopwatch.take()
         self._since = (trainer.step, trainer.tokens, time.perf_counter())
 

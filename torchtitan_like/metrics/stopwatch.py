@@ -24,9 +24,26 @@ class Stopwatch:
     def __call__(self, section: str) -> Iterator[None]:
         start = self.mark()
         try:
-            yield
+            with torch.profiler.record_function(section):
+                yield
         finally:
             self.add(section, start)
+
+    def watch(self, module: torch.nn.Module, section: str) -> None:
+        """Add every forward pass of a module to a section, without its earlier hooks, in which FSDP waits for peers."""
+        start = None
+
+        def enter(*_: Any) -> None:
+            nonlocal start
+            if not torch.compiler.is_compiling():
+                start = self.mark()
+
+        def leave(*_: Any) -> None:
+            if not torch.compiler.is_compiling():
+                self.add(section, start)
+
+        module.register_forward_pre_hook(enter)
+        module.register_forward_hook(leave, prepend=True)
 
     def mark(self) -> Any:
         if not self._on_gpu:

@@ -12,6 +12,7 @@ from torchtitan_like.console import notice
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.parallel.dims import ParallelDims
 from torchtitan_like.parallel.names import named_parameters, plain_name
+from torchtitan_like.parallel.structure import sharding_of
 
 _HEAD_NAMES = ("output", "lm_head", "head")
 _DEFAULT_MOMENTUM = {"Muon": 0.95}
@@ -77,8 +78,8 @@ def _is_hidden_matrix(name: str, parameter: nn.Parameter, module: nn.Module | No
 
 
 def _heads(modules: dict[str, nn.Module]) -> set[str]:
-    """Names of the output layer: what the model declares, else the usual ones and a last layer of the vocabulary's size."""
-    if sharding := getattr(modules[""], "sharding", None):
+    """The output layer as the model declares it; else by the usual names, and a last layer that gives logits."""
+    if sharding := sharding_of(modules[""]):
         return {sharding.output}
     vocabularies = {module.num_embeddings for module in modules.values() if isinstance(module, nn.Embedding)}
     linears = [(name, module) for name, module in modules.items() if isinstance(module, nn.Linear)]

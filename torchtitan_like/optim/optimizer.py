@@ -114,5 +114,4 @@ def build_optimizers(
     model_parts: Sequence[nn.Module], config: Optimizer, parallel_dims: ParallelDims
 ) -> OptimizersContainer:
     groups = parameter_groups(model_parts, config, parallel_dims)
-    dtype = getattr(parallel_dims, "compute_dtype", torch.float32)
-    return OptimizersContainer([ShardedOptimizer(groups, parallel_dims.device, dtype)])
+    return OptimizersContainer([ShardedOptimizer(groups, parallel_dims.device, parallel_dims.compute_dtype)])

@@ -35,7 +35,7 @@ class Schedule:
         return cls(total, warmup, min(decay, total - warmup), config.decay_type, config.min_lr_factor)
 
     def factor(self, step: int) -> float:
-        """The share of the peak rate at a step, counted from 1. The floor comes just after the last, which still learns."""
+        """The share of the peak rate at a step, counted from 1. The floor comes just after the last step."""
         if step <= self.warmup_steps:
             return step / self.warmup_steps
         decayed = step - 1 - (self.total_steps - self.decay_steps)

@@ -1,0 +1,80 @@
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
+
+from tests.tiny import logged, tiny_config
+from torchtitan_like.errors import ConfigError
+from torchtitan_like.metrics import flops_per_token, peak
+from torchtitan_like.metrics.gpus import gpu_named, gpu_of_device
+from torchtitan_like.models.llama3.model import Llama, LlamaArgs
+from torchtitan_like.trainer import Trainer
+
+CPU = torch.device("cpu")
+OWN_GPU = "[Mine]\nmemory_gib = 8\nbf16_tflops = 5\nmemory_gb_per_s = 1\nlink_gb_per_s = 1\nnetwork_gb_per_s = 1\n"
+
+
+def counted_by_torch(model, seq_len):
+    """FLOPs per token, with the batched products, which are attention's, at half: the counter ignores the mask."""
+    with FlopCounterMode(display=False) as counter, nn.attention.sdpa_kernel(nn.attention.SDPBackend.MATH):
+        model(torch.zeros(1, seq_len, dtype=torch.long)).sum().backward()
+    return (counter.get_total_flops() - counter.get_flop_counts()["Global"].get(torch.ops.aten.bmm, 0) / 2) / seq_len
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_llamas_flops_equal_torchs_count_with_a_head_dim_of_its_own(tied):
+    args = LlamaArgs(dim=16, n_layers=2, n_heads=4, n_kv_heads=2, head_dim=6, vocab_size=50, tie_embeddings=tied)
+    assert flops_per_token(Llama(args), args, 12) == counted_by_torch(Llama(args), 12)
+
+
+@pytest.mark.parametrize("own_head", [False, True])
+def test_an_outside_models_head_counts_also_when_it_is_only_the_embedding(own_head):
+    class Outside(nn.Sequential):
+        def forward(self, tokens):
+            hidden = super().forward(tokens)
+            return hidden if own_head else F.linear(hidden, self[0].weight)
+
+    model = Outside(nn.Embedding(50, 8), nn.Linear(8, 8), nn.LayerNorm(8), *[nn.Linear(8, 50)] * own_head)
+    assert flops_per_token(model, None, 12) == counted_by_torch(model, 12)
+
+
+def test_args_that_count_for_themselves_are_believed():
+    args = SimpleNamespace(get_nparams_and_flops=lambda model, seq_len: (1, 7 * seq_len))
+    assert flops_per_token(nn.Linear(2, 2), args, 3) == 21
+
+
+def test_mfu_on_a_cpu_is_against_a_rate_that_is_measured_once(tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCHTITAN_LIKE_CACHE", str(tmp_path / "cache"))
+    rate = peak.peak_flops(CPU, torch.float32)
+    monkeypatch.delattr(peak, "matmul_rate")
+    trainer = Trainer(config := tiny_config(tmp_path))
+    trainer.train()
+    flops = flops_per_token(trainer.blueprint, trainer.model_args, 16)
+    assert logged(config, "mfu") == pytest.approx([flops * n / rate for n in logged(config, "tokens_per_second")])
+
+
+@pytest.mark.parametrize(
+    ("reported", "name"),
+    [
+        ("NVIDIA H100 80GB HBM3", "h100"),
+        ("NVIDIA H100 PCIe", "h100-pcie"),
+        ("NVIDIA A100-SXM4-40GB", "a100-40gb"),
+        ("NVIDIA A100-SXM4-80GB", "A100"),
+        ("NVIDIA RTX A1000", None),
+    ],
+)
+def test_a_gpu_is_found_by_the_name_that_its_driver_reports(reported, name):
+    assert gpu_of_device(reported) == (name and gpu_named(name))
+
+
+def test_users_extend_the_table_of_gpus(tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCHTITAN_LIKE_GPUS", str(path := tmp_path / "gpus.toml"))
+    path.write_text(OWN_GPU, encoding="utf-8-sig", newline="\r\n")
+    assert gpu_of_device("Acme mine 2").bf16_tflops == 5 and gpu_named("h100").bf16_tflops == 989
+    for text, message in {OWN_GPU.replace("= 5", "= 0"): "Mine.bf16_tflops", "version = 2": "version 2"}.items():
+        path.write_text(text)
+        with pytest.raises(ConfigError, match=message):
+            gpu_named("mine")
