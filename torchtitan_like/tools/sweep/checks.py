@@ -1,0 +1,146 @@
+"""Everything about a sweep that can be checked before its first trial: the schema first, then the model and data."""
+
+import contextlib
+import io
+import itertools
+import json
+from collections.abc import Callable
+from typing import Any
+
+from torchtitan_like.config import JobConfig, load_config
+from torchtitan_like.config.keys import annotation_of, type_name
+from torchtitan_like.config.section import alternatives
+from torchtitan_like.errors import ConfigError, did_you_mean
+from torchtitan_like.tools.sweep.results import show
+from torchtitan_like.tools.sweep.settings import SweepFile
+from torchtitan_like.tools.sweep.space import Range, Space, parse_dimension
+
+LOWER_IS_BETTER = ("val_loss", "val_bits_per_byte", "loss", "grad_norm", "peak_memory_bytes", "step_seconds")
+HIGHER_IS_BETTER = ("tokens_per_second", "mfu", "tflops")
+MAX_COMPANIONS = 64
+"""How many combinations of the other keys' values are tried before one key's value counts as impossible."""
+
+
+def parse_space(sweep: SweepFile) -> Space:
+    """The space, with each range of the kind that its setting takes."""
+    if "job.dump_folder" in sweep.set:
+        raise ConfigError("job.dump_folder cannot be set: each trial gets its own, under the sweep's `folder`")
+    if sweep.set.get("job.snapshot") is False:
+        raise ConfigError("job.snapshot cannot be turned off: a sweep always runs from a copy of the code")
+    space: Space = {}
+    for key, given in sweep.space.items():
+        annotation = annotation_of(JobConfig, key.split("."))
+        kinds = alternatives(annotation)
+        if key.startswith("job.") and key != "job.description":
+            raise ConfigError(f"{key} cannot be searched: all trials share one copy of the code, in one folder")
+        if key in sweep.set:
+            raise ConfigError(f"{key} is both set and searched; keep it in [set] or in [space]")
+        space[key] = parse_dimension(key, given, integer=False if float in kinds else int in kinds or None)
+        if isinstance(space[key], Range) and not {int, float, Any} & set(kinds):
+            raise ConfigError(f"space {key!r}: it takes {type_name(annotation)}, not a range; list its choices")
+    return space
+
+
+def check_sweep(sweep: SweepFile, space: Space) -> JobConfig:
+    """Returns the config of one trial that could run."""
+
+    def config_of(params: dict[str, Any]) -> JobConfig:
+        config = load_config(sweep.config, {**sweep.set, **params})
+        _check_metric(sweep.metric, config)
+        return config
+
+    _check_values(space, config_of)
+    models = _Models(sweep)
+    possible = _check_values(space, lambda params: models.check(config_of(params), space))
+    for params in possible:
+        models.prepare_data(config_of(params))
+    return config_of(possible[0])
+
+
+def _check_values(space: Space, check: Callable[[dict[str, Any]], object]) -> list[dict[str, Any]]:
+    """Refuse a value that fails whatever the other keys are. Returns the combinations that passed."""
+    probes = {key: dimension.probes() for key, dimension in space.items()}
+    faults: dict[str, str | None] = {}
+    passed: list[dict[str, Any]] = []
+
+    def fault_of(values: tuple[Any, ...]) -> str | None:
+        if (text := json.dumps(values)) not in faults:
+            try:
+                check(params := dict(zip(space, values, strict=True)))
+                passed.append(params)
+                faults[text] = None
+            except ConfigError as error:
+                faults[text] = str(error)
+        return faults[text]
+
+    refused = []
+    for key, value in ((key, value) for key, values in probes.items() for value in values):
+        combinations = list(itertools.islice(itertools.product(*{**probes, key: [value]}.values()), MAX_COMPANIONS))
+        if all(map(fault_of, combinations)):
+            refused.append((key, value, fault_of(combinations[0]) or ""))
+    if refused:
+        # When nothing passes, the fault is in the key that the message names, or else outside the space.
+        named = [each for each in refused if each[0].rpartition(".")[2] in each[2]]
+        key, value, fault = (named or refused)[0]
+        raise ConfigError(f"space {key!r} includes {show(value)}, but {fault}" if passed else fault)
+    return passed
+
+
+def _check_metric(metric: str, config: JobConfig) -> None:
+    known = (*LOWER_IS_BETTER, *HIGHER_IS_BETTER)
+    if metric.startswith("val_") and not config.validation.enable:
+        raise ConfigError(f'metric = "{metric}" needs validation; put "validation.enable" = true under [set]')
+    logs_more = config.plugins or config.job.imports or metric.startswith(("val_loss/", "val_bits_per_byte/"))
+    if metric not in known and not logs_more:
+        hint = did_you_mean(metric, known) or f"; use one of {', '.join(known)}"
+        raise ConfigError(f'metric = "{metric}" is not a figure that the run logs{hint}')
+
+
+class _Models:
+    """The checks that a trial would make as it starts. They import torch and the model."""
+
+    def __init__(self, sweep: SweepFile) -> None:
+        self.sweep = sweep
+        self._tokenizers: dict[str, Any] = {}
+        self._prepared: set[str] = set()
+
+    def check(self, config: JobConfig, space: Space) -> None:
+        from torchtitan_like import assembly
+        from torchtitan_like.parallel.layouts import wanted_layout
+
+        spec, layout = assembly.find_spec(config), wanted_layout(config.parallelism, self.sweep.nproc)
+        config.training.settle(layout.dp_replicate * layout.dp_shard)
+        model_args = assembly.resolve_model_args(spec, config, self._tokenizer(spec, config))
+        for key, dimension in space.items():
+            field = key.removeprefix("model.args.")
+            is_float = "float" in str(getattr(type(model_args), "__annotations__", {}).get(field))
+            if (
+                isinstance(dimension, Range)
+                and dimension.integer
+                and is_float
+                and "integer" not in self.sweep.space[key]
+            ):
+                raise ConfigError(f"{key} takes any number, and its range is of integers; write {dimension.low:.1f}")
+        with contextlib.redirect_stderr(io.StringIO()):  # Each trial's log has its notices.
+            blueprint = assembly.build_blueprint(spec, model_args)
+            assembly.check_settings(spec, blueprint, config)
+            assembly.layout_rules(spec, blueprint, model_args, config).check(layout, self.sweep.nproc)
+
+    def prepare_data(self, config: JobConfig) -> None:
+        """Once for all trials, which would otherwise each wait for it or each fail on it."""
+        from torchtitan_like import assembly
+
+        paths = (config.training.dataset, config.training.dataset_path, [each.path for each in config.data.sources])
+        if (key := repr((config.model.name, config.model.tokenizer, paths))) not in self._prepared:
+            self._prepared.add(key)
+            spec = assembly.find_spec(config)
+            config.training.settle(1)
+            spec.build_dataloader_fn(
+                dp_world_size=1, dp_rank=0, tokenizer=self._tokenizer(spec, config), job_config=config
+            )
+
+    def _tokenizer(self, spec: Any, config: JobConfig) -> Any:
+        key = config.model.model_dump_json(exclude={"args"})
+        if key not in self._tokenizers:
+            self._tokenizers[key] = spec.build_tokenizer_fn(config) if spec.build_tokenizer_fn else None
+        return self._tokenizers[key]

@@ -1,0 +1,139 @@
+"""What a search found, as objects, a table, a CSV file and a plot."""
+
+import csv
+import io
+import json
+import os
+import uuid
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from torchtitan_like.tools.sweep.space import Choices, Range, Space
+
+State = Literal["complete", "pruned", "failed"]
+
+
+@dataclass(frozen=True)
+class Outcome:
+    state: State
+    value: float | None = None
+    reason: str | None = None
+
+
+@dataclass(frozen=True)
+class TrialRecord:
+    number: int
+    params: dict[str, Any]
+    state: State
+    value: float | None
+    """The result, or the last figure of a pruned trial."""
+    reason: str | None
+    """Why it failed or was pruned."""
+    folder: Path
+    curve: dict[int, float] = field(default_factory=dict, repr=False)
+
+
+@dataclass(frozen=True)
+class SweepResult:
+    """`best_params` and `best_value` are None when no trial completed."""
+
+    trials: list[TrialRecord]
+    folder: Path
+    direction: Literal["minimize", "maximize"]
+
+    def ranked(self) -> list[TrialRecord]:
+        """Complete trials from the best down, then pruned ones, then failed ones."""
+        sign = 1 if self.direction == "minimize" else -1
+        states = ("complete", "pruned", "failed")
+        return sorted(self.trials, key=lambda trial: (states.index(trial.state), sign * (trial.value or 0)))
+
+    @property
+    def best_trial(self) -> TrialRecord | None:
+        return next((trial for trial in self.ranked() if trial.state == "complete"), None)
+
+    @property
+    def best_params(self) -> dict[str, Any] | None:
+        return self.best_trial.params if self.best_trial else None
+
+    @property
+    def best_value(self) -> float | None:
+        return self.best_trial.value if self.best_trial else None
+
+
+def show(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:.5g}"
+    return value if isinstance(value, str) else "" if value is None else json.dumps(value, ensure_ascii=False)
+
+
+def _rows(trials: list[TrialRecord], metric: str) -> list[list[Any]]:
+    names = list(trials[0].params)
+    body = [[trial.number, trial.state, trial.value, *map(trial.params.get, names), trial.reason] for trial in trials]
+    return [["trial", "state", metric, *names, "reason"], *body]
+
+
+def table(result: SweepResult, metric: str) -> str:
+    rows = [[" ".join(show(cell).split()) for cell in row] for row in _rows(result.ranked(), metric)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def write_whole(path: Path, content: bytes) -> None:
+    """Several machines may finish a sweep at once, and any of them may be killed while it writes."""
+    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}")
+    partial.write_bytes(content)
+    os.replace(partial, path)
+
+
+def write_csv(result: SweepResult, metric: str) -> None:
+    text = io.StringIO()
+    csv.writer(text).writerows(map(_csv_cell, row) for row in _rows(result.trials, metric))
+    write_whole(result.folder / "trials.csv", text.getvalue().encode(errors="replace"))
+
+
+def _csv_cell(value: Any) -> Any:
+    """A spreadsheet would run text that begins like a formula, unless a quote comes first."""
+    if isinstance(value, str):
+        return f"'{value}" if value.lstrip(" ").startswith(("=", "+", "-", "@", "\t", "\r", "\n")) else value
+    return value if type(value) in (int, float) else show(value)
+
+
+def write_plot(result: SweepResult, metric: str, space: Space) -> None:
+    """Every trial's curve, then the metric against each parameter."""
+    from matplotlib import rc_context
+    from matplotlib.figure import Figure
+
+    columns = min(3, len(space) + 1)
+    rows = len(space) // columns + 1
+    with rc_context({"text.parse_math": False}):  # A `$` in a name or a choice is text.
+        figure = Figure(figsize=(4.5 * columns, 3.5 * rows), layout="constrained")
+        curves = figure.add_subplot(rows, columns, 1, xlabel="step", ylabel=metric)
+        for trial in result.trials:
+            curves.plot(list(trial.curve), list(trial.curve.values()), **_style(trial, result))
+        for index, (name, dimension) in enumerate(space.items(), start=2):
+            axes = figure.add_subplot(rows, columns, index, xlabel=name, ylabel=metric)
+            if isinstance(dimension, Choices):
+                axes.set_xticks(range(dimension.size()), [show(value)[:24] for value in dimension.values])
+            elif dimension.log:
+                axes.set_xscale("log")
+                axes.xaxis.set_major_formatter("{x:g}")
+                axes.tick_params(which="minor", labelbottom=False)
+            for trial in result.trials:
+                value = trial.params[name]
+                x = value if isinstance(dimension, Range) else dimension.values.index(value)
+                if trial.value is None:
+                    axes.axvline(x, color="tab:red", linestyle=":", label="failed")
+                else:
+                    axes.plot([x], [trial.value], **_style(trial, result))
+        lines = {line.get_label(): line for axes in figure.axes for line in axes.lines}
+        figure.legend(lines.values(), lines, loc="outside upper center", ncols=4, frameon=False)
+        image = io.BytesIO()
+        figure.savefig(image, format="png", dpi=120)
+    write_whole(result.folder / "sweep.png", image.getvalue())
+
+
+def _style(trial: TrialRecord, result: SweepResult) -> dict[str, Any]:
+    label = "best" if trial is result.best_trial else trial.state
+    colours = {"best": "tab:orange", "complete": "tab:blue", "pruned": "tab:gray", "failed": "tab:red"}
+    return {"label": label, "color": colours[label], "marker": "o", "markersize": 4, "zorder": 2 + (label == "best")}

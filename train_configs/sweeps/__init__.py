@@ -1,0 +1,1 @@
+"""Sweeps that run as they are: `torchtitan-like sweep NAME`."""
