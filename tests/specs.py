@@ -73,7 +73,9 @@ class Plain(nn.Module):
         return 5 * torch.tanh(self.logits(self.final(hidden)) / 5)
 
     def forward(self, tokens, positions=None):
-        hidden = self.embed(tokens, torch.arange(tokens.shape[1], device=tokens.device) if positions is None else positions)
+        hidden = self.embed(
+            tokens, torch.arange(tokens.shape[1], device=tokens.device) if positions is None else positions
+        )
         attend = self.masking(tokens)
         for layer in self.stack.values():
             hidden = layer(hidden, attend)
@@ -142,7 +144,9 @@ class RankStream:
     def __iter__(self):
         while True:
             self.served += 1
-            tokens = torch.randint(256, self.shape, generator=torch.Generator().manual_seed(self.served * 99 + self.rank))
+            tokens = torch.randint(
+                256, self.shape, generator=torch.Generator().manual_seed(self.served * 99 + self.rank)
+            )
             yield {"input": tokens[:, :-1]}, tokens[:, 1:]
 
     def state_dict(self):

@@ -42,7 +42,9 @@ def test_registered_specs_beat_models_which_beat_experiments_which_beat_entry_po
     drop_in(places / "installed", SPEC_SOURCE.format(origin="entry point"))
     (places / "installed-1.dist-info").mkdir()
     (places / "installed-1.dist-info" / "METADATA").write_text("Name: installed\nVersion: 1\n")
-    (places / "installed-1.dist-info" / "entry_points.txt").write_text("[torchtitan_like.train_specs]\nrival = installed\n")
+    (places / "installed-1.dist-info" / "entry_points.txt").write_text(
+        "[torchtitan_like.train_specs]\nrival = installed\n"
+    )
     assert list(get_train_spec("rival").model_args) == ["entry point"]
     for folder in ("experiments", "models"):
         drop_in(places / folder / "rival", SPEC_SOURCE.format(origin=folder))

@@ -17,14 +17,6 @@ def stored_parameter(module: nn.Module, name: str) -> Tensor | None:
     return module._parameters[name]
 
 
-def ddp_state(module: nn.Module) -> Any:
-    """The state that the composable `replicate` keeps on a module, if it was applied."""
-    from torch.distributed._composable.replicate import _ReplicateState, replicate
-
-    state = replicate.state(module)  # type: ignore[attr-defined]
-    return state if isinstance(state, _ReplicateState) else None
-
-
 def foreach_norm(tensors: list[Tensor]) -> list[Tensor]:
     return list(torch._foreach_norm(tensors))
 
@@ -49,7 +41,9 @@ def costly_ops() -> list[Any]:
 
 def ddp_group(module: nn.Module) -> Any:
     """The ranks of a `DistributedDataParallel`, or of the one that `replicate` builds at the first forward pass."""
-    return getattr(ddp_state(module), "_ddp", module).process_group
+    from torch.distributed._composable.replicate import replicate
+
+    return getattr(replicate.state(module), "_ddp", module).process_group  # type: ignore[attr-defined]
 
 
 def record_gpu_allocations(on: bool) -> None:

@@ -111,8 +111,9 @@ class Trainer:
         self.run_folder = RunFolder(config, dims)
         self._resources.callback(self.run_folder.close)
 
+        for_data = assembly.with_vocabulary(config, self.model_args)
         self.dataloader = spec.build_dataloader_fn(
-            dp_world_size=dims.size("batch"), dp_rank=dims.index("batch"), tokenizer=self.tokenizer, job_config=config
+            dp_world_size=dims.size("batch"), dp_rank=dims.index("batch"), tokenizer=self.tokenizer, job_config=for_data
         )
         world.wait_for_all()  # Preparing data may take longer than any collective would wait.
 
@@ -125,7 +126,7 @@ class Trainer:
         self.stopwatch = Stopwatch(self.device)
         self.metrics = (spec.build_metrics_processor_fn or build_metrics_processor)(config, dims, self.model_args)
         self._resources.callback(self.metrics.close)
-        self.validator = assembly.build_validator(spec, config, self.tokenizer, self.runner, self.metrics)
+        self.validator = assembly.build_validator(spec, for_data, self.tokenizer, self.runner, self.metrics)
         world.wait_for_all()
 
     def _attach(self, own_callbacks: Sequence[Callback]) -> None:

@@ -35,7 +35,11 @@ def load_bytes(tmp_path, data):
         ("--model.flavor 8B", "model.flavor", "8B"),
         ("--job.imports a,b/c.py", "job.imports", ["a", "b/c.py"]),
         ("--parallelism.data_parallel_shard_degree -1", "parallelism.data_parallel_shard_degree", -1),
-        ("--model.args.n-layers 3 --model.args.no-tie_embeddings", "model.args", {"n_layers": 3, "tie_embeddings": False}),
+        (
+            "--model.args.n-layers 3 --model.args.no-tie_embeddings",
+            "model.args",
+            {"n_layers": 3, "tie_embeddings": False},
+        ),
         ("--training.global_batch_size none", "training.global_batch_size", None),
         ("--training.dataset_path x.txt", "training.dataset", None),
     ],
@@ -127,7 +131,9 @@ def test_help_lists_every_key_with_a_meaning_and_imports_no_torch():
     assert "| torch\n" not in done.stderr.replace("  ", "").replace("|torch", "| torch")
 
 
-flags = st.builds("--{}{}".format, st.sampled_from(KEYS).map(lambda key: key.replace("N", "0")), st.sampled_from(["", ".0", ".x"]))
+flags = st.builds(
+    "--{}{}".format, st.sampled_from(KEYS).map(lambda key: key.replace("N", "0")), st.sampled_from(["", ".0", ".x"])
+)
 values = st.text(max_size=12) | st.text("[]{}=,.\"'e-0129 \n", max_size=12)
 
 

@@ -73,7 +73,10 @@ def test_schedules_recomputation_and_fsdp_options_change_nothing(tmp_path):
     cases = with_sgd(
         *(("pp=2", {SCHEDULE: name}) for name in ("GPipe", "Interleaved1F1B", "InterleavedZeroBubble")),
         ("pp=2", {"parallelism.pipeline_parallel_stage_layers": [3, 0]}),
-        ("pp=2", {"parallelism.pipeline_parallel_stage_layers": [0, 3], "parallelism.pipeline_parallel_microbatch_size": 2}),
+        (
+            "pp=2",
+            {"parallelism.pipeline_parallel_stage_layers": [0, 3], "parallelism.pipeline_parallel_microbatch_size": 2},
+        ),
         ("pp=2", ZERO_BUBBLE | SELECTIVE),
         ("pp=2", {"training.enable_cpu_offload": True}),
         *((axis, mode) for axis in ("dp_shard=2", "tp=2", "cp=2") for mode in (FULL, SELECTIVE)),

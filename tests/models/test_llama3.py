@@ -81,7 +81,9 @@ def test_the_trainer_equals_a_plain_loop_over_transformers(tmp_path):
     theirs = their_llama(trainer.model_parts[0])
     trainer.train()
 
-    groups = [{"params": [p for p in theirs.parameters() if p.ndim == n], "weight_decay": 0.5 * (n - 1)} for n in (1, 2)]
+    groups = [
+        {"params": [p for p in theirs.parameters() if p.ndim == n], "weight_decay": 0.5 * (n - 1)} for n in (1, 2)
+    ]
     betas = (config.optimizer.beta1, config.optimizer.beta2)
     optimizer = torch.optim.AdamW(groups, betas=betas, eps=config.optimizer.eps)
     for lr, loss, norm in zip(*(logged(config, key) for key in ("lr", "loss", "grad_norm")), strict=True):

@@ -15,7 +15,9 @@ def test_no_split_has_a_faster_slowest_stage_than_the_balanced_one(costs, stages
         totals = [sum(costs[start:end]) for start, end in itertools.pairwise(ends)]
         return max(totals[0] + first, *totals, totals[-1] + last)
 
-    splits = [c for c in itertools.product(range(len(costs) + 1), repeat=stages) if sum(c) == len(costs) and all(c[1:-1])]
+    splits = [
+        c for c in itertools.product(range(len(costs) + 1), repeat=stages) if sum(c) == len(costs) and all(c[1:-1])
+    ]
     counts = balance(costs, stages, first, last)
     assert tuple(counts) in splits and slowest(counts) == min(map(slowest, splits))
 

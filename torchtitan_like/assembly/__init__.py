@@ -1,7 +1,7 @@
 """From a spec and a config to the objects that the loop uses."""
 
 from torchtitan_like.assembly.model import build_blueprint, check_settings, find_spec, layout_rules
-from torchtitan_like.assembly.model_args import resolve_model_args
+from torchtitan_like.assembly.model_args import resolve_model_args, with_vocabulary
 from torchtitan_like.assembly.runner import build_runner, build_validator
 
 __all__ = [
@@ -12,4 +12,5 @@ __all__ = [
     "find_spec",
     "layout_rules",
     "resolve_model_args",
+    "with_vocabulary",
 ]

@@ -48,8 +48,16 @@ def resolve_model_args(spec: TrainSpec, config: JobConfig, tokenizer: Any) -> An
         if hasattr(args, "complete"):
             args.complete()
     except ValueError as error:
-        raise ConfigError(f"model.args.{error}" if str(error).split(" ")[0] in fields_of(args) else str(error)) from None
+        raise ConfigError(
+            f"model.args.{error}" if str(error).split(" ")[0] in fields_of(args) else str(error)
+        ) from None
     return args
+
+
+def with_vocabulary(config: JobConfig, model_args: Any) -> JobConfig:
+    """The config with the model's vocabulary spelled out, so that a loader can check token ids against it."""
+    size = {key: value for key, value in fields_of(model_args).items() if key == "vocab_size"}
+    return config.model_copy(update={"model": config.model.model_copy(update={"args": config.model.args | size})})
 
 
 def fields_of(args: Any) -> dict[str, Any]:

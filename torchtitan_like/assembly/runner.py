@@ -12,7 +12,8 @@ from torchtitan_like.parallel.dims import ParallelDims
 from torchtitan_like.parallel.fsdp import sum_gradients
 from torchtitan_like.parallel.init import fill_buffers, materialise
 from torchtitan_like.parallel.recompute import should_compile
-from torchtitan_like.parallel.stage import Stage, has_head
+from torchtitan_like.parallel.stage import Stage
+from torchtitan_like.parallel.structure import has_head
 from torchtitan_like.protocols import MetricsProcessor, Validator
 from torchtitan_like.step.loss import Objective
 from torchtitan_like.step.runner import Runner

@@ -23,6 +23,7 @@ MAX_FILE_BYTES = 2**20
 _RIVALS = [
     ("training.steps", "training.tokens"),
     ("training.dataset", "training.dataset_path", "data.sources"),
+    ("validation.dataset", "validation.dataset_path", "validation.sources", "validation.fraction"),
 ]
 
 

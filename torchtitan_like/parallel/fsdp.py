@@ -12,7 +12,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionP
 from torchtitan_like.config import JobConfig
 from torchtitan_like.parallel.dims import ParallelDims
 from torchtitan_like.parallel.structure import blocks_of
-from torchtitan_like.torch_private import ddp_group, ddp_state
+from torchtitan_like.torch_private import ddp_group
 
 
 def uses_fsdp(dims: ParallelDims, config: JobConfig) -> bool:
@@ -51,9 +51,8 @@ def sum_gradients(parts: list[nn.Module]) -> None:
         module.set_gradient_divide_factor(1.0)
         module.set_force_sum_reduction_for_comms(True)  # Without this, the line above asks gloo for an op it lacks.
     for part in parts:
-        ddp = part if isinstance(part, nn.parallel.DistributedDataParallel) else ddp_state(part)
-        if ddp is not None:
-            ddp.register_comm_hook(part, _sum_bucket)
+        if register := getattr(part, "register_comm_hook", None):  # `DistributedDataParallel`, or `replicate`.
+            register(part, _sum_bucket)
 
 
 def _sum_bucket(part: Any, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:

@@ -7,7 +7,7 @@ from torchtitan_like.parallel.context import apply_context_parallel
 from torchtitan_like.parallel.dims import ParallelDims
 from torchtitan_like.parallel.fsdp import apply_fsdp, uses_fsdp
 from torchtitan_like.parallel.recompute import wrap_blocks
-from torchtitan_like.parallel.structure import blocks_of, sharding_of
+from torchtitan_like.parallel.structure import blocks_of, has_head, sharding_of
 from torchtitan_like.parallel.tensor import apply_tensor_parallel
 
 
@@ -21,7 +21,8 @@ def parallelize(model: nn.Module, parallel_dims: ParallelDims, job_config: JobCo
     if parallel_dims.cp > 1:
         apply_context_parallel(model, parallel_dims.get_mesh("cp"))
     compiled = job_config.compile.enable is True and "model" in job_config.compile.components
-    wrap_blocks(blocks_of(model) or {"": model}, job_config.activation_checkpoint, compiled)
+    blocks = blocks_of(model) or ({} if has_head(model) else {"": model})  # A stage may have only the head.
+    wrap_blocks(blocks, job_config.activation_checkpoint, compiled)
     if uses_fsdp(parallel_dims, job_config):
         apply_fsdp(model, parallel_dims, job_config)
     return model

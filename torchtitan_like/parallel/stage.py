@@ -1,6 +1,5 @@
 """Running a model's own `forward` as a pipeline stage, or with the loss inside it."""
 
-import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -10,14 +9,9 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
 from torchtitan_like.errors import ConfigError
-from torchtitan_like.parallel.structure import blocks_of, sharding_of
+from torchtitan_like.parallel.structure import blocks_of
 from torchtitan_like.parallel.tensor import GatheringHead
 from torchtitan_like.step.chunked import chunked_loss
-
-
-def has_head(model: nn.Module) -> bool:
-    """A submodule that merely happens to be called `head` promises nothing about `forward`."""
-    return sharding_of(model) is not None or inspect.isfunction(getattr(type(model), "head", None))
 
 
 class Stage:

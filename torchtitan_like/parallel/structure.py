@@ -46,3 +46,8 @@ def accepts(model: nn.Module, argument: str) -> bool:
     """Whether the model's `forward` names an argument; `**kwargs` might swallow it unread."""
     inner = getattr(model, "_orig_mod", model)
     return argument in inspect.signature(type(inner).forward).parameters
+
+
+def has_head(model: nn.Module) -> bool:
+    """A submodule that merely happens to be called `head` promises nothing about `forward`."""
+    return sharding_of(model) is not None or inspect.isfunction(getattr(type(model), "head", None))

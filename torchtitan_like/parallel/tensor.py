@@ -77,11 +77,13 @@ def _reading_local(cls: type, names: tuple[str, ...], bias_share: float) -> type
     def read(name: str) -> property:
         def local(module: nn.Module) -> Tensor | None:
             tensor = stored_parameter(module, name)
-            if isinstance(tensor, DTensor):
+            # Between uses FSDP keeps its own shard here, on a mesh with more axes, and expects to find it.
+            if isinstance(tensor, DTensor) and tensor.device_mesh.ndim == 1:
                 gradient = [Partial() if placement.is_replicate() else placement for placement in tensor.placements]
                 tensor = tensor.to_local(grad_placements=gradient)
-            # The outputs of a row-parallel linear are summed over ranks, which must add its bias once in all.
-            return tensor * bias_share if tensor is not None and name == "bias" and bias_share != 1 else tensor
+                if name == "bias" and bias_share != 1:  # A row-parallel linear's outputs are summed over the ranks.
+                    tensor = tensor * bias_share
+            return tensor
 
         return property(local)
 

@@ -154,10 +154,14 @@ def _shrink(args: Any, tokenizer: Any, layouts: Sequence[Layout]) -> dict[str, i
     limits |= {"vocab_size": tokenizer.vocab_size} if tokenizer else {}
     limits |= getattr(args, "laptop_limits", {})
     fields = fields_of(args)
-    smaller = {name: limit for name, limit in limits.items() if isinstance(fields.get(name), int) and fields[name] > limit}
+    smaller = {
+        name: limit for name, limit in limits.items() if isinstance(fields.get(name), int) and fields[name] > limit
+    }
     if "n_heads" in smaller and fields.get("n_kv_heads"):  # Keep query heads grouped, or not, as they were.
         grouped = fields["n_kv_heads"] < fields["n_heads"]
         smaller["n_kv_heads"] = math.gcd(fields["n_kv_heads"], limits["n_kv_heads"]) if grouped else smaller["n_heads"]
     if not smaller:
-        notice("This model is large, and its args have no field that verify can shrink; set them with --model.args.KEY.")
+        notice(
+            "This model is large, and its args have no field that verify can shrink; set them with --model.args.KEY."
+        )
     return smaller
