@@ -8,7 +8,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from tests.snapshot.trees import commit_all, git, gits_list, write
+from tests.snapshot.projects import commit_all, git, gits_list, write
 from torchtitan_like.errors import ConfigError, RunError
 from torchtitan_like.snapshot import contents, take_snapshot
 from torchtitan_like.snapshot.files import source_files

@@ -6,15 +6,14 @@ import json
 import math
 import os
 import signal
-import subprocess
 import sys
-import time
 from pathlib import Path
 
 import optuna
 import psutil
 import pytest
 
+from tests.snapshot.projects import start_python, wait_until
 from torchtitan_like import ConfigError, tune
 from torchtitan_like.tools.sweep import process, runner
 from torchtitan_like.tools.sweep.settings import Search
@@ -22,18 +21,10 @@ from torchtitan_like.tools.sweep.space import parse_dimension
 from torchtitan_like.tools.sweep.study import Study
 
 LINE = {"x": {"low": -4.0, "high": 4.0}}
-CHECKOUT = str(Path(__file__).parents[3])
 
 
 def quick(objective, space=LINE, **settings):
     return tune(objective, space, **{"folder": "search", "snapshot": False, "parallel": 2, **settings})
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
 
 
 def test_tpe_closes_in_on_the_minimum():
@@ -177,8 +168,7 @@ def start(project):
     started = []
 
     def start(folder="search", storage="journal"):
-        command, environment = [sys.executable, "script.py", folder, storage], {**os.environ, "PYTHONPATH": CHECKOUT}
-        started.append(subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True))
+        started.append(start_python("script.py", folder, storage))
         return started[-1]
 
     yield start

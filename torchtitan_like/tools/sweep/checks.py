@@ -10,6 +10,7 @@ from typing import Any
 from torchtitan_like.config import JobConfig, load_config
 from torchtitan_like.config.keys import annotation_of, type_name
 from torchtitan_like.config.section import alternatives
+from torchtitan_like.console import notice
 from torchtitan_like.errors import ConfigError, did_you_mean
 from torchtitan_like.tools.sweep.results import show
 from torchtitan_like.tools.sweep.settings import SweepFile
@@ -50,8 +51,12 @@ def check_sweep(sweep: SweepFile, space: Space) -> JobConfig:
         return config
 
     _check_values(space, config_of)
-    models = _Models(sweep)
-    possible = _check_values(space, lambda params: models.check(config_of(params), space))
+    models = _Models(sweep, space)
+    possible = _check_values(space, lambda params: models.check(config_of(params)))
+    if len(models.crashes) == len(possible):
+        raise models.crashes[0]
+    if models.crashes:
+        notice(f"Some trials will fail, since building the model raises {models.crashes[0]!r} for some values.")
     for params in possible:
         models.prepare_data(config_of(params))
     return config_of(possible[0])
@@ -99,48 +104,47 @@ def _check_metric(metric: str, config: JobConfig) -> None:
 class _Models:
     """The checks that a trial would make as it starts. They import torch and the model."""
 
-    def __init__(self, sweep: SweepFile) -> None:
-        self.sweep = sweep
+    def __init__(self, sweep: SweepFile, space: Space) -> None:
+        self.sweep, self.space = sweep, space
+        self.crashes: list[Exception] = []
         self._tokenizers: dict[str, Any] = {}
         self._prepared: set[str] = set()
 
-    def check(self, config: JobConfig, space: Space) -> None:
+    def check(self, config: JobConfig) -> None:
         from torchtitan_like import assembly
         from torchtitan_like.parallel.layouts import wanted_layout
 
         spec, layout = assembly.find_spec(config), wanted_layout(config.parallelism, self.sweep.nproc)
         config.training.settle(layout.dp_replicate * layout.dp_shard)
-        model_args = assembly.resolve_model_args(spec, config, self._tokenizer(spec, config))
-        for key, dimension in space.items():
-            field = key.removeprefix("model.args.")
-            is_float = "float" in str(getattr(type(model_args), "__annotations__", {}).get(field))
-            if (
-                isinstance(dimension, Range)
-                and dimension.integer
-                and is_float
-                and "integer" not in self.sweep.space[key]
-            ):
-                raise ConfigError(f"{key} takes any number, and its range is of integers; write {dimension.low:.1f}")
+        if (key := config.model.model_dump_json(exclude={"args"})) not in self._tokenizers:
+            self._tokenizers[key] = spec.build_tokenizer_fn(config) if spec.build_tokenizer_fn else None
+        model_args = assembly.resolve_model_args(spec, config, self._tokenizers[key])
+        self._check_integer_ranges(model_args)
         with contextlib.redirect_stderr(io.StringIO()):  # Each trial's log has its notices.
-            blueprint = assembly.build_blueprint(spec, model_args)
+            try:
+                blueprint = assembly.build_blueprint(spec, model_args)
+            except ConfigError:
+                raise
+            except Exception as error:  # A fault of the model's own code, which those trials will record.
+                self.crashes.append(error)
+                return
             assembly.check_settings(spec, blueprint, config)
             assembly.layout_rules(spec, blueprint, model_args, config).check(layout, self.sweep.nproc)
 
     def prepare_data(self, config: JobConfig) -> None:
         """Once for all trials, which would otherwise each wait for it or each fail on it."""
-        from torchtitan_like import assembly
+        from torchtitan_like.tools.peek import prepare
 
-        paths = (config.training.dataset, config.training.dataset_path, [each.path for each in config.data.sources])
-        if (key := repr((config.model.name, config.model.tokenizer, paths))) not in self._prepared:
+        sources = [config.training.dataset, config.training.dataset_path, *(each.path for each in config.data.sources)]
+        key = repr((config.model.name, config.model.tokenizer, config.validation.dataset_path, sources))
+        if key not in self._prepared:
             self._prepared.add(key)
-            spec = assembly.find_spec(config)
             config.training.settle(1)
-            spec.build_dataloader_fn(
-                dp_world_size=1, dp_rank=0, tokenizer=self._tokenizer(spec, config), job_config=config
-            )
+            prepare(config)
 
-    def _tokenizer(self, spec: Any, config: JobConfig) -> Any:
-        key = config.model.model_dump_json(exclude={"args"})
-        if key not in self._tokenizers:
-            self._tokenizers[key] = spec.build_tokenizer_fn(config) if spec.build_tokenizer_fn else None
-        return self._tokenizers[key]
+    def _check_integer_ranges(self, model_args: Any) -> None:
+        """`{ low = 0, high = 1 }` for a dropout rate would only ever draw 0 and 1."""
+        for key, dimension in self.space.items():
+            is_guess = isinstance(dimension, Range) and dimension.integer and "integer" not in self.sweep.space[key]
+            if is_guess and isinstance(getattr(model_args, key.removeprefix("model.args."), None), float):
+                raise ConfigError(f"{key} takes any number; write its range's ends as in 1.0, or add integer = true")

@@ -49,11 +49,10 @@ class Sweep:
         work = Runs(settings, folder / "base.toml", code)
         result = Runner(self.study, work, [{**environment, **share} for share in self.shares]).run()
         write_csv(result, settings.metric)
-        if result.best_params is not None:
-            best = load_config(
-                work.base, {**settings.set, **result.best_params, "job.dump_folder": str(folder / "best")}
-            )
-            write_whole(folder / "best.toml", to_toml(best).encode())
+        if best := result.best_trial:
+            # Named after the trial, so that a later, better one does not resume this one's run.
+            values = {**settings.set, **best.params, "job.dump_folder": str(folder / f"best-{best.folder.name}")}
+            write_whole(folder / "best.toml", to_toml(load_config(work.base, values)).encode())
             write_plot(result, settings.metric, self.space)
         return result
 

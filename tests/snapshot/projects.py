@@ -1,6 +1,10 @@
-"""Making projects, and asking git about them."""
+"""Making projects, asking git about them, and running Python in them."""
 
+import os
 import subprocess
+import sys
+import time
+from pathlib import Path
 
 
 def write(root, files):
@@ -22,3 +26,16 @@ def commit_all(root):
 
 def gits_list(root):
     return sorted(git(root, "ls-files", "-z", "-co", "--exclude-standard").split("\0")[:-1])
+
+
+def start_python(*arguments):
+    """A fresh Python in the working directory, which finds this checkout whether or not it is installed."""
+    environment = {**os.environ, "PYTHONPATH": str(Path(__file__).parents[2])}
+    return subprocess.Popen([sys.executable, *arguments], env=environment, stdout=subprocess.PIPE, text=True)
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 300
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
