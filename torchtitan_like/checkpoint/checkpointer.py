@@ -19,7 +19,7 @@ from torchtitan_like.checkpoint.manifest import Run
 from torchtitan_like.checkpoint.ranks import Ranks
 from torchtitan_like.checkpoint.restore import Restorer
 from torchtitan_like.checkpoint.store import StoreError
-from torchtitan_like.checkpoint.writer import Snapshot, Stager, write_checkpoint
+from torchtitan_like.checkpoint.writer import Snapshot, Stager, Writer
 from torchtitan_like.config import JobConfig
 from torchtitan_like.console import notice
 from torchtitan_like.errors import ConfigError, RunError
@@ -38,7 +38,7 @@ class Checkpointer(Callback):
         self.resumed = False  # From a checkpoint of this run.
         self.already_finished = False  # An earlier launch ran the last step. Unless `resumed`, its weights are gone.
         self.saved_step: int | None = None  # Of the newest complete checkpoint.
-        self._ranks, self._writers = Ranks(parallel_dims), Ranks(parallel_dims)  # One for each thread.
+        self._ranks, self._writer = Ranks(parallel_dims), Writer(Ranks(parallel_dims))  # A group for each thread.
         self._stager = Stager(parallel_dims.index("pp"), pin=self.settings.async_mode == "async_with_pinned_mem")
         self._frozen = FrozenWeights(self.root, self._ranks, self._stager)
         self._thread: threading.Thread | None = None
@@ -133,7 +133,7 @@ class Checkpointer(Callback):
         if self._thread is not None:
             self._thread.join(_CLOSING_PATIENCE if self._ranks.size > 1 else None)
         if self._thread is None or not self._thread.is_alive():
-            self._writers.close()
+            self._writer.ranks.close()
         self._ranks.close()
         self._stager.release()
 
@@ -187,11 +187,11 @@ class Checkpointer(Callback):
 
     def _write(self, snapshot: Snapshot, run: Run) -> None:
         folder = self.root / f"step-{run.step}"
-        write_checkpoint(folder, snapshot, run, self._writers)
+        self._writer.write(folder, snapshot, run)
         self.saved_step, self._failures = run.step, []
         notice(f"Saved {folder}.")
         if not run.weights_only:  # That one cannot take the place of a checkpoint to resume from.
-            self._writers.first(self._retire)
+            self._writer.ranks.first(self._retire)
 
     def _attempt(self, step: int, work: Callable[[], None]) -> None:
         try:
@@ -223,5 +223,5 @@ class Checkpointer(Callback):
         if hasattr(tokenizer, "save") and not (self.resumed and target.names()):
             with tempfile.TemporaryDirectory() as folder:
                 tokenizer.save(Path(folder))
-                for file in Path(folder).iterdir():
+                for file in filter(Path.is_file, Path(folder).iterdir()):
                     (target / file.name).write(file.read_bytes())

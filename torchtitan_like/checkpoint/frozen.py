@@ -5,11 +5,12 @@ import secrets
 import torch
 from torch import Tensor, nn
 
+from torchtitan_like.checkpoint import keys
 from torchtitan_like.checkpoint.manifest import Frozen, Run
 from torchtitan_like.checkpoint.ranks import Ranks
 from torchtitan_like.checkpoint.reader import SavedCheckpoint
 from torchtitan_like.checkpoint.store import Location
-from torchtitan_like.checkpoint.writer import Stager, write_checkpoint
+from torchtitan_like.checkpoint.writer import Stager, Writer
 from torchtitan_like.parallel.names import local
 
 
@@ -29,11 +30,12 @@ class FrozenWeights:
     def leave_out(self, tensors: dict[str, Tensor], run: Run) -> dict[str, Tensor]:
         """The tensors that this checkpoint must hold itself. `run` gets the reference to the others."""
         if self._stored is None:
-            frozen = {key: t for key, t in tensors.items() if isinstance(t, nn.Parameter) and not t.requires_grad}
+            weights = {key: tensor for key, tensor in tensors.items() if key.startswith(keys.WEIGHTS)}
+            frozen = {key: w for key, w in weights.items() if isinstance(w, nn.Parameter) and not w.requires_grad}
             if not self._ranks.anywhere([bool(frozen)])[0]:
                 return tensors
             name = self._ranks.first(lambda: f"frozen-{secrets.token_hex(4)}")
-            checksum = write_checkpoint(self._root / name, self._stager.view(frozen), Run(step=run.step), self._ranks)
+            checksum = Writer(self._ranks).write(self._root / name, self._stager.view(frozen), Run(step=run.step))
             self._stored = Frozen(folder=name, checksum=checksum)
             self._sums = {key: _bit_sum(weight) for key, weight in frozen.items()}
         elif self._ranks.anywhere([any(_bit_sum(tensors[key]) != old for key, old in self._sums.items())])[0]:

@@ -72,7 +72,10 @@ def _survey(root: Location, load_step: int) -> tuple[list[str], dict[str, str]]:
             return [steps[load_step].name], in_the_way | {location.name: "rewound" for location in later}
         else:
             held = ", ".join(map(str, sorted(steps))) or "none"
-            raise ConfigError(f"checkpoint.load_step = {load_step}: {root} has no such step; its steps are: {held}")
+            raise ConfigError(
+                f"checkpoint.load_step = {load_step}: {root} has no such step; its steps are: {held}. "
+                f"For a step of another run, give its step-{load_step} folder as checkpoint.initial_load_path"
+            )
     return [location.name for location in steps.values()], in_the_way
 
 

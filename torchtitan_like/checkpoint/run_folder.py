@@ -62,9 +62,8 @@ class RunFolder:
                 _check_same_batch_size(config.training.global_batch_size, ranks)
                 if config.checkpoint.enable:
                     root = catalog.checkpoint_root(config.job.dump_folder, config.checkpoint.folder)
-                    if root.is_local and not Path(root.path).resolve().is_relative_to(
-                        Path(self.location.path).resolve()
-                    ):
+                    is_inside = Path(root.path).resolve().is_relative_to(Path(self.location.path).resolve())
+                    if root.is_local and not is_inside:
                         ranks.first(lambda: self._lock(root, "checkpoint.folder"))
                     _check_shared(root, ranks)
         except BaseException:

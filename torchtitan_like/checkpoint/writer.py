@@ -1,6 +1,5 @@
 """Writing one checkpoint: each rank writes its own file, then rank 0 commits them all with the manifest."""
 
-import functools
 import itertools
 from collections import defaultdict
 from contextlib import suppress
@@ -134,20 +133,38 @@ def _grid(key: str, writers: dict[Block, int]) -> Grid:
     return Grid(cuts=cuts, ranks=[writers[block] for block in blocks])
 
 
-def write_checkpoint(folder: Location, snapshot: Snapshot, run: Run, ranks: Ranks) -> str:
-    """Returns the manifest's checksum. A failure is raised on every rank, and takes its own files away."""
-    offers = ranks.gather(lambda: (snapshot.stage, snapshot.blocks))
-    plan = functools.cache(lambda: make_plan(offers))
+class Writer:
+    """Every rank calls it alike. It keeps its plan, so that rank 0 lays out the blocks once, not at each save."""
 
-    def begin() -> None:
-        plan()
-        if folder.names():
-            catalog.set_aside(folder, "replaced")
-        with (folder / catalog.SAVING).writing():
-            pass
+    def __init__(self, ranks: Ranks) -> None:
+        self.ranks = ranks
+        self._planned: dict[str, Block] | None = None
+        self._plan = Plan([], [], {})  # Only rank 0 has it.
+        self._my_keys: list[str] = []
 
-    def commit(files: list[File | None]) -> str:
-        manifest = Manifest(run=run, files=[f for f in files if f], grids=plan().grids, tensors=plan().tensors)
+    def write(self, folder: Location, snapshot: Snapshot, run: Run) -> str:
+        """Returns the manifest's checksum. A failure is raised on every rank, and takes its own files away."""
+        ranks = self.ranks
+        if ranks.anywhere([snapshot.blocks != self._planned])[0]:
+            offers = ranks.gather(lambda: (snapshot.stage, snapshot.blocks))
+            ranks.first(lambda: self._replan(offers))
+            self._my_keys, self._planned = ranks.scatter(self._plan.keys_by_rank), snapshot.blocks
+        mine = {key: snapshot.data[key] for key in self._my_keys}
+        ranks.first(lambda: _begin(folder))
+        try:
+            files = ranks.gather(lambda: write_file(folder / file_name(ranks.rank), mine) if mine else None)
+            return ranks.first(lambda: self._commit(folder, run, [file for file in files if file]))
+        except StoreError:
+            if ranks.rank == 0:
+                with suppress(StoreError):
+                    catalog.delete(folder)
+            raise
+
+    def _replan(self, offers: list[tuple[int, dict[str, Block]]]) -> None:
+        self._plan = make_plan(offers)
+
+    def _commit(self, folder: Location, run: Run, files: list[File]) -> str:
+        manifest = Manifest(run=run, files=files, grids=self._plan.grids, tensors=self._plan.tensors)
         folder.sync_folder()
         (folder / MANIFEST).write(manifest.to_bytes())
         folder.parent.sync_folder()
@@ -155,13 +172,9 @@ def write_checkpoint(folder: Location, snapshot: Snapshot, run: Run, ranks: Rank
             (folder / catalog.SAVING).remove()
         return manifest.checksum
 
-    ranks.first(begin)
-    try:
-        mine = {key: snapshot.data[key] for key in ranks.scatter(plan().keys_by_rank if offers else [])}
-        files = ranks.gather(lambda: write_file(folder / file_name(ranks.rank), mine) if mine else None)
-        return ranks.first(lambda: commit(files))
-    except StoreError:
-        if ranks.rank == 0:
-            with suppress(StoreError):
-                catalog.delete(folder)
-        raise
+
+def _begin(folder: Location) -> None:
+    if folder.names():
+        catalog.set_aside(folder, "replaced")
+    with (folder / catalog.SAVING).writing():
+        pass
