@@ -20,10 +20,10 @@ export MAX_RESTARTS=${MAX_RESTARTS:-3}
 source scripts/setup.sh ""  # Once, and not on every host.
 
 # Slurm sends the warning to this shell alone (B:), and srun passes it on to the launcher on each host.
+out_of_time=false
+trap 'out_of_time=true; kill -USR1 $!' USR1
 srun --ntasks-per-node=1 ./run_train.sh "$@" &
 step=$!
-out_of_time=false
-trap 'out_of_time=true; kill -USR1 "$step"' USR1
 
 # A signal cuts `wait` short, so wait until the step has really ended.
 while kill -0 "$step" 2>/dev/null; do wait "$step" || true; done

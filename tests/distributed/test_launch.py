@@ -1,0 +1,123 @@
+"""Whole jobs, started as users start them. Each launch costs seconds, so each shows several things."""
+
+import signal
+import socket
+import subprocess
+import sys
+from contextlib import ExitStack
+
+import pytest
+
+from tests.launch.jobs import CHECKOUT, run_train, wait_until, with_hooks
+from tests.tiny import logged, tiny_config, tiny_file
+from torchtitan_like.parallel.spawn import run_ranks
+from torchtitan_like.trainer import Trainer
+
+SETTINGS = {"training.steps": 8, "checkpoint.interval": 2, "checkpoint.async_mode": "disabled"}
+
+
+WAITS = "last_call_timeout=10,keep_alive_interval=3"
+
+
+def train(config):
+    Trainer(config).train()
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory):
+    """The losses of two ranks on one host."""
+    config = tiny_config(tmp_path_factory.mktemp("unbroken"), SETTINGS)
+    run_ranks(2, train, config)
+    return logged(config)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def test_a_job_comes_back_from_a_killed_rank_and_saves_when_told_to_stop(tmp_path, unbroken):
+    hooks = """
+    def before_step(self, trainer):
+        if (ATTEMPT, RANK, trainer.step) == (0, 1, 4):
+            os.kill(os.getpid(), signal.SIGKILL)
+        if (ATTEMPT, RANK, trainer.step) == (1, 0, 5):
+            os.kill(os.getppid(), signal.SIGTERM)
+            while not trainer.callbacks[2].signals.received:
+                time.sleep(0.05)
+    """
+    config = tiny_file(tmp_path, SETTINGS | with_hooks(tmp_path, hooks))
+    with run_train(tmp_path / "log", NGPU=2, MAX_RESTARTS=2, CONFIG_FILE=config.name) as launcher:
+        status = launcher.wait()
+    log = (tmp_path / "log").read_text()
+    assert status == 0, log
+    assert "rank 1 was killed by SIGKILL" in log and "restart 1 of 2" in log and "restart 2" not in log
+    assert "Stopped at step 5 of 8 (SIGTERM)" in log and "Traceback" not in log
+    assert (tmp_path / "run" / "checkpoint" / "step-5").is_dir()
+    assert logged(tiny_config(tmp_path)) == unbroken[:5]
+
+
+def test_an_error_on_one_rank_is_shown_and_not_its_peers_complaints(tmp_path, cli, monkeypatch):
+    hooks = """
+    def before_step(self, trainer):
+        if (RANK, trainer.step) == (1, 2):
+            raise KeyError("the real cause")
+    """
+    monkeypatch.chdir(CHECKOUT)
+    status, _, err = cli("train", tiny_file(tmp_path, with_hooks(tmp_path, hooks)), "--nproc", 2)
+    assert status == 1
+    assert "error: rank 1 failed:" in err and err.endswith("KeyError: 'the real cause'\n")
+    assert err.count("Traceback") == 1 and "Connection" not in err
+
+
+def test_bad_input_found_by_the_ranks_gives_one_line_and_no_restart(tmp_path, cli, monkeypatch):
+    monkeypatch.chdir(CHECKOUT)
+    monkeypatch.setenv("MAX_RESTARTS", "2")
+    status, out, err = cli("train", tiny_file(tmp_path), "--from-environment", "--nproc", 2, "--model.name", "lama3")
+    assert (status, out, len(err.splitlines())) == (2, "", 1)
+    assert "did you mean llama3" in err
+
+
+def test_plain_torchrun_restarts_too_and_prints_a_failure_once(tmp_path, unbroken):
+    hooks = """
+    def before_step(self, trainer):
+        if (ATTEMPT, trainer.step) == (0, 3):
+            raise OSError("a passing fault")
+    """
+    config = tiny_file(tmp_path, SETTINGS | with_hooks(tmp_path, hooks))
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--max-restarts=1"]
+    place = ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    command = [*torchrun, *place, "-m", "torchtitan_like.train", "--job.config_file", config]
+    done = subprocess.run(command, cwd=CHECKOUT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert done.stderr.count("OSError: a passing fault") == 1 and done.stdout.count("Results are in") == 1
+    assert logged(tiny_config(tmp_path)) == unbroken
+
+
+def test_two_hosts_equal_one_and_the_job_goes_on_when_one_is_killed(tmp_path, unbroken):
+    hooks = """
+    def before_step(self, trainer):
+        if trainer.step == 6 and trainer.parallel_dims.world_size == 2:
+            (HERE / "halfway").touch()
+            while not (HERE / "killed").exists():
+                time.sleep(0.05)
+    """
+    variables = {
+        "CONFIG_FILE": tiny_file(tmp_path, SETTINGS | with_hooks(tmp_path, hooks)),
+        "NGPU": 1,
+        "NNODES": "1:2",
+        "RDZV_ENDPOINT": f"127.0.0.1:{free_port()}",
+    }
+    with ExitStack() as stack:
+        survivor, victim = (
+            stack.enter_context(run_train(tmp_path / name, RDZV_CONF=f"is_host={is_host},{WAITS}", **variables))
+            for name, is_host in [("survivor.log", 1), ("victim.log", 0)]
+        )
+        wait_until((tmp_path / "halfway").exists, survivor)
+        assert logged(tiny_config(tmp_path)) == unbroken[:5]
+        victim.send_signal(signal.SIGKILL)
+        victim.wait()
+        (tmp_path / "killed").touch()
+        assert survivor.wait() == 0, (tmp_path / "survivor.log").read_text()
+    assert "restart 1 of 3" in (tmp_path / "survivor.log").read_text()
+    assert logged(tiny_config(tmp_path)) == pytest.approx(unbroken, rel=1e-5)  # Other batches would differ by 1e-2.

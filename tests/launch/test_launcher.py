@@ -1,0 +1,94 @@
+"""The launcher's rules, with a TRAIN_FILE that starts quickly in place of the trainer."""
+
+import os
+import signal
+import sys
+import threading
+
+import psutil
+import pytest
+
+from tests.launch.jobs import run_train, wait_until
+
+PRELUDE = """
+import os, pathlib, signal, sys, time
+RANK, ATTEMPT = int(os.environ["RANK"]), int(os.environ["TORCHELASTIC_RESTART_COUNT"])
+HERE = pathlib.Path(__file__).parent
+"""
+
+
+@pytest.fixture
+def launch(tmp_path, monkeypatch, cli):
+    def run(program, *arguments, **variables):
+        (tmp_path / "program.py").write_text(PRELUDE + program)
+        for name, value in {"TRAIN_FILE": tmp_path / "program.py", "NGPU": 2, **variables}.items():
+            monkeypatch.setenv(name, str(value))
+        monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+        return cli("train", "--from-environment", *arguments)
+
+    return run
+
+
+def test_train_file_gets_the_config_the_overrides_and_a_share_of_the_cores(launch, monkeypatch):
+    monkeypatch.delenv("OMP_NUM_THREADS")
+    monkeypatch.setattr("torchtitan_like.launch.launcher.usable_cores", lambda: 7)
+    program = (
+        "os.write(1, f\"{RANK}/{os.environ['WORLD_SIZE']} {os.environ['OMP_NUM_THREADS']} {sys.argv[1:]}\\n\".encode())"
+    )
+    before = dict(os.environ)
+    status, out, err = launch(program, "--own.key", "$a b", CONFIG_FILE="my é.toml")
+    arguments = ["--job.config_file", "my é.toml", "--own.key", "$a b"]
+    assert (status, sorted(out.splitlines()), err) == (0, [f"0/2 3 {arguments}", f"1/2 3 {arguments}"], "")
+    assert set(os.environ) - set(before) == {"TRAIN_FILE", "NGPU", "CONFIG_FILE"}
+
+
+@pytest.mark.parametrize(
+    ("ending", "status", "restarts", "message"),
+    [
+        ("os.kill(os.getpid(), signal.SIGKILL)", 1, 2, "error: rank 1 was killed by SIGKILL"),
+        ("sys.exit(2)", 2, 0, "error: rank 1 exited with status 2"),
+        ("os.kill(os.getpid(), signal.SIGTERM)", 1, 0, "error: SIGTERM ended rank 1"),
+    ],
+)
+def test_only_failures_that_may_pass_are_restarted_and_no_rank_is_waited_for(launch, ending, status, restarts, message):
+    program = f"if RANK == 1: {ending}\nsignal.signal(signal.SIGTERM, signal.SIG_IGN)\ntime.sleep(9999)"
+    actual, _, err = launch(program, MAX_RESTARTS=2)
+    assert (actual, err.count("\nrestart ")) == (status, restarts)
+    assert err.splitlines()[-1].startswith(message)
+
+
+@pytest.mark.parametrize(("number", "ranks_status"), [(signal.SIGTERM, 0), (signal.SIGUSR1, 0), (signal.SIGINT, 1)])
+def test_a_signal_is_passed_on_a_slow_save_is_awaited_and_nothing_restarts(launch, tmp_path, number, ranks_status):
+    def send():
+        wait_until(lambda: len(list(tmp_path.glob("ready*"))) == 2)
+        os.kill(os.getpid(), number)
+
+    program = f"""
+signal.pthread_sigmask(signal.SIG_BLOCK, [{number:d}])
+(HERE / f"ready{{RANK}}").touch()
+signal.sigwait([{number:d}])
+time.sleep(1.5)
+(HERE / f"saved{{RANK}}").touch()
+sys.exit({ranks_status})
+"""
+    threading.Thread(target=send).start()
+    status, _, err = launch(program, MAX_RESTARTS=2, TORCH_ELASTIC_SHUTDOWN_TIMEOUT=1)  # Stands for torchrun's 30 s.
+    assert status == ranks_status and "restart" not in err
+    assert len(list(tmp_path.glob("saved*"))) >= 2 - ranks_status
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs prctl")
+def test_ranks_die_with_a_killed_launcher(tmp_path):
+    (tmp_path / "idle.py").write_text(PRELUDE + "(HERE / f'ready{RANK}').touch()\ntime.sleep(600)")
+    with run_train(tmp_path / "log", NGPU=2, TRAIN_FILE="idle", CUDA_VISIBLE_DEVICES="") as launcher:
+        wait_until(lambda: len(list(tmp_path.glob("ready*"))) == 2, launcher)
+        ranks = psutil.Process(launcher.pid).children()
+    assert len(ranks) == 2
+    wait_until(lambda: not any(map(is_alive, ranks)), seconds=30)
+
+
+def is_alive(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
