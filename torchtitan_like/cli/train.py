@@ -98,18 +98,17 @@ def _train(config: JobConfig) -> int:
         trainer = Trainer(config)
         trainer.train()
     if is_first:
-        _print_outcome(trainer.config, trainer.step, trainer.stop_reason)
+        _print_outcome(trainer.config, trainer.step, trainer.stop_reason, trainer.checkpointer.saved_step is not None)
     return 0
 
 
-def _print_outcome(config: JobConfig, step: int, stop_reason: str | None) -> None:
-    folder, saves = config.job.dump_folder, config.checkpoint.enable
+def _print_outcome(config: JobConfig, step: int, stop_reason: str | None, is_saved: bool) -> None:
     if stop_reason and step < config.training.steps:
-        then = "The same command continues the run" if saves else "Checkpoints are off, so nothing was saved"
+        then = "The same command continues the run" if is_saved else "Checkpoints are off, so nothing was saved"
         print(f"Stopped at step {step} of {config.training.steps} ({stop_reason}). {then}.")
-    elif config.job.sample_tokens > 0 and saves:
+    elif config.job.sample_tokens > 0 and is_saved:
         from torchtitan_like.tools.generate import sample_after_training
 
         if sample := sample_after_training(config):
             print(f"A sample from the trained model:\n\n{sample}\n")
-    print(f"Results are in {os.path.abspath(folder)}")
+    print(f"Results are in {os.path.abspath(config.job.dump_folder)}")
