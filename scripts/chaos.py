@@ -48,7 +48,7 @@ SETTINGS = {
     "metrics.enable_tensorboard": False,
 }
 # For each phase, about how many events it has in a launch, and the longest fuse in seconds.
-PHASES = {"start-up": (40, 0.05), "step": (4, 0.02), "save": (20, 0.002), "retention": (8, 0.001)}
+PHASES = {"start-up": (14, 0.05), "step": (4, 0.02), "save": (20, 0.002), "retention": (8, 0.001)}
 FILE_EVENTS = {"open", "os.listdir", "os.mkdir", "os.remove", "os.rename", "os.rmdir"}
 MOST_STEPS = 8  # A launch that is still alive after so many is killed there.
 

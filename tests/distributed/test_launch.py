@@ -43,7 +43,7 @@ def test_a_job_comes_back_from_a_killed_rank_and_saves_when_told_to_stop(tmp_pat
             os.kill(os.getpid(), signal.SIGKILL)
         if (ATTEMPT, RANK, trainer.step) == (1, 0, 5):
             os.kill(os.getppid(), signal.SIGTERM)
-            while not trainer.callbacks[2].signals.received:
+            while not next(each for each in trainer.callbacks if each.name == "Stopping").signals.received:
                 time.sleep(0.05)
     """
     config = tiny_file(tmp_path, SETTINGS | with_hooks(tmp_path, hooks))
@@ -98,7 +98,7 @@ def test_two_hosts_equal_one_and_the_job_goes_on_when_one_is_killed(tmp_path, un
     hooks = """
     def before_step(self, trainer):
         if trainer.step == 6 and trainer.parallel_dims.world_size == 2:
-            (HERE / "halfway").touch()
+            (HERE / f"halfway-{RANK}").touch()
             while not (HERE / "killed").exists():
                 time.sleep(0.05)
     """
@@ -113,7 +113,7 @@ def test_two_hosts_equal_one_and_the_job_goes_on_when_one_is_killed(tmp_path, un
             stack.enter_context(run_train(tmp_path / name, RDZV_CONF=f"is_host={is_host},{WAITS}", **variables))
             for name, is_host in [("survivor.log", 1), ("victim.log", 0)]
         )
-        wait_until((tmp_path / "halfway").exists, survivor)
+        wait_until((tmp_path / "halfway-0").exists, survivor)
         assert logged(tiny_config(tmp_path)) == unbroken[:5]
         victim.send_signal(signal.SIGKILL)
         victim.wait()

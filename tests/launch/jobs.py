@@ -42,7 +42,7 @@ def with_hooks(folder, hooks):
 
 _TROUBLE = """
 import os, pathlib, signal, time
-from torchtitan_like import assembly
+from torchtitan_like import Trainer
 from torchtitan_like.callback import Callback
 
 RANK, ATTEMPT = int(os.environ.get("RANK", 0)), int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))
@@ -51,5 +51,9 @@ HERE = pathlib.Path(__file__).parent
 class Trouble(Callback):
 {hooks}
 
-assembly.model_callbacks = lambda model: [Trouble()]
+def train_with_trouble(trainer, train=Trainer.train):
+    trainer.callbacks.append(Trouble())
+    train(trainer)
+
+Trainer.train = train_with_trouble
 """
