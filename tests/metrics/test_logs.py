@@ -125,6 +125,16 @@ def test_a_resume_leaves_each_step_once_also_after_a_torn_line(tmp_path, lost_by
     assert len(logged(config, "val_loss")) == 6 - (resume_at == 5 and lost_bytes > 1)
 
 
+def test_tensorboard_shows_each_step_once_after_a_resume(tmp_path):
+    config = tiny_config(tmp_path, {"metrics.enable_tensorboard": True})
+    log_steps(config, range(1, 5))
+    (first,) = (tmp_path / "run/tb").iterdir()
+    first.rename(first.with_name("events.out.tfevents.0"))  # Files are read by name, which starts with the second.
+    log_steps(config, range(3, 6), loss=2.0)
+    shown = [(event.step, event.value) for event in events(config).Scalars("loss_metrics/global_avg_loss")]
+    assert shown == [(1, 1), (2, 1), (3, 2), (4, 2), (5, 2)]
+
+
 def test_figures_that_are_not_finite_leave_valid_json(tmp_path):
     config = tiny_config(tmp_path)
     logger = opened(config)

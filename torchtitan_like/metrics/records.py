@@ -1,12 +1,13 @@
 """`metrics.jsonl`: one JSON object for each logged step, and one for each validation."""
 
+import contextlib
 import json
 import math
 import os
 from pathlib import Path
 from typing import Any
 
-from torchtitan_like.errors import ConfigError
+from torchtitan_like.errors import ConfigError, RunError
 
 FILE_NAME = "metrics.jsonl"
 VERSION = 1
@@ -37,8 +38,11 @@ class RecordFile:
         self._file.write(b"\n" * unended)
 
     def write(self, record: Record) -> None:
-        self._file.write(json.dumps({**_finite(record), "version": VERSION}).encode() + b"\n")
-        self._file.flush()
+        try:
+            self._file.write(json.dumps({**_finite(record), "version": VERSION}).encode() + b"\n")
+            self._file.flush()
+        except OSError as error:
+            raise RunError(f"{self._file.name} cannot be written: {error.strerror}") from None
 
     def write_text(self, step: int, name: str, text: str) -> None:
         """The file is for figures only."""
@@ -47,7 +51,8 @@ class RecordFile:
         os.fsync(self._file.fileno())
 
     def close(self) -> None:
-        self._file.close()
+        with contextlib.suppress(OSError):  # Only what `write` has already reported can be left to fail.
+            self._file.close()
 
 
 def _finite(value: Any) -> Any:
