@@ -1,0 +1,141 @@
+"""Remote sources, against a stand-in for the Hugging Face hub on this machine."""
+
+import gzip
+import hashlib
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlsplit
+
+import fsspec
+import pytest
+
+from tests.data.corpora import byte_tokens, config_for, jsonl, loader_for, tokens_of
+from tests.data.test_token_files import INDEX, TOKENS, bare
+from tests.tiny import logged, tiny_config
+from torchtitan_like import Trainer
+from torchtitan_like.data import files
+from torchtitan_like.errors import ConfigError, RunError
+
+REPOSITORY = "datasets/allenai/c4"
+
+
+class Hub(BaseHTTPRequestHandler):
+    """The hub's routes for a repository, its tree and its files."""
+
+    def do_GET(self):
+        path, served = unquote(urlsplit(self.path).path), self.server.files
+        name = path.removeprefix(f"/{REPOSITORY}/resolve/main/")
+        if name in served:
+            self.send_file(name)
+        elif path.startswith(f"/api/{REPOSITORY}/tree/main"):
+            folder = path.partition("/tree/main")[2].strip("/")
+            deep = "recursive=true" in self.path.lower()
+            inside = [e for e in self.entries() if e["path"].startswith(f"{folder}/".lstrip("/"))]
+            listed = [e for e in inside if deep or e["path"].rpartition("/")[0] == folder]
+            self.send_json(listed) if listed else self.send_json({}, 404, "EntryNotFound")
+        elif path in (f"/api/{REPOSITORY}", f"/api/{REPOSITORY}/revision/main"):
+            self.send_json({"id": "allenai/c4", "sha": "0" * 40})
+        else:
+            self.send_json({}, 404, "RepoNotFound")
+
+    do_HEAD = do_GET
+
+    def do_POST(self):
+        asked = unquote(self.rfile.read(int(self.headers["Content-Length"])).decode())
+        self.send_json([entry for entry in self.entries() if f"paths={entry['path']}&" in asked + "&"])
+
+    def entries(self):
+        served = self.server.files
+        folders = {name.rpartition("/")[0] for name in served} - {""}
+        return [{"type": "directory", "path": folder, "oid": "0"} for folder in folders] + [
+            {"type": "file", "path": name, "size": len(data), "oid": hashlib.sha1(data).hexdigest()}
+            for name, data in served.items()
+        ]
+
+    def send_json(self, value, status=200, code=""):
+        self.send(json.dumps(value).encode(), status, {"X-Error-Code": code})
+
+    def send_file(self, name):
+        data = self.server.files[name]
+        start = int(self.headers.get("Range", "bytes=0-").removeprefix("bytes=").partition("-")[0])
+        dropped = self.command == "GET" and self.server.drops > 0
+        self.server.drops -= dropped
+        self.server.downloads += [name] * (self.command == "GET" and not dropped)
+        self.send(data[start:], 206 if start else 200, {"ETag": hashlib.sha1(data).hexdigest()}, dropped)
+
+    def send(self, body, status, headers, dropped=False):
+        self.send_response(status)
+        for key, value in {**headers, "Content-Length": len(body)}.items():
+            self.send_header(key, str(value))
+        self.end_headers()
+        if self.command != "HEAD":
+            self.wfile.write(body[: len(body) // 2] if dropped else body)
+
+    def log_message(self, *_):
+        pass
+
+
+def shard_text(number):
+    return [f"shard {number}, document {place:02}" for place in range(10)]  # 210 tokens in all.
+
+
+@pytest.fixture
+def hub(monkeypatch):
+    server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
+    server.url, server.drops, server.downloads = f"http://127.0.0.1:{server.server_port}", 0, []
+    server.files = {f"en/c4-train.{n:05}-of-00008.json.gz": gzip.compress(jsonl(shard_text(n))) for n in range(8)}
+    server.files |= {"en/c4-validation.00000-of-00001.json.gz": gzip.compress(jsonl(shard_text(9))), "README.md": b"#"}
+    monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", server.url)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(files, "RETRY_SECONDS", (0, 0))
+    threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+    yield server
+    server.shutdown()
+    server.server_close()
+
+
+def test_a_hub_repository_gives_the_tokens_of_its_files_and_is_downloaded_once(hub, tmp_path):
+    expected = byte_tokens(text for number in (*range(8), 9) for text in shard_text(number))
+    for _ in range(2):
+        assert tokens_of(tmp_path, f"hf://{REPOSITORY}", max_tokens=10**6) == expected
+    assert len(hub.downloads) == 9 and not list(tmp_path.glob("cache/tokens/*/download"))
+
+
+def test_c4_fetches_what_the_run_needs_and_a_longer_run_keeps_those_files(hub, tmp_path, capsys):
+    settings = {"training.dataset_path": None, "training.dataset": "c4", "data.cache_folder": str(tmp_path / "cache")}
+    settings |= {"validation.enable": True, "validation.dataset": "c4_validation", "checkpoint.enable": True}
+    Trainer(tiny_config(tmp_path, settings | {"training.steps": 5})).train()  # 320 tokens.
+    assert sorted(name.split(".")[0] for name in hub.downloads) == ["en/c4-train"] * 2 + ["en/c4-validation"]
+    longer = tiny_config(tmp_path, settings | {"training.steps": 9})
+    Trainer(longer).train()
+    assert len(hub.downloads) == 3 and len(logged(longer)) == 9
+    assert "c4 repeats within its max_tokens" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("scheme", ["hf", "http"])
+def test_a_dropped_download_is_retried_and_an_edited_file_fetched_again(hub, tmp_path, scheme):
+    url = f"hf://{REPOSITORY}/a b.jsonl" if scheme == "hf" else f"{hub.url}/{REPOSITORY}/resolve/main/a%20b.jsonl"
+    for texts in (["before"], ["edited"]):
+        hub.files["a b.jsonl"], hub.drops = jsonl(texts), 1 + (scheme == "http")
+        assert tokens_of(tmp_path, url) == byte_tokens(texts) and not hub.drops
+
+
+def test_a_download_that_keeps_dropping_stops_the_run_even_when_errors_are_skipped(hub, tmp_path):
+    hub.files["a.jsonl"], hub.drops = jsonl(["text"]), 99
+    with pytest.raises(RunError, match="a.jsonl failed 3 times"):
+        tokens_of(tmp_path, f"{hub.url}/{REPOSITORY}/resolve/main/a.jsonl", {"data.on_error": "skip"})
+
+
+@pytest.mark.parametrize("url", ["hf://datasets/nobody/nothing", f"hf://{REPOSITORY}/de/*.gz", "nosuch://bucket/a"])
+def test_a_url_without_files_is_refused(hub, tmp_path, url):
+    with pytest.raises(ConfigError, match="matches no file|cannot open"):
+        loader_for(config_for(tmp_path, url))
+
+
+def test_token_files_come_from_any_fsspec_file_system(tmp_path):
+    folder = f"memory://{tmp_path.name}"
+    fsspec.filesystem("memory").pipe({f"{folder}/a.bin": bare(), f"{folder}/a.idx": INDEX})
+    assert tokens_of(tmp_path, f"{folder}/a.bin") == tokens_of(tmp_path, folder) == TOKENS
+    assert len(list(tmp_path.glob("cache/tokens/*/index"))) == 1
