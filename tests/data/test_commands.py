@@ -33,7 +33,9 @@ def test_peek_reads_a_specs_own_loader(cli, tmp_path, monkeypatch):
     def own_loader(**_):
         return (({"input": torch.full((2, 3), 96 + n)}, torch.zeros(2, 3)) for n in range(1, 9))
 
-    monkeypatch.setitem(train_spec._registered, "own", replace(get_train_spec("llama3"), build_dataloader_fn=own_loader))
+    monkeypatch.setitem(
+        train_spec._registered, "own", replace(get_train_spec("llama3"), build_dataloader_fn=own_loader)
+    )
     status, out, _ = cli("peek", tiny_file(tmp_path), "--model.name", "own", "--step", 2)
     assert status == 0 and out.count('"ccc"') == out.count('"ddd"') == 2
 

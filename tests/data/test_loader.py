@@ -29,7 +29,9 @@ def folder(tmp_path_factory):
 
 def mixed(folder, overrides=None, weights=(3, 1)):
     names = ("short", "long", "digits")
-    tables = [{"path": folder / f"{name}.jsonl", "weight": weight} for name, weight in zip(names, weights, strict=False)]
+    tables = [
+        {"path": folder / f"{name}.jsonl", "weight": weight} for name, weight in zip(names, weights, strict=False)
+    ]
     return config_for(folder, tables, overrides)
 
 

@@ -23,7 +23,7 @@ def test_each_epoch_seed_and_source_has_its_own_order():
 
 
 def test_the_order_is_the_one_that_saved_runs_were_trained_on():
-    assert [visit(place, 10, 0, seed=0) for place in range(10)] == PINNED
+    assert [visit(place, 10, 0, seed=0) for place in range(10)] == [7, 9, 1, 2, 3, 6, 8, 0, 5, 4]
 
 
 def test_the_permutation_favours_no_place_and_keeps_no_neighbours():

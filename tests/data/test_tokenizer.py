@@ -98,7 +98,10 @@ def test_each_document_ends_with_eos_and_a_long_one_has_the_tokens_of_the_whole(
 def test_tiktoken_gives_the_ids_of_tokenizers_with_gpt2s_vocabulary(tmp_path, monkeypatch):
     reference = from_hub("openai-community/gpt2")
     register_tiktoken(monkeypatch, ranks_of(reference.backend), r50k_pat_str, {"<|endoftext|>": 50256})
-    tokenizer, text = load_tokenizer("tiktoken:local"), TEXT + SPELLINGS + json.__doc__ + tiktoken.Encoding.encode.__doc__
+    tokenizer, text = (
+        load_tokenizer("tiktoken:local"),
+        TEXT + SPELLINGS + json.__doc__ + tiktoken.Encoding.encode.__doc__,
+    )
     assert tokenizer.encode("Hello world") == [15496, 995]
     assert tokenizer.bos_id == tokenizer.eos_id == reference.bos_id == reference.eos_id == 50256
     tokenizer.save(tmp_path)
