@@ -9,8 +9,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.data.corpora import byte_tokens, config_for, jsonl, loader_for, tokens_of, write
-from torchtitan_like.data import readers
+from tests.data.corpora import all_tokens, byte_tokens, config_for, jsonl, loader_for, tokens_of, write
+from torchtitan_like.data import load_tokenizer, open_validation_sets, readers
 from torchtitan_like.data.readers import Faults, read_pieces
 from torchtitan_like.errors import ConfigError
 
@@ -89,6 +89,14 @@ def test_a_folder_gives_its_data_files_in_order_and_a_glob_whatever_it_names(tmp
     (tmp_path / "data" / "b" / "loop").symlink_to(tmp_path / "data")
     assert tokens_of(tmp_path, tmp_path / "data") == byte_tokens(["a.txt\n", "b/two.txt\n"])
     assert tokens_of(tmp_path, tmp_path / "data" / "*" / "*.py") == byte_tokens(["b/code.py\n"])
+
+
+def test_a_folder_of_splits_gives_training_and_validation_each_their_own(tmp_path):
+    for name in ("web_train_1.txt", "train/2.txt", "val.txt", "test-0.txt"):
+        write(tmp_path / "train" / name, name.encode())
+    assert tokens_of(tmp_path, tmp_path / "train") == byte_tokens(["train/2.txt\n", "web_train_1.txt\n"])
+    (held,) = open_validation_sets(config_for(tmp_path, []), load_tokenizer("bytes"), str(tmp_path / "train"))
+    assert all_tokens(held.samples) == byte_tokens(["val.txt\n"])
 
 
 GOOD = jsonl(["good"])

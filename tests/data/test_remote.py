@@ -3,6 +3,7 @@
 import gzip
 import hashlib
 import json
+import socket
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
@@ -80,13 +81,23 @@ def shard_text(number):
     return [f"shard {number}, document {place:02}" for place in range(10)]  # 210 tokens in all.
 
 
+def loopback_only(host, *arguments, resolve=socket.getaddrinfo, **options):
+    if host != "127.0.0.1":
+        pytest.fail(f"a request was about to go to {host}, not to the stand-in")
+    return resolve(host, *arguments, **options)
+
+
 @pytest.fixture
 def hub(monkeypatch):
     server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
     server.url, server.drops, server.downloads = f"http://127.0.0.1:{server.server_port}", 0, []
     server.files = {f"en/c4-train.{n:05}-of-00008.json.gz": gzip.compress(jsonl(shard_text(n))) for n in range(8)}
     server.files |= {"en/c4-validation.00000-of-00001.json.gz": gzip.compress(jsonl(shard_text(9))), "README.md": b"#"}
+    # What HF_ENDPOINT would set, had it been set before the library was imported.
     monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", server.url)
+    template = server.url + "/{repo_id}/resolve/{revision}/{filename}"
+    monkeypatch.setattr("huggingface_hub.constants.HUGGINGFACE_CO_URL_TEMPLATE", template)
+    monkeypatch.setattr(socket, "getaddrinfo", loopback_only)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
     monkeypatch.setattr(files, "RETRY_SECONDS", (0, 0))
@@ -96,11 +107,11 @@ def hub(monkeypatch):
     server.server_close()
 
 
-def test_a_hub_repository_gives_the_tokens_of_its_files_and_is_downloaded_once(hub, tmp_path):
-    expected = byte_tokens(text for number in (*range(8), 9) for text in shard_text(number))
+def test_a_hub_repository_gives_the_tokens_of_its_train_split_and_is_downloaded_once(hub, tmp_path):
+    expected = byte_tokens(text for number in range(8) for text in shard_text(number))
     for _ in range(2):
         assert tokens_of(tmp_path, f"hf://{REPOSITORY}", max_tokens=10**6) == expected
-    assert len(hub.downloads) == 9 and not list(tmp_path.glob("cache/tokens/*/download"))
+    assert len(hub.downloads) == 8 and not list(tmp_path.glob("cache/tokens/*/download"))
 
 
 def test_c4_fetches_what_the_run_needs_and_a_longer_run_keeps_those_files(hub, tmp_path, capsys):
@@ -138,4 +149,4 @@ def test_token_files_come_from_any_fsspec_file_system(tmp_path):
     folder = f"memory://{tmp_path.name}"
     fsspec.filesystem("memory").pipe({f"{folder}/a.bin": bare(), f"{folder}/a.idx": INDEX})
     assert tokens_of(tmp_path, f"{folder}/a.bin") == tokens_of(tmp_path, folder) == TOKENS
-    assert len(list(tmp_path.glob("cache/tokens/*/index"))) == 1
+    assert {path.read_bytes() for path in tmp_path.glob("cache/tokens/*/index")} == {INDEX}

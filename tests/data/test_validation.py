@@ -95,3 +95,15 @@ def test_a_run_reports_the_loss_and_bits_per_byte_of_plain_pytorch_for_each_sour
         assert logged(config, f"val_loss{suffix}")[-1] == pytest.approx(loss / tokens, rel=1e-5)
         assert logged(config, f"val_bits_per_byte{suffix}")[-1] == pytest.approx(loss / size / math.log(2), rel=1e-5)
     assert len(logged(config, "val_loss")) == 2  # At step 2, and at the last.
+
+
+def test_each_packed_document_gets_the_logits_that_it_gets_alone(tmp_path):
+    trainer = Trainer(tiny_config(tmp_path, {"data.document_masking": True, "training.seq_len": 96}))
+    trainer.close()
+    (model,), (inputs, _) = trainer.model_parts, next(iter(trainer.dataloader))
+    tokens = inputs.pop("input")
+    for row, logits in zip(tokens, model(tokens, **inputs), strict=True):
+        ends = ((row == EOS).nonzero()[:, 0] + 1).tolist()
+        alone = [model(document[None])[0] for document in row.tensor_split(ends) if len(document)]
+        assert len(alone) > 1
+        torch.testing.assert_close(logits, torch.cat(alone), rtol=1e-5, atol=1e-6)

@@ -33,6 +33,7 @@ class Recipe:
     vocab_size: int | None
     """The model's."""
     skip_errors: bool = False
+    for_validation: bool = False
 
     @property
     def eos_id(self) -> int | None:

@@ -3,6 +3,7 @@
 import functools
 import glob
 import os
+import re
 import sysconfig
 import time
 from collections.abc import Callable, Iterator
@@ -26,6 +27,7 @@ FORMATS = {
 }
 _COMPRESSED = (".gz", ".gzip", ".zst", ".zstd")
 _ABOUT_THE_DATA = ("readme", "license", "licence", "dataset_info", "dataset_infos", "dataset_dict", "state")
+_SPLITS = {"train": "train", "test": "test", **dict.fromkeys(("validation", "valid", "val", "dev"), "validation")}
 # Tests and tables would teach a model little, and some are broken on purpose.
 _NOT_IN_STDLIB = {"site-packages", "dist-packages", "test", "tests", "idlelib", "lib2to3", "encodings", "pydoc_data"}
 _VERSION_KEYS = {"etag", "blob_id", "md5hash", "content-md5", "last-modified", "lastmodified", "mtime", "created"}
@@ -52,12 +54,12 @@ def format_by_name(path: str) -> str | None:
     return FORMATS.get(os.path.splitext(stem)[1] if extension in _COMPRESSED else extension)
 
 
-def list_files(source: Source) -> list[DataFile]:
-    """The files of a source, sorted by path."""
+def list_files(source: Source, for_validation: bool = False) -> list[DataFile]:
+    """The files of a source, sorted by path. What it names is taken as it is; from a folder, only the data."""
     if source.path == STDLIB:
         return _stdlib()
     named, in_folders = _list_remote(source.path) if is_remote(source.path) else _list_local(source.path)
-    usable = [file for file in in_folders if _is_data(file.path, source.format)]
+    usable = _own_split([file for file in in_folders if _is_data(file.path, source.format)], for_validation)
     indexes = {file.path[:-4]: file for file in named + in_folders if file.path.lower().endswith(".idx")}
     files = [
         file._replace(index=indexes.get(file.path[:-4]) if file.path.lower().endswith(".bin") else None)
@@ -73,15 +75,24 @@ def list_files(source: Source) -> list[DataFile]:
         where = "" if is_remote(source.path) or os.path.isabs(source.path) else f" from {os.getcwd()}"
         raise ConfigError(f"{source.path} matches no file{where}; give a file, a folder, a glob or a URL")
     if others := sorted({file.path for file in in_folders} - {file.path for file in [*usable, *indexes.values()]}):
-        _notice_once(
-            f"{source.path}: leaving out {len(others):,} files that are not data, such as {Path(others[0]).name}"
-        )
+        _notice_once(f"{source.path}: leaving out {len(others):,} of its files, such as {Path(others[0]).name}")
     return sorted(files)
 
 
 def _is_data(path: str, format: str) -> bool:
     about = Path(path).stem.lower() in _ABOUT_THE_DATA and Path(path).suffix.lower() in ("", ".md", ".txt", ".json")
     return not about and (format != "auto" or format_by_name(path) is not None)
+
+
+def _own_split(files: list[DataFile], for_validation: bool) -> list[DataFile]:
+    """Where every file's name or subfolder says which split it is, training must not read the others."""
+    root = os.path.commonpath([os.path.dirname(file.path) for file in files] or [""])
+    by_split: dict[str | None, list[DataFile]] = {}
+    for file in files:
+        words = re.findall("[a-z]+", os.path.normpath(file.path).removeprefix(root).lower())
+        by_split.setdefault(next((_SPLITS[word] for word in words if word in _SPLITS), None), []).append(file)
+    wanted = ("validation", "test") if for_validation else ("train",)
+    return files if None in by_split else next((by_split[split] for split in wanted if split in by_split), files)
 
 
 def _local(path: str) -> DataFile:

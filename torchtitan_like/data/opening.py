@@ -38,7 +38,7 @@ def open_source(
 ) -> OpenSource:
     """A training source, or with `separate` a validation set."""
     vocab_size = config.model.args.get("vocab_size") or (encoder.vocab_size if encoder else None)
-    recipe = Recipe(source, encoder, vocab_size, config.data.on_error == "skip")
+    recipe = Recipe(source, encoder, vocab_size, config.data.on_error == "skip", separate)
     cache = Path(config.data.cache_folder or cache_root()).absolute() / "tokens"
     files = prepare(name, recipe, cache, config.training.seed if config.data.shuffle and not separate else None)
     stream = Stream(files)

@@ -2,11 +2,8 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
-from torchtitan_like.checkpoint import catalog
-from torchtitan_like.checkpoint.codec import decode
-from torchtitan_like.checkpoint.resume import readable_runs
+from torchtitan_like.checkpoint import resumed_run
 from torchtitan_like.config import JobConfig
 from torchtitan_like.config.data import Source
 from torchtitan_like.data.files import is_remote
@@ -69,10 +66,5 @@ def _stored_limits(config: JobConfig) -> dict[str, int]:
     if "dataloader" in config.checkpoint.exclude_from_loading:
         return {}
     run = resumed_run(config)
-    state = decode(run.dataloader) if run else None
+    state = run.dataloader if run else None
     return state.get("max_tokens", {}) if isinstance(state, dict) else {}
-
-
-def resumed_run(config: JobConfig) -> Any:
-    folders = catalog.step_folders(catalog.checkpoint_root(config.job.dump_folder, config.checkpoint.folder))
-    return next(readable_runs([folder.location for folder in folders]), None)

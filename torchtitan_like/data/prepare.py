@@ -40,7 +40,7 @@ def prepare(name: str, recipe: Recipe, cache: Path, seed: int | None) -> list[tu
 
     `max_tokens` takes files in the order that `seed` gives, or without a seed in the order of their paths.
     """
-    files, limit = list_files(recipe.source), recipe.source.max_tokens
+    files, limit = list_files(recipe.source, recipe.for_validation), recipe.source.max_tokens
     if limit and seed is not None:
         key = derive_seed(seed, "files")
         files = [files[permute(place, len(files), key)] for place in range(len(files))]

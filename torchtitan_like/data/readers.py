@@ -243,7 +243,9 @@ def _table_records(file: IO[bytes], format: str, text_field: str, faults: Faults
             if not any(kind in str(column.type) for kind in ("string", "binary")) or column.type.num_fields:
                 faults.add(row, f"the column {text_field!r} holds {column.type}, not text", "row")
                 return
-            for value in column.cast(pyarrow.large_binary()).to_pylist():
+            values = column.cast(pyarrow.large_binary())
+            values.validate(full=True)
+            for value in values.to_pylist():
                 if value is None:
                     faults.add(row, f"the column {text_field!r} holds null, not text", "row")
                 elif _is_valid(document := value.decode(errors="mark_as_surrogate")):
@@ -251,7 +253,7 @@ def _table_records(file: IO[bytes], format: str, text_field: str, faults: Faults
                 else:
                     faults.add(row, "not valid UTF-8 text", "row")
                 row += 1
-    except (pyarrow.ArrowException, OSError) as error:
+    except (pyarrow.ArrowException, OSError, MemoryError, UnicodeError) as error:
         faults.add(row, f"truncated, damaged or not {format.title()} ({error})", "row")
 
 
@@ -272,4 +274,5 @@ def _text_column(file: Any, format: str, text_field: str, faults: Faults) -> Ite
         faults.add(1, _missing_field(text_field, names), "row")
         return
     for batch in table.iter_batches(256, columns=[name]) if format == "parquet" else batches:
+        batch.validate()  # Arrow trusts a file's offsets, and would read outside it.
         yield batch.column(batch.schema.names.index(name))

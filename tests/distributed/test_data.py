@@ -1,0 +1,55 @@
+"""Preparing and validating on real ranks."""
+
+import os
+
+import pytest
+import torch.distributed as dist
+
+from tests.data.corpora import byte_tokens, tokens_of
+from tests.data.test_prepare import write_files
+from tests.tiny import logged, tiny_config
+from torchtitan_like import Trainer
+from torchtitan_like.data import prepare
+from torchtitan_like.parallel.layouts import parse_layout
+from torchtitan_like.parallel.spawn import run_ranks
+
+
+def prepare_slowly(folder, data):
+    """Each rank waits in its file until the other has one too, which a rank that did all the work would not pass."""
+    done, tokenise = [], prepare.tokenise
+
+    def in_step(files, *arguments):
+        dist.barrier()
+        done.extend(os.path.basename(file.path) for file in files)
+        tokenise(files, *arguments)
+
+    prepare.tokenise = in_step
+    return tokens_of(folder, data), done
+
+
+def test_ranks_split_the_preparing_and_each_gets_all_the_tokens(tmp_path):
+    data, texts = write_files(tmp_path, 4)
+    tiny_config(tmp_path)
+    (first, by_first), (second, by_second) = run_ranks(2, prepare_slowly, tmp_path, data, timeout=120)
+    assert first == second == byte_tokens(texts)
+    assert len(by_first) == 2 and sorted(by_first + by_second) == sorted(os.listdir(data))
+
+
+def train_all(configs):
+    for config in configs:
+        Trainer(config).train()
+
+
+def test_validation_gives_the_same_figures_in_every_layout(tmp_path):
+    settings = {"validation.enable": True, "validation.fraction": 0.1, "validation.freq": 1, "training.steps": 2}
+    settings |= {"training.global_batch_size": 5, "data.document_masking": True, "checkpoint.enable": False}
+    settings |= {"optimizer.name": "SGD", "optimizer.lr": 0.5}
+    alone = tiny_config(tmp_path, settings, "alone")
+    layouts = ("dp_shard=2", "tp=2", "pp=2", "cp=2")
+    configs = [tiny_config(tmp_path, settings | parse_layout(layout).overrides(), layout) for layout in layouts]
+    train_all([alone])
+    run_ranks(2, train_all, configs)
+    for key in ("val_loss", "val_bits_per_byte", "val_loss/corpus"):
+        assert len(set(logged(alone, key))) == 2
+        for config in configs:
+            assert logged(config, key) == pytest.approx(logged(alone, key), rel=1e-5), config.job.dump_folder
