@@ -53,11 +53,13 @@ def matmul_rate(
 
 
 def _best_time(product: Callable[[], object], device: torch.device, seconds: float) -> float:
+    # A lone thread's own clock stops while other programs have its core, so a busy machine does not lower the rate.
+    clock = time.thread_time if device.type == "cpu" and torch.get_num_threads() == 1 else time.perf_counter
     times: list[float] = []
     while len(times) < 2 or math.fsum(times) < seconds:  # The first call also sets the backend up.
-        start = time.perf_counter()
+        start = clock()
         product()
         if device.type == "cuda":
             torch.cuda.synchronize(device)
-        times.append(time.perf_counter() - start)
+        times.append(clock() - start)
     return min(times)
