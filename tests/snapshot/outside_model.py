@@ -9,19 +9,17 @@ from neighbour import NEIGHBOUR
 
 EDITION = "first"
 
+def report(theta):
+    Path(f"seen/{os.getpid()}").write_text(f"{EDITION} {NEIGHBOUR} {theta:g}")
+    while theta == 200 and Path("hold").exists():
+        time.sleep(0.05)
+    if theta == 300:
+        raise ZeroDivisionError("a bug in the model")
+
 class Edited(Llama):
     def __init__(self, args):
         super().__init__(args)
-        self.theta = args.rope_theta
-
-    def init_weights(self, *arguments, **options):
-        if not Path(f"seen/{os.getpid()}").exists():
-            Path(f"seen/{os.getpid()}").write_text(f"{EDITION} {NEIGHBOUR} {self.theta:g}")
-        while self.theta == 200 and Path("hold").exists():
-            time.sleep(0.05)
-        if self.theta == 300:
-            raise ZeroDivisionError("a bug in the model")
-        super().init_weights(*arguments, **options)
+        self.register_forward_pre_hook(lambda *_: report(args.rope_theta))
 
 register_train_spec("edited", TrainSpec(Edited, {"only": LlamaArgs(dim=32, n_layers=1, n_heads=4)}))
 """
@@ -34,5 +32,5 @@ def write_model(folder, edition):
 
 
 def seen(project):
-    """What each process that built the model reported: both files' editions, and its rope_theta."""
+    """What each process that ran the model reported: both files' editions, and its rope_theta."""
     return sorted(path.read_text() for path in (project / "seen").iterdir())

@@ -40,10 +40,10 @@ def test_a_sweep_killed_and_edited_midway_ends_with_its_trials_of_the_first_code
         wait_until(lambda: len(seen(project)) == 2 or first.poll() is not None)
     finally:
         first.kill()
-    first.wait()
+        first.wait()
+        (project / "hold").unlink()
     write_model(project, "second")
     tiny_file(".", {"training.steps": 1})
-    (project / "hold").unlink()
 
     status, table, _ = cli("sweep", file)
     assert status == 0 and len(table.splitlines()) == 4
@@ -161,10 +161,10 @@ def test_a_bad_combination_of_good_values_does_not_refuse_the_sweep(cli):
 
 
 def test_a_file_means_the_same_however_it_is_typed_and_saved(project):
-    text = 'trials = 1e1\nsampler = "Random"\n[set]\ntraining.steps = 5\n[space.optimizer]\nweight_decay = {low=0, high=1}\n'
-    (project / "lr.toml").write_bytes(
-        (text + "[space.training.seq_len]\nlow = 8\nhigh = 1e2").replace("\n", "\r\n").encode("utf-16")
-    )
+    lines = ["trials = 1e1", 'sampler = "Random"', "[set]", "training.steps = 5"]
+    lines += ["[space.optimizer]", "weight_decay = {low=0, high=1}"]
+    lines += ["[space.training.seq_len]", "low = 8", "high = 1e2"]
+    (project / "lr.toml").write_bytes("\r\n".join(lines).encode("utf-16"))
     sweep = load_sweep("lr.toml")
     assert (sweep.trials, sweep.sampler, sweep.set) == (10, "random", {"training.steps": 5})
     kinds = {key: dimension.integer for key, dimension in parse_space(sweep).items()}
