@@ -179,9 +179,8 @@ def test_retention_never_ends_a_run(tmp_path, monkeypatch, capfd):
 
 def test_a_second_live_job_is_refused_until_the_first_dies(tmp_path):
     (tmp_path / "run").mkdir()
-    hold = (
-        "import fcntl, sys; file = open(sys.argv[1], 'a'); fcntl.lockf(file, fcntl.LOCK_EX); print(flush=True); input()"
-    )
+    take = "import fcntl, sys; file = open(sys.argv[1], 'a'); fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)"
+    hold = f"{take}; print(flush=True); input()"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-c", hold, tmp_path / "run/.lock"], **pipes) as other:
         other.stdout.readline()
@@ -193,6 +192,8 @@ def test_a_second_live_job_is_refused_until_the_first_dies(tmp_path):
         build(tmp_path)
     with pytest.raises(ConfigError, match="checkpoint.folder.*in use"):
         build(tmp_path, {"checkpoint.folder": str(tmp_path / "run-store")}, run="other")
+    rival = subprocess.run([sys.executable, "-c", take, tmp_path / "run/.lock"], capture_output=True)
+    assert b"BlockingIOError" in rival.stderr
     first.close()
     build(tmp_path).close()
 

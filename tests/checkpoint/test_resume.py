@@ -109,6 +109,7 @@ def test_an_unset_global_batch_is_kept_from_the_first_launch(tmp_path, capfd):
             },
             "would restart training.batch_size_schedule",
         ),
+        ({"checkpoint.folder": "elsewhere"}, "this run has some in checkpoint"),
         ({"checkpoint.load_step": 3}, "its steps are: 2, 4, 6"),
     ],
 )

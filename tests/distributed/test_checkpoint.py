@@ -168,3 +168,17 @@ def test_two_ranks_save_fail_and_resume_together(tmp_path, capfd):
     over = train(tmp_path, {"checkpoint.exclude_from_loading": ["dataloader"]}, run="own", spec=own_loader())
     assert (over.step, over.dataloader.state["position"][0]) == (6, 3)
     assert "Starting afresh, as checkpoint.exclude_from_loading asks: dataloader" in capfd.readouterr().err
+
+
+def resumes_with_an_empty_shard(folder):
+    """Three ranks hold 2, 2 and 0 elements of the plugin's parameter."""
+    saved = live_state(train(folder, callbacks=[stop_at(2)], spec=adapted_spec()))
+    resumed = build(folder, spec=adapted_spec())
+    assert_identical(live_state(resumed), saved)
+    assert_identical(saved_state(folder / "run"), saved)
+    return resumed.model_parts[0].gain.to_local().numel()
+
+
+def test_a_rank_may_hold_nothing_of_a_weight(tmp_path):
+    write_corpus(tmp_path / "corpus.jsonl")
+    assert run_ranks(3, resumes_with_an_empty_shard, tmp_path) == [2, 2, 0]

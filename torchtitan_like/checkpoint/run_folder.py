@@ -59,6 +59,7 @@ class RunFolder:
         try:
             with closing(Ranks(parallel_dims)) as ranks:
                 ranks.first(lambda: self._lock(self.location, "job.dump_folder"))
+                ranks.first(lambda: _check_not_left_behind(config))
                 _check_same_batch_size(config.training.global_batch_size, ranks)
                 if config.checkpoint.enable:
                     root = catalog.checkpoint_root(config.job.dump_folder, config.checkpoint.folder)
@@ -123,6 +124,19 @@ def _acquire(file: IO[str], folder: Location) -> bool:
                 continue
             notice(f"{folder} cannot be locked ({error.strerror}), so a second job on it would not be refused.")
         return True
+
+
+def _check_not_left_behind(config: JobConfig) -> None:
+    """A forgotten `--checkpoint.folder` must not start the run afresh over its own metrics."""
+    dump, now = config.job.dump_folder, config.checkpoint.folder
+    before = catalog.stored_setting(Location.at(dump), "checkpoint", "folder")
+    if not isinstance(before, str) or before == now or catalog.step_folders(catalog.checkpoint_root(dump, now)):
+        return
+    if catalog.step_folders(catalog.checkpoint_root(dump, before)):
+        raise ConfigError(
+            f"checkpoint.folder = {now} has no checkpoints, but this run has some in {before}; "
+            "set it back, move them over, or choose another job.dump_folder"
+        )
 
 
 def _check_same_batch_size(size: int | None, ranks: Ranks) -> None:
