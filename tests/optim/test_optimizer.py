@@ -110,12 +110,12 @@ def test_muon_finds_the_hidden_matrices_of_an_outside_model():
 def test_later_groups_override_earlier_ones_key_by_key():
     groups = [
         {"pattern": "layers.*", "lr": 0.5, "weight_decay": 0.2},
-        {"pattern": "layers.1.attention.w[qk].*", "lr_scale": 0.1},
+        {"pattern": "layers.1.attention.w[qk].*", "lr_scale": 0.1, "weight_decay": 0.4},
         {"pattern": "output.weight", "lr_scale": 3.0},
     ]
     rates, decays = (settings_of(llama(), key, lr=1.0, groups=groups) for key in ("lr", "weight_decay"))
     expected = {
-        "layers.1.attention.wq.weight": (0.05, 0.2),
+        "layers.1.attention.wq.weight": (0.05, 0.4),
         "layers.1.attention.wv.weight": (0.5, 0.2),
         "layers.0.ffn_norm.weight": (0.5, 0.2),
         "output.weight": (3.0, 0.1),

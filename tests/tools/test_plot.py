@@ -35,6 +35,13 @@ def test_the_command_writes_a_png_whatever_the_run_is_called(tmp_path, cli):
     assert output.read_bytes().startswith(b"\x89PNG")
 
 
+def test_a_damaged_line_is_named(tmp_path, capsys):
+    with (write_run(tmp_path) / "metrics.jsonl").open("a") as file:
+        file.write("\n")
+    draw([tmp_path])
+    assert "line 5" in capsys.readouterr().err
+
+
 def test_the_command_refuses_a_folder_without_metrics_and_an_output_that_is_no_picture(tmp_path, cli):
     run = write_run(tmp_path / "run")
     status, _, error = cli("plot", tmp_path, "-o", tmp_path / "plot.png")

@@ -7,6 +7,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+from torchtitan_like.console import notice
 from torchtitan_like.errors import ConfigError, RunError
 
 FILE_NAME = "metrics.jsonl"
@@ -17,8 +18,16 @@ Record = dict[str, Any]
 def read_records(dump_folder: str | Path) -> list[Record]:
     """A run's records so far. A line that is being written, or that a kill tore, is left out."""
     path = Path(dump_folder) / FILE_NAME
+    records, damaged = [], []
     with path.open("rb") as file:
-        return [record for line in file if (record := _parse(line, path))]
+        for number, line in enumerate(file, 1):
+            if record := _parse(line, path):
+                records.append(record)
+            elif line.strip() and line.endswith(b"\n"):
+                damaged.append(number)
+    if damaged:
+        notice(f"{path}: left out {len(damaged)} lines that are no JSON object with a step, first line {damaged[0]}.")
+    return records
 
 
 class RecordFile:
