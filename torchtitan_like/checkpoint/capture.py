@@ -99,7 +99,7 @@ def _json_tensor(value: Any, where: str) -> Tensor:
 
 
 def _optimizer_tensors(trainer: Trainer) -> dict[str, Tensor]:
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for name, parameter, optimizer, _ in optimized(trainer):
         state = optimizer.state.get(parameter, {})
         tensors |= {f"{keys.OPTIMIZER}{name}/{key}": v for key, v in state.items() if isinstance(v, Tensor)}
@@ -126,7 +126,7 @@ def _capture_loader(trainer: Trainer, run: Run) -> dict[str, Tensor]:
 
 
 def _capture_callbacks(trainer: Trainer, run: Run) -> dict[str, Tensor]:
-    tensors, run.callbacks = {}, {}
+    tensors: dict[str, Tensor] = {}
     for callback in trainer.callbacks:
         if state := callback.state_dict():
             if callback.name in run.callbacks:

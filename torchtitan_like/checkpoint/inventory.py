@@ -38,5 +38,5 @@ def _inspect(folder: catalog.StepFolder, check: bool) -> Row:
     except DamagedError as error:
         state = folder.state()  # Asked last, because retention may have taken the files meanwhile.
         return Row(name, _NOT_COMMITTED.get(state, f"damaged: {error}"), is_damaged=state == "committed")
-    state = ("good" if check else "complete") + (", weights only" if saved.run.weights_only else "")
-    return Row(name, state, saved.tokens, saved.manifest.size)
+    verdict = ("good" if check else "complete") + (", weights only" if saved.run.weights_only else "")
+    return Row(name, verdict, saved.tokens, saved.manifest.size)

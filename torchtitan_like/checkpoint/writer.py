@@ -2,6 +2,7 @@
 
 import itertools
 from collections import defaultdict
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -54,7 +55,7 @@ class Stager:
         self._buffers: dict[str, Tensor] = {}
         self._offsets: dict[Any, Extent] = {}
 
-    def view(self, tensors: dict[str, Tensor]) -> Snapshot:
+    def view(self, tensors: Mapping[str, Tensor]) -> Snapshot:
         """A snapshot that is good until training goes on."""
         with torch.no_grad():
             data = {key: local(tensor).detach() for key, tensor in tensors.items()}
