@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, Self
 
 import torch
@@ -14,9 +15,10 @@ from torchtitan_like.config.parallelism import Parallelism
 from torchtitan_like.parallel.layouts import Layout, resolve_layout
 from torchtitan_like.torch_private import view_mesh
 
-# The same ranks seen four ways, slowest axis first. `batch` ranks read different samples, `loss` ranks hold different
+# The same ranks seen five ways, slowest axis first. `batch` ranks read different samples, `loss` ranks hold different
 # tokens, `fsdp` ranks share a copy of the weights, and `efsdp` ranks share a copy of one group of experts.
 _VIEWS = (
+    ("world",),
     ("pp", "dp_replicate", "fsdp", "tp"),
     ("pp", "batch", "cp", "tp"),
     ("pp", "loss", "tp"),
@@ -64,25 +66,43 @@ class ParallelDims:
 
     def index(self, axis: str) -> int:
         """This rank's place along an axis."""
+        size, stride = self._span(axis)
+        return self.rank // stride % size
+
+    def _span(self, axis: str) -> tuple[int, int]:
+        """The size of an axis and the distance between its ranks. Axes with one span have the same groups."""
         view = next(view for view in _VIEWS if axis in view)
         stride = math.prod(self.size(faster) for faster in view[view.index(axis) + 1 :])
-        return self.rank // stride % self.size(axis)
+        return self.size(axis), stride if self.size(axis) > 1 else 1
 
     def connect(self, device: torch.device, compute_dtype: torch.dtype = torch.float32) -> None:
         """Build the mesh, on all ranks together. A lone process needs one only to offload through FSDP."""
         self.device, self.compute_dtype = device, compute_dtype
-        if dist.is_initialized():
-            self.world_mesh = init_device_mesh(device.type, (self.world_size,), mesh_dim_names=("world",))
-            self._meshes = {("world",): self.world_mesh}
-            for view in _VIEWS if self.ep > 1 else _VIEWS[:-1]:
-                self._meshes[view] = view_mesh(self.world_mesh, {axis: self.size(axis) for axis in view})
+        if not dist.is_initialized():
+            return
+        for view in _VIEWS:
+            spans = {self._span(axis) for built in self._meshes for axis in built}
+            has_new_groups = "fsdp" in view or not spans.issuperset(map(self._span, view))
+            if self.ep > 1 if "ep" in view else has_new_groups:
+                sizes = tuple((axis, self.size(axis)) for axis in view)
+                self._meshes[view] = _mesh(dist.group.WORLD, device.type, sizes)
+        self.world_mesh = self._meshes["world",]
 
     def get_mesh(self, axes: str | Sequence[str]) -> DeviceMesh:
         """The mesh of one axis, or of several that share a view, such as `["dp_replicate", "fsdp"]`."""
         names = (axes,) if isinstance(axes, str) else tuple(axes)
+        mesh, names = self._find(names)
+        return mesh[names]
+
+    def _find(self, names: tuple[str, ...]) -> tuple[DeviceMesh, tuple[str, ...]]:
         for view, mesh in self._meshes.items():
             if set(names) <= set(view):
-                return mesh[names]
+                return mesh, names
+        if len(names) == 1 and any(names[0] in view for view in _VIEWS):
+            for view, mesh in self._meshes.items():
+                for axis in view:
+                    if self._span(axis) == self._span(names[0]):
+                        return mesh, (axis,)
         raise ValueError(f"this layout has no mesh {names}; it has {list(self._meshes) or 'one process'}")
 
     def get_optional_mesh(self, axes: str | Sequence[str]) -> DeviceMesh | None:
@@ -94,6 +114,15 @@ class ParallelDims:
         """Reduce a contiguous tensor in place over each of the axes, and return it."""
         for axis in axes:
             if self.size(axis) > 1:
-                mesh = next(mesh for view, mesh in self._meshes.items() if axis in view)
-                dist.all_reduce(tensor, op=op, group=mesh.get_group(axis))
+                mesh, (name,) = self._find((axis,))
+                dist.all_reduce(tensor, op=op, group=mesh.get_group(name))
         return tensor
+
+
+@cache
+def _mesh(world: object, device_type: str, sizes: tuple[tuple[str, int], ...]) -> DeviceMesh:
+    """Each group costs threads or GPU memory for as long as the process lives, so later runs in it reuse them."""
+    flat = (("world", dist.get_world_size()),)
+    if sizes == flat:
+        return init_device_mesh(device_type, (dist.get_world_size(),), mesh_dim_names=("world",))
+    return view_mesh(_mesh(world, device_type, flat), dict(sizes))

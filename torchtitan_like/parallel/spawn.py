@@ -7,6 +7,7 @@ import multiprocessing
 import os
 import socket
 import tempfile
+import threading
 import time
 import traceback
 from collections.abc import Callable
@@ -78,6 +79,8 @@ def _rank(
     function: Callable[..., Any],
     arguments: tuple[Any, ...],
 ) -> None:
+    watch = threading.Thread(target=_end_with_parent, daemon=True)
+    watch.start()
     os.environ.clear()
     os.environ.update(environment, RANK=str(rank), LOCAL_RANK=str(rank))
     os.environ.update(WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size))
@@ -94,5 +97,10 @@ def _rank(
     except BaseException:
         sender.send((RunError(f"rank {rank} failed:\n{traceback.format_exc()}"), None))
     # Stay until ended: leaving would close connections, and bury the real error under the peers' complaints.
+    watch.join()
+
+
+def _end_with_parent() -> None:
     if parent := multiprocessing.parent_process():
         parent.join()
+    os._exit(1)
