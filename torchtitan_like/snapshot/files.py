@@ -65,7 +65,8 @@ def source_files(root: Path, leave_out: Collection[Path] = ()) -> Iterator[Path]
 
 
 def _not_ignored(folder: Path, is_wanted: Callable[[Path], bool]) -> Iterator[Path]:
-    listing = repository_of(folder) and git(folder, "ls-files", "-z", "--cached", "--others", "--exclude-standard")
+    command = ("ls-files", "-z", "--cached", "--others", "--exclude-standard")
+    listing = git(folder, *command) if repository_of(folder) else None
     if listing is None:
         yield from _walk(folder, [], is_wanted)
         return

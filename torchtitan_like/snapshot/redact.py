@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 
 HIDDEN = "***"
-_SECRET_NAME = re.compile(r"(?:^|[_.-])(?:token|secret|password|passwd|credentials?|(?:api)?key)(?:$|[_-])", re.I)
+_SECRET_NAME = re.compile(r"secret|passw|credential|(?:token|apikey|[_.-]key)(?:$|[_-])", re.I)
 _URL_USER = re.compile(r"(?<=://)[^\s/]+(?=@)")
 _URL_QUERY = re.compile(r"([?&][\w-]{0,40}(?:token|key|secret|password|sig|signature|credential)=)[^\s&\"']+", re.I)
 _SHORTEST_SECRET = 8  # Shorter values, such as `1` or `true`, would match ordinary text.

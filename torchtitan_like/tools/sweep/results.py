@@ -126,7 +126,7 @@ def write_plot(result: SweepResult, metric: str, space: Space) -> None:
                     axes.axvline(x, color="tab:red", linestyle=":", label="failed")
                 else:
                     axes.plot([x], [trial.value], **_style(trial, result))
-        lines = {line.get_label(): line for axes in figure.axes for line in axes.lines}
+        lines = {str(line.get_label()): line for axes in figure.axes for line in axes.lines}
         figure.legend(lines.values(), lines, loc="outside upper center", ncols=4, frameon=False)
         image = io.BytesIO()
         figure.savefig(image, format="png", dpi=120)

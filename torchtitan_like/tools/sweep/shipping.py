@@ -132,6 +132,7 @@ def _by_value(functions: list[FunctionType]) -> Iterator[None]:
     names = {function.__globals__.get("__name__", "") for function in functions}
     names = (names & sys.modules.keys()) - cloudpickle.list_registry_pickle_by_value() - {"__main__"}
     with contextlib.ExitStack() as stack:
+        # Not packages: cloudpickle would take every module below them too.
         for module in (sys.modules[name] for name in names if not hasattr(sys.modules[name], "__path__")):
             cloudpickle.register_pickle_by_value(module)
             stack.callback(cloudpickle.unregister_pickle_by_value, module)
