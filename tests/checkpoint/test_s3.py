@@ -55,6 +55,7 @@ def test_a_run_on_s3_resumes_retires_and_recovers_from_damage(s3, tmp_path, unbr
     assert_identical(saved_state("s3://bucket/my run"), unbroken.state)
     names = sorted(path.rpartition("/")[2] for path in s3.ls("bucket/my run"))
     assert names == ["aside-step-5-damaged", "step-4", "step-6", "tokenizer"]
+    assert len(s3.ls("bucket/my run/aside-step-5-damaged")) == 2
     saved = open_checkpoint("s3://bucket/my run/step-4")
     assert (saved.tokenizer_folder / "tokenizer.json").is_file()
 

@@ -78,10 +78,6 @@ def locate(place: str | os.PathLike[str]) -> tuple[Location, StepFolder | None]:
     return (Location.at(folder) if "://" in folder or os.path.isabs(folder) else location / folder), None
 
 
-def _markers_last(folder: Location) -> list[str]:
-    return sorted(folder.names(), key=lambda name: name in (SAVING, DELETING))
-
-
 def unused_name(folder: Location, name: str, suffix: str = "") -> Location:
     taken = set(folder.names())
     candidates = (f"{name}{f'-{number}' if number > 1 else ''}{suffix}" for number in itertools.count(1))
@@ -94,16 +90,16 @@ def set_aside(folder: Location, why: str) -> Location:
     if folder.is_local:
         folder.move(target)
     else:
-        for name in _markers_last(folder):
-            (folder / name).move(target / name)
-        folder.remove_empty_folder()
+        for name in folder.names():  # All are copied before any is removed, so that a kill leaves one whole folder.
+            (folder / name).copy(target / name)
+        delete(folder)
     return target
 
 
 def delete(folder: Location) -> None:
     if MANIFEST in folder.names():
         (folder / MANIFEST).move(folder / DELETING)  # A rename needs no free space.
-    for name in _markers_last(folder):
+    for name in sorted(folder.names(), key=lambda name: name in (SAVING, DELETING)):
         (folder / name).remove()
     folder.remove_empty_folder()
 

@@ -127,10 +127,14 @@ class Location:
             if self.is_local:
                 os.replace(self.path, target.path)
             else:
-                target.parent.make_folder()
-                self.fs.cp_file(self.path, target.path)
-                self.fs.rm_file(self.path)
+                self.copy(target)
+                self.remove()
         target.parent.sync_folder()
+
+    def copy(self, target: Self) -> None:
+        target.parent.make_folder()
+        with self._trying("copy"):
+            self.fs.cp_file(self.path, target.path)
 
     def remove(self) -> None:
         with self._trying("delete"), suppress(FileNotFoundError):

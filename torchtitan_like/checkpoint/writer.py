@@ -178,4 +178,4 @@ def _begin(folder: Location) -> None:
     if folder.names():
         catalog.set_aside(folder, "replaced")
     with (folder / catalog.SAVING).writing():
-        pass
+        folder.sync_folder()
