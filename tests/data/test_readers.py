@@ -134,6 +134,8 @@ def test_a_broken_record_names_its_file_and_line_or_is_counted_and_skipped(tmp_p
         ("a.parquet", table_file("parquet")[:-9], "row 1: truncated"),
         ("a.arrow", table_file("new_stream")[:-30], "row 3: truncated"),
         ("a.parquet", table_file("parquet", [[1], [2]]), "holds list"),
+        ("a.txt", b"fine\nbinary\0\n", "line 2: a NUL character"),
+        ("a.json", b'[\n {"text": "a"}\n]', "one JSON array"),
         ("a.txt", b"PK\x03\x04....", "is a zip file"),
         ("a.parquet", b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
         ("a.bin.gz", gzip.compress(b"\1\0\2\0"), "unpack it"),

@@ -1,6 +1,7 @@
 """`peek`: show the global batch of any step."""
 
 import json
+import sys
 from collections.abc import Sequence
 
 from torchtitan_like.cli.parser import Parser, positive_int
@@ -23,5 +24,6 @@ def main(arguments: Sequence[str]) -> int:
     from torchtitan_like.tools.peek import as_text, peek
 
     found = peek(config, options.step)
-    print(json.dumps(found) if options.json else as_text(found))
+    text, encoding = json.dumps(found) if options.json else as_text(found), sys.stdout.encoding or "utf-8"
+    print(text.encode(encoding, "backslashreplace").decode(encoding))
     return 0

@@ -136,14 +136,14 @@ def _encode(batch: list[Piece], encoder: Encoder, dtype: str) -> Encoded:
     encoded = encoder.encode_batch([lead + piece.text for lead, piece in zip(leads, batch, strict=True)])
     arrays, ends, position = [], [], 0
     for piece, lead, ids in zip(batch, leads, encoded, strict=True):
-        try:
-            body = np.asarray(ids, dtype)[lead_tokens if lead else 0 :]
-        except OverflowError:
-            raise ConfigError(f"the tokenizer gave ids outside its vocabulary of {encoder.vocab_size:,}") from None
+        body = np.asarray(ids)[lead_tokens if lead else 0 :]
         arrays += [bos] * piece.first + [body] + [eos] * piece.last
         position += len(bos) * piece.first + len(body) + len(eos) * piece.last
         ends += [position] * piece.last
-    return np.concatenate(arrays), ends
+    tokens = np.concatenate(arrays)
+    if tokens.min(initial=0) < 0 or tokens.max(initial=0) >= encoder.vocab_size:
+        raise ConfigError(f"the tokenizer gave ids outside its own vocab_size of {encoder.vocab_size:,}")
+    return tokens.astype(dtype, copy=False), ends
 
 
 def index_tokens(file: DataFile, folder: Path, recipe: Recipe, advance: Advance) -> None:

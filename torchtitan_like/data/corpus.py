@@ -51,7 +51,7 @@ class Corpus:
             shown = f"{epochs:,.2f}" if epochs >= 0.1 else f"{epochs:.2g}"
             lines.append(f"{name:<{width}} {opened.training.tokens:>17,} {count / sum(counts):>7.1%} {shown:>8}")
             remarks += opened.remarks
-            if epochs > 1 and is_remote(source.path) and opened.training.tokens * 2 >= (source.max_tokens or 0):
+            if epochs > 1 and source.max_tokens and is_remote(source.path):
                 remarks.append(f"{name} repeats within its max_tokens of {source.max_tokens:,}, which a resume keeps")
         if jumps := self.steps.jumps:
             remarks.append(f"data.skip_steps: from step {jumps[-1]} on, step N takes batch N + {len(jumps)}")

@@ -89,7 +89,6 @@ class Loader(StatefulDataLoader[Batch]):
             "layout_independent": True,
             "steps": steps,
             "samples": self.corpus.steps.end(steps),
-            "max_tokens": {source.path: source.max_tokens for source in self.corpus.sources.values()},
             "past": describe_past(self.corpus, steps),
         }
 

@@ -53,18 +53,21 @@ def limited_sources(config: JobConfig) -> dict[str, Source]:
     steps = Steps(config.training, config.data.skip_steps)
     counts = build_order(weight_phases(config), steps).counts(steps.end(config.training.steps))
     margin = 1 + 2 * (config.validation.fraction or 0.01)  # For what validation holds out.
-    for (name, source), count in zip(list(sources.items()), counts, strict=True):
+    for number, (name, source) in enumerate(list(sources.items())):
         if _needs_a_limit(source):
-            needed = math.ceil((max(1, count) * config.training.seq_len + 1) * margin)
-            limit = _stored_limits(config).get(source.path) or needed
-            sources[name] = source.model_copy(update={"max_tokens": limit})
+            needed = math.ceil((max(1, counts[number]) * config.training.seq_len + 1) * margin)
+            sources[name] = source.model_copy(update={"max_tokens": _stored_limits(config).get(number, needed)})
     return sources
 
 
-def _stored_limits(config: JobConfig) -> dict[str, int]:
+def _stored_limits(config: JobConfig) -> dict[int, int | None]:
     """The limits in the checkpoint that the run resumes from, so that making it longer keeps the files it had."""
     if "dataloader" in config.checkpoint.exclude_from_loading:
         return {}
     run = resumed_run(config)
-    state = run.dataloader if run else None
-    return state.get("max_tokens", {}) if isinstance(state, dict) else {}
+    try:
+        return (
+            {int(number): was["max_tokens"] for number, was in run.dataloader["past"]["sources"].items()} if run else {}
+        )
+    except (KeyError, TypeError):  # It holds only weights, or another loader's state.
+        return {}

@@ -18,7 +18,8 @@ from torchtitan_like.data.tokenizer import digest
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.seeding import derive_seed
 
-SMALL_FILE_BYTES = 2**16
+SMALL_FILE_BYTES = 2**20
+FEW_FILES = 64
 BUNDLE_BYTES = 2**22
 
 
@@ -66,11 +67,11 @@ def prepare(name: str, recipe: Recipe, cache: Path, seed: int | None) -> list[tu
 
 
 def _groups(files: list[DataFile], recipe: Recipe) -> Iterator[list[DataFile]]:
-    """Neighbouring small text files share a shard, so that a folder of many opens quickly."""
+    """Among many files, neighbouring small ones share a shard, so that the source opens quickly."""
     bundle: list[DataFile] = []
     size = 0
     for file in files:
-        alone = file.size >= SMALL_FILE_BYTES or len(files) <= 64 or recipe.holds_tokens(file)
+        alone = file.size >= SMALL_FILE_BYTES or len(files) <= FEW_FILES or recipe.holds_tokens(file)
         if bundle and (alone or size >= BUNDLE_BYTES):
             yield bundle
             bundle, size = [], 0

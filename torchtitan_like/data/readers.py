@@ -108,11 +108,14 @@ def _format(head: bytes, path: str) -> str:
     by_name = format_by_name(path)
     if by_name == "tokens":
         raise ConfigError(f"{path} is compressed, but token files are read in place; unpack it")
+    start = head.decode(_encoding(head), errors="replace")
+    if by_name == "jsonl" and re.match(r"\s*\[\s*\{", start):
+        raise ConfigError(f"{path}, line 1: one JSON array, not JSON Lines; convert it, as with `jq -c '.[]'`")
     if by_name:
         return by_name
     if head.startswith((b"PAR1", b"ARROW1")):
         return "parquet" if head.startswith(b"PAR1") else "arrow"
-    return "jsonl" if re.match(r'\s*\{\s*"', head.decode(_encoding(head), errors="replace")) else "text"
+    return "jsonl" if re.match(r'\s*\{\s*"', start) else "text"
 
 
 def _encoding(head: bytes) -> str:
@@ -176,7 +179,7 @@ def _valid_chunks(text: IO[str], faults: Faults) -> Iterator[str]:
             else:
                 for number, part in enumerate(io.StringIO(chunk), line):
                     if _BAD_CHARACTER.search(part):
-                        faults.add(number, _not_text(text))
+                        faults.add(number, "a NUL character, which text lacks" if _is_valid(part) else _not_text(text))
                     else:
                         yield part
             line += chunk.count("\n")

@@ -9,6 +9,7 @@ import os
 import re
 import threading
 from abc import ABC, abstractmethod
+from array import array
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
@@ -79,7 +80,8 @@ class HuggingFaceTokenizer(Encoder):
         self.vocab_size = max(backend.get_vocab().values()) + 1
 
     def encode_batch(self, texts: list[str]) -> Sequence[Ids]:
-        return [encoding.ids for encoding in self.backend.encode_batch_fast(texts, add_special_tokens=False)]
+        encodings = self.backend.encode_batch_fast(texts, add_special_tokens=False)
+        return [array("I", encoding.ids) for encoding in encodings]  # Takes a list twice as fast as numpy does.
 
     def decode(self, ids: Sequence[int]) -> str:
         return self.backend.decode([int(id) for id in ids], skip_special_tokens=False)
@@ -160,7 +162,9 @@ class TiktokenTokenizer(RankedTokenizer):
     def backend(self) -> tiktoken.Encoding:
         import tiktoken
 
-        return tiktoken.Encoding("ranks", pat_str=self.pattern or "", mergeable_ranks=self.ranks, special_tokens={})
+        # Without a special token to look for, its search would stop at every character. None is ever allowed.
+        specials = {END_OF_TEXT: self.vocab_size}
+        return tiktoken.Encoding("", pat_str=self.pattern or "", mergeable_ranks=self.ranks, special_tokens=specials)
 
     def encode_batch(self, texts: list[str]) -> Sequence[Ids]:
         return [self.backend.encode_to_numpy(text, disallowed_special=()) for text in texts]
