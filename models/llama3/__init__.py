@@ -2,6 +2,7 @@
 
 from functools import partial
 
+from torchtitan_like.models.llama3.hf import LlamaAdapter
 from torchtitan_like.models.llama3.model import Llama, LlamaArgs
 from torchtitan_like.nn import Llama3Scaling
 from torchtitan_like.train_spec import TrainSpec
@@ -20,4 +21,4 @@ FLAVORS = {
 
 
 def get_train_spec() -> TrainSpec:
-    return TrainSpec(model_cls=Llama, model_args=FLAVORS)
+    return TrainSpec(model_cls=Llama, model_args=FLAVORS, state_dict_adapter=LlamaAdapter)

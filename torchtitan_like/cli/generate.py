@@ -1,0 +1,38 @@
+"""`generate`: continue a prompt with a trained model."""
+
+from collections.abc import Sequence
+
+from torchtitan_like.cli.parser import Parser, positive_int
+
+
+def add_run(parser: Parser, device: bool = True) -> None:
+    """The arguments of every command that uses a trained model."""
+    parser.add_argument("run", help="a dump folder or one checkpoint, as a path or URL")
+    parser.add_argument(
+        "--imports", nargs="*", metavar="CODE", help="modules or .py files to load in place of the run's job.imports"
+    )
+    if device:
+        parser.add_argument("--device", choices=("auto", "cpu", "cuda"), default="auto", help="default: a GPU if any")
+
+
+def main(arguments: Sequence[str]) -> int:
+    parser = Parser("generate")
+    add_run(parser)
+    add = parser.add_argument
+    add("--prompt", default="", metavar="TEXT", help="the text to continue (default: start a new document)")
+    add("--max-new-tokens", type=positive_int, default=200, metavar="N", help="stop after so many (default: 200)")
+    add("--temperature", type=float, default=0.8, metavar="T", help="0 takes the likeliest token (default: 0.8)")
+    add("--top-k", type=int, default=0, metavar="K", help="sample among the K likeliest tokens (default: all)")
+    add("--top-p", type=float, default=1.0, metavar="P", help="and among the fewest that add up to P (default: 1)")
+    add("--seed", type=int, default=0, help="the same seed gives the same text (default: 0)")
+    add("--window", type=positive_int, metavar="N", help="the most tokens that the model sees at once")
+    options = parser.parse(arguments)
+
+    from torchtitan_like.tools.generate import Sampling, continue_prompt
+    from torchtitan_like.tools.trained import TrainedModel
+
+    sampling = Sampling(options.temperature, options.top_k, options.top_p, options.seed)
+    prompt = options.prompt.encode(errors="replace").decode()  # A shell can pass bytes that are no UTF-8.
+    trained = TrainedModel(options.run, options.imports)
+    print(continue_prompt(trained, prompt, options.max_new_tokens, sampling, options.window, options.device))
+    return 0

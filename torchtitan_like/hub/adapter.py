@@ -1,0 +1,162 @@
+"""`TableAdapter`: a model's tensors and shape in the terms of `transformers`, and back, from a few tables."""
+
+import dataclasses
+import json
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from torchtitan_like.errors import ConfigError
+
+_NUMBER = re.compile(r"(?<=\.)\d+(?=\.|$)")
+
+DECODER_NAMES = {
+    "tok_embeddings.weight": "model.embed_tokens.weight",
+    "layers.{}.attention_norm.weight": "model.layers.{}.input_layernorm.weight",
+    "layers.{}.attention.wq.weight": "model.layers.{}.self_attn.q_proj.weight",
+    "layers.{}.attention.wk.weight": "model.layers.{}.self_attn.k_proj.weight",
+    "layers.{}.attention.wv.weight": "model.layers.{}.self_attn.v_proj.weight",
+    "layers.{}.attention.wo.weight": "model.layers.{}.self_attn.o_proj.weight",
+    "layers.{}.ffn_norm.weight": "model.layers.{}.post_attention_layernorm.weight",
+    "layers.{}.feed_forward.w1.weight": "model.layers.{}.mlp.gate_proj.weight",
+    "layers.{}.feed_forward.w2.weight": "model.layers.{}.mlp.down_proj.weight",
+    "layers.{}.feed_forward.w3.weight": "model.layers.{}.mlp.up_proj.weight",
+    "norm.weight": "model.norm.weight",
+    "output.weight": "lm_head.weight",
+}
+DECODER_SETTINGS = {
+    "dim": "hidden_size",
+    "n_layers": "num_hidden_layers",
+    "n_heads": "num_attention_heads",
+    "n_kv_heads": "num_key_value_heads",
+    "head_dim": "head_dim",
+    "ffn_dim": "intermediate_size",
+    "vocab_size": "vocab_size",
+    "tie_embeddings": "tie_word_embeddings",
+    "norm_eps": "rms_norm_eps",
+}
+DECODER_FIXED = {"hidden_act": "silu", "attention_bias": False, "attention_dropout": 0.0}
+_ALWAYS_FIXED = {"quantization_config": None, "partial_rotary_factor": 1.0, "is_causal": True}
+
+
+class TableAdapter:
+    """The base of a `state_dict_adapter`. `to_hf` and `from_hf` take any part of a model, down to one parameter.
+
+    A setting that no table can express is added by extending `args_from_hf` and `hf_config`.
+    """
+
+    model_cls: ClassVar[type]
+    """The model that `transformers` computes alike. A spec with another class exports with its own code."""
+    architectures: ClassVar[dict[str, str]]
+    """Each `model_type` and its causal class. With several, override `model_type`."""
+    names: ClassVar[dict[str, str]] = DECODER_NAMES
+    """Ours to theirs, with `{}` for a number. A further `{}` in theirs counts along our first dimension (experts)."""
+    settings: ClassVar[dict[str, str]] = DECODER_SETTINGS
+    """Our model args to the keys of config.json."""
+    defaults: ClassVar[dict[str, Any]] = {}
+    """What `transformers` assumes for a key of `settings` that is absent or null. Other keys are required."""
+    fixed: ClassVar[dict[str, Any]] = DECODER_FIXED
+    """Keys of which we implement one value. Any other is refused; one that is absent or null passes."""
+    rope_scalings: ClassVar[dict[str, type]] = {}
+    """Each `rope_type` that the `rope_scaling` arg can hold, as a dataclass whose fields have their names."""
+
+    def __init__(self, model_args: Any, hf_assets_path: str | None = None) -> None:
+        self.args = model_args
+
+    def model_type(self) -> str:
+        return next(iter(self.architectures))
+
+    def ignores(self, hf_name: str) -> bool:
+        """Whether a stored tensor is one that `transformers` leaves unread too."""
+        return hf_name.endswith(".rotary_emb.inv_freq")
+
+    def to_hf(self, state_dict: dict[str, Tensor]) -> dict[str, Tensor]:
+        converted = {}
+        for name, tensor in state_dict.items():
+            pattern, numbers = _split(name)
+            if pattern not in self.names:
+                raise ConfigError(f"{type(self).__name__} has no Hugging Face name for {name}; add it to `names`")
+            theirs = self.names[pattern]
+            if theirs.count("{}") > len(numbers):
+                converted |= {theirs.format(*numbers, index): part for index, part in enumerate(tensor)}
+            else:
+                converted[theirs.format(*numbers)] = tensor
+        return converted
+
+    def from_hf(self, hf_state_dict: dict[str, Tensor]) -> dict[str, Tensor]:
+        patterns = {theirs: ours for ours, theirs in self.names.items()}
+        converted: dict[str, Tensor] = {}
+        stacks: dict[str, dict[int, Tensor]] = defaultdict(dict)
+        for name, tensor in hf_state_dict.items():
+            pattern, numbers = _split(name)
+            if self.ignores(name):
+                continue
+            if pattern not in patterns:
+                raise ConfigError(f"{type(self).__name__} has no place for the tensor {name}")
+            ours = patterns[pattern]
+            if len(numbers) > ours.count("{}"):
+                stacks[ours.format(*numbers)][numbers[-1]] = tensor
+            else:
+                converted[ours.format(*numbers)] = tensor
+        return converted | {name: torch.stack([parts[i] for i in range(len(parts))]) for name, parts in stacks.items()}
+
+    @classmethod
+    def args_from_hf(cls, config: Mapping[str, Any]) -> dict[str, Any]:
+        """A config.json as `[model.args]`. What we do not implement is a `ConfigError` that starts with its key."""
+        if config.get("model_type") not in list(cls.architectures):
+            raise ConfigError(
+                f"model_type = {json.dumps(config.get('model_type'))} is not {' or '.join(cls.architectures)}; "
+                "set model.name to the spec of that family (`torchtitan-like list` shows them)"
+            )
+        given = cls.defaults | {key: value for key, value in config.items() if value is not None}
+        for key, only in (_ALWAYS_FIXED | cls.fixed).items():
+            require(key, given.get(key, only), only)
+        if missing := [key for key in cls.settings.values() if key not in given]:
+            raise ConfigError(f"{missing[0]} is missing")
+        return {ours: given[theirs] for ours, theirs in cls.settings.items()} | cls._rope_args(given)
+
+    def hf_config(self) -> dict[str, Any]:
+        """The model's part of config.json. A `ConfigError` says that `transformers` cannot express these args."""
+        config = {"model_type": self.model_type(), "architectures": [self.architectures[self.model_type()]]}
+        config |= {key: value for key, value in self.fixed.items() if value is not None}
+        config |= {theirs: getattr(self.args, ours) for ours, theirs in self.settings.items()}
+        config["rope_theta"] = self.args.rope_theta  # The spelling that both transformers 4 and 5 read.
+        if scaling := getattr(self.args, "rope_scaling", None):
+            kinds = {kind: name for name, kind in self.rope_scalings.items()}
+            if type(scaling) not in kinds:
+                raise ConfigError(f"rope_scaling is a {type(scaling).__name__}")
+            fields = {key: value for key, value in dataclasses.asdict(scaling).items() if value is not None}
+            config["rope_scaling"] = {"rope_type": kinds[type(scaling)], **fields}
+        return config
+
+    @classmethod
+    def _rope_args(cls, config: Mapping[str, Any]) -> dict[str, Any]:
+        """transformers 5 has `rope_parameters`; before it, there were `rope_theta` and `rope_scaling`."""
+        key = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
+        if not isinstance(config.get(key, {}), dict):
+            raise ConfigError(f"{key} is not an object")
+        rope = {name: value for name, value in config.get(key, {}).items() if value is not None}
+        args = {"rope_theta": rope.pop("rope_theta", config.get("rope_theta", 10_000.0))}
+        kind = rope.pop("rope_type", rope.pop("type", "default"))
+        require(f"{key}.rope_type", kind, "default", *cls.rope_scalings)
+        require(f"{key}.partial_rotary_factor", rope.pop("partial_rotary_factor", 1.0), 1.0)
+        if kind == "default":
+            return args | ({"rope_scaling": "none"} if cls.rope_scalings else {})  # TOML has no null.
+        for name in rope.keys() - {field.name for field in dataclasses.fields(cls.rope_scalings[kind])}:
+            require(f"{key}.{name}", rope[name], None)
+        return args | {"rope_scaling": rope}
+
+
+def require(key: str, value: Any, *implemented: Any) -> None:
+    """Refuse a value in config.json that is none of those we implement."""
+    if value not in implemented:
+        only = " or ".join(map(json.dumps, implemented))
+        raise ConfigError(f"{key} = {json.dumps(value):.200} is not implemented, only {only}")
+
+
+def _split(name: str) -> tuple[str, list[int]]:
+    return _NUMBER.sub("{}", name), [int(number) for number in _NUMBER.findall(name)]

@@ -1,0 +1,130 @@
+"""Generating text with a whole, unsplit model."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from torchtitan_like.errors import ConfigError
+from torchtitan_like.nn import KVCache, Masking
+from torchtitan_like.parallel.structure import accepts
+
+Pick = Callable[[Tensor], Tensor]
+"""Logits [..., vocabulary] to sampled ids [...]."""
+
+
+@dataclass(frozen=True)
+class Sampling:
+    temperature: float = 0.8
+    """0 always takes the likeliest token."""
+    top_k: int = 0
+    """Keep so many of the likeliest tokens; 0 keeps all."""
+    top_p: float = 1.0
+    """Of those, keep the fewest whose probabilities add up to this."""
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        for name, is_valid, wanted in (
+            ("temperature", 0 <= self.temperature < math.inf, "0 or more"),
+            ("top_k", self.top_k >= 0, "0 or more"),
+            ("top_p", 0 < self.top_p <= 1, "more than 0, and at most 1"),
+            ("seed", 0 <= self.seed < 2**63, "from 0 to 2^63 - 1"),
+        ):
+            if not is_valid:
+                raise ConfigError(f"{name} = {getattr(self, name)} must be {wanted}")
+
+    def probabilities(self, logits: Tensor) -> Tensor:
+        logits = (logits - logits.amax(-1, keepdim=True)).double() / self.temperature
+        if not self.top_k and self.top_p == 1:
+            return logits.softmax(-1)
+        best, ids = logits.topk(min(self.top_k or logits.shape[-1], logits.shape[-1]))
+        shares = best.softmax(-1)
+        best = best.masked_fill(shares.cumsum(-1) - shares >= self.top_p, -math.inf)
+        return torch.zeros_like(logits).scatter(-1, ids, best.softmax(-1))
+
+    def picker(self, vocab_size: int) -> Pick:
+        """It never gives an id from `vocab_size` on, and draws from a generator of its own, on the CPU."""
+        generator = torch.Generator().manual_seed(self.seed)
+
+        def pick(logits: Tensor) -> Tensor:
+            known = logits[..., :vocab_size].float().nan_to_num()  # A diverged model gives nonsense, not an error.
+            if self.temperature == 0:
+                return known.argmax(-1)
+            rows = self.probabilities(known.cpu()).reshape(-1, known.shape[-1])
+            return torch.multinomial(rows, 1, generator=generator).view(known.shape[:-1]).to(logits.device)
+
+        return pick
+
+
+def is_causal(model: nn.Module) -> bool:
+    return all(module.causal for module in model.modules() if isinstance(module, Masking))
+
+
+def can_generate(model: nn.Module) -> bool:
+    return hasattr(model, "generate") or is_causal(model)
+
+
+def prompt_ids(tokenizer: Any, prompt: str) -> list[int]:
+    """BOS comes first where the tokenizer has one apart from EOS, and stands alone for an empty prompt."""
+    ids = [int(id) for id in tokenizer.encode(prompt)]
+    bos, eos = getattr(tokenizer, "bos_id", None), getattr(tokenizer, "eos_id", None)
+    if bos is not None and (not ids or bos not in (eos, ids[0])):
+        return [bos, *ids]
+    if not ids:
+        raise ConfigError("the prompt is empty, and the tokenizer has no BOS to start from; give a prompt")
+    return ids
+
+
+def generate(
+    model: nn.Module,
+    tokenizer: Any,
+    prompt: str,
+    max_new_tokens: int,
+    sampling: Sampling = Sampling(),  # noqa: B008
+    window: int | None = None,
+) -> str:
+    """The text that follows `prompt`, up to the end of its document. The model sees at most `window` tokens."""
+    ids, eos = prompt_ids(tokenizer, prompt), getattr(tokenizer, "eos_id", None)
+    new = generate_ids(model, ids, max_new_tokens, sampling.picker(tokenizer.vocab_size), eos, window)
+    # Decoded alone, a SentencePiece continuation would lose its first space.
+    before, whole = tokenizer.decode(ids), tokenizer.decode(ids + new)
+    return whole.removeprefix(before) if whole.startswith(before) else tokenizer.decode(new)
+
+
+@torch.no_grad()
+def generate_ids(
+    model: nn.Module, prompt: list[int], count: int, pick: Pick, eos_id: int | None = None, window: int | None = None
+) -> list[int]:
+    """The new ids, without EOS. A model's own `generate(prompt [1, n], count, pick)` returns [1, n + count]."""
+    if not can_generate(model):
+        raise ConfigError(f"{type(model).__name__} is not causal, so it needs generate(prompt, max_new_tokens, pick)")
+    device, was_training = next(model.parameters()).device, model.training
+    model.eval()
+    try:
+        if sampler := getattr(model, "generate", None):
+            new = sampler(torch.tensor([prompt], device=device), count, pick)[0, -count:].tolist()
+        else:
+            new = _left_to_right(model, prompt, count, pick, eos_id, window or len(prompt) + count)
+    finally:
+        model.train(was_training)
+    return new[: new.index(eos_id)] if eos_id in new else new
+
+
+def _left_to_right(
+    model: nn.Module, prompt: list[int], count: int, pick: Pick, eos_id: int | None, window: int
+) -> list[int]:
+    device, ids = next(model.parameters()).device, list(prompt)
+    cache, unseen = KVCache() if accepts(model, "cache") else None, ids[-window:]
+    for _ in range(count):
+        if cache is not None and cache.length + len(unseen) > window:  # Keys cannot slide, so begin anew from half.
+            cache, unseen = KVCache(), ids[-max(1, window // 2) :]
+        tokens = torch.tensor([ids[-window:] if cache is None else unseen], device=device)
+        logits = model(tokens) if cache is None else model(tokens, cache=cache)
+        unseen = [int(pick(logits[0, -1]))]
+        ids += unseen
+        if ids[-1] == eos_id:
+            break
+    return ids[len(prompt) :]
