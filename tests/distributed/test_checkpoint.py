@@ -172,7 +172,7 @@ def test_two_ranks_save_fail_and_resume_together(tmp_path, capfd):
 
 def resumes_with_an_empty_shard(folder):
     """Three ranks hold 2, 2 and 0 elements of the plugin's parameter."""
-    saved = live_state(train(folder, callbacks=[stop_at(2)], spec=adapted_spec()))
+    saved = live_state(train(folder, {"checkpoint.async_mode": "disabled"}, [stop_at(3)], spec=adapted_spec()))
     resumed = build(folder, spec=adapted_spec())
     assert_identical(live_state(resumed), saved)
     assert_identical(saved_state(folder / "run"), saved)

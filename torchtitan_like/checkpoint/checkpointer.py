@@ -38,7 +38,9 @@ class Checkpointer(Callback):
         self.resumed = False  # From a checkpoint of this run.
         self.already_finished = False  # An earlier launch ran the last step. Unless `resumed`, its weights are gone.
         self.saved_step: int | None = None  # Of the newest complete checkpoint.
-        self._ranks, self._writer = Ranks(parallel_dims), Writer(Ranks(parallel_dims))  # A group for each thread.
+        self._ranks = Ranks(parallel_dims)
+        writes_behind = self.settings.enable and self.settings.async_mode != "disabled"
+        self._writer = Writer(Ranks(parallel_dims) if writes_behind else self._ranks)  # A thread needs its own group.
         self._stager = Stager(parallel_dims.index("pp"), pin=self.settings.async_mode == "async_with_pinned_mem")
         self._frozen = FrozenWeights(self.root, self._ranks, self._stager)
         self._thread: threading.Thread | None = None

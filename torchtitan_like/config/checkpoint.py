@@ -32,7 +32,7 @@ class Checkpoint(Section):
     """The precision of the weights under `last_save_model_only`."""
     load_step: Annotated[int, Field(ge=-1)] = -1
     """Go back to this step, once, and set later checkpoints aside; -1 takes the newest."""
-    exclude_from_loading: list[Literal["optimizer", "lr_scheduler", "dataloader"]] = []
+    exclude_from_loading: list[Literal["optimizer", "lr_scheduler", "dataloader"]] = Field(default_factory=list)
     """Parts that start afresh at the next resume, once."""
     initial_load_path: UserPath | None = None
     """A run or checkpoint that this run starts from, while it has no checkpoint of its own."""
