@@ -1,14 +1,13 @@
 """Whole jobs, started as users start them. Each launch costs seconds, so each shows several things."""
 
 import signal
-import socket
 import subprocess
 import sys
 from contextlib import ExitStack
 
 import pytest
 
-from tests.launch.jobs import CHECKOUT, run_train, wait_until, with_hooks
+from tests.launch.jobs import CHECKOUT, free_port, run_train, wait_until, with_hooks
 from tests.tiny import logged, tiny_config, tiny_file
 from torchtitan_like.parallel.spawn import run_ranks
 from torchtitan_like.trainer import Trainer
@@ -29,11 +28,6 @@ def unbroken(tmp_path_factory):
     config = tiny_config(tmp_path_factory.mktemp("unbroken"), SETTINGS)
     run_ranks(2, train, config)
     return logged(config)
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
 
 
 def test_a_job_comes_back_from_a_killed_rank_and_saves_when_told_to_stop(tmp_path, unbroken):

@@ -1,3 +1,4 @@
+import os
 import signal
 import threading
 import time
@@ -55,6 +56,19 @@ def test_a_second_ctrl_c_quits_but_an_echo_of_the_first_does_not():
             signal.raise_signal(signal.SIGINT)
     finally:
         signals.restore()
+
+
+def test_printing_cannot_fail_after_a_ctrl_c_that_also_ended_the_reader():
+    signals, stdout, (reader, writer) = StopSignals(), os.dup(1), os.pipe()
+    os.close(reader)
+    os.dup2(writer, 1)
+    signals.install()
+    try:
+        signal.raise_signal(signal.SIGINT)
+        assert os.write(1, b"Saved") == 5
+    finally:
+        signals.restore()
+        os.dup2(stdout, 1)
 
 
 def test_a_trainer_leaves_no_handler_or_thread_behind_and_runs_in_any_thread(tmp_path):

@@ -1,6 +1,7 @@
 """Real launchers as child processes, and a module for `job.imports` that makes their ranks misbehave on cue."""
 
 import os
+import socket
 import subprocess
 import sys
 import textwrap
@@ -9,6 +10,11 @@ from contextlib import contextmanager
 from pathlib import Path
 
 CHECKOUT = Path(__file__).resolve().parents[2]
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
 
 
 def wait_until(condition, process=None, seconds=300):

@@ -8,7 +8,7 @@ import threading
 import psutil
 import pytest
 
-from tests.launch.jobs import run_train, wait_until
+from tests.launch.jobs import free_port, run_train, wait_until
 
 PRELUDE = """
 import os, pathlib, signal, sys, time
@@ -85,6 +85,28 @@ def test_ranks_die_with_a_killed_launcher(tmp_path):
         ranks = psutil.Process(launcher.pid).children()
     assert len(ranks) == 2
     wait_until(lambda: not any(map(is_alive, ranks)), seconds=30)
+
+
+def test_an_elastic_job_takes_in_a_late_host_which_outlives_the_first(tmp_path):
+    program = """
+size = os.environ["WORLD_SIZE"]
+if size == "1" and (HERE / "size2").exists():
+    sys.exit(not (HERE / "killed").exists())
+(HERE / f"size{size}").touch()
+time.sleep(600)
+"""
+    (tmp_path / "program.py").write_text(PRELUDE + program)
+    variables = {"TRAIN_FILE": "program.py", "NGPU": 1, "NNODES": "1:2", "MAX_RESTARTS": 1}
+    variables |= {"RDZV_ENDPOINT": f"localhost:{free_port()}", "RDZV_CONF": "last_call_timeout=2"}
+    with run_train(tmp_path / "first.log", **variables) as first:
+        wait_until((tmp_path / "size1").exists, first)
+        with run_train(tmp_path / "late.log", **variables) as late:
+            wait_until((tmp_path / "size2").exists, late)
+            (tmp_path / "killed").touch()
+            first.kill()
+            assert late.wait() == 0, (tmp_path / "late.log").read_text()
+    assert "restart" not in (tmp_path / "first.log").read_text()
+    assert "frame #" not in (tmp_path / "late.log").read_text()
 
 
 def is_alive(process):

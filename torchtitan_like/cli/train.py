@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 
 from torchtitan_like.cli.parser import Parser, positive_int
@@ -73,7 +74,9 @@ def _start_again(arguments: Sequence[str], environment: dict[str, str]) -> int:
 
 
 def _launch(launch: Launch, config: JobConfig | None, options: argparse.Namespace) -> int:
-    from torchtitan_like.launch.launcher import launch_ranks, settle_launch
+    # torch reads this on import. Its warnings about a lost host are pages of C++ frames, and we say it in a line.
+    with variable_set("TORCH_CPP_LOG_LEVEL", "ERROR") if launch.rendezvous else nullcontext():
+        from torchtitan_like.launch.launcher import launch_ranks, settle_launch
 
     launch = settle_launch(launch, config)
     if config and launch.nproc == 1 and not launch.rendezvous and not launch.max_restarts:

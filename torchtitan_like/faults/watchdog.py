@@ -12,7 +12,7 @@ from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from datetime import timedelta
 from itertools import groupby
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -30,14 +30,20 @@ _NO_STACK = "  gave no stack: it is busy elsewhere, stopped, holds the interpret
 _STDERR = 2
 
 
+class _Limit(NamedTuple):
+    seconds: float
+    key: str
+
+
 class Watchdog(Callback):
-    """A thread per rank counts the time since the last step, update or forward pass began."""
+    """A thread per rank counts the time since a step began or ended, or a forward pass began."""
 
     def __init__(self, config: Comm) -> None:
-        self.config = config
-        self._tick = min(1.0, config.train_timeout_seconds / 4, config.init_timeout_seconds / 4)
+        self._usual = _Limit(config.train_timeout_seconds, "comm.train_timeout_seconds")
+        # The first step compiles, and a save takes as long as its disk does.
+        self._longer = self._limit = max(self._usual, _Limit(config.init_timeout_seconds, "comm.init_timeout_seconds"))
+        self._tick = min(1.0, self._usual.seconds / 4)
         self._stalled = 0.0  # Counted in ticks and not by the clock, so that a suspended job is not taken for hung.
-        self._slow_work = True  # The first step compiles, and a save takes as long as its disk does.
         self._closed = threading.Event()
         self._cleanup = ExitStack()
 
@@ -50,22 +56,23 @@ class Watchdog(Callback):
             self._cleanup.enter_context(part.register_forward_pre_hook(on_forward))
         if (dims := trainer.parallel_dims).world_size > 1:
             # A collective that timed out first would end the job without the stacks.
-            patience = max(self.config.init_timeout_seconds, self.config.train_timeout_seconds) + 60
+            patience = self._longer.seconds + 60
             for axis in (*_AXES, "ep", "efsdp") if dims.ep > 1 else _AXES:
                 if dims.size(axis) > 1:
                     dims.get_mesh(axis).get_group().set_timeout(timedelta(seconds=patience))
         thread = threading.Thread(target=self._watch, args=(trainer, threading.get_ident()), daemon=True)
         thread.start()
+        self._cleanup.callback(faulthandler.cancel_dump_traceback_later)
         self._cleanup.callback(thread.join)
 
     def before_step(self, trainer: Trainer) -> None:
         self._stalled = 0.0
 
     def after_step(self, trainer: Trainer, result: StepResult) -> None:
-        self._stalled, self._slow_work = 0.0, False
+        self._allow(self._usual)
 
     def on_checkpoint(self, trainer: Trainer) -> None:
-        self._stalled, self._slow_work = 0.0, True
+        self._allow(self._longer)
 
     before_validation = on_train_end = on_checkpoint
 
@@ -73,24 +80,31 @@ class Watchdog(Callback):
         self._closed.set()
         self._cleanup.close()
 
+    def _allow(self, limit: _Limit) -> None:
+        self._stalled = 0.0
+        if limit != self._limit:
+            self._limit = limit
+            self._arm_backstop()
+
+    def _arm_backstop(self) -> None:
+        """Code that hangs with the interpreter's lock stops our thread too. faulthandler's needs no lock."""
+        faulthandler.dump_traceback_later(self._limit.seconds, file=_STDERR)
+
     def _watch(self, trainer: Trainer, training_thread: int) -> None:
-        store: dist.Store | None = None
+        dims, store = trainer.parallel_dims, None
         while not self._closed.wait(self._tick):
+            self._arm_backstop()
             self._stalled += self._tick
-            slow = self._slow_work and self.config.init_timeout_seconds > self.config.train_timeout_seconds
-            key = "init_timeout_seconds" if slow else "train_timeout_seconds"
-            limit = getattr(self.config, key)
-            # Code that hangs with the interpreter's lock stops this thread too. faulthandler needs no lock.
-            faulthandler.dump_traceback_later(limit, file=_STDERR)
-            if self._stalled < limit / 2:
+            seconds, key = self._limit
+            if self._stalled < seconds / 2:
                 continue
-            store = store or _own_store(trainer.parallel_dims.world_size)
-            if self._stalled > limit or _another_gave_up(store):
+            store = store or _own_store(dims.world_size)
+            if self._stalled > seconds or _another_gave_up(store):
+                faulthandler.cancel_dump_traceback_later()
                 stack = "".join(traceback.format_stack(sys._current_frames()[training_thread]))
-                stacks = _gather(store, stack, trainer.parallel_dims.rank, trainer.parallel_dims.world_size)
-                headline = f"step {trainer.step} made no progress for {limit:g} s; if that is normal, raise comm.{key}"
-                end_rank(Failure(f"{headline}\n{describe_stacks(stacks)}"))
-        faulthandler.cancel_dump_traceback_later()
+                stacks = describe_stacks(_gather(store, stack, dims.rank, dims.world_size))
+                headline = f"step {trainer.step} made no progress for {seconds:g} s; if that is normal, raise {key}"
+                end_rank(Failure(f"{headline}\n{stacks}"))
 
 
 def _own_store(world_size: int) -> dist.Store:

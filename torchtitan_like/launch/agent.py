@@ -31,12 +31,13 @@ class Restarts:
 
     def __init__(self, allowed: int, speaks: bool) -> None:
         self.allowed, self.speaks, self.used = allowed, speaks, 0
+        self.is_due = False  # One is spent, and its ranks have yet to start.
 
     def spend_on(self, failure: Failure) -> None:
         """Raise the failure, unless a restart may mend it."""
         if failure.final or self.used == self.allowed:
             raise failure.as_error()
-        self.used += 1
+        self.used, self.is_due = self.used + 1, True
         if self.speaks:
             print(f"{failure.message}\nrestart {self.used} of {self.allowed}", file=sys.stderr, flush=True)
 
@@ -60,6 +61,7 @@ class Agent(SimpleElasticAgent):
 
     def _start_workers(self, worker_group: WorkerGroup) -> dict[int, int]:
         shared = {**self.environment, **self._open_store(worker_group), LAUNCHER_REPORTS: "1"}
+        self.restarts.is_due = False
         self.signals.install()  # Not earlier: with no ranks to save, a signal may simply end the launcher.
         for worker in worker_group.workers:
             variables = {

@@ -70,7 +70,9 @@ def launch_ranks(launch: Launch, arguments: Sequence[str]) -> None:
     # Without this variable torch keeps the first attempt's master address, even when that host has gone.
     with variable_set("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", "1"):
         while not _run_agent(launch, command, environment, nproc, restarts):
-            restarts.spend_on(Failure(f"no answer from RDZV_ENDPOINT {_endpoint(launch)}; is its launcher running?"))
+            if not restarts.is_due:  # One lost host fails the ranks and then the rendezvous, and counts once.
+                restarts.spend_on(Failure(f"no answer from RDZV_ENDPOINT {_endpoint(launch)}; does its launcher run?"))
+            restarts.is_due = False
 
 
 def _run_agent(launch: Launch, command: list[str], environment: dict[str, str], nproc: int, restarts: Restarts) -> bool:
