@@ -53,9 +53,9 @@ def _start(arguments: Sequence[str], is_rank: bool = False) -> int:
     # Another program checks its own config, which may have settings that ours lacks.
     config = load_config(options.config, options.overrides) if launch.train_file == TRAIN_MODULE else None
     if config and launch.dry_run:
-        from torchtitan_like.tools import dry_run
+        from torchtitan_like.tools.dry_run import main as dry_run
 
-        return dry_run.main(config, (launch.nproc or 1) * launch.hosts[-1])
+        return dry_run(config, (launch.nproc or 1) * launch.hosts[-1])
     if config and config.job.snapshot:
         from torchtitan_like import snapshot
 

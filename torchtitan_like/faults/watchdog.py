@@ -111,7 +111,8 @@ def _own_store(world_size: int) -> dist.Store:
     """A new connection to the group's store: the training thread may be stuck while it holds the first."""
     with suppress(dist.DistError):
         if world_size > 1 and dist.group.WORLD:
-            return dist.PrefixStore("watchdog", dist.group.WORLD.get_group_store().clone())
+            store: Any = dist.group.WORLD.get_group_store()  # torch's stubs lack `clone`.
+            return dist.PrefixStore("watchdog", store.clone())
     return dist.HashStore()
 
 

@@ -58,6 +58,7 @@ class Agent(SimpleElasticAgent):
         self.ranks: dict[int, subprocess.Popen[bytes]] = {}
         self.signals = StopSignals()
         self.told_ranks = False
+        self.store: dist.Store = dist.HashStore()  # Each attempt opens its own.
 
     def _start_workers(self, worker_group: WorkerGroup) -> dict[int, int]:
         shared = {**self.environment, **self._open_store(worker_group), LAUNCHER_REPORTS: "1"}

@@ -45,14 +45,19 @@ def settle_launch(launch: Launch, config: JobConfig | None) -> Launch:
     if "WORLD_SIZE" in os.environ and launch == Launch():  # A rank that some other launcher has started.
         return launch
     check_log_rank(os.environ.get("LOG_RANK", ""), nproc * launch.hosts[0])
-    for hosts in launch.hosts if config else ():
+    if config:
+        _check_layouts(config, launch.hosts, nproc)
+    return replace(launch, nproc=nproc)
+
+
+def _check_layouts(config: JobConfig, host_counts: range, nproc: int) -> None:
+    for hosts in host_counts:
         try:
             resolve_layout(config.parallelism, nproc * hosts)
         except ConfigError as error:
-            if len(launch.hosts) == 1:
+            if len(host_counts) == 1:
                 raise
             raise ConfigError(f"NNODES lets the job run on {hosts} of its hosts, and then {error}") from None
-    return replace(launch, nproc=nproc)
 
 
 def launch_ranks(launch: Launch, arguments: Sequence[str]) -> None:
