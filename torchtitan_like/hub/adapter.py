@@ -12,6 +12,7 @@ from torch import Tensor
 
 from torchtitan_like.errors import ConfigError
 
+OWN_MODEL_TYPE, OWN_FORMAT_VERSION = "torchtitan_like", 1
 _NUMBER = re.compile(r"(?<=\.)\d+(?=\.|$)")
 
 DECODER_NAMES = {
@@ -149,6 +150,34 @@ class TableAdapter:
         for name in rope.keys() - {field.name for field in dataclasses.fields(cls.rope_scalings[kind])}:
             require(f"{key}.{name}", rope[name], None)
         return args | {"rope_scaling": rope}
+
+
+class OwnCodeAdapter:
+    """For a model that travels with its code. It keeps its names, inside a wrapper that holds it as `model`."""
+
+    def __init__(self, model_args: Any, hf_assets_path: str | None = None) -> None:
+        self.args = model_args
+
+    def to_hf(self, state_dict: dict[str, Tensor]) -> dict[str, Tensor]:
+        return {f"model.{name}": tensor for name, tensor in state_dict.items()}
+
+    def from_hf(self, hf_state_dict: dict[str, Tensor]) -> dict[str, Tensor]:
+        return {name.removeprefix("model."): tensor for name, tensor in hf_state_dict.items()}
+
+    @staticmethod
+    def args_from_hf(config: Mapping[str, Any]) -> dict[str, Any]:
+        if (version := config.get("format_version")) != OWN_FORMAT_VERSION:
+            raise ConfigError(f"format_version = {version}, and this release reads {OWN_FORMAT_VERSION}; upgrade it")
+        if not isinstance(config.get("model_args"), dict):
+            raise ConfigError("model_args is missing")
+        return _without_nulls(config["model_args"])
+
+
+def _without_nulls(table: dict[str, Any]) -> dict[str, Any]:
+    return {
+        name: _without_nulls(value) if isinstance(value, dict) else "none" if value is None else value
+        for name, value in table.items()
+    }
 
 
 def require(key: str, value: Any, *implemented: Any) -> None:

@@ -1,0 +1,188 @@
+"""Starting a run from a Hugging Face model: its shape, then a check of its tensors, then its weights."""
+
+from __future__ import annotations
+
+import atexit
+import dataclasses
+import json
+import os
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from torchtitan_like.checkpoint import catalog, resumed_run
+from torchtitan_like.config import JobConfig
+from torchtitan_like.console import notice
+from torchtitan_like.errors import ConfigError
+from torchtitan_like.hub.adapter import OWN_MODEL_TYPE, OwnCodeAdapter
+from torchtitan_like.hub.files import CONFIG, GENERATION_CONFIG, ModelFiles
+from torchtitan_like.parallel.init import copy_shard
+from torchtitan_like.parallel.names import named_weights
+
+if TYPE_CHECKING:
+    from torchtitan_like.train_spec import TrainSpec
+    from torchtitan_like.trainer import Trainer
+
+ORIGIN = "imported.json"
+"""Beside the checkpoints: the settings of the imported model that training has no use for, and export puts back."""
+ORIGIN_VERSION = 1
+_FLOATS = ("F64", "F32", "F16", "BF16")
+
+
+def resolve_import(config: JobConfig, spec: TrainSpec) -> None:
+    """Write the imported model's shape and tokenizer into the config. A resume takes both from its own run."""
+    model = config.model
+    if not config.checkpoint.initial_load_in_hf:
+        return
+    wants_tokenizer = spec.build_tokenizer_fn is not None and not (model.tokenizer or model.hf_assets_path)
+    if run := resumed_run(config):
+        stored = run.setting("model", "args")
+        if model.flavor is None and isinstance(stored, dict):
+            model.args, model.flavor = stored | model.args, run.setting("model", "flavor")
+        if wants_tokenizer and run.setting("model", "tokenizer"):
+            model.tokenizer = _own_tokenizer(config) or run.setting("model", "tokenizer")
+        return
+    with _source(config) as files:
+        if model.flavor is None:
+            if (args := _their_args(files, spec, config)) is None:
+                raise ConfigError(f"{model.name}'s state_dict_adapter cannot read a {CONFIG}; set model.flavor")
+            model.args = args | model.args
+        if wants_tokenizer and (files.find("tokenizer.json") or files.find("tokenizer.model")):
+            model.tokenizer = os.path.abspath(files.place) if files.is_folder else files.place
+        elif wants_tokenizer:
+            notice(f"{files.place} has no tokenizer.json, so the run reads bytes; model.tokenizer chooses another.")
+
+
+def check_import(config: JobConfig, spec: TrainSpec, model_args: Any, blueprint: nn.Module) -> None:
+    """Refuse a flavor that contradicts config.json, and any missing, extra or misshapen tensor."""
+    if not config.checkpoint.initial_load_in_hf or resumed_run(config):
+        return
+    with _source(config) as files:
+        for name, theirs in (_their_args(files, spec, config) or {}).items():
+            if name not in config.model.args and theirs != 0 and not _agrees(getattr(model_args, name, None), theirs):
+                raise ConfigError(
+                    f"{files.place} has {name} = {theirs}, and model.flavor = {config.model.flavor!r} has "
+                    f"{getattr(model_args, name, None)}. Take the imported shape with --model.flavor none, "
+                    f"or say which you mean in model.args.{name}"
+                )
+        _match_tensors(files, _adapter(files, spec, config)(model_args, config.model.hf_assets_path), blueprint)
+
+
+@torch.no_grad()
+def import_weights(trainer: Trainer) -> set[str]:
+    """Load this rank's shards and return their names. Beyond its shards, a rank holds one parameter at a time."""
+    config, checkpointer = trainer.config, trainer.checkpointer
+    if not config.checkpoint.initial_load_in_hf or checkpointer.resumed or checkpointer.already_finished:
+        return set()
+    with _source(config) as files:
+        adapter = _adapter(files, trainer.spec, config)(trainer.model_args, config.model.hf_assets_path)
+        sources = _match_tensors(files, adapter, trainer.blueprint)
+        weights = {name: weight for name, weight in named_weights(trainer.model_parts).items() if name in sources}
+        for name, weight in weights.items():
+            (whole,) = adapter.from_hf({theirs: files.read(theirs) for theirs in sources[name]}).values()
+            copy_shard(weight, whole)
+        if trainer.parallel_dims.rank == 0 and config.checkpoint.enable:
+            origin = {"version": ORIGIN_VERSION} | {name: files.read_json(name) for name in (CONFIG, GENERATION_CONFIG)}
+            (checkpointer.root / ORIGIN).write(json.dumps(origin).encode())
+    notice(f"Starting from the weights of {files.place}.")
+    return set(weights)
+
+
+@contextmanager
+def _source(config: JobConfig) -> Iterator[ModelFiles]:
+    place = config.checkpoint.initial_load_path or config.model.hf_assets_path
+    if place is None:
+        raise ConfigError("checkpoint.initial_load_in_hf needs checkpoint.initial_load_path, a folder or a hub id")
+    try:
+        yield ModelFiles(place)
+    except ConfigError as error:
+        raise ConfigError(f"checkpoint.initial_load_path: {error}") from None
+
+
+def _adapter(files: ModelFiles, spec: TrainSpec, config: JobConfig) -> Any:
+    if files.read_json(CONFIG, required=True).get("model_type") == OWN_MODEL_TYPE:
+        return OwnCodeAdapter
+    if spec.state_dict_adapter is None:
+        raise ConfigError(f"model.name = {config.model.name!r} has no state_dict_adapter to read {files.place} with")
+    return spec.state_dict_adapter
+
+
+def _their_args(files: ModelFiles, spec: TrainSpec, config: JobConfig) -> dict[str, Any] | None:
+    read, table = getattr(_adapter(files, spec, config), "args_from_hf", None), files.read_json(CONFIG)
+    try:
+        return read(table) if read else None
+    except ConfigError as error:
+        raise ConfigError(f"{files.place}/{CONFIG}: {error}") from None
+
+
+def _agrees(ours: Any, theirs: Any) -> bool:
+    if dataclasses.is_dataclass(ours) and isinstance(theirs, dict):
+        return all(_agrees(getattr(ours, name, None), value) for name, value in theirs.items())
+    return theirs == ("none" if ours is None else list(ours) if isinstance(ours, tuple) else ours)
+
+
+def _own_tokenizer(config: JobConfig) -> str | None:
+    source = catalog.checkpoint_root(config.job.dump_folder, config.checkpoint.folder) / catalog.TOKENIZER
+    if source.is_local or not source.names():
+        return source.path if source.names() else None
+    copy = tempfile.TemporaryDirectory()
+    atexit.register(copy.cleanup)
+    for name in source.names():
+        Path(copy.name, name).write_bytes((source / name).read())
+    return copy.name
+
+
+def _match_tensors(files: ModelFiles, adapter: Any, blueprint: nn.Module) -> dict[str, list[str]]:
+    """The stored tensors that make each of our weights. A tied weight may be stored under any of its names."""
+    stored, sources = files.tensors, {}
+    faults: dict[str, list[str]] = {"missing": [], "extra": [], "misshapen": [], "unusable": []}
+    expected: set[str] = set()
+    for weight, names in _own_weights(blueprint).items():
+        spellings = [adapter.to_hf({name: torch.empty_like(weight, device="meta")}) for name in names]
+        present = [parts for parts in spellings if parts.keys() & stored.keys()] or spellings[:1]
+        for parts in present:
+            expected.update(parts)
+            for name, part in parts.items():
+                if name not in stored:
+                    faults["missing"].append(name)
+                elif stored[name].shape != part.shape:
+                    faults["misshapen"].append(f"{name} is {list(stored[name].shape)}, not {list(part.shape)}")
+                elif part.is_floating_point() and stored[name].dtype not in _FLOATS:
+                    faults["unusable"].append(f"{name} is quantised to {stored[name].dtype}")
+        if not any(faults.values()):
+            faults["unusable"] += _broken_ties(files, present)
+        sources |= dict.fromkeys(names, list(present[0]))
+    ignores = getattr(adapter, "ignores", lambda name: False)
+    faults["extra"] = [name for name in stored if name not in expected and not ignores(name)]
+    if any(faults.values()):
+        lines = [f"  {kind}: {_some(names)}" for kind, names in faults.items() if names]
+        raise ConfigError("\n".join([f"the tensors of {files.place} do not fit the model:", *lines]))
+    return {name: theirs for name, theirs in sources.items() if theirs}
+
+
+def _own_weights(blueprint: nn.Module) -> dict[Tensor, list[str]]:
+    """Each weight with all of its names, but for the parameters that plugins added."""
+    added = {
+        module.get_parameter(name) for module in blueprint.modules() for name in getattr(module, "added_parameters", ())
+    }
+    names: dict[Tensor, list[str]] = {}
+    for name, weight in blueprint.state_dict(keep_vars=True).items():
+        if weight not in added:
+            names.setdefault(weight, []).append(name)
+    return names
+
+
+def _broken_ties(files: ModelFiles, spellings: list[dict[str, Tensor]]) -> Iterable[str]:
+    for other in spellings[1:]:
+        for one, two in zip(spellings[0], other, strict=True):
+            if not torch.equal(files.read(one), files.read(two)):
+                yield f"{two} differs from {one}, to which it is tied (set model.args.tie_embeddings = false)"
+
+
+def _some(names: list[str]) -> str:
+    return "; ".join(names[:5]) + (f"; and {len(names) - 5} more" if len(names) > 5 else "")
