@@ -3,22 +3,34 @@
 from torchtitan_like.nn.attention import Attention
 from torchtitan_like.nn.context import Context, KVCache
 from torchtitan_like.nn.decoder import Block, Decoder, DecoderArgs
+from torchtitan_like.nn.experts import Experts, MixtureArgs, MixtureDecoder, MixtureOfExperts
 from torchtitan_like.nn.feed_forward import FeedForward
 from torchtitan_like.nn.masking import Masking
 from torchtitan_like.nn.rotary import Llama3Scaling, Rotary, rotate
+from torchtitan_like.nn.router import AuxiliaryLossRouter, BiasRouter, Router
 from torchtitan_like.nn.sharding import Sharding
+from torchtitan_like.nn.yarn import YarnRotary, YarnScaling
 
 __all__ = [
     "Attention",
+    "AuxiliaryLossRouter",
+    "BiasRouter",
     "Block",
     "Context",
     "Decoder",
     "DecoderArgs",
+    "Experts",
     "FeedForward",
     "KVCache",
     "Llama3Scaling",
     "Masking",
+    "MixtureArgs",
+    "MixtureDecoder",
+    "MixtureOfExperts",
     "Rotary",
+    "Router",
     "Sharding",
+    "YarnRotary",
+    "YarnScaling",
     "rotate",
 ]

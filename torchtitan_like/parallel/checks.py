@@ -1,5 +1,6 @@
 """Why a layout cannot run a model and config, found from numbers alone, before any rank waits on another."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -8,7 +9,7 @@ from torch import nn
 
 from torchtitan_like.config import JobConfig
 from torchtitan_like.errors import ConfigError
-from torchtitan_like.nn import Masking, Sharding
+from torchtitan_like.nn import Masking, MixtureOfExperts, Sharding
 from torchtitan_like.parallel.layouts import KEYS, Layout, degree_problem, divisors, nearest_layouts
 from torchtitan_like.parallel.stages import count_stages, is_interleaved, plan_microbatches
 from torchtitan_like.parallel.structure import accepts, blocks_of, find_module, sharding_of
@@ -121,8 +122,11 @@ class LayoutRules:
                     yield f", but blocks share {name}, and only the embedding and the head can share across stages"
 
     def _expert(self, layout: Layout) -> Iterator[str]:
-        if not self.own_parallelize:
+        counts = [module.router.n_experts for module in self.model.modules() if isinstance(module, MixtureOfExperts)]
+        if not counts and not self.own_parallelize:
             yield ", but the model has no experts"
+        if counts and (count := math.gcd(*counts)) % layout.ep:
+            yield f" does not divide the model's {count} experts; use {' or '.join(map(str, divisors(count)))}"
 
 
 def _region_faults(model: nn.Module, sharding: Sharding) -> Iterator[str]:

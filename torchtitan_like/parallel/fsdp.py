@@ -2,27 +2,31 @@
 
 from collections import Counter
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import Shard
 
 from torchtitan_like.config import JobConfig
 from torchtitan_like.parallel.dims import ParallelDims
+from torchtitan_like.parallel.expert import mixtures_of
 from torchtitan_like.parallel.structure import blocks_of
 from torchtitan_like.torch_private import ddp_group
 
 
 def uses_fsdp(dims: ParallelDims, config: JobConfig) -> bool:
-    return dims.size("loss") > 1 or config.training.enable_cpu_offload
+    experts_are_copied = dims.ep > 1 and dims.size("efsdp") > 1
+    return dims.size("loss") > 1 or experts_are_copied or config.training.enable_cpu_offload
 
 
 def apply_fsdp(model: nn.Module, dims: ParallelDims, config: JobConfig) -> None:
     """One group for each block, and one for the rest, so that tied weights and the chunked loss share a group."""
     options: dict[str, Any] = {
-        "mesh": dims.get_mesh(["dp_replicate", "fsdp"] if dims.dp_replicate > 1 else "fsdp"),
         # Casting inputs would round the rotary angles and the loss's weights.
         "mp_policy": MixedPrecisionPolicy(dims.compute_dtype, reduce_dtype=torch.float32, cast_forward_inputs=False),
     }
@@ -31,6 +35,13 @@ def apply_fsdp(model: nn.Module, dims: ParallelDims, config: JobConfig) -> None:
     policy = config.parallelism.fsdp_reshard_after_forward
     reshard = policy == "always" or (policy == "default" and dims.pp == 1)
 
+    stacks = {weight for mixture in mixtures_of(model) for weight in mixture.experts.parameters()}
+    options["shard_placement_fn"] = partial(_placement, stacks, dims)
+    if dims.ep > 1:  # Fewer ranks share a group of experts than share the other weights.
+        for mixture in mixtures_of(model):
+            fully_shard(mixture.experts, mesh=_mesh(dims, "efsdp"), reshard_after_forward=reshard, **options)
+
+    options["mesh"] = _mesh(dims, "fsdp")
     blocks = list(blocks_of(model).values())
     uses = Counter(parameter for _, parameter in model.named_parameters(remove_duplicate=False))
     for block in blocks:
@@ -39,6 +50,17 @@ def apply_fsdp(model: nn.Module, dims: ParallelDims, config: JobConfig) -> None:
             next_up = policy == "default" and block is blocks[-1]
             fully_shard(block, reshard_after_forward=reshard and not next_up, **options)
     fully_shard(model, reshard_after_forward=policy == "always", **options)
+
+
+def _mesh(dims: ParallelDims, axis: str) -> DeviceMesh:
+    return dims.get_mesh(["dp_replicate", axis] if dims.dp_replicate > 1 else axis)
+
+
+def _placement(stacks: set[nn.Parameter], dims: ParallelDims, parameter: nn.Parameter) -> Shard:
+    """Experts that do not go evenly into the ranks are cut by rows, or FSDP would pad every rank to whole experts."""
+    ranks = dims.size("efsdp" if dims.ep > 1 else "fsdp")
+    by_rows = parameter in stacks and len(parameter) // dims.ep % ranks and parameter.shape[1] % ranks == 0
+    return Shard(1 if by_rows else 0)
 
 
 def fsdp_modules(parts: Iterable[nn.Module]) -> list[FSDPModule]:

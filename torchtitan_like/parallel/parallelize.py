@@ -5,6 +5,7 @@ from torch import nn
 from torchtitan_like.config import JobConfig
 from torchtitan_like.parallel.context import apply_context_parallel
 from torchtitan_like.parallel.dims import ParallelDims
+from torchtitan_like.parallel.expert import apply_expert_parallel, compile_around_experts, mixtures_of
 from torchtitan_like.parallel.fsdp import apply_fsdp, uses_fsdp
 from torchtitan_like.parallel.recompute import wrap_blocks
 from torchtitan_like.parallel.structure import blocks_of, has_head, sharding_of
@@ -13,6 +14,8 @@ from torchtitan_like.parallel.tensor import apply_tensor_parallel
 
 def parallelize(model: nn.Module, parallel_dims: ParallelDims, job_config: JobConfig) -> nn.Module:
     """Split a model, or one pipeline stage of it, that is still on the meta device."""
+    if parallel_dims.ep > 1:
+        apply_expert_parallel(model, parallel_dims.get_mesh("ep"))
     if parallel_dims.tp > 1:
         sharding = sharding_of(model)
         if sharding is None:
@@ -22,7 +25,10 @@ def parallelize(model: nn.Module, parallel_dims: ParallelDims, job_config: JobCo
         apply_context_parallel(model, parallel_dims.get_mesh("cp"))
     compiled = job_config.compile.enable is True and "model" in job_config.compile.components
     blocks = blocks_of(model) or ({} if has_head(model) else {"": model})  # A stage may have only the head.
-    wrap_blocks(blocks, job_config.activation_checkpoint, compiled)
+    wrap_blocks(blocks, job_config.activation_checkpoint, compiled and not mixtures_of(model))
+    if compiled and mixtures_of(model):
+        for block in blocks.values():
+            compile_around_experts(block)
     if uses_fsdp(parallel_dims, job_config):
         apply_fsdp(model, parallel_dims, job_config)
     return model

@@ -1,0 +1,152 @@
+"""DeepSeek-V3: latent attention, shared and routed experts, and balancing by a bias instead of a loss."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from torchtitan_like.nn import (
+    BiasRouter,
+    Block,
+    Context,
+    FeedForward,
+    MixtureArgs,
+    MixtureDecoder,
+    MixtureOfExperts,
+    Sharding,
+    YarnRotary,
+    YarnScaling,
+    rotate,
+)
+
+LATENT_NORM_EPS = 1e-6  # Fixed in `transformers`, whatever the other norms use.
+
+
+@dataclass
+class DeepSeekV3Args(MixtureArgs):
+    """A query or key has `head_dim` features without positions and `rope_dim` with them."""
+
+    norm_eps: float = 1e-6
+    rope_dim: int = 64
+    v_head_dim: int = 0
+    q_lora_rank: int = 0
+    """0 projects queries directly."""
+    kv_lora_rank: int = 512
+    rope_interleave: bool = True
+    rope_scaling: YarnScaling | None = None
+    n_dense_layers: int = 1
+    n_shared_experts: int = 1
+    n_groups: int = 1
+    top_groups: int = 1
+    route_scale: float = 1.0
+    bias_update_rate: float = 1e-3
+
+    laptop_limits: ClassVar[dict[str, int]] = MixtureArgs.laptop_limits | {
+        "rope_dim": 8,
+        "v_head_dim": 16,
+        "q_lora_rank": 48,
+        "kv_lora_rank": 32,
+        "n_dense_layers": 1,
+        "n_groups": 4,
+        "top_groups": 2,
+    }
+
+    def complete(self) -> None:
+        super().complete()
+        self.require_not_negative("v_head_dim", "q_lora_rank", "n_dense_layers", "n_shared_experts", "bias_update_rate")
+        self.v_head_dim = self.v_head_dim or self.head_dim
+        for name in ("rope_dim", "kv_lora_rank", "n_experts", "n_groups", "top_groups", "route_scale"):
+            if not getattr(self, name) > 0:
+                raise ValueError(f"{name} = {getattr(self, name)} must be more than 0")
+        if self.rope_dim % 2:
+            raise ValueError(f"rope_dim = {self.rope_dim} must be even, since rotary embeddings turn pairs")
+        if self.n_kv_heads != self.n_heads:
+            raise ValueError(f"n_kv_heads = {self.n_kv_heads}, but latent attention has a key for each head; remove it")
+        group, rest = divmod(self.n_experts, self.n_groups)
+        if rest or group < 2:
+            raise ValueError(
+                f"n_groups = {self.n_groups} must cut {self.n_experts} experts into equal groups of 2 or more"
+            )
+        if self.top_groups > self.n_groups or self.top_groups * group < self.top_k:
+            least = -(-self.top_k // group)
+            raise ValueError(f"top_groups = {self.top_groups} must be from {least} to n_groups = {self.n_groups}")
+
+
+class LatentAttention(nn.Module):
+    """Keys and values are expanded from one small vector for each token, and all heads share the key's rotary part."""
+
+    def __init__(self, args: DeepSeekV3Args) -> None:
+        super().__init__()
+        self.args, heads, key_dim = args, args.n_heads, args.head_dim + args.rope_dim
+        if args.q_lora_rank:
+            self.wq_a = nn.Linear(args.dim, args.q_lora_rank, bias=False)
+            self.q_norm = nn.RMSNorm(args.q_lora_rank, LATENT_NORM_EPS)
+            self.wq_b = nn.Linear(args.q_lora_rank, heads * key_dim, bias=False)
+        else:
+            self.wq = nn.Linear(args.dim, heads * key_dim, bias=False)
+        self.wkv_a = nn.Linear(args.dim, args.kv_lora_rank + args.rope_dim, bias=False)
+        self.kv_norm = nn.RMSNorm(args.kv_lora_rank, LATENT_NORM_EPS)
+        self.wkv_b = nn.Linear(args.kv_lora_rank, heads * (args.head_dim + args.v_head_dim), bias=False)
+        self.wo = nn.Linear(heads * args.v_head_dim, args.dim, bias=False)
+        yarn = args.rope_scaling
+        self.scale = key_dim**-0.5 * (yarn.gain(yarn.mscale_all_dim) ** 2 if yarn else 1.0)
+
+    def forward(self, x: Tensor, context: Context) -> Tensor:
+        args = self.args
+        q = self.wq_b(self.q_norm(self.wq_a(x))) if args.q_lora_rank else self.wq(x)
+        q, q_rotary = _split_heads(q, args.head_dim, args.rope_dim)
+        latent, k_rotary = self.wkv_a(x).split([args.kv_lora_rank, args.rope_dim], dim=-1)
+        k, v = _split_heads(self.wkv_b(self.kv_norm(latent)), args.head_dim, args.v_head_dim)
+        q = torch.cat([q, self._rotate(q_rotary, context)], dim=-1)
+        k = torch.cat([k, self._rotate(k_rotary[:, :, None], context).expand(*k.shape[:-1], -1)], dim=-1)
+        if v.is_cpu and v.shape[-1] < k.shape[-1]:  # The CPU's fused kernel needs values as wide as keys.
+            v = F.pad(v, (0, k.shape[-1] - v.shape[-1]))
+        if context.cache is not None:
+            k, v = context.cache.extend(self, k, v)
+        return self.wo(context.attend(q, k, v, self.scale)[..., : args.v_head_dim].flatten(2))
+
+    def _rotate(self, x: Tensor, context: Context) -> Tensor:
+        """Published weights pair neighbouring features. Queries and keys are reordered alike, which no score shows."""
+        if self.args.rope_interleave:
+            x = x.unflatten(-1, (-1, 2)).mT.flatten(-2)
+        return rotate(x, context.cos, context.sin)
+
+    def flops_per_token(self, seq_len: int) -> int:
+        """Forward and backward. A causal query meets half of the keys and values."""
+        args, weights = self.args, sum(weight.numel() for weight in self.parameters() if weight.ndim == 2)
+        return 6 * weights + 3 * args.n_heads * (args.head_dim + args.rope_dim + args.v_head_dim) * seq_len
+
+
+def _split_heads(x: Tensor, *widths: int) -> tuple[Tensor, ...]:
+    return x.unflatten(-1, (-1, sum(widths))).split(widths, dim=-1)
+
+
+def _feed_forward(args: DeepSeekV3Args, layer: int) -> nn.Module:
+    if layer < args.n_dense_layers:
+        return FeedForward(args.dim, args.ffn_dim)
+    router = BiasRouter(
+        args.dim,
+        args.n_experts,
+        args.top_k,
+        args.normalise_top_k,
+        args.route_scale,
+        rate=args.bias_update_rate,
+        n_groups=args.n_groups,
+        top_groups=args.top_groups,
+    )
+    return MixtureOfExperts(router, args.dim, args.expert_dim, args.n_shared_experts * args.expert_dim)
+
+
+class DeepSeekV3(MixtureDecoder):
+    sharding = Sharding(
+        column=("attention.wq", "attention.wq_b", "attention.wkv_b", "feed_forward.w1", "feed_forward.w3"),
+        row=("attention.wo", "feed_forward.w2"),
+        divisible=("n_heads",),
+    )
+
+    def __init__(self, args: DeepSeekV3Args) -> None:
+        args.complete()
+        blocks = (Block(args, LatentAttention(args), _feed_forward(args, layer)) for layer in range(args.n_layers))
+        super().__init__(args, blocks, YarnRotary(args.rope_dim, args.rope_theta, args.rope_scaling))

@@ -1,0 +1,120 @@
+"""A mixture of SwiGLU experts that drops no token."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import ClassVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from torchtitan_like.nn.context import Context
+from torchtitan_like.nn.decoder import Decoder, DecoderArgs
+from torchtitan_like.nn.feed_forward import FeedForward
+from torchtitan_like.nn.router import Router
+
+
+@dataclass
+class MixtureArgs(DecoderArgs):
+    """Each token goes to `top_k` of `n_experts`, of width `expert_dim`. With no experts, the model is dense."""
+
+    n_experts: int = 0
+    top_k: int = 2
+    expert_dim: int = 0
+    normalise_top_k: bool = True
+
+    laptop_limits: ClassVar[dict[str, int]] = {"n_experts": 16, "top_k": 4, "expert_dim": 32}
+
+    def complete(self) -> None:
+        super().complete()
+        self.require_not_negative("n_experts", "expert_dim")
+        if self.n_experts:
+            self.expert_dim = self.expert_dim or self.dim
+            if not 1 <= self.top_k <= self.n_experts:
+                raise ValueError(f"top_k = {self.top_k} must be from 1 to n_experts = {self.n_experts}")
+
+    def require_not_negative(self, *names: str) -> None:
+        for name in names:
+            if getattr(self, name) < 0:
+                raise ValueError(f"{name} = {getattr(self, name)} must be 0 or more")
+
+
+class MixtureDecoder(Decoder):
+    def init_weights(self, buffer_device: torch.device | None = None) -> None:
+        super().init_weights(buffer_device)
+        for balancing_state in self.buffers():
+            balancing_state.zero_()
+
+
+def has_values(tensor: Tensor) -> bool:
+    """False for meta and fake tensors, which stand in for real ones in plans and dry runs."""
+    return tensor.untyped_storage().device.type != "meta"
+
+
+def read_counts(counts: Tensor, total: int) -> list[int]:
+    """Counts that add up to `total`, on the host. Where there are no values to read, routing is taken to be even."""
+    if has_values(counts):
+        return counts.tolist()
+    return [(total + index) // len(counts) for index in range(len(counts))]
+
+
+def unsort(rows: Tensor, order: Tensor) -> Tensor:
+    """Undo `rows = unsorted[order]`."""
+    return rows.new_empty(rows.shape).index_copy_(0, order, rows)
+
+
+def grouped_linear(rows: Tensor, weight: Tensor, counts: Tensor) -> Tensor:
+    """Multiply the first `counts[0]` rows by `weight[0]`, the next `counts[1]` by `weight[1]`, and so on."""
+    weight = weight.to(rows.dtype)
+    # `grouped_mm` needs aligned rows, and takes float32 only on a CPU: its shape function does not.
+    supported = rows.dtype == torch.bfloat16 or (rows.dtype == torch.float32 and rows.is_cpu and has_values(rows))
+    if supported and len(rows) and weight.shape[1] % 8 == weight.shape[2] % 8 == 0:
+        return F.grouped_mm(rows, weight.mT, offs=counts.cumsum(0, dtype=torch.int32))
+    groups = rows.split(read_counts(counts, len(rows)))
+    return torch.cat([F.linear(group, matrix) for group, matrix in zip(groups, weight.unbind(), strict=True)])
+
+
+class Experts(nn.Module):
+    """Weights are stacked as [experts, out, in]. An expert that gets no row gets a gradient of zero."""
+
+    def __init__(self, n_experts: int, dim: int, hidden_dim: int) -> None:
+        super().__init__()
+        self.w1 = nn.Parameter(torch.empty(n_experts, hidden_dim, dim))  # gate
+        self.w3 = nn.Parameter(torch.empty(n_experts, hidden_dim, dim))  # up
+        self.w2 = nn.Parameter(torch.empty(n_experts, dim, hidden_dim))  # down
+
+    def forward(self, rows: Tensor, counts: Tensor) -> Tensor:
+        """`rows` is sorted by expert, and `counts` says how many each has."""
+        linear = partial(grouped_linear, counts=counts)
+        return linear(F.silu(linear(rows, self.w1)) * linear(rows, self.w3), self.w2)
+
+
+class MixtureOfExperts(nn.Module):
+    """A feed-forward layer: each token's routed experts, plus a shared one of width `shared_dim` if that is not 0."""
+
+    def __init__(self, router: Router, dim: int, expert_dim: int, shared_dim: int = 0) -> None:
+        super().__init__()
+        self.router = router
+        self.experts = Experts(router.n_experts, dim, expert_dim)
+        self.shared = FeedForward(dim, shared_dim) if shared_dim else None
+        self.active_weights = dim * (router.n_experts + 3 * (router.top_k * expert_dim + shared_dim))
+        self.dispatch: Callable[[Experts, Tensor, Tensor], Tensor] | None = None  # Set by expert parallel.
+
+    def forward(self, x: Tensor, context: Context) -> Tensor:
+        weights, choices = self.router(x, context.sample_weights)
+        choices, order = choices.flatten().sort(stable=True)
+        counts = choices.new_zeros(self.router.n_experts).scatter_add_(0, choices, torch.ones_like(choices))
+
+        rows, tokens = x.flatten(0, 1), order // self.router.top_k
+        # Each device has one way to gather whose backward pass adds in a fixed order.
+        rows = rows[tokens] if rows.is_cuda else rows.index_select(0, tokens)
+        if not x.is_meta and torch.is_autocast_enabled(x.device.type):  # Autocast does not know `grouped_mm`.
+            rows = rows.to(torch.get_autocast_dtype(x.device.type))
+        rows = self.dispatch(self.experts, rows, counts) if self.dispatch else self.experts(rows, counts)
+
+        routed = (unsort(rows, order).view(*weights.shape, -1) * weights.to(rows.dtype)[..., None]).sum(2)
+        return routed if self.shared is None else routed + self.shared(x)
+
+    def flops_per_token(self, seq_len: int) -> int:
+        return 6 * self.active_weights

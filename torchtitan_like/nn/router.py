@@ -1,0 +1,113 @@
+"""Which experts each token goes to, and the two ways of keeping their loads even."""
+
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+
+class Router(nn.Module):
+    """Balancing state changes only in `rebalance`, between steps, so no microbatch or rank can see another's."""
+
+    def __init__(self, dim: int, n_experts: int, top_k: int, normalise: bool = True, scale: float = 1.0) -> None:
+        super().__init__()
+        self.n_experts, self.top_k, self.normalise, self.scale = n_experts, top_k, normalise, scale
+        self.weight = nn.Parameter(torch.empty(n_experts, dim))
+        self.counts: Tensor | None = None  # This rank's tokens for each expert, since the trainer last took them.
+
+    def forward(self, x: Tensor, sample_weights: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """Each token's weights and experts, both [batch, seq, top_k]."""
+        with torch.autocast("cpu" if x.is_meta else x.device.type, enabled=False):  # bfloat16 scores often tie.
+            scores = self.score(F.linear(x.float(), self.weight.float()))
+        choices = self.choose(scores.detach())
+        if sample_weights is not None and scores.requires_grad:
+            scores.register_hook(partial(self._count, choices, sample_weights))
+        weights = scores.gather(-1, choices)
+        if self.normalise:
+            weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
+        return weights * self.scale, choices
+
+    def _count(self, choices: Tensor, sample_weights: Tensor, gradient: Tensor) -> Tensor:
+        """Runs on the way backward, which validation never takes and recomputation does not repeat."""
+        if self.counts is None:
+            self.counts = choices.new_zeros(self.n_experts)
+        real = (sample_weights != 0).long()[:, None, None].expand_as(choices)
+        self.counts.scatter_add_(0, choices.flatten(), real.flatten())
+        return self.add_auxiliary_gradient(gradient, sample_weights)
+
+    def score(self, logits: Tensor) -> Tensor:
+        return logits.softmax(-1)
+
+    def choose(self, scores: Tensor) -> Tensor:
+        return scores.topk(self.top_k).indices
+
+    def add_auxiliary_gradient(self, gradient: Tensor, sample_weights: Tensor) -> Tensor:
+        """The scores' gradient, [batch, seq, experts], plus that of any auxiliary loss."""
+        return gradient
+
+    def rebalance(self, counts: Tensor) -> None:
+        """Learn from the number of tokens that each expert got in the whole global batch."""
+
+
+class AuxiliaryLossRouter(Router):
+    """Softmax scores, with the loss `coefficient * n_experts * sum(load * mean score)` of Switch Transformer.
+
+    The load, in choices per token, is that of the step before. The loss is then a plain sum over tokens, whose gradient
+    any pipeline stage can add by itself.
+    """
+
+    excess_load: Tensor
+
+    def __init__(self, dim: int, n_experts: int, top_k: int, normalise: bool, coefficient: float) -> None:
+        super().__init__(dim, n_experts, top_k, normalise)
+        self.coefficient = coefficient
+        # Scores add up to one, so the even part of the load has no gradient.
+        self.register_buffer("excess_load", torch.zeros(n_experts))
+
+    def add_auxiliary_gradient(self, gradient: Tensor, sample_weights: Tensor) -> Tensor:
+        return gradient + sample_weights[:, None, None] * (self.coefficient * self.n_experts * self.excess_load)
+
+    def rebalance(self, counts: Tensor) -> None:
+        total = counts.sum()
+        self.excess_load.copy_(self.top_k * (counts - total / self.n_experts) / total.clamp(min=1))
+
+
+class BiasRouter(Router):
+    """DeepSeek-V3's: sigmoid scores, and a bias that sways which experts are chosen but not their weights.
+
+    A token's experts all come from its `top_groups` best groups, which bounds the hosts that it is sent to.
+    """
+
+    expert_bias: Tensor
+
+    def __init__(
+        self,
+        dim: int,
+        n_experts: int,
+        top_k: int,
+        normalise: bool,
+        scale: float,
+        *,
+        rate: float,
+        n_groups: int = 1,
+        top_groups: int = 1,
+    ) -> None:
+        super().__init__(dim, n_experts, top_k, normalise, scale)
+        self.rate, self.n_groups, self.top_groups = rate, n_groups, top_groups
+        self.register_buffer("expert_bias", torch.zeros(n_experts))
+
+    def score(self, logits: Tensor) -> Tensor:
+        return logits.sigmoid()
+
+    def choose(self, scores: Tensor) -> Tensor:
+        scores = scores + self.expert_bias
+        if self.top_groups < self.n_groups:
+            groups = scores.unflatten(-1, (self.n_groups, -1))
+            best = groups.topk(2).values.sum(-1).topk(self.top_groups).indices
+            shut = scores.new_full(groups.shape[:-1], -torch.inf).scatter(-1, best, 0.0)
+            scores = (groups + shut[..., None]).flatten(-2)
+        return super().choose(scores)
+
+    def rebalance(self, counts: Tensor) -> None:
+        self.expert_bias += self.rate * (counts.sum() - self.n_experts * counts).sign()

@@ -1,0 +1,62 @@
+"""YaRN: rotary positions stretched to a longer context than the model was first trained on."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from torchtitan_like.nn.rotary import Rotary
+
+
+@dataclass(frozen=True)
+class YarnScaling:
+    """Named as in `config.json`. Rotations that turn `beta_fast` times in the original context stay as they are, and
+    those that turn `beta_slow` times get `factor` times slower."""
+
+    factor: float = 4.0
+    original_max_position_embeddings: int = 4096
+    beta_fast: float = 32.0
+    beta_slow: float = 1.0
+    mscale: float = 0.0
+    mscale_all_dim: float = 0.0
+
+    def __post_init__(self) -> None:
+        if self.factor < 1 or self.original_max_position_embeddings < 1 or not 0 < self.beta_slow < self.beta_fast:
+            raise ValueError("factor and the original length must be 1 or more, and 0 < beta_slow < beta_fast")
+
+    def gain(self, strength: float) -> float:
+        """How much longer queries and keys get, to keep attention as sharp over more positions."""
+        return 1 + 0.1 * strength * math.log(self.factor)
+
+
+class YarnRotary(Rotary):
+    """Without `yarn`, the same as `Rotary`."""
+
+    def __init__(self, dim: int, theta: float, yarn: YarnScaling | None) -> None:
+        super().__init__(dim, theta)
+        self.gain = 1.0
+        if yarn is not None:
+            turns = yarn.original_max_position_embeddings / (2 * math.pi)
+            fast, slow = (dim / 2 * math.log(turns / beta, theta) for beta in (yarn.beta_fast, yarn.beta_slow))
+            self.scaling = _Ramp(max(math.floor(fast), 0), min(math.ceil(slow), dim - 1), yarn.factor)
+            both = yarn.mscale and yarn.mscale_all_dim
+            self.gain = yarn.gain(yarn.mscale) / yarn.gain(yarn.mscale_all_dim) if both else yarn.gain(1)
+
+    def forward(self, positions: Tensor) -> tuple[Tensor, Tensor]:
+        cos, sin = super().forward(positions)
+        return cos * self.gain, sin * self.gain
+
+
+@dataclass(frozen=True)
+class _Ramp:
+    """Slows the pairs of features from not at all at `first` to `factor` times at `last`."""
+
+    first: int
+    last: int
+    factor: float
+
+    def __call__(self, frequencies: Tensor) -> Tensor:
+        pairs = torch.arange(len(frequencies), device=frequencies.device)
+        slowed = ((pairs - self.first) / (self.last - self.first or 1)).clamp(0, 1)
+        return torch.lerp(frequencies, frequencies / self.factor, slowed)

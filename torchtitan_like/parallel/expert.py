@@ -1,0 +1,126 @@
+"""Expert parallel, and load balancing over the global batch.
+
+Each rank of an expert-parallel group holds a run of the experts. It sends its tokens to the ranks that hold their
+experts, and gets the results back, so an expert's gradient already covers the tokens of the whole group.
+"""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+
+from torchtitan_like.callback import Callback, StepResult
+from torchtitan_like.nn import Experts, MixtureOfExperts, Router
+from torchtitan_like.nn.experts import has_values, read_counts, unsort
+from torchtitan_like.parallel.names import plain_name
+from torchtitan_like.parallel.tensor import distribute_parameters
+
+if TYPE_CHECKING:
+    from torchtitan_like.trainer import Trainer
+
+
+def mixtures_of(model: nn.Module) -> list[MixtureOfExperts]:
+    return [module for module in model.modules() if isinstance(module, MixtureOfExperts)]
+
+
+def apply_expert_parallel(model: nn.Module, mesh: DeviceMesh) -> None:
+    for mixture in mixtures_of(model):
+        for module in mixture.experts.modules():  # Whatever a plugin added is stacked by expert too.
+            by_expert = {name: 0 for name, _ in module.named_parameters(recurse=False)}
+            distribute_parameters(module, mesh, by_expert, {})
+        mixture.dispatch = partial(_dispatch, mesh)
+
+
+def _dispatch(mesh: DeviceMesh, experts: Experts, rows: Tensor, counts: Tensor) -> Tensor:
+    """`experts(rows, counts)`, wherever the experts are. Every rank takes part in full, even with no rows to work on."""
+    group, sent = mesh.get_group(), counts.view(mesh.size(), -1)  # [rank, expert of that rank]
+    received = torch.empty_like(sent)
+    dist.all_to_all_single(received, sent, group=group)
+    to_each, from_each = read_counts(sent.sum(1), len(rows)), read_counts(received.sum(1), len(rows))
+    rows = _AllToAll.apply(rows, to_each, from_each, group)
+
+    # The rows arrive sorted by sender first, and by expert only within that.
+    own = torch.arange(sent.shape[1], device=rows.device).repeat(mesh.size())
+    order = own.repeat_interleave(received.flatten(), output_size=len(rows)).argsort(stable=True)
+    rows = unsort(experts(rows.index_select(0, order), received.sum(0)), order)
+    return _AllToAll.apply(rows, from_each, to_each, group)
+
+
+class _AllToAll(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, to_each: list[int], from_each: list[int], group: dist.ProcessGroup) -> Tensor:
+        ctx.way_back = from_each, to_each, group
+        arrived = rows.new_empty(sum(from_each), rows.shape[1])
+        dist.all_to_all_single(arrived, rows.contiguous(), from_each, to_each, group=group)
+        return arrived
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        return _AllToAll.apply(gradient, *ctx.way_back), None, None, None
+
+
+def compile_around_experts(module: nn.Module) -> None:
+    """Compile a block's attention and dense layers one by one.
+
+    Routing has shapes that depend on the data. Inside a checkpointed block, that would leave all of the block eager.
+    """
+    for child in module.children():
+        if mixtures_of(child):
+            compile_around_experts(child)
+        elif not isinstance(child, Experts | Router) and list(child.children()):
+            vars(child)["forward"] = torch.compile(child.forward, dynamic=False)
+
+
+def balancing_callbacks(blueprint: nn.Module) -> list[Callback]:
+    routers = _routers([blueprint])
+    return [LoadBalancing(routers)] if routers else []
+
+
+class LoadBalancing(Callback):
+    """Gives each router the global batch's counts after a step, and logs them. A frozen router stays as it is."""
+
+    def __init__(self, planned: dict[str, Router]) -> None:
+        self.planned = planned  # The routers of all pipeline stages, on the meta device.
+        self.own: dict[str, Router] = {}
+
+    def on_train_start(self, trainer: Trainer) -> None:
+        self.own = _routers(trainer.model_parts)
+
+    def after_step(self, trainer: Trainer, result: StepResult) -> None:
+        sizes = [router.n_experts for router in self.planned.values()]
+        table = torch.zeros(sum(sizes), dtype=torch.long, device=trainer.device)
+        counts = dict(zip(self.planned, table.split(sizes), strict=True))
+        for name, router in self.own.items():
+            if router.counts is not None:
+                counts[name].copy_(router.counts)
+            router.counts = None
+        trainer.parallel_dims.all_reduce(table, "world")  # No token is routed by two ranks.
+        for name, router in self.own.items():
+            if not result.skipped and self.planned[name].weight.requires_grad:
+                router.rebalance(counts[name])
+        if has_values(table):
+            result.metrics |= load_figures(list(table.cpu().split(sizes)))
+
+
+def load_figures(counts: list[Tensor]) -> dict[str, float]:
+    """From each layer's tokens by expert. A load of 1 is an even share."""
+    loads = [layer / layer.double().mean() for layer in counts if layer.any()]
+    if not loads:
+        return {}
+    every = torch.cat(loads)
+    return {
+        "expert_load/max": float(every.max()),
+        "expert_load/mean_max": sum(float(layer.max()) for layer in loads) / len(loads),
+        "expert_load/min": float(every.min()),
+        "expert_load/idle": float((every == 0).sum()),
+    }
+
+
+def _routers(parts: list[nn.Module]) -> dict[str, Router]:
+    modules = (item for part in parts for item in part.named_modules())
+    return {plain_name(name): module for name, module in modules if isinstance(module, Router)}
