@@ -1,4 +1,4 @@
-"""Blocks that models share: plain single-device PyTorch. Exported models carry these files, so they import only torch."""
+"""Blocks that models share, in single-device PyTorch. Exported models carry these files, which import only torch."""
 
 from torchtitan_like.nn.attention import Attention
 from torchtitan_like.nn.context import Context, KVCache
@@ -6,6 +6,7 @@ from torchtitan_like.nn.decoder import Block, Decoder, DecoderArgs
 from torchtitan_like.nn.experts import Experts, MixtureArgs, MixtureDecoder, MixtureOfExperts
 from torchtitan_like.nn.feed_forward import FeedForward
 from torchtitan_like.nn.masking import Masking
+from torchtitan_like.nn.norm import InnerNorm
 from torchtitan_like.nn.rotary import Llama3Scaling, Rotary, rotate
 from torchtitan_like.nn.router import AuxiliaryLossRouter, BiasRouter, Router
 from torchtitan_like.nn.sharding import Sharding
@@ -21,6 +22,7 @@ __all__ = [
     "DecoderArgs",
     "Experts",
     "FeedForward",
+    "InnerNorm",
     "KVCache",
     "Llama3Scaling",
     "Masking",

@@ -115,7 +115,7 @@ class LayoutRules:
         blocks: dict[nn.Parameter, str] = {}
         for name, parameter in self.model.named_parameters(remove_duplicate=False):
             if not name.startswith(tuple(f"{home}." for home in homes)):
-                yield f", but no stage would own {name}; put it in a module that sharding.before or sharding.after names"
+                yield f", but no stage would own {name}; name its module in sharding.before or sharding.after"
             if name.startswith(f"{sharding.blocks}."):
                 block = name.removeprefix(f"{sharding.blocks}.").split(".")[0]
                 if blocks.setdefault(parameter, block) != block:

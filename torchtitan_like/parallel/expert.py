@@ -37,7 +37,7 @@ def apply_expert_parallel(model: nn.Module, mesh: DeviceMesh) -> None:
 
 
 def _dispatch(mesh: DeviceMesh, experts: Experts, rows: Tensor, counts: Tensor) -> Tensor:
-    """`experts(rows, counts)`, wherever the experts are. Every rank takes part in full, even with no rows to work on."""
+    """`experts(rows, counts)`, wherever the experts are. Every rank takes part in full, even one that gets no rows."""
     group, sent = mesh.get_group(), counts.view(mesh.size(), -1)  # [rank, expert of that rank]
     received = torch.empty_like(sent)
     dist.all_to_all_single(received, sent, group=group)
