@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 
 from tests.data.corpora import all_tokens, byte_tokens, config_for, jsonl, loader_for, tokens_of, write
 from torchtitan_like.data import load_tokenizer, open_validation_sets, readers
-from torchtitan_like.data.readers import Faults, read_pieces
+from torchtitan_like.data.readers import read_pieces
+from torchtitan_like.data.unpacking import Faults
 from torchtitan_like.errors import ConfigError
 
 TEXTS = ["first\nof three", "na\u00efve \u4e2d\u6587 \U0001f600 \u2028", "last"]

@@ -6,7 +6,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, field
 
 from torchtitan_like.config.section import Section, UserPath
 
-Format = Literal["auto", "text", "lines", "jsonl", "parquet", "arrow", "uint16", "uint32"]
+Format = Literal["auto", "text", "lines", "jsonl", "parquet", "arrow", "chat", "uint16", "uint32"]
 
 
 class Source(Section):
@@ -21,7 +21,7 @@ class Source(Section):
     text_field: str = "text"
     """The field or column that holds the text."""
     format: Format = "auto"
-    """`auto` goes by name and content; `lines` is one document a line; `uint16` and `uint32` are bare token ids."""
+    """`auto` goes by name and content; `lines`: a document a line; `chat`: fine-tuning; `uint16`: bare token ids."""
     max_tokens: PositiveInt | None = None
     """Take whole files, in seeded order, up to so many tokens. Unset: all if local, what the run needs if remote."""
     eos_id: NonNegativeInt | None = None
@@ -50,6 +50,8 @@ class Data(Section):
     """Jump over the batches that these steps would take in a run without skips; later batches move up."""
     document_masking: bool = False
     """Keep attention inside each document."""
+    chat_template: UserPath | None = None
+    """Replaces the tokenizer's chat template: `plain`, a Jinja file, or another tokenizer's folder or hub id."""
     on_error: Literal["stop", "skip"] = "stop"
     """Stop at a broken record or archive, or skip, count and report it."""
     cache_folder: UserPath | None = None

@@ -1,25 +1,31 @@
-"""Making one shard: tokenising text on all cores, or indexing tokens that are ready-made."""
+"""Making one shard: tokenising text on all cores or chats, or indexing tokens that are ready-made."""
 
 import zlib
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import cached_property, partial
+from itertools import islice
 from pathlib import Path
+from typing import IO, TypeVar
 
 import numpy as np
 
 from torchtitan_like.config.data import Source
+from torchtitan_like.data.chat import ChatEncoder
 from torchtitan_like.data.files import STDLIB, DataFile, download, format_by_name, is_remote
-from torchtitan_like.data.readers import Faults, Piece, read_pieces
+from torchtitan_like.data.readers import Piece, read_pieces, read_records
 from torchtitan_like.data.store import Part, Shard, ShardWriter
 from torchtitan_like.data.token_files import read_layout
 from torchtitan_like.data.tokenizer import Encoder
+from torchtitan_like.data.unpacking import Faults
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.hardware import usable_cores
 
 BATCH_CHARACTERS = 2**18
 SCAN_TOKENS = 2**22
+Item = TypeVar("Item")
 Advance = Callable[[int], None]
 """Told how many more bytes of input are done."""
 
@@ -33,12 +39,15 @@ class Recipe:
     vocab_size: int | None
     """The model's."""
     skip_errors: bool = False
-    for_validation: bool = False
 
     @property
     def eos_id(self) -> int | None:
         """What ends a document in ready-made tokens."""
         return self.encoder.eos_id if self.source.eos_id is None and self.encoder else self.source.eos_id
+
+    @cached_property
+    def chat(self) -> ChatEncoder:
+        return ChatEncoder(self.encoder)
 
     def holds_tokens(self, file: DataFile) -> bool:
         if self.source.format != "auto":
@@ -51,6 +60,8 @@ class Recipe:
             return self.source.format, self.eos_id, (self.vocab_size or 0) > 2**16
         if self.encoder is None:
             raise ConfigError(f"{file.path} is text, but this spec has no tokenizer; give ready-made token files")
+        if self.source.format == "chat":
+            return self.source.format, self.chat.identity
         return self.source.format, self.source.text_field, self.encoder.fingerprint
 
 
@@ -61,12 +72,18 @@ def fetch(file: DataFile, target: Path) -> Path:
 
 def file_pieces(file: DataFile, source: Source, faults: Faults, scratch: Path, advance: Advance) -> Iterator[Piece]:
     format = "text" if source.path == STDLIB else source.format
+    return _reading(file, scratch, advance, lambda opened: read_pieces(opened, format, source.text_field, faults))
+
+
+def _reading(
+    file: DataFile, scratch: Path, advance: Advance, read: Callable[[IO[bytes]], Iterator[Item]]
+) -> Iterator[Item]:
     try:
         with fetch(file, scratch).open("rb") as opened:
             done = 0
-            for count, piece in enumerate(read_pieces(opened, format, source.text_field, faults)):
-                yield piece
-                if (count % 64 == 0 or not piece.last) and not opened.closed:
+            for count, item in enumerate(read(opened)):
+                yield item
+                if count % 64 == 0 and not opened.closed:
                     advance(-done + (done := opened.tell()))
             advance(file.size - done)
     finally:
@@ -76,7 +93,7 @@ def file_pieces(file: DataFile, source: Source, faults: Faults, scratch: Path, a
 def tokenise(files: list[DataFile], folder: Path, recipe: Recipe, advance: Advance) -> None:
     encoder = recipe.encoder
     assert encoder is not None
-    shard = Shard(folder, [Part(file.path) for file in files], "<u2" if encoder.vocab_size <= 2**16 else "<u4")
+    shard = Shard(folder, [Part(file.path) for file in files], _dtype(encoder.vocab_size))
 
     def batches() -> Iterator[tuple[Part, list[Piece]]]:
         for file, part in zip(files, shard.parts, strict=True):
@@ -92,7 +109,9 @@ def tokenise(files: list[DataFile], folder: Path, recipe: Recipe, advance: Advan
             for piece in batch:
                 checksum = zlib.crc32(piece.text.encode(), 0 if piece.first else checksum)
                 hashes += [checksum] * piece.last
-            writer.add(part, tokens, ends=ends, hashes=hashes, lines=[piece.line for piece in batch if piece.last])
+            writer.add(
+                part, tokens, None, ends=ends, hashes=hashes, lines=[piece.line for piece in batch if piece.last]
+            )
 
 
 def _batched(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
@@ -114,12 +133,12 @@ def _encoded(
     batches: Iterable[tuple[Part, list[Piece]]], encoder: Encoder, dtype: str
 ) -> Iterator[tuple[Part, list[Piece], Encoded]]:
     """Encode in threads, which both tokenizer libraries let run, while this one reads a bounded way ahead."""
-    threads = usable_cores()
+    threads = usable_cores() + 2  # The spare ones keep the cores busy while others wait for the interpreter.
     pending: deque[tuple[Part, list[Piece], Future[Encoded]]] = deque()
     with ThreadPoolExecutor(threads) as pool:
         for part, batch in batches:
             pending.append((part, batch, pool.submit(_encode, batch, encoder, dtype)))
-            if len(pending) > 2 * threads:
+            if len(pending) > threads + 2:
                 part, batch, future = pending.popleft()
                 yield part, batch, future.result()
         for part, batch, future in pending:
@@ -144,6 +163,30 @@ def _encode(batch: list[Piece], encoder: Encoder, dtype: str) -> Encoded:
     if tokens.min(initial=0) < 0 or tokens.max(initial=0) >= encoder.vocab_size:
         raise ConfigError(f"the tokenizer gave ids outside its own vocab_size of {encoder.vocab_size:,}")
     return tokens.astype(dtype, copy=False), ends
+
+
+def tokenise_chats(files: list[DataFile], folder: Path, recipe: Recipe, advance: Advance) -> None:
+    """Each example is a document, with `trained` marking the tokens that the model is to learn."""
+    chat = recipe.chat
+    shard = Shard(folder, [Part(file.path) for file in files], _dtype(chat.vocab_size), masked=True)
+    with ShardWriter(shard, in_place=False) as writer:
+        for file, part in zip(files, shard.parts, strict=True):
+            faults = Faults(file.path, recipe.skip_errors)
+            records = _reading(file, folder / "download", advance, partial(read_records, faults=faults))
+            examples = chat.examples(records, faults)
+            while batch := list(islice(examples, 256)):
+                for example, (tokens, trained) in zip(batch, chat.encode(batch), strict=True):
+                    if trained.any():
+                        columns = {"ends": [len(tokens)], "hashes": [example.checksum], "lines": [example.line]}
+                        writer.add(part, tokens.astype(shard.dtype), trained, **columns)
+                    else:
+                        part.untrainable += 1
+                        part.first_untrainable = part.first_untrainable or example.line
+            part.skipped, part.examples = faults.count, faults.examples
+
+
+def _dtype(vocab_size: int) -> str:
+    return "<u2" if vocab_size <= 2**16 else "<u4"
 
 
 def index_tokens(file: DataFile, folder: Path, recipe: Recipe, advance: Advance) -> None:
@@ -172,5 +215,5 @@ def index_tokens(file: DataFile, folder: Path, recipe: Recipe, advance: Advance)
                 hashes.append(zlib.crc32(tokens[begin:end].data, checksum))
                 checksum, begin = 0, end
             checksum = zlib.crc32(tokens[begin:].data, checksum)
-            writer.add(part, tokens, ends=ends, hashes=hashes, lines=np.arange(len(ends)) + part.documents + 1)
+            writer.add(part, tokens, None, ends=ends, hashes=hashes, lines=np.arange(len(ends)) + part.documents + 1)
             advance(tokens.nbytes)

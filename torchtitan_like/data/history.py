@@ -35,6 +35,7 @@ def describe_past(corpus: Corpus, steps: int) -> dict[str, Any]:
             "name": corpus.names[source],
             "fingerprint": corpus.opened[source].training.fingerprint,
             "tokens": corpus.opened[source].training.tokens,
+            "samples": len(corpus.opened[source].training),
             "max_tokens": corpus.sources[corpus.names[source]].max_tokens,
             "fraction": corpus.opened[source].fraction,
         }
@@ -77,5 +78,7 @@ def _source_change(was: dict[str, Any], now: dict[str, Any]) -> tuple[str, str]:
     if was["fraction"] != now["fraction"]:
         change = f"validation.fraction held out {was['fraction']:g} of {was['name']} and would now {now['fraction']:g}"
         return change, "validate on a separate validation.dataset_path" if not was["fraction"] else _NEW_RUN
+    if was["tokens"] == now["tokens"] and was.get("samples") != now["samples"]:
+        return f"data.document_masking has changed, which packs the chats of {was['name']} another way", _NEW_RUN
     sizes = f"{was['tokens']:,} tokens then, {now['tokens']:,} now"
     return f"the files or the tokenizer of {was['name']} have changed ({sizes})", _NEW_RUN

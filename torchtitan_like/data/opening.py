@@ -8,10 +8,13 @@ import numpy as np
 from torchtitan_like.cache import cache_root
 from torchtitan_like.config import JobConfig
 from torchtitan_like.config.data import Source
+from torchtitan_like.data.chat import holds_chats
 from torchtitan_like.data.convert import Recipe
-from torchtitan_like.data.files import STDLIB, DataFile
+from torchtitan_like.data.examples import split_examples
+from torchtitan_like.data.files import STDLIB, list_files
 from torchtitan_like.data.prepare import prepare
 from torchtitan_like.data.sources import validation_sources
+from torchtitan_like.data.store import Shard
 from torchtitan_like.data.stream import PackedSamples, Samples, Stream, complement, held_out
 from torchtitan_like.data.tokenizer import Encoder
 from torchtitan_like.errors import ConfigError
@@ -37,35 +40,46 @@ def open_source(
     name: str, source: Source, encoder: Encoder | None, config: JobConfig, separate: bool = False
 ) -> OpenSource:
     """A training source, or with `separate` a validation set."""
+    files, skip_errors = list_files(source, for_validation=separate), config.data.on_error == "skip"
+    if source.format == "auto" and holds_chats(files[0], source.text_field, skip_errors):
+        source = source.model_copy(update={"format": "chat"})
     vocab_size = config.model.args.get("vocab_size") or (encoder.vocab_size if encoder else None)
-    recipe = Recipe(source, encoder, vocab_size, config.data.on_error == "skip", separate)
+    recipe = Recipe(source, encoder, vocab_size, skip_errors)
+    if source.eos_id is not None and not separate and not any(map(recipe.holds_tokens, files)):
+        raise ConfigError(f"{name} has an eos_id, which is for ready-made tokens; its text gets the tokenizer's EOS")
     cache = Path(config.data.cache_folder or cache_root()).absolute() / "tokens"
-    files = prepare(name, recipe, cache, config.training.seed if config.data.shuffle and not separate else None)
-    stream = Stream(files)
-    for shard, number in files:
+    taken = prepare(name, files, recipe, cache, config.training.seed if config.data.shuffle and not separate else None)
+    _check_vocabulary(taken, vocab_size)
+    stream = Stream(taken)
+    decodable = encoder is not None and stream.max_id < encoder.vocab_size
+    ends_known = decodable or source.eos_id is not None or all(shard.indexed for shard, _ in taken)
+    if config.data.document_masking and not ends_known:
+        raise ConfigError(f"data.document_masking needs to know where {name}'s documents end; give the source eos_id")
+
+    fraction = _fraction(source, stream, config, separate)
+    held, whole = held_out(stream, fraction) if fraction else (np.array([[0, stream.tokens * separate]]), True)
+    remarks, seq_len = _skips(name, stream), config.training.seq_len
+    training: Samples
+    validation: Samples
+    if source.format == "chat":
+        training, validation, report = split_examples(name, stream, held, seq_len, config.data.document_masking)
+        remarks += report
+    else:
+        training = PackedSamples(stream, complement(held, stream.tokens), seq_len, keep_partial=False)
+        validation = PackedSamples(stream, held, seq_len, keep_partial=True)
+    if fraction:
+        what = f"{len(held):,} of its documents, chosen by hash" if whole else "its end, as it has few documents"
+        remarks.append(f"{name}: validation holds out {what} ({validation.tokens:,} tokens)")
+    return OpenSource(training, validation, decodable, fraction, tuple(remarks))
+
+
+def _check_vocabulary(taken: list[tuple[Shard, int]], vocab_size: int | None) -> None:
+    for shard, number in taken:
         if vocab_size and shard.max_id >= vocab_size:
             raise ConfigError(
                 f"{shard.parts[number].path} holds the token id {shard.max_id:,}, past the vocabulary of "
                 f"{vocab_size:,}; set model.tokenizer to the one that made it, or model.args.vocab_size"
             )
-    ready_made = [shard for shard, number in files if recipe.holds_tokens(DataFile(shard.parts[number].path, 0, ""))]
-    decodable = encoder is not None and stream.max_id < encoder.vocab_size
-    if source.eos_id is not None and not ready_made and not separate:
-        raise ConfigError(f"{name} has an eos_id, which is for ready-made tokens; its text gets the tokenizer's EOS")
-    unmarked = not decodable and source.eos_id is None and not all(shard.indexed for shard in ready_made)
-    if config.data.document_masking and unmarked:
-        raise ConfigError(f"data.document_masking needs to know where {name}'s documents end; give the source eos_id")
-
-    fraction = _fraction(source, stream, config, separate)
-    bounds, remarks = np.array([[0, stream.tokens * separate]]), _skips(name, stream)
-    if fraction:
-        bounds, whole = held_out(stream, fraction)
-        what = f"{len(bounds):,} of its documents, chosen by hash" if whole else "its end, as it has few documents"
-        remarks.append(f"{name}: validation holds out {what} ({np.diff(bounds).sum():,} tokens)")
-    seq_len = config.training.seq_len
-    training = PackedSamples(stream, complement(bounds, stream.tokens), seq_len, keep_partial=False)
-    validation = PackedSamples(stream, bounds, seq_len, keep_partial=True)
-    return OpenSource(training, validation, decodable, fraction, tuple(remarks))
 
 
 def _fraction(source: Source, stream: Stream, config: JobConfig, separate: bool) -> float:

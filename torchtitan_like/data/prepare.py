@@ -9,12 +9,12 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from torchtitan_like.console import is_speaker, notice
-from torchtitan_like.data.convert import Advance, Recipe, index_tokens, tokenise
-from torchtitan_like.data.files import DataFile, list_files
+from torchtitan_like.data.convert import Advance, Recipe, index_tokens, tokenise, tokenise_chats
+from torchtitan_like.data.files import DataFile
 from torchtitan_like.data.order import permute
-from torchtitan_like.data.readers import Faults
 from torchtitan_like.data.store import VERSION, Shard
 from torchtitan_like.data.tokenizer import digest
+from torchtitan_like.data.unpacking import Faults
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.seeding import derive_seed
 
@@ -36,12 +36,12 @@ class Unit:
         return sum(file.size for file in self.files)
 
 
-def prepare(name: str, recipe: Recipe, cache: Path, seed: int | None) -> list[tuple[Shard, int]]:
+def prepare(name: str, files: list[DataFile], recipe: Recipe, cache: Path, seed: int | None) -> list[tuple[Shard, int]]:
     """(shard, number of a part) for each file that the source takes, sorted by path.
 
     `max_tokens` takes files in the order that `seed` gives, or without a seed in the order of their paths.
     """
-    files, limit = list_files(recipe.source, recipe.for_validation), recipe.source.max_tokens
+    limit = recipe.source.max_tokens
     if limit and seed is not None:
         key = derive_seed(seed, "files")
         files = [files[permute(place, len(files), key)] for place in range(len(files))]
@@ -127,6 +127,8 @@ def _try(unit: Unit, recipe: Recipe, advance: Advance) -> bool:
             (unit.folder / "shard.json").unlink(missing_ok=True)
             if recipe.holds_tokens(unit.files[0]):
                 index_tokens(unit.files[0], unit.folder, recipe, advance)
+            elif recipe.source.format == "chat":
+                tokenise_chats(unit.files, unit.folder, recipe, advance)
             else:
                 tokenise(unit.files, unit.folder, recipe, advance)
     unit.shard = _usable_shard(unit, recipe)

@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from pathlib import Path
 
 from torchtitan_like.config import JobConfig
 from torchtitan_like.config.data import Source
@@ -10,6 +11,7 @@ from torchtitan_like.errors import ConfigError, did_you_mean
 
 NAMED = {
     STDLIB: STDLIB,
+    "sample-chat": str(Path(__file__).parents[1] / "train_configs" / "sample_chat.jsonl"),
     "c4": "hf://datasets/allenai/c4/en/c4-train.*.json.gz",
     "c4_validation": "hf://datasets/allenai/c4/en/c4-validation.*.json.gz",
     "c4_test": "tests/assets/c4_test",
@@ -37,7 +39,8 @@ def validation_sources(config: JobConfig) -> dict[str, Source]:
 def like_training(source: Source, config: JobConfig) -> Source:
     """A set that is given by its path alone is read like the first training source."""
     first = next(iter(training_sources(config).values()))
-    return source.model_copy(update={"text_field": first.text_field, "eos_id": first.eos_id})
+    format = first.format if first.format in ("chat", "lines") else "auto"
+    return source.model_copy(update={"text_field": first.text_field, "eos_id": first.eos_id, "format": format})
 
 
 def is_local(config: JobConfig) -> bool:

@@ -1,7 +1,8 @@
 """The token store. A shard is a folder for one large file or several small ones, and never changes once finished.
 
-`tokens` holds the ids, unless they are read in place. For each document, `ends` holds where it ends, `hashes` the
-CRC-32 of its content, and `lines` where it starts in its file. `shard.json` is written last and marks it finished.
+`tokens` holds the ids, unless they are read in place, and for chats `trained` holds whether each is a label. For each
+document, `ends` holds where it ends, `hashes` the CRC-32 of its content, and `lines` where it starts in its file.
+`shard.json` is written last, and marks the shard as finished.
 """
 
 import json
@@ -33,6 +34,9 @@ class Part:
     skipped: int = 0
     examples: list[str] = field(default_factory=list)
     """The first few reasons for a skip."""
+    untrainable: int = 0
+    """Chats that were left out because they have nothing to learn."""
+    first_untrainable: int = 0
 
 
 @dataclass
@@ -46,6 +50,8 @@ class Shard:
     offset: int = 0
     indexed: bool = False
     """Whether ready-made tokens came with their own record of where documents end."""
+    masked: bool = False
+    """Whether it has `trained`."""
 
     @classmethod
     def open(cls, folder: Path) -> Self | None:
@@ -63,10 +69,14 @@ class Shard:
         tokens, documents = sum(part.tokens for part in self.parts), sum(part.documents for part in self.parts)
         sizes = {name: documents * np.dtype(dtype).itemsize for name, dtype in _COLUMNS.items()}
         sizes[self.tokens_path] = self.offset + tokens * np.dtype(self.dtype).itemsize
+        sizes |= {"trained": tokens} if self.masked else {}
         return all(os.path.getsize(self.folder / name) == size for name, size in sizes.items())
 
     def tokens(self) -> np.ndarray:
         return _mapped(self.folder, self.tokens_path, self.dtype, self.offset)
+
+    def trained(self) -> np.ndarray:
+        return _mapped(self.folder, "trained", "?", 0)
 
     def column(self, name: str) -> np.ndarray:
         return _mapped(self.folder, name, _COLUMNS[name], 0)
@@ -84,12 +94,18 @@ class ShardWriter:
 
     def __init__(self, shard: Shard, in_place: bool) -> None:
         self.shard, self.position = shard, 0
-        self._files = {name: (shard.folder / name).open("wb") for name in [*_COLUMNS, *["tokens"] * (not in_place)]}
+        names = [*_COLUMNS, *["tokens"] * (not in_place), *["trained"] * shard.masked]
+        self._files = {name: (shard.folder / name).open("wb") for name in names}
 
-    def add(self, part: Part, tokens: np.ndarray, **documents: Sequence[int] | np.ndarray) -> None:
+    def add(
+        self, part: Part, tokens: np.ndarray, trained: np.ndarray | None, **documents: Sequence[int] | np.ndarray
+    ) -> None:
         """Add tokens of a part, and the documents that end among them, with `ends` counted from their start."""
         if "tokens" in self._files:
             self._files["tokens"].write(tokens.data)
+        if trained is not None:
+            self._files["trained"].write(trained.data)
+            part.checksum = zlib.crc32(trained.data, part.checksum)
         documents["ends"] = np.asarray(documents["ends"], np.int64) + self.position
         for name, dtype in _COLUMNS.items():
             self._files[name].write(np.asarray(documents[name], dtype).data)

@@ -65,6 +65,20 @@ class Stream:
             yield file, shard, start + shift, end + shift
             start = end
 
+    def documents(self) -> np.ndarray:
+        """[start, stop] of every document."""
+        ends = [
+            shard.column("ends")[first : first + part.documents] - first_token + start
+            for (shard, first_token, first), part, start in zip(self._files, self.parts, self._starts, strict=False)
+        ]
+        bounds = np.concatenate([[0], *ends])
+        return np.stack([bounds[:-1], bounds[1:]], 1)
+
+    def place(self, position: int) -> tuple[str, int]:
+        """The file and line of the document that holds a token."""
+        file, shard, start, _ = next(self.spans(position, position + 1))
+        return self.parts[file].path, int(shard.column("lines")[shard.column("ends").searchsorted(start, "right")])
+
     def lowest_hashes(self, below: int) -> tuple[np.ndarray, np.ndarray]:
         """[start, stop] of the documents that hash below a bound, and of the one document that hashes lowest."""
         chosen, lowest = [np.empty((0, 2), np.int64)], (2**32, np.empty((0, 2), np.int64))

@@ -137,11 +137,13 @@ class RankedTokenizer(Encoder):
         sizes[list(self.ranks.values())] = [len(token) for token in self.ranks]
         return sizes
 
-    def save(self, folder: str | os.PathLike[str]) -> None:
-        """Write the files that `AutoTokenizer` and `load_tokenizer` read."""
+    def converted(self) -> HuggingFaceTokenizer:
         own_bos = self.settings["bos_token"] if self.bos_id != self.eos_id else None
         backend = byte_level_bpe(self.ranks, self.specials, self.pattern, own_bos)
-        HuggingFaceTokenizer(backend, self.settings).save(folder)
+        return HuggingFaceTokenizer(backend, self.settings)
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        self.converted().save(folder)
 
     def _identity(self) -> Any:
         return self.ranks, self.pattern

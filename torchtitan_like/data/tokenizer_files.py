@@ -12,6 +12,7 @@ import tokenizers
 from torchtitan_like.config import JobConfig
 from torchtitan_like.console import notice
 from torchtitan_like.data.bpe import LLAMA3_PATTERN
+from torchtitan_like.data.chat_template import PLAIN_TEMPLATE
 from torchtitan_like.data.tokenizer import END_OF_TEXT, ByteTokenizer, HuggingFaceTokenizer, TiktokenTokenizer
 from torchtitan_like.errors import ConfigError, did_you_mean
 
@@ -35,9 +36,29 @@ def build_tokenizer(job_config: JobConfig) -> Tokenizer:
     model = job_config.model
     name = model.tokenizer or model.hf_assets_path or "bytes"
     try:
-        return load_tokenizer(name)
+        tokenizer = load_tokenizer(name)
     except ConfigError as error:
         raise ConfigError(f"model.{'tokenizer' if model.tokenizer else 'hf_assets_path'}: {error}") from None
+    if template := job_config.data.chat_template:  # Kept in the tokenizer, so that checkpoints and exports have it.
+        tokenizer.settings["chat_template"] = _load_template(template)
+    return tokenizer
+
+
+def _load_template(name: str) -> Any:
+    if name.lower() == "plain":
+        return PLAIN_TEMPLATE
+    try:
+        path = Path(name) if os.path.exists(name) else _download(name).parent
+        if path.is_file() and path.suffix.lower() != ".json":
+            return _read(path)
+        if template := _settings_in(path if path.is_dir() else path.parent).get("chat_template"):
+            return template
+    except ConfigError:
+        pass
+    raise ConfigError(
+        f'data.chat_template = {name!r} gave no template; give "plain", a Jinja file, or the folder or hub id of a '
+        "tokenizer that has one"
+    )
 
 
 def load_tokenizer(name: str | os.PathLike[str]) -> Tokenizer:
@@ -68,7 +89,9 @@ def _read(path: Path) -> str:
 
 
 def _download(repository: str) -> Path:
-    looks_local = repository.endswith((".json", ".model")) or ("/" in repository and Path(repository).parent.is_dir())
+    looks_local = repository.endswith((".json", ".model", ".jinja")) or (
+        "/" in repository and Path(repository).parent.is_dir()
+    )
     if looks_local or not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", repository):
         raise ConfigError(f"{repository} does not exist; {_CHOICES}")
     from huggingface_hub import hf_hub_download

@@ -11,9 +11,9 @@ from torchtitan_like.data.bpe import train_bpe
 from torchtitan_like.data.convert import Recipe, file_pieces
 from torchtitan_like.data.files import list_files
 from torchtitan_like.data.order import permute
-from torchtitan_like.data.readers import Faults
 from torchtitan_like.data.sources import NAMED
 from torchtitan_like.data.tokenizer import END_OF_TEXT, HuggingFaceTokenizer
+from torchtitan_like.data.unpacking import Faults
 from torchtitan_like.errors import ConfigError
 
 MAX_VOCABULARY = 2**22
