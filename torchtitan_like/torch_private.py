@@ -52,3 +52,12 @@ def record_gpu_allocations(on: bool) -> None:
 
 def dump_gpu_allocations(path: str) -> None:
     torch.cuda.memory._dump_snapshot(path)
+
+
+def has_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks or module._backward_hooks)
+
+
+def is_real(tensor: Tensor) -> bool:
+    """False for the tensors of a dry run, which have shapes but no values."""
+    return not (tensor.is_meta or isinstance(tensor, torch._subclasses.FakeTensor))

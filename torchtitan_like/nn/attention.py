@@ -3,6 +3,7 @@
 from torch import Tensor, nn
 
 from torchtitan_like.nn.context import Context
+from torchtitan_like.nn.norm import RMSNorm
 from torchtitan_like.nn.rotary import rotate
 
 
@@ -18,8 +19,8 @@ class Attention(nn.Module):
         self.wk = nn.Linear(dim, n_kv_heads * head_dim, bias=False)
         self.wv = nn.Linear(dim, n_kv_heads * head_dim, bias=False)
         self.wo = nn.Linear(n_heads * head_dim, dim, bias=False)
-        self.q_norm = nn.RMSNorm(head_dim, qk_norm_eps) if qk_norm_eps else nn.Identity()
-        self.k_norm = nn.RMSNorm(head_dim, qk_norm_eps) if qk_norm_eps else nn.Identity()
+        self.q_norm = RMSNorm(head_dim, qk_norm_eps) if qk_norm_eps else nn.Identity()
+        self.k_norm = RMSNorm(head_dim, qk_norm_eps) if qk_norm_eps else nn.Identity()
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         q, k, v = (project(x).unflatten(-1, (-1, self.head_dim)) for project in (self.wq, self.wk, self.wv))

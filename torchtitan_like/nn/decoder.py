@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from torchtitan_like.nn.context import Context, KVCache
 from torchtitan_like.nn.masking import Masking
+from torchtitan_like.nn.norm import RMSNorm
 from torchtitan_like.nn.rotary import Rotary
 
 
@@ -51,9 +52,9 @@ class Block(nn.Module):
 
     def __init__(self, args: DecoderArgs, attention: nn.Module, feed_forward: nn.Module) -> None:
         super().__init__()
-        self.attention_norm = nn.RMSNorm(args.dim, args.norm_eps)
+        self.attention_norm = RMSNorm(args.dim, args.norm_eps)
         self.attention = attention
-        self.ffn_norm = nn.RMSNorm(args.dim, args.norm_eps)
+        self.ffn_norm = RMSNorm(args.dim, args.norm_eps)
         self.feed_forward = feed_forward
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
@@ -71,7 +72,7 @@ class Decoder(nn.Module):
         self.masking = Masking(causal)
         self.tok_embeddings = nn.Embedding(args.vocab_size, args.dim)
         self.layers = nn.ModuleList(blocks)
-        self.norm = nn.RMSNorm(args.dim, args.norm_eps)
+        self.norm = RMSNorm(args.dim, args.norm_eps)
         self.output = nn.Linear(args.dim, args.vocab_size, bias=False)
         if args.tie_embeddings:
             self.output.weight = self.tok_embeddings.weight

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from torchtitan_like.nn import Masking
+from torchtitan_like.nn.masking import AttendInChunks, Masking
 from torchtitan_like.parallel.collectives import gather_sequence
 
 
@@ -31,13 +31,11 @@ def _gather_in_order(x: Tensor, mesh: DeviceMesh) -> Tensor:
 @dataclass
 class _GatheringAttend:
     mesh: DeviceMesh
-    chunks: list[tuple[int, Callable[..., Tensor]]]
-    """For each of this rank's chunks, how many keys it needs and how it attends to them."""
+    attend: AttendInChunks
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, scale: float | None = None) -> Tensor:
         k, v = _gather_in_order(torch.cat([k, v], dim=-1), self.mesh).split([k.shape[-1], v.shape[-1]], dim=-1)
-        pairs = zip(q.chunk(2, dim=1), self.chunks, strict=True)
-        return torch.cat([attend(queries, k[:, :end], v[:, :end], scale) for queries, (end, attend) in pairs], dim=1)
+        return self.attend(q, k, v, scale)
 
 
 class _GatheringMasking(nn.Module):
@@ -53,7 +51,7 @@ class _GatheringMasking(nn.Module):
         for queries in own_chunks(seq_len, self.mesh.get_local_rank(), self.mesh.size()):
             end = queries.stop if self.masking.causal else seq_len
             chunks.append((end, self.masking.build(queries, end, document_ids, tokens.device)))
-        return _GatheringAttend(self.mesh, chunks)
+        return _GatheringAttend(self.mesh, AttendInChunks(chunks))
 
 
 def apply_context_parallel(model: nn.Module, mesh: DeviceMesh) -> None:

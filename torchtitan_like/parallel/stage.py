@@ -1,6 +1,5 @@
 """Running a model's own `forward` as a pipeline stage, or with the loss inside it."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,9 +8,12 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
 from torchtitan_like.errors import ConfigError
-from torchtitan_like.parallel.structure import blocks_of
+from torchtitan_like.parallel.structure import blocks_of, find_module, sharding_of
 from torchtitan_like.parallel.tensor import GatheringHead
 from torchtitan_like.step.chunked import chunked_loss
+from torchtitan_like.step.fused import ends_in_plain_linear, fused_loss
+from torchtitan_like.step.loss import CrossEntropy
+from torchtitan_like.torch_private import is_real
 
 
 class Stage:
@@ -24,7 +26,7 @@ class Stage:
     def __init__(
         self,
         model: nn.Module,
-        loss_fn: Callable[..., Tensor],
+        loss_fn: Any,
         first: bool = True,
         last: bool = True,
         dtype: torch.dtype = torch.float32,
@@ -33,6 +35,9 @@ class Stage:
         self.name = type(model).__name__
         self.own_forward, self.own_head = model.forward, model.head
         self.by_chunk = _can_chunk(model)
+        sharding = sharding_of(model)
+        self.output: Any = find_module(model, sharding.output) if sharding else None
+        self.fuses: bool | None = None
         self.call: dict[str, Any] = {}
         vars(model).update(forward=self.forward, head=self.head, stage=self)
         if not first:
@@ -70,10 +75,20 @@ class Stage:
             result = self.loss_fn(head(hidden), labels, weights)
         elif isinstance(head, GatheringHead):
             result = chunked_loss(head.head, self.loss_fn, head.gather(hidden), labels, weights)
+        elif self._can_fuse(hidden):
+            result = fused_loss(head, self.output, hidden, labels, self.loss_fn.scale * (1 if weights is None else weights))
         else:
             result = chunked_loss(head, self.loss_fn, hidden, labels, weights)
         self.call["result"] = result
         return result
+
+    def _can_fuse(self, hidden: Tensor) -> bool:
+        if not (hidden.is_cpu and is_real(hidden) and torch.is_grad_enabled()):
+            return False
+        if self.fuses is None:
+            stock = type(getattr(self.loss_fn, "loss_fn", None)) is CrossEntropy and not self.loss_fn.loss_fn.z_loss
+            self.fuses = stock and ends_in_plain_linear(self.own_head, self.output, hidden)
+        return self.fuses
 
 
 def _can_chunk(model: nn.Module) -> bool:

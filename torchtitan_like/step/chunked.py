@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchtitan_like.torch_private import is_real
+
 # Enough rows for the matrix products to run at full speed.
 CHUNK_TOKENS = {"cpu": 1024, "cuda": 4096}
 
@@ -42,7 +44,7 @@ def chunked_loss(
                     gradients[leaf] = gradient.float()
     if not torch.is_grad_enabled():
         return total
-    return _KnownGradients.apply(total, [hidden_gradient.view_as(hidden), *gradients.values()], hidden, *gradients)
+    return KnownGradients.apply(total, [hidden_gradient.view_as(hidden), *gradients.values()], hidden, *gradients)
 
 
 def _leaves(loss: Tensor) -> list[Tensor]:
@@ -57,14 +59,16 @@ def _leaves(loss: Tensor) -> list[Tensor]:
     return [node.variable for node in seen if hasattr(node, "variable")]
 
 
-class _KnownGradients(torch.autograd.Function):
+class KnownGradients(torch.autograd.Function):
     """Puts a loss back into the graph, with the gradients that were already computed for its inputs."""
 
     @staticmethod
-    def forward(ctx: Any, loss: Tensor, gradients: list[Tensor], *inputs: Tensor) -> Tensor:
+    def forward(ctx: Any, loss: Tensor, gradients: list[Tensor | None], *inputs: Tensor) -> Tensor:
         ctx.save_for_backward(*gradients)
         return loss.clone()
 
     @staticmethod
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, *(gradient * scale for gradient in ctx.saved_tensors)
+        if scale.is_cpu and is_real(scale) and scale == 1:
+            return None, None, *ctx.saved_tensors
+        return None, None, *(None if gradient is None else gradient * scale for gradient in ctx.saved_tensors)

@@ -12,11 +12,15 @@ from torchtitan_like.errors import ConfigError
 from torchtitan_like.parallel.context import take_own_chunks
 from torchtitan_like.parallel.dims import ParallelDims
 from torchtitan_like.parallel.fsdp import fsdp_modules
+from torchtitan_like.parallel.layouts import divisors
 from torchtitan_like.parallel.pipeline import Pipeline
 from torchtitan_like.parallel.structure import accepts
 from torchtitan_like.protocols import IGNORE_INDEX, Batch, PipelineSchedule
 from torchtitan_like.step.batches import denominator, each_tensor, pad_rows, split_rows
 from torchtitan_like.step.loss import Objective
+
+# A CPU gains nothing from more tokens at once, and their activations take memory and overflow its caches.
+CPU_TOKENS = int(__import__("os").environ.get("X_TOK", 2048))
 
 
 class Runner:
@@ -33,8 +37,11 @@ class Runner:
         self.parts, self.dims, self.schedule = parts, parallel_dims, pp_schedule
         self.has_first_stage, self.has_last_stage = has_first_stage, has_last_stage
         self.objective = loss_fn if isinstance(loss_fn, Objective) else Objective(loss_fn)
-        self.rows = pp_schedule.rows if isinstance(pp_schedule, Pipeline) else job_config.training.local_batch_size
         self.sharded = fsdp_modules(parts)
+        self.rows = pp_schedule.rows if isinstance(pp_schedule, Pipeline) else job_config.training.local_batch_size
+        if parallel_dims.device.type == "cpu" and pp_schedule is None and not self.sharded:
+            fitting = (rows for rows in divisors(self.rows) if rows * job_config.training.seq_len <= CPU_TOKENS)
+            self.rows = max(fitting, default=1)
         self.takes = {name for name in ("positions", "sample_weights") if accepts(parts[0], name)}
 
     def autocast(self) -> torch.autocast:

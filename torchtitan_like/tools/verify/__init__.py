@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from torchtitan_like.config import JobConfig
+from torchtitan_like.console import notice
 from torchtitan_like.errors import ConfigError, RunError
 from torchtitan_like.parallel.layouts import Layout
 from torchtitan_like.parallel.spawn import run_ranks
@@ -24,7 +25,8 @@ def verify(config: JobConfig, layouts: Sequence[Layout] = ()) -> Iterator[tuple[
         folder = Path(temporary)
         alone = in_layout(config, Layout(), folder / "unbroken")
         device = config.training.device
-        run_ranks(1, record, alone, folder, device=device)
+        for note in run_ranks(1, record, alone, folder, device=device)[0]:
+            notice(note)
         # Each run stops one step short, and the last step is taken in the other layout, from its checkpoint.
         stop = config.training.steps - 1
         stopped = in_layout(config, Layout(), folder / "stopped")

@@ -14,7 +14,6 @@ from torch import Tensor, nn
 from torchtitan_like import assembly
 from torchtitan_like.callback import Callback, StepResult
 from torchtitan_like.config import JobConfig
-from torchtitan_like.console import notice
 from torchtitan_like.errors import RunError
 from torchtitan_like.optim import build_lr_schedulers, build_optimizers
 from torchtitan_like.parallel.names import named_parameters, named_weights, whole
@@ -29,14 +28,14 @@ from torchtitan_like.trainer import Trainer
 GRADIENT_FLOOR = 1e-2
 
 
-def record(config: JobConfig, folder: Path) -> None:
-    """Run in one process, and leave in `folder` what other runs must match."""
+def record(config: JobConfig, folder: Path) -> list[str]:
+    """Run in one process, and leave in `folder` what other runs must match. Returns what the user should know."""
     recorder = _Recorder(folder)
     _train(config, _spec(config), recorder)
-    if recorder.had_dropout:
-        notice("Dropout is off in these checks: its random draws depend on the layout.")
+    notes = ["Dropout is off in these checks: its random draws depend on the layout."] if recorder.had_dropout else []
     if (folder / "replay").exists():
-        notice("The spec's dataloader depends on the ranks, so every layout replays the batches of one process.")
+        notes.append("The spec's dataloader depends on the ranks, so every layout replays the batches of one process.")
+    return notes
 
 
 def compare(config: JobConfig, folder: Path, stop: int | None = None, floor: float = GRADIENT_FLOOR) -> Findings:

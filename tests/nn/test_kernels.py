@@ -1,0 +1,38 @@
+"""Each device's fast path, against the formula."""
+
+import pytest
+import torch
+
+from torchtitan_like.nn import Masking
+from torchtitan_like.nn.norm import RMSNorm
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+def assert_same_values_and_gradients(actual, expected, inputs):
+    direction = torch.randn_like(expected)
+    for got, wanted in zip(*([out, *torch.autograd.grad(out, inputs, direction)] for out in (actual, expected)), strict=True):
+        assert (got - wanted).norm() < 1e-5 * wanted.norm()
+
+
+def test_rms_norm():
+    norm, x = RMSNorm(8, eps=0.1), torch.randn(2, 3, 8, requires_grad=True)
+    torch.nn.init.normal_(norm.weight)
+    expected = x * (x.square().mean(-1, keepdim=True) + 0.1).rsqrt() * norm.weight
+    assert_same_values_and_gradients(norm(x), expected, [x, norm.weight])
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
+@pytest.mark.parametrize("length", [6, 512])
+@pytest.mark.parametrize("causal", [True, False])
+@pytest.mark.parametrize("masked", [True, False])
+def test_attention(device, length, causal, masked):
+    torch.manual_seed(0)
+    q, k, v = (torch.randn(2, length, heads, 16, device=device, requires_grad=True) for heads in (4, 2, 2))
+    documents = torch.randint(3 if masked else 1, (2, length), device=device).sort().values
+    sees = documents[:, None, :, None] == documents[:, None, None, :]
+    scores = torch.einsum("bqhd,bkhd->bhqk", q, k.repeat_interleave(2, dim=2)) / 4
+    weights = scores.masked_fill(~(sees.tril() if causal else sees), -torch.inf).softmax(-1)
+    expected = torch.einsum("bhqk,bkhd->bqhd", weights, v.repeat_interleave(2, dim=2))
+    attend = Masking(causal)(documents, documents if masked else None)
+    assert_same_values_and_gradients(attend(q, k, v), expected, [q, k, v])

@@ -1,0 +1,50 @@
+"""Every short cut through the head and the loss, against plain PyTorch on all the logits."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from torchtitan_like.step import chunked
+from torchtitan_like.step.fused import ends_in_plain_linear, fused_loss
+from torchtitan_like.step.loss import CrossEntropy
+
+
+@pytest.fixture
+def case(monkeypatch):
+    monkeypatch.setitem(chunked.CHUNK_TOKENS, "cpu", 8)
+    torch.manual_seed(0)
+    head = nn.Sequential(nn.LayerNorm(6), nn.Linear(6, 11, bias=False))
+    labels = torch.randint(11, (3, 7)).masked_fill(torch.rand(3, 7) < 0.3, -100)
+    return head, torch.randn(3, 7, 6, requires_grad=True), labels, torch.rand(3, 7)
+
+
+def assert_equals_plain(loss, head, hidden, labels, weights, z_loss=0.0):
+    logits = head(hidden)
+    losses = F.cross_entropy(logits.mT, labels, reduction="none") + z_loss * logits.logsumexp(-1) ** 2 * (labels >= 0)
+    expected, inputs = (losses * weights).sum(), [hidden, *head.parameters()]
+    torch.testing.assert_close(loss, expected)
+    for actual, wanted in zip(*(torch.autograd.grad(3 * value, inputs) for value in (loss, expected)), strict=True):
+        assert (actual - wanted).norm() < 1e-5 * wanted.norm()
+
+
+def test_the_chunked_loss_sees_one_chunk_of_logits_at_a_time(case):
+    head, sizes = case[0], []
+    with head.register_forward_hook(lambda _, __, logits: sizes.append(logits.shape[1])):
+        loss = chunked.chunked_loss(head, CrossEntropy(z_loss=0.1), *case[1:])
+    assert sizes == [8, 8, 5]
+    assert_equals_plain(loss, *case, z_loss=0.1)
+
+
+@pytest.mark.parametrize("sharpness", [1, 300])
+def test_the_fused_loss_holds_even_where_a_probability_underflows(case, sharpness):
+    head = case[0]
+    head[1].weight.data *= sharpness
+    assert_equals_plain(fused_loss(head, head[1], *case[1:]), *case)
+
+
+def test_only_a_head_that_ends_in_a_bare_linear_is_fused(case):
+    head, hidden = case[:2]
+    assert ends_in_plain_linear(head, head[1], hidden)
+    assert not ends_in_plain_linear(lambda x: head(x).tanh(), head[1], hidden)
+    assert not ends_in_plain_linear(lambda x: head(x).mul_(2), head[1], hidden)

@@ -1,0 +1,69 @@
+"""The output layer and cross-entropy as one computation, for a CPU, where every pass over the logits shows."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+from torchtitan_like.protocols import IGNORE_INDEX
+from torchtitan_like.step.chunked import CHUNK_TOKENS, KnownGradients
+from torchtitan_like.torch_private import has_hooks
+
+
+def ends_in_plain_linear(head: Callable[[Tensor], Tensor], output: nn.Module | None, hidden: Tensor) -> bool:
+    """Whether the head returns just what a bare linear layer gives it, seen by trying it on one token."""
+    if type(output) is not nn.Linear or output.bias is not None or "forward" in vars(output) or has_hooks(output):
+        return False
+    seen: list[tuple[Tensor, Tensor]] = []
+    hook = output.register_forward_hook(lambda _, __, logits: seen.append((logits, logits.clone())))
+    with hook, torch.no_grad(), torch.random.fork_rng(devices=[]):
+        result = head(hidden[:1, :1])
+    return len(seen) == 1 and result is seen[0][0] and torch.equal(*seen[0])
+
+
+def fused_loss(
+    head: Callable[[Tensor], Tensor], output: nn.Linear, hidden: Tensor, labels: Tensor, weights: Tensor | float
+) -> Tensor:
+    """The sum of `weights` times the cross-entropy of `head(hidden)`, where the head ends in `output`."""
+    vars(output)["forward"] = lambda features: features
+    try:
+        features = head(hidden)
+    finally:
+        del vars(output)["forward"]
+    dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else features.dtype
+    with torch.no_grad(), torch.autocast("cpu", enabled=False):
+        rows, matrix = features.flatten(0, 1).to(dtype), output.weight.to(dtype)
+        weights = (weights * (labels != IGNORE_INDEX)).reshape(-1, 1)
+        labels = labels.where(labels != IGNORE_INDEX, 0).reshape(-1, 1)
+        total = torch.zeros((), dtype=torch.float32)
+        row_gradient = torch.empty_like(rows)
+        matrix_gradient = torch.empty_like(matrix, dtype=torch.float32) if output.weight.requires_grad else None
+        for start in range(0, len(rows), CHUNK_TOKENS["cpu"]):
+            chunk = slice(start, start + CHUNK_TOKENS["cpu"])
+            losses, errors = _losses_and_errors(rows[chunk], matrix, labels[chunk])
+            total += (losses * weights[chunk]).sum()
+            # The weights scale the narrow side of each product, which saves a pass over the logits.
+            torch.mm(errors, matrix, out=row_gradient[chunk]).mul_(weights[chunk])
+            if matrix_gradient is not None:
+                _accumulate(matrix_gradient, errors.T, (rows[chunk] * weights[chunk]).to(dtype), first=start == 0)
+            del errors
+    return KnownGradients.apply(total, [row_gradient.view_as(features), matrix_gradient], features, output.weight)
+
+
+def _losses_and_errors(rows: Tensor, matrix: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    """Each token's loss, and its gradient for the logits: the probabilities less one at the label."""
+    logits = (rows @ matrix.T).float()
+    probabilities = torch.softmax(logits, -1, out=logits)
+    right = probabilities.gather(1, labels)
+    losses = -right.log()
+    lost = right[:, 0] < 1e-30  # Too small for float32 to hold exactly; such tokens are rare, and done again.
+    if lost.any():
+        losses[lost] = -(rows[lost] @ matrix.T).float().log_softmax(-1).gather(1, labels[lost])
+    return losses, probabilities.scatter_(1, labels, right - 1).to(rows.dtype)
+
+
+def _accumulate(total: Tensor, left: Tensor, right: Tensor, first: bool) -> None:
+    if left.dtype == total.dtype:
+        total.addmm_(left, right, beta=0 if first else 1)
+    else:
+        (total.copy_ if first else total.add_)(left @ right)
