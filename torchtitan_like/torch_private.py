@@ -31,6 +31,7 @@ def costly_ops() -> list[Any]:
     return [
         aten.mm.default,
         aten.addmm.default,
+        aten._grouped_mm.default,
         aten._scaled_dot_product_flash_attention_for_cpu.default,
         aten._scaled_dot_product_flash_attention.default,
         aten._scaled_dot_product_efficient_attention.default,

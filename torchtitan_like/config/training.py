@@ -57,7 +57,7 @@ class Training(Section):
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
     """Decides the initial weights and the data order."""
     dataset: str | None = None
-    """A corpus by name: `python-stdlib` (the default when no data is given) or `c4`."""
+    """A corpus by name: `python-stdlib` (the default when no data is given), `sample-chat` or `c4`."""
     dataset_path: UserPath | None = None
     """A file, folder, glob or URL: the short form of one `[[data.sources]]` entry."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
