@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from typing import Any
 
-from torchtitan_like import assembly
+from torchtitan_like import assembly, hub
 from torchtitan_like.callback import Callback, StepResult
 from torchtitan_like.checkpoint import Checkpointer, RunFolder, settle_config
 from torchtitan_like.config import JobConfig
@@ -14,8 +14,8 @@ from torchtitan_like.metrics import Stopwatch, build_metrics_callbacks, build_me
 from torchtitan_like.parallel import world
 from torchtitan_like.parallel.dims import ParallelDims
 from torchtitan_like.parallel.gradients import Gradients
-from torchtitan_like.parallel.init import initialise
 from torchtitan_like.parallel.layouts import wanted_layout
+from torchtitan_like.plugins import plugin_callbacks
 from torchtitan_like.protocols import Batch
 from torchtitan_like.snapshot import Provenance, require_pinned
 from torchtitan_like.step.batches import take_share
@@ -30,17 +30,17 @@ class Trainer:
     """
 
     def __init__(self, config: JobConfig, callbacks: Sequence[Callback] = (), spec: TrainSpec | None = None) -> None:
-        self.config = config.model_copy(deep=True)
+        self.stored_config = config.model_copy(deep=True)  # Without the plugins' changes, which a rerun makes again.
         self.step = 0  # Steps done; during a step, the number of that step.
         self.tokens = 0  # Tokens in those steps, over all ranks.
         self.stop_reason: str | None = None  # Set on all ranks alike, it ends the loop after the current step.
         self._resources = ExitStack()
         try:
-            self._plan(spec)
-            self._build()
+            draft = self._plan(spec)
+            self._build(draft)
             self._attach(callbacks)
-            restored = self.checkpointer.restore(self)
-            initialise(self.model_parts, self.blueprint, self.config.training.seed, self.device, skip=restored)
+            loaded = self.checkpointer.restore(self) | hub.import_weights(self)
+            assembly.fill_weights(draft, self.model_parts, self.device, loaded)
         except BaseException:
             self.close()
             raise
@@ -89,21 +89,23 @@ class Trainer:
         """Release the run's folder, files and threads. `train` does so itself."""
         self._resources.close()
 
-    def _plan(self, spec: TrainSpec | None) -> None:
+    def _plan(self, spec: TrainSpec | None) -> assembly.Draft:
         """Settle and check everything that needs no other rank, so that a mistake keeps none waiting."""
-        config = self.config
-        require_pinned(config)
-        self.spec = spec or assembly.find_spec(config)
-        layout = wanted_layout(config.parallelism, world.size())
+        require_pinned(self.stored_config)
+        layout = wanted_layout(self.stored_config.parallelism, world.size())
         self.parallel_dims = ParallelDims(**layout._asdict(), rank=world.rank())
-        settle_config(config, self.parallel_dims.size("batch"))
-        self.tokenizer = self.spec.build_tokenizer_fn(config) if self.spec.build_tokenizer_fn else None
-        self.model_args = assembly.resolve_model_args(self.spec, config, self.tokenizer)
-        self.blueprint = assembly.build_blueprint(self.spec, self.model_args)  # Unsplit, on the meta device.
-        assembly.check_settings(self.spec, self.blueprint, config)
-        assembly.layout_rules(self.spec, self.blueprint, self.model_args, config).check(layout, world.size())
+        settle_config(self.stored_config, self.parallel_dims.size("batch"))
+        draft = assembly.draft_model(self.stored_config, spec)
+        self.config, self.spec, self.plugins = draft.config, draft.spec, draft.plugins
+        self.tokenizer, self.model_args = draft.tokenizer, draft.model_args
+        self.blueprint = draft.blueprint  # Unsplit, on the meta device.
+        self.config.training.settle(self.parallel_dims.size("batch"))  # A plugin may have given the length in tokens.
+        assembly.check_settings(self.spec, self.blueprint, self.config)
+        assembly.layout_rules(self.spec, self.blueprint, self.model_args, self.config).check(layout, world.size())
+        hub.check_import(self.config, self.spec, self.model_args, self.blueprint)
+        return draft
 
-    def _build(self) -> None:
+    def _build(self, draft: assembly.Draft) -> None:
         """Join the other ranks and build each part of the run through the spec."""
         config, spec, dims = self.config, self.spec, self.parallel_dims
         self.device = world.join(config)
@@ -117,7 +119,7 @@ class Trainer:
         )
         world.wait_for_all()  # Preparing data may take longer than any collective would wait.
 
-        self.runner = assembly.build_runner(spec, self.blueprint, self.model_args, config, dims)
+        self.runner = assembly.build_runner(draft, dims)
         self.model_parts = self.runner.parts
         self.gradients = Gradients(self.model_parts, self.blueprint, dims)
         self.optimizers = spec.build_optimizers_fn(self.model_parts, config.optimizer, dims)
@@ -135,6 +137,7 @@ class Trainer:
         self.callbacks: list[Callback] = [
             *build_fault_callbacks(self.config),
             Provenance(),
+            *plugin_callbacks(self.plugins, self),
             *own_callbacks,
             *build_metrics_callbacks(self.config),
             *([Validation(self.validator)] if self.validator else []),

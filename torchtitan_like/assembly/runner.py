@@ -4,13 +4,16 @@ import copy
 from contextlib import nullcontext
 from typing import Any
 
+import torch
 from torch import nn
 
+from torchtitan_like.assembly.draft import Draft, set_tensor
 from torchtitan_like.config import JobConfig
 from torchtitan_like.metrics.flops import flops_per_token
 from torchtitan_like.parallel.dims import ParallelDims
 from torchtitan_like.parallel.fsdp import sum_gradients
-from torchtitan_like.parallel.init import fill_buffers, materialise
+from torchtitan_like.parallel.init import copy_shard, fill_buffers, initialise, materialise
+from torchtitan_like.parallel.names import named_parameters
 from torchtitan_like.parallel.recompute import should_compile
 from torchtitan_like.parallel.stage import Stage
 from torchtitan_like.parallel.structure import has_head
@@ -20,11 +23,10 @@ from torchtitan_like.step.runner import Runner
 from torchtitan_like.train_spec import TrainSpec
 
 
-def build_runner(
-    spec: TrainSpec, blueprint: nn.Module, model_args: Any, config: JobConfig, dims: ParallelDims
-) -> Runner:
+def build_runner(draft: Draft, dims: ParallelDims) -> Runner:
     """The spec's functions see `compile.enable` as true or false. The parameters are left uninitialised."""
-    training, config = config.training, config.model_copy(deep=True)
+    spec, blueprint, model_args = draft.spec, draft.blueprint, draft.model_args
+    training, config = draft.config.training, draft.config.model_copy(deep=True)
     tokens = training.samples_after(training.steps) * training.seq_len
     flops = flops_per_token(blueprint, model_args, training.seq_len) * tokens / dims.world_size
     config.compile.enable = should_compile(config.compile.enable, flops, dims.device)
@@ -43,11 +45,30 @@ def build_runner(
             Stage(model, objective)
     sum_gradients(parts)
 
-    fill_buffers(blueprint, lambda: spec.model_cls(model_args), training.seed, dims.device)
+    _fill_buffers(draft, dims.device)
     for part in parts:
         materialise(part, blueprint, dims.device, training.enable_cpu_offload)
         part.train()
     return Runner(parts, dims, config, objective, schedule, has_first, has_last)
+
+
+def _fill_buffers(draft: Draft, device: torch.device) -> None:
+    """Buffers to which a plugin gave values keep them, so they are out of sight while the others get theirs."""
+    given = {name: tensor for name, tensor in draft.given.items() if not isinstance(tensor, nn.Parameter)}
+    for name in given:
+        set_tensor(draft.blueprint, name, None)
+    fill_buffers(draft.blueprint, lambda: draft.spec.model_cls(draft.model_args), draft.config.training.seed, device)
+    for name, buffer in given.items():
+        set_tensor(draft.blueprint, name, buffer.to(device))
+
+
+def fill_weights(draft: Draft, parts: list[nn.Module], device: torch.device, loaded: set[str]) -> None:
+    """Give each parameter that was not loaded a plugin's value, which is then released, or else its initial one."""
+    for name, parameter in named_parameters(parts).items():
+        if name in draft.given and name not in loaded:
+            copy_shard(parameter, draft.given[name].detach())
+    initialise(parts, draft.blueprint, draft.config.training.seed, device, skip=loaded | set(draft.given))
+    draft.given.clear()
 
 
 def build_validator(

@@ -13,6 +13,7 @@ def main(arguments: Sequence[str]) -> int:
     options = parser.parse(arguments)
     import_all(load_config(options.config, options.overrides).job.imports)
 
+    from torchtitan_like.plugins import provider, registrations
     from torchtitan_like.train_spec import get_train_spec, train_spec_names
 
     print("Specs (model.name) and their flavors (model.flavor):")
@@ -22,6 +23,10 @@ def main(arguments: Sequence[str]) -> int:
         except Exception as error:  # One broken model must not hide the others.
             flavors = f"fails to load: {type(error).__name__}: {error}"
         print(f"  {name:<18} {flavors}")
+    print("\nPlugins, and the tables that activate them:")
+    for entry in registrations():
+        summary = (entry.cls.__doc__ or "").strip().partition("\n")[0]
+        print(f"  {entry.cls.name:<18} {entry.needs({}):<16} {summary} ({' '.join(provider(entry.cls))})")
     print("\nShipped configs:")
     for name, path in shipped_configs().items():
         first_line = path.read_text(encoding="utf-8").partition("\n")[0]

@@ -1,0 +1,116 @@
+import shutil
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from tests.plugins.runs import LORA, TOKENS, History, StopAfter, build, train, weights_of
+from tests.tiny import logged, tiny_config
+from torchtitan_like import PluginConfigError, Trainer, TrainSpec
+from torchtitan_like.assembly import draft_model
+from torchtitan_like.checkpoint import open_checkpoint
+from torchtitan_like.plugins import final_weights
+
+SAVING = {"checkpoint.enable": True, "checkpoint.interval": 1, "checkpoint.async_mode": "disabled"}
+
+
+def adapted(model):
+    return [name.removesuffix(".lora_A") for name, _ in model.named_parameters() if name.endswith("lora_A")]
+
+
+def test_lora_starts_from_the_plain_model_and_trains_only_its_factors(tmp_path):
+    plain, history = History(), History()
+    full = train(tmp_path, {"training.steps": 1}, "full", [plain])
+    trainer = train(tmp_path, LORA, callbacks=[history])
+    assert logged(trainer.config)[0] == pytest.approx(logged(full.config)[0], rel=1e-6)
+    for name, initial in plain.weights[0].items():
+        assert torch.equal(history.weights[0][name], initial) and torch.equal(history.weights[-1][name], initial)
+    factors = history.weights[0].keys() - plain.weights[0].keys()
+    assert len(factors) == 2 * 7 * 2 and history.gradients[-1].keys() == factors
+    assert all(gradient.any() for gradient in history.gradients[-1].values())
+    assert sum(len(optimizer.state) for optimizer in trainer.optimizers) == len(factors)
+
+
+def test_merged_weights_give_the_plain_model_the_same_logits(tmp_path):
+    trainer = train(tmp_path, LORA | SAVING)
+    merged = final_weights(open_checkpoint(tmp_path / "run"))
+    (plain,) = train(tmp_path, {"training.steps": 1}, "plain").model_parts
+    plain.load_state_dict({name: merged.read(name) for name in merged.names})
+    torch.testing.assert_close(plain(TOKENS), trainer.model_parts[0](TOKENS), rtol=0, atol=1e-6)
+    weight, a, b = (weights_of(trainer)[f"layers.0.attention.wq.{name}"] for name in ("weight", "lora_A", "lora_B"))
+    assert (b @ a).abs().max() > 1e-3
+    torch.testing.assert_close(merged.read("layers.0.attention.wq.weight"), weight + 12 / 3 * b @ a)
+
+
+def test_frozen_weights_are_written_once_and_outlive_retention(tmp_path):
+    settings = LORA | SAVING | {"training.steps": 5, "checkpoint.keep_latest_k": 2}
+    unbroken = train(tmp_path, settings, "unbroken")
+    train(tmp_path, settings, callbacks=[StopAfter(3)])
+    resumed = train(tmp_path, settings)
+    assert logged(resumed.config) == logged(unbroken.config)
+    root = tmp_path / "run" / "checkpoint"
+    assert sorted(path.name for path in root.glob("step-*")) == ["step-4", "step-5"]
+    assert len(list(root.glob("frozen-*"))) == 1
+    saved = open_checkpoint(root)
+    assert all("lora_" in key for key in saved.manifest.tensors)
+    assert torch.equal(saved.read_weight("output.weight"), weights_of(unbroken)["output.weight"])
+
+
+def test_lora_starts_from_a_full_run_and_no_longer_needs_it(tmp_path):
+    base = train(tmp_path, SAVING, "base")
+    train(tmp_path, LORA | SAVING | {"checkpoint.initial_load_path": str(tmp_path / "base")})
+    shutil.rmtree(tmp_path / "base")
+    saved = open_checkpoint(tmp_path / "run")
+    assert all(torch.equal(saved.read_weight(name), weight) for name, weight in weights_of(base).items())
+
+
+@pytest.mark.parametrize(
+    ("targets", "expected"),
+    [
+        ("wq, wv", [f"layers.{layer}.attention.{name}" for layer in (0, 1) for name in ("wq", "wv")]),
+        (["layers.1.*.w[12]", "output"], ["layers.1.feed_forward.w1", "layers.1.feed_forward.w2", "output"]),
+    ],
+)
+def test_targets_are_patterns_over_whole_levels_of_a_name(tmp_path, targets, expected):
+    assert adapted(draft_model(tiny_config(tmp_path, {"plugins.lora.targets": targets})).blueprint) == expected
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"targets": ["q_proj"]}, r"lora.targets has 'q_proj', which matches no nn.Linear.*layers.\*.attention.wq"),
+        ({"targets": ["output"]}, "output has a tied weight"),
+        ({"targets": []}, "selects no nn.Linear"),
+        ({"rank": 0}, "plugin lora: plugins.lora.rank = 0: it must be greater than 0"),
+        ({"rank": 10**9}, "use at most 32"),
+        ({"alpha": "big"}, "plugins.lora.alpha = 'big': expected float"),
+        ({"rnak": 4}, "plugins.lora.rnak is not a setting; did you mean rank?"),
+    ],
+)
+def test_bad_settings_are_refused_by_key(tmp_path, settings, message):
+    with pytest.raises(PluginConfigError, match=message):
+        build(tmp_path, {"plugins.lora": settings, "model.args.tie_embeddings": True})
+
+
+class Bypassing(nn.Module):
+    def __init__(self, args):
+        super().__init__()
+        self.words, self.mix, self.logits = nn.Embedding(300, 8), nn.Linear(8, 8), nn.Linear(8, 300)
+        self.experts = nn.Parameter(torch.empty(2, 8, 8))
+
+    def init_weights(self):
+        for parameter in self.parameters():
+            nn.init.normal_(parameter)
+
+    def forward(self, tokens):
+        return self.logits(F.linear(self.words(tokens), self.mix.weight))
+
+
+@pytest.mark.parametrize(
+    ("targets", "message"), [(None, "selects mix, which the model never calls"), ("experts", "stack of matrices")]
+)
+def test_a_target_that_could_not_learn_is_refused(tmp_path, targets, message):
+    config = tiny_config(tmp_path, {"model.args": None, "plugins.lora.targets": targets, "checkpoint.enable": False})
+    with pytest.raises(PluginConfigError, match=message):
+        Trainer(config, spec=TrainSpec(Bypassing, {"only": {}})).train()

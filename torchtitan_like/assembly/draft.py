@@ -1,0 +1,102 @@
+"""From a config to the unsplit model with its plugins applied. It needs no process group, data or GPU."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from torchtitan_like import hub
+from torchtitan_like.assembly.model import build_blueprint, find_spec
+from torchtitan_like.assembly.model_args import resolve_model_args
+from torchtitan_like.config import JobConfig
+from torchtitan_like.console import notice
+from torchtitan_like.errors import ConfigError
+from torchtitan_like.plugins import Plugin, active_plugins
+from torchtitan_like.seeding import derive_seed
+from torchtitan_like.train_spec import TrainSpec
+
+_SETTLED_SECTIONS = ("job", "model", "parallelism", "plugins")  # Already acted on when plugins get their turn.
+
+
+@dataclass
+class Draft:
+    config: JobConfig
+    """A copy, with the plugins' changes."""
+    spec: TrainSpec
+    tokenizer: Any
+    model_args: Any
+    blueprint: nn.Module
+    """The whole model, with its parameters on the meta device."""
+    plugins: list[Plugin]
+    given: dict[str, Tensor]
+    """The parameters and buffers to which plugins gave values, by name."""
+
+
+def draft_model(config: JobConfig, spec: TrainSpec | None = None) -> Draft:
+    """What was left open in `config.model` is filled in there. Plugins change only the draft's own copy of it."""
+    spec = spec or find_spec(config)
+    plugins = active_plugins(config, spec)
+    hub.resolve_import(config, spec)
+    tokenizer = spec.build_tokenizer_fn(config) if spec.build_tokenizer_fn else None
+    model_args = resolve_model_args(spec, config, tokenizer)
+    config = config.model_copy(deep=True)
+    loader = next((plugin for plugin in plugins if plugin.requires_custom_loading), None)
+
+    with torch.random.fork_rng(devices=[]):  # Whatever plugins draw, every rank draws the same.
+        torch.default_generator.manual_seed(derive_seed(config.training.seed, "plugins"))
+        if loader:
+            model, own = _as_model(loader.model_loader(spec, model_args, config), loader, "model_loader"), set()
+        else:
+            model = build_blueprint(spec, model_args)
+            own = {tensor for _, tensor in _tensors(model)}
+        for plugin in plugins:
+            if plugin.requires_augmentation:
+                model = _augment(plugin, model, config)
+
+    if plugins and not any(parameter.requires_grad for parameter in model.parameters()):
+        raise ConfigError(f"the plugins ({', '.join(p.name for p in plugins)}) leave nothing to train; freeze less")
+    if not hasattr(model, "init_weights"):  # A loaded model with all of its values needs none.
+        vars(model)["init_weights"] = lambda: None
+    return Draft(config, spec, tokenizer, model_args, model, plugins, _take_values(model, own))
+
+
+def _augment(plugin: Plugin, model: nn.Module, config: JobConfig) -> nn.Module:
+    before = config.model_dump()
+    returned = plugin.augmentation(model, config)
+    for section, settings in config.model_dump().items():
+        if settings != before[section] and section in _SETTLED_SECTIONS:
+            raise ConfigError(f"plugin {plugin.name} changes [{section}], which is settled before plugins act")
+        for key, value in settings.items():
+            if value != before[section][key]:
+                notice(f"Plugin {plugin.name} changes {section}.{key} from {before[section][key]} to {value}.")
+    return model if returned is None else _as_model(returned, plugin, "augmentation")
+
+
+def _as_model(value: Any, plugin: Plugin, method: str) -> nn.Module:
+    if not isinstance(value, nn.Module):
+        raise ConfigError(f"plugin {plugin.name}: {method} must return an nn.Module, not a {type(value).__name__}")
+    return value
+
+
+def _tensors(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    yield from model.named_parameters(remove_duplicate=False)
+    yield from model.named_buffers(remove_duplicate=False)
+
+
+def _take_values(model: nn.Module, own: set[Tensor]) -> dict[str, Tensor]:
+    """Move the parameters that plugins gave values to the meta device, ties kept, and return the values."""
+    given = {name: tensor for name, tensor in _tensors(model) if not tensor.is_meta and tensor not in own}
+    emptied: dict[Tensor, nn.Parameter] = {}
+    for name, tensor in given.items():
+        if isinstance(tensor, nn.Parameter):
+            dtype = torch.float32 if tensor.is_floating_point() else tensor.dtype  # Weights are kept in float32.
+            empty = nn.Parameter(torch.empty_like(tensor, dtype=dtype, device="meta"), tensor.requires_grad)
+            set_tensor(model, name, emptied.setdefault(tensor, empty))
+    return given
+
+
+def set_tensor(model: nn.Module, name: str, tensor: Tensor | None) -> None:
+    owner, _, attribute = name.rpartition(".")
+    setattr(model.get_submodule(owner), attribute, tensor)

@@ -1,0 +1,175 @@
+"""`Plugin`: what a plugin may declare and do, and the helpers that check its settings."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
+
+from pydantic import BeforeValidator, ValidationError
+
+from torchtitan_like.config.load import explain
+from torchtitan_like.config.section import Section
+from torchtitan_like.errors import ConfigError, did_you_mean
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
+
+    from torchtitan_like.callback import Callback
+    from torchtitan_like.checkpoint import SavedCheckpoint
+    from torchtitan_like.config import JobConfig
+    from torchtitan_like.train_spec import TrainSpec
+    from torchtitan_like.trainer import Trainer
+
+Settings = TypeVar("Settings", bound=Section)
+ABSENT: Any = object()
+
+
+def _split_commas(value: Any) -> Any:
+    return [part.strip() for part in value.split(",") if part.strip()] if isinstance(value, str) else value
+
+
+Names = Annotated[list[str], BeforeValidator(_split_commas)]
+"""A list of names, which the command line may give as `a,b`."""
+
+
+def look_up(tables: Mapping[str, Any], path: str) -> Any:
+    """The value at a dotted path of nested tables, or `ABSENT`."""
+    node: Any = tables
+    for part in path.split("."):
+        node = node.get(part, ABSENT) if isinstance(node, Mapping) else ABSENT
+    return node
+
+
+class PluginConfigError(ConfigError):
+    """A plugin's setting is wrong. `key` is its dotted path under `[plugins]`, and `problem` goes on from there."""
+
+    def __init__(self, plugin: str, key: str, problem: str) -> None:
+        super().__init__(plugin, key, problem)
+        self.plugin, self.key, self.problem = plugin, key, problem
+
+    def __str__(self) -> str:
+        return f"plugin {self.plugin}: plugins.{self.key} {self.problem}"
+
+
+@dataclass(frozen=True)
+class Weights:
+    """A model's weights by name, each read only when it is asked for."""
+
+    names: list[str]
+    read: Callable[[str], Tensor]
+
+
+class Plugin:
+    """Subclass it, override what you need, and pass the class to `register_plugin`."""
+
+    name = "Plugin"
+    """Shown in messages and records. Unless a subclass sets it: the name of the class."""
+    order = 0
+    """Plugins act by rising `order`, then by name."""
+    restricted_model_archs: Collection[str] = ()
+    """If any are given, the only specs (`model.name`) or model classes that the plugin works with."""
+    require_packages: Collection[str] = ()
+    """What must be installed, as pip spells it: `torchao` or `torchao>=0.18`."""
+    requires_custom_loading = False
+    """Whether `model_loader` is called. Defining that method turns this on."""
+    requires_augmentation = False
+    """Whether `augmentation` is called. Defining that method turns this on."""
+    depends_on_layout = False
+    """True if the layout changes its results by more than float32 rounding. `verify` then leaves it out."""
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if "name" not in vars(cls):
+            cls.name = cls.__name__
+        for flag, method in {
+            "requires_custom_loading": "model_loader",
+            "requires_augmentation": "augmentation",
+        }.items():
+            if method in vars(cls) and flag not in vars(cls):
+                setattr(cls, flag, True)
+
+    def __init__(self, configurations: dict[str, Any]) -> None:
+        self.configurations = configurations
+        """The subtrees of `[plugins]` that activated this plugin, nested as they are there."""
+
+    def model_loader(self, spec: TrainSpec, model_args: Any, config: JobConfig) -> nn.Module:
+        """The whole model, in place of `spec.model_cls(model_args)`. Tensors with values are the initial weights."""
+        raise ConfigError(f"plugin {self.name} sets requires_custom_loading, but has no model_loader method")
+
+    def augmentation(self, model: nn.Module, config: JobConfig) -> nn.Module | None:
+        """Change the unsplit model and the config in place, or return another model."""
+        raise ConfigError(f"plugin {self.name} sets requires_augmentation, but has no augmentation method")
+
+    def callbacks(self, trainer: Trainer) -> Sequence[Callback]:
+        """Called once the model is split, before it has values and before the callbacks' state is restored."""
+        return ()
+
+    def final_weights(self, weights: Weights, checkpoint: SavedCheckpoint) -> Weights:
+        """A trained run's weights as the model without this plugin should have them. Called in reverse order."""
+        return weights
+
+    def export_adapter(self, weights: Weights, hf_name: Callable[[str], str], base_model: str) -> dict[str, bytes]:
+        """The files of `export --adapter` by name, if any. `hf_name` gives a weight's name in `transformers`."""
+        return {}
+
+    def error(self, key: str, problem: str) -> PluginConfigError:
+        return PluginConfigError(self.name, key, problem)
+
+    def required(self, key: str) -> Any:
+        """The value at a dotted path, which must be present."""
+        value = look_up(self.configurations, key)
+        if value is ABSENT:
+            raise self.error(key, "is missing; it has no default")
+        return value
+
+    def optional(self, key: str, default: Any = None) -> Any:
+        value = look_up(self.configurations, key)
+        return default if value is ABSENT else value
+
+    def one_of(self, key: str, values: Collection[Any], default: Any = ABSENT) -> Any:
+        """One of `values`. A table there stands for its only key, so `[plugins.a.b]` chooses `b` for `a`."""
+        value = self.required(key) if default is ABSENT else self.optional(key, default)
+        if isinstance(value, Mapping):
+            if len(value) != 1:
+                found = f"is ambiguous: it has {' and '.join(value)}" if value else "is empty"
+                raise self.error(key, f"{found}; give exactly one of {_listed(values)}")
+            (value,) = value
+        if value is not default and not any(_same(value, allowed) for allowed in values):
+            hint = did_you_mean(str(value), map(str, values))
+            raise self.error(key, f"= {value!r:.200}: expected one of {_listed(values)}{hint}")
+        return value
+
+    def equal(self, key: str, expected: Any) -> Any:
+        if not _same(value := self.required(key), expected):
+            raise self.error(key, f"= {value!r:.200}: it must be {expected!r}")
+        return value
+
+    def only_choice(self, key: str, choices: Collection[str]) -> tuple[str, Any]:
+        """The name and the settings of the one entry in a table of alternatives."""
+        choice, table = self.one_of(key, choices), self.required(key)
+        return choice, table[choice] if isinstance(table, Mapping) else {}
+
+    def read_table(self, key: str, schema: type[Settings]) -> Settings:
+        """A whole table, checked like a section of the config. `--plugins.NAME` alone gives the defaults."""
+        table = self.required(key)
+        if table is not True and not isinstance(table, Mapping):
+            raise self.error(key, f"= {table!r:.200}: expected a table with {', '.join(schema.model_fields)}")
+        table = {} if table is True else table
+        for name in table:
+            if name not in schema.model_fields:
+                hint = did_you_mean(name, schema.model_fields) or f"; it has {', '.join(schema.model_fields)}"
+                raise self.error(f"{key}.{name:.200}", f"is not a setting{hint}")
+        try:
+            return schema.model_validate(table)
+        except ValidationError as error:
+            name, _, problem = explain(schema, error).partition(" ")
+            raise self.error(f"{key}.{name}", problem) from None
+
+
+def _same(value: Any, other: Any) -> bool:
+    return value == other and isinstance(value, bool) == isinstance(other, bool)
+
+
+def _listed(values: Collection[Any]) -> str:
+    return ", ".join(sorted(map(repr, values)))

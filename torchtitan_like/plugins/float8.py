@@ -1,0 +1,103 @@
+"""The linears' matrix products in float8, through torchao. Weights, gradients and checkpoints stay float32."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import TYPE_CHECKING, Any, Literal
+
+import torch
+from torch import nn
+
+from torchtitan_like.callback import Callback
+from torchtitan_like.config import JobConfig
+from torchtitan_like.config.section import Section
+from torchtitan_like.console import notice
+from torchtitan_like.parallel.structure import sharding_of
+from torchtitan_like.plugins.contract import Names, Plugin
+from torchtitan_like.plugins.patterns import matches, role
+from torchtitan_like.plugins.registry import register_plugin
+
+if TYPE_CHECKING:
+    from torchtitan_like.trainer import Trainer
+
+ALIGNMENT = 16  # Of both dimensions of a weight, for the GPU's kernels.
+
+
+class Float8Settings(Section):
+    recipe_name: Literal["tensorwise", "rowwise", "rowwise_with_gw_hp"] = "tensorwise"
+    """torchao's recipe: one scale for each tensor, one for each row, or that with full-precision weight gradients."""
+    filter_fqns: Names = []  # noqa: RUF012  pydantic copies it.
+    """Linears whose name contains any of these are left alone."""
+    emulate: bool = False
+    """Round to float8 but multiply in float32, on any device. It shows the effect on the loss, and is slower."""
+    enable_fsdp_float8_all_gather: bool = False
+    """Refused when true: FSDP gathers weights in the precision of `training.mixed_precision_param`."""
+    precompute_float8_dynamic_scale_for_fsdp: bool = False
+    """Refused when true, since it serves the float8 all-gather."""
+
+
+class Float8(Plugin):
+    """Multiplies in float8, through torchao."""
+
+    name = "float8"
+    order = 10
+    require_packages = ("torchao",)
+    depends_on_layout = True  # Scales come from the part of a tensor that a rank and a microbatch have.
+
+    def __init__(self, configurations: dict[str, Any]) -> None:
+        super().__init__(configurations)
+        self.settings = self.read_table("float8", Float8Settings)
+        for key in ("enable_fsdp_float8_all_gather", "precompute_float8_dynamic_scale_for_fsdp"):
+            if getattr(self.settings, key):
+                raise self.error(
+                    f"float8.{key}", "is not supported: weights are cast after the gather; set it to false"
+                )
+
+    def augmentation(self, model: nn.Module, config: JobConfig) -> nn.Module:
+        from torchao.float8 import Float8LinearConfig, convert_to_float8_training
+
+        chosen = self._choose(model)
+        self._check_shards(model, chosen, config.parallelism.tensor_parallel_degree)
+        recipe = Float8LinearConfig.from_recipe_name(self.settings.recipe_name)
+        recipe = dataclasses.replace(recipe, emulate=self.settings.emulate)
+        return convert_to_float8_training(model, module_filter_fn=lambda _, name: name in chosen, config=recipe)
+
+    def _choose(self, model: nn.Module) -> dict[str, nn.Linear]:
+        """A subclass of `nn.Linear` is left alone, because torchao would drop its `forward`."""
+        linears = {name: module for name, module in model.named_modules() if type(module) is nn.Linear}
+        for text in self.settings.filter_fqns:
+            if not any(text in name for name in linears):
+                notice(f"plugins.float8.filter_fqns has {text!r}, which is in no linear's name.")
+        wanted = [name for name in linears if not any(text in name for text in self.settings.filter_fqns)]
+        odd = [name for name in wanted if any(size % ALIGNMENT for size in linears[name].weight.shape)]
+        if len(odd) == len(wanted):
+            raise self.error("float8", f"converts nothing: it needs linears whose sizes are multiples of {ALIGNMENT}")
+        if odd:
+            roles = ", ".join(dict.fromkeys(map(role, odd)))
+            notice(f"Not in float8, for a size that is no multiple of {ALIGNMENT}: {roles}.")
+        return {name: linears[name] for name in wanted if name not in odd}
+
+    def _check_shards(self, model: nn.Module, chosen: dict[str, nn.Linear], tp: int) -> None:
+        sharding = sharding_of(model)
+        if tp == 1 or sharding is None:
+            return
+        for name, linear in chosen.items():
+            is_column = name == sharding.output or any(matches(name, column) for column in sharding.column)
+            is_row = any(matches(name, row) for row in sharding.row)
+            size = linear.out_features if is_column else linear.in_features if is_row else 0
+            if size % (ALIGNMENT * tp):
+                raise self.error(
+                    "float8.filter_fqns",
+                    f"must name {name.rpartition('.')[2]}: parallelism.tensor_parallel_degree = {tp} cuts the {size} "
+                    f"features of {name} into parts that are no multiple of {ALIGNMENT}",
+                )
+
+    def callbacks(self, trainer: Trainer) -> list[Callback]:
+        """The device is checked here, so that a run can be planned on a machine without it."""
+        is_native = trainer.device.type == "cuda" and torch.cuda.get_device_capability(trainer.device) >= (8, 9)
+        if not is_native and not self.settings.emulate:
+            raise self.error("float8.emulate", "must be true without a GPU of compute capability 8.9 or more (H100)")
+        return []
+
+
+register_plugin(Float8, configuration_and_paths=["float8"])
