@@ -13,6 +13,7 @@ from torchtitan_like.hardware import GarbageCollection, compute_dtype, seed_step
 from torchtitan_like.metrics import Stopwatch, build_metrics_callbacks, build_metrics_processor
 from torchtitan_like.parallel import world
 from torchtitan_like.parallel.dims import ParallelDims
+from torchtitan_like.parallel.expert import balancing_callbacks
 from torchtitan_like.parallel.gradients import Gradients
 from torchtitan_like.parallel.layouts import wanted_layout
 from torchtitan_like.plugins import plugin_callbacks
@@ -136,6 +137,7 @@ class Trainer:
         self.checkpointer = Checkpointer(self.config, self.parallel_dims)
         self.callbacks: list[Callback] = [
             *build_fault_callbacks(self.config),
+            *balancing_callbacks(self.blueprint),
             Provenance(),
             *plugin_callbacks(self.plugins, self),
             *own_callbacks,

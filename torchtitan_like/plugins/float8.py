@@ -49,9 +49,7 @@ class Float8(Plugin):
         self.settings = self.read_table("float8", Float8Settings)
         for key in ("enable_fsdp_float8_all_gather", "precompute_float8_dynamic_scale_for_fsdp"):
             if getattr(self.settings, key):
-                raise self.error(
-                    f"float8.{key}", "is not supported: weights are cast after the gather; set it to false"
-                )
+                raise self.error(f"float8.{key}", "is not supported: weights are cast once gathered; set it to false")
 
     def augmentation(self, model: nn.Module, config: JobConfig) -> nn.Module:
         from torchao.float8 import Float8LinearConfig, convert_to_float8_training
