@@ -192,7 +192,7 @@ def _dtype(vocab_size: int) -> str:
 def index_tokens(file: DataFile, folder: Path, recipe: Recipe, advance: Advance) -> None:
     """Read a token file once, for its documents and its largest id. The ids stay where they are."""
     path = fetch(file, folder / "tokens")
-    index = file.index and str(fetch(file.index, folder / "index"))
+    index = str(fetch(file.idx, folder / "index")) if file.idx else None
     layout = read_layout(str(path), index, recipe.source.format, recipe.vocab_size, file.path)
     part = Part(file.path)
     shard = Shard(folder, [part], layout.dtype, 0, "tokens" if is_remote(file.path) else file.path, layout.offset)

@@ -45,7 +45,8 @@ class Corpus:
         """Each source's tokens, its share of the whole run, and how often the run goes through it."""
         counts = self._order.counts(self.steps.end(self.config.training.steps))
         width = max(len("source"), *map(len, self.names))
-        lines, remarks = [f"{'source':<{width}} {'tokens':>17} {'share':>7} {'epochs':>8}"], []
+        lines = [f"{'source':<{width}} {'tokens':>17} {'share':>7} {'epochs':>8}"]
+        remarks: list[str] = []
         for (name, source), opened, count in zip(self.sources.items(), self.opened, counts, strict=True):
             epochs = count / len(opened.training)
             shown = f"{epochs:,.2f}" if epochs >= 0.1 else f"{epochs:.2g}"

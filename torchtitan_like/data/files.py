@@ -40,7 +40,7 @@ class DataFile(NamedTuple):
     size: int
     version: str
     """Changes whenever the file does."""
-    index: "DataFile | None" = None
+    idx: "DataFile | None" = None
     """The `.idx` beside a Megatron `.bin`."""
 
 
@@ -62,7 +62,7 @@ def list_files(source: Source, for_validation: bool = False) -> list[DataFile]:
     usable = _own_split([file for file in in_folders if _is_data(file.path, source.format)], for_validation)
     indexes = {file.path[:-4]: file for file in named + in_folders if file.path.lower().endswith(".idx")}
     files = [
-        file._replace(index=indexes.get(file.path[:-4]) if file.path.lower().endswith(".bin") else None)
+        file._replace(idx=indexes.get(file.path[:-4]) if file.path.lower().endswith(".bin") else None)
         for file in set(named + usable)
         if not file.path.lower().endswith(".idx")
     ]
@@ -146,12 +146,13 @@ def _list_remote(url: str) -> tuple[list[DataFile], list[DataFile]]:
     system, path = _file_system(url)
 
     def listing() -> tuple[dict[str, Any], dict[str, Any]]:
+        named, inside = {}, {}
         if glob.has_magic(path.split("?")[0] if url.startswith("http") else path):
-            named, inside = system.glob(path, detail=True), {}
+            named = system.glob(path, detail=True)
         elif system.isfile(path):
-            named, inside = {path: system.info(path)}, {}
+            named = {path: system.info(path)}
         else:
-            named, inside = {}, system.find(path, detail=True)
+            inside = system.find(path, detail=True)
         for index in [name[:-4] + ".idx" for name in named if name.endswith(".bin")]:
             named |= {index: system.info(index)} if system.exists(index) else {}
         return named, {k: v for k, v in inside.items() if not any(map(_is_hidden, k.removeprefix(path).split("/")))}

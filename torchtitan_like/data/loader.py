@@ -74,7 +74,7 @@ class Loader(StatefulDataLoader[Batch]):
                 snapshot_every_n_steps=None,
             )
 
-    def __iter__(self) -> Iterator[Batch]:  # type: ignore[override]
+    def __iter__(self) -> Iterator[Batch]:
         while True:
             for step, (inputs, labels) in enumerate(super().__iter__(), self.position.steps + 1):
                 self.position.steps = step

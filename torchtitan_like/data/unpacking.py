@@ -20,7 +20,7 @@ _GZIP, _ZSTD = (b"\x1f\x8b",), (b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18")
 _UNREADABLE = {b"PK\x03\x04": "zip", b"\xfd7zXZ": "xz", b"BZh91AY": "bzip2", b"%PDF-": "PDF"}
 ARCHIVE_ERRORS = (EOFError, OSError, zlib.error)
 # No valid text holds a lone surrogate, so one marks the place of bytes that could not be decoded.
-codecs.register_error("mark_as_surrogate", lambda error: ("\udc80", error.end))  # type: ignore[attr-defined]
+codecs.register_error("mark_as_surrogate", lambda error: ("\udc80", error.end))
 
 
 @dataclass

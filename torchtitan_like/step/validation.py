@@ -34,7 +34,8 @@ def evaluate_sets(
             counts[place] += torch.tensor([float(denominator(share)), text_bytes], dtype=torch.float64)
             losses[place] += runner.evaluate(share)
     totals = torch.column_stack([losses, dims.all_reduce(counts.to(dims.device), "batch")])
-    metrics = _figures("", *totals.sum(0).tolist()[:2], totals[:, 2].sum().item() if totals[:, 2].all() else 0)
+    loss, tokens, text_bytes = totals.sum(0).tolist()
+    metrics = _figures("", loss, tokens, text_bytes if totals[:, 2].all() else 0)
     for validation_set, row in zip(sets, totals.tolist(), strict=True):
         metrics |= _figures(f"/{validation_set.name}", *row)
     return metrics
