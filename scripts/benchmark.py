@@ -26,7 +26,8 @@ import torch
 
 from torchtitan_like import Callback, JobConfig, Trainer, assembly, get_train_spec
 from torchtitan_like.config import config_from_dict
-from torchtitan_like.hardware import compute_dtype, usable_cores
+from torchtitan_like.cores import usable_cores
+from torchtitan_like.hardware import compute_dtype
 from torchtitan_like.metrics import flops_per_token, matmul_rate
 from torchtitan_like.metrics.memory import peak_memory
 
@@ -121,6 +122,8 @@ def peer_step(shape: Shape, device: torch.device, compiled: bool) -> Callable[[]
 
 def work(side: str, shape: Shape, device_type: str, folder: str) -> None:
     device = torch.device(device_type)
+    if side in PEERS:
+        os.environ.pop("THP_MEM_ALLOC_ENABLE", None)  # Importing the trainer sets it, and a stock loop does not.
     turns = Turns(device)
     if side == "limit":
         turns.next()
@@ -164,7 +167,9 @@ def measure(name: str, sides: list[str], device: str, rounds: int) -> None:
         workers = {side: start(side, name, device, folder, stack) for side in ["limit", *sides]}
         for side, ranks in workers.items():
             take_turn(side, ranks, folder, go=False)
-        turns = [{s: take_turn(s, ranks, folder) for s, ranks in workers.items()} for _ in range(WARMUP_ROUNDS + rounds)]
+        turns = [
+            {s: take_turn(s, ranks, folder) for s, ranks in workers.items()} for _ in range(WARMUP_ROUNDS + rounds)
+        ]
         spec = get_train_spec("llama3")
         args = assembly.resolve_model_args(spec, our_config(shape, "ours", device, folder), None)
     flops = flops_per_token(assembly.build_blueprint(spec, args), args, shape.seq_len)
@@ -182,12 +187,17 @@ def report(name: str, sides: list[str], turns: list[dict[str, dict[str, float]]]
     def ratio(side: str, other: str, form: str) -> str:
         return spread([a / b for a, b in zip(speeds[side], speeds[other], strict=True)], form)
 
-    print(f"\nshape {name}: {SHAPES[name]}\n{flops / 1e6:.0f} MFLOP a token; medians (least to most) of {len(turns)} rounds")
+    print(
+        f"\nshape {name}: {SHAPES[name]}\n{flops / 1e6:.0f} MFLOP a token; medians (least to most) of {len(turns)} rounds"
+    )
     print(f"{'side':<11}{'tokens/s':<28}{'of the limit':<22}{'ours / this':<22}peak memory of a process")
     for side in ["limit", *sides]:
         ours = ratio("ours", side, ".2f") if "ours" in sides and side not in ("limit", "ours") else ""
         memory = "" if side == "limit" else f"{turns[-1][side]['bytes'] / 2**30:.2f} GiB"
-        print(f"{side:<11}{spread(speeds[side], ',.0f'):<28}{ratio(side, 'limit', '.0%'):<22}{ours:<22}{memory}", flush=True)
+        print(
+            f"{side:<11}{spread(speeds[side], ',.0f'):<28}{ratio(side, 'limit', '.0%'):<22}{ours:<22}{memory}",
+            flush=True,
+        )
 
 
 def start_up(rounds: int) -> None:
@@ -198,7 +208,9 @@ def start_up(rounds: int) -> None:
             command = [sys.executable, "-m", "torchtitan_like", "train", "--job.dump_folder", folder]
             began = time.perf_counter()
             with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as job:
-                next(line for line in job.stderr or () if line.startswith("step 1/") or line.split()[:2] == ["step", "1"])
+                next(
+                    line for line in job.stderr or () if line.startswith("step 1/") or line.split()[:2] == ["step", "1"]
+                )
                 times.append(time.perf_counter() - began)
                 job.kill()
     print(f"warm start to step 1: {statistics.median(times[1:]):.1f} s ({min(times[1:]):.1f} to {max(times[1:]):.1f})")

@@ -8,18 +8,19 @@ import os
 import platform
 from typing import TYPE_CHECKING
 
-import psutil
 import torch
 
 from torchtitan_like.callback import Callback, StepResult
+from torchtitan_like.cores import THREADS_CHOSEN, usable_cores
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.seeding import derive_seed
 
 if TYPE_CHECKING:
     from torchtitan_like.trainer import Trainer
 
-THREADS_CHOSEN = "TORCHTITAN_LIKE_THREADS_CHOSEN"
-"""Set by a launcher to say that OMP_NUM_THREADS is somebody's choice, and not torchrun's default of 1."""
+# Huge pages make fresh memory far cheaper to touch. torch reads this once, at its first allocation.
+if os.path.exists("/sys/kernel/mm/transparent_hugepage"):
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 
 def device_type(setting: str = "auto") -> str:
@@ -42,12 +43,6 @@ def claim_device(setting: str = "auto") -> torch.device:
     os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")
     torch.cuda.set_device(index)
     return torch.device("cuda", index)
-
-
-def usable_cores() -> int:
-    """Physical cores, or fewer if this process is confined to fewer."""
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(allowed, psutil.cpu_count(logical=False) or allowed)
 
 
 def _share_cores() -> None:

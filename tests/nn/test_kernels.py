@@ -11,7 +11,9 @@ needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GP
 
 def assert_same_values_and_gradients(actual, expected, inputs):
     direction = torch.randn_like(expected)
-    for got, wanted in zip(*([out, *torch.autograd.grad(out, inputs, direction)] for out in (actual, expected)), strict=True):
+    for got, wanted in zip(
+        *([out, *torch.autograd.grad(out, inputs, direction)] for out in (actual, expected)), strict=True
+    ):
         assert (got - wanted).norm() < 1e-5 * wanted.norm()
 
 

@@ -76,7 +76,9 @@ class Stage:
         elif isinstance(head, GatheringHead):
             result = chunked_loss(head.head, self.loss_fn, head.gather(hidden), labels, weights)
         elif self._can_fuse(hidden):
-            result = fused_loss(head, self.output, hidden, labels, self.loss_fn.scale * (1 if weights is None else weights))
+            result = fused_loss(
+                head, self.output, hidden, labels, self.loss_fn.scale * (1 if weights is None else weights)
+            )
         else:
             result = chunked_loss(head, self.loss_fn, hidden, labels, weights)
         self.call["result"] = result

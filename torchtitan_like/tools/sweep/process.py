@@ -116,7 +116,6 @@ def share_machine(search: Search, nproc: int, gpus: list[str]) -> list[dict[str,
             f"parallel = {search.parallel} trials of {nproc} processes need {search.parallel * nproc} GPUs, and there "
             f"are {len(gpus)}; lower parallel, or let trials share one with devices = [0, 0]"
         )
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     threads = max(1, min(cores, psutil.cpu_count(logical=False) or cores) // (search.parallel * nproc))
     shared = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(threads)), "TORCHTITAN_LIKE_THREADS_CHOSEN": "1"}
     own = [",".join(gpus[slot * nproc : (slot + 1) * nproc]) for slot in range(search.parallel)]
