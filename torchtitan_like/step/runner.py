@@ -20,7 +20,7 @@ from torchtitan_like.step.batches import denominator, each_tensor, pad_rows, spl
 from torchtitan_like.step.loss import Objective
 
 # A CPU gains nothing from more tokens at once, and their activations take memory and overflow its caches.
-CPU_TOKENS = int(__import__("os").environ.get("X_TOK", 2048))
+CPU_TOKENS = 2048
 
 
 class Runner:

@@ -1,6 +1,8 @@
 """Everything about a sweep that can be checked before its first trial: the schema first, then the model and data."""
 
 import contextlib
+import dataclasses
+import functools
 import io
 import itertools
 import json
@@ -116,20 +118,24 @@ class _Models:
 
         spec, layout = assembly.find_spec(config), wanted_layout(config.parallelism, self.sweep.nproc)
         config.training.settle(layout.dp_replicate * layout.dp_shard)
-        if (key := config.model.model_dump_json(exclude={"args"})) not in self._tokenizers:
-            self._tokenizers[key] = spec.build_tokenizer_fn(config) if spec.build_tokenizer_fn else None
-        model_args = assembly.resolve_model_args(spec, config, self._tokenizers[key])
-        self._check_integer_ranges(model_args)
+        if build := spec.build_tokenizer_fn:
+            spec = dataclasses.replace(spec, build_tokenizer_fn=functools.partial(self._tokenizer, build))
         with contextlib.redirect_stderr(io.StringIO()):  # Each trial's log has its notices.
             try:
-                blueprint = assembly.build_blueprint(spec, model_args)
+                draft = assembly.draft_model(config.model_copy(deep=True), spec)
             except ConfigError:
                 raise
             except Exception as error:  # A fault of the model's own code, which those trials will record.
                 self.crashes.append(error)
                 return
-            assembly.check_settings(spec, blueprint, config)
-            assembly.layout_rules(spec, blueprint, model_args, config).check(layout, self.sweep.nproc)
+            self._check_integer_ranges(draft.model_args)
+            assembly.check_settings(spec, draft.blueprint, draft.config)
+            assembly.layout_rules(spec, draft.blueprint, draft.model_args, draft.config).check(layout, self.sweep.nproc)
+
+    def _tokenizer(self, build: Callable[[JobConfig], Any], config: JobConfig) -> Any:
+        if (key := config.model.model_dump_json(exclude={"args"})) not in self._tokenizers:
+            self._tokenizers[key] = build(config)
+        return self._tokenizers[key]
 
     def prepare_data(self, config: JobConfig) -> None:
         """Once for all trials, which would otherwise each wait for it or each fail on it."""

@@ -16,6 +16,7 @@ from typing import IO
 
 import psutil
 
+from torchtitan_like.cores import THREADS_CHOSEN, usable_cores
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.tools.sweep.settings import Search
 
@@ -116,7 +117,7 @@ def share_machine(search: Search, nproc: int, gpus: list[str]) -> list[dict[str,
             f"parallel = {search.parallel} trials of {nproc} processes need {search.parallel * nproc} GPUs, and there "
             f"are {len(gpus)}; lower parallel, or let trials share one with devices = [0, 0]"
         )
-    threads = max(1, min(cores, psutil.cpu_count(logical=False) or cores) // (search.parallel * nproc))
-    shared = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(threads)), "TORCHTITAN_LIKE_THREADS_CHOSEN": "1"}
+    threads = max(1, usable_cores() // (search.parallel * nproc))
+    shared = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(threads)), THREADS_CHOSEN: "1"}
     own = [",".join(gpus[slot * nproc : (slot + 1) * nproc]) for slot in range(search.parallel)]
     return [{**shared, "CUDA_VISIBLE_DEVICES": names} if names else shared for names in own]

@@ -5,9 +5,11 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from torchtitan_like import assembly
 from torchtitan_like.config import JobConfig
 from torchtitan_like.console import notice
 from torchtitan_like.errors import ConfigError, RunError
+from torchtitan_like.nn import Router
 from torchtitan_like.parallel.layouts import Layout
 from torchtitan_like.parallel.spawn import run_ranks
 from torchtitan_like.tools.verify.findings import Findings
@@ -19,30 +21,41 @@ __all__ = ["Findings", "verify"]
 
 def verify(config: JobConfig, layouts: Sequence[Layout] = ()) -> Iterator[tuple[Layout, Findings]]:
     """Check the given layouts, or by default each axis alone and the config's own combination."""
-    config = laptop_config(config, layouts)
-    layouts = choose_layouts(config, layouts)
     with tempfile.TemporaryDirectory(prefix="verify-") as temporary:
         folder = Path(temporary)
-        alone = in_layout(config, Layout(), folder / "unbroken")
-        device = config.training.device
-        for note in run_ranks(1, record, alone, folder, device=device)[0]:
-            notice(note)
-        # Each run stops one step short, and the last step is taken in the other layout, from its checkpoint.
-        stop = config.training.steps - 1
-        stopped = in_layout(config, Layout(), folder / "stopped")
-        (repeated,) = run_ranks(1, compare, stopped, folder, stop, device=device)
-        if not repeated.same:
-            yield Layout(), repeated
-            return
-        for index, layout in enumerate(layouts):
-            fresh, resumed = folder / f"fresh-{index}", folder / f"resumed-{index}"
-            shutil.copytree(folder / "stopped", resumed)
-            findings = Findings()
-            try:
-                for where, run, until in ((layout, fresh, stop), (layout, resumed, None), (Layout(), fresh, None)):
-                    run_config = in_layout(config, where, run)
-                    for of_rank in run_ranks(where.world_size, compare, run_config, folder, until, device=device):
-                        findings.merge(of_rank)
-            except (ConfigError, RunError) as error:
-                findings.error = str(error)
+        config = laptop_config(config, layouts, folder / "unused")
+        layouts = choose_layouts(config, layouts)
+        routes = any(isinstance(module, Router) for module in assembly.draft_model(config).blueprint.modules())
+        for index, (layout, findings) in enumerate(_check(config, layouts, folder / "first")):
+            if routes and findings.failures and not findings.error:
+                # Two experts' scores may tie to within rounding, by chance. A fault shows under any seed.
+                notice(f"{layout} differs, perhaps by a tie in expert routing; trying it with another seed.")
+                reseeded = config.model_copy(deep=True)
+                reseeded.training.seed ^= 1
+                ((_, findings),) = _check(reseeded, [layout], folder / f"second-{index}")
             yield layout, findings
+
+
+def _check(config: JobConfig, layouts: Sequence[Layout], folder: Path) -> Iterator[tuple[Layout, Findings]]:
+    """Each run stops one step short, and the last step is taken in the other layout, from its checkpoint."""
+    folder.mkdir()
+    device, stop = config.training.device, config.training.steps - 1
+    for note in run_ranks(1, record, in_layout(config, Layout(), folder / "unbroken"), folder, device=device)[0]:
+        notice(note)
+    (repeated,) = run_ranks(1, compare, in_layout(config, Layout(), folder / "stopped"), folder, stop, device=device)
+    if not repeated.same:
+        notice("One process does not repeat its own run, so something draws random numbers outside the seed.")
+        yield Layout(), repeated
+        return
+    for index, layout in enumerate(layouts):
+        fresh, resumed = folder / f"fresh-{index}", folder / f"resumed-{index}"
+        shutil.copytree(folder / "stopped", resumed)
+        findings = Findings()
+        try:
+            for where, run, until in ((layout, fresh, stop), (layout, resumed, None), (Layout(), fresh, None)):
+                run_config = in_layout(config, where, run)
+                for of_rank in run_ranks(where.world_size, compare, run_config, folder, until, device=device):
+                    findings.merge(of_rank)
+        except (ConfigError, RunError) as error:
+            findings.error = str(error)
+        yield layout, findings

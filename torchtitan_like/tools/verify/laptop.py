@@ -1,7 +1,6 @@
 """The version of a config that `verify` runs: the same model code and switches, at a size that fits a laptop."""
 
 import math
-import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -15,12 +14,14 @@ from torchtitan_like.config.overrides import set_key
 from torchtitan_like.console import notice
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.parallel.layouts import Layout, wanted_layout
+from torchtitan_like.plugins import layout_dependent_keys
 
 STEPS = 3
 MAX_PARAMETERS = 20_000_000
 MAX_SEQ_LEN = 256
 MAX_BATCH = 16
 MAX_RANKS = 16
+MAX_TOKENS = 1_000_000
 
 # The most that each model arg of these names keeps when a model is shrunk. Args may add to it with `laptop_limits`.
 _LIMITS = {"dim": 128, "n_layers": 4, "head_dim": 16, "ffn_dim": 256, "n_heads": 8, "n_kv_heads": 4}
@@ -35,27 +36,21 @@ _SINGLE_AXES = [
 ]
 
 
-def laptop_config(config: JobConfig, layouts: Sequence[Layout]) -> JobConfig:
+def laptop_config(config: JobConfig, layouts: Sequence[Layout], folder: Path) -> JobConfig:
     """Float32 and SGD, with nothing that reads or writes the real run. Each reduction is announced."""
-    config = config.model_copy(deep=True)
     layouts = layouts or [*_SINGLE_AXES, _own_layout(config)]
-    spec = assembly.find_spec(config)
-    if not data.is_local(config):
-        notice("The config's data is remote or absent, so these checks use the embedded corpus.")
-        keys = ("training.dataset_path", "data.sources", "training.dataset")
-        config = _changed(config, dict.fromkeys(keys) | {"validation": None})
-    try:
-        tokenizer = spec.build_tokenizer_fn(config) if spec.build_tokenizer_fn else None
-    except ConfigError as error:
-        notice(f"These checks use the byte tokenizer, because: {error}")
-        config = _changed(config, {"model.tokenizer": None, "model.hf_assets_path": None})
-        tokenizer = spec.build_tokenizer_fn(config) if spec.build_tokenizer_fn else None
-    args = assembly.resolve_model_args(spec, config, tokenizer)
-    parameters = sum(parameter.numel() for parameter in assembly.build_blueprint(spec, args).parameters())
+    config = _with_inputs_at_hand(config, folder)
+    if rounded := layout_dependent_keys(config):
+        notice(f"These checks leave out {', '.join(rounded)}, whose rounding depends on the layout.")
+        config = _changed(config, dict.fromkeys(rounded))
+    draft = assembly.draft_model(config)
+    parameters = sum(parameter.numel() for parameter in draft.blueprint.parameters())
 
     changes = _batch_changes(config, layouts)
     if parameters > MAX_PARAMETERS:
-        smaller = _shrink(args, tokenizer, layouts)
+        # Ready-made tokens need the whole vocabulary.
+        reads_text = config.model.tokenizer or not config.data.sources
+        smaller = _shrink(draft.model_args, draft.tokenizer if reads_text else None, layouts)
         changes |= {f"model.args.{name}": value for name, value in smaller.items()}
         changes |= {"parallelism.pipeline_parallel_stage_layers": None} if "n_layers" in smaller else {}
     if shown := [f"{key} = {value}" for key, value in changes.items() if value is not None]:
@@ -63,12 +58,11 @@ def laptop_config(config: JobConfig, layouts: Sequence[Layout]) -> JobConfig:
 
     ranks = max(layout.world_size for layout in layouts)
     on_gpus = config.training.device != "cpu" and torch.cuda.device_count() >= ranks
-    reset = ("checkpoint", "validation", "profiling", "faults", "training.tokens", "training.max_minutes")
+    reset = ("checkpoint", "profiling", "faults", "training.tokens", "training.max_minutes")
     return _changed(
         config,
         dict.fromkeys(reset)
         | {
-            "job": {"imports": config.job.imports},
             "metrics": {"enable_tensorboard": False},
             "optimizer": {"name": "SGD", "lr": 0.05},
             "lr_scheduler": {"warmup_steps": 1},
@@ -82,18 +76,39 @@ def laptop_config(config: JobConfig, layouts: Sequence[Layout]) -> JobConfig:
     )
 
 
+def _with_inputs_at_hand(config: JobConfig, folder: Path) -> JobConfig:
+    """Data and a tokenizer that are on this machine, and no more of the data than a few steps need."""
+    spec = assembly.find_spec(config)
+    job = {"imports": config.job.imports, "dump_folder": str(folder)}
+    config = _changed(config, {"job": job, "validation": None, "checkpoint.folder": None})
+    if not data.is_local(config):
+        notice("The config's data is remote or absent, so these checks use the embedded corpus.")
+        keys = ("training.dataset_path", "training.dataset", "data.sources", "data.weight_schedule")
+        config = _changed(config, dict.fromkeys(keys))
+    if config.training.dataset_path and not config.data.sources:
+        sources = [{"path": config.training.dataset_path}]
+        config = _changed(config, {"training.dataset_path": None, "training.dataset": None, "data.sources": sources})
+    for source in config.data.sources:
+        source.max_tokens = min(source.max_tokens or MAX_TOKENS, MAX_TOKENS)
+    try:
+        if spec.build_tokenizer_fn:
+            spec.build_tokenizer_fn(config)
+    except ConfigError as error:
+        notice(f"These checks use the byte tokenizer, because: {error}")
+        config = _changed(config, {"model.tokenizer": None, "model.hf_assets_path": None})
+    return config
+
+
 def choose_layouts(config: JobConfig, asked: Sequence[Layout]) -> list[Layout]:
     """A layout that was asked for, or that the config sets, must work. Other axes may be beyond the model."""
-    spec = assembly.find_spec(config)
-    args = assembly.resolve_model_args(spec, config, spec.build_tokenizer_fn and spec.build_tokenizer_fn(config))
-    blueprint, own = assembly.build_blueprint(spec, args), _own_layout(config)
+    draft, own = assembly.draft_model(config), _own_layout(config)
     if not asked and own != wanted_layout(config.parallelism):
         notice(f"The config's own combination is checked as {own}.")
     chosen = []
     for layout in dict.fromkeys(asked or [*_SINGLE_AXES, *([own] if own.world_size > 1 else [])]):
         if layout.world_size > MAX_RANKS:
             raise ConfigError(f"--layout {layout} has {layout.world_size} ranks; verify starts at most {MAX_RANKS}")
-        rules = assembly.layout_rules(spec, blueprint, args, in_layout(config, layout, Path(os.curdir)))
+        rules = assembly.layout_rules(draft.spec, draft.blueprint, draft.model_args, in_layout(config, layout, Path()))
         if asked or layout == own:
             rules.check(layout, layout.world_size)
         # A spec's own `parallelize_fn` need not know an axis that its config does not use.
