@@ -5,10 +5,11 @@ import json
 import re
 from collections import defaultdict
 from collections.abc import Mapping
+from fnmatch import fnmatchcase
 from typing import Any, ClassVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from torchtitan_like.errors import ConfigError
 
@@ -178,6 +179,17 @@ def _without_nulls(table: dict[str, Any]) -> dict[str, Any]:
         name: _without_nulls(value) if isinstance(value, dict) else "none" if value is None else value
         for name, value in table.items()
     }
+
+
+def exported_weights(model: nn.Module) -> dict[Tensor, list[str]]:
+    """Each stored weight with all of its names, but for what plugins added and the model's `skip_parameters` match."""
+    added = {part.get_parameter(name) for part in model.modules() for name in getattr(part, "added_parameters", ())}
+    skipped = getattr(model, "skip_parameters", ())
+    names: dict[Tensor, list[str]] = {}
+    for name, weight in model.state_dict(keep_vars=True).items():
+        if weight not in added and not any(fnmatchcase(name, pattern) for pattern in skipped):
+            names.setdefault(weight, []).append(name)
+    return names
 
 
 def require(key: str, value: Any, *implemented: Any) -> None:

@@ -16,10 +16,11 @@ import torch
 from torch import Tensor, nn
 
 from torchtitan_like.checkpoint import catalog, resumed_run
+from torchtitan_like.checkpoint.store import Location
 from torchtitan_like.config import JobConfig
 from torchtitan_like.console import notice
 from torchtitan_like.errors import ConfigError
-from torchtitan_like.hub.adapter import OWN_MODEL_TYPE, OwnCodeAdapter
+from torchtitan_like.hub.adapter import OWN_MODEL_TYPE, OwnCodeAdapter, exported_weights
 from torchtitan_like.hub.files import CONFIG, GENERATION_CONFIG, ModelFiles
 from torchtitan_like.parallel.init import copy_shard
 from torchtitan_like.parallel.names import named_weights
@@ -93,6 +94,20 @@ def import_weights(trainer: Trainer) -> set[str]:
     return set(weights)
 
 
+def read_origin(checkpoints: Location) -> dict[str, Any]:
+    """The config.json and generation_config.json of the model that a run imported; empty if it imported none."""
+    file, origin = checkpoints / ORIGIN, {"version": ORIGIN_VERSION, CONFIG: {}, GENERATION_CONFIG: {}}
+    try:
+        origin |= json.loads(file.read()) if file.size() else {}
+    except (ValueError, TypeError) as error:
+        raise ConfigError(f"{file} is damaged ({error}); remove it to export without it") from None
+    if origin["version"] != ORIGIN_VERSION:
+        raise ConfigError(
+            f"{file} has version {origin['version']}, and this release reads {ORIGIN_VERSION}; upgrade it"
+        )
+    return origin
+
+
 @contextmanager
 def _source(config: JobConfig) -> Iterator[ModelFiles]:
     place = config.checkpoint.initial_load_path or config.model.hf_assets_path
@@ -142,7 +157,7 @@ def _match_tensors(files: ModelFiles, adapter: Any, blueprint: nn.Module) -> dic
     stored, sources = files.tensors, {}
     faults: dict[str, list[str]] = {"missing": [], "extra": [], "misshapen": [], "unusable": []}
     expected: set[str] = set()
-    for weight, names in _own_weights(blueprint).items():
+    for weight, names in exported_weights(blueprint).items():
         spellings = [adapter.to_hf({name: torch.empty_like(weight, device="meta")}) for name in names]
         present = [parts for parts in spellings if parts.keys() & stored.keys()] or spellings[:1]
         for parts in present:
@@ -163,18 +178,6 @@ def _match_tensors(files: ModelFiles, adapter: Any, blueprint: nn.Module) -> dic
         lines = [f"  {kind}: {_some(names)}" for kind, names in faults.items() if names]
         raise ConfigError("\n".join([f"the tensors of {files.place} do not fit the model:", *lines]))
     return {name: theirs for name, theirs in sources.items() if theirs}
-
-
-def _own_weights(blueprint: nn.Module) -> dict[Tensor, list[str]]:
-    """Each weight with all of its names, but for the parameters that plugins added."""
-    added = {
-        module.get_parameter(name) for module in blueprint.modules() for name in getattr(module, "added_parameters", ())
-    }
-    names: dict[Tensor, list[str]] = {}
-    for name, weight in blueprint.state_dict(keep_vars=True).items():
-        if weight not in added:
-            names.setdefault(weight, []).append(name)
-    return names
 
 
 def _broken_ties(files: ModelFiles, spellings: list[dict[str, Tensor]]) -> Iterable[str]:

@@ -1,7 +1,7 @@
 """Generating text with a whole, unsplit model."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -83,40 +83,37 @@ def generate(
     tokenizer: Any,
     prompt: str,
     max_new_tokens: int,
-    sampling: Sampling = Sampling(),  # noqa: B008
+    sampling: Sampling = Sampling(),
     window: int | None = None,
+    stops: Sequence[str] = (),
 ) -> str:
-    """The text that follows `prompt`, up to the end of its document. The model sees at most `window` tokens."""
-    ids, eos = prompt_ids(tokenizer, prompt), getattr(tokenizer, "eos_id", None)
-    new = generate_ids(model, ids, max_new_tokens, sampling.picker(tokenizer.vocab_size), eos, window)
+    """The text that follows `prompt`, up to EOS or one of `stops`. The model sees at most `window` tokens."""
+    if not can_generate(model):
+        raise ConfigError(f"{type(model).__name__} is not causal, so it needs generate(prompt, max_new_tokens, pick)")
+    ids, was_training = prompt_ids(tokenizer, prompt), model.training
+    new: list[int] = []
+    try:
+        for id in _next_ids(model.eval(), ids, max_new_tokens, sampling.picker(tokenizer.vocab_size), window):
+            if id == getattr(tokenizer, "eos_id", None):
+                break
+            new.append(id)
+            if any(stop and stop in tokenizer.decode(new) for stop in stops):
+                break
+    finally:
+        model.train(was_training)
     # Decoded alone, a SentencePiece continuation would lose its first space.
     before, whole = tokenizer.decode(ids), tokenizer.decode(ids + new)
-    return whole.removeprefix(before) if whole.startswith(before) else tokenizer.decode(new)
+    text = whole.removeprefix(before) if whole.startswith(before) else tokenizer.decode(new)
+    return min([text, *(text.partition(stop)[0] for stop in stops if stop)], key=len)
 
 
 @torch.no_grad()
-def generate_ids(
-    model: nn.Module, prompt: list[int], count: int, pick: Pick, eos_id: int | None = None, window: int | None = None
-) -> list[int]:
-    """The new ids, without EOS. A model's own `generate(prompt [1, n], count, pick)` returns [1, n + count]."""
-    if not can_generate(model):
-        raise ConfigError(f"{type(model).__name__} is not causal, so it needs generate(prompt, max_new_tokens, pick)")
-    device, was_training = next(model.parameters()).device, model.training
-    model.eval()
-    try:
-        if sampler := getattr(model, "generate", None):
-            new = sampler(torch.tensor([prompt], device=device), count, pick)[0, -count:].tolist()
-        else:
-            new = _left_to_right(model, prompt, count, pick, eos_id, window or len(prompt) + count)
-    finally:
-        model.train(was_training)
-    return new[: new.index(eos_id)] if eos_id in new else new
-
-
-def _left_to_right(
-    model: nn.Module, prompt: list[int], count: int, pick: Pick, eos_id: int | None, window: int
-) -> list[int]:
-    device, ids = next(model.parameters()).device, list(prompt)
+def _next_ids(model: nn.Module, prompt: list[int], count: int, pick: Pick, window: int | None) -> Iterator[int]:
+    """A model's own `generate(prompt [1, n], count, pick)` returns [1, n + count]."""
+    device, ids, window = next(model.parameters()).device, list(prompt), window or len(prompt) + count
+    if sampler := getattr(model, "generate", None):
+        yield from sampler(torch.tensor([prompt], device=device), count, pick)[0, -count:].tolist()
+        return
     cache, unseen = KVCache() if accepts(model, "cache") else None, ids[-window:]
     for _ in range(count):
         if cache is not None and cache.length + len(unseen) > window:  # Keys cannot slide, so begin anew from half.
@@ -125,6 +122,4 @@ def _left_to_right(
         logits = model(tokens) if cache is None else model(tokens, cache=cache)
         unseen = [int(pick(logits[0, -1]))]
         ids += unseen
-        if ids[-1] == eos_id:
-            break
-    return ids[len(prompt) :]
+        yield ids[-1]

@@ -1,5 +1,6 @@
 """A finished model from a run's checkpoint, for `generate`, `eval` and `export`."""
 
+import copy
 import importlib.machinery
 import os
 from collections.abc import Sequence
@@ -19,6 +20,7 @@ from torchtitan_like.data import build_tokenizer, load_tokenizer
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.parallel.init import fill_buffers, materialise
 from torchtitan_like.parallel.names import named_weights
+from torchtitan_like.plugins import Weights, active_plugins, final_weights
 from torchtitan_like.train_spec import TrainSpec
 
 _IMPORTS_HINT = "name the code to load with --imports FILE_OR_MODULE"
@@ -47,13 +49,17 @@ class TrainedModel:
             raise ConfigError(f"{error}. If the run's code has moved, {_IMPORTS_HINT}") from None
         self.tokenizer = self._tokenizer()
         self.model_args = self._model_args()
+        self.weights, self.is_plain = final_weights(self.checkpoint), True
         self.blueprint = assembly.build_blueprint(self.spec, self.model_args)
-        self.planned = named_weights([self.blueprint])
-        if differing := sorted(self.planned.keys() ^ set(self.checkpoint.weight_names)):
+        is_loaded = any(plugin.requires_custom_loading for plugin in active_plugins(config))
+        if config.plugins and (is_loaded or self._differing()):
+            self._keep_plugins_model()
+        if differing := self._differing():
             raise ConfigError(f"only one of the checkpoint and today's {config.model.name} has {differing[0]}")
+        self.planned = named_weights([self.blueprint])
 
     def read(self, name: str) -> Tensor:
-        weight = self.checkpoint.read_weight(name)
+        weight = self.weights.read(name)
         if weight.shape != self.planned[name].shape:
             shapes = f"{list(weight.shape)} in the checkpoint, and {list(self.planned[name].shape)}"
             raise ConfigError(f"{name} has the shape {shapes} in today's {self.config.model.name}")
@@ -64,11 +70,23 @@ class TrainedModel:
         """The whole model with its weights, in evaluation mode."""
         seed = self.config.training.seed
         fill_buffers(self.blueprint, lambda: self.spec.model_cls(self.model_args), seed, device)
-        model = assembly.build_blueprint(self.spec, self.model_args)
+        model = copy.deepcopy(self.blueprint)
         materialise(model, self.blueprint, device, offload=False)
         for name, weight in named_weights([model]).items():
             weight.copy_(self.read(name))
         return model.eval()
+
+    def _differing(self) -> list[str]:
+        return sorted(named_weights([self.blueprint]).keys() ^ set(self.weights.names))
+
+    def _keep_plugins_model(self) -> None:
+        """A model that plugins built or changed for good is used as it trained, unless it is the spec's after all."""
+        config = self.config.model_copy(deep=True)
+        config.checkpoint.initial_load_in_hf = False
+        drafted = assembly.draft_model(config, self.spec).blueprint
+        if type(drafted) is not type(self.blueprint) or self._differing():
+            self.blueprint, self.is_plain = drafted, False
+            self.weights = Weights(self.checkpoint.weight_names, self.checkpoint.read_weight)
 
     def _tokenizer(self) -> Any:
         """The run's own copy, since the files that it came from may have changed or gone."""

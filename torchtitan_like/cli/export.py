@@ -1,0 +1,53 @@
+"""`export`: write a model that transformers loads."""
+
+import argparse
+from collections.abc import Sequence
+
+from torchtitan_like.cli.generate import add_run
+from torchtitan_like.cli.parser import Parser, positive_int
+
+
+def _parse(arguments: Sequence[str]) -> argparse.Namespace:
+    parser = Parser("export")
+    add_run(parser, device=False)
+    add = parser.add_argument
+    add("out", help="a new or empty folder, as a path or URL")
+    add("--dtype", type=str.lower, choices=("float32", "bfloat16", "float16"), help="default: float32")
+    add("--max-shard-mb", type=positive_int, metavar="N", help="the size of a weights file (default: 5000)")
+    add("--with-code", action="store_true", help="carry the model's own code even if transformers has the model")
+    add("--adapter", action="store_true", help="write a LoRA run's adapter, for peft, in place of the merged model")
+    add("--base-model", metavar="NAME", help="the base that the adapter names (default: the imported model)")
+    add("--push", metavar="REPO", help="also upload to this hub repository, which is created if need be")
+    add("--public", action="store_true", help="with --push: the repository is public (default: private)")
+    add("--message", metavar="TEXT", help="with --push: the commit's message")
+    options = parser.parse(arguments)
+    for names, is_allowed, rule in (
+        (("public", "message"), options.push is not None, "needs --push"),
+        (("base_model",), options.adapter, "needs --adapter"),
+        (("dtype", "max_shard_mb", "with_code"), not options.adapter, "is for a whole model, not for --adapter"),
+    ):
+        for name in names:
+            if getattr(options, name) and not is_allowed:
+                parser.error(f"--{name.replace('_', '-')} {rule}")
+    return options
+
+
+def main(arguments: Sequence[str]) -> int:
+    options = _parse(arguments)
+
+    from torchtitan_like.hub.push import Repository
+    from torchtitan_like.tools.export import empty_folder, plan_adapter, plan_model
+    from torchtitan_like.tools.trained import TrainedModel
+
+    out = empty_folder(options.out)
+    trained = TrainedModel(options.run, options.imports)
+    if options.adapter:
+        export = plan_adapter(trained, options.base_model)
+    else:
+        export = plan_model(trained, options.dtype or "float32", options.with_code)
+    repository = None if options.push is None else Repository(options.push, options.public)
+    export.write(out, (options.max_shard_mb or 5000) * 10**6)
+    print(f"Exported step {trained.checkpoint.step} to {out}", flush=True)
+    if repository:
+        print(f"Pushed as {repository.upload(out, options.message or f'Export step {trained.checkpoint.step}')}")
+    return 0

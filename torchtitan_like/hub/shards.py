@@ -1,0 +1,62 @@
+"""Writing a model's safetensors files and their index, with one weight in memory at a time."""
+
+import json
+from collections.abc import Callable, Mapping
+
+from torch import Tensor
+
+from torchtitan_like.checkpoint.manifest import DTYPE_NAMES
+from torchtitan_like.checkpoint.store import Location
+from torchtitan_like.checkpoint.tensor_file import raw_bytes
+from torchtitan_like.hub.files import INDEX, WEIGHTS
+
+Parts = dict[str, Tensor]
+"""What one of our weights becomes: mostly one tensor, and for a stack of experts one for each."""
+_PIECE = 2**24
+
+
+def write_shards(
+    open_file: Callable[[str], Location], planned: Mapping[str, Parts], read: Callable[[str], Parts], max_bytes: int
+) -> None:
+    """`planned` gives names, shapes and dtypes as meta tensors, so each header can be written before its data."""
+    sizes = {name: sum(part.nbytes for part in parts.values()) for name, parts in planned.items()}
+    shards, where = split_by_size(sizes, max_bytes), {}
+    for number, names in enumerate(shards, 1):
+        file_name = f"model-{number:05}-of-{len(shards):05}.safetensors" if shards[1:] else WEIGHTS
+        names.sort(key=lambda name: -max(part.element_size() for part in planned[name].values()))  # For alignment.
+        layout = {theirs: part for name in names for theirs, part in planned[name].items()}
+        with open_file(file_name).writing() as file:
+            file.write(_header(layout))
+            for name in names:
+                for theirs, part in read(name).items():
+                    data = raw_bytes(part.to(layout[theirs].dtype))
+                    for start in range(0, len(data), _PIECE):
+                        file.write(data[start : start + _PIECE])
+        where |= dict.fromkeys(layout, file_name)
+    if shards[1:]:
+        index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": where}
+        open_file(INDEX).write(json.dumps(index, indent=2).encode())
+
+
+def split_by_size(sizes: Mapping[str, int], max_bytes: int) -> list[list[str]]:
+    """In order. A weight that is larger than `max_bytes` gets a shard of its own."""
+    shards: list[list[str]] = []
+    room = 0
+    for name, size in sizes.items():
+        if size > room or not shards:
+            shards.append([])
+            room = max_bytes
+        shards[-1].append(name)
+        room -= size
+    return shards
+
+
+def _header(layout: Parts) -> bytes:
+    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    end = 0
+    for name, part in layout.items():
+        header[name] = {"dtype": DTYPE_NAMES[part.dtype], "shape": part.shape, "data_offsets": [end, end + part.nbytes]}
+        end += part.nbytes
+    text = json.dumps(header).encode()
+    padded = text.ljust(-(-len(text) // 8) * 8)
+    return len(padded).to_bytes(8, "little") + padded

@@ -1,0 +1,58 @@
+"""A trained model's loss on any data, measured by its spec's own validator in one process."""
+
+import math
+from typing import Any
+
+import torch
+
+from torchtitan_like import assembly
+from torchtitan_like.config import JobConfig
+from torchtitan_like.errors import ConfigError
+from torchtitan_like.hardware import claim_device, compute_dtype
+from torchtitan_like.parallel.dims import ParallelDims
+from torchtitan_like.parallel.stage import Stage
+from torchtitan_like.parallel.structure import has_head
+from torchtitan_like.step.loss import Objective
+from torchtitan_like.step.runner import Runner
+from torchtitan_like.tools.trained import TrainedModel
+
+
+class _Figures:
+    """A `MetricsProcessor` that keeps what the validator reports, and writes nothing to the run."""
+
+    def __init__(self) -> None:
+        self.reported: dict[str, float] = {}
+
+    def log_validation(self, loss: float, step: int, extra_metrics: dict[str, Any] | None = None) -> None:
+        self.reported = {"val_loss": float(loss), **(extra_metrics or {})}
+
+    def should_log(self, step: int) -> bool:
+        return False
+
+    def log(self, *figures: Any, **more: Any) -> None: ...
+    def close(self) -> None: ...
+
+
+def evaluate(trained: TrainedModel, config: JobConfig) -> dict[str, float]:
+    """`loss`, `perplexity` and `bits_per_byte` on the config's validation data; for several sets, also by `/NAME`."""
+    spec, config = trained.spec, assembly.with_vocabulary(config.model_copy(deep=True), trained.model_args)
+    config.validation.enable, config.compile.enable = True, False
+    device, dims = claim_device(config.training.device), ParallelDims()
+    dims.connect(device, compute_dtype(config.training.mixed_precision_param, device))
+    objective, model = Objective(spec.build_loss_fn(config, parallel_dims=dims)), trained.build(device)
+    if has_head(model):
+        Stage(model, objective)  # The chunked loss, which never holds all of the logits.
+    metrics, runner = _Figures(), Runner([model], dims, config, objective)
+    validator = assembly.build_validator(spec, config, trained.tokenizer, runner, metrics)
+    if validator is None:
+        raise ConfigError(f"{config.model.name} has no build_validator_fn to measure a loss with")
+    with torch.no_grad():
+        reported = validator.validate([model], trained.checkpoint.step) or metrics.reported
+    is_one_set = sum(name.startswith("val_loss/") for name in reported) == 1
+    figures = {}
+    for name, value in reported.items():
+        if not (is_one_set and "/" in name):
+            figures[name.removeprefix("val_")] = float(value)
+            if name.partition("/")[0] == "val_loss":
+                figures[name.replace("val_loss", "perplexity", 1)] = math.exp(value) if value < 700 else math.inf
+    return figures

@@ -1,0 +1,170 @@
+"""Writing a trained model as a folder that `transformers` or `peft` loads."""
+
+import json
+import os
+import tempfile
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from torchtitan_like.checkpoint.store import Location, StoreError
+from torchtitan_like.config import to_toml
+from torchtitan_like.console import notice
+from torchtitan_like.errors import ConfigError
+from torchtitan_like.hub.adapter import OwnCodeAdapter, exported_weights
+from torchtitan_like.hub.card import model_card
+from torchtitan_like.hub.files import CONFIG, GENERATION_CONFIG, ModelFiles
+from torchtitan_like.hub.importing import read_origin
+from torchtitan_like.hub.own_code import with_own_code
+from torchtitan_like.hub.shards import Parts, write_shards
+from torchtitan_like.metrics.records import FILE_NAME, read_records
+from torchtitan_like.plugins import export_adapter
+from torchtitan_like.tools.trained import TrainedModel
+
+_MAKE_IT_LOADABLE = (CONFIG, "adapter_config.json")
+
+
+@dataclass
+class Export:
+    """Everything that can be settled, and refused, before a file is written."""
+
+    files: dict[str, bytes]
+    planned: dict[str, Parts] = field(default_factory=dict)
+    read: Callable[[str], Parts] = dict  # type: ignore[assignment]
+
+    def write(self, out: Location, max_shard_bytes: int) -> None:
+        """The file that makes the folder loadable comes last, and a failure removes all that was written."""
+        written, existed = [], out.is_local and os.path.isdir(out.path)
+
+        def new_file(name: str) -> Location:
+            written.extend([f".{name}.draft", name])
+            return out / name
+
+        try:
+            write_shards(new_file, self.planned, self.read, max_shard_bytes)
+            for name in sorted(self.files, key=lambda name: name in _MAKE_IT_LOADABLE):
+                new_file(name).write(self.files[name])
+        except BaseException:
+            with suppress(StoreError):
+                for name in reversed(written):
+                    (out / name).remove()
+                if not existed:
+                    out.remove_empty_folder()
+            raise
+
+
+def empty_folder(place: str) -> Location:
+    out = Location.at(place)
+    if not place.strip() or out.names() or out.size() is not None:
+        raise ConfigError(f"{out} is not an empty folder, and export overwrites nothing; choose another, or remove it")
+    return out
+
+
+def plan_model(trained: TrainedModel, dtype: str = "float32", with_code: bool = False) -> Export:
+    """`dtype` is that of the parameters. Buffers, such as a router's bias, keep their own."""
+    if not trained.is_plain:
+        raise ConfigError(
+            "the run's plugins changed the model, and give no `final_weights` of the spec's own to export"
+        )
+    adapter, hf_config = (None, None) if with_code else _known_form(trained)
+    files = _tokenizer_files(trained)
+    if hf_config is None:
+        adapter, seed = OwnCodeAdapter(trained.model_args), trained.config.training.seed
+        hf_config, code = with_own_code(trained.spec.model_cls, trained.model_args, trained.blueprint, seed)
+        files |= {name: text.encode() for name, text in code.items()}
+        notice(f"The export carries its code ({len(code)} files), and loads with trust_remote_code=True.")
+    hf_config, generation = _complete_configs(trained, {**hf_config, "dtype": dtype, "torch_dtype": dtype})
+    for name, table in {CONFIG: hf_config, GENERATION_CONFIG: generation}.items():
+        files[name] = (json.dumps(table, indent=2) + "\n").encode()
+
+    def planned(weight: Tensor) -> Tensor:
+        converts = isinstance(weight, nn.Parameter) and weight.is_floating_point()
+        return torch.empty_like(weight, device="meta", dtype=getattr(torch, dtype) if converts else None)
+
+    def read(name: str) -> Parts:
+        weight = trained.read(name)
+        if dtype == "float16" and weight.is_floating_point() and (weight.half().isinf() & ~weight.isinf()).any():
+            raise ConfigError(f"--dtype float16 cannot hold the values of {name}; use bfloat16 or float32")
+        return adapter.to_hf({name: weight})
+
+    weights = {names[0]: planned(weight) for weight, names in exported_weights(trained.blueprint).items()}
+    layout = {name: parts for name, weight in weights.items() if (parts := adapter.to_hf({name: weight}))}
+    return Export(files | {"README.md": _card(trained, hf_config)}, layout, read)
+
+
+def plan_adapter(trained: TrainedModel, base_model: str | None) -> Export:
+    start = trained.config.checkpoint
+    base_model = base_model or (start.initial_load_path if start.initial_load_in_hf else None)
+    adapter = _known_form(trained)[0] or OwnCodeAdapter(trained.model_args)
+
+    def hf_name(name: str) -> str:
+        names = list(adapter.to_hf({name: trained.blueprint.get_parameter(name)}))
+        if len(names) != 1:
+            raise ConfigError(f"--adapter: {name} is not one tensor in transformers; export the merged model")
+        return names[0]
+
+    files = export_adapter(trained.checkpoint, hf_name, base_model or "")
+    if not base_model:
+        notice("The run did not start from a Hugging Face model, so the adapter names no base; see --base-model.")
+    return Export(_tokenizer_files(trained) | {"README.md": _card(trained, None)} | files)
+
+
+def _known_form(trained: TrainedModel) -> tuple[Any, dict[str, Any] | None]:
+    """The spec's adapter and its config.json, if `transformers` has a class that computes this model."""
+    build, assets = trained.spec.state_dict_adapter, trained.config.model.hf_assets_path
+    if build is None or getattr(build, "model_cls", trained.spec.model_cls) is not trained.spec.model_cls:
+        return None, None
+    adapter: Any = build(trained.model_args, assets)
+    if not hasattr(adapter, "hf_config"):  # torchtitan's kind, whose config.json is among the model's assets.
+        given = ModelFiles(assets).read_json(CONFIG) if assets and os.path.isdir(assets) else None
+        return (adapter, given) if given else (None, None)
+    try:
+        return adapter, adapter.hf_config()
+    except ConfigError as error:
+        notice(f"transformers cannot express this model: {error}.")
+        return None, None
+
+
+def _complete_configs(trained: TrainedModel, own: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """config.json and generation_config.json, with the length and the sampling settings of an imported model."""
+    origin = read_origin(trained.checkpoint.location.parent)
+    ids = {f"{kind}_token_id": getattr(trained.tokenizer, f"{kind}_id", None) for kind in ("bos", "eos")}
+    generation = ids | {"pad_token_id": ids["eos_token_id"]} | ({"use_cache": False} if "auto_map" in own else {})
+    theirs = {key: value for key, value in origin[GENERATION_CONFIG].items() if not key.startswith("_")}
+    ends = theirs.get("eos_token_id")
+    if ids["eos_token_id"] in (ends if isinstance(ends, list) else [ends]):
+        generation |= theirs
+    scaling = own.get("rope_scaling") or {}
+    lengths = [
+        trained.config.training.seq_len,
+        origin[CONFIG].get("max_position_embeddings") or 0,
+        int(scaling.get("factor", 0) * scaling.get("original_max_position_embeddings", 0)),
+    ]
+    return {**ids, "max_position_embeddings": max(lengths), **own}, generation
+
+
+def _tokenizer_files(trained: TrainedModel) -> dict[str, bytes]:
+    with tempfile.TemporaryDirectory() as folder:
+        if hasattr(trained.tokenizer, "save"):
+            trained.tokenizer.save(Path(folder))
+        else:
+            notice(f"The export has no tokenizer: {trained.config.model.name} has none with a save(folder) method.")
+        return {path.name: path.read_bytes() for path in Path(folder).iterdir() if path.is_file()}
+
+
+def _card(trained: TrainedModel, hf_config: dict[str, Any] | None) -> bytes:
+    checkpoint, folder = trained.checkpoint, trained.run_folder
+    return model_card(
+        title=trained.config.model.name,
+        parameters=sum(parameter.numel() for parameter in trained.blueprint.parameters()),
+        step=checkpoint.step,
+        tokens=checkpoint.tokens,
+        config_toml=to_toml(checkpoint.config),
+        records=read_records(folder.path) if folder.is_local and (folder / FILE_NAME).size() else [],
+        hf_config=hf_config,
+    )

@@ -1,0 +1,106 @@
+"""Running lm-evaluation-harness tasks on a trained model. This module needs the `eval` extra."""
+
+import os
+import sys
+from collections.abc import Sequence
+from contextlib import redirect_stdout
+from typing import Any
+
+import lm_eval
+import torch
+from lm_eval.api.model import TemplateLM
+from lm_eval.tasks import TaskManager
+from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
+from torch import Tensor, nn
+
+from torchtitan_like.errors import ConfigError, RunError, did_you_mean
+from torchtitan_like.hub.sampling import Sampling, generate, is_causal, prompt_ids
+from torchtitan_like.tools.trained import TrainedModel
+
+
+class HarnessModel(TemplateLM):
+    """Any causal model as the harness wants it. It sees the last `window` tokens of a request."""
+
+    def __init__(self, model: nn.Module, tokenizer: Any, window: int, batch_size: int) -> None:
+        super().__init__()
+        self.model, self.encoder, self.window, self.rows = model, tokenizer, window, batch_size
+
+    @property
+    def eot_token_id(self) -> int:
+        return prompt_ids(self.encoder, "")[0]
+
+    def tok_encode(self, string: str, add_special_tokens: bool | None = None, **options: Any) -> list[int]:
+        return list(self.encoder.encode(string)) if add_special_tokens is False else prompt_ids(self.encoder, string)
+
+    @torch.no_grad()
+    def _loglikelihood_tokens(self, requests: list[Any], **options: Any) -> list[tuple[float, bool]]:
+        """Rows of like length share a batch, padded on the right, where a causal model does not look."""
+        device, answers = next(self.model.parameters()).device, {}
+        rows = [torch.tensor(context + ending)[-self.window - 1 :] for _, context, ending in requests]
+        order = sorted(range(len(rows)), key=lambda place: -len(rows[place]))
+        for first in range(0, len(order), self.rows):
+            places = order[first : first + self.rows]
+            tokens = nn.utils.rnn.pad_sequence([rows[place] for place in places], batch_first=True).to(device)
+            for place, row, logits in zip(places, tokens, self.model(tokens[:, :-1]), strict=True):
+                end, count = len(rows[place]) - 1, len(requests[place][2])
+                if count > end:
+                    raise ConfigError(f"an answer has {count} tokens; raise --training.seq_len from {self.window}")
+                answers[place] = _score(logits[end - count : end], row[end - count + 1 : end + 1])
+        return [answers[place] for place in range(len(rows))]
+
+    def loglikelihood_rolling(self, requests: list[Any], disable_tqdm: bool = False) -> list[float]:
+        totals = []
+        for request in requests:
+            windows = get_rolling_token_windows(self.encoder.encode(request.args[0]), self.eot_token_id, self.window, 1)
+            scores = self._loglikelihood_tokens([(None, *make_disjoint_window(window)) for window in windows])
+            totals.append(sum(score for score, _ in scores))
+        return totals
+
+    def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
+        texts = []
+        for seed, (prompt, settings) in enumerate(request.args for request in requests):
+            temperature = settings.get("temperature", 1.0) if settings.get("do_sample") else 0.0
+            sampling = Sampling(temperature, settings.get("top_k", 0), settings.get("top_p", 1.0), seed)
+            count, until = settings.get("max_gen_toks", settings.get("max_new_tokens", 256)), settings.get("until", [])
+            stops = [until] if isinstance(until, str) else until
+            texts.append(generate(self.model, self.encoder, prompt, count, sampling, self.window, stops))
+        return texts
+
+
+def _score(logits: Tensor, wanted: Tensor) -> tuple[float, bool]:
+    loss = nn.functional.cross_entropy(logits.float(), wanted, reduction="sum")
+    return -float(loss), bool((logits.argmax(-1) == wanted).all())
+
+
+def find_tasks(names: Sequence[str], folder: str | None) -> TaskManager:
+    """The harness's own tasks take seconds to index, so they are read only if the folder does not have them all."""
+    if folder is not None and not os.path.isdir(folder):
+        raise ConfigError(f"--include-path: {folder} is not a folder")
+    manager = TaskManager(include_path=folder, include_defaults=False)
+    if not set(names) <= set(manager.all_tasks):
+        manager = TaskManager(include_path=folder)
+    for name in names:
+        if name not in manager.all_tasks:
+            raise ConfigError(f"--tasks: lm-eval has no task {name!r}{did_you_mean(name, manager.all_tasks)}")
+    return manager
+
+
+def run_tasks(
+    trained: TrainedModel, device: torch.device, names: Sequence[str], folder: str | None, **options: Any
+) -> dict[str, float]:
+    """Each figure as `TASK/METRIC`. `options` are those of `lm_eval.simple_evaluate`."""
+    if trained.tokenizer is None or not is_causal(trained.blueprint):
+        raise ConfigError(f"--tasks needs a causal model with a tokenizer, which {trained.config.model.name} is not")
+    manager, training = find_tasks(names, folder), trained.config.training
+    model = HarnessModel(trained.build(device), trained.tokenizer, training.seq_len, training.local_batch_size)
+    try:
+        with redirect_stdout(sys.stderr):
+            report = lm_eval.simple_evaluate(model, tasks=list(names), task_manager=manager, **options)
+    except OSError as error:
+        raise RunError(f"lm-eval could not read a task's data: {error}") from None
+    return {
+        f"{task}/{name.removesuffix(',none')}": float(value)
+        for task, figures in report["results"].items()
+        for name, value in figures.items()
+        if "," in name and not isinstance(value, str)
+    }
