@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -67,20 +66,17 @@ class HeldOutLoss:
 def build_validator(
     *,
     job_config: JobConfig,
-    dp_world_size: int,
-    dp_rank: int,
     tokenizer: Any,
     parallel_dims: ParallelDims,
     loss_fn: LossFunction,
-    validation_context: Callable[[], AbstractContextManager[Any]],
-    maybe_enable_amp: AbstractContextManager[Any],
     metrics_processor: MetricsProcessor,
     pp_schedule: PipelineSchedule | None,
     pp_has_first_stage: bool,
     pp_has_last_stage: bool,
     transform: Transform | None = None,
+    **_: Any,
 ) -> HeldOutLoss:
-    """The two contexts are for validators that call the model themselves; `Runner` enters its own."""
+    """The other arguments of `BuildValidatorFn` serve validators that call the model themselves, without `Runner`."""
     sets = open_validation_sets(job_config, tokenizer)
 
     def evaluate(parts: list[nn.Module]) -> dict[str, float]:
