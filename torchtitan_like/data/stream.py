@@ -50,9 +50,10 @@ class Stream:
             if id(shard) not in firsts:
                 firsts[id(shard)] = np.cumsum([(0, 0), *((part.tokens, part.documents) for part in shard.parts)], 0)
         self.parts = [shard.parts[number] for shard, number in files]
-        self._files: list[tuple[Shard, int, int]] = [
-            (shard, *firsts[id(shard)][number].tolist()) for shard, number in files
-        ]
+        self._files: list[tuple[Shard, int, int]] = []
+        for shard, number in files:
+            token, document = firsts[id(shard)][number].tolist()
+            self._files.append((shard, token, document))
         self._starts = [0, *np.cumsum([part.tokens for part in self.parts]).tolist()]
         self.tokens: int = self._starts[-1]
         self.max_id = max(shard.max_id for shard, _ in files)
