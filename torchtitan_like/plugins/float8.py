@@ -26,7 +26,7 @@ ALIGNMENT = 16  # Of both dimensions of a weight, for the GPU's kernels.
 class Float8Settings(Section):
     recipe_name: Literal["tensorwise", "rowwise", "rowwise_with_gw_hp"] = "tensorwise"
     """torchao's recipe: one scale for each tensor, one for each row, or that with full-precision weight gradients."""
-    filter_fqns: Names = []  # noqa: RUF012  pydantic copies it.
+    filter_fqns: Names = []
     """Linears whose name contains any of these are left alone."""
     emulate: bool = False
     """Round to float8 but multiply in float32, on any device. It shows the effect on the loss, and is slower."""

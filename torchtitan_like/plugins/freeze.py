@@ -14,7 +14,7 @@ from torchtitan_like.plugins.registry import register_plugin
 class FreezeSettings(Section):
     patterns: Names
     """The parameters to freeze, by name pattern."""
-    exclude: Names = []  # noqa: RUF012  pydantic copies it.
+    exclude: Names = []
     """Those among them to train all the same."""
 
 

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from torchtitan_like.callback import Callback, StepResult
 from torchtitan_like.config import JobConfig
 from torchtitan_like.config.section import Section
+from torchtitan_like.console import notice
 from torchtitan_like.parallel.names import named_parameters
 from torchtitan_like.parallel.structure import blocks_of
 from torchtitan_like.plugins.contract import Names, Plugin, Weights
@@ -84,6 +85,8 @@ class LoRA(Plugin):
             linear.lora_A = nn.Parameter(linear.weight.new_empty(rank, linear.in_features, device="meta"))
             linear.lora_B = nn.Parameter(linear.weight.new_empty(linear.out_features, rank, device="meta"))
             vars(linear)["lora_scale"] = self.scale
+        stacked = any(parameter.ndim > 2 for parameter in model.parameters())
+        notice(f"LoRA adapts {len(targets)} linears{'; stacked experts stay frozen' if stacked else ''}.")
 
     def _targets(self, model: nn.Module) -> list[nn.Linear]:
         linears = {name: module for name, module in model.named_modules() if isinstance(module, nn.Linear)}

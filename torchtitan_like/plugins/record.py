@@ -36,7 +36,9 @@ class PluginRecord(Callback):
 
     def on_train_start(self, trainer: Trainer) -> None:
         if trainer.parallel_dims.rank == 0 and trainer.step < trainer.config.training.steps:
-            notice(f"Plugins: {_described(self.entries)}.")
+            parameters = list(trainer.blueprint.parameters())
+            trained, total = sum(p.numel() for p in parameters if p.requires_grad), sum(p.numel() for p in parameters)
+            notice(f"Plugins: {_described(self.entries)}. Training {trained:,} of {total:,} parameters.")
             text = json.dumps({"version": VERSION, "plugins": self.entries}, indent=1)
             Path(trainer.config.job.dump_folder, "plugins.json").write_text(text + "\n")
 

@@ -26,7 +26,7 @@ Prompts = Annotated[list[str], Field(min_length=1), BeforeValidator(lambda v: [v
 
 
 class SampleSettings(Section):
-    prompts: Prompts = [""]  # noqa: RUF012  pydantic copies it.
+    prompts: Prompts = [""]
     """The texts to continue. An empty one starts a document."""
     freq: PositiveInt = 100
     """Sample every so many steps, and after the last."""
