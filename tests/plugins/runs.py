@@ -6,7 +6,8 @@ from tests.tiny import tiny_config
 from torchtitan_like import Callback, Trainer
 from torchtitan_like.parallel.names import named_parameters, whole
 
-LORA = {"plugins.lora": {"rank": 3, "alpha": 12}, "optimizer.lr": 0.02}
+LORA = {"plugins.lora.rank": 3, "plugins.lora.alpha": 12, "optimizer.lr": 0.02}
+SAVING = {"checkpoint.enable": True, "checkpoint.interval": 1, "checkpoint.async_mode": "disabled"}
 TOKENS = torch.arange(40, 64).view(2, 12)
 
 

@@ -5,14 +5,12 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from tests.plugins.runs import LORA, TOKENS, History, StopAfter, build, train, weights_of
+from tests.plugins.runs import LORA, SAVING, TOKENS, History, StopAfter, build, train, weights_of
 from tests.tiny import logged, tiny_config
-from torchtitan_like import PluginConfigError, Trainer, TrainSpec
+from torchtitan_like import ConfigError, PluginConfigError, Trainer, TrainSpec
 from torchtitan_like.assembly import draft_model
 from torchtitan_like.checkpoint import open_checkpoint
-from torchtitan_like.plugins import final_weights
-
-SAVING = {"checkpoint.enable": True, "checkpoint.interval": 1, "checkpoint.async_mode": "disabled"}
+from torchtitan_like.plugins import export_adapter, final_weights
 
 
 def adapted(model):
@@ -114,3 +112,30 @@ def test_a_target_that_could_not_learn_is_refused(tmp_path, targets, message):
     config = tiny_config(tmp_path, {"model.args": None, "plugins.lora.targets": targets, "checkpoint.enable": False})
     with pytest.raises(PluginConfigError, match=message):
         Trainer(config, spec=TrainSpec(Bypassing, {"only": {}})).train()
+
+
+def test_peft_loads_the_averaged_adapter_with_the_logits_of_the_merged_model(tmp_path):
+    import peft
+    import transformers
+
+    settings = {"plugins.ema.decay": 0.5, "plugins.lora.targets": "wq,wk,wo,layers.1.*.w2,output"}
+    trainer = train(tmp_path, LORA | SAVING | settings)
+    saved, adapter = open_checkpoint(tmp_path / "run"), trainer.spec.state_dict_adapter(trainer.model_args, None)
+    merged = final_weights(saved)
+    base = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**adapter.hf_config()))
+    base.load_state_dict(adapter.to_hf({name: saved.read_weight(name) for name in merged.names}))
+    without = base(TOKENS).logits
+
+    for name, content in export_adapter(saved, lambda name: next(iter(adapter.to_hf({name: TOKENS}))), "base").items():
+        (tmp_path / name).write_bytes(content)
+    theirs = peft.PeftModel.from_pretrained(base, tmp_path)(TOKENS).logits
+    ours = trainer.spec.model_cls(trainer.model_args)
+    ours.load_state_dict({name: merged.read(name) for name in merged.names})
+    torch.testing.assert_close(theirs, ours(TOKENS), rtol=0, atol=1e-6)
+    assert (theirs - without).abs().max() > 1e-2
+
+
+def test_a_run_without_lora_has_no_adapter(tmp_path):
+    train(tmp_path, SAVING | {"training.steps": 1})
+    with pytest.raises(ConfigError, match=r"without \[plugins.lora\]"):
+        export_adapter(open_checkpoint(tmp_path / "run"), str, "base")

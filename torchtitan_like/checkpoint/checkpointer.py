@@ -108,7 +108,7 @@ class Checkpointer(Callback):
             return
         if self.settings.enable and not self.resumed:  # State that cannot be saved is refused now, not hours in.
             self._ranks.gather(lambda: len(self._stager.view(capture(trainer)[0]).blocks))
-        self._ranks.first(lambda: trainer.run_folder.record_start(trainer.config))
+        self._ranks.first(lambda: trainer.run_folder.record_start(trainer.stored_config))
         if self.settings.enable:
             self._ranks.first(lambda: self._store_tokenizer(trainer.tokenizer))
         self._last_save_time = time.monotonic()

@@ -134,6 +134,7 @@ LR = {"optimizer.lr": {"low": 1e-4, "high": 0.1}}
         ({"model.args.n_layers": {"low": 1.0, "high": 4.0}}, {}, "expected int"),
         ({"model.args.rope_theta": {"low": 1, "high": 2}}, {}, "takes any number"),
         ({"parallelism.tensor_parallel_degree": [1, 2]}, {}, "includes 2"),
+        ({"plugins.lora.rank": [2, 0]}, {}, "includes 0, but plugin lora"),
         ({"job.dump_folder": ["a"]}, {}, "cannot be searched"),
         (LR, {"set": {"training.stepz": 1}}, "did you mean training.steps?"),
         (LR, {"set": {"optimizer.lr": 1}}, "both set and searched"),
