@@ -2,6 +2,7 @@
 
 from functools import partial
 
+from torchtitan_like.models.deepseek_v3.hf import DeepSeekV3Adapter
 from torchtitan_like.models.deepseek_v3.model import DeepSeekV3, DeepSeekV3Args
 from torchtitan_like.nn import YarnScaling
 from torchtitan_like.train_spec import TrainSpec
@@ -33,4 +34,4 @@ FLAVORS = {
 
 
 def get_train_spec() -> TrainSpec:
-    return TrainSpec(model_cls=DeepSeekV3, model_args=FLAVORS)
+    return TrainSpec(model_cls=DeepSeekV3, model_args=FLAVORS, state_dict_adapter=DeepSeekV3Adapter)

@@ -67,9 +67,7 @@ class DeepSeekV3Args(MixtureArgs):
             raise ValueError(f"n_kv_heads = {self.n_kv_heads}, but latent attention has a key for each head; remove it")
         group, rest = divmod(self.n_experts, self.n_groups)
         if rest or group < 2:
-            raise ValueError(
-                f"n_groups = {self.n_groups} must cut {self.n_experts} experts evenly, 2 or more each"
-            )
+            raise ValueError(f"n_groups = {self.n_groups} must cut {self.n_experts} experts evenly, 2 or more each")
         if self.top_groups > self.n_groups or self.top_groups * group < self.top_k:
             least = -(-self.top_k // group)
             raise ValueError(f"top_groups = {self.top_groups} must be from {least} to n_groups = {self.n_groups}")

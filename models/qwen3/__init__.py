@@ -2,6 +2,7 @@
 
 from functools import partial
 
+from torchtitan_like.models.qwen3.hf import Qwen3Adapter
 from torchtitan_like.models.qwen3.model import Qwen3, Qwen3Args
 from torchtitan_like.train_spec import TrainSpec
 
@@ -27,4 +28,4 @@ FLAVORS = {
 
 
 def get_train_spec() -> TrainSpec:
-    return TrainSpec(model_cls=Qwen3, model_args=FLAVORS)
+    return TrainSpec(model_cls=Qwen3, model_args=FLAVORS, state_dict_adapter=Qwen3Adapter)

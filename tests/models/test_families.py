@@ -1,0 +1,177 @@
+"""Qwen3 and DeepSeek-V3 against `transformers`, with every weight random."""
+
+import copy
+import json
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+from torch.utils.flop_counter import FlopCounterMode
+
+from tests.families import DEEPSEEK, DIFFUSION, QWEN3, QWEN3_MOE, random_model
+from tests.tiny import tiny_config
+from torchtitan_like import ConfigError, Trainer, get_train_spec
+from torchtitan_like.metrics.flops import flops_per_token
+from torchtitan_like.nn import KVCache
+from torchtitan_like.parallel.names import named_weights
+
+YARN = {"factor": 8.0, "original_max_position_embeddings": 64, "beta_fast": 4.0}
+STRETCHED = {"model.args.rope_theta": 50.0, "model.args.rope_scaling": YARN}
+CASES = {
+    "qwen3": QWEN3,
+    "qwen3 untied with YaRN": QWEN3 | STRETCHED | {"model.args.tie_embeddings": False},
+    "qwen3_moe": QWEN3_MOE,
+    "qwen3_moe unaligned": QWEN3_MOE | {"model.args.expert_dim": 13, "model.args.normalise_top_k": False},
+    "deepseek": DEEPSEEK | STRETCHED | {"model.args.rope_scaling": YARN | {"mscale": 1.0, "mscale_all_dim": 0.7}},
+    "deepseek plain": DEEPSEEK
+    | {"model.args.q_lora_rank": 0, "model.args.rope_interleave": False, "model.args.norm_eps": 1e-2}
+    | {"model.args.n_groups": 1, "model.args.top_groups": 1, "model.args.v_head_dim": 24},
+}
+every_case = pytest.mark.parametrize("settings", CASES.values(), ids=list(CASES))
+
+
+def adapter_of(model, settings):
+    return get_train_spec(settings["model.name"]).state_dict_adapter(model.args)
+
+
+def load_in_transformers(folder):
+    theirs, report = transformers.AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
+    assert not any(report.values())
+    return theirs
+
+
+def in_transformers(model, adapter, folder):
+    folder.mkdir()
+    (folder / "config.json").write_text(json.dumps(adapter.hf_config() | {"max_position_embeddings": 512}))
+    tensors = adapter.to_hf(named_weights([model]))
+    save_file({name: tensor.detach().clone() for name, tensor in tensors.items()}, folder / "model.safetensors")
+    return load_in_transformers(folder)
+
+
+@every_case
+def test_logits_and_gradients_equal_those_of_transformers(tmp_path, settings):
+    ours = random_model(tmp_path, settings)
+    adapter = adapter_of(ours, settings)
+    theirs = in_transformers(ours, adapter, tmp_path / "weights")
+    tokens, direction = torch.randint(50, (2, 40)), torch.randn(2, 40, 50)
+    logits, expected = ours(tokens), theirs(tokens).logits
+    torch.testing.assert_close(logits, expected, atol=1e-4, rtol=0)
+
+    logits.backward(direction)
+    expected.backward(direction)
+    for parameter in theirs.parameters():  # Saving gives the gradients their published names, one for each expert.
+        parameter.data = parameter.grad
+    theirs.save_pretrained(tmp_path / "gradients")
+    wanted = adapter.from_hf(load_file(tmp_path / "gradients" / "model.safetensors"))
+    for name, parameter in ours.named_parameters():
+        assert (parameter.grad - wanted[name]).norm() < 1e-4 * wanted[name].norm(), name
+
+
+def imported(folder, name, source, overrides=None):
+    settings = {"model.name": name, "model.args": None, "checkpoint.initial_load_in_hf": True}
+    return tiny_config(folder, settings | {"checkpoint.initial_load_path": str(source)} | (overrides or {}))
+
+
+@pytest.mark.parametrize("case", ["qwen3 untied with YaRN", "qwen3_moe", "deepseek", "deepseek plain"])
+def test_a_model_saved_by_transformers_imports_trains_and_exports(tmp_path, cli, case):
+    settings = CASES[case] | {"model.args.vocab_size": 260}
+    source, tokens = random_model(tmp_path, settings), torch.randint(256, (2, 20))
+    theirs = in_transformers(source, adapter_of(source, settings), tmp_path / "first")
+    theirs.save_pretrained(tmp_path / "saved")
+    trainer = Trainer(imported(tmp_path, settings["model.name"], tmp_path / "saved"))
+    (ours,) = trainer.model_parts
+    torch.testing.assert_close(ours(tokens), theirs(tokens).logits, atol=1e-4, rtol=0)
+
+    trainer.train()
+    assert cli("export", tmp_path / "run", tmp_path / "out", "--dtype", "float32")[0] == 0
+    exported = load_in_transformers(tmp_path / "out")
+    assert type(exported) is type(theirs)
+    torch.testing.assert_close(ours(tokens), exported(tokens).logits, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("settings", "key", "value"),
+    [
+        (QWEN3, "use_sliding_window", True),
+        (QWEN3, "layer_types", ["full_attention", "sliding_attention"]),
+        (QWEN3_MOE, "mlp_only_layers", [0]),
+        (QWEN3_MOE, "num_experts", None),
+        (DEEPSEEK, "scoring_func", "softmax"),
+    ],
+)
+def test_a_setting_that_is_not_implemented_is_named(tmp_path, settings, key, value):
+    adapter = adapter_of(random_model(tmp_path, settings), settings)
+    with pytest.raises(ConfigError, match=f"^{key} "):
+        adapter.args_from_hf(adapter.hf_config() | {key: value})
+
+
+@pytest.mark.parametrize(
+    ("name", "flavor", "count"),
+    [
+        ("qwen3", "0.6B", 596_049_920),
+        ("qwen3", "1.7B", 1_720_574_976),
+        ("qwen3", "4B", 4_022_468_096),
+        ("qwen3", "8B", 8_190_735_360),
+        ("qwen3", "14B", 14_768_307_200),
+        ("qwen3", "32B", 32_762_123_264),
+        ("qwen3", "30B-A3B", 30_532_122_624),
+        ("qwen3", "235B-A22B", 235_093_634_560),
+        ("deepseek_v3", "16B", 15_706_484_224),
+        ("deepseek_v3", "236B", 235_741_434_880),
+        ("deepseek_v3", "671B", 671_026_404_352),
+    ],
+)
+def test_flavors_have_the_published_parameter_counts(name, flavor, count):
+    spec = get_train_spec(name)
+    with torch.device("meta"):
+        model = spec.model_cls(copy.copy(spec.model_args[flavor]))
+    assert sum(parameter.numel() for parameter in model.parameters()) == count
+
+
+def test_671b_has_the_default_settings_of_transformers():
+    spec = get_train_spec("deepseek_v3")
+    args = copy.copy(spec.model_args["671B"])
+    args.complete()
+    theirs = spec.state_dict_adapter.args_from_hf(transformers.DeepseekV3Config().to_dict())
+    del theirs["rope_scaling"]
+    assert {name: getattr(args, name) for name in theirs} == theirs
+
+
+@pytest.mark.parametrize("settings", [QWEN3, QWEN3_MOE, DEEPSEEK, DIFFUSION], ids=["qwen3", "moe", "deepseek", "diff"])
+def test_flops_equal_those_that_torch_counts(tmp_path, settings):
+    """On the meta device, attention is plain batched products over all keys, and routing is even."""
+    model, counter = random_model(tmp_path, settings).to("meta"), FlopCounterMode(display=False)
+    with counter:
+        model(torch.zeros(1, 24, dtype=torch.long, device="meta")).sum().backward()
+    attention = counter.get_flop_counts()["Global"][torch.ops.aten.bmm]
+    masked_out = attention // 2 if model.masking.causal else 0
+    assert 24 * flops_per_token(model, model.args, 24) == counter.get_total_flops() - masked_out
+
+
+@pytest.mark.parametrize("case", ["qwen3_moe", "deepseek"])
+@torch.no_grad()
+def test_generating_from_the_cache_follows_one_whole_pass(tmp_path, case):
+    model, cache = random_model(tmp_path, CASES[case]), KVCache()
+    tokens = torch.randint(50, (2, 9))
+    stepwise = torch.cat([model(piece, cache=cache) for piece in tokens.split([4, 1, 3, 1], dim=1)], dim=1)
+    torch.testing.assert_close(stepwise, model(tokens), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("settings", "name", "value"),
+    [
+        (QWEN3_MOE, "top_k", 9),
+        (QWEN3_MOE, "n_experts", -1),
+        (QWEN3_MOE, "aux_loss_weight", -1),
+        (DEEPSEEK, "n_kv_heads", 2),
+        (DEEPSEEK, "n_groups", 3),
+        (DEEPSEEK, "top_groups", 1),
+        (DEEPSEEK, "rope_dim", 7),
+        (DEEPSEEK, "rope_scaling", {"factor": 0}),
+        (DIFFUSION, "sample_block", 0),
+    ],
+)
+def test_an_impossible_shape_is_refused_by_its_key(tmp_path, settings, name, value):
+    with pytest.raises(ConfigError, match=f"^model.args.{name}"):
+        random_model(tmp_path, settings | {f"model.args.{name}": value})
