@@ -12,10 +12,10 @@ from torchtitan_like.nn import (
     Block,
     Context,
     FeedForward,
-    InnerNorm,
     MixtureArgs,
     MixtureDecoder,
     MixtureOfExperts,
+    RMSNorm,
     Sharding,
     YarnRotary,
     YarnScaling,
@@ -81,12 +81,12 @@ class LatentAttention(nn.Module):
         self.args, heads, key_dim = args, args.n_heads, args.head_dim + args.rope_dim
         if args.q_lora_rank:
             self.wq_a = nn.Linear(args.dim, args.q_lora_rank, bias=False)
-            self.q_norm = InnerNorm(args.q_lora_rank, LATENT_NORM_EPS)
+            self.q_norm = RMSNorm(args.q_lora_rank, LATENT_NORM_EPS)
             self.wq_b = nn.Linear(args.q_lora_rank, heads * key_dim, bias=False)
         else:
             self.wq = nn.Linear(args.dim, heads * key_dim, bias=False)
         self.wkv_a = nn.Linear(args.dim, args.kv_lora_rank + args.rope_dim, bias=False)
-        self.kv_norm = InnerNorm(args.kv_lora_rank, LATENT_NORM_EPS)
+        self.kv_norm = RMSNorm(args.kv_lora_rank, LATENT_NORM_EPS)
         self.wkv_b = nn.Linear(args.kv_lora_rank, heads * (args.head_dim + args.v_head_dim), bias=False)
         self.wo = nn.Linear(heads * args.v_head_dim, args.dim, bias=False)
         yarn = args.rope_scaling

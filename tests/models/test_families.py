@@ -36,7 +36,8 @@ def adapter_of(model, settings):
 
 
 def load_in_transformers(folder):
-    theirs, report = transformers.AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
+    load = transformers.AutoModelForCausalLM.from_pretrained
+    theirs, report = load(folder, output_loading_info=True, experts_implementation="eager")
     assert not any(report.values())
     return theirs
 

@@ -6,7 +6,7 @@ from torchtitan_like.nn.decoder import Block, Decoder, DecoderArgs
 from torchtitan_like.nn.experts import Experts, MixtureArgs, MixtureDecoder, MixtureOfExperts
 from torchtitan_like.nn.feed_forward import FeedForward
 from torchtitan_like.nn.masking import Masking
-from torchtitan_like.nn.norm import InnerNorm
+from torchtitan_like.nn.norm import RMSNorm
 from torchtitan_like.nn.rotary import Llama3Scaling, Rotary, rotate
 from torchtitan_like.nn.router import AuxiliaryLossRouter, BiasRouter, Router
 from torchtitan_like.nn.sharding import Sharding
@@ -22,13 +22,13 @@ __all__ = [
     "DecoderArgs",
     "Experts",
     "FeedForward",
-    "InnerNorm",
     "KVCache",
     "Llama3Scaling",
     "Masking",
     "MixtureArgs",
     "MixtureDecoder",
     "MixtureOfExperts",
+    "RMSNorm",
     "Rotary",
     "Router",
     "Sharding",

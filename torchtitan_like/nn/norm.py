@@ -29,6 +29,3 @@ class _FewPasses(torch.autograd.Function):
         products = (gradient * x).reshape(-1, x.shape[-1])
         along_x = (products @ weight).view_as(scale) * scale**3 / x.shape[-1]
         return (gradient * weight).mul_(scale).addcmul_(x, along_x, value=-1), scale.flatten() @ products, None
-
-
-InnerNorm = RMSNorm

@@ -36,7 +36,7 @@ from dataclasses import dataclass
 
 from torch import Tensor, nn
 
-from torchtitan_like.nn import Attention, Context, Decoder, DecoderArgs, FeedForward, Rotary, Sharding
+from torchtitan_like.nn import Attention, Context, Decoder, DecoderArgs, FeedForward, RMSNorm, Rotary, Sharding
 
 
 @dataclass
@@ -50,9 +50,9 @@ class ${Name}Block(nn.Module):
     def __init__(self, args: ${Name}Args) -> None:
         super().__init__()
         self.residual_scale = args.residual_scale
-        self.attention_norm = nn.RMSNorm(args.dim, args.norm_eps)
+        self.attention_norm = RMSNorm(args.dim, args.norm_eps)
         self.attention = Attention(args.dim, args.n_heads, args.n_kv_heads, args.head_dim)
-        self.ffn_norm = nn.RMSNorm(args.dim, args.norm_eps)
+        self.ffn_norm = RMSNorm(args.dim, args.norm_eps)
         self.feed_forward = FeedForward(args.dim, args.ffn_dim)
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
