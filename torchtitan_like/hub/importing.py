@@ -171,7 +171,7 @@ def _match_tensors(files: ModelFiles, adapter: Any, blueprint: nn.Module) -> dic
                     faults["unusable"].append(f"{name} is quantised to {stored[name].dtype}")
         if not any(faults.values()):
             faults["unusable"] += _broken_ties(files, present)
-        sources |= dict.fromkeys(names, list(present[0]))
+        sources |= {name: list(present[0]) for name in names}
     ignores = getattr(adapter, "ignores", lambda name: False)
     faults["extra"] = [name for name in stored if name not in expected and not ignores(name)]
     if any(faults.values()):

@@ -116,7 +116,7 @@ def _files(sources: Sources, entry_needs: set[Symbol], entry: str) -> dict[str, 
         members = [excerpt for excerpt in excerpts if stems.get(excerpt.file.name, _ENTRY) == stem]
         needs = {symbol for excerpt in members for symbol in excerpt.needs} | (entry_needs if stem == _ENTRY else set())
         outside = [s for s in needs if not sources.is_copied(s) or stems.get(s.module, _ENTRY) != stem]
-        imports = sources.import_lines(outside, lambda s: f".{stems[s.module]}" if s.module in stems else s.module)
+        imports = sources.import_lines(outside, lambda module: f".{stems[module]}" if module in stems else module)
         code = "\n\n\n".join(filter(None, [joined(members), entry.strip() * (stem == _ENTRY)]))
         return _heading(members, stem) + f"{imports}\n\n\n{code}".strip() + "\n"
 

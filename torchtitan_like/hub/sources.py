@@ -85,12 +85,13 @@ class Sources:
         self._own_packages = {PACKAGE, *(getattr(owner, "__module__", "").partition(".")[0] for owner in owners)}
         self._own_packages -= {"torch", "transformers", "", *sys.stdlib_module_names}
         self._file = cache(SourceFile)
+        self._imported_as: dict[Symbol, Symbol] = {}
         self.names: dict[Symbol, str] = {}
         self.excerpts: dict[str, Excerpt] = {}
 
     def refer(self, symbol: Symbol) -> Symbol:
         """Take a symbol with all that it needs. What is returned is its key in `names`."""
-        return self._take(self._home(symbol), symbol.name or symbol.module.rpartition(".")[2])
+        return self._take(self._as_imported(self._home(symbol), symbol), symbol.name or symbol.module)
 
     def is_copied(self, symbol: Symbol) -> bool:
         is_ours = symbol.module.partition(".")[0] == PACKAGE
@@ -109,14 +110,14 @@ class Sources:
 
         return [excerpt for module in self.excerpts for excerpt in visit(module)]
 
-    def import_lines(self, symbols: Iterable[Symbol], home: Callable[[Symbol], str]) -> str:
+    def import_lines(self, symbols: Iterable[Symbol], file_of: Callable[[str], str] = str) -> str:
         """Imports in the order and the groups of isort, wrapped to suit any line length from 88."""
         plain: set[tuple[str, str]] = set()
         members: dict[tuple[str, str], set[str]] = defaultdict(set)
         for symbol in symbols:
             name = self.names[symbol]
             if self.is_copied(symbol) or name == symbol.name:
-                members[home(symbol), ""].add(name)
+                members[file_of(symbol.module), ""].add(name)
             elif symbol.name:
                 members[symbol.module, name].add(f"{symbol.name} as {name}")
             elif name == symbol.module:
@@ -155,6 +156,13 @@ class Sources:
         if found is not None and found != symbol:
             return self._home(found)
         return symbol if found or not file.is_package else Symbol(f"{symbol.module}.{symbol.name}")
+
+    def _as_imported(self, home: Symbol, origin: Symbol) -> Symbol:
+        """What is not copied is imported once, from where it was first seen to be, unless that is a user's file."""
+        if self.is_copied(home):
+            return home
+        is_lasting = origin.module.partition(".")[0] == home.module.partition(".")[0]
+        return self._imported_as.setdefault(home, origin if is_lasting else home)
 
     def _global(self, file: SourceFile, name: str) -> Symbol | None:
         """What a name means at the top of a file, unless it is a builtin or a submodule."""
@@ -218,9 +226,8 @@ class Sources:
             excerpt.lazy_annotations = True
             return
         where = f"{file.path}, line {node.lineno}"
-        if not self.is_copied(symbol):
-            symbol = origin if node is use.chain[0] and not self.is_copied(Symbol(origin.module)) else symbol
-        elif not symbol.name:
+        symbol = self._as_imported(symbol, origin if node is use.chain[0] else symbol)
+        if self.is_copied(symbol) and not symbol.name:
             raise ConfigError(f"{where}: the module {use.name} is used as a value; import the names that it needs")
         local = {name for name, imported in use.scope.items() if not (imported and self._is_own(imported.module))}
         wish = symbol.name if self.is_copied(symbol) else getattr(node, "attr", use.name)

@@ -85,8 +85,11 @@ class SourceFile:
         """An impossible relative import, which can only stand in a `try`, gives a module that starts with a dot."""
         if isinstance(node, ast.Import):
             for alias in node.names:
-                top = alias.name.partition(".")[0]
-                yield alias.asname or top, Symbol(alias.name if alias.asname else top)
+                top, (parent, _, last) = alias.name.partition(".")[0], alias.name.rpartition(".")
+                if parent and alias.asname == last:  # The same thing as `from torch import nn`.
+                    yield last, Symbol(parent, last)
+                else:
+                    yield alias.asname or top, Symbol(alias.name if alias.asname else top)
         elif isinstance(node, ast.ImportFrom):
             module = "." * node.level + (node.module or "")
             package = self.name if self.is_package else self.name.rpartition(".")[0]

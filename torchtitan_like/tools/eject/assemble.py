@@ -1,0 +1,118 @@
+"""Putting the file together."""
+
+import ast
+import dataclasses
+from pathlib import Path
+
+import tomli_w
+
+import torchtitan_like
+from torchtitan_like import assembly
+from torchtitan_like.assembly.model_args import find_flavor
+from torchtitan_like.config import JobConfig
+from torchtitan_like.errors import ConfigError
+from torchtitan_like.hub.expressions import Expressions, bracketed
+from torchtitan_like.hub.sources import PACKAGE, Sources, is_model_code, joined
+from torchtitan_like.hub.syntax import Symbol
+from torchtitan_like.train_spec import TrainSpec
+from torchtitan_like.trainer import Trainer
+
+_FILE = '''"""A whole recipe in one file: its config, its model and the training loop. Edit any of it.
+
+    python THIS_FILE.py [--section.key value ...]
+    torchrun --nproc_per_node 4 THIS_FILE.py [--section.key value ...]
+
+`torchtitan-like eject CONFIG THIS_FILE.py --check` shows what has changed since, here and in the package.
+"""
+
+{imports}
+
+# The config
+
+CONFIG = """
+{config}"""{long_lines}
+
+
+# The model
+
+{model}
+
+
+{spec}
+
+
+# The training loop
+
+{loop}
+
+
+if __name__ == "__main__":
+    {main}
+'''
+
+
+def assemble(config: JobConfig) -> str:
+    """The source of the file. It registers its own copy of the spec, which its config names."""
+    spec, shared = assembly.find_spec(config), _known_to_the_package()
+    find_flavor(spec, config)
+
+    def copies(symbol: Symbol) -> bool:
+        return symbol.module == Trainer.__module__ or (is_model_code(symbol.module) and symbol.name not in shared)
+
+    sources = Sources(copies, [spec.model_cls], reserved=["CONFIG", "FLAVORS", "SPEC"])
+    writer = Expressions(sources)
+    trainer = writer.name_of(Trainer)
+    # The outside code stays imported, for the plugins that it may hold, and a name can be registered only once.
+    name = f"{config.model.name}_ejected" if config.job.imports else config.model.name
+    spec_source = _spec_source(spec, config, name, writer)
+    main = f"{writer.symbol(f'{PACKAGE}.cli.eject', 'run_recipe')}(CONFIG, {trainer}, __file__)"
+
+    excerpts = sources.ordered()
+    needs = writer.used | {symbol for excerpt in excerpts for symbol in excerpt.needs}
+    imports = sources.import_lines([symbol for symbol in needs if not sources.is_copied(symbol)])
+    settings = config.model_dump(mode="json", exclude_unset=True, exclude_none=True)
+    settings["model"] = settings.get("model", {}) | {"name": name}
+    toml = tomli_w.dumps(settings).replace("\\", "\\\\").replace('"""', '""\\"')
+    return _FILE.format(
+        imports="from __future__ import annotations\n\n" * any(each.lazy_annotations for each in excerpts) + imports,
+        config=toml,
+        long_lines="  # noqa: E501" * (max(map(len, toml.split("\n"))) > 120),
+        model=joined(excerpt for excerpt in excerpts if excerpt.file.name != Trainer.__module__),
+        spec=spec_source,
+        loop=joined(excerpt for excerpt in excerpts if excerpt.file.name == Trainer.__module__),
+        main=main,
+    )
+
+
+def _spec_source(spec: TrainSpec, config: JobConfig, name: str, writer: Expressions) -> str:
+    """The spec's own builders are copied with its model. Its adapter describes the installed model, so is not."""
+
+    def installed(field: str) -> str:
+        return f"{writer.symbol(PACKAGE, 'get_train_spec')}({writer.write(config.model.name)}).{field}"
+
+    arguments = [f"model_cls={writer.write(spec.model_cls, 4)}", "model_args=FLAVORS"]
+    flavors = writer.write(dict(spec.model_args))
+    for field in dataclasses.fields(spec)[2:]:
+        if (value := getattr(spec, field.name)) is not field.default:
+            try:
+                source = installed(field.name) if field.name == "state_dict_adapter" else writer.write(value, 4)
+            except ConfigError:  # A lambda or a closure.
+                source = installed(field.name)
+            arguments.append(f"{field.name}={source}")
+    lines = [f"FLAVORS = {flavors}", f"SPEC = {writer.symbol(PACKAGE, 'TrainSpec')}{bracketed('()', arguments, 0)}"]
+    if config.job.imports and any("get_train_spec(" in argument for argument in arguments):
+        load = writer.symbol(f"{PACKAGE}.config.imports", "import_all")
+        lines.insert(1, load + bracketed("()", [writer.write(config.job.imports, 4)], 0))
+    return "\n".join([*lines, f"{writer.symbol(PACKAGE, 'register_train_spec')}({writer.write(name)}, SPEC)"])
+
+
+def _known_to_the_package() -> set[str]:
+    """The blocks that parallelism and plugins recognise by their class. A copy would go unrecognised."""
+    root, names = Path(torchtitan_like.__file__).parent, set()
+    for path in root.rglob("*.py"):
+        text = "" if is_model_code(f"{PACKAGE}.{path.relative_to(root).parts[0]}") else path.read_text("utf-8")
+        if f"\nfrom {PACKAGE}.nn" in text:
+            for node in ast.parse(text).body:
+                if isinstance(node, ast.ImportFrom) and is_model_code(node.module or ""):
+                    names |= {alias.name for alias in node.names}
+    return names
