@@ -4,13 +4,11 @@ import importlib.util
 import os
 import sys
 from collections.abc import Sequence
-from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 import tomli
 
-from torchtitan_like.cli import exit_status
 from torchtitan_like.cli.parser import Parser
 from torchtitan_like.cli.train import train_and_report
 from torchtitan_like.config import load_config
@@ -65,19 +63,16 @@ def _write(path: Path, text: str) -> None:
 
 
 def run_recipe(config_toml: str, trainer_cls: Any, file: str) -> None:
-    """What an ejected file does when it is run: apply the overrides, call `trainer_cls(config).train()`, and exit."""
+    """What an ejected file does when it is run: apply the overrides, then `trainer_cls(config).train()`."""
     from torchtitan_like.faults.failure import reporting_failure
 
-    def run() -> int:
-        with reporting_failure() if "TORCHELASTIC_RUN_ID" in os.environ else nullcontext():
-            parser = Parser("train", overrides=True)
-            parser.prog = f"python {sys.argv[0]}"
-            try:
-                config = load_config(tomli.loads(config_toml), parser.parse(sys.argv[1:]).overrides)
-            except tomli.TOMLDecodeError as error:
-                raise ConfigError(f"{file}: line {error.lineno - 1} of CONFIG: {error.msg}") from None
-            # So that `generate`, `eval` and `export` get the model as it is written in this file.
-            config.job.imports = [*config.job.imports, os.path.abspath(file)]
-            return train_and_report(config, trainer_cls)
-
-    sys.exit(exit_status(run))
+    parser = Parser("train", overrides=True)
+    parser.prog = f"python {sys.argv[0]}"
+    with reporting_failure():
+        try:
+            config = load_config(tomli.loads(config_toml), parser.parse(sys.argv[1:]).overrides)
+        except tomli.TOMLDecodeError as error:
+            raise ConfigError(f"{file}: line {error.lineno - 1} of CONFIG: {error.msg}") from None
+        # So that `generate`, `eval` and `export` get the model as it is written in this file.
+        config.job.imports = [*config.job.imports, os.path.abspath(file)]
+        train_and_report(config, trainer_cls)

@@ -1,0 +1,80 @@
+import json
+import math
+
+import pytest
+import torch
+
+from tests.hub.models import train
+from tests.tiny import logged, tiny_config
+
+TASK = """
+task: {name}
+dataset_path: json
+dataset_kwargs: {{data_files: {{test: {folder}/questions.jsonl}}, cache_dir: {folder}/cache}}
+test_split: test
+output_type: {kind}
+doc_to_text: "{text}"
+doc_to_target: "{{{{answer}}}}"
+metric_list: [{{metric: {metric}}}]
+"""
+
+
+def log_probabilities(model, ids):
+    ids = torch.tensor(ids)
+    return model(ids[None, :-1]).logits[0].log_softmax(-1).gather(1, ids[1:, None])[:, 0].detach()
+
+
+def figures(cli, *arguments):
+    status, out, error = cli("eval", *arguments, "--json")
+    assert status == 0, error
+    return json.loads(out)
+
+
+def test_loss_perplexity_and_bits_per_byte_are_those_of_transformers(imported, cli, tmp_path):
+    text = "the loss falls é" * 3
+    (tmp_path / "held.txt").write_text(text)
+    total = -log_probabilities(imported[1], [256, *text.encode(), 256]).sum().item()
+    size = len(text.encode())
+    expected = {"step": 1, "loss": total / (size + 1), "bits_per_byte": total / math.log(2) / size}
+    expected["perplexity"] = math.exp(expected["loss"])
+    found = figures(cli, imported[2], "--data", tmp_path / "held.txt", "--training.seq_len", size + 1)
+    assert found == pytest.approx(expected, rel=1e-5)
+
+
+def test_without_data_it_repeats_the_last_validation_of_the_run(cli, tmp_path):
+    config = tiny_config(tmp_path, {"validation.enable": True, "validation.fraction": 0.3, "validation.steps": 2})
+    run, _ = train(config)
+    before = logged(config, "val_loss")
+    assert figures(cli, run)["loss"] == pytest.approx(before[-1], rel=1e-6)
+    assert logged(config, "val_loss") == before
+
+
+@pytest.mark.parametrize(
+    ("arguments", "named"),
+    [(["--data", "absent.txt"], "absent.txt"), (["--optimizer.lr", 1], "no bearing"), (["--limit", 1], "needs --tasks")],
+)
+def test_a_mistake_is_named(imported, cli, arguments, named):
+    status, _, error = cli("eval", imported[2], *arguments)
+    assert status == 2 and named in error
+
+
+def test_harness_tasks_score_as_transformers_does(imported, cli, tmp_path):
+    _, theirs, run = imported
+    pairs = [("the loss", "falls"), ("on every", "rank é")]
+    (tmp_path / "questions.jsonl").write_text("".join(json.dumps({"q": q, "answer": a}) + "\n" for q, a in pairs))
+    tasks = {
+        "ending": ("loglikelihood", "{{q}} ", "perplexity"),
+        "whole": ("loglikelihood_rolling", "", "bits_per_byte"),
+        "written": ("generate_until", "{{q}}", "exact_match"),
+    }
+    for name, (kind, text, metric) in tasks.items():
+        task = TASK.format(name=name, folder=tmp_path, kind=kind, text=text, metric=metric)
+        more = "generation_kwargs: {until: [x], max_gen_toks: 3}" * (name == "written")
+        (tmp_path / f"{name}.yaml").write_text(task + more)
+
+    found = figures(cli, run, "--tasks", ",".join(tasks), "--include-path", tmp_path)
+    endings = [log_probabilities(theirs, list(f"{q} {a}".encode()))[len(q) - 1 :].sum().item() for q, a in pairs]
+    wholes = torch.cat([log_probabilities(theirs, [256, *answer.encode()]) for _, answer in pairs])
+    assert math.log(found["ending/perplexity"]) == pytest.approx(-sum(endings) / 2, rel=1e-5)
+    assert found["whole/bits_per_byte"] == pytest.approx(-wholes.mean().item() / math.log(2), rel=1e-5)
+    assert found["written/exact_match"] == 0
