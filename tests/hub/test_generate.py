@@ -25,7 +25,7 @@ def test_greedy_text_is_that_of_transformers(imported, cli):
 
 def test_the_cache_feeds_each_token_once_and_a_window_bounds_the_positions(imported):
     model, tokenizer = load_model(imported[2])
-    tokenizer.eos_id, fed = None, []
+    fed = []
     model.rotary.register_forward_pre_hook(lambda _, inputs: fed.append(inputs[0][0].tolist()))
     generate(model, tokenizer, "abc", 4, GREEDY)
     assert fed == [[0, 1, 2], [3], [4], [5]]

@@ -62,12 +62,12 @@ class Exported(PreTrainedModel):
         with torch.device("meta"):
             blueprint = self.build(config.model_args)
         fill_buffers(blueprint, lambda: self.build(config.model_args), config.seed, cpu)
-        initialise([self.model], blueprint, config.seed, cpu, skip=but)
         for name, buffer in blueprint.named_buffers(remove_duplicate=False):
             owner, _, attribute = name.rpartition(".")
             module = self.model.get_submodule(owner)
             if name not in but:
-                setattr(module, attribute, buffer.to(getattr(module, attribute, self).device))
+                setattr(module, attribute, buffer.to(self.device, copy=True))
+        initialise([self.model], blueprint, config.seed, cpu, skip=but)
 
     def get_input_embeddings(self) -> nn.Module | None:
         return next((module for module in self.modules() if isinstance(module, nn.Embedding)), None)
