@@ -1,5 +1,7 @@
 """Every use of torch's private interfaces, so that a new torch version has one file to check."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -15,6 +17,19 @@ def view_mesh(mesh: DeviceMesh, sizes: dict[str, int]) -> DeviceMesh:
 def stored_parameter(module: nn.Module, name: str) -> Tensor | None:
     """What a module holds under a parameter's name, past any property of its class."""
     return module._parameters[name]
+
+
+@contextmanager
+def parameters_as_read(root: nn.Module) -> Iterator[None]:
+    """For a while, store under each parameter's name what reading that attribute gives."""
+    stored = [(module, name, tensor) for module in root.modules() for name, tensor in module._parameters.items()]
+    try:
+        for module, name, _ in stored:
+            module._parameters[name] = getattr(module, name)
+        yield
+    finally:
+        for module, name, tensor in stored:
+            module._parameters[name] = tensor
 
 
 def foreach_norm(tensors: list[Tensor]) -> list[Tensor]:
@@ -62,3 +77,21 @@ def has_hooks(module: nn.Module) -> bool:
 def is_real(tensor: Tensor) -> bool:
     """False for the tensors of a dry run, which have shapes but no values."""
     return not (tensor.is_meta or isinstance(tensor, torch._subclasses.FakeTensor))
+
+
+# The functional collectives are the ones that torch.compile traces. They split and join along dimension 0.
+def group_name(mesh: DeviceMesh) -> str:
+    return mesh._dim_group_names[0]
+
+
+def all_gather(x: Tensor, group: str, size: int) -> Tensor:
+    return torch.ops._c10d_functional.wait_tensor(torch.ops._c10d_functional.all_gather_into_tensor(x, size, group))
+
+
+def reduce_scatter(x: Tensor, group: str, size: int) -> Tensor:
+    scattered = torch.ops._c10d_functional.reduce_scatter_tensor(x, "sum", size, group)
+    return torch.ops._c10d_functional.wait_tensor(scattered)
+
+
+def all_reduce(x: Tensor, group: str) -> Tensor:
+    return torch.ops._c10d_functional.wait_tensor(torch.ops._c10d_functional.all_reduce(x, "sum", group))

@@ -1,35 +1,70 @@
-"""Differentiable collectives on local tensors, through DTensor, which also keeps gloo's inputs contiguous."""
+"""Differentiable collectives on local tensors, over the ranks of a one-axis mesh.
 
+DTensor could redistribute them, but its dispatch is slow, and it would put meshes into compiled graphs.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
+from torchtitan_like.torch_private import all_gather, all_reduce, group_name, reduce_scatter
 
-def _move(x: Tensor, mesh: DeviceMesh, source: Placement, target: Placement, gradient: Placement) -> Tensor:
-    spread = DTensor.from_local(x.contiguous(), mesh, [source], run_check=False)
-    return spread.redistribute(mesh, [target]).to_local(grad_placements=[gradient])
+Collective = Callable[[Tensor, str, int], Tensor]
 
 
 def gather_sequence(x: Tensor, mesh: DeviceMesh) -> Tensor:
     """All ranks' slices along dimension 1. Each rank goes on to do a share of the work, so gradients are summed."""
-    return _move(x, mesh, Shard(1), Replicate(), Partial())
+    return _Paired.apply(x, _gather, _sum_and_scatter, group_name(mesh), mesh.size())
 
 
 def sum_and_scatter_sequence(x: Tensor, mesh: DeviceMesh) -> Tensor:
     """This rank's slice, along dimension 1, of the sum over ranks."""
-    return _move(x, mesh, Partial(), Shard(1), Shard(1))
+    return _Paired.apply(x, _sum_and_scatter, _gather, group_name(mesh), mesh.size())
 
 
 def sum_for_shared_work(x: Tensor, mesh: DeviceMesh) -> Tensor:
     """The sum over ranks, where each goes on to do a share of the work."""
-    return _move(x, mesh, Partial(), Replicate(), Partial())
+    return _Paired.apply(x, _sum, _sum, group_name(mesh), mesh.size())
 
 
 def sum_for_same_work(x: Tensor, mesh: DeviceMesh) -> Tensor:
     """The sum over ranks, where all go on to do the same work, and so get the whole gradient."""
-    return _move(x, mesh, Partial(), Replicate(), Replicate())
+    return _Paired.apply(x, _sum, _keep, group_name(mesh), mesh.size())
 
 
 def shard_start(size: int, mesh: DeviceMesh) -> int:
     """Where this rank's shard of `size` rows begins. As with `torch.chunk`, only the last ones are short."""
     return -(-size // mesh.size()) * mesh.get_local_rank()
+
+
+class _Paired(torch.autograd.Function):
+    """One collective forward and another backward."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, forward: Collective, backward: Collective, group: str, size: int) -> Tensor:
+        ctx.collective, ctx.group, ctx.size = backward, group, size
+        return forward(x, group, size)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        return ctx.collective(gradient, ctx.group, ctx.size), None, None, None, None
+
+
+# Each makes its input contiguous, since gloo silently gives wrong values otherwise.
+def _gather(x: Tensor, group: str, size: int) -> Tensor:
+    return torch.cat(all_gather(x.contiguous(), group, size).chunk(size), dim=1)
+
+
+def _sum_and_scatter(x: Tensor, group: str, size: int) -> Tensor:
+    return reduce_scatter(torch.cat(x.chunk(size, dim=1)).contiguous(), group, size)
+
+
+def _sum(x: Tensor, group: str, size: int) -> Tensor:
+    return all_reduce(x.contiguous(), group)
+
+
+def _keep(x: Tensor, group: str, size: int) -> Tensor:
+    return x

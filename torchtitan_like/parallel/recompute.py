@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 from torchtitan_like.cache import cache_root
 from torchtitan_like.config.parallelism import ActivationCheckpoint
 from torchtitan_like.console import notice
-from torchtitan_like.torch_private import costly_ops
+from torchtitan_like.torch_private import costly_ops, parameters_as_read
 
 # Per rank, about ten minutes of arithmetic: compiling takes a minute or so, and saves a tenth or more.
 _FLOPS_THAT_PAY = {"cpu": 1e14, "cuda": 2e17}
@@ -56,6 +56,12 @@ def _keep_costly(contexts: Callable[[], Any], block: nn.Module, *args: Any, **kw
     return checkpoint(_keep_all, block, *args, use_reentrant=False, context_fn=contexts, **kwargs)
 
 
+def _on_local_parameters(forward: Callable[..., Any], block: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    """Tensor parallel's DTensors are unwrapped before the graph, since torch fails on them in a checkpointed one."""
+    with parameters_as_read(block):
+        return forward(block, *args, **kwargs)
+
+
 def wrap_blocks(blocks: dict[str, nn.Module], config: ActivationCheckpoint, compiled: bool) -> None:
     """Alike blocks share one compiled graph."""
     every = 1 if config.mode == "full" else config.selective_ac_option
@@ -65,6 +71,6 @@ def wrap_blocks(blocks: dict[str, nn.Module], config: ActivationCheckpoint, comp
         if config.mode != "none":
             forward = keep_costly if every == "op" else _keep_input if (index + 1) % every == 0 else _keep_all
         if compiled:
-            forward = torch.compile(forward, dynamic=False)
+            forward = partial(_on_local_parameters, torch.compile(forward, dynamic=False))
         if forward is not _keep_all:
             vars(block)["forward"] = partial(forward, block)
