@@ -45,7 +45,9 @@ def test_every_layout_imports_the_same_model_and_exports_identical_tensors(cli, 
     for name, config in zip(layouts, configs, strict=True):
         assert logged(config) == pytest.approx([first_loss(theirs, config, tmp_path / "source")], rel=1e-5)
         assert cli("export", config.job.dump_folder, tmp_path / f"{name}_out")[0] == 0
-        torch.testing.assert_close(tensors_in(tmp_path / f"{name}_out"), tensors_in(tmp_path / "source"), atol=0, rtol=0)
+        torch.testing.assert_close(
+            tensors_in(tmp_path / f"{name}_out"), tensors_in(tmp_path / "source"), atol=0, rtol=0
+        )
 
 
 @torch.no_grad()
@@ -56,7 +58,9 @@ def test_smollm2_imports_trains_on_two_ranks_and_exports_back(cli, tmp_path):
         pytest.skip(f"the hub cannot be reached for {SMOL}: {str(error).splitlines()[0]}")
     theirs = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
     # SGD keeps the checkpoint small, and steps this short vanish in bfloat16 even where a weight is zero.
-    config = importing(tmp_path, SMOL, {"optimizer.name": "SGD", "optimizer.lr": 1e-44, "training.global_batch_size": 2})
+    config = importing(
+        tmp_path, SMOL, {"optimizer.name": "SGD", "optimizer.lr": 1e-44, "training.global_batch_size": 2}
+    )
     run_ranks(2, train_each, [config])
     assert logged(config) == pytest.approx([first_loss(theirs, config, source)], rel=1e-5)
 

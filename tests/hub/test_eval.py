@@ -51,7 +51,11 @@ def test_without_data_it_repeats_the_last_validation_of_the_run(cli, tmp_path):
 
 @pytest.mark.parametrize(
     ("arguments", "named"),
-    [(["--data", "absent.txt"], "absent.txt"), (["--optimizer.lr", 1], "no bearing"), (["--limit", 1], "needs --tasks")],
+    [
+        (["--data", "absent.txt"], "absent.txt"),
+        (["--optimizer.lr", 1], "no bearing"),
+        (["--limit", 1], "needs --tasks"),
+    ],
 )
 def test_a_mistake_is_named(imported, cli, arguments, named):
     status, _, error = cli("eval", imported[2], *arguments)

@@ -118,7 +118,9 @@ def test_lora_exports_merged_or_as_an_adapter_of_the_imported_model(imported, cl
 
     run, ours = train(importing(tmp_path, imported[0], {"plugins.lora.rank": 2, "optimizer.lr": 0.05}))
     assert cli("export", run, tmp_path / "merged")[0] == cli("export", run, tmp_path / "lora", "--adapter")[0] == 0
-    assert json.loads((tmp_path / "lora/adapter_config.json").read_text())["base_model_name_or_path"] == str(imported[0])
+    assert json.loads((tmp_path / "lora/adapter_config.json").read_text())["base_model_name_or_path"] == str(
+        imported[0]
+    )
     adapted = peft.PeftModel.from_pretrained(load(imported[0]), tmp_path / "lora")
     assert (ours(TOKENS) - imported[1](TOKENS).logits).abs().max() > 0.1
     for logits in (load(tmp_path / "merged")(TOKENS).logits, adapted(TOKENS).logits, load_model(run)[0](TOKENS)):

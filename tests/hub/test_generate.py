@@ -2,9 +2,10 @@ import shutil
 
 import pytest
 import torch
+import transformers
 from torch import nn
 
-from tests.hub.models import train
+from tests.hub.models import importing, train
 from tests.tiny import tiny_config, tiny_file
 from torchtitan_like import ConfigError
 from torchtitan_like.data import load_tokenizer
@@ -82,6 +83,16 @@ def test_a_bidirectional_model_needs_a_sampler_of_its_own():
 def test_an_impossible_option_is_named(imported, cli, flag):
     status, _, error = cli("generate", imported[2], flag)
     assert status == 2 and flag[2:].partition("=")[0].replace("-", "_") in error
+
+
+def test_a_chat_is_answered_as_transformers_answers_it_from_the_export(imported, cli, tmp_path):
+    run, _ = train(importing(tmp_path, imported[0], {"data.chat_template": "plain"}))
+    assert cli("export", run, tmp_path / "out")[0] == 0
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "out")
+    ids = tokenizer.apply_chat_template([{"role": "user", "content": "Hi"}], add_generation_prompt=True).input_ids
+    new = imported[1].generate(torch.tensor([ids]), max_new_tokens=9, suppress_tokens=list(range(257, 261)))
+    out = cli("generate", run, "--chat", "--prompt", "Hi", "--temperature", 0, "--max-new-tokens", 9)[1]
+    assert out == tokenizer.decode(new[0, len(ids) :], skip_special_tokens=True) + "\n"
 
 
 def test_training_ends_with_a_sample(cli, tmp_path):

@@ -131,6 +131,8 @@ def test_models_load_with_their_code_where_this_package_cannot_be_imported(odd, 
         "masked": odd | {"model.flavor": "masked"},
         "registered_among_others": {"job.imports": ["tests.specs"], "model.name": "plain"},
         "experiment": {"model.name": "speedrun"},
+        "diffusion": {"model.name": "diffusion"},
+        "experts": {"model.name": "deepseek_v3", "model.args": {"dim": 32, "n_layers": 2, "n_shared_experts": 0}},
         "uneven_heads": {"model.args.dim": 30, "model.args.head_dim": 8, "model.args.rope_scaling": {"factor": 2.0}},
     }
     models = {}
@@ -148,9 +150,11 @@ def test_models_load_with_their_code_where_this_package_cannot_be_imported(odd, 
         seen = load_file(tmp_path / f"{name}.safetensors")
         for key in ("logits", "bare", "padded"):
             torch.testing.assert_close(seen[key], model(TOKENS), atol=1e-5, rtol=0)
-        if name != "masked":
+        if name not in ("masked", "diffusion"):
             assert seen["greedy"][0, 8:].tolist() == model(seen["greedy"])[0, 7:-1].argmax(-1).tolist()
-    assert torch.allclose(models["causal"].out(load_file(tmp_path / "causal.safetensors")["hidden"]), models["causal"](TOKENS))
+    assert torch.allclose(
+        models["causal"].out(load_file(tmp_path / "causal.safetensors")["hidden"]), models["causal"](TOKENS)
+    )
 
 
 def test_an_export_with_code_imports_again_without_running_it(cli, tmp_path):

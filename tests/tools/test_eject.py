@@ -18,8 +18,8 @@ from torchtitan_like.tools.generate import load_model
 ROOT = Path(torchtitan_like.__file__).parents[1]
 SPECS = {
     "llama3": {"job.description": 'a \\n """ {b} é'},
-    "deepseek_v3": {"model.args": None},
-    "speedrun": {},
+    "deepseek_v3": {"model.args": {"dim": 32, "n_layers": 2}},
+    "diffusion": {},
     "described": {"job.imports": ["tests.specs"]},
 }
 

@@ -25,6 +25,7 @@ def main(arguments: Sequence[str]) -> int:
     add("--top-k", type=int, default=0, metavar="K", help="sample among the K likeliest tokens (default: all)")
     add("--top-p", type=float, default=1.0, metavar="P", help="and among the fewest that add up to P (default: 1)")
     add("--seed", type=int, default=0, help="the same seed gives the same text (default: 0)")
+    add("--chat", action="store_true", help="the prompt is a user's message in the run's chat template")
     add("--window", type=positive_int, metavar="N", help="the most tokens that the model sees at once")
     options = parser.parse(arguments)
 
@@ -34,5 +35,6 @@ def main(arguments: Sequence[str]) -> int:
     sampling = Sampling(options.temperature, options.top_k, options.top_p, options.seed)
     prompt = options.prompt.encode(errors="replace").decode()  # A shell can pass bytes that are no UTF-8.
     trained = TrainedModel(options.run, options.imports)
-    print(continue_prompt(trained, prompt, options.max_new_tokens, sampling, options.window, options.device))
+    count = options.max_new_tokens
+    print(continue_prompt(trained, prompt, count, sampling, options.window, options.device, options.chat))
     return 0

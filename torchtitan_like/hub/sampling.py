@@ -81,7 +81,7 @@ def prompt_ids(tokenizer: Any, prompt: str) -> list[int]:
 def generate(
     model: nn.Module,
     tokenizer: Any,
-    prompt: str,
+    prompt: str | list[int],
     max_new_tokens: int,
     sampling: Sampling = Sampling(),
     window: int | None = None,
@@ -90,7 +90,7 @@ def generate(
     """The text that follows `prompt`, up to EOS or one of `stops`. The model sees at most `window` tokens."""
     if not can_generate(model):
         raise ConfigError(f"{type(model).__name__} is not causal, so it needs generate(prompt, max_new_tokens, pick)")
-    ids, was_training = prompt_ids(tokenizer, prompt), model.training
+    ids, was_training = prompt_ids(tokenizer, prompt) if isinstance(prompt, str) else prompt, model.training
     new: list[int] = []
     try:
         for id in _next_ids(model.eval(), ids, max_new_tokens, sampling.picker(tokenizer.vocab_size), window):

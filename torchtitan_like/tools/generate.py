@@ -8,9 +8,12 @@ import torch
 from torch import nn
 
 from torchtitan_like.config import JobConfig
+from torchtitan_like.console import notice
+from torchtitan_like.data.chat import ChatEncoder
+from torchtitan_like.data.unpacking import Faults
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.hardware import device_type
-from torchtitan_like.hub.sampling import Sampling, can_generate, generate
+from torchtitan_like.hub.sampling import Sampling, generate, prompt_ids
 from torchtitan_like.parallel.structure import accepts
 from torchtitan_like.tools.trained import TrainedModel
 
@@ -29,23 +32,43 @@ def load_model(
 
 
 def continue_prompt(
-    trained: TrainedModel, prompt: str, max_new_tokens: int, sampling: Sampling, window: int | None, device: str
+    trained: TrainedModel,
+    prompt: str,
+    max_new_tokens: int,
+    sampling: Sampling,
+    window: int | None,
+    device: str,
+    chat: bool = False,
 ) -> str:
-    """The prompt and what follows it. A model without a cache may have no positions past those it trained on."""
+    """The prompt and what follows it; for a chat, the answer alone."""
     if trained.tokenizer is None:
         raise ConfigError(f"{trained.config.model.name} has no build_tokenizer_fn, so it cannot read or write text")
+    start = _chat_ids(trained.tokenizer, prompt) if chat else prompt_ids(trained.tokenizer, prompt)
+    # A model without a cache may have no positions past those that it trained on.
     window = window or (None if accepts(trained.blueprint, "cache") else trained.config.training.seq_len)
     model = trained.build(torch.device(device_type(device)))
-    return prompt + generate(model, trained.tokenizer, prompt, max_new_tokens, sampling, window)
+    return ("" if chat else prompt) + generate(model, trained.tokenizer, start, max_new_tokens, sampling, window)
+
+
+def _chat_ids(tokenizer: Any, message: str) -> list[int]:
+    """What comes before the answer when training encodes a chat that starts with this message."""
+    chat = [{"role": "user", "content": message}, {"role": "assistant", "content": "Answer"}]
+    encoder, faults = ChatEncoder(tokenizer), Faults("--chat", how_to_skip="leave --chat out")
+    ((ids, is_answer),) = encoder.encode(list(encoder.examples([(1, {"messages": chat})], faults)))
+    return ids[: is_answer.argmax()].tolist()
 
 
 def sample_after_training(config: JobConfig) -> str | None:
-    """`job.sample_tokens` tokens from the run's last checkpoint; None for a model that cannot give them here."""
-    trained, training = TrainedModel(config.job.dump_folder, config.job.imports), config.training
-    size = sum(parameter.numel() for parameter in trained.blueprint.parameters())
-    if trained.tokenizer is None or not can_generate(trained.blueprint) or size > _LARGEST_SAMPLED:
-        return None
+    """`job.sample_tokens` tokens from the run's last checkpoint. If there can be none, a notice says why."""
+    training = config.training
     corpus = None if training.dataset_path or config.data.sources else training.dataset or "python-stdlib"
-    prompt = _PROMPTS.get(corpus or "", "" if getattr(trained.tokenizer, "bos_id", None) is not None else "\n")
-    sampling = Sampling(top_p=0.95, seed=training.seed)
-    return continue_prompt(trained, prompt, config.job.sample_tokens, sampling, training.seq_len, training.device)
+    try:
+        trained = TrainedModel(config.job.dump_folder, config.job.imports)
+        if sum(parameter.numel() for parameter in trained.blueprint.parameters()) > _LARGEST_SAMPLED:
+            raise ConfigError("the model may be too large for one process; try `torchtitan-like generate`")
+        prompt = _PROMPTS.get(corpus or "", "" if getattr(trained.tokenizer, "bos_id", None) is not None else "\n")
+        sampling = Sampling(top_p=0.95, seed=training.seed)
+        return continue_prompt(trained, prompt, config.job.sample_tokens, sampling, training.seq_len, training.device)
+    except ConfigError as error:  # The run itself has succeeded.
+        notice(f"There is no sample: {error}.")
+        return None

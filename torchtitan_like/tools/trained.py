@@ -91,8 +91,10 @@ class TrainedModel:
     def _tokenizer(self) -> Any:
         """The run's own copy, since the files that it came from may have changed or gone."""
         model, build = self.config.model, self.spec.build_tokenizer_fn
-        is_bytes = (model.tokenizer or model.hf_assets_path or "bytes").lower() == "bytes"
-        if build is build_tokenizer and not is_bytes and self.checkpoint.tokenizer_folder:
+        is_plain = (
+            model.tokenizer or model.hf_assets_path or "bytes"
+        ).lower() == "bytes" and not self.config.data.chat_template
+        if build is build_tokenizer and not is_plain and self.checkpoint.tokenizer_folder:
             return load_tokenizer(self.checkpoint.tokenizer_folder)
         return build(self.config) if build else None
 
