@@ -9,6 +9,7 @@ import time
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import replace
+from typing import Any
 
 from torchtitan_like.cli.parser import Parser, positive_int
 from torchtitan_like.config import JobConfig, load_config, to_toml
@@ -62,7 +63,7 @@ def _start(arguments: Sequence[str], is_rank: bool = False) -> int:
         if environment := snapshot.pin(config):
             return _start_again(arguments, environment)
     if config and is_rank:
-        return _train(config)
+        return train_and_report(config)
     return _launch(launch, config, options)
 
 
@@ -80,7 +81,7 @@ def _launch(launch: Launch, config: JobConfig | None, options: argparse.Namespac
 
     launch = settle_launch(launch, config)
     if config and launch.nproc == 1 and not launch.rendezvous and not launch.max_restarts:
-        return _train(config)
+        return train_and_report(config)
     try:
         launch_ranks(launch, [*(["--job.config_file", options.config] if options.config else []), *options.overrides])
     except (ConfigError, RunError) as error:
@@ -90,7 +91,8 @@ def _launch(launch: Launch, config: JobConfig | None, options: argparse.Namespac
     return 0
 
 
-def _train(config: JobConfig) -> int:
+def train_and_report(config: JobConfig, trainer_cls: Any = None) -> int:
+    """Train in this process, and print the outcome. An ejected file passes its own copy of `Trainer`."""
     from torchtitan_like.parallel import world
     from torchtitan_like.trainer import Trainer
 
@@ -98,7 +100,7 @@ def _train(config: JobConfig) -> int:
     if is_first and config.job.print_config:
         print(to_toml(config), flush=True)
     with world.left_afterwards():
-        trainer = Trainer(config)
+        trainer = (trainer_cls or Trainer)(config)
         trainer.train()
     if is_first:
         _print_outcome(trainer.config, trainer.step, trainer.stop_reason, trainer.checkpointer.saved_step is not None)
