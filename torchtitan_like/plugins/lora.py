@@ -81,7 +81,8 @@ class LoRA(Plugin):
             raise self.error("lora.rank", f"= {rank} is more than the full rank of every target; use at most {widest}")
         model.requires_grad_(False)
         for linear in targets:
-            linear.__class__ = _adapted_class(type(linear))
+            base: type = type(linear)
+            linear.__class__ = _adapted_class(base)
             linear.lora_A = nn.Parameter(linear.weight.new_empty(rank, linear.in_features, device="meta"))
             linear.lora_B = nn.Parameter(linear.weight.new_empty(linear.out_features, rank, device="meta"))
             vars(linear)["lora_scale"] = self.scale
@@ -153,7 +154,7 @@ def _adapted_modules(weights: Weights) -> list[str]:
 
 def _obstacles(model: nn.Module, linears: dict[str, nn.Linear]) -> dict[str, str]:
     """What looks like a target and cannot be one, with the reason."""
-    uses = Counter(parameter for _, parameter in model.named_parameters(remove_duplicate=False))
+    uses = Counter[Tensor](parameter for _, parameter in model.named_parameters(remove_duplicate=False))
     found = {
         name: "is a stack of matrices, which LoRA leaves frozen" for name, p in model.named_parameters() if p.ndim > 2
     }
