@@ -1,6 +1,7 @@
 """From a TOML file and overrides to a `JobConfig`, and back."""
 
 import codecs
+import copy
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -10,8 +11,9 @@ import tomli
 import tomli_w
 from pydantic import BaseModel, ValidationError
 
+from torchtitan_like.config import outside, torchtitan
 from torchtitan_like.config.keys import annotation_of, type_name, unknown_key
-from torchtitan_like.config.overrides import MAX_NESTING, parse_flag, set_key, split_flags
+from torchtitan_like.config.overrides import MAX_NESTING, set_key, split_flags
 from torchtitan_like.config.schema import JobConfig
 from torchtitan_like.config.section import choices
 from torchtitan_like.errors import ConfigError, did_you_mean
@@ -87,26 +89,35 @@ def _check_nesting(value: Any, source: str, depth: int = 0) -> None:
 
 
 def load_config(
-    source: str | os.PathLike[str] | Sequence[str] | None = None,
+    source: str | os.PathLike[str] | Sequence[str] | Mapping[str, Any] | None = None,
     overrides: Sequence[str] | Mapping[str, Any] = (),
 ) -> JobConfig:
-    """Read a config file, or a shipped config by name, and apply overrides.
+    """Read a config file, a shipped config by name, or nested tables, and apply overrides.
 
     Overrides are command-line arguments (`["--training.steps", "10"]`) or values by dotted key
     (`{"training.steps": 10}`). A whole command line, `[CONFIG] --section.key value ...`, may be given as `source`.
     """
-    if source is not None and not isinstance(source, str | os.PathLike):
+    if source is not None and not isinstance(source, str | os.PathLike | Mapping):
         source, overrides = _split_command_line(source)
-    if isinstance(overrides, Mapping):
-        values = dict(overrides)
-    else:
-        flags = split_flags(overrides)
-        files = [text for key, text in flags if key == "job.config_file"]
-        if files and (source is not None or not files[-1]):
+    pairs = overrides.items() if isinstance(overrides, Mapping) else split_flags(overrides)
+    given = [(torchtitan.our_key(key), value) for key, value in pairs]
+    if files := [text for key, text in given if key == "job.config_file"]:
+        if source is not None or not files[-1]:
             raise ConfigError("give the config once: as the first argument, or as --job.config_file FILE")
-        source = files[-1] if files else source
-        values = dict(parse_flag(JobConfig, key, text) for key, text in flags if key != "job.config_file")
-    raw = read_toml(find_config(DEFAULT_CONFIG if source is None else source))
+        source, given = files[-1], [pair for pair in given if pair[0] != "job.config_file"]
+    if isinstance(source, Mapping):
+        raw = copy.deepcopy(dict(source))
+    else:
+        raw = read_toml(find_config(DEFAULT_CONFIG if source is None else source))
+    torchtitan.rename(raw)
+    if not isinstance(overrides, Mapping):
+        schema = _schema(dict(given).get(outside.KEY, torchtitan.look_up(raw, outside.KEY)))
+        given = [pair if pair[0] == outside.KEY else torchtitan.read_flag(schema, *pair) for pair in given]
+    _apply(raw, dict(given))
+    return config_from_dict(raw)
+
+
+def _apply(raw: dict[str, Any], values: Mapping[str, Any]) -> None:
     for rivals in _RIVALS:
         if any(f"{key}.".startswith(f"{rival}.") for key in values for rival in rivals):
             for rival in rivals:
@@ -115,21 +126,31 @@ def load_config(
     for key, value in values.items():
         set_key(raw, key, value)
     _check_nesting(raw, "an override")
-    return config_from_dict(raw)
 
 
 def _split_command_line(arguments: Sequence[str]) -> tuple[str | None, Sequence[str]]:
     return (arguments[0], arguments[1:]) if arguments and not arguments[0].startswith("--") else (None, arguments)
 
 
-def config_from_dict(raw: Mapping[str, Any]) -> JobConfig:
-    """Validate nested tables, such as the config stored with a run."""
+def _schema(module: Any) -> type[JobConfig]:
+    return outside.schema_of(str(module)) if module else JobConfig
+
+
+def config_from_dict(raw: Mapping[str, Any], run_code: bool = True) -> JobConfig:
+    """Validate nested tables. Without `run_code`, as for a checkpoint's, outside sections are taken as they are."""
+    raw = copy.deepcopy(dict(raw))
+    torchtitan.rename(raw)
+    if not (module := torchtitan.look_up(raw, outside.KEY)):
+        torchtitan.take(raw, outside.KEY)
+    schema = outside.untyped_schema(raw) if module and not run_code else _schema(module)
+    unhonoured = torchtitan.translate(raw, schema)
     try:
-        config = JobConfig.model_validate(raw)
+        config = schema.model_validate(raw)
     except ValidationError as error:
-        raise ConfigError(explain(JobConfig, error)) from None
+        raise ConfigError(explain(schema, error)) from None
     if config.training.tokens is not None and "steps" in config.training.model_fields_set:
         raise ConfigError("training.steps and training.tokens both give the run's length; keep one")
+    config.unhonoured.update(unhonoured)
     return config
 
 
@@ -159,7 +180,12 @@ def explain(schema: type[BaseModel], error: ValidationError) -> str:
 def to_dict(config: JobConfig) -> dict[str, Any]:
     """The config as nested tables that `config_from_dict` reads back."""
     by_tokens = {"training": {"steps"}} if config.training.tokens is not None else None
-    return config.model_dump(mode="json", exclude_none=True, exclude=by_tokens)
+    raw = config.model_dump(mode="json", exclude_none=True, exclude=by_tokens)
+    for key, (value, advice) in config.unhonoured.items():
+        set_key(raw, key, value)
+        if key == "checkpoint.export_dtype" and advice:  # Refused only while the other key is unset.
+            set_key(raw, "checkpoint.last_save_model_only", None)
+    return raw
 
 
 def to_toml(config: JobConfig) -> str:

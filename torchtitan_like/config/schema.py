@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from pydantic import Field
+from pydantic import Field, PrivateAttr
 
 from torchtitan_like.config.checkpoint import Checkpoint
 from torchtitan_like.config.data import Data, Validation
@@ -35,3 +35,18 @@ class JobConfig(Section):
     comm: Comm = Field(default_factory=Comm)
     plugins: dict[str, Any] = Field(default_factory=dict)
     """Each plugin's own settings, as `[plugins.NAME]`."""
+
+    _unhonoured: dict[str, tuple[Any, str | None]] = PrivateAttr(default_factory=dict)
+
+    @property
+    def unhonoured(self) -> dict[str, tuple[Any, str | None]]:
+        """What a torchtitan file switches on and we lack, by key. It stays with the config until training refuses it."""
+        return self._unhonoured
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """A schema with outside sections is made at run time, so another process cannot find it by name."""
+        if type(self) is JobConfig:
+            return super().__reduce_ex__(protocol)
+        from torchtitan_like.config.load import config_from_dict, to_dict
+
+        return config_from_dict, (to_dict(self),)

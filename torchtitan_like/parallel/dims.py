@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, Self
 
@@ -12,7 +12,8 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from torchtitan_like.config.parallelism import Parallelism
-from torchtitan_like.parallel.layouts import Layout, resolve_layout
+from torchtitan_like.errors import ConfigError
+from torchtitan_like.parallel.layouts import Layout, degree_problem, resolve_layout
 from torchtitan_like.torch_private import view_mesh
 
 # The same ranks seen five ways, slowest axis first. `batch` ranks read different samples, `loss` ranks hold different
@@ -26,9 +27,16 @@ _VIEWS = (
 )
 
 
+def _enabled(axis: str) -> Any:
+    return property(lambda dims: dims.size(axis) > 1)
+
+
 @dataclass
 class ParallelDims:
-    """A layout as one rank sees it. Sizes and indices are arithmetic; meshes exist after `connect`."""
+    """A layout as one rank sees it. Sizes and indices are arithmetic; meshes exist after `connect`.
+
+    The fields' order, the `_enabled` properties and the names of the meshes are torchtitan's.
+    """
 
     dp_replicate: int = 1
     dp_shard: int = 1
@@ -36,9 +44,23 @@ class ParallelDims:
     tp: int = 1
     pp: int = 1
     ep: int = 1
-    rank: int = 0
+    etp: int = 1
+    world_size: int = 0
+    """0: the product of the degrees. If it is given, a `dp_shard` of -1 takes the ranks that are left."""
+    rank: int = field(default=0, kw_only=True)
+
+    dp_enabled, dp_cp_enabled, fsdp_enabled = map(_enabled, ("batch", "loss", "fsdp"))
+    dp_replicate_enabled, dp_shard_enabled = map(_enabled, ("dp_replicate", "dp_shard"))
+    cp_enabled, tp_enabled, pp_enabled, ep_enabled, etp_enabled = map(_enabled, ("cp", "tp", "pp", "ep", "etp"))
 
     def __post_init__(self) -> None:
+        if self.etp != 1:
+            raise ConfigError(f"etp = {self.etp} is not supported; split experts with ep")
+        if self.dp_shard == -1:
+            self.dp_shard = max(1, self.world_size // -self.layout.world_size)
+        if self.world_size and (problem := degree_problem(self.layout, self.world_size)):
+            raise ConfigError(problem)
+        self.world_size = self.layout.world_size
         self.device, self.compute_dtype = torch.device("cpu"), torch.float32
         self._meshes: dict[tuple[str, ...], DeviceMesh] = {}
 
@@ -51,8 +73,17 @@ class ParallelDims:
         return Layout(self.dp_replicate, self.dp_shard, self.cp, self.tp, self.pp, self.ep)
 
     @property
-    def world_size(self) -> int:
-        return self.layout.world_size
+    def non_data_parallel_size(self) -> int:
+        return self.cp * self.tp * self.pp
+
+    @property
+    def seq_len_divisor(self) -> int:
+        return math.lcm(self.tp * self.cp, 2 * self.cp if self.cp > 1 else 1)
+
+    @property
+    def fsdp_gradient_divide_factor(self) -> int:
+        """Gradients are summed, since the loss is already divided by the global batch's tokens."""
+        return 1
 
     def size(self, axis: str) -> int:
         derived = {
@@ -87,6 +118,12 @@ class ParallelDims:
                 sizes = tuple((axis, self.size(axis)) for axis in view)
                 self._meshes[view] = _mesh(dist.group.WORLD, device.type, sizes)
         self.world_mesh = self._meshes["world",]
+
+    def build_mesh(self) -> DeviceMesh:
+        """`connect`, for a script that made this object and the process group itself."""
+        self.rank = dist.get_rank()
+        self.connect(torch.device("cuda" if "nccl" in dist.get_backend() else "cpu"))
+        return self.world_mesh
 
     def get_mesh(self, axes: str | Sequence[str]) -> DeviceMesh:
         """The mesh of one axis, or of several that share a view, such as `["dp_replicate", "fsdp"]`."""

@@ -1,0 +1,67 @@
+"""Counterparts of torchtitan's stock builders and helpers under its names, so that a spec ports by its imports."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from torchtitan_like.config import JobConfig
+from torchtitan_like.data import build_dataloader, build_tokenizer
+from torchtitan_like.metrics import build_metrics_processor
+from torchtitan_like.optim import LRSchedulersContainer, OptimizersContainer, build_lr_schedulers, build_optimizers
+from torchtitan_like.parallel.dims import ParallelDims
+from torchtitan_like.parallel.parallelize import parallelize
+from torchtitan_like.parallel.pipeline import pipeline
+from torchtitan_like.protocols import IGNORE_INDEX
+from torchtitan_like.protocols import DataLoader as BaseDataLoader
+from torchtitan_like.protocols import Tokenizer as BaseTokenizer
+from torchtitan_like.step.loss import CrossEntropy, build_cross_entropy_loss
+from torchtitan_like.step.validation import build_validator
+from torchtitan_like.train_spec import TrainSpec, get_train_spec, register_train_spec
+
+build_hf_tokenizer = build_tiktoken_tokenizer = build_tokenizer
+build_text_dataloader = build_hf_dataloader = build_dataloader
+build_optimizers_with_moe_load_balancing = build_optimizers  # The trainer balances the routers of `nn` by itself.
+parallelize_llama = parallelize_qwen3 = parallelize_deepseekv3 = parallelize
+pipeline_llm = pipeline_llama = pipeline
+cross_entropy_loss = CrossEntropy()
+ModelProtocol = nn.Module
+TORCH_DTYPE_MAP = {"float16": torch.float16, "bfloat16": torch.bfloat16, "float32": torch.float32}
+
+
+@dataclass
+class BaseModelArgs:
+    """Args need no base class here, and both `update_from_config` and `get_nparams_and_flops` are optional."""
+
+
+__all__ = [
+    "IGNORE_INDEX",
+    "TORCH_DTYPE_MAP",
+    "BaseDataLoader",
+    "BaseModelArgs",
+    "BaseTokenizer",
+    "JobConfig",
+    "LRSchedulersContainer",
+    "ModelProtocol",
+    "OptimizersContainer",
+    "ParallelDims",
+    "TrainSpec",
+    "build_cross_entropy_loss",
+    "build_hf_dataloader",
+    "build_hf_tokenizer",
+    "build_lr_schedulers",
+    "build_metrics_processor",
+    "build_optimizers",
+    "build_optimizers_with_moe_load_balancing",
+    "build_text_dataloader",
+    "build_tiktoken_tokenizer",
+    "build_validator",
+    "cross_entropy_loss",
+    "get_train_spec",
+    "parallelize_deepseekv3",
+    "parallelize_llama",
+    "parallelize_qwen3",
+    "pipeline_llama",
+    "pipeline_llm",
+    "register_train_spec",
+]

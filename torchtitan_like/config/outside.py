@@ -1,0 +1,92 @@
+"""Sections and keys that outside code adds to the schema, through `job.custom_config_module`."""
+
+import dataclasses
+import typing
+from collections.abc import Mapping
+from functools import cache
+from typing import Any
+
+from pydantic import BaseModel, Field, PydanticUserError, create_model
+from pydantic.fields import FieldInfo
+
+from torchtitan_like.config.imports import import_source
+from torchtitan_like.config.schema import JobConfig
+from torchtitan_like.config.section import Section
+from torchtitan_like.errors import ConfigError
+
+KEY = "job.custom_config_module"
+Fields = Mapping[str, Any]
+"""Name to a (type, default) pair, or to the `Fields` of a table. A default of `...` means that there is none."""
+
+_OWN_KEY: Fields = {"job": {"custom_config_module": (str, "")}}
+
+
+@cache
+def schema_of(module: str) -> type[JobConfig]:
+    """`JobConfig` with the fields of the dataclass of that name in a module or .py file."""
+    custom = getattr(import_source(module, KEY), "JobConfig", None)
+    if not (isinstance(custom, type) and dataclasses.is_dataclass(custom)):
+        raise ConfigError(f"{KEY}: {module} needs a dataclass named JobConfig, with a field for each section")
+    try:
+        return extend(extend(JobConfig, _OWN_KEY), _fields_of(custom))
+    except (PydanticUserError, NameError) as error:
+        raise ConfigError(f"{KEY}: {module} has a field that TOML cannot set: {str(error).splitlines()[0]}") from None
+
+
+def untyped_schema(raw: Mapping[str, Any]) -> type[JobConfig]:
+    """`JobConfig` with whatever further keys the tables have, for reading a stored run without running its code."""
+    return extend(JobConfig, _unknown(JobConfig, raw))
+
+
+def extend(base: Any, fields: Fields) -> Any:
+    """A subclass of a section with more keys. A key that it has keeps its type and meaning, and takes the default."""
+    added: dict[str, Any] = {}
+    for name, field in fields.items():
+        known = base.model_fields.get(name)
+        if known and isinstance(field, Mapping) != _is_section(known.annotation):
+            raise ConfigError(f"{KEY}: {name} is built in, and cannot change between a table and a value")
+        if isinstance(field, Mapping):
+            section = extend(known.annotation if known else Section, field)
+            added[name] = (section, Field(default_factory=dict, validate_default=True))
+        elif known is None:
+            added[name] = (field[0], Field(field[1], strict=False))  # TOML has no tuples, paths or enums.
+        elif field[1] is not ...:
+            added[name] = (known.rebuild_annotation(), FieldInfo(default=field[1], description=known.description))
+    return create_model(base.__name__, __base__=base, **added)
+
+
+def _fields_of(cls: type) -> Fields:
+    hints, fields = typing.get_type_hints(cls), dict[str, Any]()
+    for field in dataclasses.fields(cls):
+        default = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
+        if dataclasses.is_dataclass(kind := hints[field.name]) and isinstance(kind, type):
+            fields[field.name] = _with_defaults(_fields_of(kind), default)
+        else:
+            fields[field.name] = (kind, ... if default is dataclasses.MISSING else default)
+    return fields
+
+
+def _with_defaults(fields: Fields, instance: Any) -> Fields:
+    """A section's default instance may differ from its class's defaults."""
+    return {
+        name: _with_defaults(field, getattr(instance, name, None))
+        if isinstance(field, Mapping)
+        else (field[0], getattr(instance, name, field[1]))
+        for name, field in fields.items()
+    }
+
+
+def _unknown(section: Any, raw: Mapping[str, Any]) -> Fields:
+    fields: dict[str, Any] = {}
+    for name, value in raw.items():
+        known = section.model_fields.get(name)
+        if isinstance(value, Mapping) and (known is None or _is_section(known.annotation)):
+            if inside := _unknown(known.annotation if known else Section, value):
+                fields[name] = inside
+        elif known is None and not name.startswith("_"):
+            fields[name] = (Any, None)
+    return fields
+
+
+def _is_section(annotation: Any) -> bool:
+    return isinstance(annotation, type) and issubclass(annotation, BaseModel)
