@@ -3,6 +3,9 @@
 import runpy
 import sys
 
+from torchtitan_like.launch.parent import leave_a_stand_in
+
 if __name__ == "__main__":
+    leave_a_stand_in()
     sys.argv[1:1] = ["train"]
     runpy.run_module("torchtitan_like", run_name="__main__")

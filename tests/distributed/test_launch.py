@@ -88,6 +88,33 @@ def test_plain_torchrun_restarts_too_and_prints_a_failure_once(tmp_path, unbroke
     assert logged(tiny_config(tmp_path)) == unbroken
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="needs prctl")
+def test_a_save_outlasts_plain_torchruns_patience(tmp_path):
+    hooks = """
+    def before_step(self, trainer):
+        if (RANK, trainer.step) == (0, 1):
+            (HERE / "training").touch()
+            while not next(each for each in trainer.callbacks if each.name == "Stopping").signals.received:
+                time.sleep(0.05)
+
+    def on_checkpoint(self, trainer):
+        while not (HERE / "torchrun-is-gone").exists():
+            time.sleep(0.05)
+    """
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--shutdown-timeout=8"]
+    place = ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    config = tiny_file(tmp_path, with_hooks(tmp_path, hooks))
+    command = [*torchrun, *place, "-m", "torchtitan_like.train", "--job.config_file", config]
+    with subprocess.Popen(command, cwd=CHECKOUT, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as job:
+        wait_until((tmp_path / "training").exists, job)
+        job.terminate()
+        job.wait()
+        (tmp_path / "torchrun-is-gone").touch()
+        log = job.stdout.read()  # Ends when the last rank does.
+    assert "forcefully exiting" in log and "Stopped at step 1 of 3 (SIGTERM)" in log and "error: " not in log, log
+    assert (tmp_path / "run" / "checkpoint" / "step-1" / "manifest.json").exists()
+
+
 def test_two_hosts_equal_one_and_the_job_goes_on_when_one_is_killed(tmp_path, unbroken):
     hooks = """
     def before_step(self, trainer):

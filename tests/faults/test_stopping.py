@@ -7,7 +7,8 @@ import pytest
 
 from tests.tiny import logged, tiny_config, tiny_file
 from torchtitan_like.callback import Callback
-from torchtitan_like.faults.signals import STOP_SIGNALS, StopSignals
+from torchtitan_like.config.faults import STOP_SIGNALS
+from torchtitan_like.faults.signals import StopSignals
 from torchtitan_like.faults.watchdog import describe_stacks
 from torchtitan_like.trainer import Trainer
 

@@ -2,13 +2,15 @@
 
 import os
 import signal
+import subprocess
 import sys
 import threading
 
 import psutil
 import pytest
+from torch.distributed.elastic.rendezvous.dynamic_rendezvous import DynamicRendezvousHandler
 
-from tests.launch.jobs import free_port, run_train, wait_until
+from tests.launch.jobs import CHECKOUT, free_port, run_train, wait_until
 
 PRELUDE = """
 import os, pathlib, signal, sys, time
@@ -75,6 +77,31 @@ sys.exit({ranks_status})
     status, _, err = launch(program, MAX_RESTARTS=2, TORCH_ELASTIC_SHUTDOWN_TIMEOUT=1)  # Stands for torchrun's 30 s.
     assert status == ranks_status and "restart" not in err
     assert len(list(tmp_path.glob("saved*"))) >= 2 - ranks_status
+
+
+def test_a_host_that_asks_to_join_does_not_cut_a_save_short(launch, tmp_path, monkeypatch):
+    monkeypatch.setattr(DynamicRendezvousHandler, "num_nodes_waiting", lambda _: (tmp_path / "saving").exists())
+    program = """
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+os.kill(os.getppid(), signal.SIGTERM)
+signal.sigwait([signal.SIGTERM])
+(HERE / "saving").touch()
+time.sleep(0.5)
+"""
+    assert launch(program, NGPU=1)[0] == 0
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs prctl")
+@pytest.mark.parametrize("victim", ["rank", "stand-in"])
+def test_under_plain_torchrun_a_rank_and_its_stand_in_die_together(victim):
+    program = "from torchtitan_like.launch.parent import *; leave_a_stand_in(); print(os.getpid()); signal.pause()"
+    command, environment = [sys.executable, "-uc", program], os.environ | {"TORCHELASTIC_RUN_ID": "job"}
+    with subprocess.Popen(command, env=environment, cwd=CHECKOUT, stdout=subprocess.PIPE) as stand_in:
+        rank = psutil.Process(int(stand_in.stdout.readline()))
+        assert rank.pid != stand_in.pid
+        (rank if victim == "rank" else stand_in).kill()
+    assert stand_in.returncode == -signal.SIGKILL
+    wait_until(lambda: not is_alive(rank), seconds=30)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs prctl")

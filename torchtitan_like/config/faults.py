@@ -1,5 +1,6 @@
 """`[faults]` and `[comm]`."""
 
+import signal
 from typing import Annotated
 
 from pydantic import Field, PositiveInt
@@ -8,6 +9,9 @@ from torchtitan_like.config.section import Section
 
 LAUNCHED_AT = "TORCHTITAN_LIKE_LAUNCHED_AT"
 """The variable with the `train` command's start time, so that start-up and restarts count in `training.max_minutes`."""
+LAUNCHER_REPORTS = "TORCHTITAN_LIKE_LAUNCHER_REPORTS"
+"""The variable that our launcher sets. It prints a failure itself, so the ranks do not."""
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP)
 
 Seconds = Annotated[float, Field(gt=0, le=10**7)]
 

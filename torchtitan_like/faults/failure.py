@@ -11,11 +11,9 @@ from typing import NamedTuple, NoReturn, Self
 
 import torch.distributed as dist
 
+from torchtitan_like.config.faults import LAUNCHER_REPORTS
 from torchtitan_like.errors import ConfigError, RunError
 from torchtitan_like.parallel import world
-
-LAUNCHER_REPORTS = "TORCHTITAN_LIKE_LAUNCHER_REPORTS"
-"""Set by a launcher that prints the failure itself, so that the ranks do not."""
 
 _KEY = "torchtitan_like/failure"
 _LOST_PEER = ("Connection closed by peer", "Connection reset by peer")  # gloo's words

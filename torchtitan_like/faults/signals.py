@@ -8,7 +8,7 @@ import time
 from types import FrameType
 from typing import Any
 
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP)
+from torchtitan_like.config.faults import STOP_SIGNALS
 
 
 def signal_name(number: int) -> str:

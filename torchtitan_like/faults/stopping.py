@@ -13,6 +13,7 @@ from torchtitan_like.callback import Callback, StepResult
 from torchtitan_like.config.faults import LAUNCHED_AT
 from torchtitan_like.console import is_speaker, notice
 from torchtitan_like.faults.signals import StopSignals, signal_name
+from torchtitan_like.launch.parent import outlive_stand_in
 
 if TYPE_CHECKING:
     from torchtitan_like.trainer import Trainer
@@ -36,6 +37,8 @@ class Stopping(Callback):
         if trainer.parallel_dims.world_size > 1:
             mine = torch.tensor(cause, device=trainer.device)
             cause = int(trainer.parallel_dims.all_reduce(mine, "world", op=dist.ReduceOp.MAX))
+        if cause or trainer.step >= trainer.config.training.steps:
+            outlive_stand_in()
         if cause and trainer.step < trainer.config.training.steps:
             limit = f"training.max_minutes = {self.max_minutes}"
             trainer.stop_reason = limit if cause == _OUT_OF_TIME else signal_name(cause)

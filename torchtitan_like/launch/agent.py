@@ -4,14 +4,13 @@ The rendezvous, the numbering of ranks and the restart loop are torch's. Its sto
 into a save, restart after a config error, leave ranks behind when it is killed, and bury the error under a summary.
 """
 
-import ctypes
 import os
 import signal
 import socket
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from datetime import timedelta
 
@@ -19,8 +18,10 @@ import torch.distributed as dist
 from torch.distributed.elastic.agent.server import RunResult, SimpleElasticAgent, WorkerGroup, WorkerSpec, WorkerState
 from torch.distributed.elastic.rendezvous import RendezvousHandler
 
-from torchtitan_like.faults.failure import LAUNCHER_REPORTS, Failure
-from torchtitan_like.faults.signals import STOP_SIGNALS, StopSignals, signal_name
+from torchtitan_like.config.faults import LAUNCHER_REPORTS, STOP_SIGNALS
+from torchtitan_like.faults.failure import Failure
+from torchtitan_like.faults.signals import StopSignals, signal_name
+from torchtitan_like.launch.parent import ending_with_parent
 from torchtitan_like.parallel.world import attempt_store
 
 LOOPBACK = "127.0.0.1"
@@ -57,7 +58,6 @@ class Agent(SimpleElasticAgent):
         self.command, self.environment, self.restarts = command, environment, restarts
         self.ranks: dict[int, subprocess.Popen[bytes]] = {}
         self.signals = StopSignals()
-        self.told_ranks = False
         self.store: dist.Store = dist.HashStore()  # Each attempt opens its own.
 
     def _start_workers(self, worker_group: WorkerGroup) -> dict[int, int]:
@@ -79,7 +79,7 @@ class Agent(SimpleElasticAgent):
                 self.command,
                 env=shared | {name: str(value) for name, value in variables.items()},
                 start_new_session=True,
-                preexec_fn=_dying_with_parent(),
+                preexec_fn=ending_with_parent(signal.SIGKILL),
             )
         return {worker.local_rank: self.ranks[worker.global_rank].pid for worker in worker_group.workers}
 
@@ -103,10 +103,16 @@ class Agent(SimpleElasticAgent):
         }
 
     def _monitor_workers(self, worker_group: WorkerGroup) -> RunResult:
-        if self.signals.received and not self.told_ranks:
-            self.told_ranks = True
-            for process in self.ranks.values():
-                process.send_signal(self.signals.received)
+        if not self.signals.received:
+            return self._look_at_ranks(worker_group)
+        for process in self.ranks.values():
+            process.send_signal(self.signals.received)
+        # torch's loop would kill the ranks in their save, for a host that asks to join or a rendezvous that is lost.
+        while (result := self._look_at_ranks(worker_group)).state == WorkerState.HEALTHY:
+            time.sleep(worker_group.spec.monitor_interval)
+        return result
+
+    def _look_at_ranks(self, worker_group: WorkerGroup) -> RunResult:
         statuses = {rank: process.poll() for rank, process in self.ranks.items()}
         if all(status == 0 for status in statuses.values()):
             self._shutdown()
@@ -154,17 +160,3 @@ def _exit_failure(status: int, rank: int) -> Failure:
         return Failure(f"{signal_name(-status)} ended rank {rank} with no new checkpoint", final=True)
     hint = ", which is also how the kernel ends a process that runs out of memory" if -status == signal.SIGKILL else ""
     return Failure(f"rank {rank} was killed by {signal_name(-status)}{hint}")
-
-
-def _dying_with_parent() -> Callable[[], None] | None:
-    """For a child to call, so that it does not outlive a launcher that is killed."""
-    if sys.platform != "linux":
-        return None
-    prctl, parent, set_parent_death_signal = ctypes.CDLL(None).prctl, os.getpid(), 1  # PR_SET_PDEATHSIG
-
-    def in_child() -> None:
-        prctl(set_parent_death_signal, int(signal.SIGKILL))
-        if os.getppid() != parent:
-            os._exit(1)
-
-    return in_child

@@ -4,12 +4,16 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
 
 from torchtitan_like.config import JobConfig
 from torchtitan_like.hardware import claim_device
+
+_patient_groups: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()  # By the default group that each belongs to.
 
 
 def size() -> int:
@@ -49,11 +53,11 @@ def join(config: JobConfig) -> torch.device:
 
 
 def wait_for_all() -> None:
-    """A barrier that waits as long as the slowest rank takes."""
+    """A barrier that waits as long as the slowest rank takes. Only the first needs the launcher's store."""
     if size() > 1:
-        group = dist.new_group(backend="gloo", timeout=timedelta(days=30))
-        dist.barrier(group)
-        dist.destroy_process_group(group)
+        if dist.group.WORLD not in _patient_groups:
+            _patient_groups[dist.group.WORLD] = dist.new_group(backend="gloo", timeout=timedelta(days=30))
+        dist.barrier(_patient_groups[dist.group.WORLD])
 
 
 @contextmanager
@@ -63,4 +67,5 @@ def left_afterwards() -> Iterator[None]:
     yield
     if dist.is_initialized() and not was_joined:
         wait_for_all()
+        _patient_groups.clear()
         dist.destroy_process_group()

@@ -1,16 +1,13 @@
 """One trial's process, and the share of the machine that it gets."""
 
 import contextlib
-import ctypes
 import fcntl
 import os
 import re
 import shutil
 import signal
 import subprocess
-import sys
 import time
-from collections.abc import Callable
 from pathlib import Path
 from typing import IO
 
@@ -18,12 +15,12 @@ import psutil
 
 from torchtitan_like.cores import THREADS_CHOSEN, usable_cores
 from torchtitan_like.errors import ConfigError
+from torchtitan_like.launch.parent import ending_with_parent
 from torchtitan_like.tools.sweep.settings import Search
 
 GRACE_SECONDS = 120
 """How long a trial that was told to stop may take to save."""
 LOG = "log.txt"
-_PR_SET_PDEATHSIG = 1
 
 
 def lock_trial(folder: Path) -> IO[bytes] | None:
@@ -51,7 +48,7 @@ class TrialProcess:
                 stderr=log,
                 pass_fds=[lock.fileno()],
                 start_new_session=True,  # Ctrl-C reaches the sweep alone, which then stops each trial once.
-                preexec_fn=_end_with_parent(),
+                preexec_fn=ending_with_parent(signal.SIGTERM),  # The trials of a killed sweep save and stop.
             )
 
     def status(self) -> int | None:
@@ -86,14 +83,6 @@ class TrialProcess:
         errors = re.findall(r"^error: (.*)", text, re.M) or re.findall(r"^[\w.]*(?:Error|Exception)\b.*", text, re.M)
         last = (errors or text.strip().splitlines() or ["no output"])[-1]
         return f"exit status {status}: {last.strip()[:400]}"
-
-
-def _end_with_parent() -> Callable[[], object] | None:
-    """On Linux, the trials of a killed sweep get SIGTERM, and so save and stop."""
-    if sys.platform != "linux":
-        return None
-    prctl = ctypes.CDLL(None).prctl
-    return lambda: prctl(_PR_SET_PDEATHSIG, int(signal.SIGTERM))
 
 
 def visible_gpus() -> list[str]:
