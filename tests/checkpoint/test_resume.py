@@ -64,6 +64,8 @@ def test_running_a_finished_run_again_overwrites_nothing_and_says_what_to_do(tmp
     assert cli("train", file)[0] == 0
     before = contents(tmp_path / "run")
     status, _, err = cli("train", file, "--optimizer.lr", "0.5")
+    assert status == 2 and "Changed: optimizer.lr from" in err and "--job.dump_folder" in err
+    status, _, err = cli("train", file, "--training.local_batch_size", "2")
     assert status == 0
     assert "has already run 3 steps" in err and "--job.dump_folder" in err
     assert ("--training.steps 6" in err) == enable
@@ -168,7 +170,7 @@ def test_a_part_left_out_of_a_resume_starts_afresh_only_once(finished, tmp_path)
     assert {float(value) for key, value in state.items() if key.endswith("/step")} == {2}
 
 
-def test_a_new_run_starts_from_anothers_weights_at_a_longer_sequence(tmp_path, unbroken):
+def test_a_new_run_starts_from_anothers_weights_at_a_longer_sequence(tmp_path, unbroken, capfd):
     settings = {"checkpoint.initial_load_path": str(unbroken.run), "training.seq_len": 32, "model.args.rope_theta": 9e5}
     trainer = build(tmp_path, settings, [stop_at(2)])
     seen, step = live_state(trainer), trainer.step
@@ -177,7 +179,9 @@ def test_a_new_run_starts_from_anothers_weights_at_a_longer_sequence(tmp_path, u
     assert (step, trainer.checkpointer.resumed) == (0, False)
     restarted = build(tmp_path, settings)
     restarted.close()
-    assert restarted.step == 2
+    assert restarted.step == 2 and "is not used" not in capfd.readouterr().err
+    build(tmp_path, {**settings, "checkpoint.initial_load_path": "another/run"}).close()
+    assert "initial_load_path is not used" in capfd.readouterr().err
 
 
 def test_a_branch_goes_on_exactly_and_leaves_its_source_alone(tmp_path, unbroken):
@@ -204,7 +208,7 @@ def test_a_start_from_weights_that_do_not_fit_is_refused(tmp_path, unbroken, cha
         train(tmp_path, {"checkpoint.initial_load_path": str(unbroken.run), **change})
 
 
-def test_a_last_save_of_weights_only_is_small_and_costs_no_resumable_one(tmp_path):
+def test_a_last_save_of_weights_only_is_small_and_costs_no_resumable_one(tmp_path, capfd):
     settings = {
         "checkpoint.last_save_model_only": True,
         "checkpoint.export_dtype": "bfloat16",
@@ -216,6 +220,7 @@ def test_a_last_save_of_weights_only_is_small_and_costs_no_resumable_one(tmp_pat
     assert all(torch.equal(saved.read(key), torch.tensor(state[key]).bfloat16()) for key in saved.index)
     assert listing(tmp_path / "run/checkpoint") == ["step-4", "step-6"]
     assert train(tmp_path, settings).checkpointer.already_finished
+    assert "Extend it" not in capfd.readouterr().err
     with pytest.raises(ConfigError, match="holds only weights"):
         train(tmp_path, {**settings, "training.steps": 8})
 

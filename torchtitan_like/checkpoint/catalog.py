@@ -9,7 +9,7 @@ import os
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import tomli
 
@@ -50,15 +50,17 @@ def step_folders(root: Location) -> list[StepFolder]:
     return sorted(found, key=lambda folder: -folder.step)
 
 
-def stored_setting(run: Location, section: str, key: str) -> object:
-    """One value of a dump folder's resolved config, or None."""
+def stored_config(run: Location) -> dict[str, Any]:
+    """The tables of a dump folder's resolved config, if it has one."""
     file = run / RUN_CONFIG
-    if file.size() is None:
-        return None
     try:
-        table = tomli.loads(file.read().decode("utf-8-sig")).get(section)
+        return {} if file.size() is None else tomli.loads(file.read().decode("utf-8-sig"))
     except (ValueError, RecursionError) as error:
         raise ConfigError(f"{file} is not the config that the run stored ({error}); mend or remove it") from None
+
+
+def stored_setting(run: Location, section: str, key: str) -> object:
+    table = stored_config(run).get(section)
     return table.get(key) if isinstance(table, dict) else None
 
 

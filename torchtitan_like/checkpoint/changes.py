@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from torchtitan_like.checkpoint.manifest import Run
+from torchtitan_like.errors import ConfigError
 
 _RUN_SECTIONS = ("model", "training", "data", "optimizer", "lr_scheduler", "plugins")
 _LAUNCH_KEYS = {"local_batch_size", "max_minutes", "device", "enable_cpu_offload", "gc_freq", "cache_folder"}
@@ -32,6 +33,15 @@ def changed_settings(old: Run, new: Run) -> list[str]:
         before = before if isinstance(before, dict) else {}
         found += _differences(before, now, (before.keys() | now.keys()) - _LAUNCH_KEYS, f"{section}.")
     return found
+
+
+def refuse_changes_to_finished(old: Run, new: Run, dump_folder: object) -> None:
+    """With no step left to run, new settings would be ignored, and the old results taken for theirs."""
+    if changed := [text for text in changed_settings(old, new) if not text.startswith("training.steps ")]:
+        raise ConfigError(
+            f"{dump_folder} has already run {old.step} steps, with other settings. Changed: {'; '.join(changed)}. "
+            "Start another run with --job.dump_folder NEW_FOLDER"
+        )
 
 
 def conflicts(old: Run, new: Run, same_model: bool, same_optimizer: bool) -> list[str]:

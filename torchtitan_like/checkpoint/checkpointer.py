@@ -12,15 +12,16 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from torchtitan_like.callback import Callback, StepResult
-from torchtitan_like.checkpoint import catalog, resume
+from torchtitan_like.checkpoint import catalog, changes, resume
 from torchtitan_like.checkpoint.capture import capture, weight_tensors
 from torchtitan_like.checkpoint.frozen import FrozenWeights
 from torchtitan_like.checkpoint.manifest import Run
 from torchtitan_like.checkpoint.ranks import Ranks
+from torchtitan_like.checkpoint.reader import SavedCheckpoint
 from torchtitan_like.checkpoint.restore import Restorer
 from torchtitan_like.checkpoint.store import StoreError
 from torchtitan_like.checkpoint.writer import Snapshot, Stager, Writer
-from torchtitan_like.config import JobConfig
+from torchtitan_like.config import JobConfig, to_dict
 from torchtitan_like.console import notice
 from torchtitan_like.errors import ConfigError, RunError
 from torchtitan_like.parallel.dims import ParallelDims
@@ -61,18 +62,23 @@ class Checkpointer(Callback):
             loaded = Restorer(trainer, choice.saved, self._ranks).everything(is_own=True)
             self._frozen.adopt(choice.saved, weight_tensors(trainer))
             self.resumed, self.saved_step = True, trainer.step
-            notice(f"Resumed from {choice.saved.location}.")
+            self._announce_resume(choice.saved, trainer)
         else:
             loaded = self._load_initial(trainer)
         metrics = trainer.run_folder.location / "metrics.jsonl"
         self._ranks.first(lambda: resume.clear_the_way(self.root, choice.in_the_way, metrics))
         self._first_step, self.already_finished = trainer.step, trainer.step >= steps
-        if self.already_finished and self.resumed:
-            notice(
-                f"{trainer.run_folder.location} has already run {trainer.step} steps. Extend it with "
-                f"--training.steps {2 * trainer.step}, or start another run with --job.dump_folder NEW_FOLDER."
-            )
         return loaded
+
+    def _announce_resume(self, saved: SavedCheckpoint, trainer: Trainer) -> None:
+        notice(f"Resumed from {saved.location}.")
+        another = "another run with --job.dump_folder NEW_FOLDER"
+        if self.settings.initial_load_path not in (None, saved.run.setting("checkpoint", "initial_load_path")):
+            notice(f"checkpoint.initial_load_path is not used: this run has begun. To use it, start {another}.")
+        if saved.step >= trainer.config.training.steps:
+            extend = f"Extend it with --training.steps {2 * saved.step}, or start"
+            advice = "Its last checkpoint has only weights; start" if saved.run.weights_only else extend
+            notice(f"{trainer.run_folder.location} has already run {saved.step} steps. {advice} {another}.")
 
     def _stay_finished(self, trainer: Trainer, step: int) -> None:
         text = (
@@ -81,6 +87,9 @@ class Checkpointer(Callback):
         )
         if trainer.config.training.steps > step:
             raise ConfigError(text)
+        folder, now = trainer.run_folder.location, Run(step=step, config=to_dict(trainer.stored_config))
+        if stored := self._ranks.first(lambda: catalog.stored_config(folder)):
+            changes.refuse_changes_to_finished(Run(step=step, config=stored), now, folder)
         trainer.step = step
         notice(f"{text}.")
 

@@ -68,6 +68,8 @@ class Restorer:
             parts = {"optimizer": self._load_optimizers, "lr_scheduler": self._load_schedulers}
             self.ranks.gather(lambda: [load() for part, load in parts.items() if part not in afresh])
             self._load_callbacks()
+        if not has_steps_left:
+            changes.refuse_changes_to_finished(run, self.now, trainer.run_folder.location)
         if afresh:
             notice(f"Starting afresh, as checkpoint.exclude_from_loading asks: {', '.join(afresh)}.")
         if changed := changes.changed_settings(run, self.now):

@@ -1,6 +1,6 @@
 """`[job]`."""
 
-from pydantic import PositiveFloat
+from pydantic import NonNegativeInt, PositiveFloat
 
 from torchtitan_like.config.section import Section, UserPath
 
@@ -16,7 +16,7 @@ class Job(Section):
     """Modules or .py files to import first, so that they can register specs and plugins."""
     print_config: bool = False
     """Print the resolved config at the start."""
-    sample_tokens: int = 0
+    sample_tokens: NonNegativeInt = 0
     """Tokens of text to generate and print when the run has finished."""
     snapshot: bool = False
     """Copy the project's source at the first launch, and run every rank and restart from that copy."""
