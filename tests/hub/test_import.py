@@ -116,8 +116,9 @@ def test_a_flavor_may_differ_from_config_json_only_where_model_args_says_so(impo
     shape |= {"norm_eps": 1e-6, "rope_scaling": "none"}
     with pytest.raises(ConfigError, match=r"has rope_theta = 100.0, and model.flavor = 'debugmodel' has 500000"):
         Trainer(importing(tmp_path, imported[0], {"model.flavor": "debugmodel", "model.args": shape}))
-    longer = importing(tmp_path, imported[0], {"model.args": {"rope_theta": 5000.0}})
-    assert imported_model(longer).rotary.theta == 5000
+    longer = importing(tmp_path, imported[0], {"model.args": {"rope_theta": 5000.0, "rope_scaling": {"factor": 9.0}}})
+    rotary = imported_model(longer).rotary
+    assert (rotary.theta, rotary.scaling.factor, rotary.scaling.original_max_position_embeddings) == (5000, 9, 16)
 
 
 def test_an_adapter_with_only_to_hf_and_from_hf_imports(imported, tmp_path):

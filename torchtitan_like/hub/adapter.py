@@ -42,7 +42,12 @@ DECODER_SETTINGS = {
     "norm_eps": "rms_norm_eps",
 }
 DECODER_FIXED = {"hidden_act": "silu", "attention_bias": False, "attention_dropout": 0.0}
-_ALWAYS_FIXED = {"quantization_config": None, "partial_rotary_factor": 1.0, "is_causal": True}
+_ALWAYS_FIXED = {
+    "quantization_config": None,
+    "partial_rotary_factor": 1.0,
+    "is_causal": True,
+    "original_max_position_embeddings": None,
+}
 
 
 class TableAdapter:
@@ -77,7 +82,7 @@ class TableAdapter:
         return hf_name.endswith(".rotary_emb.inv_freq")
 
     def to_hf(self, state_dict: dict[str, Tensor]) -> dict[str, Tensor]:
-        converted = {}
+        converted: dict[str, Tensor] = {}
         for name, tensor in state_dict.items():
             pattern, numbers = _split(name)
             if pattern not in self.names:
@@ -123,7 +128,8 @@ class TableAdapter:
 
     def hf_config(self) -> dict[str, Any]:
         """The model's part of config.json. A `ConfigError` says that `transformers` cannot express these args."""
-        config = {"model_type": self.model_type(), "architectures": [self.architectures[self.model_type()]]}
+        model_type = self.model_type()
+        config: dict[str, Any] = {"model_type": model_type, "architectures": [self.architectures[model_type]]}
         config |= {key: value for key, value in self.fixed.items() if value is not None}
         config |= {theirs: getattr(self.args, ours) for ours, theirs in self.settings.items()}
         config["rope_theta"] = self.args.rope_theta  # The spelling that both transformers 4 and 5 read.
@@ -148,6 +154,10 @@ class TableAdapter:
         require(f"{key}.partial_rotary_factor", rope.pop("partial_rotary_factor", 1.0), 1.0)
         if kind == "default":
             return args | ({"rope_scaling": "none"} if cls.rope_scalings else {})  # TOML has no null.
+        rope.setdefault("original_max_position_embeddings", config.get("max_position_embeddings"))
+        for name in ("factor", "original_max_position_embeddings"):
+            if rope.get(name) is None:
+                raise ConfigError(f"{key}.{name} is missing")
         for name in rope.keys() - {field.name for field in dataclasses.fields(cls.rope_scalings[kind])}:
             require(f"{key}.{name}", rope[name], None)
         return args | {"rope_scaling": rope}

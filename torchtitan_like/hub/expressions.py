@@ -32,10 +32,9 @@ class Expressions:
 
     def name_of(self, thing: Any) -> str:
         """A class or a function, by the name under which its module holds it."""
-        module = sys.modules.get(getattr(thing, "__module__", None) or "")
+        module: Any = sys.modules.get(getattr(thing, "__module__", None) or "")
         top, dot, rest = getattr(thing, "__qualname__", "<").partition(".")
-        top = top if hasattr(module, top) else "<"
-        if module is None or "<" in top + rest:
+        if module is None or not hasattr(module, top) or "<" in rest:
             for library in (torch, torch.nn.functional):  # Their compiled functions name no module that has them.
                 if getattr(library, getattr(thing, "__name__", ""), None) is thing:
                     return self.symbol(library.__name__, thing.__name__)

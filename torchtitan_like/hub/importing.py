@@ -44,7 +44,7 @@ def resolve_import(config: JobConfig, spec: TrainSpec) -> None:
     if run := resumed_run(config):
         stored = run.setting("model", "args")
         if model.flavor is None and isinstance(stored, dict):
-            model.args, model.flavor = stored | model.args, run.setting("model", "flavor")
+            model.args, model.flavor = _merged(stored, model.args), run.setting("model", "flavor")
         if wants_tokenizer and run.setting("model", "tokenizer"):
             model.tokenizer = _own_tokenizer(config) or run.setting("model", "tokenizer")
         return
@@ -52,7 +52,7 @@ def resolve_import(config: JobConfig, spec: TrainSpec) -> None:
         if model.flavor is None:
             if (args := _their_args(files, spec, config)) is None:
                 raise ConfigError(f"{model.name}'s state_dict_adapter cannot read a {CONFIG}; set model.flavor")
-            model.args = args | model.args
+            model.args = _merged(args, model.args)
         if wants_tokenizer and (files.find("tokenizer.json") or files.find("tokenizer.model")):
             model.tokenizer = os.path.abspath(files.place) if files.is_folder else files.place
         elif wants_tokenizer:
@@ -135,6 +135,12 @@ def _their_args(files: ModelFiles, spec: TrainSpec, config: JobConfig) -> dict[s
         raise ConfigError(f"{files.place}/{CONFIG}: {error}") from None
 
 
+def _merged(imported: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
+    """The user's args over the imported ones. Setting one field of `rope_scaling` leaves its others as they were."""
+    tables = [name for name in own if isinstance(own[name], dict) and isinstance(imported.get(name), dict)]
+    return imported | own | {name: _merged(imported[name], own[name]) for name in tables}
+
+
 def _agrees(ours: Any, theirs: Any) -> bool:
     if dataclasses.is_dataclass(ours) and isinstance(theirs, dict):
         return all(_agrees(getattr(ours, name, None), value) for name, value in theirs.items())
@@ -154,7 +160,8 @@ def _own_tokenizer(config: JobConfig) -> str | None:
 
 def _match_tensors(files: ModelFiles, adapter: Any, blueprint: nn.Module) -> dict[str, list[str]]:
     """The stored tensors that make each of our weights. A tied weight may be stored under any of its names."""
-    stored, sources = files.tensors, {}
+    stored = files.tensors
+    sources: dict[str, list[str]] = {}
     faults: dict[str, list[str]] = {"missing": [], "extra": [], "misshapen": [], "unusable": []}
     expected: set[str] = set()
     for weight, names in exported_weights(blueprint).items():

@@ -70,6 +70,8 @@ def with_own_code(
         "skipped_weights": sorted(blueprint.state_dict().keys() - {name for names in groups for name in names}),
         "use_cache": False,
     }
+    if hasattr(blueprint, "mask_token_id"):
+        config["mask_token_id"] = blueprint.mask_token_id
     return config, _files(sources, writer.used, "\n\n".join(parts))
 
 

@@ -5,7 +5,7 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
+from huggingface_hub import CommitOperation, CommitOperationAdd, CommitOperationDelete, HfApi
 from huggingface_hub.errors import HfHubHTTPError
 
 from torchtitan_like.checkpoint.store import Location
@@ -50,7 +50,7 @@ class Repository:
                     shutil.copyfileobj(source, copy, 2**24)
             added = [CommitOperationAdd(name, Path(folder.path if folder.is_local else copies, name)) for name in names]
             try:
-                operations = [*map(CommitOperationDelete, stale), *added]
+                operations: list[CommitOperation] = [*map(CommitOperationDelete, stale), *added]
                 return self._api.create_commit(self.name, operations, commit_message=message).commit_url
             except Exception as error:
                 raise RunError(

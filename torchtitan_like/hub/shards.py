@@ -20,7 +20,8 @@ def write_shards(
 ) -> None:
     """`planned` gives names, shapes and dtypes as meta tensors, so each header can be written before its data."""
     sizes = {name: sum(part.nbytes for part in parts.values()) for name, parts in planned.items()}
-    shards, where = split_by_size(sizes, max_bytes), {}
+    shards = split_by_size(sizes, max_bytes)
+    where: dict[str, str] = {}
     for number, names in enumerate(shards, 1):
         file_name = f"model-{number:05}-of-{len(shards):05}.safetensors" if shards[1:] else WEIGHTS
         names.sort(key=lambda name: -max(part.element_size() for part in planned[name].values()))  # For alignment.

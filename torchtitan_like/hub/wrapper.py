@@ -87,7 +87,8 @@ class ExportedModel(Exported):
     def forward(self, input_ids: Tensor, attention_mask: Tensor | None = None, **options: Any) -> ExportedOutput:
         if self.config.output_layer is None:
             return ExportedOutput(logits=self._without_padding(self.model, input_ids, attention_mask, options))
-        layer, hidden = self.model.get_submodule(self.config.output_layer), []
+        layer = self.model.get_submodule(self.config.output_layer)
+        hidden: list[Tensor] = []
 
         def both(tokens: Tensor) -> Tensor:
             logits = self.model(tokens)

@@ -71,6 +71,7 @@ def plan_model(trained: TrainedModel, dtype: str = "float32", with_code: bool = 
         raise ConfigError(
             "the run's plugins changed the model, and give no `final_weights` of the spec's own to export"
         )
+    adapter: Any
     adapter, hf_config = (None, None) if with_code else _known_form(trained)
     files = _tokenizer_files(trained)
     if hf_config is None:
