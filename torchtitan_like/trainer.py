@@ -1,13 +1,14 @@
 """The training loop: fetch, accumulate, clip, step, then callbacks."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from typing import Any
 
 from torchtitan_like import assembly, hub
 from torchtitan_like.callback import Callback, StepResult
 from torchtitan_like.checkpoint import Checkpointer, RunFolder, settle_config
 from torchtitan_like.config import JobConfig
+from torchtitan_like.errors import RunError
 from torchtitan_like.faults import build_fault_callbacks
 from torchtitan_like.hardware import GarbageCollection, compute_dtype, seed_step
 from torchtitan_like.metrics import Stopwatch, build_metrics_callbacks, build_metrics_processor
@@ -35,7 +36,7 @@ class Trainer:
         self.step = 0  # Steps done; during a step, the number of that step.
         self.tokens = 0  # Tokens in those steps, over all ranks.
         self.stop_reason: str | None = None  # Set on all ranks alike, it ends the loop after the current step.
-        self._resources = ExitStack()
+        self._resources, self._closed = ExitStack(), False
         try:
             draft = self._plan(spec)
             self._build(draft)
@@ -48,7 +49,9 @@ class Trainer:
 
     def train(self) -> None:
         """Run the remaining steps, then release everything."""
-        with self._resources:
+        if self._closed:
+            raise RunError("this Trainer has ended; build a new one, which resumes from the run's last checkpoint")
+        with closing(self):
             self.call("on_train_start")
             batches = iter(self.dataloader)
             while self.step < self.config.training.steps and self.stop_reason is None:
@@ -88,6 +91,7 @@ class Trainer:
 
     def close(self) -> None:
         """Release the run's folder, files and threads. `train` does so itself."""
+        self._closed = True
         self._resources.close()
 
     def _plan(self, spec: TrainSpec | None) -> assembly.Draft:
