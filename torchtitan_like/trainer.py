@@ -8,6 +8,7 @@ from torchtitan_like import assembly, hub
 from torchtitan_like.callback import Callback, StepResult
 from torchtitan_like.checkpoint import Checkpointer, RunFolder, settle_config
 from torchtitan_like.config import JobConfig
+from torchtitan_like.config.torchtitan import refuse_lacking
 from torchtitan_like.errors import RunError
 from torchtitan_like.faults import build_fault_callbacks
 from torchtitan_like.hardware import GarbageCollection, compute_dtype, seed_step
@@ -96,6 +97,7 @@ class Trainer:
 
     def _plan(self, spec: TrainSpec | None) -> assembly.Draft:
         """Settle and check everything that needs no other rank, so that a mistake keeps none waiting."""
+        refuse_lacking(self.stored_config)
         require_pinned(self.stored_config)
         layout = wanted_layout(self.stored_config.parallelism, world.size())
         self.parallel_dims = ParallelDims(**layout._asdict(), rank=world.rank())
