@@ -48,12 +48,20 @@ class Layer(nn.Module):
         return x + self.gain * self.mlp(self.ln2(x))
 
 
+class ScaledEmbedding(nn.Embedding):
+    def forward(self, tokens):
+        return super().forward(tokens) * 1.5
+
+
 class Plain(nn.Module):
     """Unlike Llama: biases, learned positions, a scaled embedding, capped logits, a tie and a constructed buffer."""
 
     def __init__(self, args):
         super().__init__()
-        self.words, self.places = nn.Embedding(args.vocab_size, args.dim), nn.Embedding(256, args.dim)
+        self.words = ScaledEmbedding(
+            args.vocab_size, args.dim, padding_idx=195
+        )  # The first byte of an accented letter.
+        self.places = nn.Embedding(256, args.dim)
         self.stack = nn.ModuleDict({str(i): Layer(args) for i in range(args.n_layers)})
         self.final, self.logits = nn.LayerNorm(args.dim), nn.Linear(args.dim, args.vocab_size)
         self.logits.weight = self.words.weight
@@ -108,6 +116,38 @@ class Bigram(nn.Module):
 
     def forward(self, tokens):
         return self.head(self.embed(tokens)) / 2
+
+
+@dataclass
+class GPTArgs:
+    n_embd: int = 1536
+    n_layer: int = 3
+    n_head: int = 6
+    vocab_size: int = 300
+    dropout: float = 0.1
+
+
+class GPT(nn.Module):
+    """Functional dropout, a mask that is no buffer, and frozen, unused and one-element parameters."""
+
+    def __init__(self, args):
+        super().__init__()
+        width = args.n_embd
+        blocks = [nn.TransformerEncoderLayer(width, args.n_head, width, args.dropout) for _ in range(args.n_layer)]
+        self.body = nn.ModuleDict({"wte": nn.Embedding(args.vocab_size, width), "h": nn.ModuleList(blocks)})
+        self.lm_head, self.unused = nn.Linear(width, args.vocab_size), nn.Linear(1, 1)
+        self.body.h[0].requires_grad_(False)
+        self.mask = torch.ones(64, 64).triu(1).bool()
+
+    def init_weights(self):
+        for parameter in self.parameters():
+            parameter.data.normal_(std=0.1)
+
+    def forward(self, tokens):
+        hidden = self.body.wte(tokens.T)
+        for block in self.body.h:
+            hidden = block(hidden, self.mask[: len(hidden), : len(hidden)])
+        return self.lm_head(hidden.transpose(0, 1))
 
 
 class RankInit(Bigram):
@@ -194,6 +234,7 @@ for name, spec in {
     "weighted": replace(llama, build_dataloader_fn=partial(build_dataloader, transform=weigh_tokens)),
     "described": TrainSpec(Described, flavors, build_dataloader_fn=uneven, build_loss_fn=smoothed_loss),
     "plain": TrainSpec(Plain, flavors),
+    "gpt": TrainSpec(GPT, {"big": GPTArgs()}, build_dataloader_fn=RankStream),
     "bigram": TrainSpec(model_cls=Bigram, model_args=flavors),
     "stock_torch": replace(llama, parallelize_fn=stock_torch, pipelining_fn=None, build_dataloader_fn=RankStream),
     "stock_ddp": replace(llama, parallelize_fn=stock_ddp),

@@ -45,6 +45,14 @@ def test_a_big_flavor_with_absent_data_is_shrunk_and_says_so(cli, tmp_path):
     assert "embedded corpus" in err and "8,030,261,248 parameters" in err and "model.args.dim = 128" in err
 
 
+def test_a_big_gpt_with_functional_dropout_raises_no_false_alarm(cli, tmp_path):
+    config = tiny_file(tmp_path, {"job.imports": ["tests.specs"], "model.name": "gpt", "model.args": None})
+    status, out, err = cli("verify", config, "--layout", "dp_shard=2")
+    assert (status, rows(out)) == (0, {"dp_shard=2": "same"}), out + err
+    assert "model.args.n_embd = 120" in err and "Dropout is off" in err
+    assert "vocab_size" not in err and "draws random numbers" not in err
+
+
 def test_a_layout_that_cannot_work_is_refused(cli, tmp_path):
     status, _, err = verify(cli, tmp_path, "plain", "--layout", "tp=2")
     assert status == 2 and "Plain has no `sharding`" in err

@@ -45,3 +45,57 @@ def test_ties_and_buffers_survive_the_meta_device(tmp_path):
 def test_a_parameter_that_init_weights_misses_is_named(tmp_path):
     with pytest.raises(ConfigError, match="leaves first.bias unset"):
         built(tmp_path, {"model.args": None}, TrainSpec(Buffered, {"only": {"bias": True}}))
+
+
+def two_layers(tmp_path, init):
+    class Two(nn.Module):
+        def __init__(self, args):
+            super().__init__()
+            self.a, self.b = nn.Linear(4, 4, bias=False), nn.Linear(4, 4, bias=False)
+            self.mask = torch.ones(2, 2).tril()
+
+        def init_weights(self):
+            init(self)
+
+    return built(tmp_path, {"model.args": None}, TrainSpec(Two, {"only": {}}))
+
+
+def by_global_seed(model):
+    torch.manual_seed(42)
+    for parameter in model.parameters():
+        nn.init.normal_(parameter)
+
+
+def by_own_generator(model):
+    generator = torch.Generator().manual_seed(42)
+    for parameter in model.parameters():
+        nn.init.trunc_normal_(parameter, generator=generator)
+
+
+def by_assignment(model):
+    for parameter in model.parameters():
+        parameter.data = torch.randn(parameter.shape)
+
+
+@pytest.mark.parametrize("init", [by_global_seed, by_own_generator, by_assignment])
+def test_layers_differ_from_each_other_however_init_weights_draws_them(tmp_path, init):
+    model = two_layers(tmp_path, init)
+    assert not torch.equal(model.a.weight, model.b.weight)
+    assert torch.equal(model.b.weight, two_layers(tmp_path, init).b.weight)
+
+
+def test_a_tensor_that_is_no_buffer_keeps_its_value(tmp_path):
+    assert two_layers(tmp_path, by_global_seed).mask.tolist() == [[1, 0], [1, 1]]
+
+
+@pytest.mark.parametrize(
+    ("then", "message"),
+    [
+        (lambda model: setattr(model.b, "weight", model.a.weight), "ties or freezes b.weight"),
+        (lambda model: model.b.requires_grad_(False), "ties or freezes b.weight"),
+        (lambda model: model.b.weight.copy_(model.a.weight), "reads a parameter's values"),
+    ],
+)
+def test_an_init_weights_that_cannot_be_honoured_is_refused(tmp_path, then, message):
+    with pytest.raises(ConfigError, match=message):
+        two_layers(tmp_path, lambda model: (by_global_seed(model), then(model)))

@@ -1,5 +1,6 @@
 """The command line: argument parsing and printing only. Each command is a module with `main(arguments) -> int`."""
 
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -56,6 +57,8 @@ def main(arguments: Sequence[str]) -> int:
 
 
 def run() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Configs and samples are UTF-8, whatever the locale can show.
+        sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
     try:
         status = main(sys.argv[1:])
         sys.stdout.flush()

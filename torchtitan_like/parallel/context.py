@@ -55,6 +55,8 @@ class _GatheringMasking(nn.Module):
 
 
 def apply_context_parallel(model: nn.Module, mesh: DeviceMesh) -> None:
-    for name, module in list(model.named_modules()):
-        if isinstance(module, Masking):
+    """A second call changes nothing."""
+    done = {module.masking for module in model.modules() if isinstance(module, _GatheringMasking)}
+    for name, module in list(model.named_modules(remove_duplicate=False)):
+        if isinstance(module, Masking) and module not in done:
             model.set_submodule(name, _GatheringMasking(module, mesh))

@@ -7,6 +7,7 @@ own `init_weights` runs under a seed made from that parameter's name. Meta tenso
 import inspect
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import torch
@@ -39,13 +40,30 @@ def materialise(part: nn.Module, blueprint: nn.Module, device: torch.device, off
         owner, _, attribute = name.rpartition(".")
         if owner in modules and attribute in dict(modules[owner].named_buffers(recurse=False)):
             setattr(modules[owner], attribute, buffer.to(device, copy=True))
+    for name, tensor in _plain_tensors(blueprint).items():
+        owner, _, attribute = name.rpartition(".")
+        if owner in modules and not tensor.is_meta and getattr(vars(modules[owner]).get(attribute), "is_meta", True):
+            setattr(modules[owner], attribute, tensor.to(device, copy=True))
+
+
+def _plain_tensors(model: nn.Module) -> dict[str, Tensor]:
+    """Tensors that modules keep as attributes without registering them, such as a mask."""
+    return {
+        f"{owner}.{attribute}".lstrip("."): value
+        for owner, module in model.named_modules(remove_duplicate=False)
+        for attribute, value in vars(module).items()
+        if isinstance(value, Tensor)
+    }
 
 
 def fill_buffers(blueprint: nn.Module, construct: Callable[[], nn.Module], seed: int, device: torch.device) -> None:
     """Give the blueprint's buffers their values: from `init_weights`, or failing that from the constructor."""
-    if not list(blueprint.buffers()):
-        return
-    constructed: dict[str, Tensor] = {}
+
+    @cache
+    def constructed() -> dict[str, Tensor]:
+        with _seeded(derive_seed(seed, "constructor"), device), _parameters_on_meta():
+            model = construct()
+        return dict(model.named_buffers(remove_duplicate=False)) | _plain_tensors(model)
 
     def replace(wanted: Callable[[Tensor], bool], value: Callable[[str, Tensor], Tensor]) -> None:
         for name, buffer in list(blueprint.named_buffers(remove_duplicate=False)):
@@ -54,17 +72,29 @@ def fill_buffers(blueprint: nn.Module, construct: Callable[[], nn.Module], seed:
                 setattr(blueprint.get_submodule(owner), attribute, value(name, buffer))
 
     def from_constructor(name: str, buffer: Tensor) -> Tensor:
-        if not constructed:
-            with _seeded(derive_seed(seed, "constructor"), device), _parameters_on_meta():
-                constructed.update(construct().named_buffers(remove_duplicate=False))
-        return constructed[name].to(device)
+        return constructed()[name].to(device)
 
     replace(
         lambda b: b.is_floating_point() or b.is_complex(), lambda _, b: torch.full_like(b, torch.nan, device=device)
     )
     replace(lambda b: b.is_meta, from_constructor)
-    _run_init(blueprint, derive_seed(seed, "buffers"), device)
+    before = _ties_and_freezes(blueprint)
+    _run_init(blueprint, derive_seed(seed, "buffers"), device, mix_seeds=False)
+    for name, state in _ties_and_freezes(blueprint).items():
+        if state != before.get(name):  # The model that trains was copied from the blueprint, and would miss it.
+            raise ConfigError(
+                f"{type(blueprint).__name__}.init_weights adds, ties or freezes {name}; do so in __init__"
+            )
     replace(lambda b: b.is_meta or bool(b.isnan().any()), from_constructor)
+    for name, tensor in _plain_tensors(blueprint).items():
+        if tensor.is_meta:
+            owner, _, attribute = name.rpartition(".")
+            setattr(blueprint.get_submodule(owner), attribute, constructed().get(name, tensor))
+
+
+def _ties_and_freezes(model: nn.Module) -> dict[str, tuple[str, bool]]:
+    first_names = {parameter: name for name, parameter in model.named_parameters()}
+    return {name: (first_names[p], p.requires_grad) for name, p in model.named_parameters(remove_duplicate=False)}
 
 
 @torch.no_grad()
@@ -103,11 +133,19 @@ def _take_back(blueprint: nn.Module, planned: dict[str, nn.Parameter], name: str
     return drawn
 
 
-def _run_init(blueprint: nn.Module, seed: int, device: torch.device) -> None:
+def _run_init(blueprint: nn.Module, seed: int, device: torch.device, mix_seeds: bool = True) -> None:
     init_weights: Any = blueprint.init_weights
     takes_device = "buffer_device" in inspect.signature(init_weights).parameters
-    with torch.no_grad(), _seeded(seed, device), _SkipMetaWrites():
-        init_weights(**({"buffer_device": device} if takes_device else {}))
+    with torch.no_grad(), _seeded(seed, device), _OneParameter(seed, device, mix_seeds):
+        try:
+            init_weights(**({"buffer_device": device} if takes_device else {}))
+        except RuntimeError as error:
+            if "meta" not in str(error).lower():
+                raise
+            raise ConfigError(
+                f"{type(blueprint).__name__}.init_weights reads a parameter's values, but parameters are drawn one at "
+                f"a time while the others are empty; set each without another's values or .item() ({error})"
+            ) from error
         for module in blueprint.modules():
             if hasattr(module, "init_added_parameters"):  # What a plugin added, which `init_weights` cannot know.
                 module.init_added_parameters()  # type: ignore[operator]
@@ -141,14 +179,32 @@ def _parameters_on_meta() -> Iterator[None]:
         yield
 
 
-class _SkipMetaWrites(TorchFunctionMode):
-    """In-place calls on meta tensors do nothing, slowly, and there are as many as the parameters squared."""
+class _OneParameter(TorchFunctionMode):
+    """Lets an `init_weights` that was written for a whole model run on one whose other parameters are meta tensors."""
 
     _WRITES = frozenset({"normal_", "uniform_", "fill_", "zero_", "constant_", "kaiming_uniform_", "mul_", "copy_"})
 
+    def __init__(self, seed: int, device: torch.device, mix_seeds: bool) -> None:
+        super().__init__()
+        self.seed, self.device, self.generators = seed, device, dict[torch.Generator, torch.Generator]()
+        self.mix_seeds, self.default_seed = mix_seeds, torch.initial_seed()
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        target = args[0] if args else kwargs.get("tensor")
-        if getattr(func, "__name__", "") in self._WRITES and isinstance(target, Tensor) and target.is_meta:
+        target, name = args[0] if args else kwargs.get("tensor"), getattr(func, "__name__", "")
+        on_meta = isinstance(target, Tensor) and target.is_meta
+        if on_meta and name in self._WRITES:  # They do nothing, slowly, as many times as the parameters squared.
             return target
-        return func(*args, **kwargs)
+        if name == "__set__" and getattr(func.__self__, "__name__", "") == "data":  # It cannot change the device.
+            return None if on_meta else func(target, args[1].to(target.device))
+        return func(*args, **(self._with_mixed_seeds(kwargs) if self.mix_seeds else kwargs))
+
+    def _with_mixed_seeds(self, kwargs: dict[str, Any]) -> dict[str, Any]:
+        """A seed of the model's own would start each parameter at one point of the stream, and make layers equal."""
+        if torch.initial_seed() != self.default_seed:
+            seed_generators(derive_seed(self.seed, torch.initial_seed()), self.device)
+            self.default_seed = torch.initial_seed()
+        if (own := kwargs.get("generator")) is not None:
+            mixed = torch.Generator(own.device).manual_seed(derive_seed(self.seed, own.initial_seed()))
+            kwargs = {**kwargs, "generator": self.generators.setdefault(own, mixed)}
+        return kwargs

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 
 from torchtitan_like.config import JobConfig
 from torchtitan_like.console import notice
+from torchtitan_like.errors import ConfigError
 from torchtitan_like.metrics.flops import flops_per_token
 from torchtitan_like.nn import Sharding
 from torchtitan_like.parallel.dims import ParallelDims
@@ -52,6 +54,7 @@ def pipeline(
     size, number = plan_microbatches(job_config, dims.size("batch"), dims.pp)
     notice(f"Pipeline: {layers} layers by stage, {number} microbatches of {size}.")
     width = _hidden_width(model)
+    check_forward(model, width)
     # A compiled or recomputed block is one node of the graph, which cannot give its two kinds of gradient apart.
     whole_backward = config.pipeline_parallel_schedule == "InterleavedZeroBubble" and (
         job_config.compile.enable is True or job_config.activation_checkpoint.mode != "none"
@@ -111,6 +114,36 @@ def cut_stage(model: nn.Module, layers: list[int], index: int) -> nn.Module:
         keep |= last | {name for name in first if tied & set(model.get_submodule(name).parameters())}
     absent = {id(model.get_submodule(name)): Elsewhere() for name in {*blocks, *first, *last} - keep}
     return copy.deepcopy(model, absent)
+
+
+def check_forward(model: nn.Module, width: int) -> None:
+    """Every stage runs `forward`, so anything it does to the hidden state itself would be done once in each.
+
+    It is tried on the meta device, as a middle stage whose blocks only note what they are given.
+    """
+    blocks = list(blocks_of(model))
+    part = cut_stage(model, [0, 0, len(blocks)], 1)
+    states = [torch.empty(1, 2, width, device="meta", requires_grad=True)]
+
+    def receive(name: str, hidden: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        others = [value for other in (*args, *kwargs.values()) for value in _members(other)]
+        if hidden is not states[-1] or any(getattr(other, "requires_grad", False) for other in others):
+            raise ConfigError(
+                f"pipeline parallel needs {type(model).__name__}.forward to hand the hidden state on untouched and "
+                f"once, but {name} gets more or something else; move that work into embed, a block or head"
+            )
+        states.append(hidden.clone())
+        return states[-1]
+
+    for name in blocks:
+        vars(part.get_submodule(name))["forward"] = partial(receive, name)
+    vars(part).update(embed=lambda *args, **kwargs: states[0], head=partial(receive, "head"))
+    with torch.enable_grad():
+        part(torch.zeros(1, 2, dtype=torch.long, device="meta"))
+
+
+def _members(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [value, *getattr(value, "__dict__", {}).values()]
 
 
 def _sharding(model: nn.Module) -> Sharding:

@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
 
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard, distribute_tensor
@@ -44,7 +43,10 @@ def apply_tensor_parallel(model: nn.Module, sharding: Sharding, mesh: DeviceMesh
         distribute_parameters(module, mesh, split_dims, distributed, bias_share=1 / mesh.size() if kind == "row" else 1)
 
     if isinstance(embedding, nn.Embedding):
-        vars(embedding)["forward"] = partial(_embed_shard, embedding, mesh)
+        start = collectives.shard_start(embedding.num_embeddings, mesh)
+        if (padding := embedding.padding_idx) is not None:
+            embedding.padding_idx = padding - start if 0 <= padding - start < len(embedding.weight) else None
+        vars(embedding)["forward"] = partial(_embed_shard, embedding, start, mesh)
     if isinstance(output, nn.Linear):
         output.register_forward_hook(partial(_mark_logits, mesh))
     vars(model).update(embed=partial(_embed_slice, model.embed, mesh), head=GatheringHead(model.head, mesh))
@@ -98,14 +100,11 @@ def _leave_region(mesh: DeviceMesh, module: nn.Module, args: tuple[Any, ...], ou
     return collectives.sum_and_scatter_sequence(output, mesh)
 
 
-def _embed_shard(embedding: nn.Embedding, mesh: DeviceMesh, tokens: Tensor) -> Tensor:
-    """Each rank looks up the tokens in its part of the vocabulary."""
-    weight, start = embedding.weight, collectives.shard_start(embedding.num_embeddings, mesh)
+def _embed_shard(embedding: nn.Embedding, start: int, mesh: DeviceMesh, tokens: Tensor) -> Tensor:
+    """Each rank looks up the tokens in its part of the vocabulary, with the class's `forward`, which may scale."""
     ids = tokens - start
-    mine = (ids >= 0) & (ids < len(weight))
-    padding = embedding.padding_idx
-    padding = padding - start if padding is not None and 0 <= padding - start < len(weight) else None
-    return collectives.sum_for_shared_work(F.embedding(ids * mine, weight, padding) * mine[..., None], mesh)
+    mine = (ids >= 0) & (ids < len(embedding.weight))
+    return collectives.sum_for_shared_work(type(embedding).forward(embedding, ids * mine) * mine[..., None], mesh)
 
 
 def _embed_slice(embed: Any, mesh: DeviceMesh, *args: Any, **kwargs: Any) -> Tensor:

@@ -25,6 +25,7 @@ MAX_TOKENS = 1_000_000
 
 # The most that each model arg of these names keeps when a model is shrunk. Args may add to it with `laptop_limits`.
 _LIMITS = {"dim": 128, "n_layers": 4, "head_dim": 16, "ffn_dim": 256, "n_heads": 8, "n_kv_heads": 4}
+_GPT2_NAMES = {"n_embd": "dim", "n_layer": "n_layers", "n_head": "n_heads"}
 
 _SINGLE_AXES = [
     Layout(dp_shard=2),
@@ -48,8 +49,10 @@ def laptop_config(config: JobConfig, layouts: Sequence[Layout], folder: Path) ->
 
     changes = _batch_changes(config, layouts)
     if parameters > MAX_PARAMETERS:
-        # Ready-made tokens need the whole vocabulary.
-        reads_text = config.model.tokenizer or not config.data.sources
+        # Ready-made tokens need the whole vocabulary, and a spec's own loader may give any.
+        loader = draft.spec.build_dataloader_fn
+        is_stock = getattr(loader, "func", loader) is data.build_dataloader
+        reads_text = is_stock and (config.model.tokenizer or not config.data.sources)
         smaller = _shrink(draft.model_args, draft.tokenizer if reads_text else None, layouts)
         changes |= {f"model.args.{name}": value for name, value in smaller.items()}
         changes |= {"parallelism.pipeline_parallel_stage_layers": None} if "n_layers" in smaller else {}
@@ -167,8 +170,11 @@ def _shrink(args: Any, tokenizer: Any, layouts: Sequence[Layout]) -> dict[str, i
     limits = _LIMITS | {"n_kv_heads": math.lcm(4, tp), "n_heads": 2 * math.lcm(4, tp)}
     limits["n_layers"] = max(4, *(2 * layout.pp for layout in layouts))
     limits |= {"vocab_size": tokenizer.vocab_size} if tokenizer else {}
-    limits |= getattr(args, "laptop_limits", {})
     fields = fields_of(args)
+    heads = min(fields.get("n_heads") or fields.get("n_head") or 1, limits["n_heads"])
+    limits["dim"] = max(1, limits["dim"] // (2 * heads)) * 2 * heads  # Heads of one even width.
+    limits |= {alias: limits[name] for alias, name in _GPT2_NAMES.items()}
+    limits |= getattr(args, "laptop_limits", {})
     smaller = {
         name: limit for name, limit in limits.items() if isinstance(fields.get(name), int) and fields[name] > limit
     }

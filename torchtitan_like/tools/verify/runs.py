@@ -1,6 +1,7 @@
 """What each rank of a check runs: the real trainer, with a callback that records or compares all it does."""
 
 import dataclasses
+import logging
 import math
 import os
 from collections.abc import Iterator
@@ -33,6 +34,13 @@ def record(config: JobConfig, folder: Path) -> list[str]:
     recorder = _Recorder(folder)
     _train(config, _spec(config), recorder)
     notes = ["Dropout is off in these checks: its random draws depend on the layout."] if recorder.had_dropout else []
+    if recorder.drew:
+        notes.append(
+            "The model draws random numbers in a step, and they depend on the layout, so expect differences. "
+            "Turn its dropout or noise off for this check, with --model.args.KEY 0."
+        )
+    if assembly.find_spec(config).build_optimizers_fn is not build_optimizers:
+        notes.append("These checks use the stock SGD in place of the spec's own optimizers.")
     if (folder / "replay").exists():
         notes.append("The spec's dataloader depends on the ranks, so every layout replays the batches of one process.")
     return notes
@@ -59,11 +67,25 @@ def _spec(config: JobConfig) -> TrainSpec:
 
 
 def _train(config: JobConfig, spec: TrainSpec, watcher: Callback) -> None:
+    # Gathering a weight that is split along two axes makes every rank warn that it could be done faster.
+    logging.getLogger("torch.distributed.tensor._redistribute").setLevel(logging.ERROR)
     speaker, os.environ["LOG_RANK"] = os.environ.get("LOG_RANK", ""), "none"
     try:
         Trainer(config, [watcher], spec).train()
     finally:
         os.environ["LOG_RANK"] = speaker
+
+
+def _stop_dropout(module: nn.Module) -> bool:
+    """Zero a dropout layer's rate, and any rate that a module keeps for a functional call, as attention does."""
+    is_layer = "drop" in type(module).__name__.lower()
+    rates = [
+        name
+        for name, value in vars(module).items()
+        if ("drop" in name.lower() or (is_layer and name == "p")) and isinstance(value, float) and 0 < value < 1
+    ]
+    vars(module).update(dict.fromkeys(rates, 0.0))
+    return bool(rates)
 
 
 class _Watcher(Callback):
@@ -73,7 +95,7 @@ class _Watcher(Callback):
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.had_dropout = False
+        self.had_dropout = self.drew = False
 
     def see(self, trainer: Trainer, kind: str, tensors: dict[str, Tensor]) -> None:
         raise NotImplementedError
@@ -83,13 +105,15 @@ class _Watcher(Callback):
 
     def on_train_start(self, trainer: Trainer) -> None:
         for module in (module for part in trainer.model_parts for module in part.modules()):
-            if isinstance(module, nn.Dropout) and module.p:
-                module.p, self.had_dropout = 0.0, True
+            self.had_dropout |= _stop_dropout(module)
         accumulate = trainer.runner.accumulate
 
         def watched(share: Batch) -> tuple[Tensor, Tensor]:
             self.see(trainer, "batch", {**share[0], "labels": share[1]})
-            return accumulate(share)
+            random_state = torch.cuda.get_rng_state if trainer.device.type == "cuda" else torch.get_rng_state
+            before, losses = random_state(), accumulate(share)
+            self.drew |= not torch.equal(before, random_state())
+            return losses
 
         vars(trainer.runner)["accumulate"] = watched
         self._see_whole(trainer, "weights", named_weights(trainer.model_parts))
