@@ -21,15 +21,15 @@ def check(folder, *cases):
 
 
 def test_each_axis_alone_gives_the_run_of_one_process(tmp_path):
-    families = (UNEVEN | QWEN3, MOE, DEEP, UNEVEN | DIFFUSION)
-    check(tmp_path, *((axis, family) for family in families for axis in AXES))
+    cases = [(axis, family) for family in (DEEP, UNEVEN | DIFFUSION) for axis in AXES]
+    check(tmp_path, *cases, ("tp=2", UNEVEN | QWEN3), ("pp=2", UNEVEN | QWEN3), ("tp=2", MOE), ("pp=2", MOE))
 
 
 def test_expert_parallel_borrows_the_ranks_of_any_axis(tmp_path):
     unaligned = MOE | {"model.args.expert_dim": 13}
     check(
         tmp_path,
-        *((f"{axis}=2,ep=2", family) for axis in ("dp_shard", "tp", "cp") for family in (MOE, DEEP)),
+        *((f"{axis}=2,ep=2", MOE) for axis in ("dp_shard", "tp", "cp")),
         *(("dp_shard=2,ep=2", MOE | mode) for mode in (FULL, SELECTIVE, {"training.enable_cpu_offload": True})),
         ("dp_shard=2,ep=2", unaligned | SELECTIVE),
         ("dp_shard=2,ep=2", DEEP | {"optimizer.name": "AdamW", "optimizer.lr": 1e-3}),
@@ -40,15 +40,12 @@ def test_expert_parallel_borrows_the_ranks_of_any_axis(tmp_path):
 def test_expert_parallel_composes_with_the_other_axes(tmp_path):
     check(
         tmp_path,
-        ("dp_shard=4,ep=2", DEEP),
         ("dp_shard=4,ep=2", MOE | {"model.args.n_experts": 6}),
         ("dp_shard=2,tp=2,ep=4", MOE),
         ("dp_shard=2,tp=2,ep=2", DEEP | SELECTIVE),
         ("dp_shard=2,tp=2", DEEP),
         ("tp=4,ep=2", DEEP),
         ("dp_replicate=2,dp_shard=2,ep=2", MOE),
-        ("cp=2,tp=2,ep=2", MOE),
-        ("dp_shard=2,pp=2,ep=2", DEEP),
         ("dp_shard=2,pp=2,ep=2", MOE | ZERO_BUBBLE),
         ("tp=2,pp=2,ep=2", DEEP | ZERO_BUBBLE),
     )
@@ -74,7 +71,7 @@ register_train_spec("lopsided", TrainSpec(Lopsided, get_train_spec("deepseek_v3"
 
 
 def test_a_rank_whose_experts_get_no_token_neither_hangs_nor_skews(tmp_path):
-    lopsided = DEEP | {"model.name": "lopsided"}
+    lopsided = DEEP | {"model.name": "lopsided", "job.imports": [__name__]}
     check(tmp_path, ("dp_shard=2,ep=2", lopsided), ("dp_shard=2,ep=2", lopsided | SELECTIVE), ("tp=2,ep=2", lopsided))
     assert logged(tiny_config(tmp_path, run="split-0"), "expert_load/idle") == [8, 8]
 

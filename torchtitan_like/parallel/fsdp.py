@@ -1,8 +1,7 @@
 """FSDP2, HSDP and pure replication, which is HSDP with one rank in each shard group."""
 
 from collections import Counter
-from collections.abc import Iterable
-from functools import partial
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -27,6 +26,8 @@ def uses_fsdp(dims: ParallelDims, config: JobConfig) -> bool:
 def apply_fsdp(model: nn.Module, dims: ParallelDims, config: JobConfig) -> None:
     """One group for each block, and one for the rest, so that tied weights and the chunked loss share a group."""
     options: dict[str, Any] = {
+        "mesh": _mesh(dims, "fsdp"),
+        "shard_placement_fn": _expert_placements(model, dims) if mixtures_of(model) else None,
         # Casting inputs would round the rotary angles and the loss's weights.
         "mp_policy": MixedPrecisionPolicy(dims.compute_dtype, reduce_dtype=torch.float32, cast_forward_inputs=False),
     }
@@ -35,13 +36,6 @@ def apply_fsdp(model: nn.Module, dims: ParallelDims, config: JobConfig) -> None:
     policy = config.parallelism.fsdp_reshard_after_forward
     reshard = policy == "always" or (policy == "default" and dims.pp == 1)
 
-    stacks = {weight for mixture in mixtures_of(model) for weight in mixture.experts.parameters()}
-    options["shard_placement_fn"] = partial(_placement, stacks, dims)
-    if dims.ep > 1:  # Fewer ranks share a group of experts than share the other weights.
-        for mixture in mixtures_of(model):
-            fully_shard(mixture.experts, mesh=_mesh(dims, "efsdp"), reshard_after_forward=reshard, **options)
-
-    options["mesh"] = _mesh(dims, "fsdp")
     blocks = list(blocks_of(model).values())
     uses = Counter(parameter for _, parameter in model.named_parameters(remove_duplicate=False))
     for block in blocks:
@@ -56,11 +50,29 @@ def _mesh(dims: ParallelDims, axis: str) -> DeviceMesh:
     return dims.get_mesh(["dp_replicate", axis] if dims.dp_replicate > 1 else axis)
 
 
-def _placement(stacks: set[nn.Parameter], dims: ParallelDims, parameter: nn.Parameter) -> Shard:
-    """Experts that do not go evenly into the ranks are cut by rows, or FSDP would pad every rank to whole experts."""
-    ranks = dims.size("efsdp" if dims.ep > 1 else "fsdp")
-    by_rows = parameter in stacks and len(parameter) // dims.ep % ranks and parameter.shape[1] % ranks == 0
-    return Shard(1 if by_rows else 0)
+def _expert_placements(model: nn.Module, dims: ParallelDims) -> Callable[[nn.Parameter], Any]:
+    """Under expert parallel, other ranks share a group of experts than share the rest of their block."""
+    stacks = {weight for mixture in mixtures_of(model) for weight in mixture.experts.parameters()}
+    axis = "fsdp" if dims.ep in (1, dims.tp) else "efsdp"  # At the tensor degree, the two are the same ranks.
+    on_mesh, ranks = shard_on_mesh(_mesh(dims, axis)) if axis == "efsdp" else None, dims.size(axis)
+
+    def place(parameter: nn.Parameter) -> Any:
+        if parameter not in stacks:
+            return None
+        # Experts that do not go evenly into the ranks are cut by rows, or FSDP would pad every rank to whole experts.
+        by_rows = len(parameter) // dims.ep % ranks and parameter.shape[1] % ranks == 0
+        shard = Shard(1 if by_rows else 0)
+        return on_mesh(shard) if on_mesh else shard
+
+    return place
+
+
+def shard_on_mesh(mesh: DeviceMesh) -> Callable[[Any], Any]:
+    """Makes what a `shard_placement_fn` returns to put a parameter on another mesh than the rest of its FSDP module."""
+    from torch.distributed.fsdp._fully_shard import _fsdp_common, _fsdp_init
+
+    info: Any = _fsdp_init._get_mesh_info(mesh)
+    return lambda placement: _fsdp_common.ShardPlacementResult(placement, info)
 
 
 def fsdp_modules(parts: Iterable[nn.Module]) -> list[FSDPModule]:
