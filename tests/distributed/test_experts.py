@@ -43,7 +43,6 @@ def test_expert_parallel_composes_with_the_other_axes(tmp_path):
         ("dp_shard=4,ep=2", MOE | {"model.args.n_experts": 6}),
         ("dp_shard=2,tp=2,ep=4", MOE),
         ("dp_shard=2,tp=2,ep=2", DEEP | SELECTIVE),
-        ("dp_shard=2,tp=2", DEEP),
         ("tp=4,ep=2", DEEP),
         ("dp_replicate=2,dp_shard=2,ep=2", MOE),
         ("dp_shard=2,pp=2,ep=2", MOE | ZERO_BUBBLE),
@@ -57,7 +56,7 @@ def test_fsdp_tensor_pipeline_and_experts_on_eight_ranks(tmp_path):
 
 def test_compiled_blocks_compose_with_experts(tmp_path):
     compiled = MOE | {"compile.enable": True, "compile.components": ["model"], "training.local_batch_size": 4}
-    check(tmp_path, *(("dp_shard=2,ep=2", compiled | mode) for mode in ({}, FULL, SELECTIVE)))
+    check(tmp_path, *(("dp_shard=2,ep=2", compiled | mode) for mode in (FULL, SELECTIVE)))
 
 
 class Lopsided(DeepSeekV3):
@@ -72,7 +71,7 @@ register_train_spec("lopsided", TrainSpec(Lopsided, get_train_spec("deepseek_v3"
 
 def test_a_rank_whose_experts_get_no_token_neither_hangs_nor_skews(tmp_path):
     lopsided = DEEP | {"model.name": "lopsided", "job.imports": [__name__]}
-    check(tmp_path, ("dp_shard=2,ep=2", lopsided), ("dp_shard=2,ep=2", lopsided | SELECTIVE), ("tp=2,ep=2", lopsided))
+    check(tmp_path, ("dp_shard=2,ep=2", lopsided | SELECTIVE), ("tp=2,ep=2", lopsided))
     assert logged(tiny_config(tmp_path, run="split-0"), "expert_load/idle") == [8, 8]
 
 

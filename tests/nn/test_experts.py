@@ -41,7 +41,9 @@ def test_a_mixture_equals_a_loop_over_its_tokens_and_an_idle_expert_gets_zeros(d
         sum(w * experts.w2[e] @ (F.silu(experts.w1[e] @ token) * (experts.w3[e] @ token)) for w, e in zip(*chosen))  # noqa: B905
         for token, *chosen in zip(x[0], *(tensor[0] for tensor in mixture.router(x)), strict=True)
     ]
-    found, wanted = (torch.autograd.grad(y.square().sum(), list(mixture.parameters())) for y in (out, torch.stack(rows)))
+    found, wanted = (
+        torch.autograd.grad(y.square().sum(), list(mixture.parameters())) for y in (out, torch.stack(rows))
+    )
     for actual, expected in zip(found, wanted, strict=True):
         assert (actual - expected).norm() < (5e-2 if autocast else 1e-5) * expected.norm()
     assert not found[-1][1].any()
@@ -102,11 +104,11 @@ def test_a_skipped_step_leaves_no_trace_in_the_bias(tmp_path):
     assert seen == [(False, None), (True, None)]
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_fake_tensors_are_routed_without_being_read(dtype):
-    with FakeTensorMode():
-        mixture = MixtureOfExperts(Router(8, 4, 2), 8, 16).to(dtype)
-        mixture(torch.empty(2, 5, 8, dtype=dtype), context(torch.ones(2))).sum().backward()
+@pytest.mark.parametrize("autocast", [False, True])
+def test_fake_tensors_are_routed_without_being_read(autocast):
+    with FakeTensorMode(), torch.autocast("cpu", enabled=autocast):
+        mixture = MixtureOfExperts(Router(8, 4, 2), 8, 16)
+        mixture(torch.empty(2, 5, 8), context(torch.ones(2))).sum().backward()
     assert mixture.experts.w2.grad.shape == (4, 8, 16)
 
 
@@ -115,5 +117,7 @@ def test_an_expert_degree_that_does_not_divide_the_experts_is_refused(tmp_path):
     spec = assembly.find_spec(config)
     args = assembly.resolve_model_args(spec, config, None)
     rules = assembly.layout_rules(spec, assembly.build_blueprint(spec, args), args, config)
-    with pytest.raises(ConfigError, match="expert_parallel_degree = 3 does not divide the model's 8 experts; use 1 or 2"):
+    with pytest.raises(
+        ConfigError, match="expert_parallel_degree = 3 does not divide the model's 8 experts; use 1 or 2"
+    ):
         rules.check(Layout(dp_shard=3, ep=3), 3)

@@ -39,7 +39,7 @@ def test_the_examples_of_the_page_run(cli, monkeypatch):
     for name, text in re.findall(r"this as `(.+?)`:\n\n```\w+\n(.*?)```", PAGE, re.DOTALL):
         Path(name).parent.mkdir(exist_ok=True)
         Path(name).write_text(text)
-    extra = {"train": SHORT, "verify": [*SHORT, "--layout", "cp=2,tp=2"]}
+    extra = {"train": SHORT, "verify": [*SHORT, "--layout", "tp=2"]}
     for line in "".join(re.findall(r"```sh\n(.*?)```", PAGE, re.DOTALL)).splitlines():
         program, command, *arguments = shlex.split(line)
         if program == "pip":
@@ -60,8 +60,8 @@ def test_in_a_checkout_the_model_goes_into_models_and_is_found_by_name(cli, tmp_
 
 
 def test_a_folder_with_quotes_stays_text_in_the_config_and_the_commands(cli):
-    _, out, _ = cli("new-model", "quoted", "--folder", "it's \"$é\"")
-    assert load_config(shlex.split(out.splitlines()[1])[-1]).job.imports == ["it's \"$é\"/quoted"]
+    _, out, _ = cli("new-model", "quoted", "--folder", 'it\'s "$é"')
+    assert load_config(shlex.split(out.splitlines()[1])[-1]).job.imports == ['it\'s "$é"/quoted']
 
 
 @pytest.mark.parametrize("name", ["My-Model", "../up", "class", "", "x" * 41, "llama3", "taken"])

@@ -1,8 +1,9 @@
 """Why a layout cannot run a model and config, found from numbers alone, before any rank waits on another."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import Any
 
 from torch import nn
@@ -10,6 +11,8 @@ from torch import nn
 from torchtitan_like.config import JobConfig
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.nn import Masking, MixtureOfExperts, Sharding
+from torchtitan_like.parallel.dims import ParallelDims
+from torchtitan_like.parallel.fsdp import uses_fsdp
 from torchtitan_like.parallel.layouts import KEYS, Layout, degree_problem, divisors, nearest_layouts
 from torchtitan_like.parallel.stages import count_stages, is_interleaved, plan_microbatches
 from torchtitan_like.parallel.structure import accepts, blocks_of, find_module, sharding_of
@@ -42,7 +45,13 @@ class LayoutRules:
         }.items():
             if getattr(layout, axis) > 1 and (problem := next(problems(layout), None)):
                 return f"parallelism.{KEYS[axis]} = {getattr(layout, axis)}{problem}"
+        if not self.own_parallelize and self._scalars and uses_fsdp(ParallelDims(*layout), self.config):
+            return f"{self._scalars[0]} is a scalar, which FSDP cannot shard; give it the shape (1,)"
         return None
+
+    @cached_property
+    def _scalars(self) -> list[str]:
+        return [name for name, parameter in self.model.named_parameters() if parameter.ndim == 0]
 
     def check(self, layout: Layout, world_size: int) -> None:
         if problem := self.problem(layout, world_size):
@@ -66,7 +75,11 @@ class LayoutRules:
             faults = _region_faults(self.model, sharding_of(self.model) or Sharding())
             yield from (f", but {type(self.model).__name__}.sharding{fault}" for fault in faults)
         if sharding := sharding_of(self.model):
-            counts = {name: getattr(self.model_args, name) for name in sharding.divisible}
+            args = self.model_args
+            read: Any = args.get if isinstance(args, Mapping) else partial(getattr, args)
+            counts = {name: read(name, None) for name in sharding.divisible}
+            for name in (name for name, count in counts.items() if not isinstance(count, int)):
+                yield f", but sharding.divisible names {name!r}, which is not a whole number among the model's args"
             for name, count in counts.items():
                 if count % layout.tp:
                     fits = [str(d) for d in divisors(count) if all(other % d == 0 for other in counts.values())]
