@@ -33,8 +33,8 @@ def figures(cli, *arguments):
 def test_loss_perplexity_and_bits_per_byte_are_those_of_transformers(imported, cli, tmp_path):
     text = "the loss falls é" * 3
     (tmp_path / "held.txt").write_text(text)
-    total = -log_probabilities(imported[1], [256, *text.encode(), 256]).sum().item()
-    size = len(text.encode())
+    total = -log_probabilities(imported[1], [*text.encode(), 256]).sum().item()
+    size = len(text.encode()) - 1  # Nothing predicts the first byte. EOS is a token with no bytes.
     expected = {"step": 1, "loss": total / (size + 1), "bits_per_byte": total / math.log(2) / size}
     expected["perplexity"] = math.exp(expected["loss"])
     found = figures(cli, imported[2], "--data", tmp_path / "held.txt", "--training.seq_len", size + 1)

@@ -12,6 +12,7 @@ import torchtitan_like
 from tests.tiny import logged, tiny_config, tiny_file
 from torchtitan_like import Trainer, load_config, train_spec
 from torchtitan_like.cli import main
+from torchtitan_like.parallel.spawn import run_ranks
 from torchtitan_like.tools.eject import assemble, with_record
 from torchtitan_like.tools.generate import load_model
 
@@ -48,6 +49,10 @@ def run_file(monkeypatch):
     return run
 
 
+def train(config):
+    Trainer(config).train()
+
+
 def edited(file, folder, *changes):
     text = file.read_text()
     for old, new in changes:
@@ -61,7 +66,7 @@ def edited(file, folder, *changes):
 def test_the_file_takes_overrides_and_gives_the_losses_of_the_trainer(ejected, run_file, tmp_path, name):
     toml, file = ejected[name]
     ours, theirs = (load_config(toml, {"job.dump_folder": str(tmp_path / run), "optimizer.lr": 0.02}) for run in "ab")
-    Trainer(theirs).train()
+    train(theirs)
     run_file(file, "--job.dump_folder", ours.job.dump_folder, "--optimizer.lr", 0.02)
     assert len(logged(ours)) == 3 and logged(ours) == logged(theirs)
     assert load_config(tmp_path / "a/config.toml").job.description == theirs.job.description
@@ -70,10 +75,10 @@ def test_the_file_takes_overrides_and_gives_the_losses_of_the_trainer(ejected, r
 def test_under_torchrun_it_splits_its_own_copy_of_the_model(ejected, tmp_path):
     toml, file = ejected["llama3"]
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc_per_node", "2"]
-    for run, program in {"a": [file], "b": ["-m", "torchtitan_like.train", toml]}.items():
-        settings = ["--parallelism.tensor_parallel_degree", "2", "--job.dump_folder", tmp_path / run]
-        subprocess.run([*torchrun, *program, *settings], check=True, env=os.environ | {"PYTHONPATH": str(ROOT)})
-    assert logged(tiny_config(tmp_path, run="a")) == logged(tiny_config(tmp_path, run="b")) != []
+    split = ["--parallelism.tensor_parallel_degree", "2", "--job.dump_folder"]
+    subprocess.run([*torchrun, file, *split, tmp_path / "run"], check=True, env=os.environ | {"PYTHONPATH": str(ROOT)})
+    run_ranks(2, train, config := load_config(toml, [*split, str(tmp_path / "trainer")]))
+    assert logged(tiny_config(tmp_path)) == logged(config) != []
 
 
 def test_edits_to_the_model_and_the_loop_take_effect_and_last_into_generate(ejected, run_file, tmp_path):

@@ -30,7 +30,7 @@ class ModelFiles:
 
     def __init__(self, place: str) -> None:
         self.place, self.is_folder = place, os.path.isdir(place)
-        is_hub_id = re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", place) and not os.path.exists(place)
+        is_hub_id = re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", place) and not os.path.exists(place.partition("/")[0])
         if not self.is_folder and not is_hub_id:
             raise ConfigError(f"{place} is neither a folder nor a hub id such as HuggingFaceTB/SmolLM2-135M")
 
