@@ -10,6 +10,7 @@ from torch import nn
 from torchtitan_like.assembly.draft import Draft, set_tensor
 from torchtitan_like.config import JobConfig
 from torchtitan_like.metrics.flops import flops_per_token
+from torchtitan_like.parallel.context import apply_context_parallel
 from torchtitan_like.parallel.dims import ParallelDims
 from torchtitan_like.parallel.fsdp import sum_gradients
 from torchtitan_like.parallel.init import copy_shard, fill_buffers, initialise, materialise
@@ -43,6 +44,8 @@ def build_runner(draft: Draft, dims: ParallelDims) -> Runner:
         parts = [spec.parallelize_fn(model, dims, config)]
         if parts[0] is model and has_head(model):
             Stage(model, objective)
+    for part in parts if dims.cp > 1 else ():  # The runner splits the sequence, whatever a spec's parallelize_fn does.
+        apply_context_parallel(part, dims.get_mesh("cp"))
     sum_gradients(parts)
 
     _fill_buffers(draft, dims.device)
