@@ -4,6 +4,7 @@ python scripts/benchmark_data.py [speed] [memory] [loader] [--tokenizer NAME]
 """
 
 import argparse
+import functools
 import itertools
 import json
 import multiprocessing
@@ -47,10 +48,10 @@ def open_loader(folder: Path, sources: list[dict[str, Any]], tokenizer: Any, seq
     return build_dataloader(dp_world_size=1, dp_rank=0, tokenizer=tokenizer, job_config=config)
 
 
-def seconds(work: Callable[..., Any], *arguments: Any) -> float:
-    start = time.perf_counter()
+def seconds(work: Callable[..., Any], *arguments: Any, clock: Callable[[], float] = time.perf_counter) -> float:
+    start = clock()
     work(*arguments)
-    return time.perf_counter() - start
+    return clock() - start
 
 
 def library_alone(tokenizer: Any, texts: list[str]) -> None:
@@ -102,16 +103,18 @@ def memory(folder: Path, options: argparse.Namespace) -> None:
 
 
 def loader(folder: Path, options: argparse.Namespace) -> None:
+    """In CPU time: the loader is one thread that never waits, and other programs should not count against it."""
+    timed = functools.partial(seconds, clock=time.process_time)
     paths = [write_jsonl(folder / f"{name}.jsonl", documents(30)) for name in ("web", "code", "books")]
     sources = [{"path": str(path), "weight": weight} for path, weight in zip(paths, (0.7, 0.25, 0.05), strict=True)]
     tokenizer = load_tokenizer("bytes")  # Only the ids matter here, and these are prepared at once.
     for seq_len, masking in [(2048, False), (2048, True), (512, False), (128, False)]:
         batches = open_loader(folder, sources, tokenizer, seq_len, document_masking=masking)
-        took = seconds(sum, (1 for _ in itertools.islice(batches, 3000)))
+        took = timed(sum, (1 for _ in itertools.islice(batches, 3000)))
         rate = 3000 * 8 * seq_len / took / 1e6
         print(f"loader, 8 x {seq_len}, masking {'on' if masking else 'off'}: {rate:.1f} million tokens/s")
     for step in (1, 10**6):  # On a new loader each time, as after a resume.
-        times = [seconds(open_loader(folder, sources, tokenizer).dataset.__getitem__, step) for _ in range(15)]
+        times = [timed(open_loader(folder, sources, tokenizer).dataset.__getitem__, step) for _ in range(15)]
         print(f"finding step {step:,}: {statistics.median(times) * 1e3:.2f} ms")
 
 

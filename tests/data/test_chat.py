@@ -43,6 +43,10 @@ TEMPLATES = {
         "BODY", "{{ m.content }}<|end|>{{ eos_token if loop.last and m.role != 'user' }}"
     )
     + PROMPT,
+    "last question differs": TURNS.replace(
+        "BODY", "{{ 'Answer this: ' if loop.last and m.role == 'user' }}{{ m.content }}<|end|>"
+    )
+    + PROMPT,
 }
 
 
@@ -86,6 +90,28 @@ def test_the_ids_are_those_of_apply_chat_template_and_only_answers_are_trained(t
     ids, answers = zip(*examples_of(tmp_path, write_chats(tmp_path / "a.jsonl", CHATS), settings), strict=True)
     assert list(ids) == [reference.apply_chat_template(each["messages"], return_dict=False) for each in CHATS]
     assert answers == (f"Hello!{end}{last}", f"4{end}\u56db \U0001f600{end}{last}")
+
+
+def test_tools_choose_their_own_template_and_calls_keep_their_nulls(tmp_path):
+    from transformers import AutoTokenizer
+
+    body = "{{ m.tool_calls | tojson if m.tool_calls else m.content }}{{ eos_token }}"
+    templates = {"default": TEMPLATES["turns"], "tool_use": "{{ tools | tojson }}" + TURNS.replace("BODY", body)}
+    tokenizer, record = load_tokenizer("bytes"), chat("Hi", "") | {"tools": [{"name": "f", "default": None}]}
+    tokenizer.settings["chat_template"] = [{"name": name, "template": text} for name, text in templates.items()]
+    tokenizer.save(saved := tmp_path / "tokenizer")
+    record["messages"][1]["tool_calls"] = [{"name": "f", "arguments": {"x": None}}]
+    settings = {"model.tokenizer": str(saved), "data.chat_template": None, "training.seq_len": 256}
+    ((ids, _),) = examples_of(tmp_path, write_chats(tmp_path / "a.jsonl", [record]), settings)
+    reference = AutoTokenizer.from_pretrained(saved)
+    assert ids == reference.apply_chat_template(record["messages"], tools=record["tools"], return_dict=False)
+
+
+def test_a_folder_of_chats_gives_its_train_split_without_the_files_around_it(tmp_path):
+    write_chats(tmp_path / "data" / "train.jsonl", CHATS[:1])
+    write_chats(tmp_path / "data" / "test.jsonl", CHATS[1:])
+    write(tmp_path / "data" / "make.py", b"import json")
+    assert answers_of(tmp_path, tmp_path / "data", format="chat") == ["Hello!<|endoftext|>"]
 
 
 def test_a_special_tokens_spelling_in_a_message_stays_text(tmp_path):
@@ -157,6 +183,7 @@ def test_examples_that_are_too_long_or_have_nothing_to_learn_are_reported(tmp_pa
         ({"messages": [{"from": "human", "value": "Hi"}]}, "message 1 of 'messages' needs 'role' and 'content'"),
         ({"messages": [{"role": "bot", "content": "Hi"}]}, "the role 'bot'"),
         (chat("Hi", 4), "message 2 of 'messages' holds 4"),
+        ({"messages": [{"role": "assistant", "content": "Hi", "weight": 0}]}, "has the weight 0"),
         (chat(*"ab" * 501), "the limit for one chat"),
         ({"prompt": "Hi", "completion": None}, "its fields are 'prompt'"),
     ],

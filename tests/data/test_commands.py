@@ -29,6 +29,12 @@ def test_peek_prints_text_that_cannot_steer_the_terminal(cli, tmp_path):
     assert status == 0 and f'{path}:1\n    "red \\u001b[31m \\x9b \u00e9<|endoftext|>"' in out
 
 
+def test_peek_does_not_show_padding_as_part_of_a_chat(cli, tmp_path):
+    path = write(tmp_path / "a.jsonl", b'{"prompt": "1 + 1 =", "completion": " 2"}')
+    found = json.loads(cli("peek", tiny_file(tmp_path), "--training.dataset_path", path, "--json")[1])
+    assert found["samples"][0]["documents"][0]["text"] == "1 + 1 = 2"
+
+
 def test_peek_reads_a_specs_own_loader(cli, tmp_path, monkeypatch):
     def own_loader(**_):
         return (({"input": torch.full((2, 3), 96 + n)}, torch.zeros(2, 3)) for n in range(1, 9))

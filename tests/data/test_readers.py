@@ -1,6 +1,7 @@
 import codecs
 import gzip
 import io
+import os
 import tracemalloc
 
 import pyarrow as pa
@@ -98,6 +99,29 @@ def test_a_folder_of_splits_gives_training_and_validation_each_their_own(tmp_pat
     assert tokens_of(tmp_path, tmp_path / "train") == byte_tokens(["train/2.txt\n", "web_train_1.txt\n"])
     (held,) = open_validation_sets(config_for(tmp_path, []), load_tokenizer("bytes"), str(tmp_path / "train"))
     assert all_tokens(held.samples) == byte_tokens(["val.txt\n"])
+
+
+def test_a_file_that_names_no_split_is_not_a_silent_way_to_train_on_the_others(tmp_path, capsys):
+    for name in ("train.txt", "val.txt", "input.txt"):
+        write(tmp_path / "data" / name, name.encode())
+    assert tokens_of(tmp_path, tmp_path / "data") == byte_tokens(["input.txt\n", "train.txt\n", "val.txt\n"])
+    assert "input.txt names no split, so the files of all splits" in capsys.readouterr().err
+    write(tmp_path / "data" / "train.bin", b"\1\0\2\0")  # As nanoGPT leaves its folder.
+    write(tmp_path / "data" / "val.bin", b"\3\0\4\0")
+    assert tokens_of(tmp_path, tmp_path / "data") == [1, 2]
+
+
+def test_a_subfolder_that_cannot_be_read_is_not_passed_over(tmp_path, monkeypatch):
+    def scandir(path, scandir=os.scandir):
+        if str(path).endswith("private"):
+            raise PermissionError(13, "Permission denied", path)
+        return scandir(path)
+
+    for name in ("a.txt", "private/b.txt"):
+        write(tmp_path / "data" / name, b"text")
+    monkeypatch.setattr(os, "scandir", scandir)  # Permissions would not stop root.
+    with pytest.raises(ConfigError, match="cannot read .*private: Permission denied"):
+        tokens_of(tmp_path, tmp_path / "data")
 
 
 GOOD = jsonl(["good"])

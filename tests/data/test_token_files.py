@@ -80,12 +80,19 @@ def test_tokens_of_another_tokenizer_need_an_eos_id_only_for_masking(tmp_path):
     assert batch["positions"][0] == [0, 1, 2, 3] * 4
 
 
+def test_masking_says_when_it_finds_no_documents(tmp_path, capsys):
+    for tokens, said in [(TOKENS, False), (range(44), True)]:
+        loader_for(config_for(tmp_path, write(tmp_path / "a.bin", bare(tokens)), {"data.document_masking": True}))
+        assert ("no id 256 divides its files" in capsys.readouterr().err) == said
+
+
 @pytest.mark.parametrize(
     ("files", "overrides", "message"),
     [
         ({"a.bin": bare([*TOKENS, 257])}, {}, "a.bin holds the token id 257, past the vocabulary of 257"),
         ({"a.bin": bare([*TOKENS, 300])}, {"model.args.vocab_size": 300}, "past the vocabulary of 300"),
         ({"a.bin": bare()}, {"model.args.vocab_size": 128256}, 'set format = "uint16" or "uint32"'),
+        ({"a.bin": bare(dtype="<u4")}, {}, 'every second id would be 0; set format = "uint16" or "uint32"'),
         ({"a.bin": bare()[:-1]}, {}, "truncated"),
         ({"a.bin": b""}, {}, "has 0 tokens"),
         ({"a.bin": llmc()[:-2]}, {}, "truncated"),

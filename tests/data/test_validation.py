@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from tests.data.corpora import EOS, all_tokens, byte_tokens, config_for, jsonl, loader_for, write
+from tests.data.test_token_files import bare
 from tests.tiny import logged, tiny_config
 from torchtitan_like import Trainer
 from torchtitan_like.data import build_tokenizer, open_validation_sets
@@ -54,6 +55,41 @@ def test_one_big_text_holds_out_its_end_and_says_so(tmp_path, capsys):
     assert trained + held == tokens and len(held) == len(tokens) // 100
     loader_for(config_for(tmp_path, path, {"validation.enable": True}))
     assert "validation holds out its end" in capsys.readouterr().err
+
+
+def test_tokens_of_another_tokenizer_are_not_split_at_this_ones_eos(tmp_path):
+    tokens = [token for number in range(1000, 2000) for token in (number, 7, EOS)]
+    path = write(tmp_path / "a.bin", bare(tokens))
+    assert split(tmp_path, path, {"validation.fraction": 0.1, "model.args.vocab_size": 2000})[1] == tokens[-300:]
+
+
+def test_training_on_a_file_of_the_validation_set_is_reported(tmp_path, capsys):
+    trained, held = (write(tmp_path / "data" / name, jsonl(TEXTS[:9])) for name in ("a.jsonl", "b.jsonl"))
+    for path, said in [(trained, False), (trained.parent, True)]:
+        loader_for(config_for(tmp_path, path, {"validation.enable": True, "validation.dataset_path": str(held)}))
+        assert (f"includes {held}, which validation reads too" in capsys.readouterr().err) == said
+
+
+def test_a_missing_validation_set_is_refused_before_anything_is_prepared(tmp_path):
+    settings = {"validation.enable": True, "validation.dataset_path": "missing.jsonl"}
+    with pytest.raises(ConfigError, match="missing.jsonl matches no file"):
+        loader_for(config_for(tmp_path, write(tmp_path / "a.jsonl", jsonl(TEXTS)), settings))
+    assert not (tmp_path / "cache").exists()
+
+
+@pytest.mark.parametrize(
+    ("format", "name", "data"),
+    [
+        ("uint32", "b.bin", bare(byte_tokens(["one", "two"]), "<u4")),
+        ("uint32", "b.jsonl", jsonl(["one", "two"])),
+        ("lines", "b.txt", b"one\ntwo\n"),
+        ("lines", "b.jsonl", jsonl(["one", "two"])),
+    ],
+)
+def test_a_validation_path_takes_the_training_format_where_its_name_allows(tmp_path, format, name, data):
+    config = config_for(tmp_path, [{"path": "a", "format": format}])
+    (held,) = open_validation_sets(config, build_tokenizer(config), str(write(tmp_path / name, data)))
+    assert all_tokens(held.samples) == byte_tokens(["one", "two"])
 
 
 @pytest.mark.parametrize("ranks", [1, 3, 5])

@@ -72,6 +72,10 @@ class ChatEncoder:
     def _template(self) -> ChatTemplate:
         return ChatTemplate(self._encoder.settings, self._specials)
 
+    @cached_property
+    def _tool_template(self) -> ChatTemplate:
+        return ChatTemplate(self._encoder.settings, self._specials, "tool_use")
+
     def examples(self, records: Iterable[tuple[int, dict[str, Any]]], faults: Faults) -> Iterator[Example]:
         for line, record in records:
             try:
@@ -97,9 +101,8 @@ class ChatEncoder:
             yield np.array(encoding.ids), trained
 
     def _as_text(self, value: Any) -> Any:
-        """Also drops nulls, which tables give for every field that a message lacks."""
         if isinstance(value, dict):
-            return {key: self._as_text(item) for key, item in value.items() if item is not None}
+            return {key: self._as_text(item) for key, item in value.items()}
         if isinstance(value, list):
             return [self._as_text(item) for item in value]
         if isinstance(value, str):
@@ -108,6 +111,7 @@ class ChatEncoder:
 
     def _render(self, record: dict[str, Any]) -> tuple[str, Spans]:
         keys = ("messages", "prompt", "completion", "tools")
+        record = {key: value for key, value in record.items() if value is not None}
         messages, prompt, completion, tools = (record.get(find_field(key, record) or key) for key in keys)
         if messages is not None:
             chat, first = _messages(messages, "messages"), 0
@@ -121,7 +125,7 @@ class ChatEncoder:
         answers = [message for message in chat[first:] if message["role"] == "assistant"]
         if not any(message.get("content", "").strip() or message.get("tool_calls") for message in answers):
             return "", []
-        return self._template.with_answers(chat, tools, first)
+        return (self._template if tools is None else self._tool_template).with_answers(chat, tools, first)
 
     def _joined(self, prompt: str, completion: str) -> tuple[str, Spans]:
         """Two texts are joined as they are, into a document like any other."""
@@ -140,12 +144,15 @@ def _messages(value: Any, key: str) -> list[Message]:
 
 
 def _message(given: Message, where: str) -> Message:
-    message = {key.strip().lower(): value for key, value in given.items()}
+    message = {key.strip().lower(): value for key, value in given.items() if value is not None}
     if "role" not in message or not ("content" in message or message.get("tool_calls")):
         raise ValueError(f"{where} needs 'role' and 'content'; its fields are {list_fields(given)}")
     role, content = str(message["role"]).strip().lower(), message.get("content", "")
     if role not in ROLES:
         raise ValueError(f"{where} has the role {role[:40]!r}, which is none of {', '.join(ROLES)}")
+    if role == "assistant" and (weight := message.get("weight", 1)) != 1:
+        fix = "put answers that are not to be trained in 'prompt', and the rest in 'completion'"
+        raise ValueError(f"{where} has the weight {repr(weight)[:40]}, but answers are trained alike; {fix}")
     if isinstance(content, list) and all(isinstance(p, dict) and isinstance(p.get("text"), str) for p in content):
         content = "".join(part["text"] for part in content)
     if not isinstance(content, str):

@@ -20,7 +20,7 @@ PLAIN_TEMPLATE = (
 )
 """Works with any tokenizer: the only token that it needs is EOS, which ends each answer."""
 
-_OPEN, _CLOSE = "\ufdd1", "\ufdd2"  # Unicode keeps these for a program's own use.
+_OPEN, _CLOSE, _OTHER = "\ufdd1", "\ufdd2", "\ufdd3"  # Unicode keeps these for a program's own use.
 
 
 def _refuse(message: str) -> NoReturn:
@@ -34,12 +34,13 @@ def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
 class ChatTemplate:
     """A template comes with a downloaded tokenizer, so it runs in Jinja's sandbox."""
 
-    def __init__(self, settings: Mapping[str, Any], specials: re.Pattern[str]) -> None:
+    def __init__(self, settings: Mapping[str, Any], specials: re.Pattern[str], name: str = "default") -> None:
         import jinja2.sandbox
 
         source = settings.get("chat_template")
         if isinstance(source, list):  # Several, by name.
-            source = next((entry["template"] for entry in source if entry["name"] == "default"), None)
+            by_name = {entry["name"]: entry["template"] for entry in source}
+            source = by_name.get(name, by_name.get("default"))
         if not isinstance(source, str):
             raise ConfigError(
                 'the tokenizer has no chat template; set data.chat_template to "plain", a Jinja file, '
@@ -85,7 +86,13 @@ class ChatTemplate:
         """An answer starts where generating it would."""
         if turn == 0:
             return max(0, text.find(messages[0].get("content", "").strip()))
-        return len(commonprefix([self.render(messages[:turn], tools, add_generation_prompt=True), text]))  # noqa: RUF071
+        prompt = self.render(messages[:turn], tools, add_generation_prompt=True)
+        if not text.startswith(prompt):
+            # The template writes a last question differently, as Mistral's does. Then this is where another answer
+            # would first make a difference.
+            other = {"role": messages[turn]["role"], "content": _OTHER}
+            prompt = self.render([*messages[:turn], other, *messages[turn + 1 :]], tools)
+        return len(commonprefix([prompt, text]))  # noqa: RUF071
 
     def _answer(self, text: str, messages: list[Message], tools: Any, turn: int) -> tuple[int, int]:
         """It ends with the token that ends the turn, which the model must learn in order to stop."""

@@ -81,18 +81,27 @@ def list_files(source: Source, for_validation: bool = False) -> list[DataFile]:
 
 def _is_data(path: str, format: str) -> bool:
     about = Path(path).stem.lower() in _ABOUT_THE_DATA and Path(path).suffix.lower() in ("", ".md", ".txt", ".json")
-    return not about and (format != "auto" or format_by_name(path) is not None)
+    return not about and (format not in ("auto", "chat") or format_by_name(path) is not None)
 
 
 def _own_split(files: list[DataFile], for_validation: bool) -> list[DataFile]:
-    """Where every file's name or subfolder says which split it is, training must not read the others."""
+    """Where every file's name or subfolder says which split it is, training must not read the others.
+
+    Token files that say so count alone: what lies beside them is their text, with the validation part in it.
+    """
     root = os.path.commonpath([os.path.dirname(file.path) for file in files] or [""])
-    by_split: dict[str | None, list[DataFile]] = {}
+    splits = {}
     for file in files:
         words = re.findall("[a-z]+", os.path.normpath(file.path).removeprefix(root).lower())
-        by_split.setdefault(next((_SPLITS[word] for word in words if word in _SPLITS), None), []).append(file)
-    wanted = ("validation", "test") if for_validation else ("train",)
-    return files if None in by_split else next((by_split[split] for split in wanted if split in by_split), files)
+        splits[file] = next((_SPLITS[word] for word in words if word in _SPLITS), None)
+    for group in ([file for file in files if format_by_name(file.path) == "tokens"], files):
+        for wanted in ("validation", "test") if for_validation else ("train",):
+            if all(map(splits.get, group)) and (own := [file for file in group if splits[file] == wanted]):
+                return own
+    if set(splits.values()) > {"train", None}:
+        unnamed = next(file.path for file in files if not splits[file])
+        _notice_once(f"{unnamed} names no split, so the files of all splits beside it are read; a glob takes just one")
+    return files
 
 
 def _local(path: str) -> DataFile:
@@ -105,8 +114,11 @@ def _local(path: str) -> DataFile:
 
 
 def _walk(folder: str, leave_out: Callable[[str], bool]) -> Iterator[str]:
+    def refuse(error: OSError) -> None:  # `os.walk` would pass over the folder in silence.
+        raise ConfigError(f"cannot read {error.filename}: {error.strerror}")
+
     seen = set()
-    for parent, folders, names in os.walk(folder, followlinks=True):
+    for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
         seen.add(os.path.realpath(parent))
         folders[:] = [f for f in sorted(folders) if not leave_out(f) and os.path.realpath(f"{parent}/{f}") not in seen]
         yield from (os.path.join(parent, name) for name in names if not leave_out(name))
@@ -129,7 +141,7 @@ def _list_local(path: str) -> tuple[list[DataFile], list[DataFile]]:
     for stem, extension in map(os.path.splitext, list(named)):  # Megatron's pair may be named by either half.
         if other := {".bin": ".idx", ".idx": ".bin", ".BIN": ".IDX", ".IDX": ".BIN"}.get(extension):
             named += filter(os.path.isfile, [stem + other])
-    in_folders = {file for match in matches for file in _walk(match, _is_hidden)} - set(named)
+    in_folders = {file for match in filter(os.path.isdir, matches) for file in _walk(match, _is_hidden)} - set(named)
     return [_local(file) for file in named], [_local(file) for file in sorted(in_folders)]
 
 

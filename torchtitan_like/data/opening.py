@@ -1,5 +1,6 @@
 """Opening one source for a run: prepared, checked against the model, and split into training and held-out parts."""
 
+import os
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,11 +12,11 @@ from torchtitan_like.config.data import Source
 from torchtitan_like.data.chat import holds_chats
 from torchtitan_like.data.convert import Recipe
 from torchtitan_like.data.examples import split_examples
-from torchtitan_like.data.files import STDLIB, list_files
+from torchtitan_like.data.files import STDLIB, DataFile, is_remote, list_files
 from torchtitan_like.data.prepare import prepare
 from torchtitan_like.data.sources import validation_sources
 from torchtitan_like.data.store import Shard
-from torchtitan_like.data.stream import PackedSamples, Samples, Stream, complement, held_out
+from torchtitan_like.data.stream import PackedSamples, Samples, Stream, complement, held_out, tail
 from torchtitan_like.data.tokenizer import Encoder
 from torchtitan_like.errors import ConfigError
 
@@ -47,6 +48,8 @@ def open_source(
     recipe = Recipe(source, encoder, vocab_size, skip_errors)
     if source.eos_id is not None and not separate and not any(map(recipe.holds_tokens, files)):
         raise ConfigError(f"{name} has an eos_id, which is for ready-made tokens; its text gets the tokenizer's EOS")
+    # Before preparing, so that a mistyped validation path is refused without the wait.
+    remarks = _also_validated(name, files, config) if not separate and source.path != STDLIB else []
     cache = Path(config.data.cache_folder or cache_root()).absolute() / "tokens"
     taken = prepare(name, files, recipe, cache, config.training.seed if config.data.shuffle and not separate else None)
     _check_vocabulary(taken, vocab_size)
@@ -57,8 +60,15 @@ def open_source(
         raise ConfigError(f"data.document_masking needs to know where {name}'s documents end; give the source eos_id")
 
     fraction = _fraction(source, stream, config, separate)
-    held, whole = held_out(stream, fraction) if fraction else (np.array([[0, stream.tokens * separate]]), True)
-    remarks, seq_len = _skips(name, stream), config.training.seq_len
+    held, whole = np.array([[0, stream.tokens * separate]]), True
+    if fraction:
+        held, whole = held_out(stream, fraction) if ends_known else (tail(stream, fraction), False)
+    remarks, seq_len = remarks + _skips(name, stream), config.training.seq_len
+    by_eos = recipe.holds_tokens(files[0]) and not any(shard.indexed for shard, _ in taken)
+    if config.data.document_masking and by_eos and all(part.documents <= 1 for part in stream.parts):
+        remarks.append(
+            f"{name}: no id {recipe.eos_id} divides its files, so each is masked as one document; see eos_id"
+        )
     training: Samples
     validation: Samples
     if source.format == "chat":
@@ -68,7 +78,8 @@ def open_source(
         training = PackedSamples(stream, complement(held, stream.tokens), seq_len, keep_partial=False)
         validation = PackedSamples(stream, held, seq_len, keep_partial=True)
     if fraction:
-        what = f"{len(held):,} of its documents, chosen by hash" if whole else "its end, as it has few documents"
+        why = "it has few documents" if ends_known else "no eos_id says where its documents end"
+        what = f"{len(held):,} of its documents, chosen by hash" if whole else f"its end, as {why}"
         remarks.append(f"{name}: validation holds out {what} ({validation.tokens:,} tokens)")
     return OpenSource(training, validation, decodable, fraction, tuple(remarks))
 
@@ -90,6 +101,14 @@ def _fraction(source: Source, stream: Stream, config: JobConfig, separate: bool)
         return 0.0
     default = min(DEFAULT_FRACTION, DEFAULT_HELD_OUT_TOKENS / max(1, stream.tokens))
     return config.validation.fraction or default * config.validation.enable
+
+
+def _also_validated(name: str, files: list[DataFile], config: JobConfig) -> list[str]:
+    sets = validation_sources(config).values() if config.validation.enable else []
+    local = [file for each in sets if not is_remote(each.path) for file in list_files(each, for_validation=True)]
+    validated = {os.path.realpath(file.path) for file in local}
+    both = [file.path for file in files if validated and os.path.realpath(file.path) in validated]
+    return [f"{name} includes {path}, which validation reads too, so val_loss will be too low" for path in both[:1]]
 
 
 def _skips(name: str, stream: Stream) -> list[str]:

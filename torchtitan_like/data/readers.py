@@ -48,7 +48,14 @@ def read_records(file: IO[bytes], faults: Faults) -> Generator[tuple[int, dict[s
             yield from _json_objects(content, faults)
             return
         for first, batch in _table_batches(content, format, None, faults):
-            yield from enumerate(batch, first)
+            yield from enumerate(map(_without_nulls, batch), first)
+
+
+def _without_nulls(value: Any) -> Any:
+    """A table gives each record the fields of all the others too."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
 
 
 def _cut(text: str, start: int = 0) -> int:

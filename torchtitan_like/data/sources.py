@@ -6,7 +6,7 @@ from pathlib import Path
 
 from torchtitan_like.config import JobConfig
 from torchtitan_like.config.data import Source
-from torchtitan_like.data.files import STDLIB, is_remote, list_files
+from torchtitan_like.data.files import STDLIB, format_by_name, is_remote, list_files
 from torchtitan_like.errors import ConfigError, did_you_mean
 
 NAMED = {
@@ -16,6 +16,12 @@ NAMED = {
     "c4_validation": "hf://datasets/allenai/c4/en/c4-validation.*.json.gz",
     "c4_test": "tests/assets/c4_test",
 }
+_KINDS = {
+    "chat": (None, "jsonl", "parquet", "arrow"),
+    "lines": (None, "text"),
+    **dict.fromkeys(("uint16", "uint32"), ("tokens",)),
+}
+"""For each format that a file's name cannot show, what `format_by_name` may say of such files."""
 
 
 def training_sources(config: JobConfig) -> dict[str, Source]:
@@ -37,9 +43,11 @@ def validation_sources(config: JobConfig) -> dict[str, Source]:
 
 
 def like_training(source: Source, config: JobConfig) -> Source:
-    """A set that is given by its path alone is read like the first training source."""
-    first = next(iter(training_sources(config).values()))
-    format = first.format if first.format in ("chat", "lines") else "auto"
+    """A set that is given by its path alone is read like the first training source, where its name allows that."""
+    if source.path in NAMED:
+        return source
+    first, kind = next(iter(training_sources(config).values())), format_by_name(source.path)
+    format = first.format if kind in _KINDS.get(first.format, ()) else "auto"
     return source.model_copy(update={"text_field": first.text_field, "eos_id": first.eos_id, "format": format})
 
 

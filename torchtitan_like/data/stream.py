@@ -107,8 +107,12 @@ def held_out(stream: Stream, fraction: float) -> tuple[np.ndarray, bool]:
     for bounds, most in ((chosen, (1 + fraction) / 2), (lowest, max(0.1, 2 * fraction))):
         if 1 < np.diff(bounds).sum() <= most * stream.tokens:
             return bounds, True
-    tail = max(int(fraction * stream.tokens), min(256, stream.tokens // 10))  # The documents are too few.
-    return np.array([[stream.tokens - tail, stream.tokens]]), False
+    return tail(stream, fraction), False  # The documents are too few.
+
+
+def tail(stream: Stream, fraction: float) -> np.ndarray:
+    tokens = max(int(fraction * stream.tokens), min(256, stream.tokens // 10))
+    return np.array([[stream.tokens - tokens, stream.tokens]])
 
 
 def complement(bounds: np.ndarray, tokens: int) -> np.ndarray:

@@ -39,7 +39,7 @@ def read_layout(path: str, index: str | None, format: str, vocab_size: int | Non
         elif len(head) == 12 and struct.unpack("<i", head[:4])[0] in (magic for magic, _ in _LLMC_TYPES):
             layout = _llmc(head, name)
         else:
-            layout = _bare(size, format, vocab_size, name)
+            layout = _bare(head + file.read(4084), size, format, vocab_size, name)
     if format != "auto" and np.dtype(layout.dtype) != np.dtype(format):
         raise ConfigError(f'{name} says that it holds {np.dtype(layout.dtype)}; remove format = "{format}"')
     expected = layout.offset + layout.count * np.dtype(layout.dtype).itemsize
@@ -48,12 +48,14 @@ def read_layout(path: str, index: str | None, format: str, vocab_size: int | Non
     return layout
 
 
-def _bare(size: int, format: str, vocab_size: int | None, name: str) -> TokenLayout:
+def _bare(head: bytes, size: int, format: str, vocab_size: int | None, name: str) -> TokenLayout:
     fix = 'set format = "uint16" or "uint32" in its [[data.sources]] entry'
     if format == "auto" and name.lower().endswith(".npy"):
         raise ConfigError(f"{name} has no .npy header; if it holds bare token ids, {fix}")
     if format == "auto" and (vocab_size or 0) > 2**16:
         raise ConfigError(f"{name} has no header, and uint16 cannot hold a vocabulary of {vocab_size:,}; {fix}")
+    if format == "auto" and len(head) >= 64 and any(head) and not any(head[2::4] + head[3::4]):
+        raise ConfigError(f"{name} has no header, and as uint16 every second id would be 0; {fix}")
     dtype = np.dtype("<u4" if format == "uint32" else "<u2")
     if size % dtype.itemsize:
         raise ConfigError(f"{name} is truncated, or holds no {dtype} tokens: it has {size:,} bytes")

@@ -62,8 +62,9 @@ def peek(config: JobConfig, step: int) -> dict[str, Any]:
     for row, index in zip(rows, corpus.steps.samples(step), strict=True):
         source, number = corpus.locate(index)
         opened = corpus.opened[source]
-        origins = [origin for origin in opened.training.origins(number) if origin.start < len(row)]
-        ends = [origin.start for origin in origins[1:]] + [len(row)]
+        length = len(corpus.sample(index).tokens) - 1  # What follows is padding.
+        origins = [origin for origin in opened.training.origins(number) if origin.start < length]
+        ends = [origin.start for origin in origins[1:]] + [length]
         documents = [
             {**origin._asdict(), "text": _text(row[origin.start : end], data.tokenizer if opened.decodable else None)}
             for origin, end in zip(origins, ends, strict=True)
