@@ -78,6 +78,13 @@ def test_python_state_comes_back_with_its_types():
     assert repr(decode(json.loads(json.dumps(encode(state, "state"), allow_nan=False)))) == repr(state)
 
 
+def test_reading_a_checkpoints_config_imports_nothing_that_it_names(tmp_path):
+    (tmp_path / "planted.py").write_text("raise AssertionError('imported')")
+    run = Run(step=1, config={"job": {"custom_config_module": str(tmp_path / "planted.py")}, "noise": {"level": 2}})
+    Writer(Ranks(ParallelDims())).write(Location.at(tmp_path / "step-1"), Stager(0, pin=False).view({}), run)
+    assert open_checkpoint(tmp_path / "step-1").config.noise.level == 2
+
+
 def test_loading_unpickles_nothing(unbroken, monkeypatch):
     for module, name in [(pickle, "load"), (pickle, "loads"), (pickle, "Unpickler"), (torch, "load")]:
         monkeypatch.setattr(module, name, None)

@@ -84,6 +84,11 @@ def test_a_trainer_in_a_process_of_live_code_refuses_a_snapshot(project):
         Trainer(tiny_config(".", {"job.snapshot": True}))
 
 
+def test_snapshot_settings_without_a_snapshot_get_a_notice(project, capfd):
+    assert pin(tiny_config(".", {"job.snapshot_folder": "copies"})) is None
+    assert "job.snapshot_folder has no effect without --job.snapshot" in capfd.readouterr().err
+
+
 def test_each_launch_records_its_origin_and_no_secret(project, monkeypatch):
     write(project, {"model.py": "old\n", "keys.py": "\n"})
     commit_all(project)

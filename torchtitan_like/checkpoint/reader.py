@@ -59,7 +59,7 @@ class SavedCheckpoint:
     @property
     def config(self) -> JobConfig:
         """The run's resolved config. Reading it imports nothing that it names."""
-        return config_from_dict(self.run.config)
+        return config_from_dict(self.run.config, run_code=False)
 
     @property
     def model_args(self) -> dict[str, Any]:

@@ -33,6 +33,9 @@ def pin(config: JobConfig) -> dict[str, str] | None:
 def require_pinned(config: JobConfig) -> None:
     """Refuse `job.snapshot` in a process that imported live code. Otherwise point `job.imports` at the copy."""
     if not config.job.snapshot:
+        for key in ("snapshot_root", "snapshot_folder", "snapshot_id"):
+            if getattr(config.job, key) is not None:
+                notice(f"job.{key} has no effect without --job.snapshot; this run uses the live code.")
         return
     snapshot = _running_from(config.job)
     if snapshot is None:
