@@ -1,6 +1,6 @@
 """Every use of torch's private interfaces, so that a new torch version has one file to check."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -12,6 +12,14 @@ from torch.distributed.device_mesh import DeviceMesh
 def view_mesh(mesh: DeviceMesh, sizes: dict[str, int]) -> DeviceMesh:
     """The ranks of a flat mesh as named axes. Views of one mesh can be combined in one DTensor."""
     return mesh._unflatten(0, tuple(sizes.values()), tuple(sizes))
+
+
+def shard_on_mesh(mesh: DeviceMesh) -> Callable[[Any], Any]:
+    """Makes what a `shard_placement_fn` returns to put a parameter on another mesh than the rest of its FSDP module."""
+    from torch.distributed.fsdp._fully_shard import _fsdp_common, _fsdp_init
+
+    info: Any = _fsdp_init._get_mesh_info(mesh)
+    return lambda placement: _fsdp_common.ShardPlacementResult(placement, info)
 
 
 def stored_parameter(module: nn.Module, name: str) -> Tensor | None:

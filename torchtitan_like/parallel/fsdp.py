@@ -15,7 +15,7 @@ from torchtitan_like.config import JobConfig
 from torchtitan_like.parallel.dims import ParallelDims
 from torchtitan_like.parallel.expert import mixtures_of
 from torchtitan_like.parallel.structure import blocks_of
-from torchtitan_like.torch_private import ddp_group
+from torchtitan_like.torch_private import ddp_group, shard_on_mesh
 
 
 def uses_fsdp(dims: ParallelDims, config: JobConfig) -> bool:
@@ -65,14 +65,6 @@ def _expert_placements(model: nn.Module, dims: ParallelDims) -> Callable[[nn.Par
         return on_mesh(shard) if on_mesh else shard
 
     return place
-
-
-def shard_on_mesh(mesh: DeviceMesh) -> Callable[[Any], Any]:
-    """Makes what a `shard_placement_fn` returns to put a parameter on another mesh than the rest of its FSDP module."""
-    from torch.distributed.fsdp._fully_shard import _fsdp_common, _fsdp_init
-
-    info: Any = _fsdp_init._get_mesh_info(mesh)
-    return lambda placement: _fsdp_common.ShardPlacementResult(placement, info)
 
 
 def fsdp_modules(parts: Iterable[nn.Module]) -> list[FSDPModule]:
