@@ -46,6 +46,18 @@ def test_peek_reads_a_specs_own_loader(cli, tmp_path, monkeypatch):
     assert status == 0 and out.count('"ccc"') == out.count('"ddd"') == 2
 
 
+def test_peek_decodes_around_a_transforms_negative_ids(cli, tmp_path, monkeypatch):
+    def own_loader(**_):
+        return iter([({"input": torch.tensor([[97, -1, 98]] * 4)}, torch.zeros(4, 3))])
+
+    monkeypatch.setitem(
+        train_spec._registered, "own", replace(get_train_spec("llama3"), build_dataloader_fn=own_loader)
+    )
+    load_tokenizer("bytes").save(tmp_path / "saved")  # As a tokenizer.json, whose library refuses negative ids.
+    status, out, _ = cli("peek", tiny_file(tmp_path), "--model.name", "own", "--model.tokenizer", tmp_path / "saved")
+    assert status == 0 and out.count('"ab"') == 4
+
+
 def test_prepare_leaves_nothing_for_the_run_to_do(cli, tmp_path):
     held = write_corpus(tmp_path / "held.jsonl", seed=1)
     config = tiny_file(tmp_path, {"validation.enable": True, "validation.dataset_path": str(held)})

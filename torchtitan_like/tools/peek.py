@@ -82,7 +82,8 @@ def _batch(data: OpenData, step: int) -> Batch:
 
 
 def _text(ids: list[int], tokenizer: Any) -> str:
-    return tokenizer.decode(ids) if tokenizer else " ".join(map(str, ids))
+    """A negative id is a transform's own mark, such as diffusion's mask, which no tokenizer knows."""
+    return tokenizer.decode([id for id in ids if id >= 0]) if tokenizer else " ".join(map(str, ids))
 
 
 def as_text(found: dict[str, Any]) -> str:
