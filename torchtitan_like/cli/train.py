@@ -15,6 +15,7 @@ from torchtitan_like.cli.parser import Parser, positive_int
 from torchtitan_like.config import JobConfig, load_config, to_toml
 from torchtitan_like.config.faults import LAUNCHED_AT
 from torchtitan_like.config.overrides import split_flags
+from torchtitan_like.config.torchtitan import refuse_lacking
 from torchtitan_like.errors import ConfigError, RunError
 from torchtitan_like.launch.settings import TRAIN_MODULE, Launch, read_launch, variable_set
 
@@ -53,6 +54,8 @@ def _start(arguments: Sequence[str], is_rank: bool = False) -> int:
     launch = replace(launch, nproc=options.nproc or launch.nproc)
     # Another program checks its own config, which may have settings that ours lacks.
     config = load_config(options.config, options.overrides) if launch.train_file == TRAIN_MODULE else None
+    if config:
+        refuse_lacking(config, quiet=True)
     if config and launch.dry_run:
         from torchtitan_like.tools.dry_run import main as dry_run
 

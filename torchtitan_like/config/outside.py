@@ -3,10 +3,11 @@
 import dataclasses
 import typing
 from collections.abc import Mapping
-from functools import cache
-from typing import Any
+from contextlib import suppress
+from functools import cache, partial
+from typing import Annotated, Any
 
-from pydantic import BaseModel, Field, PydanticUserError, create_model
+from pydantic import BaseModel, BeforeValidator, Field, PydanticUserError, TypeAdapter, create_model
 from pydantic.fields import FieldInfo
 
 from torchtitan_like.config.imports import import_source
@@ -49,10 +50,17 @@ def extend(base: Any, fields: Fields) -> Any:
             section = extend(known.annotation if known else Section, field)
             added[name] = (section, Field(default_factory=dict, validate_default=True))
         elif known is None:
-            added[name] = (field[0], Field(field[1], strict=False))  # TOML has no tuples, paths or enums.
+            added[name] = (Annotated[field[0], BeforeValidator(partial(_as_typed, field[0]))], field[1])
         elif field[1] is not ...:
             added[name] = (known.rebuild_annotation(), FieldInfo(default=field[1], description=known.description))
     return create_model(base.__name__, __base__=base, **added)
+
+
+def _as_typed(kind: Any, value: Any) -> Any:
+    """TOML has no tuples, paths or enums, which strict validation would insist on."""
+    with suppress(ValueError):
+        return value if isinstance(value, bool) else TypeAdapter(kind).validate_python(value)
+    return value
 
 
 def _fields_of(cls: type) -> Fields:

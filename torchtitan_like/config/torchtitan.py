@@ -230,7 +230,9 @@ def refuse_lacking(config: JobConfig, quiet: bool = False) -> None:
     """Called when training starts, so that other commands can still read the file."""
     lines = [f"\n  {key} = {_shown(value)}: {advice}" for key, (value, advice) in config.unhonoured.items() if advice]
     if lines:
-        raise ConfigError(f"these torchtitan settings are not supported; remove them or switch them off:{''.join(lines)}")
+        raise ConfigError(
+            f"these torchtitan settings are not supported; remove them or switch them off:{''.join(lines)}"
+        )
     if "checkpoint.export_dtype" in config.unhonoured and not quiet:
         notice("checkpoint.export_dtype has no effect while checkpoint.last_save_model_only is false.")
 

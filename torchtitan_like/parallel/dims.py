@@ -97,10 +97,10 @@ class ParallelDims:
 
     def index(self, axis: str) -> int:
         """This rank's place along an axis."""
-        size, stride = self._span(axis)
+        size, stride = self.span(axis)
         return self.rank // stride % size
 
-    def _span(self, axis: str) -> tuple[int, int]:
+    def span(self, axis: str) -> tuple[int, int]:
         """The size of an axis and the distance between its ranks. Axes with one span have the same groups."""
         view = next(view for view in _VIEWS if axis in view)
         stride = math.prod(self.size(faster) for faster in view[view.index(axis) + 1 :])
@@ -112,8 +112,8 @@ class ParallelDims:
         if not dist.is_initialized():
             return
         for view in _VIEWS:
-            spans = {self._span(axis) for built in self._meshes for axis in built}
-            has_new_groups = "fsdp" in view or not spans.issuperset(map(self._span, view))
+            spans = {self.span(axis) for built in self._meshes for axis in built}
+            has_new_groups = "fsdp" in view or not spans.issuperset(map(self.span, view))
             if self.ep > 1 if "ep" in view else has_new_groups:
                 sizes = tuple((axis, self.size(axis)) for axis in view)
                 self._meshes[view] = _mesh(dist.group.WORLD, device.type, sizes)
@@ -138,7 +138,7 @@ class ParallelDims:
         if len(names) == 1 and any(names[0] in view for view in _VIEWS):
             for view, mesh in self._meshes.items():
                 for axis in view:
-                    if self._span(axis) == self._span(names[0]):
+                    if self.span(axis) == self.span(names[0]):
                         return mesh, (axis,)
         raise ValueError(f"this layout has no mesh {names}; it has {list(self._meshes) or 'one process'}")
 

@@ -1,0 +1,175 @@
+"""Ranks that send nothing, tensors that hold nothing, and a count of live tensors. It leans on torch's internals."""
+
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+from unittest.mock import patch
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor
+from torch._subclasses import FakeTensor, FakeTensorMode
+from torch.distributed.tensor._sharding_prop import ShardingPropagator
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from torchtitan_like.errors import RunError
+from torchtitan_like.nn.masking import Attend, Masking
+from torchtitan_like.parallel.names import local
+from torchtitan_like.step import chunked, runner
+
+_FUNCTIONAL = torch.ops._c10d_functional
+COLLECTIVES = {
+    _FUNCTIONAL.all_gather_into_tensor.default: 1,
+    _FUNCTIONAL.reduce_scatter_tensor.default: 1,
+    _FUNCTIONAL.all_reduce.default: 2,
+}
+"""How often each sends its whole tensor round the group, whose name is its last argument."""
+
+
+@contextmanager
+def fake_world(size: int, rank: int = 0) -> Iterator[None]:
+    if dist.is_initialized():
+        raise RunError("a plan or dry run makes its own process group; start it outside the job")
+    dist.init_process_group("fake", rank=rank, world_size=size)
+    try:
+        yield
+    finally:
+        dist.destroy_process_group()
+
+
+def fake_mode() -> FakeTensorMode:
+    return FakeTensorMode(allow_non_fake_inputs=True)
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    if isinstance(value, Tensor):
+        return [value]
+    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor)]
+
+
+@contextmanager
+def kernels_of(device_type: str) -> Iterator[None]:
+    """Fake tensors live on the CPU. This makes them keep and skip what real ones do on the given kind of device."""
+    with ExitStack() as stack:
+        stack.enter_context(patch.object(F, "rms_norm", _rms_norm))
+        if device_type == "cuda":
+            stack.enter_context(patch.object(FakeTensor, "is_cpu", False, create=True))
+            stack.enter_context(patch.object(F, "scaled_dot_product_attention", _attention))
+            stack.enter_context(patch.object(Masking, "build", lambda *_: Attend()))  # A block mask takes no room.
+            stack.enter_context(patch.object(runner, "CPU_TOKENS", float("inf")))
+            stack.enter_context(patch.dict(chunked.CHUNK_TOKENS, cpu=chunked.CHUNK_TOKENS["cuda"]))
+        yield
+
+
+def skip_shape_vote(schedule: Any) -> None:
+    """Stages agree by message that all of their shapes are stated, and no answer would come here."""
+    from torch.distributed.pipelining._utils import InferenceMode
+
+    def agree(stages: list[Any], *_: Any) -> None:
+        for stage in stages:
+            stage._inference_mode = InferenceMode.STATIC
+
+    vars(schedule)["_warmup_p2p"] = agree
+
+
+def _attention(q: Tensor, k: Tensor, v: Tensor, *_: Any, **__: Any) -> Tensor:
+    dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else v.dtype
+    return torch.ops.aten._scaled_dot_product_cudnn_attention(q.to(dtype), k.to(dtype), v.to(dtype), None, True)[0]
+
+
+def _rms_norm(input: Tensor, normalized_shape: Any, weight: Tensor | None = None, eps: Any = None) -> Tensor:
+    return _FusedNorm.apply(input, weight)
+
+
+class _FusedNorm(torch.autograd.Function):
+    """Keeps its input and one number for each token. torch's own would keep every intermediate on a CPU."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor | None) -> Tensor:
+        ctx.save_for_backward(x, weight, x.new_empty(x.shape[:-1], dtype=torch.float32))
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor | None]:
+        x, weight, _ = ctx.saved_tensors
+        return gradient + x, None if weight is None else torch.empty_like(weight)
+
+
+class LiveTensors(TorchDispatchMode):
+    """The bytes in the tensors, real or fake, that were made inside it or given to `add`, and their peak."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.total = self.peak = 0
+        self.sizes: dict[int, int] = {}
+        self._paused = False
+        self._patches = ExitStack()
+
+    def add(self, tensor: Tensor) -> None:
+        if tensor.device.type == "meta":
+            return
+        with torch.no_grad():
+            storage = local(tensor).untyped_storage()
+        if id(storage) not in self.sizes:
+            weakref.finalize(storage, self._forget, id(storage)).atexit = False
+        self._resize(id(storage), storage.nbytes())
+
+    def changed(self, key: int, delta: int) -> None:
+        self.total += delta
+        self.peak = max(self.peak, self.total)
+
+    def ran(self, operator: Any, args: Any, results: list[Tensor]) -> None:
+        for tensor in results:
+            self.add(tensor)
+
+    def _resize(self, key: int, size: int) -> None:
+        delta, self.sizes[key] = size - self.sizes.get(key, 0), size
+        if delta:
+            self.changed(key, delta)
+
+    def _forget(self, key: int) -> None:
+        self._resize(key, 0)
+        del self.sizes[key]
+
+    def _unseen(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any) -> Any:
+            was, self._paused = self._paused, True
+            try:
+                return function(*args)
+            finally:
+                self._paused = was
+
+        return call
+
+    def __enter__(self) -> Any:
+        resize = self._unseen(torch.UntypedStorage.resize_)
+
+        def watched(storage: torch.UntypedStorage, size: int) -> Any:  # FSDP frees and refills its buffers in place.
+            if id(storage) in self.sizes:
+                self._resize(id(storage), size)
+            return resize(storage, size)
+
+        self._patches.enter_context(patch.object(torch.UntypedStorage, "resize_", watched))
+        # DTensor finds an operator's shapes by running it on whole tensors that no rank ever holds.
+        name = "_propagate_tensor_meta_non_cached"
+        self._patches.enter_context(
+            patch.object(ShardingPropagator, name, self._unseen(getattr(ShardingPropagator, name)))
+        )
+        return super().__enter__()
+
+    def __exit__(self, *exception: Any) -> None:
+        self._patches.close()
+        super().__exit__(*exception)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(kind not in (Tensor, FakeTensor) for kind in types):
+            return NotImplemented  # A wrapper such as DTensor comes back with its local tensors.
+        if func is _FUNCTIONAL.wait_tensor.default and isinstance(args[0], FakeTensor):
+            return args[0]  # As the real one does; the fake one copies.
+        result = func(*args, **(kwargs or {}))
+        if not self._paused and (results := tensors_in(result)):
+            self.ran(func, args, results)
+        return result

@@ -1,0 +1,61 @@
+"""A plan as a table, and as JSON."""
+
+from typing import Any
+
+from torchtitan_like.tools.plan.memory import Memory
+from torchtitan_like.tools.plan.search import USABLE, Entry, Planner
+
+
+def as_json(entry: Entry) -> dict[str, Any]:
+    return {
+        "layout": str(entry.layout),
+        "overrides": entry.overrides,
+        "memory_bytes": entry.memory.total,
+        "memory": entry.memory._asdict(),
+        "fits": entry.fits,
+        "sent_bytes_per_step": int(entry.speed.sent_bytes),
+        "communication_share": entry.speed.waiting,
+        "pipeline_bubble": entry.speed.bubble,
+        "tokens_per_second": entry.tokens_per_second,
+        "days": entry.days,
+    }
+
+
+def unit_for(size: float) -> tuple[str, int]:
+    return ("GiB", 2**30) if size >= 2**30 else ("MiB", 2**20)
+
+
+def table(rows: list[list[str]], left: int = 1) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    cells = (
+        [c.ljust(w) if i < left else c.rjust(w) for i, (c, w) in enumerate(zip(r, widths, strict=True))] for r in rows
+    )
+    return "\n".join("  ".join(row).rstrip() for row in cells)
+
+
+def as_text(planner: Planner, entries: list[Entry], gpu: str, top: int) -> str:
+    config, best, job = planner.config, entries[0], planner.job
+    unit, scale = unit_for(best.memory.total)
+    parameters = sum(parameter.numel() for parameter in job.draft.blueprint.parameters())
+    rows = [["layout", "recompute", "microbatches", *Memory._fields, "total", "fits", "sent", "waiting", "bubble"]]
+    rows[0] += ["tokens/s", "days"]
+    for entry in entries[:top]:
+        setting, speed = entry.setting, entry.speed
+        layout = f"{entry.layout} {setting.schedule}" if entry.layout.pp > 1 else str(entry.layout)
+        sizes = [f"{size / scale:.1f}" for size in (*entry.memory, entry.memory.total)]
+        rows.append([layout, setting.recompute, f"{setting.microbatches} of {setting.rows}", *sizes])
+        rows[-1] += ["yes" if entry.fits else "no", f"{speed.sent_bytes / scale:.1f}", f"{speed.waiting:.0%}"]
+        rows[-1] += [f"{speed.bubble:.0%}", f"{entry.tokens_per_second:,.0f}", f"{entry.days:.3g}"]
+    flags = " ".join(f"--{key} {value}" for key, value in best.overrides.items())
+    usable = f"{USABLE * planner.gpu.memory_gib:.3g} GiB"
+    return "\n".join(
+        [
+            f"{config.model.name} {config.model.flavor} ({parameters:,} parameters) on {job.world_size} x {gpu}, "
+            f"{config.training.batch_size_at(1)} sequences of {config.training.seq_len} tokens a step.",
+            f"Memory and data sent in a step are {unit} for each GPU; {usable} fit. Speed and days are estimates.\n",
+            table(rows, left=2),
+            f"\n{sum(entry.fits for entry in entries)} of {len(entries)} layouts fit"
+            + ("; --top N shows more." if len(entries) > top else "."),
+            f"The best:\n{flags}" if best.fits else f"Use more GPUs or shorter sequences. The smallest:\n{flags}",
+        ]
+    )

@@ -1,0 +1,159 @@
+"""Every valid layout of a job, each with its fastest setting that fits."""
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any
+
+import psutil
+
+from torchtitan_like.config import JobConfig
+from torchtitan_like.errors import ConfigError
+from torchtitan_like.metrics.gpus import GPU, gpu_named
+from torchtitan_like.parallel.checks import LayoutRules
+from torchtitan_like.parallel.layouts import KEYS, Layout, all_layouts, divisors
+from torchtitan_like.parallel.stages import count_stages, plan_microbatches
+from torchtitan_like.step.runner import CPU_TOKENS
+from torchtitan_like.tools.plan.job import draft_job
+from torchtitan_like.tools.plan.memory import Memory, peak_memory
+from torchtitan_like.tools.plan.speed import Clock, Efficiency, Speed
+from torchtitan_like.tools.plan.split import Anatomy, Setting, Split
+
+USABLE = 0.9
+"""The share of a GPU's memory for tensors. The rest is for its context, NCCL and the allocator's gaps."""
+MAX_GPUS = 2**17
+MAX_PIPELINE = 16
+_RECOMPUTE, _SCHEDULE = "activation_checkpoint.mode", "parallelism.pipeline_parallel_schedule"
+_BATCH = "training.local_batch_size"
+
+
+@dataclass
+class Entry:
+    layout: Layout
+    overrides: dict[str, Any]
+    setting: Setting
+    memory: Memory
+    fullest_stage: int
+    fits: bool
+    speed: Speed
+    tokens_per_second: float
+    days: float
+
+
+def hardware_named(name: str, count: int) -> GPU:
+    """`cpu` stands for processes of this host, with figures that are only of the right order."""
+    if name.lower() != "cpu":
+        return gpu_named(name)
+    memory = psutil.virtual_memory().total / 2**30 / count
+    rates = {"memory_gb_per_s": 10, "link_gb_per_s": 1, "network_gb_per_s": 1}
+    return GPU(memory_gib=memory, bf16_tflops=0.1, gpus_per_host=count, **rates)
+
+
+class Planner:
+    """The keys in `pinned` keep the config's values; the layout, recomputation and microbatch are otherwise free."""
+
+    def __init__(self, config: JobConfig, gpus: int, gpu: str | GPU, pinned: Collection[str] = ()) -> None:
+        if gpus > MAX_GPUS:
+            raise ConfigError(f"{gpus} GPUs are more than {MAX_GPUS}, the limit for a plan")
+        self.gpu = hardware_named(gpu, gpus) if isinstance(gpu, str) else gpu
+        self.pinned, self.efficiency = set(pinned), Efficiency()
+        self.sets_batch = config.training.global_batch_size is None
+        self.float8 = config.plugins.get("float8", False) is not False
+        config = config.model_copy(deep=True)
+        config.plugins.pop("float8", None)  # Compiled, its casts are fused; traced, they would count as tensors.
+        self.job = draft_job(config, gpus, "cpu" if str(gpu).lower() == "cpu" else "cuda")
+        self.config, self.anatomy = self.job.draft.config, Anatomy(self.job)
+        self._trial = self.config.model_copy(deep=True)
+        draft = self.job.draft
+        self.rules = LayoutRules(
+            draft.blueprint, draft.model_args, self._trial, can_pipeline=bool(draft.spec.pipelining_fn)
+        )
+        self._allows = cache(self._allows_uncached)
+
+    def rank(self) -> list[Entry]:
+        """Those that fit come first, fastest first; then the others, smallest first."""
+        entries = [entry for layout in self._layouts() if (entry := self.best(layout))]
+        if not entries:
+            problem = self._problem(self.job.layout) or "its batch is too small for the pipeline"
+            raise ConfigError(f"no layout suits {self.job.world_size} GPUs and the given settings: {problem}")
+        return sorted(entries, key=lambda e: (not e.fits, -e.tokens_per_second if e.fits else e.memory.total))
+
+    def as_configured(self) -> Entry | None:
+        """The config's own layout and settings, if the default splitting can do them."""
+        return None if self._problem(self.job.layout) else self.best(self.job.layout, {_RECOMPUTE, _SCHEDULE, _BATCH})
+
+    def best(self, layout: Layout, pinned: Collection[str] = ()) -> Entry | None:
+        choices = dict(self._settings(layout, {*pinned, *self.pinned}))
+        if not choices:
+            return None
+        split = Split(self.anatomy, layout)
+        clock = Clock(split, self.gpu, self.float8, self.efficiency)
+        limit = USABLE * self.gpu.memory_gib * 2**30
+        # Memory rises with the rows, and falls with recomputation, so the last setting of each schedule is its leanest.
+        leanest = {setting.schedule: setting for setting in choices}.values()
+        memories = {setting: peak_memory(split, setting) for setting in leanest}
+        chosen = min(memories, key=lambda setting: memories[setting][0].total)
+        if memories[chosen][0].total <= limit:
+            for chosen in sorted(choices, key=lambda setting: clock.step(setting).step_seconds):
+                memories[chosen] = memories.get(chosen) or peak_memory(split, chosen)
+                if memories[chosen][0].total <= limit:
+                    break
+        (memory, stage), speed, training = memories[chosen], clock.step(chosen), self.config.training
+        rate = training.batch_size_at(1) * training.seq_len / speed.step_seconds
+        days = training.samples_after(training.steps) * training.seq_len / rate / 86_400
+        batch = {"training.global_batch_size": training.global_batch_size} if self.sets_batch else {}
+        overrides = layout.overrides() | choices[chosen] | batch
+        return Entry(layout, overrides, chosen, memory, stage, memory.total <= limit, speed, rate, days)
+
+    def _problem(self, layout: Layout) -> str | None:
+        return replace(self.rules, config=self.config).problem(layout, self.job.world_size)
+
+    def _layouts(self) -> Iterator[Layout]:
+        own, seq_len = self.job.layout, self.config.training.seq_len
+        fixed = {axis for axis, key in KEYS.items() if f"parallelism.{key}" in self.pinned}
+        fixed -= {"dp_shard"} if self.config.parallelism.data_parallel_shard_degree == -1 else set()
+        most = {"tp": self.gpu.gpus_per_host, "cp": max(8, seq_len // 4096), "pp": MAX_PIPELINE}
+        for layout in all_layouts(self.job.world_size, experts=bool(self.anatomy.experts)):
+            if any(getattr(layout, axis) != getattr(own, axis) for axis in fixed):
+                continue
+            if any(getattr(own, axis) != getattr(layout, axis) > limit for axis, limit in most.items()):
+                continue
+            if self._allows(Layout(tp=layout.tp, cp=layout.cp)) and self._allows(
+                Layout(dp_shard=layout.ep, ep=layout.ep)
+            ):
+                yield layout
+
+    def _allows_uncached(self, layout: Layout, schedule: str = "") -> bool:
+        """Asked of one or two axes at a time, which makes few questions. `_settings` checks the microbatches."""
+        return self.rules.problem(layout) is None
+
+    def _settings(self, layout: Layout, pinned: set[str]) -> Iterator[tuple[Setting, dict[str, Any]]]:
+        """Each with the overrides that select it."""
+        config, trial, pp = self.config, self._trial, layout.pp
+        data_ranks, local = layout.dp_replicate * layout.dp_shard, config.training.local_batch_size
+        share = -(-config.training.batch_size_at(1) // data_ranks)
+        sizes = [local] if _BATCH in pinned else [n for n in divisors(share) if n <= max(local, 8)][::-1]
+        modes = [config.activation_checkpoint.mode] if _RECOMPUTE in pinned else ["none", "selective", "full"]
+        own = config.parallelism.pipeline_parallel_schedule
+        schedules = [own] if _SCHEDULE in pinned or pp == 1 else ["1F1B", "Interleaved1F1B"]
+        for schedule in schedules:
+            trial.parallelism.pipeline_parallel_schedule = schedule  # type: ignore[assignment]
+            trial.training.local_batch_size = local
+            if pp > 1 and not self._allows(Layout(pp=pp), schedule):
+                continue
+            layers = self.anatomy.layers(trial, pp, count_stages(trial.parallelism, pp) if pp > 1 else 1)
+            for size in sizes:
+                trial.training.local_batch_size = size
+                rows, number = (
+                    plan_microbatches(trial, data_ranks, pp) if pp > 1 else self._accumulate(layout, share, size)
+                )
+                for mode in modes if number >= pp and rows <= size else ():
+                    every = config.activation_checkpoint.selective_ac_option
+                    overrides = {_RECOMPUTE: mode, _BATCH: size} | ({_SCHEDULE: schedule} if pp > 1 else {})
+                    yield Setting(rows, number, mode, every, schedule, layers), overrides
+
+    def _accumulate(self, layout: Layout, share: int, rows: int) -> tuple[int, int]:
+        """The size and number of microbatches, as `Runner` cuts them."""
+        if self.job.device_type == "cpu" and layout.dp_replicate * layout.dp_shard * layout.cp == 1:
+            rows = max((n for n in divisors(rows) if n * self.config.training.seq_len <= CPU_TOKENS), default=1)
+        return min(rows, share), -(-share // rows)

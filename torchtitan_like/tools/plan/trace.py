@@ -1,0 +1,185 @@
+"""What the embedding, each kind of block and the head allocate, read and send, seen on fake tensors.
+
+One pass serves every batch size: it has so many rows that a tensor's size tells whether it grows with them.
+"""
+
+import copy
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from torchtitan_like.parallel.context import apply_context_parallel
+from torchtitan_like.parallel.dims import ParallelDims
+from torchtitan_like.parallel.names import local
+from torchtitan_like.parallel.structure import Elsewhere, accepts, blocks_of, sharding_of
+from torchtitan_like.parallel.tensor import apply_tensor_parallel
+from torchtitan_like.step.loss import Objective
+from torchtitan_like.tools.plan import fake
+from torchtitan_like.tools.plan.job import Job
+from torchtitan_like.torch_private import costly_ops
+
+EMBED, HEAD = "embed", "head"
+_TOKENS = 2**38
+_LARGEST_WEIGHT = 2**36
+_COSTLY = frozenset(costly_ops())
+
+
+@dataclass
+class Pass:
+    """One unit going one way. Each curve has the bytes gained after each allocation and release."""
+
+    by_row: np.ndarray
+    fixed: np.ndarray
+    gradients: np.ndarray
+    counts: Counter[str]
+    """For each row, the bytes that are `costly` to recompute, of memory `traffic`, and sent on `tp` and `cp`."""
+    operators: int
+
+
+@dataclass
+class Trace:
+    passes: dict[tuple[str, str], Pass]
+    """By unit, and `forward` or `backward`."""
+    sizes: dict[str, int]
+    """The elements of each traced parameter on a tensor-parallel rank."""
+    hidden: float
+    """The bytes for each row that pass between blocks."""
+
+
+def block_kinds(model: nn.Module) -> dict[str, str]:
+    """Each block's name, and that of the first one like it. Only a model with a `sharding` can run without the rest."""
+    first: dict[Any, str] = {}
+    kinds = {}
+    for name, block in blocks_of(model).items():
+        shapes = tuple((key, p.shape, p.requires_grad) for key, p in block.named_parameters())
+        kinds[name] = first.setdefault((type(block), shapes) if sharding_of(model) else name, name)
+    return kinds
+
+
+def one_of_each_kind(model: nn.Module) -> nn.Module:
+    repeats = [name for name, kind in block_kinds(model).items() if name != kind]
+    return copy.deepcopy(model, {id(model.get_submodule(name)): Elsewhere() for name in repeats})
+
+
+def trace(job: Job, short: nn.Module, tp: int, cp: int, autocast: bool) -> Trace:
+    """`short` is `one_of_each_kind`. Without `autocast` the weights come in the job's precision, as under FSDP."""
+    model, config = copy.deepcopy(short), job.draft.config.model_copy(deep=True)
+    config.compile.enable = False
+    seq_len = config.training.seq_len // cp
+    rows = _TOKENS * tp // seq_len | 1
+    for parameter in () if autocast else model.parameters():
+        parameter.data = parameter.data.to(job.dtype) if parameter.is_floating_point() else parameter.data
+    with fake.fake_world(tp * cp), fake.kernels_of(job.device_type):
+        dims = ParallelDims(tp=tp, cp=cp)
+        dims.connect(torch.device("cpu"), job.dtype)
+        if tp > 1 and (sharding := sharding_of(model)):
+            apply_tensor_parallel(model, sharding, dims.get_mesh("tp"))
+        if cp > 1:
+            apply_context_parallel(model, dims.get_mesh("cp"))
+        objective = Objective(job.draft.spec.build_loss_fn(config, parallel_dims=dims))
+        axes = {dims.get_mesh(axis).get_group().group_name: axis for axis in ("tp", "cp") if dims.size(axis) > 1}
+        recorder = _Recorder(rows, axes, dims)
+        with fake.fake_mode():
+            model.to_empty(device="cpu")
+            recorder.watch(model)
+            tokens = torch.zeros(rows, seq_len, dtype=torch.long)
+            masked = config.data.document_masking
+            wanted = {"positions": masked or cp > 1, "document_ids": masked}
+            inputs = {name: tokens for name in wanted if wanted[name] and accepts(model, name)}
+            recorder.add(tokens)
+            with recorder:
+                recorder.phase = EMBED, "forward"
+                with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+                    loss = objective(model(tokens, **inputs), tokens)
+                recorder.phase = HEAD, "backward"
+                loss.backward()
+            sizes = {name: local(p.detach()).numel() for name, p in model.named_parameters(remove_duplicate=False)}
+    return Trace(recorder.passes(), sizes, recorder.hidden)
+
+
+@dataclass(eq=False)
+class _Storage:
+    freed: bool = False
+
+
+class _Recorder(fake.LiveTensors):
+    def __init__(self, rows: int, axes: dict[str, str], dims: ParallelDims) -> None:
+        super().__init__()
+        self.rows, self.axes, self.dims = rows, axes, dims
+        self.phase = "", ""
+        self.hidden = 0.0
+        self.storages: dict[int, _Storage] = {}
+        self.events: dict[tuple[str, str], list[tuple[_Storage, int]]] = defaultdict(list)
+        self.counts: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)
+
+    def watch(self, model: nn.Module) -> None:
+        for tensor in (*model.parameters(), *model.buffers()):
+            self.add(tensor)
+        for name, block in blocks_of(model).items():
+            block.register_forward_pre_hook(partial(self._enter, name))
+            block.register_forward_hook(partial(self._leave, name))
+
+    def _enter(self, name: str, block: nn.Module, args: Any) -> None:
+        if self.phase[0] == EMBED:
+            self._on_gradient(args, EMBED)
+        self.phase = name, "forward"
+
+    def _leave(self, name: str, block: nn.Module, args: Any, output: Any) -> None:
+        self._on_gradient(output, name)
+        self.hidden = fake.tensors_in(output)[0].nbytes / self.rows
+        self.phase = HEAD, "forward"
+
+    def _on_gradient(self, values: Any, unit: str) -> None:
+        for tensor in fake.tensors_in(values)[:1]:
+            if tensor.requires_grad:
+                tensor.register_hook(lambda _: setattr(self, "phase", (unit, "backward")))
+
+    def _grows(self, size: int) -> bool:
+        return abs(size) > _LARGEST_WEIGHT or size % self.rows == 0
+
+    def changed(self, key: int, delta: int) -> None:
+        if delta > 0:
+            self.storages[key] = _Storage()
+        self.storages[key].freed = delta < 0
+        self.events[self.phase].append((self.storages[key], delta))
+
+    def ran(self, operator: Any, args: Any, results: list[Tensor]) -> None:
+        super().ran(operator, args, results)
+        if operator.is_view or "empty" in operator.__name__ or "view" in operator.__name__:
+            return
+        counts = self.counts[self.phase]
+        counts["operators"] += 1
+        made, read = (
+            [size for t in group if self._grows(size := _bytes(t))] for group in (results, fake.tensors_in(args))
+        )
+        if operator in _COSTLY:
+            counts["costly"] += sum(made) / self.rows
+        if operator in fake.COLLECTIVES and (axis := self.axes.get(args[-1])):
+            share = 1 - 1 / self.dims.size(axis)
+            counts[axis] += max(made + read, default=0) * fake.COLLECTIVES[operator] * share / self.rows
+        elif operator not in _COSTLY and "attention" not in operator.__name__:
+            counts["traffic"] += sum(made + read) / self.rows
+
+    def passes(self) -> dict[tuple[str, str], Pass]:
+        passes = {}
+        for unit in {EMBED, HEAD, *(unit for unit, _ in self.events)}:
+            for way in ("forward", "backward"):
+                deltas = np.zeros((3, len(self.events[unit, way]) + 1))
+                for index, (storage, delta) in enumerate(self.events[unit, way], 1):
+                    if self._grows(delta):
+                        deltas[0, index] = delta / self.rows
+                    else:
+                        deltas[2 if way == "backward" and not storage.freed else 1, index] = delta
+                counts = self.counts[unit, way]
+                by_row, fixed, gradients = deltas.cumsum(1)
+                passes[unit, way] = Pass(by_row, fixed, gradients, counts, counts["operators"])
+        return passes
+
+
+def _bytes(tensor: Tensor) -> int:
+    return min(tensor.nbytes, tensor.untyped_storage().nbytes())  # An expanded tensor is read once.
