@@ -215,6 +215,8 @@ def stock_torch(model, parallel_dims, job_config):
 def stock_ddp(model, parallel_dims, job_config):
     from torch.distributed._composable.replicate import replicate
 
+    if parallel_dims.tp > 1:
+        raise NotImplementedError("no tensor parallel")
     return replicate(model, device_mesh=parallel_dims.get_mesh("loss")) if parallel_dims.size("loss") > 1 else model
 
 

@@ -97,6 +97,7 @@ def test_three_ranks_along_one_axis(tmp_path):
 def test_an_outside_model_splits_by_its_table_and_others_under_fsdp(tmp_path):
     cases = {axis: (axis, OUTSIDE) for axis in AXES}
     cases |= {name: ("dp_shard=2", OUTSIDE | {"model.name": name}) for name in ("plain", "bigram", "stock_ddp")}
+    cases["a parallelize_fn that knows no cp"] = ("cp=2", OUTSIDE | {"model.name": "stock_ddp"})
     assert_same(check_layouts(tmp_path, cases))
 
 

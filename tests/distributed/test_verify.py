@@ -1,4 +1,11 @@
-from tests.tiny import tiny_file
+import io
+from contextlib import redirect_stderr
+
+from tests.tiny import tiny_config, tiny_file
+from torchtitan_like import Trainer
+from torchtitan_like.parallel.layouts import Layout
+from torchtitan_like.parallel.spawn import run_ranks
+from torchtitan_like.tools.verify import laptop
 
 
 def verify(cli, tmp_path, spec, *arguments):
@@ -51,6 +58,24 @@ def test_a_big_gpt_with_functional_dropout_raises_no_false_alarm(cli, tmp_path):
     assert (status, rows(out)) == (0, {"dp_shard=2": "same"}), out + err
     assert "model.args.n_embd = 120" in err and "Dropout is off" in err
     assert "vocab_size" not in err and "draws random numbers" not in err
+
+
+def test_an_axis_that_the_spec_turns_down_fails_only_when_asked_for(cli, tmp_path, monkeypatch):
+    monkeypatch.setattr(laptop, "_SINGLE_AXES", [Layout(tp=2), Layout(dp_replicate=2)])
+    status, out, err = verify(cli, tmp_path, "stock_ddp")
+    assert (status, rows(out)) == (0, {"dp_replicate=2": "same"}) and "Not checking tp=2" in err
+    assert verify(cli, tmp_path, "stock_ddp", "--layout", "tp=2")[0] == 1
+
+
+def test_a_parallelize_fn_that_ignores_tensor_parallel_is_pointed_out(tmp_path):
+    settings = {"job.imports": ["tests.specs"], "model.name": "missing_all_reduce", **Layout(tp=2).overrides()}
+    assert "ignores tensor_parallel_degree" in run_ranks(2, said_while_building, tiny_config(tmp_path, settings))[0]
+
+
+def said_while_building(config):
+    with redirect_stderr(io.StringIO()) as said:
+        Trainer(config).close()
+    return said.getvalue()
 
 
 def test_a_layout_that_cannot_work_is_refused(cli, tmp_path):

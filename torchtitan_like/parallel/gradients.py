@@ -7,6 +7,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from torchtitan_like.console import notice
 from torchtitan_like.errors import RunError
 from torchtitan_like.parallel.dims import ParallelDims
 from torchtitan_like.parallel.names import local, named_parameters
@@ -23,14 +24,16 @@ class Gradients:
         shares = [_count_shards(p) / ranks / len(self.stages[name]) for name, p in self.parameters.items()]
         self.shares = torch.tensor(shares, dtype=torch.float64, device=dims.device)
         self.checked = False
+        if dims.tp > 1 and all(_is_copied(p, "tp", dims) for p in named_parameters(parts).values()):
+            notice("The spec's parallelize_fn ignores tensor_parallel_degree, so those ranks repeat each other's work.")
 
     def finish(self) -> None:
         """Sum what the backward pass left partial: over tensor-parallel ranks, and over stages that share a weight."""
         for name, parameter in self.parameters.items():
             gradient = parameter.grad
-            if isinstance(parameter, DTensor) and isinstance(gradient, DTensor):
-                if gradient.placements != parameter.placements:
-                    parameter.grad = gradient.redistribute(placements=parameter.placements)
+            wanted = parameter.placements if isinstance(parameter, DTensor) else None
+            if isinstance(gradient, DTensor) and wanted and gradient.placements != wanted:
+                parameter.grad = gradient.redistribute(placements=wanted)
             if len(self.stages[name]) > 1:
                 self._sum_over_stages(parameter, self.stages[name])
         if not self.checked:

@@ -35,7 +35,7 @@ def materialise(part: nn.Module, blueprint: nn.Module, device: torch.device, off
             if first_use.setdefault(planned, actual) is not actual:
                 if isinstance(actual, DTensor):
                     raise ConfigError(f"the spec's parallelize_fn untied {name}; tie it again before fully_shard")
-                modules[owner].register_parameter(attribute, first_use[planned])  # type: ignore[arg-type]
+                modules[owner].register_parameter(attribute, first_use[planned])
     for name, buffer in blueprint.named_buffers(remove_duplicate=False):
         owner, _, attribute = name.rpartition(".")
         if owner in modules and attribute in dict(modules[owner].named_buffers(recurse=False)):
@@ -175,7 +175,7 @@ def _parameters_on_meta() -> Iterator[None]:
     def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
         return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
-    with nn.modules.module.register_module_parameter_registration_hook(to_meta):
+    with nn.modules.module.register_module_parameter_registration_hook(to_meta):  # type: ignore[arg-type]
         yield
 
 

@@ -13,7 +13,7 @@ from torchtitan_like.nn import Router
 from torchtitan_like.parallel.layouts import Layout
 from torchtitan_like.parallel.spawn import run_ranks
 from torchtitan_like.tools.verify.findings import Findings
-from torchtitan_like.tools.verify.laptop import choose_layouts, in_layout, laptop_config
+from torchtitan_like.tools.verify.laptop import choose_layouts, in_layout, laptop_config, own_layout
 from torchtitan_like.tools.verify.runs import compare, record
 
 __all__ = ["Findings", "verify"]
@@ -24,16 +24,25 @@ def verify(config: JobConfig, layouts: Sequence[Layout] = ()) -> Iterator[tuple[
     with tempfile.TemporaryDirectory(prefix="verify-") as temporary:
         folder = Path(temporary)
         config = laptop_config(config, layouts, folder / "unused")
+        required = layouts or [own_layout(config)]
         layouts = choose_layouts(config, layouts)
         routes = any(isinstance(module, Router) for module in assembly.draft_model(config).blueprint.modules())
+        checked = False
         for index, (layout, findings) in enumerate(_check(config, layouts, folder / "first")):
+            last_line = (findings.error or "").strip().rpartition("\n")[2]
+            if layout not in required and last_line.startswith("NotImplementedError") and not findings.worst:
+                notice(f"Not checking {layout}, which the spec turns down with {last_line}")
+                continue
             if routes and findings.failures and not findings.error:
                 # Two experts' scores may tie to within rounding, by chance. A fault shows under any seed.
                 notice(f"{layout} differs, perhaps by a tie in expert routing; trying it with another seed.")
                 reseeded = config.model_copy(deep=True)
                 reseeded.training.seed ^= 1
                 ((_, findings),) = _check(reseeded, [layout], folder / f"second-{index}")
+            checked = True
             yield layout, findings
+        if not checked:
+            raise RunError("the spec runs in no layout, so there was nothing to compare")
 
 
 def _check(config: JobConfig, layouts: Sequence[Layout], folder: Path) -> Iterator[tuple[Layout, Findings]]:

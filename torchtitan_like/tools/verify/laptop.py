@@ -39,7 +39,7 @@ _SINGLE_AXES = [
 
 def laptop_config(config: JobConfig, layouts: Sequence[Layout], folder: Path) -> JobConfig:
     """Float32 and SGD, with nothing that reads or writes the real run. Each reduction is announced."""
-    layouts = layouts or [*_SINGLE_AXES, _own_layout(config)]
+    layouts = layouts or [*_SINGLE_AXES, own_layout(config)]
     config = _with_inputs_at_hand(config, folder)
     if rounded := layout_dependent_keys(config):
         notice(f"These checks leave out {', '.join(rounded)}, whose rounding depends on the layout.")
@@ -104,7 +104,7 @@ def _with_inputs_at_hand(config: JobConfig, folder: Path) -> JobConfig:
 
 def choose_layouts(config: JobConfig, asked: Sequence[Layout]) -> list[Layout]:
     """A layout that was asked for, or that the config sets, must work. Other axes may be beyond the model."""
-    draft, own = assembly.draft_model(config), _own_layout(config)
+    draft, own = assembly.draft_model(config), own_layout(config)
     if not asked and own != wanted_layout(config.parallelism):
         notice(f"The config's own combination is checked as {own}.")
     chosen = []
@@ -139,7 +139,7 @@ def _changed(config: JobConfig, changes: dict[str, Any]) -> JobConfig:
     return config_from_dict(raw)
 
 
-def _own_layout(config: JobConfig) -> Layout:
+def own_layout(config: JobConfig) -> Layout:
     """The config's combination of axes, with each degree cut to 2 if it needs too many ranks."""
     layout = wanted_layout(config.parallelism)
     if layout.world_size > 8:
