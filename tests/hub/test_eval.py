@@ -31,7 +31,7 @@ def figures(cli, *arguments):
 
 
 def test_loss_perplexity_and_bits_per_byte_are_those_of_transformers(imported, cli, tmp_path):
-    text = "the loss falls é" * 3
+    text = "the loss falls é\n" * 3
     (tmp_path / "held.txt").write_text(text)
     total = -log_probabilities(imported[1], [*text.encode(), 256]).sum().item()
     size = len(text.encode()) - 1  # Nothing predicts the first byte. EOS is a token with no bytes.

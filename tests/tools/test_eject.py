@@ -17,6 +17,7 @@ from torchtitan_like.tools.eject import assemble, with_record
 from torchtitan_like.tools.generate import load_model
 
 ROOT = Path(torchtitan_like.__file__).parents[1]
+OUR_RULES = f"--config={ROOT}/pyproject.toml"
 SPECS = {
     "llama3": {"job.description": 'a \\n """ {b} é'},
     "deepseek_v3": {"model.args": {"dim": 32, "n_layers": 2}},
@@ -90,10 +91,22 @@ def test_edits_to_the_model_and_the_loop_take_effect_and_last_into_generate(ejec
     assert not load_model(tmp_path / "run")[0](torch.tensor([[1, 2]])).any()
 
 
-@pytest.mark.parametrize("rules", [["--config", ROOT / "pyproject.toml"], ["--isolated"]])
-def test_the_files_pass_ruff(ejected, rules):
+@pytest.mark.parametrize(("action", "rules"), [("check", OUR_RULES), ("check", "--isolated"), ("format", OUR_RULES)])
+def test_the_files_pass_ruff(ejected, action, rules):
     files = [file for _, file in ejected.values()]
-    done = subprocess.run([sys.executable, "-m", "ruff", "check", "--no-cache", *rules, *files], capture_output=True)
+    done = subprocess.run(
+        [
+            sys.executable,
+            "-m",
+            "ruff",
+            action,
+            "--diff" if action == "format" else "--no-fix",
+            "--no-cache",
+            rules,
+            *files,
+        ],
+        capture_output=True,
+    )
     assert done.returncode == 0, done.stdout.decode()
 
 

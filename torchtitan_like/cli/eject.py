@@ -39,7 +39,7 @@ def main(arguments: Sequence[str]) -> int:
     differences = compare(assemble(config), text, str(out))
     for difference in differences:
         print(f"{difference.name}: {difference.verdict}\n{difference.diff}\n")
-    print(f"{len(differences)} of its parts differ from" if differences else f"{out} matches", "the installed version.")
+    print(f"{out} {'differs from' if differences else 'matches'} the installed version.")
     return 1 if differences else 0
 
 

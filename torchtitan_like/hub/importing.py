@@ -49,8 +49,9 @@ def resolve_import(config: JobConfig, spec: TrainSpec) -> None:
             model.tokenizer = _own_tokenizer(config) or run.setting("model", "tokenizer")
         return
     with _source(config) as files:
+        args = _their_args(files, spec, config)
         if model.flavor is None:
-            if (args := _their_args(files, spec, config)) is None:
+            if args is None:
                 raise ConfigError(f"{model.name}'s state_dict_adapter cannot read a {CONFIG}; set model.flavor")
             model.args = _merged(args, model.args)
         if wants_tokenizer and (files.find("tokenizer.json") or files.find("tokenizer.model")):

@@ -35,6 +35,7 @@ CONFIG = """
 
 # The model
 
+
 {model}
 
 
@@ -42,6 +43,7 @@ CONFIG = """
 
 
 # The training loop
+
 
 {loop}
 
