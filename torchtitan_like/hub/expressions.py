@@ -32,14 +32,14 @@ class Expressions:
 
     def name_of(self, thing: Any) -> str:
         """A class or a function, by the name under which its module holds it."""
-        module: Any = sys.modules.get(getattr(thing, "__module__", None) or "")
+        module = getattr(thing, "__module__", None) or ""
         top, dot, rest = getattr(thing, "__qualname__", "<").partition(".")
-        if module is None or not hasattr(module, top) or "<" in rest:
+        if not hasattr(sys.modules.get(module), top) or "<" in rest:
             for library in (torch, torch.nn.functional):  # Their compiled functions name no module that has them.
                 if getattr(library, getattr(thing, "__name__", ""), None) is thing:
                     return self.symbol(library.__name__, thing.__name__)
             raise ConfigError(f"cannot write {thing!r} as source; use a class or function from the top of a file")
-        return thing.__name__ if module.__name__ == "builtins" else self.symbol(module.__name__, top) + dot + rest
+        return thing.__name__ if module == "builtins" else self.symbol(module, top) + dot + rest
 
     def write(self, value: Any, indent: int = 0) -> str:
         """`indent` is that of the line on which the expression starts."""
