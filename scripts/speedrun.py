@@ -24,7 +24,7 @@ SHORT = "--training.tokens 99840"
 # The shipped recipe, cut down to what reaches the baseline's loss soonest.
 TINY = (
     "--model.flavor tiny --training.seq_len 64 --training.global_batch_size 8 --training.local_batch_size 8 "
-    "--optimizer.lr 7e-3 --optimizer.weight_decay 0 --optimizer.newton_schulz_steps 3 --training.tokens 90112"
+    "--optimizer.lr 7e-3 --optimizer.weight_decay 0 --optimizer.newton_schulz_steps 3 " + SHORT
 )
 ABLATIONS = {
     "without n-grams": "--model.args.ngram_slots 1",
