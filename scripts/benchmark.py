@@ -187,9 +187,8 @@ def report(name: str, sides: list[str], turns: list[dict[str, dict[str, float]]]
     def ratio(side: str, other: str, form: str) -> str:
         return spread([a / b for a, b in zip(speeds[side], speeds[other], strict=True)], form)
 
-    print(
-        f"\nshape {name}: {SHAPES[name]}\n{flops / 1e6:.0f} MFLOP a token; medians (least to most) of {len(turns)} rounds"
-    )
+    print(f"\nshape {name}: {SHAPES[name]}")
+    print(f"{flops / 1e6:.0f} MFLOP a token; medians (least to most) of {len(turns)} rounds")
     print(f"{'side':<11}{'tokens/s':<28}{'of the limit':<22}{'ours / this':<22}peak memory of a process")
     for side in ["limit", *sides]:
         ours = ratio("ours", side, ".2f") if "ours" in sides and side not in ("limit", "ours") else ""

@@ -3,6 +3,7 @@
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 source scripts/setup.sh test
+unset PYTHONDONTWRITEBYTECODE  # The tests start many processes, each of which would compile the package again.
 
 "$PYTHON" -m ruff check .
 "$PYTHON" -m ruff format --check .

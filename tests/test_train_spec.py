@@ -4,7 +4,7 @@ import textwrap
 
 import pytest
 
-from tests.tiny import logged, tiny_file, tiny_config
+from tests.tiny import logged, tiny_config, tiny_file
 from torchtitan_like import TrainSpec, experiments, get_train_spec, models, register_train_spec, train_spec
 
 SPEC_SOURCE = """
@@ -31,11 +31,20 @@ def drop_in(folder, source):
 
 
 def test_the_fields_keep_their_order():
-    assert [field.name for field in dataclasses.fields(TrainSpec)] == (
-        "model_cls model_args parallelize_fn pipelining_fn build_optimizers_fn build_lr_schedulers_fn "
-        "build_dataloader_fn build_tokenizer_fn build_loss_fn build_validator_fn build_metrics_processor_fn "
-        "state_dict_adapter"
-    ).split()
+    assert [field.name for field in dataclasses.fields(TrainSpec)] == [
+        "model_cls",
+        "model_args",
+        "parallelize_fn",
+        "pipelining_fn",
+        "build_optimizers_fn",
+        "build_lr_schedulers_fn",
+        "build_dataloader_fn",
+        "build_tokenizer_fn",
+        "build_loss_fn",
+        "build_validator_fn",
+        "build_metrics_processor_fn",
+        "state_dict_adapter",
+    ]
 
 
 def test_registered_specs_beat_models_which_beat_experiments_which_beat_entry_points(places):

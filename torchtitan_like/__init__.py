@@ -29,8 +29,8 @@ if TYPE_CHECKING:
     from .config import JobConfig as JobConfig
     from .config import load_config as load_config
     from .errors import ConfigError as ConfigError
-    from .parallel.dims import ParallelDims as ParallelDims
     from .nn.sharding import Sharding as Sharding
+    from .parallel.dims import ParallelDims as ParallelDims
     from .plugins import Plugin as Plugin
     from .plugins import PluginConfigError as PluginConfigError
     from .plugins import register_plugin as register_plugin

@@ -67,7 +67,7 @@ def ddp_group(module: nn.Module) -> Any:
     """The ranks of a `DistributedDataParallel`, or of the one that `replicate` builds at the first forward pass."""
     from torch.distributed._composable.replicate import replicate
 
-    return getattr(replicate.state(module), "_ddp", module).process_group  # type: ignore[attr-defined]
+    return getattr(replicate.state(module), "_ddp", module).process_group
 
 
 def record_gpu_allocations(on: bool) -> None:

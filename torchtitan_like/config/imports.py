@@ -39,9 +39,11 @@ def _import_path(path: Path, key: str) -> ModuleType:
     root = file.parent if file.name == "__init__.py" else file
     name = root.stem
     taken = getattr(sys.modules.get(name), "__file__", None) or ""
-    if not name.isidentifier() or (name in sys.modules and Path(taken).resolve() != file):
-        name = f"outside_{derive_seed(0, str(file)):x}"
-    elif name not in sys.modules and (found := importlib.util.find_spec(name)) and found.origin != str(file):
+    if name in sys.modules or not name.isidentifier():
+        usable = name.isidentifier() and Path(taken).resolve() == file
+    else:
+        usable = not (found := importlib.util.find_spec(name)) or found.origin == str(file)
+    if not usable:
         name = f"outside_{derive_seed(0, str(file)):x}"
     main = sys.modules["__main__"]
     if Path(getattr(main, "__file__", None) or "").resolve() == file:

@@ -40,7 +40,7 @@ class JobConfig(Section):
 
     @property
     def unhonoured(self) -> dict[str, tuple[Any, str | None]]:
-        """What a torchtitan file switches on and we lack, by key. It stays with the config until training refuses it."""
+        """What a torchtitan file switches on and we lack, by key. The config keeps it until training refuses it."""
         return self._unhonoured
 
     def __reduce_ex__(self, protocol: Any) -> Any:

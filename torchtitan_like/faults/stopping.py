@@ -13,7 +13,7 @@ from torchtitan_like.callback import Callback, StepResult
 from torchtitan_like.config.faults import LAUNCHED_AT
 from torchtitan_like.console import is_speaker, notice
 from torchtitan_like.faults.signals import StopSignals, signal_name
-from torchtitan_like.launch.parent import outlive_stand_in
+from torchtitan_like.parent import outlive_stand_in
 
 if TYPE_CHECKING:
     from torchtitan_like.trainer import Trainer

@@ -33,7 +33,8 @@ class Stage:
     ) -> None:
         self.loss_fn, self.last, self.dtype = loss_fn, last, dtype
         self.name = type(model).__name__
-        self.own_forward, self.own_head = model.forward, model.head
+        self.own_forward = model.forward
+        self.own_head: Any = model.head
         self.by_chunk = _can_chunk(model)
         sharding = sharding_of(model)
         self.output: Any = find_module(model, sharding.output) if sharding else None
@@ -59,14 +60,14 @@ class Stage:
                 raise ConfigError(
                     f"{self.name}.forward must return self.head(hidden) as it is; move the rest into head"
                 )
-            return result
+            return self.call["result"]
         finally:
             self.call = {}
 
     def head(self, hidden: Tensor) -> Tensor:
         labels, weights, head = self.call.get("labels"), self.call.get("weights"), self.own_head
         if not self.last:
-            # Always a new tensor that needs a gradient, as the schedule expects, even of a stage with all weights frozen.
+            # The schedule expects a new tensor that needs a gradient, even of a stage with all weights frozen.
             result = hidden.to(self.dtype, copy=True)
             result = result if result.requires_grad else result.requires_grad_(torch.is_grad_enabled()).clone()
         elif labels is None:

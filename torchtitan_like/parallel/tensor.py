@@ -69,7 +69,8 @@ def distribute_parameters(
             distributed[parameter] = nn.Parameter(spread, parameter.requires_grad)
         setattr(module, name, distributed[parameter])
     if plain:
-        module.__class__ = _reading_local(type(module), tuple(plain), bias_share)
+        cls: type = type(module)
+        module.__class__ = _reading_local(cls, tuple(plain), bias_share)
 
 
 @cache
