@@ -12,3 +12,8 @@ def is_speaker() -> bool:
 def notice(text: str) -> None:
     if is_speaker():
         print(text, file=sys.stderr, flush=True)
+
+
+def printable(text: str, keep: str = "\n\t") -> str:
+    """Text from a corpus or a model can hold any character, and must not steer the terminal."""
+    return "".join(char if char.isprintable() or char in keep else ascii(char)[1:-1] for char in text)

@@ -1,4 +1,4 @@
-"""Every use of torch's private interfaces, so that a new torch version has one file to check."""
+"""Training's every use of torch's private interfaces. A new torch version has this to check, and tools/plan/fake.py."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager

@@ -50,6 +50,15 @@ def test_another_text_field_is_not_served_from_the_cache(tmp_path):
     assert tokens_of(tmp_path, path, text_field="title") == byte_tokens(["two"])
 
 
+def test_a_text_field_is_refused_unless_some_file_has_fields(tmp_path):
+    record = b'{"title": "two"}'
+    for name, data, format in (("a.txt", record, "auto"), ("b", b"text", "auto"), ("c.jsonl", record, "lines")):
+        with pytest.raises(ConfigError, match="text_field = 'title' is for"):
+            tokens_of(tmp_path, write(tmp_path / name, data), text_field="title", format=format)
+    write(tmp_path / "mixed-1.txt", b"one\n"), write(tmp_path / "mixed-2", record)
+    assert tokens_of(tmp_path, tmp_path / "mixed-*", text_field="title") == byte_tokens(["one\n", "two"])
+
+
 KILLED_IN_THE_THIRD_FILE = """
 import os, signal, sys
 from torchtitan_like.config import load_config

@@ -11,11 +11,11 @@ from urllib.parse import unquote, urlsplit
 import fsspec
 import pytest
 
-from tests.data.corpora import byte_tokens, config_for, jsonl, loader_for, tokens_of
+from tests.data.corpora import byte_tokens, config_for, jsonl, loader_for, tokens_of, write
 from tests.data.test_token_files import INDEX, TOKENS, bare
 from tests.tiny import logged, tiny_config
 from torchtitan_like import Trainer
-from torchtitan_like.data import files
+from torchtitan_like.data import files, load_tokenizer
 from torchtitan_like.errors import ConfigError, RunError
 
 REPOSITORY = "datasets/allenai/c4"
@@ -27,7 +27,9 @@ class Hub(BaseHTTPRequestHandler):
     def do_GET(self):
         path, served = unquote(urlsplit(self.path).path), self.server.files
         name = path.removeprefix(f"/{REPOSITORY}/resolve/main/")
-        if name in served:
+        if self.server.refusals:
+            self.send(b"", self.server.refusals.pop(), {})
+        elif name in served:
             self.send_file(name)
         elif path.startswith(f"/api/{REPOSITORY}/tree/main"):
             folder = path.partition("/tree/main")[2].strip("/")
@@ -91,6 +93,7 @@ def loopback_only(host, *arguments, resolve=socket.getaddrinfo, **options):
 def hub(monkeypatch):
     server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
     server.url, server.drops, server.downloads = f"http://127.0.0.1:{server.server_port}", 0, []
+    server.refusals = []  # The statuses of the next replies, which are empty.
     server.files = {f"en/c4-train.{n:05}-of-00008.json.gz": gzip.compress(jsonl(shard_text(n))) for n in range(8)}
     server.files |= {"en/c4-validation.00000-of-00001.json.gz": gzip.compress(jsonl(shard_text(9))), "README.md": b"#"}
     # What HF_ENDPOINT would set, had it been set before the library was imported.
@@ -129,8 +132,32 @@ def test_c4_fetches_what_the_run_needs_and_a_longer_run_keeps_those_files(hub, t
 def test_a_dropped_download_is_retried_and_an_edited_file_fetched_again(hub, tmp_path, scheme):
     url = f"hf://{REPOSITORY}/a b.jsonl" if scheme == "hf" else f"{hub.url}/{REPOSITORY}/resolve/main/a%20b.jsonl"
     for texts in (["before"], ["edited"]):
-        hub.files["a b.jsonl"], hub.drops = jsonl(texts), 1 + (scheme == "http")
+        hub.files["a b.jsonl"], hub.drops = jsonl(texts), 1
         assert tokens_of(tmp_path, url) == byte_tokens(texts) and not hub.drops
+
+
+def test_a_failing_server_is_asked_again_and_a_refusal_is_not_called_a_missing_file(hub, tmp_path):
+    hub.files["a.jsonl"], web = jsonl(["text"]), f"{hub.url}/{REPOSITORY}/resolve/main"
+    for url, hub.refusals in ((f"{web}/a.jsonl", [503] * 3), (f"hf://{REPOSITORY}/a*.jsonl", [200] * 2)):
+        assert tokens_of(tmp_path, url) == byte_tokens(["text"]) and not hub.refusals
+    with pytest.raises(ConfigError, match="matches no file"):
+        tokens_of(tmp_path, f"{web}/b.jsonl")
+    hub.refusals = [403] * 9
+    with pytest.raises(ConfigError, match="403.*your access"):
+        tokens_of(tmp_path, f"{web}/a.jsonl")
+
+
+def test_a_cached_tokenizer_whose_settings_cannot_be_fetched_says_so(hub, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    cached, commit = tmp_path / "models--me--mine", "0" * 40
+    load_tokenizer("bytes").save(cached / "snapshots" / commit)
+    (cached / "snapshots" / commit / "tokenizer_config.json").unlink()
+    write(cached / "refs" / "main", commit.encode())
+    write(cached / ".no_exist" / commit / "chat_template.jinja", b"")
+    assert load_tokenizer("me/mine").vocab_size == 257
+    err = capsys.readouterr().err
+    assert "could not be asked for tokenizer_config.json" in err and "chat_template" not in err
 
 
 def test_a_download_that_keeps_dropping_stops_the_run_even_when_errors_are_skipped(hub, tmp_path):

@@ -1,5 +1,7 @@
+import multiprocessing
 import os
 import signal
+import subprocess
 import threading
 import time
 
@@ -32,6 +34,27 @@ def test_each_signal_finishes_the_step_and_saves_and_the_run_goes_on_unchanged(t
         assert (tmp_path / "stopped" / "checkpoint" / f"step-{step}").is_dir()
     Trainer(config).train()
     assert logged(config) == logged(unbroken)
+
+
+def test_a_signal_to_every_process_of_the_job_spares_the_loaders_worker_until_the_run_is_saved(tmp_path):
+    others, workers = set(multiprocessing.active_children()), []
+
+    class SignalAll(SignalAt):
+        def before_step(self, trainer):
+            if trainer.step == self.step:
+                workers.extend(set(multiprocessing.active_children()) - others)
+                assert os.getpgid(workers[0].pid) != os.getpgid(0)
+                subprocess.run(["sh", "-c", f"kill -TERM {workers[0].pid} {os.getpid()}"], check=True)
+                workers[0].join(0.3)
+
+        def on_train_end(self, trainer):
+            assert workers[0].is_alive()
+            workers[0].terminate()  # As the rank does when it exits.
+            workers[0].join(10)
+            assert workers[0].exitcode == 0
+
+    Trainer(tiny_config(tmp_path, {"data.num_workers": 1}), [SignalAll(2, signal.SIGTERM)]).train()
+    assert (tmp_path / "run" / "checkpoint" / "step-2").is_dir()
 
 
 def test_the_time_limit_saves_and_says_how_to_go_on(tmp_path, cli):

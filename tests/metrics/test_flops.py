@@ -1,3 +1,5 @@
+import os
+import time
 from types import SimpleNamespace
 
 import pytest
@@ -46,14 +48,19 @@ def test_args_that_count_for_themselves_are_believed():
     assert flops_per_token(nn.Linear(2, 2), args, 3) == 21
 
 
-def test_mfu_on_a_cpu_is_against_a_rate_that_is_measured_once(tmp_path, monkeypatch):
+def test_mfu_on_a_cpu_is_against_the_best_of_the_last_measurements(tmp_path, monkeypatch):
     monkeypatch.setenv("TORCHTITAN_LIKE_CACHE", str(tmp_path / "cache"))
-    rate = peak.peak_flops(CPU, torch.float32)
-    monkeypatch.delattr(peak, "matmul_rate")
+    rates = iter([1e9, 9e9, 2e9, 3e9, 2e9, 1e9, 4e9])
+    monkeypatch.setattr(peak, "matmul_rate", lambda *_, **__: next(rates))
+    assert [peak.peak_flops(CPU, torch.float32) for _ in range(7)] == [1e9] + [9e9] * 6
+    for age, expected in ((3600, 9e9), (-3600, 4e9)):  # Another host's clock may be ahead.
+        (file,) = (tmp_path / "cache").glob("matmul-rate-*/*")
+        os.utime(file, (time.time() - age,) * 2)
+        assert peak.peak_flops(CPU, torch.float32) == expected
     trainer = Trainer(config := tiny_config(tmp_path))
     trainer.train()
     flops = flops_per_token(trainer.blueprint, trainer.model_args, 16)
-    assert logged(config, "mfu") == pytest.approx([flops * n / rate for n in logged(config, "tokens_per_second")])
+    assert logged(config, "mfu") == pytest.approx([flops * n / 4e9 for n in logged(config, "tokens_per_second")])
 
 
 @pytest.mark.parametrize(

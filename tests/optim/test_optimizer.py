@@ -136,8 +136,15 @@ def test_a_group_that_cannot_be_honoured_is_refused(group, message):
         build(llama(), groups=[group])
 
 
+def test_a_weight_that_is_stored_transposed_gets_the_same_update():
+    plain, transposed = (nn.ParameterList([ones]) for ones in (torch.ones(3, 5), torch.ones(5, 3).T))
+    torch.testing.assert_close(*(take_steps(model, build(model, lr=0.1)) for model in (plain, transposed)))
+
+
 def test_a_setting_that_the_algorithm_does_not_read_is_pointed_out(capsys):
-    build(llama(), name="Muon", beta1=0.5, momentum=0.5)
+    build(llama(), name="Muon", groups=[{"pattern": "output.*", "momentum": 0.0}])
+    assert "for 'output.*', momentum has no effect with AdamW" in capsys.readouterr().err
+    build(llama(), name="Muon", beta1=0.5, momentum=0.5, groups=[{"pattern": "layers.*", "eps": 1, "momentum": 0}])
     assert capsys.readouterr().err == ""
     build(llama(), momentum=0.5)
     assert "optimizer.momentum has no effect with AdamW" in capsys.readouterr().err

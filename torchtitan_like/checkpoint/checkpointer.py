@@ -24,6 +24,7 @@ from torchtitan_like.checkpoint.writer import Snapshot, Stager, Writer
 from torchtitan_like.config import JobConfig, to_dict
 from torchtitan_like.console import notice
 from torchtitan_like.errors import ConfigError, RunError
+from torchtitan_like.metrics import records
 from torchtitan_like.parallel.dims import ParallelDims
 
 if TYPE_CHECKING:
@@ -65,7 +66,7 @@ class Checkpointer(Callback):
             self._announce_resume(choice.saved, trainer)
         else:
             loaded = self._load_initial(trainer)
-        metrics = trainer.run_folder.location / "metrics.jsonl"
+        metrics = trainer.run_folder.location / records.FILE_NAME
         self._ranks.first(lambda: resume.clear_the_way(self.root, choice.in_the_way, metrics))
         self._first_step, self.already_finished = trainer.step, trainer.step >= steps
         return loaded

@@ -4,6 +4,7 @@ import zlib
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import islice
@@ -20,7 +21,7 @@ from torchtitan_like.data.readers import Piece, read_pieces, read_records
 from torchtitan_like.data.store import Part, Shard, ShardWriter
 from torchtitan_like.data.token_files import read_layout
 from torchtitan_like.data.tokenizer import Encoder
-from torchtitan_like.data.unpacking import Faults
+from torchtitan_like.data.unpacking import TABLES, Faults, unpacked
 from torchtitan_like.errors import ConfigError
 
 BATCH_CHARACTERS = 2**18
@@ -54,6 +55,24 @@ class Recipe:
             return self.source.format in ("uint16", "uint32")
         return format_by_name(file.path) == "tokens" and not file.path.lower().endswith(("gz", "gzip", "zst", "zstd"))
 
+    def check_text_field(self, files: list[DataFile]) -> None:
+        chosen = self.source.text_field
+        if chosen != Source.model_fields["text_field"].default and not any(map(self._has_fields, files)):
+            raise ConfigError(
+                f"text_field = {chosen!r} is for texts in JSON Lines or a table, and {self.source.path} holds plain "
+                'text, tokens or chats; remove it, or set the source\'s format, such as "jsonl"'
+            )
+
+    def _has_fields(self, file: DataFile) -> bool:
+        format = _format_of(self.source)
+        if format == "auto":
+            format = format_by_name(file.path) or format
+        if format == "auto" and not is_remote(file.path):
+            faults = Faults(file.path, self.skip_errors)  # Preparing explains a file that does not open.
+            with suppress(OSError), open(file.path, "rb") as opened, unpacked(opened, format, faults) as (found, _):
+                format = found
+        return format in ("auto", "jsonl", *TABLES)
+
     def identity(self, file: DataFile) -> tuple[object, ...]:
         """Everything besides the file that decides what its shard holds."""
         if self.holds_tokens(file):
@@ -65,13 +84,17 @@ class Recipe:
         return self.source.format, self.source.text_field, self.encoder.fingerprint
 
 
+def _format_of(source: Source) -> str:
+    return "text" if source.path == STDLIB else source.format
+
+
 def fetch(file: DataFile, target: Path) -> Path:
     """A path on this machine with the file's content; `target` if it had to be downloaded."""
     return download(file, target) if is_remote(file.path) else Path(file.path)
 
 
 def file_pieces(file: DataFile, source: Source, faults: Faults, scratch: Path, advance: Advance) -> Iterator[Piece]:
-    format = "text" if source.path == STDLIB else source.format
+    format = _format_of(source)
     return _reading(file, scratch, advance, lambda opened: read_pieces(opened, format, source.text_field, faults))
 
 

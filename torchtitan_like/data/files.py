@@ -7,6 +7,7 @@ import re
 import sysconfig
 import time
 from collections.abc import Callable, Iterator
+from json import JSONDecodeError
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -154,6 +155,16 @@ def _file_system(url: str) -> tuple[Any, str]:
         raise ConfigError(f"cannot open {url}: {error}") from None
 
 
+def _info(system: Any, path: str) -> dict[str, Any]:
+    """Empty if there is no such path. fsspec says so too of a web server that is down, or that refuses us."""
+    try:
+        return system.info(path)
+    except FileNotFoundError as error:
+        if path.startswith("http") and error.__cause__ and getattr(error.__cause__, "status", None) != 404:
+            raise error.__cause__ from None
+        return {}
+
+
 def _list_remote(url: str) -> tuple[list[DataFile], list[DataFile]]:
     system, path = _file_system(url)
 
@@ -161,8 +172,8 @@ def _list_remote(url: str) -> tuple[list[DataFile], list[DataFile]]:
         named, inside = {}, {}
         if glob.has_magic(path.split("?")[0] if url.startswith("http") else path):
             named = system.glob(path, detail=True)
-        elif system.isfile(path):
-            named = {path: system.info(path)}
+        elif (info := _info(system, path)).get("type") == "file":
+            named = {path: info}
         else:
             inside = system.find(path, detail=True)
         for index in [name[:-4] + ".idx" for name in named if name.endswith(".bin")]:
@@ -173,14 +184,14 @@ def _list_remote(url: str) -> tuple[list[DataFile], list[DataFile]]:
         files = []
         for name, info in found.items():
             if info["type"] == "file":
-                info = info if info.get("size") is not None else system.info(name)  # A web page lists only names.
+                info = info if info.get("size") is not None else _info(system, name)  # A web page lists only names.
                 version = sorted(f"{key}={value}" for key, value in info.items() if key.lower() in _VERSION_KEYS)
                 files.append(DataFile(system.unstrip_protocol(name), info.get("size") or 0, " ".join(version)))
         return files
 
     try:
-        named, inside = _with_retries(listing, f"listing {url}")
-        return describe(named), describe(inside)
+        named, inside = _with_retries(lambda: [describe(found) for found in listing()], f"listing {url}")
+        return named, inside
     except FileNotFoundError:
         return [], []
 
@@ -210,7 +221,8 @@ def _with_retries(attempt: Callable[[], Result], what: str) -> Result:
         except Exception as error:  # Each file system has the errors of its own HTTP client.
             reason = str(error).strip().split("\n")[0] or type(error).__name__
             status = getattr(getattr(error, "response", None), "status_code", getattr(error, "status", None))
-            if isinstance(error, PermissionError | ValueError) or status in (401, 403, 404):
+            is_mistake = isinstance(error, PermissionError | ValueError) and not isinstance(error, JSONDecodeError)
+            if is_mistake or status in (401, 403, 404):
                 raise ConfigError(f"{what} failed: {reason}; check the address and your access to it") from None
             if (wait := next(waits, None)) is None:
                 raise RunError(f"{what} failed {len(RETRY_SECONDS) + 1} times: {reason}") from None

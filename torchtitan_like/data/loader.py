@@ -1,6 +1,11 @@
 """The default `build_dataloader_fn`: one batch a step, found by index, so that it resumes on any layout."""
 
 import itertools
+import multiprocessing
+import os
+import signal
+import sys
+import threading
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,6 +16,7 @@ from torch.utils.data import Dataset
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from torchtitan_like.config import JobConfig
+from torchtitan_like.config.faults import STOP_SIGNALS
 from torchtitan_like.console import notice
 from torchtitan_like.data.batches import Transform, collate, share_of, transformed
 from torchtitan_like.data.corpus import Corpus
@@ -56,11 +62,28 @@ def _as_it_is(batch: Batch) -> Batch:
     return batch
 
 
+def _end_only_with_the_rank(worker_id: int) -> None:
+    """Slurm and torchrun signal the workers too, and torch answers a worker's death by failing the rank, unsaved."""
+    rank: Any = multiprocessing.parent_process()
+
+    def watch() -> None:
+        while rank.is_alive():
+            received = signal.sigtimedwait(STOP_SIGNALS, 0.2)
+            if received and received.si_pid == rank.pid:
+                break
+        os._exit(0)
+
+    os.setsid()  # torchrun kills the process group while a long save is still going on.
+    signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    threading.Thread(target=watch, daemon=True).start()
+
+
 class Loader(StatefulDataLoader[Batch]):
     """Its state is our own count of steps: torchdata's would not load with another number of workers."""
 
     def __init__(self, shares: Shares, num_workers: int, pin_memory: bool) -> None:
         self.corpus, self.position = shares.corpus, Position()
+        forks = num_workers and sys.platform == "linux"  # Any other start would have to pickle a spec's transform.
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*set_vital")  # torchdata calls what torch has deprecated.
             super().__init__(
@@ -69,6 +92,8 @@ class Loader(StatefulDataLoader[Batch]):
                 sampler=self.position,
                 collate_fn=_as_it_is,
                 num_workers=num_workers,
+                multiprocessing_context="fork" if forks else None,
+                worker_init_fn=_end_only_with_the_rank if forks else None,
                 pin_memory=pin_memory,
                 generator=torch.Generator(),  # Or starting would draw from the generator that dropout uses.
                 snapshot_every_n_steps=None,

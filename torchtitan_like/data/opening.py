@@ -46,8 +46,10 @@ def open_source(
         source = source.model_copy(update={"format": "chat"})
     vocab_size = config.model.args.get("vocab_size") or (encoder.vocab_size if encoder else None)
     recipe = Recipe(source, encoder, vocab_size, skip_errors)
-    if source.eos_id is not None and not separate and not any(map(recipe.holds_tokens, files)):
-        raise ConfigError(f"{name} has an eos_id, which is for ready-made tokens; its text gets the tokenizer's EOS")
+    if not separate or config.validation.sources:  # A set given by its path only borrows these settings.
+        recipe.check_text_field(files)
+        if source.eos_id is not None and not any(map(recipe.holds_tokens, files)):
+            raise ConfigError(f"{name} has an eos_id, which is for ready-made tokens; text gets the tokenizer's EOS")
     # Before preparing, so that a mistyped validation path is refused without the wait.
     remarks = _also_validated(name, files, config) if not separate and source.path != STDLIB else []
     cache = Path(config.data.cache_folder or cache_root()).absolute() / "tokens"

@@ -94,16 +94,17 @@ def _download(repository: str) -> Path:
     )
     if looks_local or not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", repository):
         raise ConfigError(f"{repository} does not exist; {_CHOICES}")
-    from huggingface_hub import hf_hub_download
-    from huggingface_hub.errors import EntryNotFoundError
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+    from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 
     try:
         path = hf_hub_download(repository, "tokenizer.json")
         for file in ("tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"):
             try:
                 hf_hub_download(repository, file)
-            except EntryNotFoundError:
-                continue
+            except EntryNotFoundError as error:  # A lost connection raises one too.
+                if isinstance(error, LocalEntryNotFoundError) and try_to_load_from_cache(repository, file) is None:
+                    notice(f"The hub could not be asked for {file} of {repository}, which may set EOS or a template.")
     except Exception as error:  # The hub's errors and those of its HTTP client share no other base.
         reason = str(error).strip().split("\n")[0]
         hint = did_you_mean(repository, ["bytes"]) or f"; {_CHOICES}"

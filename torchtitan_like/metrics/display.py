@@ -5,6 +5,7 @@ import sys
 from datetime import timedelta
 from typing import Any
 
+from torchtitan_like.console import printable
 from torchtitan_like.metrics.records import Record
 
 _FIGURES = {
@@ -35,11 +36,6 @@ def format_line(record: Record, steps: int) -> str:
     extras = [key for key in extras if "/" not in key or record[key] != record.get(key.partition("/")[0])]
     parts += [f"{key} {record[key]:.5g}" for key in extras if isinstance(record[key], int | float)][:_MOST_EXTRAS]
     return "  ".join(parts)
-
-
-def printable(text: str) -> str:
-    """Generated text can hold any byte, and must not steer the terminal."""
-    return "".join(char if char.isprintable() or char in "\n\t" else repr(char)[1:-1] for char in text)
 
 
 class Display:

@@ -13,27 +13,34 @@ import torch.nn.functional as F
 from torchtitan_like.cache import cache_root
 from torchtitan_like.metrics.gpus import gpu_of_device
 
-_CACHE_SECONDS = 24 * 3600  # A rate measured while the machine was busy should not stay for good.
+_KEPT = 5
+_FRESH_SECONDS = 600
 
 
 def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
-    """FLOP/s of one rank: the dense bfloat16 peak of a GPU in the table, else a short measurement, cached."""
+    """FLOP/s of one rank: the dense bfloat16 peak of a GPU in the table, else the best of the last few measurements.
+
+    Other programs can only lower a measurement, so one that they disturbed counts only until there is another.
+    """
     on_gpu = device.type == "cuda"
     name = torch.cuda.get_device_name(device) if on_gpu else torch.cpu.get_capabilities().get("cpu_name", "cpu")
     if on_gpu and (gpu := gpu_of_device(name)):
         return gpu.bf16_tflops * 1e12
     threads = torch.get_num_threads()
-    path = cache_root() / "matmul-rate-v1" / re.sub(r"\W+", "-", f"{name} {threads} {dtype} {torch.__version__}")
+    path = cache_root() / "matmul-rate-v2" / re.sub(r"\W+", "-", f"{name} {threads} {dtype} {torch.__version__}")
+    rates: list[float] = []
     with contextlib.suppress(OSError, ValueError):
-        if time.time() - path.stat().st_mtime < _CACHE_SECONDS and (cached := float(path.read_text())) > 0:
-            return cached
-    rate = matmul_rate(device, dtype, size=8192 if on_gpu else 1024 if threads <= 4 else 2048, seconds=0.1)
+        rates = [rate for rate in map(float, path.read_text().split()) if 0 < rate < math.inf]
+        if len(rates) >= _KEPT and abs(time.time() - path.stat().st_mtime) < _FRESH_SECONDS:
+            return max(rates)
+    size = 4096 if on_gpu else 1024 if threads <= 4 else 2048
+    rates = [*rates, matmul_rate(device, dtype, size, seconds=0.1)][-_KEPT:]
     with contextlib.suppress(OSError):  # A read-only cache only costs the measurement.
         path.parent.mkdir(parents=True, exist_ok=True)
         own = path.with_suffix(f".{os.getpid()}")
-        own.write_text(repr(rate))
+        own.write_text(" ".join(map(repr, rates)))
         own.replace(path)
-    return rate
+    return max(rates)
 
 
 @torch.no_grad()
@@ -62,4 +69,4 @@ def _best_time(product: Callable[[], object], device: torch.device, seconds: flo
         if device.type == "cuda":
             torch.cuda.synchronize(device)
         times.append(clock() - start)
-    return min(times)
+    return min(filter(None, times))  # A coarse clock may not have moved.

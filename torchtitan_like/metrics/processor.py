@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
 from torchtitan_like.config import JobConfig
-from torchtitan_like.console import is_speaker, notice
+from torchtitan_like.console import is_speaker, notice, printable
 from torchtitan_like.errors import require_extra
 from torchtitan_like.metrics.dashboards import TensorBoard, WeightsAndBiases
-from torchtitan_like.metrics.display import Display, printable
+from torchtitan_like.metrics.display import Display
 from torchtitan_like.metrics.records import Record, RecordFile
 from torchtitan_like.parallel.dims import ParallelDims
 

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 import torch
 
 from torchtitan_like.callback import Callback, StepResult
-from torchtitan_like.hardware import compute_dtype
 from torchtitan_like.metrics.flops import flops_per_token
 from torchtitan_like.metrics.memory import peak_memory
 from torchtitan_like.metrics.peak import peak_flops
@@ -30,7 +29,7 @@ class Reporter(Callback):
         if trainer.step >= training.steps:
             return
         self._flops_per_token = flops_per_token(trainer.blueprint, trainer.model_args, training.seq_len)
-        self._peak_flops = peak_flops(trainer.device, compute_dtype(training.mixed_precision_param, trainer.device))
+        self._peak_flops = peak_flops(trainer.device, trainer.parallel_dims.compute_dtype)
         if isinstance(trainer.metrics, MetricsLogger):
             self._logger = trainer.metrics
             self._logger.open(trainer.step)

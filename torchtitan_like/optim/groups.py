@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
-from typing import Any
+from itertools import compress
+from typing import Any, get_args
 
 import torch
 from torch import nn
 
-from torchtitan_like.config.optim import Optimizer
+from torchtitan_like.config.optim import Algorithm, Optimizer, ParameterGroup
 from torchtitan_like.console import notice
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.parallel.dims import ParallelDims
@@ -30,9 +31,6 @@ def parameter_groups(parts: Sequence[nn.Module], config: Optimizer, dims: Parall
     parameters = {name: parameter for name, parameter in named_parameters(parts).items() if parameter.requires_grad}
     modules = {plain_name(name): module for part in parts for name, module in part.named_modules()}
     heads = _heads(modules)
-    _check_patterns(list(parameters), config, dims)
-    _notice_unused(config)
-
     base = config.model_dump(exclude={"groups"})
     groups = [{**_resolve(base), "params": [], "param_names": []}]
     for name, parameter in parameters.items():
@@ -53,6 +51,9 @@ def parameter_groups(parts: Sequence[nn.Module], config: Optimizer, dims: Parall
             groups.append(group := {**settings, "params": [], "param_names": []})
         group["params"].append(parameter)
         group["param_names"].append(name)
+    _check_entries({name: group["name"] for group in groups for name in group["param_names"]}, config, dims)
+    in_use = {config.name, *(entry.name for entry in config.groups), *["AdamW"] * (config.name == "Muon")}
+    _notice_unread("optimizer.", config, in_use)
     return groups
 
 
@@ -86,25 +87,24 @@ def _heads(modules: dict[str, nn.Module]) -> set[str]:
     return {*_HEAD_NAMES, *(name for name, last in linears[-1:] if last.out_features in vocabularies)}
 
 
-def _check_patterns(names: list[str], config: Optimizer, dims: ParallelDims) -> None:
-    if not config.groups:
-        return
-    matches = [sum(fnmatchcase(name, entry.pattern) for name in names) for entry in config.groups]
-    if dims.pp > 1:
-        matches = dims.all_reduce(torch.tensor(matches, device=dims.device), "pp").tolist()
-    for entry, count in zip(config.groups, matches, strict=True):
-        if count == 0:
+def _check_entries(algorithms: dict[str, str], config: Optimizer, dims: ParallelDims) -> None:
+    """Each entry must match a parameter of some pipeline stage. `algorithms` has those of this one, by name."""
+    kinds = get_args(Algorithm)
+    for entry in config.groups:
+        own = {algorithm for name, algorithm in algorithms.items() if fnmatchcase(name, entry.pattern)}
+        found = [int(kind in own) for kind in kinds]
+        if dims.pp > 1:
+            found = dims.all_reduce(torch.tensor(found, device=dims.device), "pp").tolist()
+        if not any(found):
             raise ConfigError(
                 f"optimizer.groups: the pattern {entry.pattern!r} matches no trained parameter; "
-                f"it must match a whole name, such as {', '.join(names[:3])}, with * for any text"
+                f"it must match a whole name, such as {', '.join(list(algorithms)[:3])}, with * for any text"
             )
+        _notice_unread(f"optimizer.groups: for {entry.pattern!r}, ", entry, set(compress(kinds, found)))
 
 
-def _notice_unused(config: Optimizer) -> None:
-    in_use = {config.name, *(entry.name for entry in config.groups)}
-    if config.name == "Muon":
-        in_use.add("AdamW")
-    for key, readers in _READ_BY.items():
-        changed = getattr(config, key) != Optimizer.model_fields[key].default
-        if not readers & in_use and (changed or any(getattr(entry, key, None) for entry in config.groups)):
-            notice(f"optimizer.{key} has no effect with {config.name}; it is for {' and '.join(sorted(readers))}.")
+def _notice_unread(where: str, settings: Optimizer | ParameterGroup, in_use: set[Any]) -> None:
+    names = " and ".join(sorted(filter(None, in_use)))
+    for key in settings.model_dump(exclude_defaults=True):
+        if key in _READ_BY and not _READ_BY[key] & in_use:
+            notice(f"{where}{key} has no effect with {names}; it is for {' and '.join(sorted(_READ_BY[key]))}.")

@@ -88,8 +88,9 @@ class ShardedOptimizer(torch.optim.Optimizer):
 
 
 def _gradients(parameters: list[Any]) -> list[Tensor]:
-    """The fused kernels walk raw memory, so a transposed gradient would silently update the wrong elements."""
-    return [local(parameter.grad).contiguous() for parameter in parameters]
+    """The fused kernels walk raw memory, so a gradient laid out unlike its weight would update the wrong elements."""
+    pairs = ((local(parameter), local(parameter.grad)) for parameter in parameters)
+    return [g if g.stride() == weight.stride() else torch.empty_like(weight).copy_(g) for weight, g in pairs]
 
 
 class OptimizersContainer:

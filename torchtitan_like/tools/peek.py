@@ -8,7 +8,7 @@ from typing import Any
 from torchtitan_like import assembly
 from torchtitan_like.checkpoint import settle_config
 from torchtitan_like.config import JobConfig
-from torchtitan_like.console import notice
+from torchtitan_like.console import notice, printable
 from torchtitan_like.data import open_validation_sets
 from torchtitan_like.data.loader import Loader
 from torchtitan_like.protocols import Batch, DataLoader
@@ -95,10 +95,6 @@ def as_text(found: dict[str, Any]) -> str:
     for row, sample in enumerate(found["samples"], 1):
         lines += ["", f"sample {row}" + (f" from {sample['source']}" if "source" in sample else "")]
         for document in sample["documents"]:
-            lines += [_printable(f"  {document['path']}:{document['line']}")] if "path" in document else []
-            lines.append(_printable(f"    {json.dumps(document['text'], ensure_ascii=False)}"))
-    return "\n".join(lines)
-
-
-def _printable(text: str) -> str:
-    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
+            lines += [f"  {document['path']}:{document['line']}"] if "path" in document else []
+            lines.append(f"    {json.dumps(document['text'], ensure_ascii=False)}")
+    return "\n".join(printable(line, keep="") for line in lines)

@@ -47,6 +47,7 @@ def _texts(sources: Sequence[Source], max_characters: int, skip: bool) -> Iterat
     """Files come in a fixed shuffled order, so that a limit takes some of everything."""
     sources = [source.model_copy(update={"path": NAMED.get(source.path, source.path)}) for source in sources]
     files = [(source, file) for source in sources for file in list_files(source)]
+    Recipe(sources[0], None, None, skip).check_text_field([file for _, file in files])
     characters = 0
     with tempfile.TemporaryDirectory() as scratch:
         for place in range(len(files)):

@@ -18,7 +18,7 @@ from torchtitan_like.config import JobConfig
 from torchtitan_like.errors import RunError
 from torchtitan_like.optim import build_lr_schedulers, build_optimizers
 from torchtitan_like.parallel.names import named_parameters, named_weights, whole
-from torchtitan_like.protocols import Batch
+from torchtitan_like.protocols import IGNORE_INDEX, Batch
 from torchtitan_like.step.batches import pad_rows, split_rows
 from torchtitan_like.tools.verify.findings import Findings
 from torchtitan_like.train_spec import TrainSpec
@@ -164,7 +164,8 @@ class _Comparer(_Watcher):
         expected = load_file(self.path(kind, trainer.step))
         if kind == "batch":
             inputs, labels = _share(expected, trainer.parallel_dims.size("batch"), trainer.parallel_dims.index("batch"))
-            real = (labels != -100).any(1) | (tensors["labels"].cpu() != -100).any(1)  # Padding may hold anything.
+            trained = (labels != IGNORE_INDEX) | (tensors["labels"].cpu() != IGNORE_INDEX)
+            real = trained.any(1)  # Padding may hold anything.
             for name, wanted in {**inputs, "labels": labels}.items():
                 equal = name in tensors and torch.equal(tensors[name].cpu()[real], wanted[real])
                 self._add("batches", 0.0 if equal else math.inf, f"{name} of step {trainer.step}")
