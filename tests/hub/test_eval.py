@@ -6,6 +6,7 @@ import torch
 
 from tests.hub.models import train
 from tests.tiny import logged, tiny_config
+from torchtitan_like.config import outside
 
 TASK = """
 task: {name}
@@ -54,12 +55,30 @@ def test_without_data_it_repeats_the_last_validation_of_the_run(cli, tmp_path):
     [
         (["--data", "absent.txt"], "absent.txt"),
         (["--optimizer.lr", 1], "no bearing"),
+        (["--data.shuffle", "false"], "no bearing"),
         (["--limit", 1], "needs --tasks"),
     ],
 )
 def test_a_mistake_is_named(imported, cli, arguments, named):
     status, _, error = cli("eval", imported[2], *arguments)
     assert status == 2 and named in error
+
+
+def test_chats_are_measured_in_the_template_that_eval_is_given(imported, cli, tmp_path):
+    chat = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Yes"}]
+    (tmp_path / "chat.jsonl").write_text(json.dumps({"messages": chat}))
+    options = ["--data", tmp_path / "chat.jsonl", "--data.chat_template", "plain", "--training.seq_len", 32]
+    answer = log_probabilities(imported[1], [*b"User:\nHi\nAssistant:\nYes", 256])[-4:]
+    assert figures(cli, imported[2], *options)["loss"] == pytest.approx(-answer.mean().item(), rel=1e-5)
+
+
+def test_it_does_not_import_the_config_module_that_a_run_names(cli, tmp_path):
+    module = tmp_path / "eval_sections.py"
+    module.write_text("import dataclasses\n@dataclasses.dataclass\nclass JobConfig: ...\n")
+    run, _ = train(tiny_config(tmp_path, {"job.custom_config_module": str(module), "training.steps": 1}))
+    outside.schema_of.cache_clear()
+    module.unlink()
+    assert figures(cli, run, "--data", tmp_path / "corpus.jsonl", "--validation.steps", 1)["loss"] > 0
 
 
 def test_harness_tasks_score_as_transformers_does(imported, cli, tmp_path):

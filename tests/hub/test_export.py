@@ -7,8 +7,10 @@ import pytest
 import torch
 import transformers
 
+from tests.families import DEEPSEEK, DIFFUSION
 from tests.hub.models import importing, save_random_llama, tensors_in, train
 from tests.tiny import logged, tiny_config
+from torchtitan_like import load_config
 from torchtitan_like.checkpoint.store import Location
 from torchtitan_like.data import load_tokenizer
 from torchtitan_like.errors import RunError
@@ -52,13 +54,16 @@ def test_a_tiktoken_tokenizer_is_exported_after_its_file_has_gone(cli, tmp_path)
     assert transformers.AutoTokenizer.from_pretrained(tmp_path / "out")(TEXT).input_ids == [260, *ours.encode(TEXT)]
 
 
-def test_an_imported_model_comes_back_with_identical_tensors_and_its_length(cli, tmp_path):
-    save_random_llama(tmp_path / "source", torch.bfloat16, tie_word_embeddings=True, max_position_embeddings=777)
-    run, _ = train(importing(tmp_path, tmp_path / "source"))
+def test_an_imported_model_comes_back_with_identical_tensors_and_its_length_after_two_runs(cli, tmp_path):
+    save_random_llama(tmp_path / "source", torch.bfloat16, tie_word_embeddings=True, max_position_embeddings=40)
+    first, _ = train(importing(tmp_path, tmp_path / "source"))
+    args = load_config(f"{first}/config.toml").model.args
+    second = {"checkpoint.initial_load_in_hf": False, "model.args": args, "model.tokenizer": str(tmp_path / "source")}
+    run, _ = train(importing(tmp_path, first, second, "second"))
     assert cli("export", run, tmp_path / "out", "--dtype", "bfloat16")[0] == 0
     torch.testing.assert_close(tensors_in(tmp_path / "out"), tensors_in(tmp_path / "source"), atol=0, rtol=0)
     before, after = (transformers.AutoConfig.from_pretrained(tmp_path / name) for name in ("source", "out"))
-    assert (after.max_position_embeddings, after.rope_parameters) == (777, before.rope_parameters)
+    assert (after.max_position_embeddings, after.rope_parameters) == (40, before.rope_parameters)
     assert load(tmp_path / "out").dtype == torch.bfloat16
 
 
@@ -125,3 +130,21 @@ def test_lora_exports_merged_or_as_an_adapter_of_the_imported_model(imported, cl
     assert (ours(TOKENS) - imported[1](TOKENS).logits).abs().max() > 0.1
     for logits in (load(tmp_path / "merged")(TOKENS).logits, adapted(TOKENS).logits, load_model(run)[0](TOKENS)):
         torch.testing.assert_close(logits, ours(TOKENS), atol=1e-4, rtol=0)
+
+
+def test_an_adapter_says_what_it_cannot_hold(imported, cli, tmp_path):
+    run, _ = train(importing(tmp_path, imported[0], {"plugins.lora.rank": 2, "model.args": {"rope_theta": 7.0}}))
+    assert "Unlike its base, the run had rope_theta = 7.0." in cli("export", run, tmp_path / "out", "--adapter")[2]
+
+
+@pytest.mark.parametrize("family", [DEEPSEEK, DIFFUSION], ids=["experts", "masked"])
+def test_the_card_of_an_adapter_loads_it_onto_a_base_that_has_its_own_code(cli, tmp_path, monkeypatch, family):
+    monkeypatch.setattr(transformers.dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "modules"))
+    base, _ = train(tiny_config(tmp_path, family | {"training.steps": 1}, "base"))
+    assert cli("export", base, tmp_path / "source", "--with-code")[0] == 0
+    lora = {"model.name": family["model.name"], "plugins.lora.rank": 2, "optimizer.lr": 0.05}
+    run, ours = train(importing(tmp_path, tmp_path / "source", lora))
+    assert cli("export", run, tmp_path / "out", "--adapter")[0] == 0
+    usage = (tmp_path / "out/README.md").read_text().partition("```python")[2].partition("```")[0]
+    exec(usage.replace("THIS_FOLDER_OR_REPOSITORY", str(tmp_path / "out")), names := {})
+    torch.testing.assert_close(names["model"](TOKENS).logits, ours(TOKENS), atol=1e-4, rtol=0)

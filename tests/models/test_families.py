@@ -12,6 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from tests.families import DEEPSEEK, DIFFUSION, QWEN3, QWEN3_MOE, random_model
 from tests.tiny import tiny_config
 from torchtitan_like import ConfigError, Trainer, get_train_spec
+from torchtitan_like.hub.importing import differing_args
 from torchtitan_like.metrics.flops import flops_per_token
 from torchtitan_like.nn import KVCache
 from torchtitan_like.parallel.names import named_weights
@@ -89,6 +90,21 @@ def test_a_model_saved_by_transformers_imports_trains_and_exports(tmp_path, cli,
     exported = load_in_transformers(tmp_path / "out")
     assert type(exported) is type(theirs)
     torch.testing.assert_close(ours(tokens), exported(tokens).logits, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("case", "name", "changes"),
+    [
+        ("qwen3_moe", "normalise_top_k", {"norm_topk_prob": False}),
+        ("deepseek", "rope_interleave", {"rope_interleave": False}),
+        ("deepseek", "rope_scaling", {"rope_scaling": YARN | {"rope_type": "yarn"}}),
+    ],
+)
+def test_a_flavor_may_not_overrule_what_config_json_switches_off_or_leaves_out(tmp_path, case, name, changes):
+    model = random_model(tmp_path, CASES[case])
+    adapter = adapter_of(model, CASES[case])
+    assert not differing_args(model.args, adapter.args_from_hf(adapter.hf_config()))
+    assert list(differing_args(model.args, adapter.args_from_hf(adapter.hf_config() | changes))) == [name]
 
 
 @pytest.mark.parametrize(

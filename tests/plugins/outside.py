@@ -30,6 +30,18 @@ class NewNorm(Plugin):
         config.optimizer.lr *= 2
 
 
+class Scaled(Plugin):
+    """Changes what the model computes, and none of its weights' names."""
+
+    def augmentation(self, model, config):
+        if self.configurations["scaled"] == "hook":
+            model.norm.register_forward_hook(lambda module, inputs, output: 3 * output)
+        elif self.configurations["scaled"] == "setting":
+            model.norm.eps = 0.1
+        else:
+            config.optimizer.weight_decay = 0.0
+
+
 class Journal(Callback):
     def __init__(self):
         self.events = []
@@ -67,4 +79,5 @@ class Journalling(Plugin):
 
 register_plugin(Pretrained, configuration_and_paths=["pretrained"])
 register_plugin(NewNorm, configuration_and_paths=["new_norm"])
+register_plugin(Scaled, configuration_and_paths=["scaled"])
 register_plugin(Journalling, configuration_or_paths=["journal"])

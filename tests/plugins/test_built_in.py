@@ -114,6 +114,7 @@ def test_all_built_in_plugins_work_together_in_bfloat16(tmp_path):
     ("settings", "message"),
     [
         ({"plugins.freeze.patterns": "atention"}, "matches no parameter.*did you mean attention"),
+        (LORA | {"plugins.freeze": {"patterns": "layers.0", "exclude": "*norm"}}, "which changes nothing"),
         ({"plugins.freeze": True}, "plugins.freeze.patterns is missing"),
         ({"plugins.ema.decay": 1}, "plugins.ema.decay = 1: it must be less than 1"),
         ({"plugins.ema": 0.9}, "expected a table with decay"),

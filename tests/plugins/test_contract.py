@@ -7,12 +7,22 @@ import pytest
 import torch
 
 from tests.plugins.outside import pretrained_value
-from tests.plugins.runs import SAVING, History, StopAfter, train
+from tests.plugins.runs import LORA, SAVING, TOKENS, History, StopAfter, train
 from tests.tiny import logged, tiny_config
-from torchtitan_like import ConfigError, JobConfig, Plugin, PluginConfigError, Trainer, get_train_spec, load_config
+from torchtitan_like import (
+    Callback,
+    ConfigError,
+    JobConfig,
+    Plugin,
+    PluginConfigError,
+    Trainer,
+    get_train_spec,
+    load_config,
+)
 from torchtitan_like import register_plugin as register
 from torchtitan_like.assembly import draft_model
 from torchtitan_like.plugins import active_plugins, layout_dependent_keys, registry
+from torchtitan_like.tools.generate import load_model
 
 
 @pytest.fixture(autouse=True)
@@ -156,6 +166,32 @@ def test_a_loaded_model_gives_the_initial_weights(tmp_path):
     (model,) = trainer.model_parts
     assert model.marker == 4.5 and model.output.weight is model.tok_embeddings.weight
     assert all(parameter.is_meta for parameter in trainer.blueprint.parameters())
+
+
+class KeepAveraged(Callback):
+    def before_validation(self, trainer):
+        with torch.no_grad():
+            self.logits = trainer.model_parts[0](TOKENS)
+
+
+@pytest.mark.parametrize(
+    ("plugin", "exports"),
+    [
+        ({"scaled": "hook"}, False),
+        ({"scaled": "setting"}, False),
+        ({"pretrained": {}}, False),
+        ({"scaled": "no"}, True),
+    ],
+)
+def test_a_model_that_a_plugin_changed_is_used_as_it_trained_and_not_exported_as_the_specs(
+    tmp_path, cli, plugin, exports
+):
+    settings = {"plugins": plugin | {"ema": {"decay": 0.5}}, "validation.enable": True, "validation.fraction": 0.1}
+    train(tmp_path, settings | LORA | SAVING | {"training.steps": 2}, callbacks=[averaged := KeepAveraged()])
+    torch.testing.assert_close(load_model(tmp_path / "run")[0](TOKENS), averaged.logits, atol=1e-5, rtol=0)
+    for name, flags in {"merged": [], "adapter": ["--adapter"]}.items():
+        status, _, error = cli("export", tmp_path / "run", tmp_path / name, *flags)
+        assert (status, "plugins made its model differ" in error) == ((0, False) if exports else (2, True))
 
 
 def test_changed_settings_apply_once_on_resume_and_from_the_stored_config(tmp_path):

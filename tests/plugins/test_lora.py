@@ -7,10 +7,10 @@ from torch import nn
 
 from tests.plugins.runs import LORA, SAVING, TOKENS, History, StopAfter, build, train, weights_of
 from tests.tiny import logged, tiny_config
-from torchtitan_like import ConfigError, PluginConfigError, Trainer, TrainSpec
+from torchtitan_like import PluginConfigError, Trainer, TrainSpec
 from torchtitan_like.assembly import draft_model
 from torchtitan_like.checkpoint import open_checkpoint
-from torchtitan_like.plugins import export_adapter, final_weights
+from torchtitan_like.plugins import AdapterBase, export_adapter, final_weights
 
 
 def adapted(model):
@@ -126,7 +126,8 @@ def test_peft_loads_the_averaged_adapter_with_the_logits_of_the_merged_model(tmp
     base.load_state_dict(adapter.to_hf({name: saved.read_weight(name) for name in merged.names}))
     without = base(TOKENS).logits
 
-    for name, content in export_adapter(saved, lambda name: next(iter(adapter.to_hf({name: TOKENS}))), "base").items():
+    named = AdapterBase("base", lambda name: next(iter(adapter.to_hf({name: TOKENS}))))
+    for name, content in export_adapter(saved, named).items():
         (tmp_path / name).write_bytes(content)
     theirs = peft.PeftModel.from_pretrained(base, tmp_path)(TOKENS).logits
     ours = trainer.spec.model_cls(trainer.model_args)
@@ -135,7 +136,10 @@ def test_peft_loads_the_averaged_adapter_with_the_logits_of_the_merged_model(tmp
     assert (theirs - without).abs().max() > 1e-2
 
 
-def test_a_run_without_lora_has_no_adapter(tmp_path):
-    train(tmp_path, SAVING | {"training.steps": 1})
-    with pytest.raises(ConfigError, match=r"without \[plugins.lora\]"):
-        export_adapter(open_checkpoint(tmp_path / "run"), str, "base")
+def test_an_update_is_not_rounded_to_the_precision_of_a_bfloat16_checkpoint(tmp_path):
+    last = {"checkpoint.last_save_model_only": True, "checkpoint.export_dtype": "bfloat16", "optimizer.lr": 1e-5}
+    train(tmp_path, LORA | SAVING | last | {"training.steps": 1})
+    saved, linear = open_checkpoint(tmp_path / "run"), "layers.0.attention.wv"
+    weight, a, b = (saved.read_weight(f"{linear}.{name}").float() for name in ("weight", "lora_A", "lora_B"))
+    update = final_weights(saved).read(f"{linear}.weight") - weight
+    assert (update - 12 / 3 * b @ a).norm() < 0.01 * update.norm()

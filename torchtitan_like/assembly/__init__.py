@@ -1,12 +1,13 @@
 """From a spec and a config to the objects that the loop uses."""
 
-from torchtitan_like.assembly.draft import Draft, draft_model
+from torchtitan_like.assembly.draft import Draft, apply_plugins, draft_model
 from torchtitan_like.assembly.model import build_blueprint, check_settings, find_spec, layout_rules
 from torchtitan_like.assembly.model_args import resolve_model_args, with_vocabulary
 from torchtitan_like.assembly.runner import build_runner, build_validator, fill_weights
 
 __all__ = [
     "Draft",
+    "apply_plugins",
     "build_blueprint",
     "build_runner",
     "build_validator",

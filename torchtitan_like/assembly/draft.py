@@ -13,6 +13,7 @@ from torchtitan_like.assembly.model_args import resolve_model_args
 from torchtitan_like.config import JobConfig
 from torchtitan_like.console import notice
 from torchtitan_like.errors import ConfigError
+from torchtitan_like.parallel.init import fill_buffers
 from torchtitan_like.plugins import Plugin, active_plugins
 from torchtitan_like.seeding import derive_seed
 from torchtitan_like.train_spec import TrainSpec
@@ -33,6 +34,15 @@ class Draft:
     given: dict[str, Tensor]
     """The parameters and buffers to which plugins gave values, by name."""
 
+    def fill_buffers(self, device: torch.device) -> None:
+        """Buffers to which a plugin gave values keep them, so they are out of sight while the others get theirs."""
+        given = {name: tensor for name, tensor in self.given.items() if not isinstance(tensor, nn.Parameter)}
+        for name in given:
+            _set_tensor(self.blueprint, name, None)
+        fill_buffers(self.blueprint, lambda: self.spec.model_cls(self.model_args), self.config.training.seed, device)
+        for name, buffer in given.items():
+            _set_tensor(self.blueprint, name, buffer.to(device))
+
 
 def draft_model(config: JobConfig, spec: TrainSpec | None = None) -> Draft:
     """What was left open in `config.model` is filled in there. Plugins change only the draft's own copy of it."""
@@ -40,7 +50,14 @@ def draft_model(config: JobConfig, spec: TrainSpec | None = None) -> Draft:
     plugins = active_plugins(config, spec)
     hub.resolve_import(config, spec)
     tokenizer = spec.build_tokenizer_fn(config) if spec.build_tokenizer_fn else None
-    model_args = resolve_model_args(spec, config, tokenizer)
+    draft = apply_plugins(config, spec, tokenizer, resolve_model_args(spec, config, tokenizer), plugins)
+    if plugins and not any(parameter.requires_grad for parameter in draft.blueprint.parameters()):
+        raise ConfigError(f"the plugins ({', '.join(p.name for p in plugins)}) leave nothing to train; freeze less")
+    return draft
+
+
+def apply_plugins(config: JobConfig, spec: TrainSpec, tokenizer: Any, model_args: Any, plugins: list[Plugin]) -> Draft:
+    """Build the model, or have a plugin load it, and let each plugin change it."""
     config = config.model_copy(deep=True)
     loader = next((plugin for plugin in plugins if plugin.requires_custom_loading), None)
 
@@ -55,8 +72,6 @@ def draft_model(config: JobConfig, spec: TrainSpec | None = None) -> Draft:
             if plugin.requires_augmentation:
                 model = _augment(plugin, model, config)
 
-    if plugins and not any(parameter.requires_grad for parameter in model.parameters()):
-        raise ConfigError(f"the plugins ({', '.join(p.name for p in plugins)}) leave nothing to train; freeze less")
     if not hasattr(model, "init_weights"):  # A loaded model with all of its values needs none.
         vars(model)["init_weights"] = lambda: None
     return Draft(config, spec, tokenizer, model_args, model, plugins, _take_values(model, own))
@@ -93,10 +108,10 @@ def _take_values(model: nn.Module, own: set[Tensor]) -> dict[str, Tensor]:
         if isinstance(tensor, nn.Parameter):
             dtype = torch.float32 if tensor.is_floating_point() else tensor.dtype  # Weights are kept in float32.
             empty = nn.Parameter(torch.empty_like(tensor, dtype=dtype, device="meta"), tensor.requires_grad)
-            set_tensor(model, name, emptied.setdefault(tensor, empty))
+            _set_tensor(model, name, emptied.setdefault(tensor, empty))
     return given
 
 
-def set_tensor(model: nn.Module, name: str, tensor: Tensor | None) -> None:
+def _set_tensor(model: nn.Module, name: str, tensor: Tensor | None) -> None:
     owner, _, attribute = name.rpartition(".")
     setattr(model.get_submodule(owner), attribute, tensor)

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from torchtitan_like.assembly.draft import Draft, set_tensor
+from torchtitan_like.assembly.draft import Draft
 from torchtitan_like.config import JobConfig
 from torchtitan_like.metrics.flops import flops_per_token
 from torchtitan_like.parallel.context import apply_context_parallel
 from torchtitan_like.parallel.dims import ParallelDims
 from torchtitan_like.parallel.fsdp import sum_gradients
-from torchtitan_like.parallel.init import copy_shard, fill_buffers, initialise, materialise
+from torchtitan_like.parallel.init import copy_shard, initialise, materialise
 from torchtitan_like.parallel.names import named_parameters
 from torchtitan_like.parallel.recompute import should_compile
 from torchtitan_like.parallel.stage import Stage
@@ -48,21 +48,11 @@ def build_runner(draft: Draft, dims: ParallelDims) -> Runner:
         apply_context_parallel(part, dims.get_mesh("cp"))
     sum_gradients(parts)
 
-    _fill_buffers(draft, dims.device)
+    draft.fill_buffers(dims.device)
     for part in parts:
         materialise(part, blueprint, dims.device, training.enable_cpu_offload)
         part.train()
     return Runner(parts, dims, config, objective, schedule, has_first, has_last)
-
-
-def _fill_buffers(draft: Draft, device: torch.device) -> None:
-    """Buffers to which a plugin gave values keep them, so they are out of sight while the others get theirs."""
-    given = {name: tensor for name, tensor in draft.given.items() if not isinstance(tensor, nn.Parameter)}
-    for name in given:
-        set_tensor(draft.blueprint, name, None)
-    fill_buffers(draft.blueprint, lambda: draft.spec.model_cls(draft.model_args), draft.config.training.seed, device)
-    for name, buffer in given.items():
-        set_tensor(draft.blueprint, name, buffer.to(device))
 
 
 def fill_weights(draft: Draft, parts: list[nn.Module], device: torch.device, loaded: set[str]) -> None:

@@ -7,17 +7,21 @@ from collections.abc import Sequence
 
 from torchtitan_like.cli.generate import add_run
 from torchtitan_like.cli.parser import Parser, positive_int
-from torchtitan_like.config import load_config, to_dict
 from torchtitan_like.config.overrides import split_flags
 from torchtitan_like.errors import require_extra
 
 _FOR_TASKS = ("training.seq_len", "training.local_batch_size")
-_FOR_LOSS = (*_FOR_TASKS, "training.global_batch_size", "training.mixed_precision_param", "validation.", "data.")
+_FOR_LOSS = (
+    *_FOR_TASKS,
+    *(f"training.{key}" for key in ("global_batch_size", "mixed_precision_param")),
+    *(f"validation.{key}" for key in ("dataset", "dataset_path", "sources", "fraction", "steps")),
+    *(f"data.{key}" for key in ("sources", "document_masking", "chat_template", "on_error", "cache_folder")),
+)
 
 
 def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     parser = Parser("eval", overrides=True)
-    parser.epilog = f"These settings of the run may be overridden: {', '.join(_FOR_LOSS).replace('.,', '.*,')}*"
+    parser.epilog = f"These settings of the run may be overridden: {', '.join(_FOR_LOSS)}"
     add_run(parser)
     add = parser.add_argument
     add("--data", metavar="PATH", help="a file, folder, glob or URL, read whole (default: the run's validation data)")
@@ -36,15 +40,14 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
         if not key.startswith(_FOR_LOSS):
             parser.error(f"{key} has no bearing on eval")
     options.wants_loss = not options.tasks or not all(key in _FOR_TASKS for key in keys)
-    if "validation.steps" not in keys and any(
-        key.startswith(("validation.dataset_", "validation.sou")) for key in keys
-    ):
+    has_new_data = any(key.startswith(("validation.dataset_path", "validation.sources")) for key in keys)
+    if has_new_data and "validation.steps" not in keys:
         options.overrides.append("--validation.steps=-1")
     for name in ("include_path", "limit", "num_fewshot"):
-        if getattr(options, name) is not None and (not options.tasks or (options.num_fewshot or 0) < 0):
-            parser.error(
-                f"--{name.replace('_', '-')} needs --tasks" if not options.tasks else "--num-fewshot is below 0"
-            )
+        if getattr(options, name) is not None and not options.tasks:
+            parser.error(f"--{name.replace('_', '-')} needs --tasks")
+    if (options.num_fewshot or 0) < 0:
+        parser.error("--num-fewshot must be 0 or more")
     if options.tasks:
         require_extra("lm_eval", "eval", "--tasks")
     return options
@@ -57,9 +60,8 @@ def main(arguments: Sequence[str]) -> int:
     from torchtitan_like.tools.evaluate import evaluate
     from torchtitan_like.tools.trained import TrainedModel
 
-    trained = TrainedModel(options.run, options.imports)
-    trained.config = load_config(to_dict(trained.config), [*options.overrides, f"--training.device={options.device}"])
-    figures = evaluate(trained, trained.config) if options.wants_loss else {}
+    trained = TrainedModel(options.run, options.imports, [*options.overrides, f"--training.device={options.device}"])
+    figures = evaluate(trained) if options.wants_loss else {}
     if options.tasks:
         from torchtitan_like.tools.harness import run_tasks
 

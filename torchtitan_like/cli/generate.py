@@ -1,8 +1,10 @@
 """`generate`: continue a prompt with a trained model."""
 
+import sys
 from collections.abc import Sequence
 
 from torchtitan_like.cli.parser import Parser, positive_int
+from torchtitan_like.errors import ConfigError
 
 
 def add_run(parser: Parser, device: bool = True) -> None:
@@ -29,12 +31,16 @@ def main(arguments: Sequence[str]) -> int:
     add("--window", type=positive_int, metavar="N", help="the most tokens that the model sees at once")
     options = parser.parse(arguments)
 
+    from torchtitan_like.metrics.display import printable
     from torchtitan_like.tools.generate import Sampling, continue_prompt
     from torchtitan_like.tools.trained import TrainedModel
 
     sampling = Sampling(options.temperature, options.top_k, options.top_p, options.seed)
     prompt = options.prompt.encode(errors="replace").decode()  # A shell can pass bytes that are no UTF-8.
     trained = TrainedModel(options.run, options.imports)
+    if options.window and hasattr(trained.blueprint, "generate"):
+        raise ConfigError(f"--window: {trained.config.model.name} has its own sampler, which takes none; leave it out")
     count = options.max_new_tokens
-    print(continue_prompt(trained, prompt, count, sampling, options.window, options.device, options.chat))
+    text = continue_prompt(trained, prompt, count, sampling, options.window, options.device, options.chat)
+    print(printable(text) if sys.stdout.isatty() else text)
     return 0

@@ -91,6 +91,7 @@ def _check_nesting(value: Any, source: str, depth: int = 0) -> None:
 def load_config(
     source: str | os.PathLike[str] | Sequence[str] | Mapping[str, Any] | None = None,
     overrides: Sequence[str] | Mapping[str, Any] = (),
+    run_code: bool = True,
 ) -> JobConfig:
     """Read a config file, a shipped config by name, or nested tables, and apply overrides.
 
@@ -111,10 +112,11 @@ def load_config(
         raw = read_toml(find_config(DEFAULT_CONFIG if source is None else source))
     torchtitan.rename(raw)
     if not isinstance(overrides, Mapping):
-        schema = _schema(dict(given).get(outside.KEY, torchtitan.look_up(raw, outside.KEY)))
+        module = dict(given).get(outside.KEY, torchtitan.look_up(raw, outside.KEY))
+        schema = _schema(module) if run_code else outside.untyped_schema(raw)
         given = [pair if pair[0] == outside.KEY else torchtitan.read_flag(schema, *pair) for pair in given]
     _apply(raw, dict(given))
-    return config_from_dict(raw)
+    return config_from_dict(raw, run_code)
 
 
 def _apply(raw: dict[str, Any], values: Mapping[str, Any]) -> None:

@@ -1,5 +1,6 @@
 """The model card: how to load an export, its final metrics, and the config that made it."""
 
+import json
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -22,9 +23,7 @@ tags:
 
 ## Use
 
-```python
 {usage}
-```
 
 ## Final metrics
 
@@ -33,6 +32,21 @@ tags:
 ## The run's config
 
 {config}
+"""
+_USAGE = """\
+from transformers import {auto}, AutoTokenizer
+
+place = "THIS_FOLDER_OR_REPOSITORY"
+tokenizer = AutoTokenizer.from_pretrained(place{trust})
+model = {auto}.from_pretrained(place{trust})
+"""
+_ADAPTER_USAGE = """\
+from peft import PeftModel
+from transformers import {auto}, AutoTokenizer
+
+place = "THIS_FOLDER_OR_REPOSITORY"
+tokenizer = AutoTokenizer.from_pretrained(place)
+model = PeftModel.from_pretrained({auto}.from_pretrained({base}{trust}), place)
 """
 
 
@@ -44,20 +58,15 @@ def model_card(
     tokens: int,
     config_toml: str,
     records: Sequence[Mapping[str, Any]],
-    hf_config: Mapping[str, Any] | None,
+    is_causal: bool,
+    has_code: bool,
+    base_model: str | None,
 ) -> bytes:
-    """`records` are the run's logged lines. With no `hf_config`, the export is an adapter."""
-    is_masked = "AutoModelForMaskedLM" in (hf_config or {}).get("auto_map", ())
-    auto = "AutoPeftModelForCausalLM" if hf_config is None else f"AutoModelFor{'Masked' if is_masked else 'Causal'}LM"
-    library = "peft" if hf_config is None else "transformers"
-    trust = ", trust_remote_code=True" if "auto_map" in (hf_config or {}) else ""
-    usage = [
-        *([f"from {library} import {auto}"] * (hf_config is None)),
-        f"from transformers import {f'{auto}, ' * (hf_config is not None)}AutoTokenizer\n",
-        'place = "THIS_FOLDER_OR_REPOSITORY"',
-        f"tokenizer = AutoTokenizer.from_pretrained(place{trust})",
-        f"model = {auto}.from_pretrained(place{trust})",
-    ]
+    """`records` are the run's logged lines. With a `base_model`, the export is an adapter for it."""
+    auto = "AutoModelForCausalLM" if is_causal else "AutoModelForMaskedLM"
+    usage = (_ADAPTER_USAGE if base_model else _USAGE).format(
+        auto=auto, base=json.dumps(base_model), trust=", trust_remote_code=True" if has_code else ""
+    )
     latest = {
         name: f"{name} = {value:.6g}  (step {record['step']})"
         for record in records
@@ -65,14 +74,14 @@ def model_card(
         if record["step"] <= step and _FIGURES.fullmatch(name) and isinstance(value, int | float)
     }
     return _CARD.format(
-        library=library,
-        pipeline="fill-mask" if is_masked else "text-generation",
+        library="peft" if base_model else "transformers",
+        pipeline="text-generation" if is_causal else "fill-mask",
         title=re.sub(r"[^\w .-]", " ", title),
-        size=f"A{'n adapter for a' * (hf_config is None)} model of {parameters:,} parameters",
+        size=f"{'An adapter for a' if base_model else 'A'} model of {parameters:,} parameters",
         step=step,
         tokens=tokens,
         version=__version__,
-        usage="\n".join(usage),
+        usage=_fenced("python", usage),
         metrics=_fenced("text", "\n".join(latest.values())) if latest else "The checkpoint came without its metrics.",
         config=_fenced("toml", config_toml),
     ).encode()

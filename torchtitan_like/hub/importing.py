@@ -7,7 +7,7 @@ import dataclasses
 import json
 import os
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -65,12 +65,11 @@ def check_import(config: JobConfig, spec: TrainSpec, model_args: Any, blueprint:
     if not config.checkpoint.initial_load_in_hf or resumed_run(config):
         return
     with _source(config) as files:
-        for name, theirs in (_their_args(files, spec, config) or {}).items():
-            if name not in config.model.args and theirs != 0 and not _agrees(getattr(model_args, name, None), theirs):
+        for name, (ours, theirs) in differing_args(model_args, _their_args(files, spec, config) or {}).items():
+            if name not in config.model.args:
                 raise ConfigError(
-                    f"{files.place} has {name} = {theirs}, and model.flavor = {config.model.flavor!r} has "
-                    f"{getattr(model_args, name, None)}. Take the imported shape with --model.flavor none, "
-                    f"or say which you mean in model.args.{name}"
+                    f"{files.place} has {name} = {theirs}, and model.flavor = {config.model.flavor!r} has {ours}. "
+                    f"Take the imported shape with --model.flavor none, or say which you mean in model.args.{name}"
                 )
         _match_tensors(files, _adapter(files, spec, config)(model_args, config.model.hf_assets_path), blueprint)
 
@@ -79,7 +78,14 @@ def check_import(config: JobConfig, spec: TrainSpec, model_args: Any, blueprint:
 def import_weights(trainer: Trainer) -> set[str]:
     """Load this rank's shards and return their names. Beyond its shards, a rank holds one parameter at a time."""
     config, checkpointer = trainer.config, trainer.checkpointer
-    if not config.checkpoint.initial_load_in_hf or checkpointer.resumed or checkpointer.already_finished:
+    if checkpointer.resumed or checkpointer.already_finished:
+        return set()
+    keeps_origin = trainer.parallel_dims.rank == 0 and config.checkpoint.enable
+    if not config.checkpoint.initial_load_in_hf:
+        if keeps_origin and (start := config.checkpoint.initial_load_path):  # That run may have imported a model.
+            earlier = catalog.locate(start)[0] / ORIGIN
+            if earlier.size():
+                (checkpointer.root / ORIGIN).write(earlier.read())
         return set()
     with _source(config) as files:
         adapter = _adapter(files, trainer.spec, config)(trainer.model_args, config.model.hf_assets_path)
@@ -88,7 +94,7 @@ def import_weights(trainer: Trainer) -> set[str]:
         for name, weight in weights.items():
             (whole,) = adapter.from_hf({theirs: files.read(theirs) for theirs in sources[name]}).values()
             copy_shard(weight, whole)
-        if trainer.parallel_dims.rank == 0 and config.checkpoint.enable:
+        if keeps_origin:
             origin = {"version": ORIGIN_VERSION} | {name: files.read_json(name) for name in (CONFIG, GENERATION_CONFIG)}
             (checkpointer.root / ORIGIN).write(json.dumps(origin).encode())
     notice(f"Starting from the weights of {files.place}.")
@@ -142,9 +148,18 @@ def _merged(imported: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
     return imported | own | {name: _merged(imported[name], own[name]) for name in tables}
 
 
+def differing_args(model_args: Any, imported: dict[str, Any]) -> dict[str, tuple[Any, Any]]:
+    """Our value and theirs, by name. Their whole number 0 leaves a size to the others, and the tensors check it."""
+    own = model_args.get if isinstance(model_args, Mapping) else lambda name: getattr(model_args, name, None)
+    pairs = {name: (own(name), value) for name, value in imported.items() if type(value) is not int or value}
+    return {name: pair for name, pair in pairs.items() if not _agrees(*pair)}
+
+
 def _agrees(ours: Any, theirs: Any) -> bool:
     if dataclasses.is_dataclass(ours) and isinstance(theirs, dict):
-        return all(_agrees(getattr(ours, name, None), value) for name, value in theirs.items())
+        defaults = {each.name: each.default for each in dataclasses.fields(ours) if each.default is not None}
+        wanted = {name: value for name, value in (defaults | theirs).items() if value is not dataclasses.MISSING}
+        return all(_agrees(getattr(ours, name, None), value) for name, value in wanted.items())
     return theirs == ("none" if ours is None else list(ours) if isinstance(ours, tuple) else ours)
 
 

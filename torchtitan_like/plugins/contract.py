@@ -60,6 +60,17 @@ class Weights:
     read: Callable[[str], Tensor]
 
 
+@dataclass(frozen=True)
+class AdapterBase:
+    """The Hugging Face model that an adapter is for."""
+
+    name: str
+    """A hub id or a folder; empty if the run did not start from one."""
+    hf_name: Callable[[str], str]
+    """Gives its name for one of our weights."""
+    is_causal: bool = True
+
+
 class Plugin:
     """Subclass it, override what you need, and pass the class to `register_plugin`."""
 
@@ -106,11 +117,14 @@ class Plugin:
         return ()
 
     def final_weights(self, weights: Weights, checkpoint: SavedCheckpoint) -> Weights:
-        """A trained run's weights as the model without this plugin should have them. Called in reverse order."""
+        """A trained run's weights as the model without this plugin should have them. Called in reverse order.
+
+        A plugin that does not define this also loads or changes the model for `generate` and `eval`.
+        """
         return weights
 
-    def export_adapter(self, weights: Weights, hf_name: Callable[[str], str], base_model: str) -> dict[str, bytes]:
-        """The files of `export --adapter` by name, if any. `hf_name` gives a weight's name in `transformers`."""
+    def export_adapter(self, weights: Weights, base: AdapterBase) -> dict[str, bytes]:
+        """The files of `export --adapter` by name, if any."""
         return {}
 
     def error(self, key: str, problem: str) -> PluginConfigError:

@@ -13,11 +13,12 @@ from torchtitan_like.config import JobConfig
 from torchtitan_like.config.section import Section
 from torchtitan_like.console import notice
 from torchtitan_like.parallel.structure import sharding_of
-from torchtitan_like.plugins.contract import Names, Plugin
+from torchtitan_like.plugins.contract import Names, Plugin, Weights
 from torchtitan_like.plugins.patterns import matches, role
 from torchtitan_like.plugins.registry import register_plugin
 
 if TYPE_CHECKING:
+    from torchtitan_like.checkpoint import SavedCheckpoint
     from torchtitan_like.trainer import Trainer
 
 ALIGNMENT = 16  # Of both dimensions of a weight, for the GPU's kernels.
@@ -96,6 +97,10 @@ class Float8(Plugin):
         if not is_native and not self.settings.emulate:
             raise self.error("float8.emulate", "must be true without a GPU of compute capability 8.9 or more (H100)")
         return []
+
+    def final_weights(self, weights: Weights, checkpoint: SavedCheckpoint) -> Weights:
+        """The trained model is used without float8."""
+        return weights
 
 
 register_plugin(Float8, configuration_and_paths=["float8"])

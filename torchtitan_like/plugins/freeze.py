@@ -4,9 +4,10 @@ from typing import Any
 
 from torch import nn
 
+from torchtitan_like.checkpoint import SavedCheckpoint
 from torchtitan_like.config import JobConfig
 from torchtitan_like.config.section import Section
-from torchtitan_like.plugins.contract import Names, Plugin
+from torchtitan_like.plugins.contract import Names, Plugin, Weights
 from torchtitan_like.plugins.patterns import matches, no_match
 from torchtitan_like.plugins.registry import register_plugin
 
@@ -31,16 +32,25 @@ class Freeze(Plugin):
             raise self.error("freeze.patterns", "is empty; name what to freeze")
 
     def augmentation(self, model: nn.Module, config: JobConfig) -> None:
-        for parameter in self._select(model, "patterns") - self._select(model, "exclude"):
+        chosen = set().union(*(self._select(model, "patterns", pattern) for pattern in self.settings.patterns))
+        chosen, spared = {parameter for parameter in chosen if parameter.requires_grad}, set()
+        for pattern in self.settings.exclude:
+            if not (found := self._select(model, "exclude", pattern) & chosen):
+                why = "patterns does not select it, or lora or the model has frozen it already"
+                raise self.error("freeze.exclude", f"has {pattern!r}, which changes nothing: {why}; leave it out")
+            spared |= found
+        for parameter in chosen - spared:
             parameter.requires_grad_(False)
 
-    def _select(self, model: nn.Module, key: str) -> set[nn.Parameter]:
-        parameters, selected = dict(model.named_parameters(remove_duplicate=False)), set()
-        for pattern in getattr(self.settings, key):
-            if not (found := {parameter for name, parameter in parameters.items() if matches(name, pattern)}):
-                raise self.error(f"freeze.{key}", no_match(pattern, parameters, "parameter"))
-            selected |= found
-        return selected
+    def _select(self, model: nn.Module, key: str, pattern: str) -> set[nn.Parameter]:
+        parameters = dict(model.named_parameters(remove_duplicate=False))
+        if not (found := {parameter for name, parameter in parameters.items() if matches(name, pattern)}):
+            raise self.error(f"freeze.{key}", no_match(pattern, parameters, "parameter"))
+        return found
+
+    def final_weights(self, weights: Weights, checkpoint: SavedCheckpoint) -> Weights:
+        """Freezing matters only to training."""
+        return weights
 
 
 register_plugin(Freeze, configuration_and_paths=["freeze"])

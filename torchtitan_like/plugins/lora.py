@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 from collections import Counter
-from collections.abc import Callable
 from functools import cache
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -20,7 +19,7 @@ from torchtitan_like.config.section import Section
 from torchtitan_like.console import notice
 from torchtitan_like.parallel.names import named_parameters
 from torchtitan_like.parallel.structure import blocks_of
-from torchtitan_like.plugins.contract import Names, Plugin, Weights
+from torchtitan_like.plugins.contract import AdapterBase, Names, Plugin, Weights
 from torchtitan_like.plugins.patterns import matches, no_match, role
 from torchtitan_like.plugins.registry import register_plugin
 
@@ -120,12 +119,16 @@ class LoRA(Plugin):
             if name not in adapted:
                 return weight
             a, b = (weights.read(f"{adapted[name]}.{factor}").float() for factor in Adapted.added_parameters)
-            return torch.addmm(weight.float(), b, a, alpha=self.scale).to(weight.dtype)
+            return torch.addmm(
+                weight.float(), b, a, alpha=self.scale
+            )  # In bfloat16, most of an update would round away.
 
         return Weights([name for name in weights.names if not name.endswith((".lora_A", ".lora_B"))], read)
 
-    def export_adapter(self, weights: Weights, hf_name: Callable[[str], str], base_model: str) -> dict[str, bytes]:
-        theirs = {module: hf_name(f"{module}.weight").removesuffix(".weight") for module in _adapted_modules(weights)}
+    def export_adapter(self, weights: Weights, base: AdapterBase) -> dict[str, bytes]:
+        theirs = {
+            module: base.hf_name(f"{module}.weight").removesuffix(".weight") for module in _adapted_modules(weights)
+        }
         tensors = {
             f"base_model.model.{name}.{factor}.weight": weights.read(f"{module}.{factor}")
             for module, name in theirs.items()
@@ -133,8 +136,8 @@ class LoRA(Plugin):
         }
         settings = {
             "peft_type": "LORA",
-            "task_type": "CAUSAL_LM",
-            "base_model_name_or_path": base_model,
+            "task_type": "CAUSAL_LM" if base.is_causal else None,  # peft has no task for masked models.
+            "base_model_name_or_path": base.name,
             "r": self.settings.rank,
             "lora_alpha": self.settings.alpha,
             "lora_dropout": 0.0,

@@ -105,7 +105,12 @@ def _gather_model(trainer: Trainer) -> nn.Module | None:
 
 
 def _has_room(device: torch.device, tensors: list[Tensor]) -> bool:
-    return device.type != "cuda" or 2 * sum(tensor.nbytes for tensor in tensors) < torch.cuda.mem_get_info(device)[0]
+    if device.type != "cuda":
+        return True
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(
+        device
+    )  # Which the driver counts as used.
+    return 2 * sum(tensor.nbytes for tensor in tensors) < torch.cuda.mem_get_info(device)[0] + cached
 
 
 register_plugin(Sample, configuration_and_paths=["sample"])

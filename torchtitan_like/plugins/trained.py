@@ -1,11 +1,18 @@
 """A checkpoint's weights as the run's plugins want them used. Outside plugins must have been imported."""
 
-from collections.abc import Callable
-
 from torchtitan_like.checkpoint import SavedCheckpoint
+from torchtitan_like.config import JobConfig
 from torchtitan_like.errors import ConfigError
-from torchtitan_like.plugins.contract import Weights
+from torchtitan_like.plugins.contract import AdapterBase, Plugin, Weights
 from torchtitan_like.plugins.registry import active_plugins
+
+
+def lasting_plugins(config: JobConfig) -> list[Plugin]:
+    """Those that load or change the model, and have no `final_weights` with which it could do without them."""
+    changing = (
+        plugin for plugin in active_plugins(config) if plugin.requires_custom_loading or plugin.requires_augmentation
+    )
+    return [plugin for plugin in changing if type(plugin).final_weights is Plugin.final_weights]
 
 
 def final_weights(checkpoint: SavedCheckpoint) -> Weights:
@@ -16,11 +23,11 @@ def final_weights(checkpoint: SavedCheckpoint) -> Weights:
     return weights
 
 
-def export_adapter(checkpoint: SavedCheckpoint, hf_name: Callable[[str], str], base_model: str) -> dict[str, bytes]:
-    """The files of an adapter for `base_model`, by name. `hf_name` gives a weight's name in `transformers`."""
+def export_adapter(checkpoint: SavedCheckpoint, base: AdapterBase) -> dict[str, bytes]:
+    """The files of an adapter for `base`, by name."""
     weights = Weights(checkpoint.weight_names, checkpoint.read_weight)
     for plugin in reversed(active_plugins(checkpoint.config)):
-        if files := plugin.export_adapter(weights, hf_name, base_model):
+        if files := plugin.export_adapter(weights, base):
             return files
         weights = plugin.final_weights(weights, checkpoint)
     raise ConfigError(f"--adapter: {checkpoint.location} was trained without [plugins.lora]; leave the option out")

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 
 from torchtitan_like import assembly
-from torchtitan_like.config import JobConfig
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.hardware import claim_device, compute_dtype
 from torchtitan_like.parallel.dims import ParallelDims
@@ -33,9 +32,9 @@ class _Figures:
     def close(self) -> None: ...
 
 
-def evaluate(trained: TrainedModel, config: JobConfig) -> dict[str, float]:
-    """`loss`, `perplexity` and `bits_per_byte` on the config's validation data; for several sets, also by `/NAME`."""
-    spec, config = trained.spec, assembly.with_vocabulary(config.model_copy(deep=True), trained.model_args)
+def evaluate(trained: TrainedModel) -> dict[str, float]:
+    """`loss`, `perplexity` and `bits_per_byte` on the run's validation data; for several sets, also by `/NAME`."""
+    spec, config = trained.spec, assembly.with_vocabulary(trained.config.model_copy(deep=True), trained.model_args)
     config.validation.enable, config.compile.enable = True, False
     device, dims = claim_device(config.training.device), ParallelDims()
     dims.connect(device, compute_dtype(config.training.mixed_precision_param, device))

@@ -16,14 +16,15 @@ from torchtitan_like.checkpoint.store import Location, StoreError
 from torchtitan_like.config import to_toml
 from torchtitan_like.console import notice
 from torchtitan_like.errors import ConfigError
-from torchtitan_like.hub.adapter import OwnCodeAdapter, exported_weights
+from torchtitan_like.hub.adapter import OWN_MODEL_TYPE, OwnCodeAdapter, exported_weights
 from torchtitan_like.hub.card import model_card
 from torchtitan_like.hub.files import CONFIG, GENERATION_CONFIG, ModelFiles
-from torchtitan_like.hub.importing import read_origin
+from torchtitan_like.hub.importing import differing_args, read_origin
 from torchtitan_like.hub.own_code import with_own_code
+from torchtitan_like.hub.sampling import is_causal
 from torchtitan_like.hub.shards import Parts, write_shards
 from torchtitan_like.metrics.records import FILE_NAME, read_records
-from torchtitan_like.plugins import export_adapter
+from torchtitan_like.plugins import AdapterBase, export_adapter
 from torchtitan_like.tools.trained import TrainedModel
 
 _MAKE_IT_LOADABLE = (CONFIG, "adapter_config.json")
@@ -67,10 +68,7 @@ def empty_folder(place: str) -> Location:
 
 def plan_model(trained: TrainedModel, dtype: str = "float32", with_code: bool = False) -> Export:
     """`dtype` is that of the parameters. Buffers, such as a router's bias, keep their own."""
-    if not trained.is_plain:
-        raise ConfigError(
-            "the run's plugins changed the model, and give no `final_weights` of the spec's own to export"
-        )
+    _require_plain(trained)
     adapter: Any
     adapter, hf_config = (None, None) if with_code else _known_form(trained)
     files = _tokenizer_files(trained)
@@ -95,13 +93,15 @@ def plan_model(trained: TrainedModel, dtype: str = "float32", with_code: bool = 
 
     weights = {names[0]: planned(weight) for weight, names in exported_weights(trained.blueprint).items()}
     layout = {name: parts for name, weight in weights.items() if (parts := adapter.to_hf({name: weight}))}
-    return Export(files | {"README.md": _card(trained, hf_config)}, layout, read)
+    return Export(files | {"README.md": _card(trained, "auto_map" in hf_config)}, layout, read)
 
 
 def plan_adapter(trained: TrainedModel, base_model: str | None) -> Export:
-    start = trained.config.checkpoint
-    base_model = base_model or (start.initial_load_path if start.initial_load_in_hf else None)
-    adapter = _known_form(trained)[0] or OwnCodeAdapter(trained.model_args)
+    _require_plain(trained)
+    if trained.config.checkpoint.initial_load_in_hf:
+        base_model, adapter = base_model or trained.config.checkpoint.initial_load_path, _imported_form(trained)
+    else:
+        adapter = _known_form(trained)[0] or OwnCodeAdapter(trained.model_args)
 
     def hf_name(name: str) -> str:
         names = list(adapter.to_hf({name: trained.blueprint.get_parameter(name)}))
@@ -109,10 +109,32 @@ def plan_adapter(trained: TrainedModel, base_model: str | None) -> Export:
             raise ConfigError(f"--adapter: {name} is not one tensor in transformers; export the merged model")
         return names[0]
 
-    files = export_adapter(trained.checkpoint, hf_name, base_model or "")
+    files = export_adapter(trained.checkpoint, AdapterBase(base_model or "", hf_name, is_causal(trained.blueprint)))
     if not base_model:
         notice("The run did not start from a Hugging Face model, so the adapter names no base; see --base-model.")
-    return Export(_tokenizer_files(trained) | {"README.md": _card(trained, None)} | files)
+    card = _card(trained, isinstance(adapter, OwnCodeAdapter), base_model or "THE_BASE_MODEL")
+    return Export(_tokenizer_files(trained) | {"README.md": card} | files)
+
+
+def _require_plain(trained: TrainedModel) -> None:
+    if not trained.is_plain():
+        raise ConfigError(
+            f"the run's plugins made its model differ from {trained.config.model.name}, which is all that an export "
+            "can describe; make the change in a spec, or give the plugin a final_weights method that undoes it"
+        )
+
+
+def _imported_form(trained: TrainedModel) -> Any:
+    """The adapter that read the run's base. `peft` builds that base, so a notice says how the run's model differs."""
+    theirs, spec = read_origin(trained.checkpoint.location.parent)[CONFIG], trained.spec
+    build: Any = OwnCodeAdapter if theirs.get("model_type") == OWN_MODEL_TYPE else spec.state_dict_adapter
+    imported = build.args_from_hf(theirs) if theirs and hasattr(build, "args_from_hf") else {}
+    changes = [f"{name} = {ours}" for name, (ours, _) in differing_args(trained.model_args, imported).items()]
+    if getattr(build, "model_cls", spec.model_cls) is not spec.model_cls:
+        changes.append("a model class of its own")
+    if changes:
+        notice(f"Unlike its base, the run had {' and '.join(changes)}. No adapter holds that; a merged export does.")
+    return build(trained.model_args, trained.config.model.hf_assets_path)
 
 
 def _known_form(trained: TrainedModel) -> tuple[Any, dict[str, Any] | None]:
@@ -140,12 +162,11 @@ def _complete_configs(trained: TrainedModel, own: dict[str, Any]) -> tuple[dict[
     ends = theirs.get("eos_token_id")
     if ids["eos_token_id"] in (ends if isinstance(ends, list) else [ends]):
         generation |= theirs
+    lengths = [trained.config.training.seq_len, origin[CONFIG].get("max_position_embeddings") or 0]
     scaling = own.get("rope_scaling") or {}
-    lengths = [
-        trained.config.training.seq_len,
-        origin[CONFIG].get("max_position_embeddings") or 0,
-        int(scaling.get("factor", 0) * scaling.get("original_max_position_embeddings", 0)),
-    ]
+    before = origin[CONFIG].get("rope_scaling") or origin[CONFIG].get("rope_parameters") or {}
+    if scaling.get("factor") != before.get("factor"):
+        lengths.append(int(scaling.get("factor", 0) * scaling.get("original_max_position_embeddings", 0)))
     return {**ids, "max_position_embeddings": max(lengths), **own}, generation
 
 
@@ -158,7 +179,7 @@ def _tokenizer_files(trained: TrainedModel) -> dict[str, bytes]:
         return {path.name: path.read_bytes() for path in Path(folder).iterdir() if path.is_file()}
 
 
-def _card(trained: TrainedModel, hf_config: dict[str, Any] | None) -> bytes:
+def _card(trained: TrainedModel, has_code: bool, base_model: str | None = None) -> bytes:
     checkpoint, folder = trained.checkpoint, trained.run_folder
     return model_card(
         title=trained.config.model.name,
@@ -167,5 +188,7 @@ def _card(trained: TrainedModel, hf_config: dict[str, Any] | None) -> bytes:
         tokens=checkpoint.tokens,
         config_toml=to_toml(checkpoint.config),
         records=read_records(folder.path) if folder.is_local and (folder / FILE_NAME).size() else [],
-        hf_config=hf_config,
+        is_causal=is_causal(trained.blueprint),
+        has_code=has_code,
+        base_model=base_model,
     )

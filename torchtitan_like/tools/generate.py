@@ -14,6 +14,7 @@ from torchtitan_like.data.unpacking import Faults
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.hardware import device_type
 from torchtitan_like.hub.sampling import Sampling, generate, prompt_ids
+from torchtitan_like.metrics.display import printable
 from torchtitan_like.parallel.structure import accepts
 from torchtitan_like.tools.trained import TrainedModel
 
@@ -59,7 +60,7 @@ def _chat_ids(tokenizer: Any, message: str) -> list[int]:
 
 
 def sample_after_training(config: JobConfig) -> str | None:
-    """`job.sample_tokens` tokens from the run's last checkpoint. If there can be none, a notice says why."""
+    """`job.sample_tokens` tokens from the run's last checkpoint, for a terminal. If there can be none, a notice says why."""
     training = config.training
     corpus = None if training.dataset_path or config.data.sources else training.dataset or "python-stdlib"
     try:
@@ -68,7 +69,8 @@ def sample_after_training(config: JobConfig) -> str | None:
             raise ConfigError("the model may be too large for one process; try `torchtitan-like generate`")
         prompt = _PROMPTS.get(corpus or "", "" if getattr(trained.tokenizer, "bos_id", None) is not None else "\n")
         sampling = Sampling(top_p=0.95, seed=training.seed)
-        return continue_prompt(trained, prompt, config.job.sample_tokens, sampling, training.seq_len, training.device)
+        text = continue_prompt(trained, prompt, config.job.sample_tokens, sampling, training.seq_len, training.device)
+        return printable(text)
     except ConfigError as error:  # The run itself has succeeded.
         notice(f"There is no sample: {error}.")
         return None

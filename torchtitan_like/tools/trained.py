@@ -1,8 +1,10 @@
 """A finished model from a run's checkpoint, for `generate`, `eval` and `export`."""
 
 import copy
+import dataclasses
 import importlib.machinery
 import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -15,13 +17,13 @@ from torchtitan_like.assembly.model_args import override
 from torchtitan_like.checkpoint import catalog, open_checkpoint
 from torchtitan_like.checkpoint.capture import model_args_record
 from torchtitan_like.checkpoint.store import Location
+from torchtitan_like.config import load_config, to_dict
 from torchtitan_like.console import notice
-from torchtitan_like.data import build_tokenizer, load_tokenizer
+from torchtitan_like.data import build_tokenizer
 from torchtitan_like.errors import ConfigError
-from torchtitan_like.parallel.init import fill_buffers, materialise
+from torchtitan_like.parallel.init import materialise
 from torchtitan_like.parallel.names import named_weights
-from torchtitan_like.plugins import Weights, active_plugins, final_weights
-from torchtitan_like.train_spec import TrainSpec
+from torchtitan_like.plugins import final_weights, lasting_plugins
 
 _IMPORTS_HINT = "name the code to load with --imports FILE_OR_MODULE"
 
@@ -29,34 +31,43 @@ _IMPORTS_HINT = "name the code to load with --imports FILE_OR_MODULE"
 class TrainedModel:
     """A checkpoint with its spec, tokenizer and blueprint. Weights are read when asked for, one at a time.
 
-    `imports` takes the place of the run's own `job.imports`, and `spec` of looking its name up.
+    `imports` takes the place of the run's own `job.imports`. `overrides` are flags, as for `train`.
     """
 
     def __init__(
-        self, run: str | os.PathLike[str], imports: Sequence[str] | None = None, spec: TrainSpec | None = None
+        self, run: str | os.PathLike[str], imports: Sequence[str] | None = None, overrides: Sequence[str] = ()
     ) -> None:
         self.checkpoint = open_checkpoint(run)
-        self.config = config = self.checkpoint.config
+        self.config = config = load_config(to_dict(self.checkpoint.config), overrides, run_code=False)
         self.run_folder = _run_folder(Location.at(run), self.checkpoint.location)
-        if imports is None and spec is None:
+        if imports is None:
             for source in config.job.imports:
                 _check_import(source, self.run_folder)
         else:
-            config.job.imports = list(imports or [])
+            config.job.imports = list(imports)
         try:
-            self.spec = spec or assembly.find_spec(config)
+            self.spec = assembly.find_spec(config)
         except ConfigError as error:
             raise ConfigError(f"{error}. If the run's code has moved, {_IMPORTS_HINT}") from None
         self.tokenizer = self._tokenizer()
         self.model_args = self._model_args()
-        self.weights, self.is_plain = final_weights(self.checkpoint), True
-        self.blueprint = assembly.build_blueprint(self.spec, self.model_args)
-        is_loaded = any(plugin.requires_custom_loading for plugin in active_plugins(config))
-        if config.plugins and (is_loaded or self._differing()):
-            self._keep_plugins_model()
-        if differing := self._differing():
-            raise ConfigError(f"only one of the checkpoint and today's {config.model.name} has {differing[0]}")
+        self.weights = final_weights(self.checkpoint)
+        self._draft = assembly.apply_plugins(
+            config, self.spec, self.tokenizer, self.model_args, lasting_plugins(config)
+        )
+        self.blueprint = self._draft.blueprint
         self.planned = named_weights([self.blueprint])
+        if differing := sorted(self.planned.keys() ^ set(self.weights.names)):
+            raise ConfigError(f"only one of the checkpoint and today's {config.model.name} has {differing[0]}")
+
+    def is_plain(self) -> bool:
+        """Whether the weights alone make the spec's own model compute what was trained, whatever plugins did."""
+        if not self._draft.plugins:
+            return True
+        unsaved = self._draft.given.keys() - self.blueprint.state_dict().keys()
+        return not unsaved and _outline(self.blueprint) == _outline(
+            assembly.build_blueprint(self.spec, self._model_args())
+        )
 
     def read(self, name: str) -> Tensor:
         weight = self.weights.read(name)
@@ -68,35 +79,23 @@ class TrainedModel:
     @torch.no_grad()
     def build(self, device: torch.device) -> nn.Module:
         """The whole model with its weights, in evaluation mode."""
-        seed = self.config.training.seed
-        fill_buffers(self.blueprint, lambda: self.spec.model_cls(self.model_args), seed, device)
+        self._draft.fill_buffers(device)
         model = copy.deepcopy(self.blueprint)
         materialise(model, self.blueprint, device, offload=False)
         for name, weight in named_weights([model]).items():
             weight.copy_(self.read(name))
         return model.eval()
 
-    def _differing(self) -> list[str]:
-        return sorted(named_weights([self.blueprint]).keys() ^ set(self.weights.names))
-
-    def _keep_plugins_model(self) -> None:
-        """A model that plugins built or changed for good is used as it trained, unless it is the spec's after all."""
-        config = self.config.model_copy(deep=True)
-        config.checkpoint.initial_load_in_hf = False
-        drafted = assembly.draft_model(config, self.spec).blueprint
-        if type(drafted) is not type(self.blueprint) or self._differing():
-            self.blueprint, self.is_plain = drafted, False
-            self.weights = Weights(self.checkpoint.weight_names, self.checkpoint.read_weight)
-
     def _tokenizer(self) -> Any:
         """The run's own copy, since the files that it came from may have changed or gone."""
-        model, build = self.config.model, self.spec.build_tokenizer_fn
-        is_plain = (
-            model.tokenizer or model.hf_assets_path or "bytes"
-        ).lower() == "bytes" and not self.config.data.chat_template
-        if build is build_tokenizer and not is_plain and self.checkpoint.tokenizer_folder:
-            return load_tokenizer(self.checkpoint.tokenizer_folder)
-        return build(self.config) if build else None
+        config, build = self.config.model_copy(deep=True), self.spec.build_tokenizer_fn
+        model, template = config.model, self.checkpoint.config.data.chat_template
+        has_files = template or (model.tokenizer or model.hf_assets_path or "bytes").lower() != "bytes"
+        if build is build_tokenizer and has_files and self.checkpoint.tokenizer_folder:
+            model.tokenizer = str(self.checkpoint.tokenizer_folder)
+            if config.data.chat_template == template:  # The copy holds it.
+                config.data.chat_template = None
+        return build(config) if build else None
 
     def _model_args(self) -> Any:
         """As they were in training, even if the flavor has been edited since."""
@@ -104,6 +103,22 @@ class TrainedModel:
         then, now = self.checkpoint.run.model_args, model_args_record(args)
         changed = {name: value for name, value in self.checkpoint.model_args.items() if now.get(name) != then[name]}
         return override(args, changed, "model.args") if changed else args
+
+
+def _outline(model: nn.Module) -> dict[str, Any]:
+    """Each module's class, settings and number of hooks: what a plugin can change without changing a weight's name."""
+
+    def brief(value: Any) -> Any:
+        if isinstance(value, dict):
+            return len(value)
+        is_setting = isinstance(value, int | float | str | tuple | list) or dataclasses.is_dataclass(value)
+        return re.sub(r" at 0x\w+", "", repr(value)) if is_setting else getattr(value, "__qualname__", type(value))
+
+    shapes = {name: tensor.shape for name, tensor in named_weights([model]).items()}
+    return shapes | {
+        name: (type(module), {key: brief(value) for key, value in vars(module).items() if key != "training"})
+        for name, module in model.named_modules()
+    }
 
 
 def _run_folder(given: Location, checkpoint: Location) -> Location:
