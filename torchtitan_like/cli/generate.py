@@ -4,6 +4,7 @@ import sys
 from collections.abc import Sequence
 
 from torchtitan_like.cli.parser import Parser, positive_int
+from torchtitan_like.console import printable
 from torchtitan_like.errors import ConfigError
 
 
@@ -31,7 +32,6 @@ def main(arguments: Sequence[str]) -> int:
     add("--window", type=positive_int, metavar="N", help="the most tokens that the model sees at once")
     options = parser.parse(arguments)
 
-    from torchtitan_like.metrics.display import printable
     from torchtitan_like.tools.generate import Sampling, continue_prompt
     from torchtitan_like.tools.trained import TrainedModel
 

@@ -119,9 +119,8 @@ class LoRA(Plugin):
             if name not in adapted:
                 return weight
             a, b = (weights.read(f"{adapted[name]}.{factor}").float() for factor in Adapted.added_parameters)
-            return torch.addmm(
-                weight.float(), b, a, alpha=self.scale
-            )  # In bfloat16, most of an update would round away.
+            # In bfloat16, most of an update would round away.
+            return torch.addmm(weight.float(), b, a, alpha=self.scale)
 
         return Weights([name for name in weights.names if not name.endswith((".lora_A", ".lora_B"))], read)
 

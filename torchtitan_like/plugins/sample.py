@@ -107,9 +107,8 @@ def _gather_model(trainer: Trainer) -> nn.Module | None:
 def _has_room(device: torch.device, tensors: list[Tensor]) -> bool:
     if device.type != "cuda":
         return True
-    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(
-        device
-    )  # Which the driver counts as used.
+    # The driver counts the allocator's cache as used.
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     return 2 * sum(tensor.nbytes for tensor in tensors) < torch.cuda.mem_get_info(device)[0] + cached
 
 

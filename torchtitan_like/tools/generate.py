@@ -8,13 +8,12 @@ import torch
 from torch import nn
 
 from torchtitan_like.config import JobConfig
-from torchtitan_like.console import notice
+from torchtitan_like.console import notice, printable
 from torchtitan_like.data.chat import ChatEncoder
 from torchtitan_like.data.unpacking import Faults
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.hardware import device_type
 from torchtitan_like.hub.sampling import Sampling, generate, prompt_ids
-from torchtitan_like.metrics.display import printable
 from torchtitan_like.parallel.structure import accepts
 from torchtitan_like.tools.trained import TrainedModel
 
@@ -60,7 +59,7 @@ def _chat_ids(tokenizer: Any, message: str) -> list[int]:
 
 
 def sample_after_training(config: JobConfig) -> str | None:
-    """`job.sample_tokens` tokens from the run's last checkpoint, for a terminal. If there can be none, a notice says why."""
+    """`job.sample_tokens` tokens from the last checkpoint, for a terminal. If there can be none, a notice says why."""
     training = config.training
     corpus = None if training.dataset_path or config.data.sources else training.dataset or "python-stdlib"
     try:
