@@ -45,8 +45,9 @@ def hardware_named(name: str, count: int) -> GPU:
     if name.lower() != "cpu":
         return gpu_named(name)
     memory = psutil.virtual_memory().total / 2**30 / count
-    rates = {"memory_gb_per_s": 10, "link_gb_per_s": 1, "network_gb_per_s": 1}
-    return GPU(memory_gib=memory, bf16_tflops=0.1, gpus_per_host=count, **rates)
+    return GPU(
+        memory_gib=memory, bf16_tflops=0.1, memory_gb_per_s=10, link_gb_per_s=1, network_gb_per_s=1, gpus_per_host=count
+    )
 
 
 class Planner:

@@ -1,5 +1,6 @@
 """An estimate of a step's time: arithmetic, memory traffic, communication and the pipeline's bubble."""
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -75,7 +76,7 @@ class Clock:
     def _rank(self, setting: Setting, stages: list[list[Run]]) -> _Time:
         split, dims, number, rates = self.split, self.split.dims, setting.microbatches, self.efficiency
         times = [[value * run.repeats * number for value in self._unit(run, setting.rows)] for s in stages for run in s]
-        busy, waiting, sent = map(sum, zip(*times, strict=True))
+        busy, waiting, sent = map(math.fsum, zip(*times, strict=True))
         weights, groups = split.weights(stages), sum(run.repeats for stage in stages for run in stage)
 
         # A pipeline gathers and reduces once a step, with little to hide it behind; otherwise each microbatch does.

@@ -135,8 +135,8 @@ class Anatomy:
         for name, members in self.members.items():
             weights = weigh(members.items())
             thinning = weights.whole / sum(traced.sizes[member] for member in members) if members else 1
-            passes = traced.passes[name, "forward"], traced.passes[name, "backward"]
-            units[name] = Unit(name, *passes, weights, thinning, *self.work[name])
+            forward, backward = traced.passes[name, "forward"], traced.passes[name, "backward"]
+            units[name] = Unit(name, forward, backward, weights, thinning, *self.work[name])
         embedded = set(self.members[EMBED].values())
         return units, weigh((name, p) for name, p in self.members[HEAD].items() if p in embedded)
 
@@ -154,7 +154,7 @@ class Split:
         self.tokens_per_row = self.config.training.seq_len // dims.cp
 
     def ranks(self, setting: Setting) -> dict[int, list[list[Run]]]:
-        """The stages of each pipeline rank that differs from those before it, which have more microbatches in flight."""
+        """The stages of each pipeline rank, but for one like an earlier rank, which has more in flight."""
         plans = _ranks(
             tuple(self.anatomy.kinds.values()), setting.layers, self.dims.pp, setting.recompute, setting.every
         )

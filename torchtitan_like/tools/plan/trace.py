@@ -4,7 +4,7 @@ One pass serves every batch size: it has so many rows that a tensor's size tells
 """
 
 import copy
-from collections import Counter, defaultdict
+from collections import defaultdict
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -36,9 +36,9 @@ class Pass:
     by_row: np.ndarray
     fixed: np.ndarray
     gradients: np.ndarray
-    counts: Counter[str]
+    counts: defaultdict[str, float]
     """For each row, the bytes that are `costly` to recompute, of memory `traffic`, and sent on `tp` and `cp`."""
-    operators: int
+    operators: float
 
 
 @dataclass
@@ -82,7 +82,7 @@ def trace(job: Job, short: nn.Module, tp: int, cp: int, autocast: bool) -> Trace
         if cp > 1:
             apply_context_parallel(model, dims.get_mesh("cp"))
         objective = Objective(job.draft.spec.build_loss_fn(config, parallel_dims=dims))
-        axes = {dims.get_mesh(axis).get_group().group_name: axis for axis in ("tp", "cp") if dims.size(axis) > 1}
+        axes = {str(dims.get_mesh(axis).get_group().group_name): axis for axis in ("tp", "cp") if dims.size(axis) > 1}
         recorder = _Recorder(rows, axes, dims)
         with fake.fake_mode():
             model.to_empty(device="cpu")
@@ -115,7 +115,7 @@ class _Recorder(fake.LiveTensors):
         self.hidden = 0.0
         self.storages: dict[int, _Storage] = {}
         self.events: dict[tuple[str, str], list[tuple[_Storage, int]]] = defaultdict(list)
-        self.counts: dict[tuple[str, str], Counter[str]] = defaultdict(Counter)
+        self.counts: dict[tuple[str, str], defaultdict[str, float]] = defaultdict(lambda: defaultdict(float))
 
     def watch(self, model: nn.Module) -> None:
         for tensor in (*model.parameters(), *model.buffers()):
