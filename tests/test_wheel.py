@@ -2,18 +2,25 @@
 
 import os
 import shutil
-import site
 import subprocess
 import sys
 import sysconfig
+import tomllib
 import venv
 import zipfile
+from importlib import metadata
 from pathlib import Path
+
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+from packaging.version import Version
 
 from tests.tiny import SETTINGS, write_corpus
 
 CHECKOUT = Path(__file__).resolve().parents[1]
 LINKED = ("models", "experiments", "train_configs")
+PROJECT = tomllib.loads((CHECKOUT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
+NUMBERED_BY_DATE = ("fsspec", "packaging", "s3fs")
 OUTSIDE = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
 
 
@@ -37,14 +44,43 @@ def build(folder):
     return [next((folder / out).glob("*.whl")) for out in ("direct", "through_sdist")]
 
 
+def brought_by(requirements):
+    """The installed distributions that pip would bring for these requirements."""
+    seen, waiting = set(), [(text, "") for text in requirements]
+    while waiting:
+        text, extra = waiting.pop()
+        requirement = Requirement(text)
+        if requirement.marker is None or requirement.marker.evaluate({"extra": extra}):
+            for name, extra in {(canonicalize_name(requirement.name), e) for e in ("", *requirement.extras)} - seen:
+                seen.add((name, extra))
+                waiting += [(text, extra) for text in metadata.requires(name) or ()]
+    return [metadata.distribution(name) for name in {name for name, _ in seen}]
+
+
 def install(wheel, prefix):
-    """Make an environment with the wheel that borrows this one's libraries, but not its editable install."""
+    """Make an environment with the wheel and links to its declared dependencies. The extras are not there."""
     venv.create(prefix, symlinks=True)
     pip = [sys.executable, "-m", "pip", "--python", prefix]
     run(*pip, "install", "--no-deps", "--no-index", "--no-compile", wheel, cwd=prefix)
     packages = Path(sysconfig.get_path("purelib", "venv", {"base": prefix}))
-    (packages / "borrowed.pth").write_text("\n".join(site.getsitepackages()))
+    for distribution in brought_by(PROJECT["dependencies"]):
+        for top in {line.split(",")[0].split("/")[0] for line in distribution.read_text("RECORD").splitlines()}:
+            if top != "__pycache__" and not (packages / top).exists():
+                (packages / top).symlink_to(distribution.locate_file(top))
     return packages
+
+
+def test_every_range_holds_the_tested_version_and_not_the_next_major_one():
+    lines = (CHECKOUT / "constraints.txt").read_text(encoding="utf-8").splitlines()
+    pins = [line.split("==") for line in lines if not line.startswith("#")]
+    tested = {canonicalize_name(name): Version(version) for name, version in pins}
+    extras = [text for extra, texts in PROJECT["optional-dependencies"].items() if extra != "test" for text in texts]
+    for requirement in map(Requirement, PROJECT["dependencies"] + extras):
+        version = tested[canonicalize_name(requirement.name)]
+        assert version in requirement.specifier, requirement
+        assert requirement.name in NUMBERED_BY_DATE or f"{version.major + 1}.0" not in requirement.specifier, (
+            requirement
+        )
 
 
 def test_a_wheel_holds_the_whole_package_and_nothing_else_and_trains(tmp_path):
@@ -64,6 +100,7 @@ def test_a_wheel_holds_the_whole_package_and_nothing_else_and_trains(tmp_path):
     corpus = write_corpus(work / "corpus.jsonl")
     where = run(prefix / "bin" / "python", "-c", "import torchtitan_like as t; print(t.__path__[0])", cwd=work)
     assert Path(where.strip()).parent == packages
+    assert not (packages / "transformers").exists()
 
     listed = run(command, "list", cwd=work)
     specs = [path.parent.name for name in LINKED[:2] for path in (CHECKOUT / name).glob("*/__init__.py")]
