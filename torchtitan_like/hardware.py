@@ -61,6 +61,11 @@ def _keep_freed_memory() -> None:
         libc.mallopt(trim_threshold, -1)
 
 
+def cpp_compiler() -> str:
+    """The one that torch.compile takes."""
+    return os.environ.get("CXX", "clang++" if platform.system() == "Darwin" else "g++")
+
+
 def compute_dtype(setting: str, device: torch.device) -> torch.dtype:
     """`auto` goes by what the device has, never by timing. Without AMX a CPU is far slower in bfloat16."""
     if setting != "auto":

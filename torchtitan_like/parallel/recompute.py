@@ -5,6 +5,7 @@ import os
 import shutil
 import sysconfig
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -15,6 +16,8 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 from torchtitan_like.cache import cache_root
 from torchtitan_like.config.parallelism import ActivationCheckpoint
 from torchtitan_like.console import notice
+from torchtitan_like.hardware import cpp_compiler
+from torchtitan_like.kernels.attention import OPERATOR
 from torchtitan_like.torch_private import costly_ops, parameters_as_read
 
 # Per rank, about ten minutes of arithmetic: compiling takes a minute or so, and saves a tenth or more.
@@ -34,7 +37,7 @@ def should_compile(setting: bool | str, flops_per_rank: float, device: torch.dev
 
 
 def _missing_tool(device: torch.device) -> str | None:
-    compiler = os.environ.get("CXX", "clang++" if sysconfig.get_platform().startswith("macosx") else "g++")
+    compiler = cpp_compiler()
     if device.type == "cuda" and importlib.util.find_spec("triton") is None:
         return "triton"
     if shutil.which(compiler) is None:
@@ -46,6 +49,13 @@ def _missing_tool(device: torch.device) -> str | None:
 
 def _keep_all(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
     return type(block).forward(block, *args, **kwargs)
+
+
+def _keep_products(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    """Under any budget below 1, the compiler redoes elementwise results in the backward pass's fused loops."""
+    budget = torch.autograd.graph.region_activation_memory_budget  # It raises in code that the compiler gave up on.
+    with budget(0.99) if torch.compiler.is_compiling() else nullcontext():
+        return type(block).forward(block, *args, **kwargs)
 
 
 def _keep_input(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
@@ -62,15 +72,16 @@ def _on_local_parameters(forward: Callable[..., Any], block: nn.Module, *args: A
         return forward(block, *args, **kwargs)
 
 
-def wrap_blocks(blocks: dict[str, nn.Module], config: ActivationCheckpoint, compiled: bool) -> None:
+def wrap_blocks(blocks: dict[str, nn.Module], config: ActivationCheckpoint, compiled: bool, on_cpu: bool) -> None:
     """Alike blocks share one compiled graph."""
     every = 1 if config.mode == "full" else config.selective_ac_option
-    keep_costly = partial(_keep_costly, partial(create_selective_checkpoint_contexts, costly_ops()))
+    keep_costly = partial(_keep_costly, partial(create_selective_checkpoint_contexts, [*costly_ops(), OPERATOR]))
     for index, block in enumerate(blocks.values()):
         forward: Callable[..., Any] = _keep_all
         if config.mode != "none":
             forward = keep_costly if every == "op" else _keep_input if (index + 1) % every == 0 else _keep_all
         if compiled:
+            forward = _keep_products if on_cpu and forward is _keep_all else forward
             forward = partial(_on_local_parameters, torch.compile(forward, dynamic=False))
         if forward is not _keep_all:
             vars(block)["forward"] = partial(forward, block)
