@@ -109,7 +109,7 @@ class LiveTensors(TorchDispatchMode):
         self._patches = ExitStack()
 
     def add(self, tensor: Tensor) -> None:
-        if tensor.device.type == "meta":
+        if tensor.device.type == "meta" or tensor.layout != torch.strided:  # Other layouts have no storage to watch.
             return
         with torch.no_grad():
             storage = local(tensor).untyped_storage()

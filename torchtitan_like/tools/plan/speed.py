@@ -16,10 +16,10 @@ from torchtitan_like.tools.plan.trace import HEAD
 class Efficiency:
     """Shares of the makers' figures. scripts/compare_speed.py fits the first four; the rest are rules of thumb."""
 
-    matmul: float = 0.55
-    attention: float = 0.3
-    float8: float = 0.5
-    compiled_traffic: float = 0.3
+    matmul: float = 0.41
+    attention: float = 0.22
+    float8: float = 0.32
+    compiled_traffic: float = 0.29
     """The share of eager mode's memory traffic that is left after compiling."""
     memory: float = 0.8
     network: float = 0.7
