@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from torchtitan_like.cli.parser import Parser, positive_int
 from torchtitan_like.config import load_config
 from torchtitan_like.config.overrides import split_flags
+from torchtitan_like.config.torchtitan import our_key
+from torchtitan_like.console import notice
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -22,7 +24,10 @@ def main(arguments: Sequence[str]) -> int:
 
     from torchtitan_like.tools.plan import Planner, report
 
-    planner = Planner(config, options.gpus, options.gpu, pinned=dict(split_flags(options.overrides)))
+    pinned = [our_key(key) for key, _ in split_flags(options.overrides)]
+    planner = Planner(config, options.gpus, options.gpu, pinned)
+    if own := planner.job.own_builders:
+        notice(f"The plan takes the defaults for this spec's {' and '.join(own)}; the dry run takes its own.")
     entries = planner.rank()
     if options.json:
         print(json.dumps([report.as_json(entry) for entry in entries], indent=2))

@@ -204,7 +204,8 @@ def _export_dtype(raw: dict[str, Any]) -> Unhonoured:
     if model_only or str(look_up(raw, key)).lower() not in ("float16", "bfloat16"):
         return {}
     advice = "set checkpoint.last_save_model_only = true, or convert later with `export --dtype`"
-    return {key: (take(raw, key), advice if model_only is None else None)}
+    is_idle = model_only is not None or look_up(raw, "checkpoint.enable") is False
+    return {key: (take(raw, key), None if is_idle else advice)}
 
 
 def _converters(raw: dict[str, Any], theirs: Mapping[str, Any]) -> Unhonoured:

@@ -55,13 +55,13 @@ class Float8(Plugin):
     def augmentation(self, model: nn.Module, config: JobConfig) -> nn.Module:
         from torchao.float8 import Float8LinearConfig, convert_to_float8_training
 
-        chosen = self._choose(model)
-        self._check_shards(model, chosen, config.parallelism.tensor_parallel_degree)
+        chosen = self.choose(model)
+        self.check_shards(model, chosen, config.parallelism.tensor_parallel_degree)
         recipe = Float8LinearConfig.from_recipe_name(self.settings.recipe_name)
         recipe = dataclasses.replace(recipe, emulate=self.settings.emulate)
         return convert_to_float8_training(model, module_filter_fn=lambda _, name: name in chosen, config=recipe)
 
-    def _choose(self, model: nn.Module) -> dict[str, nn.Linear]:
+    def choose(self, model: nn.Module) -> dict[str, nn.Linear]:
         """A subclass of `nn.Linear` is left alone, because torchao would drop its `forward`."""
         linears = {name: module for name, module in model.named_modules() if type(module) is nn.Linear}
         for text in self.settings.filter_fqns:
@@ -76,7 +76,7 @@ class Float8(Plugin):
             notice(f"Not in float8, for a size that is no multiple of {ALIGNMENT}: {roles}.")
         return {name: linears[name] for name in wanted if name not in odd}
 
-    def _check_shards(self, model: nn.Module, chosen: dict[str, nn.Linear], tp: int) -> None:
+    def check_shards(self, model: nn.Module, chosen: dict[str, nn.Linear], tp: int) -> None:
         sharding = sharding_of(model)
         if tp == 1 or sharding is None:
             return

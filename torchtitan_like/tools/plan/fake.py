@@ -1,5 +1,7 @@
 """Ranks that send nothing, tensors that hold nothing, and a count of live tensors. It leans on torch's internals."""
 
+import os
+import traceback
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -10,7 +12,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
-from torch._subclasses import FakeTensor, FakeTensorMode
+from torch._subclasses import FakeTensor, FakeTensorMode, fake_tensor
 from torch.distributed.tensor._sharding_prop import ShardingPropagator
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -27,6 +29,11 @@ COLLECTIVES = {
     _FUNCTIONAL.all_reduce.default: 2,
 }
 """How often each sends its whole tensor round the group, whose name is its last argument."""
+_NEED_VALUES = (
+    fake_tensor.DataDependentOutputException,
+    fake_tensor.DynamicOutputShapeException,
+    fake_tensor.UnsupportedOperatorException,
+)
 
 
 @contextmanager
@@ -36,8 +43,24 @@ def fake_world(size: int, rank: int = 0) -> Iterator[None]:
     dist.init_process_group("fake", rank=rank, world_size=size)
     try:
         yield
+    except RuntimeError as error:
+        cause = error.__cause__ or error  # A pipeline stage wraps its model's errors.
+        if not isinstance(cause, _NEED_VALUES) and "data is not allocated" not in str(cause):
+            raise
+        raise RunError(
+            f"{_caller(cause)} needs a tensor's values, and those of a plan or dry run have none (nor can they go "
+            "through DistributedDataParallel); measure a short real run with profiling.enable_memory_snapshot"
+        ) from None
     finally:
         dist.destroy_process_group()
+
+
+def _caller(error: BaseException) -> str:
+    """The innermost line on an error's way that is not torch's."""
+    skipped = os.path.dirname(torch.__file__) + os.sep, os.path.dirname(__file__) + os.sep
+    frames = traceback.extract_tb(error.__traceback__)
+    frame = next((frame for frame in reversed(frames) if not frame.filename.startswith(skipped)), frames[-1])
+    return f"{frame.filename}, line {frame.lineno}"
 
 
 def fake_mode() -> FakeTensorMode:
@@ -73,6 +96,13 @@ def skip_shape_vote(schedule: Any) -> None:
             stage._inference_mode = InferenceMode.STATIC
 
     vars(schedule)["_warmup_p2p"] = agree
+
+
+def bytes_received(schedule: Any) -> int:
+    """What a schedule that has run keeps for each microbatch that comes in, in both directions."""
+    stages = getattr(schedule, "_stages", None) or [schedule._stage]
+    infos = [info for stage in stages for by in (stage.args_recv_info, stage.grad_recv_info) for info in by.get(0, ())]
+    return sum(info.buffer.nbytes for info in infos if not info.is_root_arg and info.buffer is not None)
 
 
 def _attention(q: Tensor, k: Tensor, v: Tensor, *_: Any, **__: Any) -> Tensor:

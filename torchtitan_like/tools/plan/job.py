@@ -10,6 +10,7 @@ from torchtitan_like.assembly.model_args import fields_of, find_flavor
 from torchtitan_like.config import JobConfig
 from torchtitan_like.hardware import compute_dtype
 from torchtitan_like.parallel.layouts import Layout, wanted_layout
+from torchtitan_like.train_spec import TrainSpec
 
 
 @dataclass
@@ -20,6 +21,18 @@ class Job:
     """The config's own, which may not suit `world_size`."""
     device_type: str
     dtype: torch.dtype
+
+    @property
+    def own_builders(self) -> list[str]:
+        """The spec's own functions that bear on memory and that a plan cannot follow."""
+        names = ["parallelize_fn", "pipelining_fn", "build_optimizers_fn"]
+        return [name for name in names if getattr(self.draft.spec, name) not in (None, getattr(TrainSpec, name))]
+
+    @property
+    def title(self) -> str:
+        config, size = self.draft.config, sum(parameter.numel() for parameter in self.draft.blueprint.parameters())
+        shape = config.checkpoint.initial_load_path if config.checkpoint.initial_load_in_hf else config.model.flavor
+        return f"{config.model.name} {shape} ({size:,} parameters)"
 
 
 def draft_job(config: JobConfig, world_size: int, device_type: str = "cuda") -> Job:

@@ -36,7 +36,6 @@ def table(rows: list[list[str]], left: int = 1) -> str:
 def as_text(planner: Planner, entries: list[Entry], gpu: str, top: int) -> str:
     config, best, job = planner.config, entries[0], planner.job
     unit, scale = unit_for(best.memory.total)
-    parameters = sum(parameter.numel() for parameter in job.draft.blueprint.parameters())
     rows = [["layout", "recompute", "microbatches", *Memory._fields, "total", "fits", "sent", "waiting", "bubble"]]
     rows[0] += ["tokens/s", "days"]
     for entry in entries[:top]:
@@ -45,12 +44,16 @@ def as_text(planner: Planner, entries: list[Entry], gpu: str, top: int) -> str:
         sizes = [f"{size / scale:.1f}" for size in (*entry.memory, entry.memory.total)]
         rows.append([layout, setting.recompute, f"{setting.microbatches} of {setting.rows}", *sizes])
         rows[-1] += ["yes" if entry.fits else "no", f"{speed.sent_bytes / scale:.1f}", f"{speed.waiting:.0%}"]
-        rows[-1] += [f"{speed.bubble:.0%}", f"{entry.tokens_per_second:,.0f}", f"{entry.days:.3g}"]
+        rows[-1] += [
+            f"{speed.bubble:.0%}",
+            f"{entry.tokens_per_second:,.0f}",
+            f"{entry.days:,.2f}" if entry.days >= 0.01 else "<0.01",
+        ]
     flags = " ".join(f"--{key} {value}" for key, value in best.overrides.items())
-    usable = f"{USABLE * planner.gpu.memory_gib:.3g} GiB"
+    usable = f"{USABLE * planner.gpu.memory_gib:,.1f} GiB"
     return "\n".join(
         [
-            f"{config.model.name} {config.model.flavor} ({parameters:,} parameters) on {job.world_size} x {gpu}, "
+            f"{job.title} on {job.world_size} x {gpu}, "
             f"{config.training.batch_size_at(1)} sequences of {config.training.seq_len} tokens a step.",
             f"Memory and data sent in a step are {unit} for each GPU; {usable} fit. Speed and days are estimates.\n",
             table(rows, left=2),

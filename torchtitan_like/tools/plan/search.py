@@ -7,12 +7,14 @@ from typing import Any
 
 import psutil
 
+from torchtitan_like.assembly.model import build_blueprint
 from torchtitan_like.config import JobConfig
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.metrics.gpus import GPU, gpu_named
 from torchtitan_like.parallel.checks import LayoutRules
 from torchtitan_like.parallel.layouts import KEYS, Layout, all_layouts, divisors
 from torchtitan_like.parallel.stages import count_stages, plan_microbatches
+from torchtitan_like.plugins.float8 import Float8
 from torchtitan_like.step.runner import CPU_TOKENS
 from torchtitan_like.tools.plan.job import draft_job
 from torchtitan_like.tools.plan.memory import Memory, peak_memory
@@ -59,9 +61,12 @@ class Planner:
         self.gpu = hardware_named(gpu, gpus) if isinstance(gpu, str) else gpu
         self.pinned, self.efficiency = set(pinned), Efficiency()
         self.sets_batch = config.training.global_batch_size is None
-        self.float8 = config.plugins.get("float8", False) is not False
         config = config.model_copy(deep=True)
-        config.plugins.pop("float8", None)  # Compiled, its casts are fused; traced, they would count as tensors.
+        table = config.plugins.pop("float8", False)  # Compiled, its casts are fused; traced, they would be tensors.
+        self._float8 = None if table is False else Float8({"float8": table})
+        self.float8 = self._float8 is not None and not self._float8.settings.emulate
+        if self.float8 and not self.gpu.float8_tflops:
+            raise ConfigError("plugins.float8 is on, but this --gpu has no float8_tflops; add --plugins.float8 false")
         self.job = draft_job(config, gpus, "cpu" if str(gpu).lower() == "cpu" else "cuda")
         self.config, self.anatomy = self.job.draft.config, Anatomy(self.job)
         self._trial = self.config.model_copy(deep=True)
@@ -69,6 +74,8 @@ class Planner:
         self.rules = LayoutRules(
             draft.blueprint, draft.model_args, self._trial, can_pipeline=bool(draft.spec.pipelining_fn)
         )
+        # float8 acts before LoRA replaces the linears.
+        self._in_float8 = self._float8.choose(build_blueprint(draft.spec, draft.model_args)) if self._float8 else {}
         self._allows = cache(self._allows_uncached)
 
     def rank(self) -> list[Entry]:
@@ -119,13 +126,21 @@ class Planner:
                 continue
             if any(getattr(own, axis) != getattr(layout, axis) > limit for axis, limit in most.items()):
                 continue
-            if self._allows(Layout(tp=layout.tp, cp=layout.cp)) and self._allows(
-                Layout(dp_shard=layout.ep, ep=layout.ep)
-            ):
+            data = Layout(dp_shard=min(2, layout.dp_replicate * layout.dp_shard))
+            parts = data, Layout(tp=layout.tp, cp=layout.cp), Layout(dp_shard=layout.ep, ep=layout.ep)
+            if all(map(self._allows, parts)):
                 yield layout
 
     def _allows_uncached(self, layout: Layout, schedule: str = "") -> bool:
-        """Asked of one or two axes at a time, which makes few questions. `_settings` checks the microbatches."""
+        """Asked of one or two axes at a time, which makes few questions. `_settings` checks the microbatches.
+
+        The rules read the schedule from `_trial`; as an argument, it keeps the cached answers apart.
+        """
+        if self._float8:
+            try:
+                self._float8.check_shards(self.rules.model, self._in_float8, layout.tp)
+            except ConfigError:
+                return False
         return self.rules.problem(layout) is None
 
     def _settings(self, layout: Layout, pinned: set[str]) -> Iterator[tuple[Setting, dict[str, Any]]]:

@@ -58,9 +58,7 @@ class Clock:
             gpu.bf16_tflops * 1e12 / (15 if (split.job.dtype, split.job.device_type) == (torch.float32, "cuda") else 1)
         )
         self.plain_rate, self.attention_rate = peak * efficiency.matmul, peak * efficiency.attention
-        self.block_rate = (
-            gpu.float8_tflops * 1e12 * efficiency.float8 if float8 and gpu.float8_tflops else self.plain_rate
-        )
+        self.block_rate = (gpu.float8_tflops or 0) * 1e12 * efficiency.float8 if float8 else self.plain_rate
         self.spans = {axis: dims.span(axis) for axis in ("tp", "cp", "ep", "pp", "fsdp", "efsdp", "dp_replicate")}
 
     def step(self, setting: Setting) -> Speed:

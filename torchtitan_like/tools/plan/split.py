@@ -1,6 +1,7 @@
 """A model under one layout, as numbers: its units with their traces and weights, and which rank has which."""
 
 import itertools
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache, cached_property
@@ -122,10 +123,13 @@ class Anatomy:
         def weigh(names: Iterable[tuple[str, nn.Parameter]]) -> Weights:
             each = []
             for name, p in names:
-                is_split = p in self.experts and ep > 1
-                whole = traced.sizes[name] / (ep if is_split else 1)
-                shard = whole / (fsdp * tp / ep if is_split else fsdp)
-                trains = p.requires_grad
+                is_split, trains = p in self.experts and ep > 1, p.requires_grad
+                shape, ranks = list(traced.shapes[name]) or [1], fsdp * tp // ep if is_split else fsdp
+                shape[0] //= ep if is_split else 1
+                if not (p in self.experts and shape[1] % ranks == 0):  # FSDP pads every rank to the same rows.
+                    shape[0] += -shape[0] % ranks
+                whole = math.prod(shape)
+                shard = whole / ranks
                 each.append(
                     (whole, whole * trains, whole * is_split, shard, shard * trains, shard * self.states.get(p, 0))
                 )
@@ -134,7 +138,8 @@ class Anatomy:
         units = {}
         for name, members in self.members.items():
             weights = weigh(members.items())
-            thinning = weights.whole / sum(traced.sizes[member] for member in members) if members else 1
+            sizes = [(traced.shapes[member].numel(), p in self.experts) for member, p in members.items()]
+            thinning = sum(size / ep**split for size, split in sizes) / sum(size for size, _ in sizes) if sizes else 1
             forward, backward = traced.passes[name, "forward"], traced.passes[name, "backward"]
             units[name] = Unit(name, forward, backward, weights, thinning, *self.work[name])
         embedded = set(self.members[EMBED].values())

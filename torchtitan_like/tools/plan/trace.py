@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from torchtitan_like.errors import RunError
 from torchtitan_like.parallel.context import apply_context_parallel
 from torchtitan_like.parallel.dims import ParallelDims
 from torchtitan_like.parallel.names import local
@@ -26,6 +27,7 @@ from torchtitan_like.torch_private import costly_ops
 EMBED, HEAD = "embed", "head"
 _TOKENS = 2**38
 _LARGEST_WEIGHT = 2**36
+_MOST_OPERATORS = 20_000
 _COSTLY = frozenset(costly_ops())
 
 
@@ -45,8 +47,8 @@ class Pass:
 class Trace:
     passes: dict[tuple[str, str], Pass]
     """By unit, and `forward` or `backward`."""
-    sizes: dict[str, int]
-    """The elements of each traced parameter on a tensor-parallel rank."""
+    shapes: dict[str, torch.Size]
+    """Of each traced parameter on a tensor-parallel rank."""
     hidden: float
     """The bytes for each row that pass between blocks."""
 
@@ -98,8 +100,8 @@ def trace(job: Job, short: nn.Module, tp: int, cp: int, autocast: bool) -> Trace
                     loss = objective(model(tokens, **inputs), tokens)
                 recorder.phase = HEAD, "backward"
                 loss.backward()
-            sizes = {name: local(p.detach()).numel() for name, p in model.named_parameters(remove_duplicate=False)}
-    return Trace(recorder.passes(), sizes, recorder.hidden)
+            shapes = {name: local(p.detach()).shape for name, p in model.named_parameters(remove_duplicate=False)}
+    return Trace(recorder.passes(), shapes, recorder.hidden)
 
 
 @dataclass(eq=False)
@@ -113,6 +115,7 @@ class _Recorder(fake.LiveTensors):
         self.rows, self.axes, self.dims = rows, axes, dims
         self.phase = "", ""
         self.hidden = 0.0
+        self.calls: dict[tuple[str, str], int] = defaultdict(int)
         self.storages: dict[int, _Storage] = {}
         self.events: dict[tuple[str, str], list[tuple[_Storage, int]]] = defaultdict(list)
         self.counts: dict[tuple[str, str], defaultdict[str, float]] = defaultdict(lambda: defaultdict(float))
@@ -141,6 +144,16 @@ class _Recorder(fake.LiveTensors):
 
     def _grows(self, size: int) -> bool:
         return abs(size) > _LARGEST_WEIGHT or size % self.rows == 0
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """A loop over so many rows would never end."""
+        self.calls[self.phase] += _pieces(func, args)
+        if self.calls[self.phase] > _MOST_OPERATORS:
+            raise RunError(
+                "the model or its loss loops over the rows or tokens of a batch, which a plan cannot follow; "
+                "the dry run (COMM_MODE=fake_backend) can"
+            )
+        return super().__torch_dispatch__(func, types, args, kwargs)
 
     def changed(self, key: int, delta: int) -> None:
         if delta > 0:
@@ -179,6 +192,15 @@ class _Recorder(fake.LiveTensors):
                 by_row, fixed, gradients = deltas.cumsum(1)
                 passes[unit, way] = Pass(by_row, fixed, gradients, counts, counts["operators"])
         return passes
+
+
+def _pieces(operator: Any, args: Any) -> int:
+    """How many tensors an operator is about to cut its input into."""
+    if operator is torch.ops.aten.split.Tensor:
+        return args[0].shape[args[2] if len(args) > 2 else 0] // max(1, args[1])
+    if operator is torch.ops.aten.unbind.int:
+        return args[0].shape[args[1] if len(args) > 1 else 0]
+    return 1
 
 
 def _bytes(tensor: Tensor) -> int:
