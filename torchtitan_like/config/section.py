@@ -1,5 +1,6 @@
 """The base of every config section: strict types that still read values the way people type them."""
 
+import math
 import os
 from types import UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
@@ -44,6 +45,14 @@ def as_meant(value: Any, annotation: Any) -> Any:
     return value
 
 
+def _require_finite(value: Any, path: tuple[Any, ...] = ()) -> None:
+    """pydantic does not look inside a free table such as `model.args`, and a checkpoint's JSON has no inf or nan."""
+    if isinstance(value, float) and not math.isfinite(value):
+        raise ValueError(f"{'.'.join(map(str, path))} = {value}: it must be a finite number")
+    for key, item in value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ():
+        _require_finite(item, (*path, key))
+
+
 class Section(BaseModel):
     """A table of settings. Each is declared once: its type, its default, and its meaning as the docstring below it.
 
@@ -63,3 +72,10 @@ class Section(BaseModel):
     @classmethod
     def _as_meant(cls, value: Any, info: ValidationInfo) -> Any:
         return as_meant(value, cls.model_fields[info.field_name or ""].annotation)
+
+    @field_validator("*")
+    @classmethod
+    def _finite_tables(cls, value: Any) -> Any:
+        if isinstance(value, dict):
+            _require_finite(value)
+        return value

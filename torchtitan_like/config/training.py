@@ -38,7 +38,7 @@ class Training(Section):
 
     steps: PositiveInt = 100
     """Optimizer steps in the whole run."""
-    tokens: PositiveInt | None = None
+    tokens: Annotated[int, Field(gt=0, le=10**18)] | None = None
     """The run's length in tokens, rounded up to whole steps, in place of `steps`."""
     max_minutes: PositiveFloat | None = None
     """Save and stop when this launch has lasted so long."""

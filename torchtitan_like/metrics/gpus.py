@@ -4,9 +4,9 @@ import os
 import re
 from pathlib import Path
 
-import tomli
 from pydantic import PositiveFloat, PositiveInt, ValidationError
 
+from torchtitan_like.config.load import read_toml
 from torchtitan_like.config.section import Section
 from torchtitan_like.errors import ConfigError, did_you_mean
 
@@ -50,10 +50,7 @@ def _words(name: str) -> set[str]:
 
 
 def _read(path: Path) -> dict[str, GPU]:
-    try:
-        table = tomli.loads(path.read_text(encoding="utf-8-sig"))
-    except (OSError, ValueError) as error:
-        raise ConfigError(f"{path} is not a GPU table in TOML and UTF-8: {error}") from None
+    table = read_toml(path)
     if (version := table.pop("version", VERSION)) != VERSION:
         raise ConfigError(f"{path} has version {version!r}, and this release reads version {VERSION}")
     gpus = {}
