@@ -11,7 +11,7 @@ _FIXES = {
     "the sources' shares": "change them for later steps in data.weight_schedule",
     "data.skip_steps": "skip only batches that are still to come",
 }
-_NEW_RUN = "start a new run from these weights with checkpoint.initial_load_path"
+_NEW_RUN = "start a new run in another job.dump_folder (from these weights, with checkpoint.initial_load_path)"
 
 
 def describe_past(corpus: Corpus, steps: int) -> dict[str, Any]:
