@@ -35,10 +35,16 @@ def help_text() -> str:
 
 
 def reference_page() -> str:
-    lines = ["# Config reference", "", "Generated from the schema by `torchtitan-like config --reference`."]
+    lines = [
+        "## Reference",
+        "",
+        "Generated from the schema by `torchtitan-like config --reference`. `N` is a list index.",
+    ]
     for section, keys in _sections():
-        lines += ["", f"## [{section}]", "", "| key | type | default | meaning |", "|---|---|---|---|"]
+        lines += ["", f"### [{section}]", "", "| key | type | default | meaning |", "|---|---|---|---|"]
         for key, field in keys:
-            cells = [f"`{key}`", type_name(field.annotation), f"`{_default(field)}`", _meaning(field)]
+            default = _default(field)
+            default = default if default in ("required", "unset") else f"`{default}`"
+            cells = [f"`{key}`", type_name(field.annotation), default, _meaning(field)]
             lines.append("| " + " | ".join(cell.replace("|", "\\|") for cell in cells) + " |")
     return "\n".join(lines) + "\n"
