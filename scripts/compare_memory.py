@@ -39,6 +39,11 @@ CASES: list[tuple[str, str, dict[str, Any]]] = [
     ("tp=2,pp=2", "none", {SCHEDULE: "GPipe"}),
     ("dp_shard=2,pp=2", "none", {SCHEDULE: "Interleaved1F1B"}),
     ("dp_shard=4,ep=2", "none", {"model.name": "deepseek_v3", "model.flavor": "tiny"}),
+    ("dp_shard=1", "none", {"training.mixed_precision_param": "bfloat16"}),
+    ("dp_shard=4", "full", {"training.mixed_precision_param": "bfloat16"}),
+    ("cp=2,tp=2", "selective", {"training.seq_len": 1024, "training.global_batch_size": 2}),
+    ("dp_shard=4", "none", {"plugins.lora.rank": 8}),
+    ("dp_shard=2,pp=2", "none", {SCHEDULE: "InterleavedZeroBubble", "optimizer.name": "Muon"}),
 ]
 
 
