@@ -149,8 +149,12 @@ def _cost(split: Split, run: Run, rows: int) -> _Cost:
     vocabulary = fields_of(job.draft.model_args).get("vocab_size")
     stock = job.draft.spec.build_loss_fn is build_cross_entropy_loss and not split.config.training.z_loss
     if job.device_type == "cpu" and split.dims.tp == 1 and stock and vocabulary:  # step/fused.py, which needs values.
-        forward = sums + 3 * hidden + FLOAT32 * chunk * vocabulary
-        return _Cost(sums + hidden, 0, forward, sums + 3 * hidden, sums + 3 * hidden)
+        # In bfloat16, the logits and the weight's gradient exist in both precisions; so does an autocast weight.
+        casts = job.dtype.itemsize < FLOAT32
+        logits = (FLOAT32 + casts * job.dtype.itemsize) * chunk * vocabulary
+        forward = sums + 3 * hidden + logits + narrow * (casts and not split.sharded)
+        backward = sums + 3 * hidden + narrow * (casts and split.sharded)
+        return _Cost(sums + hidden, 0, forward, backward, backward)
     if chunk == tokens:
         return cost
     inner = _traced_cost(run.unit, chunk / split.tokens_per_row, "none", split.hidden)
