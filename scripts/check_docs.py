@@ -65,7 +65,7 @@ RULES = [
     Rule(r"train speedrun +#", add=SHORT),
     Rule(r"(train|run_train\.sh)\b.*my\.toml|my\.toml.*run_train", add='--job.dump_folder "$(mktemp -d outputs/XXX)"'),
     Rule(r"train \S*(_debug|config\.toml)", add=SHORT),
-    Rule(r"--model.name"),
+    Rule(r"--model.name", add=SHORT),
     Rule(r"torchtitan-like (train(?= debug| --|\s*$|\s+#)|sweep lr)|run_train\.sh", add=SMALL),
 ]
 
@@ -191,6 +191,7 @@ def main() -> int:
             print(f"{example}\n  {plan(example, options.online)}")
         return 0
 
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # In a background job, children would ignore Ctrl-C.
     shell, failures = Shell(options.online, options.verbose), 0
     with tempfile.TemporaryDirectory() as temporary:
         work = (options.keep or Path(temporary)).resolve()
