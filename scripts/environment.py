@@ -63,11 +63,14 @@ def install(extras: str) -> None:
             subprocess.run([os.path.realpath(sys.executable), "-m", "venv", VENV], check=True)
         UNFINISHED.touch()
         constraints = (CHECKOUT / "constraints.txt").read_text(encoding="utf-8").split()
-        pip = [python, "-m", "pip", "install", "--disable-pip-version-check"]
+        pip = [python, "-m", "pip", "install", "--disable-pip-version-check", "--no-compile"]
         # torch goes first and alone, so that its own build decides the packages that come with it.
         subprocess.run([*pip, next(pin for pin in constraints if pin.startswith("torch=="))], check=True)
         package = f".[{extras}]" if extras else "."
         subprocess.run([*pip, "-c", "constraints.txt", "-e", package], check=True, cwd=CHECKOUT)
+        # pip would take minutes to compile every file, of which few are ever imported. This compiles most of those.
+        compiling = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}
+        subprocess.run([python, "-c", "import torch._dynamo, torchtitan_like.trainer"], env=compiling, cwd=CHECKOUT)
         UNFINISHED.unlink()
 
 

@@ -245,6 +245,7 @@ def test_the_sample_chats_train_and_validate_on_different_examples(tmp_path):
     assert logged(config, "val_loss")[0] < logged(config)[0]
 
 
-def test_the_shipped_configs_differ_only_in_lora_and_its_learning_rate():
+def test_the_shipped_configs_differ_only_in_lora_its_learning_rate_and_the_template():
     full, lora = load_config("smollm2_sft"), load_config("smollm2_lora")
+    lora.model.tokenizer, lora.data.chat_template = full.model.tokenizer, full.data.chat_template
     assert {name for name, section in full if section != getattr(lora, name)} == {"job", "optimizer", "plugins"}

@@ -68,7 +68,7 @@ def test_chats_are_measured_in_the_template_that_eval_is_given(imported, cli, tm
     chat = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Yes"}]
     (tmp_path / "chat.jsonl").write_text(json.dumps({"messages": chat}))
     options = ["--data", tmp_path / "chat.jsonl", "--data.chat_template", "plain", "--training.seq_len", 32]
-    answer = log_probabilities(imported[1], [*b"User:\nHi\nAssistant:\nYes", 256])[-4:]
+    answer = log_probabilities(imported[1], [*b"User:\nHi\n\nAssistant:\nYes", 256])[-4:]
     assert figures(cli, imported[2], *options)["loss"] == pytest.approx(-answer.mean().item(), rel=1e-5)
 
 

@@ -13,6 +13,7 @@ from torchtitan_like.errors import ConfigError
 from torchtitan_like.metrics import flops_per_token, peak
 from torchtitan_like.metrics.gpus import gpu_named, gpu_of_device
 from torchtitan_like.models.llama3.model import Llama, LlamaArgs
+from torchtitan_like.nn.norm import RMSNorm
 from torchtitan_like.trainer import Trainer
 
 CPU = torch.device("cpu")
@@ -27,7 +28,8 @@ def counted_by_torch(model, seq_len):
 
 
 @pytest.mark.parametrize("tied", [False, True])
-def test_llamas_flops_equal_torchs_count_with_a_head_dim_of_its_own(tied):
+def test_llamas_flops_equal_torchs_count_with_a_head_dim_of_its_own(tied, monkeypatch):
+    monkeypatch.delattr(RMSNorm, "forward")  # Its backward pass sums by a matrix product, which torch would count.
     args = LlamaArgs(dim=16, n_layers=2, n_heads=4, n_kv_heads=2, head_dim=6, vocab_size=50, tie_embeddings=tied)
     assert flops_per_token(Llama(args), args, 12) == counted_by_torch(Llama(args), 12)
 

@@ -82,8 +82,8 @@ class LoRA(Plugin):
         for linear in targets:
             base: type = type(linear)
             linear.__class__ = _adapted_class(base)
-            linear.lora_A = nn.Parameter(linear.weight.new_empty(rank, linear.in_features, device="meta"))
-            linear.lora_B = nn.Parameter(linear.weight.new_empty(linear.out_features, rank, device="meta"))
+            linear.lora_A = nn.Parameter(torch.empty(rank, linear.in_features, device="meta"))
+            linear.lora_B = nn.Parameter(torch.empty(linear.out_features, rank, device="meta"))
             vars(linear)["lora_scale"] = self.scale
         stacked = any(parameter.ndim > 2 for parameter in model.parameters())
         notice(f"LoRA adapts {len(targets)} linears{'; stacked experts stay frozen' if stacked else ''}.")
