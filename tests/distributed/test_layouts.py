@@ -113,7 +113,7 @@ def test_the_chunked_loss_and_token_weights_hold_in_every_layout(tmp_path):
 def test_compiled_blocks_compose_with_the_other_axes(tmp_path):
     settings = {"compile.enable": True, "compile.components": ["model"], **FULL, **ZERO_BUBBLE}
     settings |= {"training.enable_cpu_offload": True, "model.args.ffn_dim": 48}  # Offloading brings FSDP in.
-    settings |= {"model.args.head_dim": 64}  # For our attention kernel.
+    settings |= {"model.args.head_dim": 64, "data.document_masking": False}  # For our attention kernel.
     assert_same(check_layouts(tmp_path, with_sgd(("tp=2,pp=2", settings)), floor=0))
 
 

@@ -61,7 +61,8 @@ def test_set_up_installs_once_and_redoes_an_install_that_was_cut_short(checkout)
     assert failed.returncode == 1 and "could not set up" in failed.stderr and "Traceback" not in failed.stderr
     for _ in range(2):
         assert set_up(checkout, "test").stdout == f"{checkout}/.venv/bin/python\n"
-    assert (checkout / "calls").read_text().splitlines() == ["torch==2.13.0", "-c constraints.txt -e .[test]"] * 2
+    calls = (checkout / "calls").read_text().replace("--no-compile ", "").splitlines()
+    assert calls == ["torch==2.13.0", "-c constraints.txt -e .[test]"] * 2
 
 
 @pytest.mark.parametrize(

@@ -19,8 +19,14 @@ from torchtitan_like.protocols import IGNORE_INDEX, Batch, PipelineSchedule
 from torchtitan_like.step.batches import denominator, each_tensor, pad_rows, split_rows
 from torchtitan_like.step.loss import Objective
 
-# A CPU gains nothing from more tokens at once, and their activations take memory and overflow its caches.
-CPU_TOKENS = 2048
+# Up to four cores gain nothing from more tokens at once, whose activations take memory and overflow the caches.
+CPU_TOKENS = 1024
+
+
+def cpu_rows(rows: int, seq_len: int) -> int:
+    """The size of the equal parts in which a CPU takes a microbatch."""
+    most = CPU_TOKENS * max(1, torch.get_num_threads() // 4)
+    return max((part for part in divisors(rows) if part * seq_len <= most), default=1)
 
 
 class Runner:
@@ -40,8 +46,7 @@ class Runner:
         self.sharded = fsdp_modules(parts)
         self.rows = pp_schedule.rows if isinstance(pp_schedule, Pipeline) else job_config.training.local_batch_size
         if parallel_dims.device.type == "cpu" and pp_schedule is None and not self.sharded:
-            fitting = (rows for rows in divisors(self.rows) if rows * job_config.training.seq_len <= CPU_TOKENS)
-            self.rows = max(fitting, default=1)
+            self.rows = cpu_rows(self.rows, job_config.training.seq_len)
         self.takes = {name for name in ("positions", "sample_weights") if accepts(parts[0], name)}
 
     def autocast(self) -> torch.autocast:

@@ -15,7 +15,7 @@ from torchtitan_like.parallel.checks import LayoutRules
 from torchtitan_like.parallel.layouts import KEYS, Layout, all_layouts, divisors
 from torchtitan_like.parallel.stages import count_stages, plan_microbatches
 from torchtitan_like.plugins.float8 import Float8
-from torchtitan_like.step.runner import CPU_TOKENS
+from torchtitan_like.step.runner import cpu_rows
 from torchtitan_like.tools.plan.job import draft_job
 from torchtitan_like.tools.plan.memory import Memory, peak_memory
 from torchtitan_like.tools.plan.speed import Clock, Efficiency, Speed
@@ -171,5 +171,5 @@ class Planner:
     def _accumulate(self, layout: Layout, share: int, rows: int) -> tuple[int, int]:
         """The size and number of microbatches, as `Runner` cuts them."""
         if self.job.device_type == "cpu" and layout.dp_replicate * layout.dp_shard * layout.cp == 1:
-            rows = max((n for n in divisors(rows) if n * self.config.training.seq_len <= CPU_TOKENS), default=1)
+            rows = cpu_rows(rows, self.config.training.seq_len)
         return min(rows, share), -(-share // rows)
