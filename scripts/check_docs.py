@@ -110,6 +110,7 @@ class Shell:
                 lines.append(line)
                 print(f"    {line}" if self.verbose else "", end="", flush=True)
                 if interrupt_at and re.search(interrupt_at, line):
+                    time.sleep(1)  # As a person would; a server prints its address before it handles signals.
                     os.killpg(process.pid, signal.SIGINT)
                     interrupt_at = ""
             process.wait()
