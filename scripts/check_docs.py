@@ -54,6 +54,7 @@ RULES = [
     Rule(r"tutorial.md: .*--chat", prints="The break statement."),
     Rule(r"tutorial.md: "),
     Rule(r"sbatch |RDZV_ENDPOINT=", left_out="needs a cluster"),
+    Rule(r"COMM_MODE=fake_backend"),
     Rule(r"--push", left_out="needs credentials"),
     Rule(r"--tasks", left_out="downloads the tasks' data"),
     Rule(r"smollm2", online=True, add="--training.steps 3"),

@@ -59,6 +59,10 @@ def examples(page: Path) -> Iterator[Example]:
             for found in re.finditer(r"(?m)^[^#\n](?:\\\n|.)*", token.content):
                 offset = 1 + token.content.count("\n", 0, found.start())
                 yield Example(page, line + offset, "sh", re.sub(r"\s*\\\n\s*", " ", found[0]))
+        elif token.type == "fence" and token.content.startswith("$ "):  # Commands with their output.
+            for offset, text in enumerate(token.content.splitlines(), 1):
+                if text.startswith("$ "):
+                    yield Example(page, line + offset, "sh", text[2:])
         elif token.type == "fence":
             named = _NAMED_IN_COMMENT.match(token.content) or _SAVE_AS.search(before)
             yield Example(page, line, token.info, token.content, named[1] if named else None)
