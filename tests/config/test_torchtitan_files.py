@@ -3,6 +3,7 @@
 import base64
 import math
 from dataclasses import dataclass
+from pathlib import Path
 from string import Template
 
 import pytest
@@ -95,6 +96,12 @@ def test_export_dtype_is_not_refused_while_checkpoints_are_off():
     config = load_config({"checkpoint": {"enable_checkpoint": False, "export_dtype": "bfloat16"}})
     torchtitan.refuse_lacking(config)
     assert config.checkpoint.export_dtype == "float32"
+
+
+def test_the_docs_name_every_key_that_is_renamed_or_refused():
+    page = (Path(__file__).parents[2] / "docs/migrating.md").read_text()
+    keys = [*torchtitan.RENAMED, *torchtitan.LACKING]
+    assert [key for key in keys if f"`{key}`" not in page and f", `{key.rpartition('.')[2]}`" not in page] == []
 
 
 @dataclass

@@ -32,7 +32,7 @@ def run(cli, monkeypatch):
     [
         ("dp_shard=2,tp=2,cp=2", {"data.document_masking": True, "activation_checkpoint.mode": "selective"}),
         ("dp_shard=24,ep=2", EXPERTS | {"model.args.expert_dim": 256}),  # FSDP pads 4 experts to 12.
-        ("dp_shard=2", {"training.enable_cpu_offload": True, "model.args.ffn_dim": 2048, "training.seq_len": 512}),
+        ("dp_shard=2", {"training.enable_cpu_offload": True, "model.args.dim": 512, "training.global_batch_size": 2}),
         ("dp_shard=2,pp=2", {"model.name": "described", "training.local_batch_size": 1}),
     ],
 )

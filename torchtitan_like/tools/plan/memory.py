@@ -115,17 +115,20 @@ def _stage_peak(split: Split, rows: int, stage: list[Run], stages: list[list[Run
         peak = gradient(total) + (width + reducing) * root_trained - (0 if later else sum(map(gradient, ends)))
     behind = gradient(own) - (sum(map(gradient, ends)) - gradient(shared))  # The gradients of blocks still to come.
     before = 0.0  # The weights of the block before.
+    to_come = sum(run.repeats for run in stage if run.unit.name not in (EMBED, HEAD))
     for run in stage:
         cost, weights, is_block = _cost(split, run, rows), run.unit.weights, run.unit.name not in (EMBED, HEAD)
         backward = cost.adding if later and (not split.sharded or (piped and width == FLOAT32)) else cost.backward
-        for count in (1, run.repeats - 2, 1)[: run.repeats] if run.repeats != 2 else (1, 1):  # Peaks are at the ends.
+        for count in (1,) * run.repeats if run.repeats < 4 else (1, run.repeats - 3, 1, 1):  # Peaks are at the ends.
+            to_come -= count * is_block
             gathered = 0 if stays else weights.whole if is_block else before * (not keeps)
             fetched = 0 if stays else buffered * (weights.whole if is_block else before or root)
             behind -= count * gradient(weights) * is_block
             here = level + (0 if later else behind)
             if run.unit.name != HEAD:
                 pending = width if split.sharded else 0 if later else FLOAT32
-                here += pending * head.trained + reducing * (weights.trained if is_block else _first_block(stage))
+                reduced = weights.trained * (to_come > 0) if is_block else _first_block(stage)
+                here += pending * head.trained + reducing * reduced
             ahead = buffered * before * (split.reshards and not stays and is_block)
             if count == 1:
                 peak = max(peak, level + width * gathered + fetched + cost.forward)
@@ -158,7 +161,7 @@ def _cost(split: Split, run: Run, rows: int) -> _Cost:
     if chunk == tokens:
         return cost
     inner = _traced_cost(run.unit, chunk / split.tokens_per_row, "none", split.hidden)
-    forward = sums + narrow + hidden * (1 + (split.dims.tp > 1)) + max(inner.forward, inner.backward)
+    forward = sums + hidden * (1 + (split.dims.tp > 1)) + max(inner.forward, inner.backward)
     backward = sums + hidden + (hidden + sums + narrow * (narrow < sums)) * (job.device_type != "cpu")
     return _Cost(sums + hidden, 0, forward, backward, backward)
 

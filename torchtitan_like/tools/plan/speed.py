@@ -105,7 +105,8 @@ class Clock:
         again, all_again = run.recompute != "none", run.recompute == "full"
         passes = 2 + unit.weights.trained / max(1, unit.weights.whole) + all_again
         rate = self.plain_rate if unit.name == HEAD else self.block_rate
-        seconds = (tokens + rates.half_rate_tokens) * unit.linear_flops * passes / 3 / rate / dims.tp
+        each = (unit.linear_flops - unit.expert_flops) / rate + unit.expert_flops / self.plain_rate  # No float8 there.
+        seconds = (tokens + rates.half_rate_tokens) * each * passes / 3 / dims.tp
         seconds += tokens * unit.attention_flops * (1 + all_again / 3) / self.attention_rate / dims.tp
         traffic = rows * (forward["traffic"] * (1 + again) + backward["traffic"])
         fused = rates.compiled_traffic if self.compiled else 1

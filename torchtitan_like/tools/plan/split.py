@@ -48,6 +48,8 @@ class Unit:
     attention_flops: float
     routed: int
     """The experts to which each token goes."""
+    expert_flops: float
+    """Their part of `linear_flops`."""
 
 
 class Run(NamedTuple):
@@ -103,15 +105,17 @@ class Anatomy:
         return members
 
     @cached_property
-    def work(self) -> dict[str, tuple[float, float, int]]:
-        """For one token in each unit: the FLOPs of its linears and of its attention, and the experts it goes to."""
+    def work(self) -> dict[str, tuple[float, float, int, float]]:
+        """For one token in each unit: the last four fields of `Unit`."""
         seq_len, blocks = self.config.training.seq_len, blocks_of(self.model)
-        work: dict[str, tuple[float, float, int]] = {EMBED: (0, 0, 0)}
+        work: dict[str, tuple[float, float, int, float]] = {EMBED: (0, 0, 0, 0)}
         for kind in set(self.kinds.values()):
             linear, total = (flops_per_token(blocks[kind], None, length) for length in (0, seq_len))
-            work[kind] = linear, total - linear, sum(mixture.router.top_k for mixture in mixtures_of(blocks[kind]))
+            mixtures = mixtures_of(blocks[kind])
+            weights = sum(p.numel() / len(p) * m.router.top_k for m in mixtures for p in m.experts.parameters())
+            work[kind] = linear, total - linear, sum(m.router.top_k for m in mixtures), 6 * weights
         in_blocks = sum(sum(work[kind][:2]) for kind in self.kinds.values())
-        return work | {HEAD: (max(0, flops_per_token(self.model, None, seq_len) - in_blocks), 0, 0)}
+        return work | {HEAD: (max(0, flops_per_token(self.model, None, seq_len) - in_blocks), 0, 0, 0)}
 
     def _trace(self, tp: int, cp: int, autocast: bool) -> Trace:
         return trace(self.job, self.short, tp, cp, autocast)
