@@ -83,7 +83,7 @@ def dry_run(job: Job, rank: int = 0) -> Memory:
         draft.spec.build_lr_schedulers_fn(optimizers, draft.config.lr_scheduler, draft.config.training.steps)
         with mode:
             memory = _step(job, runner, gradients, optimizers)
-    buffers = left_out * fake.bytes_received(runner.schedule.schedule) if isinstance(runner.schedule, Pipeline) else 0
+    buffers = left_out * fake.bytes_kept(runner.schedule.schedule) if isinstance(runner.schedule, Pipeline) else 0
     return memory._replace(activations=memory.activations + buffers)
 
 

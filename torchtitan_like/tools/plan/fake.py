@@ -98,11 +98,16 @@ def skip_shape_vote(schedule: Any) -> None:
     vars(schedule)["_warmup_p2p"] = agree
 
 
-def bytes_received(schedule: Any) -> int:
-    """What a schedule that has run keeps for each microbatch that comes in, in both directions."""
+def bytes_kept(schedule: Any) -> int:
+    """What a schedule that has run keeps for each microbatch until the step ends."""
     stages = getattr(schedule, "_stages", None) or [schedule._stage]
     infos = [info for stage in stages for by in (stage.args_recv_info, stage.grad_recv_info) for info in by.get(0, ())]
-    return sum(info.buffer.nbytes for info in infos if not info.is_root_arg and info.buffer is not None)
+    buffers = sum(info.buffer.nbytes for info in infos if not info.is_root_arg and info.buffer is not None)
+    if buffers or len(stages) == 1:
+        return buffers
+    # Later versions of torch free what they receive, but an interleaved schedule holds the gradients that it sends.
+    inputs = [info.tensor_meta for stage in stages for info in stage.args_recv_info[0] if not info.is_root_arg]
+    return sum(each.shape.numel() * each.dtype.itemsize for each in inputs)
 
 
 def _attention(q: Tensor, k: Tensor, v: Tensor, *_: Any, **__: Any) -> Tensor:
