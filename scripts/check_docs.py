@@ -67,7 +67,6 @@ RULES = [
     Rule(r"(train|run_train\.sh)\b.*my\.toml|my\.toml.*run_train", add='--job.dump_folder "$(mktemp -d outputs/XXX)"'),
     Rule(r"train \S*(_debug|config\.toml)", add=SHORT),
     Rule(r"--model.name", add=SHORT),
-    Rule(r"COMM_MODE="),
     Rule(r"torchtitan-like (train(?= debug| --|\s*$|\s+#)|sweep lr)|run_train\.sh", add=SMALL),
 ]
 

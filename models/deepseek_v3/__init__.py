@@ -1,6 +1,7 @@
 """DeepSeek-V3 (671B), and the same architecture in the shapes of DeepSeek-V2-Lite (16B) and DeepSeek-V2 (236B)."""
 
 from functools import partial
+from typing import Any
 
 from torchtitan_like.models.deepseek_v3.hf import DeepSeekV3Adapter
 from torchtitan_like.models.deepseek_v3.model import DeepSeekV3, DeepSeekV3Args
@@ -11,7 +12,7 @@ _debug = partial(DeepSeekV3Args, n_experts=8, n_shared_experts=2, top_k=3)
 _yarn = YarnScaling(factor=40.0, mscale=1.0, mscale_all_dim=1.0)
 _large = partial(DeepSeekV3Args, head_dim=128, route_scale=2.5, rope_scaling=_yarn)
 _v2 = partial(_large, vocab_size=102_400, n_shared_experts=2, top_k=6)
-_wide = {"n_heads": 128, "q_lora_rank": 1536, "n_groups": 8}
+_wide: dict[str, Any] = {"n_heads": 128, "q_lora_rank": 1536, "n_groups": 8}
 
 FLAVORS = {
     "debugmodel": _debug(dim=256, n_layers=6, n_heads=16, head_dim=128, ffn_dim=1024, expert_dim=256),

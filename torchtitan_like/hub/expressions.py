@@ -36,8 +36,8 @@ class Expressions:
         top, dot, rest = getattr(thing, "__qualname__", "<").partition(".")
         if not hasattr(sys.modules.get(module), top) or "<" in rest:
             for library in (torch, torch.nn.functional):  # Their compiled functions name no module that has them.
-                if getattr(library, getattr(thing, "__name__", ""), None) is thing:
-                    return self.symbol(library.__name__, thing.__name__)
+                if getattr(library, name := getattr(thing, "__name__", ""), None) is thing:
+                    return self.symbol(library.__name__, name)
             raise ConfigError(f"cannot write {thing!r} as source; use a class or function from the top of a file")
         return thing.__name__ if module == "builtins" else self.symbol(module, top) + dot + rest
 
