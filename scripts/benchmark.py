@@ -10,6 +10,7 @@ all alike. Only ratios within one run mean anything.
 import argparse
 import json
 import os
+import re
 import socket
 import statistics
 import subprocess
@@ -207,9 +208,7 @@ def start_up(rounds: int) -> None:
             command = [sys.executable, "-m", "torchtitan_like", "train", "--job.dump_folder", folder]
             began = time.perf_counter()
             with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as job:
-                next(
-                    line for line in job.stderr or () if line.startswith("step 1/") or line.split()[:2] == ["step", "1"]
-                )
+                next(line for line in job.stderr or () if re.match(r"step +1/", line))
                 times.append(time.perf_counter() - began)
                 job.kill()
     print(f"warm start to step 1: {statistics.median(times[1:]):.1f} s ({min(times[1:]):.1f} to {max(times[1:]):.1f})")

@@ -43,7 +43,7 @@ def run_ranks(
             for process, (_, sender) in zip(ranks, pipes, strict=True):
                 process.start()
                 sender.close()
-            return _collect([receiver for receiver, _ in pipes], timeout)
+            return _collect(ranks, [receiver for receiver, _ in pipes], timeout)
         finally:
             for process in ranks:
                 if process.pid is not None:
@@ -51,7 +51,7 @@ def run_ranks(
                     process.join()
 
 
-def _collect(receivers: list[Connection], timeout: float) -> list[Any]:
+def _collect(ranks: list[Any], receivers: list[Connection], timeout: float) -> list[Any]:
     results: dict[int, Any] = {}
     deadline = time.monotonic() + timeout
     while waiting := [receiver for rank, receiver in enumerate(receivers) if rank not in results]:
@@ -62,7 +62,8 @@ def _collect(receivers: list[Connection], timeout: float) -> list[Any]:
         try:
             error, results[rank] = receivers[rank].recv()
         except EOFError:
-            raise RunError(f"rank {rank} died without a message") from None
+            ranks[rank].join(5)
+            raise RunError(f"rank {rank} died without a message, with exit status {ranks[rank].exitcode}") from None
         if error is not None:
             raise error
     return [results[rank] for rank in range(len(receivers))]
