@@ -29,7 +29,7 @@ def requirements(extras: str) -> list[str]:
 
 
 def is_met(requirement: str) -> bool:
-    """Reads the name and the bounds `>=` and `<`, which are all that pyproject.toml uses."""
+    """Reads the name and the bounds `>=`, `<` and `!=X.*`, which are all that pyproject.toml uses."""
 
     def release(version: str) -> list[int]:
         return [int(part) for part in re.findall(r"\d+", re.split(r"[^\d.]", version)[0])]
@@ -37,6 +37,8 @@ def is_met(requirement: str) -> bool:
     try:
         have = release(metadata.version(re.split(r"[^\w.-]", requirement)[0]))
     except metadata.PackageNotFoundError:
+        return False
+    if any(have[: len(left_out)] == left_out for left_out in map(release, re.findall(r"!=([\d.]+)", requirement))):
         return False
     bounds = re.findall(r"(>=|<) *([\d.]+)", requirement)
     return all((have >= release(bound)) == (relation == ">=") for relation, bound in bounds)

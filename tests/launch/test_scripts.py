@@ -7,7 +7,9 @@ import subprocess
 import sys
 
 import pytest
+from packaging.requirements import Requirement
 
+from scripts.environment import is_met, metadata
 from tests.launch.jobs import CHECKOUT, wait_until
 
 FAKE_PIP = """\
@@ -89,3 +91,10 @@ def test_the_slurm_template_requeues_after_the_save_and_only_when_time_ran_out(c
         *["scontrol requeue 7"] * requeued,
     ]
     assert calls.read_text().splitlines() == expected
+
+
+@pytest.mark.parametrize("version", ["2.12.1", "2.13.0+cpu", "2.14.1", "2.16.0", "2.17.0"])
+def test_set_up_reads_a_range_as_pip_does(monkeypatch, version):
+    monkeypatch.setattr(metadata, "version", lambda name: version)
+    wanted = "torch>=2.13,!=2.14.*,<2.17"
+    assert is_met(wanted) == (version in Requirement(wanted).specifier)

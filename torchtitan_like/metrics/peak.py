@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 
 from torchtitan_like.cache import cache_root
+from torchtitan_like.hardware import compute_dtype
 from torchtitan_like.metrics.gpus import gpu_of_device
 
 _KEPT = 5
@@ -34,6 +35,8 @@ def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
         if len(rates) >= _KEPT and abs(time.time() - path.stat().st_mtime) < _FRESH_SECONDS:
             return max(rates)
     size = 4096 if on_gpu else 1024 if threads <= 4 else 2048
+    if not on_gpu and dtype not in (torch.float32, compute_dtype("auto", device)):
+        size = 256  # Emulated, one large product can take seconds.
     rates = [*rates, matmul_rate(device, dtype, size, seconds=0.1)][-_KEPT:]
     with contextlib.suppress(OSError):  # A read-only cache only costs the measurement.
         path.parent.mkdir(parents=True, exist_ok=True)
