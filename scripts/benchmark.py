@@ -25,12 +25,12 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from torchtitan_like import Callback, JobConfig, Trainer, assembly, get_train_spec
+from torchtitan_like import Callback, JobConfig, Trainer, engine, get_train_spec
 from torchtitan_like.config import config_from_dict
-from torchtitan_like.cores import usable_cores
-from torchtitan_like.hardware import compute_dtype
 from torchtitan_like.metrics import flops_per_token, matmul_rate
 from torchtitan_like.metrics.memory import peak_memory
+from torchtitan_like.runtime.cores import usable_cores
+from torchtitan_like.runtime.device import compute_dtype
 
 
 class Shape(NamedTuple):
@@ -172,8 +172,8 @@ def measure(name: str, sides: list[str], device: str, rounds: int) -> None:
             {s: take_turn(s, ranks, folder) for s, ranks in workers.items()} for _ in range(WARMUP_ROUNDS + rounds)
         ]
         spec = get_train_spec("llama3")
-        args = assembly.resolve_model_args(spec, our_config(shape, "ours", device, folder), None)
-    flops = flops_per_token(assembly.build_blueprint(spec, args), args, shape.seq_len)
+        args = engine.resolve_model_args(spec, our_config(shape, "ours", device, folder), None)
+    flops = flops_per_token(engine.build_blueprint(spec, args), args, shape.seq_len)
     report(name, sides, turns[WARMUP_ROUNDS:], flops)
 
 

@@ -27,9 +27,9 @@ from torchtitan_like import JobConfig, Trainer, load_config
 from torchtitan_like.callback import Callback
 from torchtitan_like.checkpoint import open_checkpoint
 from torchtitan_like.errors import ConfigError, RunError
-from torchtitan_like.parallel import world
-from torchtitan_like.parallel.layouts import Layout, parse_layout
-from torchtitan_like.parallel.spawn import run_ranks
+from torchtitan_like.launch.spawn import run_ranks
+from torchtitan_like.runtime import world
+from torchtitan_like.runtime.layouts import Layout, parse_layout
 
 LAYOUTS = ["dp_shard=1", "dp_shard=2", "dp_shard=3", "dp_replicate=2", "tp=2", "pp=2", "cp=2", "dp_shard=2,tp=2"]
 SAME_LAYOUT = "dp_shard=2"

@@ -8,8 +8,8 @@ from typing import Any
 
 from torchtitan_like import Callback, JobConfig, Trainer, load_config
 from torchtitan_like.callback import StepResult
-from torchtitan_like.parallel.layouts import parse_layout
-from torchtitan_like.parallel.spawn import run_ranks
+from torchtitan_like.launch.spawn import run_ranks
+from torchtitan_like.runtime.layouts import parse_layout
 from torchtitan_like.tools.plan import Planner
 from torchtitan_like.tools.plan.fake import LiveTensors
 

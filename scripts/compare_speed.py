@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from torchtitan_like import load_config
 from torchtitan_like.metrics.gpus import gpu_named
-from torchtitan_like.parallel.layouts import parse_layout
+from torchtitan_like.runtime.layouts import parse_layout
 from torchtitan_like.tools.plan import Planner
 from torchtitan_like.tools.plan.speed import Efficiency
 

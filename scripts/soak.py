@@ -20,7 +20,7 @@ import psutil
 from torchtitan_like import Callback, Trainer, load_config
 from torchtitan_like.callback import StepResult
 from torchtitan_like.cli.parser import positive_int
-from torchtitan_like.parallel.spawn import run_ranks
+from torchtitan_like.launch.spawn import run_ranks
 
 WINDOWS = 10
 SETTINGS = {

@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 from tests.tiny import tiny_config
-from torchtitan_like import assembly
+from torchtitan_like import engine
 
 QWEN3 = {"model.name": "qwen3", "model.flavor": "tiny", "model.args.head_dim": 12}
 QWEN3_MOE = QWEN3 | {"model.flavor": "tiny_moe", "model.args.expert_dim": 16, "model.args.aux_loss_weight": 0.5}
@@ -29,8 +29,8 @@ DIFFUSION = {"model.name": "diffusion"}
 def random_model(folder, settings):
     """Every weight is random, norms and balancing state too: default values would hide a swap."""
     config = tiny_config(folder, {"model.args.vocab_size": 50, **settings})
-    spec = assembly.find_spec(config)
-    model = spec.model_cls(assembly.resolve_model_args(spec, config, None))
+    spec = engine.find_spec(config)
+    model = spec.model_cls(engine.resolve_model_args(spec, config, None))
     torch.manual_seed(0)
     for name, tensor in model.state_dict().items():
         nn.init.normal_(tensor, mean=float("norm" in name), std=0.3)

@@ -1,16 +1,20 @@
 """A pretraining trainer for language models in which the parallel layout never changes the run."""
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.1.0"
+from torchtitan_like import released
+from torchtitan_like.version import __version__ as __version__
+
+sys.meta_path.insert(0, released.Finder())
 
 # Imported on first use, so that `--help` does not wait for torch.
 _HOMES = {
     "Callback": "callback",
     "ConfigError": "errors",
     "JobConfig": "config",
-    "ParallelDims": "parallel.dims",
+    "ParallelDims": "runtime.dims",
     "Plugin": "plugins",
     "PluginConfigError": "plugins",
     "Sharding": "nn.sharding",
@@ -30,10 +34,10 @@ if TYPE_CHECKING:
     from .config import load_config as load_config
     from .errors import ConfigError as ConfigError
     from .nn.sharding import Sharding as Sharding
-    from .parallel.dims import ParallelDims as ParallelDims
     from .plugins import Plugin as Plugin
     from .plugins import PluginConfigError as PluginConfigError
     from .plugins import register_plugin as register_plugin
+    from .runtime.dims import ParallelDims as ParallelDims
     from .tools.sweep import tune as tune
     from .train_spec import TrainSpec as TrainSpec
     from .train_spec import get_train_spec as get_train_spec

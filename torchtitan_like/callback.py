@@ -1,14 +1,82 @@
 """The one interface through which logging, validation, checkpoints, signals and plugins join the loop."""
 
-from __future__ import annotations
-
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
-if TYPE_CHECKING:
-    from torch import Tensor
+import torch
+from torch import Tensor, nn
 
-    from torchtitan_like.trainer import Trainer
+from torchtitan_like import protocols
+from torchtitan_like.config import JobConfig
+from torchtitan_like.runtime.dims import ParallelDims
+from torchtitan_like.runtime.stopwatch import Stopwatch
+from torchtitan_like.runtime.store import Location
+
+
+class Passes(Protocol):
+    """Runs the split model on each data rank's share of a batch. All ranks call it together."""
+
+    def accumulate(self, share: protocols.Batch) -> tuple[Tensor, Tensor]: ...
+    def evaluate(self, share: protocols.Batch) -> Tensor: ...
+    def evaluating(self) -> AbstractContextManager[None]: ...
+
+
+class DumpFolder(Protocol):
+    location: Location
+
+    def finished_step(self) -> int | None: ...
+    def record_start(self, config: JobConfig) -> None: ...
+    def record_finish(self, step: int) -> None: ...
+
+
+class Saves(Protocol):
+    root: Location
+    resumed: bool
+    already_finished: bool
+    saved_step: int | None
+
+    def save(self, trainer: "TrainState") -> None: ...
+
+
+class TrainState(Protocol):
+    """A run as callbacks, plugins and checkpoints see it. `Trainer` is one."""
+
+    step: int
+    """Steps done; during a step, the number of that step."""
+    tokens: int
+    """Tokens in those steps, over all ranks."""
+    stop_reason: str | None
+    """Set on all ranks alike, it ends the loop after the current step."""
+    config: JobConfig
+    stored_config: JobConfig
+    """Without the plugins' changes, which a rerun makes again."""
+    parallel_dims: ParallelDims
+    device: torch.device
+    tokenizer: Any
+    model_args: Any
+    blueprint: nn.Module
+    """The unsplit model, on the meta device."""
+    model_parts: list[nn.Module]
+    """This rank's share of the model: one part, or one for each of its pipeline stages."""
+    dataloader: protocols.DataLoader
+    optimizers: protocols.Optimizers
+    lr_schedulers: protocols.LRSchedulers
+    metrics: protocols.MetricsProcessor
+    stopwatch: Stopwatch
+
+    @property
+    def spec(self) -> protocols.Spec: ...
+    @property
+    def runner(self) -> Passes: ...
+    @property
+    def run_folder(self) -> DumpFolder: ...
+    @property
+    def checkpointer(self) -> Saves: ...
+    @property
+    def callbacks(self) -> Sequence["Callback"]: ...
+    def call(self, hook: str, *arguments: Any) -> None: ...
 
 
 @dataclass
@@ -35,28 +103,28 @@ class Callback:
         """The key of this callback's state in a checkpoint."""
         return type(self).__name__
 
-    def on_train_start(self, trainer: Trainer) -> None:
+    def on_train_start(self, trainer: TrainState) -> None:
         """The weights are initialised or restored, and `trainer.step` steps are done."""
 
-    def before_step(self, trainer: Trainer) -> None:
+    def before_step(self, trainer: TrainState) -> None:
         """`trainer.step` is the step about to run, counted from 1."""
 
-    def before_update(self, trainer: Trainer, result: StepResult) -> None:
+    def before_update(self, trainer: TrainState, result: StepResult) -> None:
         """The gradients are complete and not yet clipped."""
 
-    def after_step(self, trainer: Trainer, result: StepResult) -> None:
+    def after_step(self, trainer: TrainState, result: StepResult) -> None:
         """The weights are updated and the gradients released."""
 
-    def before_validation(self, trainer: Trainer) -> None:
+    def before_validation(self, trainer: TrainState) -> None:
         """Validation is about to read the weights."""
 
-    def on_validation(self, trainer: Trainer, metrics: dict[str, float]) -> None:
+    def on_validation(self, trainer: TrainState, metrics: dict[str, float]) -> None:
         """Validation has ended."""
 
-    def on_checkpoint(self, trainer: Trainer) -> None:
+    def on_checkpoint(self, trainer: TrainState) -> None:
         """The state of `trainer.step` is about to be saved."""
 
-    def on_train_end(self, trainer: Trainer) -> None:
+    def on_train_end(self, trainer: TrainState) -> None:
         """The loop has ended without an error: at the last step, or because `trainer.stop_reason` was set."""
 
     def close(self) -> None:

@@ -1,18 +1,15 @@
 """What the trainer passes to each builder of a `TrainSpec`, and what it expects back."""
 
-from __future__ import annotations
-
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 from torch import Tensor, device, nn
 from torch.optim import Optimizer
 
-if TYPE_CHECKING:
-    from torchtitan_like.config import JobConfig
-    from torchtitan_like.config import optim as optim_config
-    from torchtitan_like.parallel.dims import ParallelDims
+from torchtitan_like.config import JobConfig
+from torchtitan_like.config import optim as optim_config
+from torchtitan_like.runtime.dims import ParallelDims
 
 IGNORE_INDEX = -100
 """The label of a token that is not trained."""
@@ -157,3 +154,14 @@ class BuildMetricsProcessorFn(Protocol):
 
 class BuildStateDictAdapter(Protocol):
     def __call__(self, model_args: Any, hf_assets_path: str | None, /) -> StateDictAdapter: ...
+
+
+class Spec(Protocol):
+    """What plugins and imports read of a `TrainSpec`."""
+
+    model_args: Mapping[str, Any]
+    build_tokenizer_fn: BuildTokenizerFn | None
+    state_dict_adapter: BuildStateDictAdapter | None
+
+    @property
+    def model_cls(self) -> Callable[[Any], nn.Module]: ...

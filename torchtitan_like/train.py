@@ -3,7 +3,7 @@
 import runpy
 import sys
 
-from torchtitan_like.parent import leave_a_stand_in
+from torchtitan_like.runtime.parent import leave_a_stand_in
 
 if __name__ == "__main__":
     leave_a_stand_in()

@@ -4,25 +4,26 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing
 from typing import Any
 
-from torchtitan_like import assembly, hub
+from torchtitan_like import engine, hub
 from torchtitan_like.callback import Callback, StepResult
 from torchtitan_like.checkpoint import Checkpointer, RunFolder, settle_config
 from torchtitan_like.config import JobConfig
 from torchtitan_like.config.torchtitan import refuse_lacking
+from torchtitan_like.engine.garbage import GarbageCollection
 from torchtitan_like.errors import RunError
 from torchtitan_like.faults import build_fault_callbacks
-from torchtitan_like.hardware import GarbageCollection, compute_dtype, seed_step
 from torchtitan_like.metrics import Stopwatch, build_metrics_callbacks, build_metrics_processor
-from torchtitan_like.parallel import world
-from torchtitan_like.parallel.dims import ParallelDims
 from torchtitan_like.parallel.expert import balancing_callbacks
 from torchtitan_like.parallel.gradients import Gradients
-from torchtitan_like.parallel.layouts import wanted_layout
 from torchtitan_like.plugins import plugin_callbacks
 from torchtitan_like.protocols import Batch
+from torchtitan_like.runtime import world
+from torchtitan_like.runtime.device import compute_dtype, seed_step
+from torchtitan_like.runtime.dims import ParallelDims
+from torchtitan_like.runtime.layouts import wanted_layout
 from torchtitan_like.snapshot import Provenance, require_pinned
 from torchtitan_like.step.batches import take_share
-from torchtitan_like.step.validation import Validation
+from torchtitan_like.step.validation import ValidationCallback
 from torchtitan_like.train_spec import TrainSpec
 
 
@@ -43,7 +44,7 @@ class Trainer:
             self._build(draft)
             self._attach(callbacks)
             loaded = self.checkpointer.restore(self) | hub.import_weights(self)
-            assembly.fill_weights(draft, self.model_parts, self.device, loaded)
+            engine.fill_weights(draft, self.model_parts, self.device, loaded)
         except BaseException:
             self.close()
             raise
@@ -95,24 +96,24 @@ class Trainer:
         self._closed = True
         self._resources.close()
 
-    def _plan(self, spec: TrainSpec | None) -> assembly.Draft:
+    def _plan(self, spec: TrainSpec | None) -> engine.UnsplitModel:
         """Settle and check everything that needs no other rank, so that a mistake keeps none waiting."""
         refuse_lacking(self.stored_config)
         require_pinned(self.stored_config)
         layout = wanted_layout(self.stored_config.parallelism, world.size())
         self.parallel_dims = ParallelDims(**layout._asdict(), rank=world.rank())
         settle_config(self.stored_config, self.parallel_dims.size("batch"))
-        draft = assembly.draft_model(self.stored_config, spec)
+        draft = engine.draft_model(self.stored_config, spec)
         self.config, self.spec, self.plugins = draft.config, draft.spec, draft.plugins
         self.tokenizer, self.model_args = draft.tokenizer, draft.model_args
         self.blueprint = draft.blueprint  # Unsplit, on the meta device.
         self.config.training.settle(self.parallel_dims.size("batch"))  # A plugin may have given the length in tokens.
-        assembly.check_settings(self.spec, self.blueprint, self.config)
-        assembly.layout_rules(self.spec, self.blueprint, self.model_args, self.config).check(layout, world.size())
+        engine.check_settings(self.spec, self.blueprint, self.config)
+        engine.layout_rules(self.spec, self.blueprint, self.model_args, self.config).check(layout, world.size())
         hub.check_import(self.config, self.spec, self.model_args, self.blueprint)
         return draft
 
-    def _build(self, draft: assembly.Draft) -> None:
+    def _build(self, draft: engine.UnsplitModel) -> None:
         """Join the other ranks and build each part of the run through the spec."""
         config, spec, dims = self.config, self.spec, self.parallel_dims
         self.device = world.join(config)
@@ -120,13 +121,13 @@ class Trainer:
         self.run_folder = RunFolder(config, dims)
         self._resources.callback(self.run_folder.close)
 
-        for_data = assembly.with_vocabulary(config, self.model_args)
+        for_data = engine.with_vocabulary(config, self.model_args)
         self.dataloader = spec.build_dataloader_fn(
             dp_world_size=dims.size("batch"), dp_rank=dims.index("batch"), tokenizer=self.tokenizer, job_config=for_data
         )
         world.wait_for_all()  # Preparing data may take longer than any collective would wait.
 
-        self.runner = assembly.build_runner(draft, dims)
+        self.runner = engine.build_runner(draft, dims)
         self.model_parts = self.runner.parts
         self.gradients = Gradients(self.model_parts, self.blueprint, dims)
         self.optimizers = spec.build_optimizers_fn(self.model_parts, config.optimizer, dims)
@@ -135,7 +136,7 @@ class Trainer:
         self.stopwatch = Stopwatch(self.device)
         self.metrics = (spec.build_metrics_processor_fn or build_metrics_processor)(config, dims, self.model_args)
         self._resources.callback(self.metrics.close)
-        self.validator = assembly.build_validator(spec, for_data, self.tokenizer, self.runner, self.metrics)
+        self.validator = engine.build_validator(spec, for_data, self.tokenizer, self.runner, self.metrics)
         world.wait_for_all()
 
     def _attach(self, own_callbacks: Sequence[Callback]) -> None:
@@ -148,7 +149,7 @@ class Trainer:
             *plugin_callbacks(self.plugins, self),
             *own_callbacks,
             *build_metrics_callbacks(self.config),
-            *([Validation(self.validator)] if self.validator else []),
+            *([ValidationCallback(self.validator)] if self.validator else []),
             GarbageCollection(self.config.training.gc_freq),
             self.checkpointer,
         ]

@@ -6,8 +6,8 @@ from torch import Tensor
 
 from torchtitan_like.config import JobConfig
 from torchtitan_like.experiments.diffusion.model import MASK
-from torchtitan_like.parallel.dims import ParallelDims
 from torchtitan_like.protocols import IGNORE_INDEX, Batch, LossFunction
+from torchtitan_like.runtime.dims import ParallelDims
 
 
 def mask_tokens(inputs: dict[str, Tensor], labels: Tensor, generator: torch.Generator) -> Batch:

@@ -10,7 +10,7 @@ from torchtitan_like import Trainer
 from torchtitan_like.callback import Callback
 from torchtitan_like.checkpoint import open_checkpoint
 from torchtitan_like.checkpoint.capture import optimized
-from torchtitan_like.parallel.names import named_weights, whole
+from torchtitan_like.model.names import named_weights, whole
 
 SETTINGS = {"training.steps": 6, "checkpoint.interval": 2}
 

@@ -25,8 +25,8 @@ from tests.checkpoint.runs import (
 from tests.tiny import logged, tiny_file
 from torchtitan_like import ConfigError
 from torchtitan_like.checkpoint import catalog, open_checkpoint, writer
-from torchtitan_like.checkpoint.store import Location
 from torchtitan_like.errors import RunError
+from torchtitan_like.runtime.store import Location
 
 SHARD = "rank-00000.safetensors"
 DAMAGE = {

@@ -15,12 +15,12 @@ from safetensors.torch import load_file
 from torchtitan_like.checkpoint import open_checkpoint
 from torchtitan_like.checkpoint.codec import decode, encode
 from torchtitan_like.checkpoint.manifest import DTYPES, DamagedError, Run, parse_manifest
-from torchtitan_like.checkpoint.ranks import Ranks
-from torchtitan_like.checkpoint.store import Location
 from torchtitan_like.checkpoint.tensor_file import raw_bytes
 from torchtitan_like.checkpoint.writer import Block, Stager, Writer, make_plan
 from torchtitan_like.errors import ConfigError, RunError
-from torchtitan_like.parallel.dims import ParallelDims
+from torchtitan_like.runtime.dims import ParallelDims
+from torchtitan_like.runtime.ranks import Ranks
+from torchtitan_like.runtime.store import Location
 
 WORDS = st.sampled_from(["../x", "/etc/passwd", "rank-0.safetensors\n", "F32", "U8", "$", "array", "O", "tensor"])
 JSON = st.recursive(

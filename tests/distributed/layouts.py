@@ -3,9 +3,9 @@
 from pathlib import Path
 
 from tests.tiny import tiny_config
-from torchtitan_like.parallel import world
-from torchtitan_like.parallel.layouts import parse_layout
-from torchtitan_like.parallel.spawn import run_ranks
+from torchtitan_like.launch.spawn import run_ranks
+from torchtitan_like.runtime import world
+from torchtitan_like.runtime.layouts import parse_layout
 from torchtitan_like.tools.verify import Findings
 from torchtitan_like.tools.verify.runs import GRADIENT_FLOOR, compare, record
 

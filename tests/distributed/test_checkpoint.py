@@ -22,10 +22,10 @@ from tests.tiny import logged, tiny_config, write_corpus
 from torchtitan_like import ConfigError, Trainer, get_train_spec
 from torchtitan_like.callback import Callback
 from torchtitan_like.checkpoint import open_checkpoint, run_folder, writer
-from torchtitan_like.checkpoint.store import Location
 from torchtitan_like.errors import RunError
-from torchtitan_like.parallel.names import named_weights, whole
-from torchtitan_like.parallel.spawn import run_ranks
+from torchtitan_like.launch.spawn import run_ranks
+from torchtitan_like.model.names import named_weights, whole
+from torchtitan_like.runtime.store import Location
 
 # An odd vocabulary and tied embeddings, which give uneven strided shards and a weight on two stages.
 MODEL = {"model.args.vocab_size": 301, "model.args.tie_embeddings": True, "training.steps": 8}

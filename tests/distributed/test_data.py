@@ -10,8 +10,8 @@ from tests.data.test_prepare import write_files
 from tests.tiny import logged, tiny_config
 from torchtitan_like import Trainer
 from torchtitan_like.data import prepare
-from torchtitan_like.parallel.layouts import parse_layout
-from torchtitan_like.parallel.spawn import run_ranks
+from torchtitan_like.launch.spawn import run_ranks
+from torchtitan_like.runtime.layouts import parse_layout
 
 
 def prepare_slowly(folder, data):

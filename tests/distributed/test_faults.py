@@ -11,7 +11,7 @@ from tests.faults.test_stopping import SignalAt
 from tests.tiny import tiny_config
 from torchtitan_like.callback import Callback
 from torchtitan_like.errors import RunError
-from torchtitan_like.parallel.spawn import run_ranks
+from torchtitan_like.launch.spawn import run_ranks
 from torchtitan_like.trainer import Trainer
 
 

@@ -9,7 +9,7 @@ import pytest
 
 from tests.launch.jobs import CHECKOUT, free_port, run_train, wait_until, with_hooks
 from tests.tiny import logged, tiny_config, tiny_file
-from torchtitan_like.parallel.spawn import run_ranks
+from torchtitan_like.launch.spawn import run_ranks
 from torchtitan_like.trainer import Trainer
 
 SETTINGS = {"training.steps": 8, "checkpoint.interval": 2, "checkpoint.async_mode": "disabled"}

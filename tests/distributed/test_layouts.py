@@ -7,8 +7,8 @@ import pytest
 from tests.distributed.layouts import SGD, assert_same, check_layouts
 from tests.tiny import logged, tiny_config
 from torchtitan_like import Trainer
-from torchtitan_like.parallel.layouts import parse_layout
-from torchtitan_like.parallel.spawn import run_ranks
+from torchtitan_like.launch.spawn import run_ranks
+from torchtitan_like.runtime.layouts import parse_layout
 
 AXES = ["dp_replicate=2", "dp_shard=2", "tp=2", "cp=2", "pp=2"]
 # Nothing divides evenly: 7 samples, 3 layers, 45 features, the byte vocabulary plus one, and masks that differ by

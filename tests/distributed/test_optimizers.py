@@ -15,10 +15,10 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from tests.tiny import logged, tiny_config
 from torchtitan_like.callback import Callback
 from torchtitan_like.config.optim import Optimizer
+from torchtitan_like.launch.spawn import run_ranks
+from torchtitan_like.model.names import whole
 from torchtitan_like.optim import build_optimizers, muon
-from torchtitan_like.parallel.dims import ParallelDims
-from torchtitan_like.parallel.names import whole
-from torchtitan_like.parallel.spawn import run_ranks
+from torchtitan_like.runtime.dims import ParallelDims
 from torchtitan_like.trainer import Trainer
 
 SHAPES = [(7, 5)] * 6 + [(2, 9), (4, 5, 7), (3,)]  # Uneven shards, empty shards, stacked experts and a gain.

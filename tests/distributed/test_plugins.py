@@ -9,9 +9,9 @@ from tests.plugins.runs import SAVING, History, StopAfter
 from tests.tiny import logged, tiny_config, tiny_file
 from torchtitan_like import Trainer
 from torchtitan_like.checkpoint import open_checkpoint
-from torchtitan_like.parallel.layouts import parse_layout
-from torchtitan_like.parallel.spawn import run_ranks
+from torchtitan_like.launch.spawn import run_ranks
 from torchtitan_like.plugins import final_weights
+from torchtitan_like.runtime.layouts import parse_layout
 
 # B starts at zero, so A has a gradient only from the second step. With no floor, it is compared at its own size.
 ADAPTER = SGD | {"plugins.lora.rank": 3, "plugins.lora.alpha": 12, "training.steps": 2}

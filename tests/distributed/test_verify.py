@@ -3,8 +3,8 @@ from contextlib import redirect_stderr
 
 from tests.tiny import tiny_config, tiny_file
 from torchtitan_like import Trainer
-from torchtitan_like.parallel.layouts import Layout
-from torchtitan_like.parallel.spawn import run_ranks
+from torchtitan_like.launch.spawn import run_ranks
+from torchtitan_like.runtime.layouts import Layout
 from torchtitan_like.tools.verify import laptop
 
 

@@ -12,9 +12,9 @@ from tests.families import DEEPSEEK, DIFFUSION
 from tests.hub.models import importing, save_random_llama, tensors_in, train
 from tests.tiny import logged, tiny_config
 from torchtitan_like import load_config
-from torchtitan_like.checkpoint.store import Location
 from torchtitan_like.data import load_tokenizer
 from torchtitan_like.errors import RunError
+from torchtitan_like.runtime.store import Location
 from torchtitan_like.tools.export import plan_model
 from torchtitan_like.tools.generate import load_model
 from torchtitan_like.tools.trained import TrainedModel

@@ -94,7 +94,7 @@ time.sleep(0.5)
 @pytest.mark.skipif(sys.platform != "linux", reason="needs prctl")
 @pytest.mark.parametrize("victim", ["rank", "stand-in"])
 def test_under_plain_torchrun_a_rank_and_its_stand_in_die_together(victim):
-    program = "from torchtitan_like.parent import *; leave_a_stand_in(); print(os.getpid()); signal.pause()"
+    program = "from torchtitan_like.runtime.parent import *; leave_a_stand_in(); print(os.getpid()); signal.pause()"
     command, environment = [sys.executable, "-uc", program], os.environ | {"TORCHELASTIC_RUN_ID": "job"}
     with subprocess.Popen(command, env=environment, cwd=CHECKOUT, stdout=subprocess.PIPE) as stand_in:
         rank = psutil.Process(int(stand_in.stdout.readline()))

@@ -15,7 +15,7 @@ from torchtitan_like import get_train_spec
 from torchtitan_like.callback import Callback
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.metrics import build_metrics_processor, log_text, read_records
-from torchtitan_like.parallel.dims import ParallelDims
+from torchtitan_like.runtime.dims import ParallelDims
 from torchtitan_like.trainer import Trainer
 
 TORCHTITAN_TAGS = {

@@ -13,9 +13,9 @@ from tests.families import DEEPSEEK, DIFFUSION, QWEN3, QWEN3_MOE, random_model
 from tests.tiny import tiny_config
 from torchtitan_like import ConfigError, Trainer, get_train_spec
 from torchtitan_like.hub.importing import differing_args
-from torchtitan_like.metrics.flops import flops_per_token
+from torchtitan_like.model.flops import flops_per_token
+from torchtitan_like.model.names import named_weights
 from torchtitan_like.nn import KVCache
-from torchtitan_like.parallel.names import named_weights
 
 YARN = {"factor": 8.0, "original_max_position_embeddings": 64, "beta_fast": 4.0}
 STRETCHED = {"model.args.rope_theta": 50.0, "model.args.rope_scaling": YARN}

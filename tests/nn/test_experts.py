@@ -9,11 +9,11 @@ from torch.utils.checkpoint import checkpoint
 
 from tests.families import DEEPSEEK, QWEN3_MOE
 from tests.tiny import logged, tiny_config
-from torchtitan_like import ConfigError, Trainer, assembly
+from torchtitan_like import ConfigError, Trainer, engine
 from torchtitan_like.callback import Callback
 from torchtitan_like.nn import AuxiliaryLossRouter, BiasRouter, Context, MixtureOfExperts, Router
 from torchtitan_like.parallel.expert import load_figures
-from torchtitan_like.parallel.layouts import Layout
+from torchtitan_like.runtime.layouts import Layout
 
 GPU = pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))
 
@@ -114,9 +114,9 @@ def test_fake_tensors_are_routed_without_being_read(autocast):
 
 def test_an_expert_degree_that_does_not_divide_the_experts_is_refused(tmp_path):
     config = tiny_config(tmp_path, QWEN3_MOE | {"model.args.vocab_size": 50})
-    spec = assembly.find_spec(config)
-    args = assembly.resolve_model_args(spec, config, None)
-    rules = assembly.layout_rules(spec, assembly.build_blueprint(spec, args), args, config)
+    spec = engine.find_spec(config)
+    args = engine.resolve_model_args(spec, config, None)
+    rules = engine.layout_rules(spec, engine.build_blueprint(spec, args), args, config)
     with pytest.raises(
         ConfigError, match="expert_parallel_degree = 3 does not divide the model's 8 experts; use 1 or 2"
     ):

@@ -9,7 +9,7 @@ from torchtitan_like.errors import ConfigError
 from torchtitan_like.models.llama3.model import Llama, LlamaArgs
 from torchtitan_like.optim import build_optimizers
 from torchtitan_like.optim.muon import orthogonalise
-from torchtitan_like.parallel.dims import ParallelDims
+from torchtitan_like.runtime.dims import ParallelDims
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))]
 

@@ -4,7 +4,7 @@ from torch import nn
 from tests.families import QWEN3, random_model
 from tests.tiny import tiny_config
 from torchtitan_like.parallel.checks import LayoutRules
-from torchtitan_like.parallel.layouts import Layout
+from torchtitan_like.runtime.layouts import Layout
 
 
 def test_a_scalar_parameter_is_refused_only_where_fsdp_would_meet_it(tmp_path):

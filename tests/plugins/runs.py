@@ -4,7 +4,7 @@ import torch
 
 from tests.tiny import tiny_config
 from torchtitan_like import Callback, Trainer
-from torchtitan_like.parallel.names import named_parameters, whole
+from torchtitan_like.model.names import named_parameters, whole
 
 LORA = {"plugins.lora.rank": 3, "plugins.lora.alpha": 12, "optimizer.lr": 0.02}
 SAVING = {"checkpoint.enable": True, "checkpoint.interval": 1, "checkpoint.async_mode": "disabled"}

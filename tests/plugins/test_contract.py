@@ -20,7 +20,7 @@ from torchtitan_like import (
     load_config,
 )
 from torchtitan_like import register_plugin as register
-from torchtitan_like.assembly import draft_model
+from torchtitan_like.engine import draft_model
 from torchtitan_like.plugins import active_plugins, layout_dependent_keys, registry
 from torchtitan_like.tools.generate import load_model
 

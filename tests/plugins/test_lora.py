@@ -8,8 +8,8 @@ from torch import nn
 from tests.plugins.runs import LORA, SAVING, TOKENS, History, StopAfter, build, train, weights_of
 from tests.tiny import logged, tiny_config
 from torchtitan_like import PluginConfigError, Trainer, TrainSpec
-from torchtitan_like.assembly import draft_model
 from torchtitan_like.checkpoint import open_checkpoint
+from torchtitan_like.engine import draft_model
 from torchtitan_like.plugins import AdapterBase, export_adapter, final_weights
 
 

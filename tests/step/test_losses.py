@@ -5,9 +5,9 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from torchtitan_like.step import chunked
-from torchtitan_like.step.fused import ends_in_plain_linear, fused_loss
-from torchtitan_like.step.loss import CrossEntropy
+from torchtitan_like.objective import chunked
+from torchtitan_like.objective.fused import ends_in_plain_linear, fused_loss
+from torchtitan_like.objective.losses import CrossEntropy
 
 
 @pytest.fixture

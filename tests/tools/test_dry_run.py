@@ -1,7 +1,7 @@
 import pytest
 
 from tests.tiny import tiny_config, tiny_file
-from torchtitan_like.parallel.layouts import parse_layout
+from torchtitan_like.runtime.layouts import parse_layout
 from torchtitan_like.tools import dry_run
 from torchtitan_like.tools.plan import Planner, draft_job
 

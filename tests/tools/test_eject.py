@@ -12,7 +12,7 @@ import torchtitan_like
 from tests.tiny import logged, tiny_config, tiny_file
 from torchtitan_like import Trainer, load_config, train_spec
 from torchtitan_like.cli import main
-from torchtitan_like.parallel.spawn import run_ranks
+from torchtitan_like.launch.spawn import run_ranks
 from torchtitan_like.tools.eject import assemble, with_record
 from torchtitan_like.tools.generate import load_model
 

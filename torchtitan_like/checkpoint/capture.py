@@ -1,31 +1,27 @@
 """A trainer's state as a checkpoint holds it: named tensors, and a record of the rest."""
 
-from __future__ import annotations
-
 import dataclasses
 import hashlib
 import json
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from torchtitan_like.callback import TrainState
 from torchtitan_like.checkpoint import keys
 from torchtitan_like.checkpoint.codec import encode
 from torchtitan_like.checkpoint.manifest import Run
 from torchtitan_like.config import to_dict
 from torchtitan_like.errors import ConfigError
-from torchtitan_like.parallel.names import named_parameters, named_weights
-
-if TYPE_CHECKING:
-    from torchtitan_like.trainer import Trainer
+from torchtitan_like.model.names import named_parameters, named_weights
 
 _PROBE = "The quick brown fox, 1234567890; déjà vu\n\tdef main(): return 'Ω 語'"
 
 
-def capture(trainer: Trainer, weights_only: bool = False) -> tuple[dict[str, Tensor], Run]:
+def capture(trainer: TrainState, weights_only: bool = False) -> tuple[dict[str, Tensor], Run]:
     """The tensors are the live ones; the record is a copy."""
     tensors = weight_tensors(trainer)
     run = Run(
@@ -42,7 +38,7 @@ def capture(trainer: Trainer, weights_only: bool = False) -> tuple[dict[str, Ten
     return tensors, run
 
 
-def weight_tensors(trainer: Trainer) -> dict[str, Tensor]:
+def weight_tensors(trainer: TrainState) -> dict[str, Tensor]:
     return {keys.WEIGHTS + name: weight for name, weight in named_weights(trainer.model_parts).items()}
 
 
@@ -68,7 +64,7 @@ def model_args_record(args: Any) -> dict[str, Any]:
     return record
 
 
-def optimized(trainer: Trainer) -> Iterator[tuple[str, nn.Parameter, Optimizer, dict[str, Any]]]:
+def optimized(trainer: TrainState) -> Iterator[tuple[str, nn.Parameter, Optimizer, dict[str, Any]]]:
     """(name, parameter, optimizer, group) for each parameter that is being optimized."""
     names = {id(parameter): name for name, parameter in named_parameters(trainer.model_parts).items()}
     for optimizer in trainer.optimizers:
@@ -98,7 +94,7 @@ def _json_tensor(value: Any, where: str) -> Tensor:
     return torch.frombuffer(bytearray(json.dumps(encode(value, where)).encode()), dtype=torch.uint8)
 
 
-def _optimizer_tensors(trainer: Trainer) -> dict[str, Tensor]:
+def _optimizer_tensors(trainer: TrainState) -> dict[str, Tensor]:
     tensors: dict[str, Tensor] = {}
     for name, parameter, optimizer, _ in optimized(trainer):
         state = optimizer.state.get(parameter, {})
@@ -108,7 +104,7 @@ def _optimizer_tensors(trainer: Trainer) -> dict[str, Tensor]:
     return tensors
 
 
-def _capture_loader(trainer: Trainer, run: Run) -> dict[str, Tensor]:
+def _capture_loader(trainer: TrainState, run: Run) -> dict[str, Tensor]:
     dims, where = trainer.parallel_dims, "the dataloader's state_dict()"
     if not hasattr(trainer.dataloader, "state_dict"):
         raise ConfigError(
@@ -125,7 +121,7 @@ def _capture_loader(trainer: Trainer, run: Run) -> dict[str, Tensor]:
     return {} if is_twin else {f"{keys.DATALOADER_JSON}{dims.index('batch')}": tensor}
 
 
-def _capture_callbacks(trainer: Trainer, run: Run) -> dict[str, Tensor]:
+def _capture_callbacks(trainer: TrainState, run: Run) -> dict[str, Tensor]:
     tensors: dict[str, Tensor] = {}
     for callback in trainer.callbacks:
         if state := callback.state_dict():

@@ -14,9 +14,9 @@ from typing import Any, Literal
 import tomli
 
 from torchtitan_like.checkpoint.manifest import MANIFEST
-from torchtitan_like.checkpoint.store import Location
 from torchtitan_like.config.checkpoint import Checkpoint
 from torchtitan_like.errors import ConfigError
+from torchtitan_like.runtime.store import Location
 
 SAVING, DELETING = "saving", "deleting"
 TOKENIZER = "tokenizer"

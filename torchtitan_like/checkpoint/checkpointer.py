@@ -1,34 +1,29 @@
 """`Checkpointer`: the callback that restores a run at its start, and saves it as it goes."""
 
-from __future__ import annotations
-
 import tempfile
 import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
-from torchtitan_like.callback import Callback, StepResult
+from torchtitan_like.callback import Callback, StepResult, TrainState
 from torchtitan_like.checkpoint import catalog, changes, resume
 from torchtitan_like.checkpoint.capture import capture, weight_tensors
 from torchtitan_like.checkpoint.frozen import FrozenWeights
 from torchtitan_like.checkpoint.manifest import Run
-from torchtitan_like.checkpoint.ranks import Ranks
 from torchtitan_like.checkpoint.reader import SavedCheckpoint
 from torchtitan_like.checkpoint.restore import Restorer
-from torchtitan_like.checkpoint.store import StoreError
-from torchtitan_like.checkpoint.writer import Snapshot, Stager, Writer
+from torchtitan_like.checkpoint.writer import Staged, Stager, Writer
 from torchtitan_like.config import JobConfig, to_dict
 from torchtitan_like.console import notice
 from torchtitan_like.errors import ConfigError, RunError
 from torchtitan_like.metrics import records
-from torchtitan_like.parallel.dims import ParallelDims
-
-if TYPE_CHECKING:
-    from torchtitan_like.trainer import Trainer
+from torchtitan_like.runtime.dims import ParallelDims
+from torchtitan_like.runtime.ranks import Ranks
+from torchtitan_like.runtime.store import StoreError
 
 _CLOSING_PATIENCE = 60.0  # Seconds that a failing job gives a save in flight, which other ranks may never finish.
 
@@ -51,7 +46,7 @@ class Checkpointer(Callback):
         self._first_step = 0
         self._last_save_time = time.monotonic()
 
-    def restore(self, trainer: Trainer) -> set[str]:
+    def restore(self, trainer: TrainState) -> set[str]:
         """Load what the run starts from, if anything, and return the names of the weights that were loaded."""
         choice = resume.choose_own(self.root, self.settings.load_step, self._ranks)
         finished = self._ranks.first(trainer.run_folder.finished_step)
@@ -71,7 +66,7 @@ class Checkpointer(Callback):
         self._first_step, self.already_finished = trainer.step, trainer.step >= steps
         return loaded
 
-    def _announce_resume(self, saved: SavedCheckpoint, trainer: Trainer) -> None:
+    def _announce_resume(self, saved: SavedCheckpoint, trainer: TrainState) -> None:
         notice(f"Resumed from {saved.location}.")
         another = "another run with --job.dump_folder NEW_FOLDER"
         if self.settings.initial_load_path not in (None, saved.run.setting("checkpoint", "initial_load_path")):
@@ -81,7 +76,7 @@ class Checkpointer(Callback):
             advice = "Its last checkpoint has only weights; start" if saved.run.weights_only else extend
             notice(f"{trainer.run_folder.location} has already run {saved.step} steps. {advice} {another}.")
 
-    def _stay_finished(self, trainer: Trainer, step: int) -> None:
+    def _stay_finished(self, trainer: TrainState, step: int) -> None:
         text = (
             f"{trainer.run_folder.location} has already run {step} steps, and has no checkpoint of the last. "
             "Start another run with --job.dump_folder NEW_FOLDER, or delete this one"
@@ -94,7 +89,7 @@ class Checkpointer(Callback):
         trainer.step = step
         notice(f"{text}.")
 
-    def _load_initial(self, trainer: Trainer) -> set[str]:
+    def _load_initial(self, trainer: TrainState) -> set[str]:
         settings = self.settings
         if settings.initial_load_path is None and not settings.initial_load_model_only:
             raise ConfigError("checkpoint.initial_load_model_only = false needs checkpoint.initial_load_path")
@@ -113,7 +108,7 @@ class Checkpointer(Callback):
         notice(f"Branching from {saved.location}.")
         return restorer.everything(is_own=False)
 
-    def on_train_start(self, trainer: Trainer) -> None:
+    def on_train_start(self, trainer: TrainState) -> None:
         if self.already_finished:
             return
         if self.settings.enable and not self.resumed:  # State that cannot be saved is refused now, not hours in.
@@ -123,7 +118,7 @@ class Checkpointer(Callback):
             self._ranks.first(lambda: self._store_tokenizer(trainer.tokenizer))
         self._last_save_time = time.monotonic()
 
-    def after_step(self, trainer: Trainer, result: StepResult) -> None:
+    def after_step(self, trainer: TrainState, result: StepResult) -> None:
         if not self.settings.enable:
             return
         if trainer.step >= trainer.config.training.steps or trainer.stop_reason is not None:
@@ -131,7 +126,7 @@ class Checkpointer(Callback):
         elif trainer.step % self.settings.interval == 0 or self._is_time():
             self.save(trainer)
 
-    def on_train_end(self, trainer: Trainer) -> None:
+    def on_train_end(self, trainer: TrainState) -> None:
         if trainer.step == self._first_step:
             return
         if self.settings.enable:
@@ -149,7 +144,7 @@ class Checkpointer(Callback):
         self._ranks.close()
         self._stager.release()
 
-    def save(self, trainer: Trainer, is_last: bool = False) -> None:
+    def save(self, trainer: TrainState, is_last: bool = False) -> None:
         """Save `trainer.step`, on all ranks together. The last save has no training to overlap, so it is direct."""
         trainer.call("on_checkpoint")
         with trainer.stopwatch("checkpoint"):
@@ -175,7 +170,7 @@ class Checkpointer(Callback):
         minutes = self.settings.interval_minutes
         return bool(minutes and self._ranks.anywhere([time.monotonic() - self._last_save_time >= 60 * minutes])[0])
 
-    def _begin(self, trainer: Trainer, is_async: bool) -> None:
+    def _begin(self, trainer: TrainState, is_async: bool) -> None:
         weights_only = self.settings.last_save_model_only and trainer.step >= trainer.config.training.steps
         tensors, run = capture(trainer, weights_only)
         if weights_only:
@@ -190,14 +185,14 @@ class Checkpointer(Callback):
         else:
             self._write(self._stager.view(tensors), run)
 
-    def _write_behind(self, snapshot: Snapshot, run: Run) -> None:
+    def _write_behind(self, snapshot: Staged, run: Run) -> None:
         try:
             self._attempt(run.step, lambda: self._write(snapshot, run))
         except BaseException as error:
             self._crash = error
             notice(f"Saving step {run.step} failed: {error}")
 
-    def _write(self, snapshot: Snapshot, run: Run) -> None:
+    def _write(self, snapshot: Staged, run: Run) -> None:
         folder = self.root / f"step-{run.step}"
         self._writer.write(folder, snapshot, run)
         self.saved_step, self._failures = run.step, []

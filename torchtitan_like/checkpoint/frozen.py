@@ -7,11 +7,11 @@ from torch import Tensor, nn
 
 from torchtitan_like.checkpoint import keys
 from torchtitan_like.checkpoint.manifest import Frozen, Run
-from torchtitan_like.checkpoint.ranks import Ranks
 from torchtitan_like.checkpoint.reader import SavedCheckpoint
-from torchtitan_like.checkpoint.store import Location
 from torchtitan_like.checkpoint.writer import Stager, Writer
-from torchtitan_like.parallel.names import local
+from torchtitan_like.model.names import local
+from torchtitan_like.runtime.ranks import Ranks
+from torchtitan_like.runtime.store import Location
 
 
 class FrozenWeights:

@@ -10,8 +10,8 @@ from typing import Annotated, Any, Self
 import torch
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, ValidationError, model_validator
 
-from torchtitan_like.checkpoint.store import Location
 from torchtitan_like.errors import ConfigError, RunError
+from torchtitan_like.runtime.store import Location
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"

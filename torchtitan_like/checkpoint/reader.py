@@ -18,11 +18,11 @@ from torch.futures import Future
 from torchtitan_like.checkpoint import catalog, keys
 from torchtitan_like.checkpoint.codec import decode
 from torchtitan_like.checkpoint.manifest import DTYPES, DamagedError, Extent, Grid, file_name, read_manifest
-from torchtitan_like.checkpoint.store import Location
 from torchtitan_like.checkpoint.tensor_file import OpenFile, check_file
 from torchtitan_like.config import JobConfig, config_from_dict
 from torchtitan_like.console import notice
 from torchtitan_like.errors import ConfigError, RunError
+from torchtitan_like.runtime.store import Location
 
 Found = TypeVar("Found")
 

@@ -1,36 +1,31 @@
 """Putting a verified checkpoint into a trainer."""
 
-from __future__ import annotations
-
 import json
 import warnings
 from collections import defaultdict
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from torchtitan_like.callback import Callback
+from torchtitan_like.callback import Callback, TrainState
 from torchtitan_like.checkpoint import changes, keys
 from torchtitan_like.checkpoint.capture import capture, optimized, split_tensors, weight_tensors
 from torchtitan_like.checkpoint.codec import decode
 from torchtitan_like.checkpoint.manifest import DamagedError
-from torchtitan_like.checkpoint.ranks import Ranks
 from torchtitan_like.checkpoint.reader import SavedCheckpoint
 from torchtitan_like.checkpoint.tensor_file import raw_bytes
 from torchtitan_like.console import notice
 from torchtitan_like.errors import ConfigError
+from torchtitan_like.model.names import plain_name
 from torchtitan_like.optim.schedule import LRSchedulersContainer
-from torchtitan_like.parallel.names import plain_name
-
-if TYPE_CHECKING:
-    from torchtitan_like.trainer import Trainer
+from torchtitan_like.runtime.ranks import Ranks
 
 
 class Restorer:
     """Each public method is a collective, and returns the names of the weights that this rank loaded."""
 
-    def __init__(self, trainer: Trainer, saved: SavedCheckpoint, ranks: Ranks) -> None:
+    def __init__(self, trainer: TrainState, saved: SavedCheckpoint, ranks: Ranks) -> None:
         self.trainer, self.saved, self.ranks = trainer, saved, ranks
         self.now = capture(trainer, weights_only=True)[1]
 
@@ -185,7 +180,7 @@ class Restorer:
         callback.load_state_dict(state)
 
 
-def _added_by_plugins(trainer: Trainer) -> set[str]:
+def _added_by_plugins(trainer: TrainState) -> set[str]:
     return {
         keys.WEIGHTS + plain_name(f"{path}.{name}".lstrip("."))
         for part in trainer.model_parts

@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 
 from torchtitan_like.checkpoint import catalog
 from torchtitan_like.checkpoint.manifest import DamagedError, Run, read_manifest
-from torchtitan_like.checkpoint.ranks import Ranks
 from torchtitan_like.checkpoint.reader import SavedCheckpoint, checkpoints_at, first_good
-from torchtitan_like.checkpoint.store import Location
 from torchtitan_like.config import JobConfig
 from torchtitan_like.console import notice
 from torchtitan_like.errors import ConfigError
+from torchtitan_like.runtime.ranks import Ranks
+from torchtitan_like.runtime.store import Location
 
 
 @dataclass

@@ -13,13 +13,13 @@ from pathlib import Path
 from typing import IO
 
 from torchtitan_like.checkpoint import catalog
-from torchtitan_like.checkpoint.ranks import Ranks
 from torchtitan_like.checkpoint.resume import resumed_run
-from torchtitan_like.checkpoint.store import Location, StoreError
 from torchtitan_like.config import JobConfig, to_toml
 from torchtitan_like.console import notice
 from torchtitan_like.errors import ConfigError
-from torchtitan_like.parallel.dims import ParallelDims
+from torchtitan_like.runtime.dims import ParallelDims
+from torchtitan_like.runtime.ranks import Ranks
+from torchtitan_like.runtime.store import Location, StoreError
 
 _FINISHED = "finished-at-step-"  # An empty file, so that a run without checkpoints is known to be finished.
 _LOCK_PATIENCE = 2.0  # Seconds. A job that was just killed may still be dying.

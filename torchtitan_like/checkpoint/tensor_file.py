@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from torchtitan_like.checkpoint.manifest import DTYPE_NAMES, DamagedError, Extent, File
-from torchtitan_like.checkpoint.store import Location, StoreError
+from torchtitan_like.runtime.store import Location, StoreError
 
 _PIECE = 16 * 2**20
 _MAX_HEADER_BYTES = 100_000_000  # The format's own limit.

@@ -23,14 +23,14 @@ from torchtitan_like.checkpoint.manifest import (
     Run,
     file_name,
 )
-from torchtitan_like.checkpoint.ranks import Ranks
-from torchtitan_like.checkpoint.store import Location, StoreError
 from torchtitan_like.checkpoint.tensor_file import write_file
 from torchtitan_like.errors import ConfigError, RunError
-from torchtitan_like.parallel.names import local
+from torchtitan_like.model.names import local
+from torchtitan_like.runtime.ranks import Ranks
+from torchtitan_like.runtime.store import Location, StoreError
 
 
-class Block(NamedTuple):
+class Piece(NamedTuple):
     """Where a rank's part lies in the whole tensor."""
 
     dtype: str
@@ -39,11 +39,11 @@ class Block(NamedTuple):
     sizes: Extent
 
 
-class Snapshot(NamedTuple):
+class Staged(NamedTuple):
     """One rank's parts of the tensors."""
 
     stage: int
-    blocks: dict[str, Block]
+    blocks: dict[str, Piece]
     data: dict[str, Tensor]
 
 
@@ -55,7 +55,7 @@ class Stager:
         self._buffers: dict[str, Tensor] = {}
         self._offsets: dict[Any, Extent] = {}
 
-    def view(self, tensors: Mapping[str, Tensor]) -> Snapshot:
+    def view(self, tensors: Mapping[str, Tensor]) -> Staged:
         """A snapshot that is good until training goes on."""
         with torch.no_grad():
             data = {key: local(tensor).detach() for key, tensor in tensors.items()}
@@ -64,10 +64,10 @@ class Stager:
             if tensor.dtype not in DTYPE_NAMES:
                 raise ConfigError(f"{key} has the type {tensor.dtype}, which safetensors cannot hold")
             place = self._offsets_of(tensor) if isinstance(tensor, DTensor) else (0,) * tensor.ndim
-            blocks[key] = Block(DTYPE_NAMES[tensor.dtype], tuple(tensor.shape), place, tuple(data[key].shape))
-        return Snapshot(self._stage, blocks, data)
+            blocks[key] = Piece(DTYPE_NAMES[tensor.dtype], tuple(tensor.shape), place, tuple(data[key].shape))
+        return Staged(self._stage, blocks, data)
 
-    def copy(self, tensors: dict[str, Tensor]) -> Snapshot:
+    def copy(self, tensors: dict[str, Tensor]) -> Staged:
         """A snapshot in host memory that is good until the next one."""
         snapshot, spare, self._buffers = self.view(tensors), self._buffers, {}
         for key, part in snapshot.data.items():
@@ -96,12 +96,12 @@ class Plan(NamedTuple):
     tensors: dict[str, Entry]
 
 
-def make_plan(offers: list[tuple[int, dict[str, Block]]]) -> Plan:
+def make_plan(offers: list[tuple[int, dict[str, Piece]]]) -> Plan:
     """Give each block one writer, from each rank's (stage, blocks). Replicas take turns.
 
     The work is linear in the number of ranks. torch's own global plan compares a tensor's blocks in pairs.
     """
-    holders: dict[str, dict[Block, list[int]]] = defaultdict(lambda: defaultdict(list))
+    holders: dict[str, dict[Piece, list[int]]] = defaultdict(lambda: defaultdict(list))
     stage_of: dict[str, int] = {}
     for rank, (stage, blocks) in enumerate(offers):
         for key, block in blocks.items():
@@ -121,7 +121,7 @@ def make_plan(offers: list[tuple[int, dict[str, Block]]]) -> Plan:
     return plan
 
 
-def _grid(key: str, writers: dict[Block, int]) -> Grid:
+def _grid(key: str, writers: dict[Piece, int]) -> Grid:
     first = next(iter(writers))
     blocks = sorted(block for block in writers if all(block.sizes))
     cuts = [sorted({0, length, *(block.offsets[dim] for block in blocks)}) for dim, length in enumerate(first.shape)]
@@ -139,11 +139,11 @@ class Writer:
 
     def __init__(self, ranks: Ranks) -> None:
         self.ranks = ranks
-        self._planned: dict[str, Block] | None = None
+        self._planned: dict[str, Piece] | None = None
         self._plan = Plan([], [], {})  # Only rank 0 has it.
         self._my_keys: list[str] = []
 
-    def write(self, folder: Location, snapshot: Snapshot, run: Run) -> str:
+    def write(self, folder: Location, snapshot: Staged, run: Run) -> str:
         """Returns the manifest's checksum. A failure is raised on every rank, and takes its own files away."""
         ranks = self.ranks
         if ranks.anywhere([snapshot.blocks != self._planned])[0]:
@@ -161,7 +161,7 @@ class Writer:
                     catalog.delete(folder)
             raise
 
-    def _replan(self, offers: list[tuple[int, dict[str, Block]]]) -> None:
+    def _replan(self, offers: list[tuple[int, dict[str, Piece]]]) -> None:
         self._plan = make_plan(offers)
 
     def _commit(self, folder: Location, run: Run, files: list[File]) -> str:

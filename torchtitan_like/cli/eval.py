@@ -56,7 +56,7 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
 def main(arguments: Sequence[str]) -> int:
     options = _parse(arguments)
 
-    from torchtitan_like.hardware import claim_device
+    from torchtitan_like.runtime.device import claim_device
     from torchtitan_like.tools.evaluate import evaluate
     from torchtitan_like.tools.trained import TrainedModel
 

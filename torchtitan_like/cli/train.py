@@ -96,7 +96,7 @@ def _launch(launch: Launch, config: JobConfig | None, options: argparse.Namespac
 
 def train_and_report(config: JobConfig, trainer_cls: Any = None) -> int:
     """Train in this process, and print the outcome. An ejected file passes its own copy of `Trainer`."""
-    from torchtitan_like.parallel import world
+    from torchtitan_like.runtime import world
     from torchtitan_like.trainer import Trainer
 
     is_first = world.rank() == 0

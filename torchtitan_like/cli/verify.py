@@ -25,7 +25,7 @@ def main(arguments: Sequence[str]) -> int:
     options = parser.parse(arguments)
     config = load_config(options.config, options.overrides)
 
-    from torchtitan_like.parallel.layouts import parse_layout
+    from torchtitan_like.runtime.layouts import parse_layout
 
     layouts = [parse_layout(text) for text in options.layout]
 

@@ -14,7 +14,6 @@ from typing import IO, TypeVar
 import numpy as np
 
 from torchtitan_like.config.data import Source
-from torchtitan_like.cores import usable_cores
 from torchtitan_like.data.chat import ChatEncoder
 from torchtitan_like.data.files import STDLIB, DataFile, download, format_by_name, is_remote
 from torchtitan_like.data.readers import Piece, read_pieces, read_records
@@ -23,6 +22,7 @@ from torchtitan_like.data.token_files import read_layout
 from torchtitan_like.data.tokenizer import Encoder
 from torchtitan_like.data.unpacking import TABLES, Faults, unpacked
 from torchtitan_like.errors import ConfigError
+from torchtitan_like.runtime.cores import usable_cores
 
 BATCH_CHARACTERS = 2**18
 SCAN_TOKENS = 2**22

@@ -22,8 +22,8 @@ from torchtitan_like.data.batches import Transform, collate, share_of, transform
 from torchtitan_like.data.corpus import Corpus
 from torchtitan_like.data.history import check_past, describe_past
 from torchtitan_like.errors import ConfigError
-from torchtitan_like.hardware import device_type
 from torchtitan_like.protocols import Batch
+from torchtitan_like.runtime.device import device_type
 from torchtitan_like.seeding import derive_seed
 
 VERSION = 1

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import numpy as np
 
-from torchtitan_like.cache import cache_root
 from torchtitan_like.config import JobConfig
 from torchtitan_like.config.data import Source
 from torchtitan_like.data.chat import holds_chats
@@ -19,6 +18,7 @@ from torchtitan_like.data.store import Shard
 from torchtitan_like.data.stream import PackedSamples, Samples, Stream, complement, held_out, tail
 from torchtitan_like.data.tokenizer import Encoder
 from torchtitan_like.errors import ConfigError
+from torchtitan_like.runtime.cache import cache_root
 
 DEFAULT_FRACTION = 0.01
 DEFAULT_HELD_OUT_TOKENS = 10**7

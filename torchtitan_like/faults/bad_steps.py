@@ -1,21 +1,16 @@
 """Skipping steps that would damage the weights."""
 
-from __future__ import annotations
-
 import math
 import statistics
 from collections import deque
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
-from torchtitan_like.callback import Callback, StepResult
+from torchtitan_like.callback import Callback, StepResult, TrainState
 from torchtitan_like.config.faults import Faults
 from torchtitan_like.console import notice
 from torchtitan_like.errors import RunError
-
-if TYPE_CHECKING:
-    from torchtitan_like.trainer import Trainer
 
 
 class BadSteps(Callback):
@@ -27,7 +22,7 @@ class BadSteps(Callback):
         self.in_a_row = 0
         self.norms: deque[float] = deque(maxlen=config.spike_window)
 
-    def before_update(self, trainer: Trainer, result: StepResult) -> None:
+    def before_update(self, trainer: TrainState, result: StepResult) -> None:
         loss, norm = torch.stack([result.loss.float(), result.grad_norm.float().to(result.loss.device)]).tolist()
         finite = math.isfinite(loss) and math.isfinite(norm)
         self.in_a_row = 0 if finite else self.in_a_row + 1

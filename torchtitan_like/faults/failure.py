@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from torchtitan_like.config.faults import LAUNCHER_REPORTS
 from torchtitan_like.errors import ConfigError, RunError
-from torchtitan_like.parallel import world
+from torchtitan_like.runtime import world
 
 _KEY = "torchtitan_like/failure"
 _LOST_PEER = ("Connection closed by peer", "Connection reset by peer")  # gloo's words

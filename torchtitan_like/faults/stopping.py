@@ -1,22 +1,16 @@
 """Ending the loop on all ranks at the same step, when any of them is signalled or runs out of time."""
 
-from __future__ import annotations
-
 import os
 import time
-from typing import TYPE_CHECKING
 
 import torch
 import torch.distributed as dist
 
-from torchtitan_like.callback import Callback, StepResult
+from torchtitan_like.callback import Callback, StepResult, TrainState
 from torchtitan_like.config.faults import LAUNCHED_AT
 from torchtitan_like.console import is_speaker, notice
 from torchtitan_like.faults.signals import StopSignals, signal_name
-from torchtitan_like.parent import outlive_stand_in
-
-if TYPE_CHECKING:
-    from torchtitan_like.trainer import Trainer
+from torchtitan_like.runtime.parent import outlive_stand_in
 
 _OUT_OF_TIME = 1000  # Shares one integer with the signal numbers.
 
@@ -27,10 +21,10 @@ class Stopping(Callback):
         self.launched_at = float(os.environ.get(LAUNCHED_AT) or time.time())
         self.signals = StopSignals("finishing the step; Ctrl-C now would quit without saving" if is_speaker() else None)
 
-    def on_train_start(self, trainer: Trainer) -> None:
+    def on_train_start(self, trainer: TrainState) -> None:
         self.signals.install()
 
-    def before_update(self, trainer: Trainer, result: StepResult) -> None:
+    def before_update(self, trainer: TrainState, result: StepResult) -> None:
         """Asks here, where the host has just waited for the device anyway."""
         late = self.max_minutes is not None and time.time() - self.launched_at >= 60 * self.max_minutes
         cause = _OUT_OF_TIME if late else self.signals.received

@@ -1,7 +1,5 @@
 """Ending a job that has stopped making progress, with the stack of every rank."""
 
-from __future__ import annotations
-
 import faulthandler
 import sys
 import threading
@@ -12,17 +10,14 @@ from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from datetime import timedelta
 from itertools import groupby
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
-from torchtitan_like.callback import Callback, StepResult
+from torchtitan_like.callback import Callback, StepResult, TrainState
 from torchtitan_like.config.faults import Comm
 from torchtitan_like.faults.failure import Failure, end_rank
-
-if TYPE_CHECKING:
-    from torchtitan_like.trainer import Trainer
 
 _GATHER_SECONDS = 10  # How long the first rank to give up waits for the others' stacks.
 _AXES = ("world", "pp", "dp_replicate", "fsdp", "tp", "batch", "cp", "loss")
@@ -47,7 +42,7 @@ class Watchdog(Callback):
         self._closed = threading.Event()
         self._cleanup = ExitStack()
 
-    def on_train_start(self, trainer: Trainer) -> None:
+    def on_train_start(self, trainer: TrainState) -> None:
         def on_forward(*_: Any) -> None:  # So that a long validation counts as progress.
             if not torch.compiler.is_compiling():
                 self._stalled = 0.0
@@ -65,13 +60,13 @@ class Watchdog(Callback):
         self._cleanup.callback(faulthandler.cancel_dump_traceback_later)
         self._cleanup.callback(thread.join)
 
-    def before_step(self, trainer: Trainer) -> None:
+    def before_step(self, trainer: TrainState) -> None:
         self._stalled = 0.0
 
-    def after_step(self, trainer: Trainer, result: StepResult) -> None:
+    def after_step(self, trainer: TrainState, result: StepResult) -> None:
         self._allow(self._usual)
 
-    def on_checkpoint(self, trainer: Trainer) -> None:
+    def on_checkpoint(self, trainer: TrainState) -> None:
         self._allow(self._longer)
 
     before_validation = on_train_end = on_checkpoint
@@ -90,7 +85,7 @@ class Watchdog(Callback):
         """Code that hangs with the interpreter's lock stops our thread too. faulthandler's needs no lock."""
         faulthandler.dump_traceback_later(self._limit.seconds, file=_STDERR)
 
-    def _watch(self, trainer: Trainer, training_thread: int) -> None:
+    def _watch(self, trainer: TrainState, training_thread: int) -> None:
         dims, store = trainer.parallel_dims, None
         while not self._closed.wait(self._tick):
             self._arm_backstop()

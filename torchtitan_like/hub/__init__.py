@@ -1,4 +1,4 @@
-"""The way in from Hugging Face and the way out to it, and sampling from a model. See docs/huggingface.md."""
+"""The way in from Hugging Face and the way out to it. See docs/huggingface.md."""
 
 from torchtitan_like.hub.adapter import TableAdapter
 from torchtitan_like.hub.importing import check_import, import_weights, resolve_import

@@ -1,7 +1,5 @@
 """Starting a run from a Hugging Face model: its shape, then a check of its tensors, then its weights."""
 
-from __future__ import annotations
-
 import atexit
 import dataclasses
 import json
@@ -10,24 +8,22 @@ import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from torchtitan_like.callback import TrainState
 from torchtitan_like.checkpoint import catalog, resumed_run
-from torchtitan_like.checkpoint.store import Location
 from torchtitan_like.config import JobConfig
 from torchtitan_like.console import notice
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.hub.adapter import OWN_MODEL_TYPE, OwnCodeAdapter, exported_weights
 from torchtitan_like.hub.files import CONFIG, GENERATION_CONFIG, ModelFiles
-from torchtitan_like.parallel.init import copy_shard
-from torchtitan_like.parallel.names import named_weights
-
-if TYPE_CHECKING:
-    from torchtitan_like.train_spec import TrainSpec
-    from torchtitan_like.trainer import Trainer
+from torchtitan_like.model.init import copy_shard
+from torchtitan_like.model.names import named_weights
+from torchtitan_like.protocols import Spec
+from torchtitan_like.runtime.store import Location
 
 ORIGIN = "imported.json"
 """Beside the checkpoints: the settings of the imported model that training has no use for, and export puts back."""
@@ -35,7 +31,7 @@ ORIGIN_VERSION = 1
 _FLOATS = ("F64", "F32", "F16", "BF16")
 
 
-def resolve_import(config: JobConfig, spec: TrainSpec) -> None:
+def resolve_import(config: JobConfig, spec: Spec) -> None:
     """Write the imported model's shape and tokenizer into the config. A resume takes both from its own run."""
     model = config.model
     if not config.checkpoint.initial_load_in_hf:
@@ -60,7 +56,7 @@ def resolve_import(config: JobConfig, spec: TrainSpec) -> None:
             notice(f"{files.place} has no tokenizer.json, so the run reads bytes; model.tokenizer chooses another.")
 
 
-def check_import(config: JobConfig, spec: TrainSpec, model_args: Any, blueprint: nn.Module) -> None:
+def check_import(config: JobConfig, spec: Spec, model_args: Any, blueprint: nn.Module) -> None:
     """Refuse a flavor that contradicts config.json, and any missing, extra or misshapen tensor."""
     if not config.checkpoint.initial_load_in_hf or resumed_run(config):
         return
@@ -75,7 +71,7 @@ def check_import(config: JobConfig, spec: TrainSpec, model_args: Any, blueprint:
 
 
 @torch.no_grad()
-def import_weights(trainer: Trainer) -> set[str]:
+def import_weights(trainer: TrainState) -> set[str]:
     """Load this rank's shards and return their names. Beyond its shards, a rank holds one parameter at a time."""
     config, checkpointer = trainer.config, trainer.checkpointer
     if checkpointer.resumed or checkpointer.already_finished:
@@ -126,7 +122,7 @@ def _source(config: JobConfig) -> Iterator[ModelFiles]:
         raise ConfigError(f"checkpoint.initial_load_path: {error}") from None
 
 
-def _adapter(files: ModelFiles, spec: TrainSpec, config: JobConfig) -> Any:
+def _adapter(files: ModelFiles, spec: Spec, config: JobConfig) -> Any:
     if files.read_json(CONFIG, required=True).get("model_type") == OWN_MODEL_TYPE:
         return OwnCodeAdapter
     if spec.state_dict_adapter is None:
@@ -134,7 +130,7 @@ def _adapter(files: ModelFiles, spec: TrainSpec, config: JobConfig) -> Any:
     return spec.state_dict_adapter
 
 
-def _their_args(files: ModelFiles, spec: TrainSpec, config: JobConfig) -> dict[str, Any] | None:
+def _their_args(files: ModelFiles, spec: Spec, config: JobConfig) -> dict[str, Any] | None:
     read, table = getattr(_adapter(files, spec, config), "args_from_hf", None), files.read_json(CONFIG)
     try:
         return read(table) if read else None

@@ -14,12 +14,12 @@ from typing import Any
 import torch
 from torch import nn
 
+from torchtitan_like.bundle.expressions import Expressions, bracketed, fields_in
+from torchtitan_like.bundle.sources import PACKAGE, Excerpt, Sources, joined
+from torchtitan_like.bundle.syntax import Symbol
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.hub.adapter import OWN_FORMAT_VERSION, OWN_MODEL_TYPE, exported_weights
-from torchtitan_like.hub.expressions import Expressions, bracketed, fields_in
-from torchtitan_like.hub.sampling import is_causal
-from torchtitan_like.hub.sources import PACKAGE, Excerpt, Sources, joined
-from torchtitan_like.hub.syntax import Symbol
+from torchtitan_like.inference.sampling import is_causal
 
 _WRAPPER, _ENTRY = f"{PACKAGE}.hub.wrapper", "modeling"
 _BUILDER = '''def build_model(args):

@@ -8,8 +8,8 @@ from pathlib import Path
 from huggingface_hub import CommitOperation, CommitOperationAdd, CommitOperationDelete, HfApi
 from huggingface_hub.errors import HfHubHTTPError
 
-from torchtitan_like.checkpoint.store import Location
 from torchtitan_like.errors import ConfigError, RunError
+from torchtitan_like.runtime.store import Location
 
 _WEIGHT_FILES = re.compile(
     r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|adapter_(config\.json|model\.safetensors)"

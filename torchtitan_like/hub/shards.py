@@ -6,9 +6,9 @@ from collections.abc import Callable, Mapping
 from torch import Tensor
 
 from torchtitan_like.checkpoint.manifest import DTYPE_NAMES
-from torchtitan_like.checkpoint.store import Location
 from torchtitan_like.checkpoint.tensor_file import raw_bytes
 from torchtitan_like.hub.files import INDEX, WEIGHTS
+from torchtitan_like.runtime.store import Location
 
 Parts = dict[str, Tensor]
 """What one of our weights becomes: mostly one tensor, and for a stack of experts one for each."""

@@ -11,7 +11,7 @@ from transformers import GenerationMixin, PretrainedConfig, PreTrainedModel
 from transformers.modeling_outputs import CausalLMOutput, MaskedLMOutput
 from transformers.utils import ModelOutput
 
-from torchtitan_like.parallel.init import fill_buffers, initialise
+from torchtitan_like.model.init import fill_buffers, initialise
 
 
 def restored(kind: Any, /, **fields: Any) -> Any:

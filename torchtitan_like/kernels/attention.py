@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from torchtitan_like.console import notice
-from torchtitan_like.hardware import cpp_compiler
 from torchtitan_like.nn.masking import Masking
+from torchtitan_like.runtime.device import cpp_compiler
 
 _BLOCK = 64  # As in attention.cpp. A head's size must be a multiple of it.
 

@@ -21,8 +21,8 @@ from torch.distributed.elastic.rendezvous import RendezvousHandler
 from torchtitan_like.config.faults import LAUNCHER_REPORTS, STOP_SIGNALS
 from torchtitan_like.faults.failure import Failure
 from torchtitan_like.faults.signals import StopSignals, signal_name
-from torchtitan_like.parallel.world import attempt_store
-from torchtitan_like.parent import ending_with_parent
+from torchtitan_like.runtime.parent import ending_with_parent
+from torchtitan_like.runtime.world import attempt_store
 
 LOOPBACK = "127.0.0.1"
 

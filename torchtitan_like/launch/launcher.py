@@ -24,13 +24,13 @@ from torch.distributed.elastic.rendezvous.dynamic_rendezvous import DynamicRende
 from torch.distributed.elastic.rendezvous.registry import get_rendezvous_handler
 
 from torchtitan_like.config import JobConfig
-from torchtitan_like.cores import THREADS_CHOSEN, usable_cores
 from torchtitan_like.errors import ConfigError, RunError
 from torchtitan_like.faults.failure import Failure
-from torchtitan_like.hardware import device_type
 from torchtitan_like.launch.agent import LOOPBACK, Agent, Restarts
 from torchtitan_like.launch.settings import Launch, check_log_rank, variable_set
-from torchtitan_like.parallel.layouts import resolve_layout
+from torchtitan_like.runtime.cores import THREADS_CHOSEN, usable_cores
+from torchtitan_like.runtime.device import device_type
+from torchtitan_like.runtime.layouts import resolve_layout
 
 _LEAST_BYTES_PER_RANK = 200 * 2**20  # An interpreter with torch imported.
 

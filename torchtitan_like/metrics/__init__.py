@@ -2,13 +2,13 @@
 
 from torchtitan_like.callback import Callback
 from torchtitan_like.config import JobConfig
-from torchtitan_like.metrics.flops import flops_per_token
 from torchtitan_like.metrics.peak import matmul_rate
 from torchtitan_like.metrics.processor import MetricsLogger, build_metrics_processor, log_text
 from torchtitan_like.metrics.profiler import Profiler
 from torchtitan_like.metrics.records import read_records
 from torchtitan_like.metrics.reporter import Reporter
-from torchtitan_like.metrics.stopwatch import Stopwatch
+from torchtitan_like.model.flops import flops_per_token
+from torchtitan_like.runtime.stopwatch import Stopwatch
 
 __all__ = [
     "MetricsLogger",

@@ -1,7 +1,5 @@
 """The most memory that this rank has used, and what for."""
 
-from __future__ import annotations
-
 import bisect
 import contextlib
 import itertools
@@ -9,14 +7,12 @@ import resource
 import sys
 from collections import Counter
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
-from torchtitan_like.parallel.names import local, named_parameters
-
-if TYPE_CHECKING:
-    from torchtitan_like.trainer import Trainer
+from torchtitan_like.callback import TrainState
+from torchtitan_like.model.names import local, named_parameters
 
 SNAPSHOT_VERSION = 1
 _DEVICE_CODES = {"cpu": 0, "cuda": 1}  # As in the profiler's traces.
@@ -37,7 +33,7 @@ def _peak_resident() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
-def snapshot(trainer: Trainer, trace: list[Event]) -> dict[str, Any]:
+def snapshot(trainer: TrainState, trace: list[Event]) -> dict[str, Any]:
     """What stays between steps, and what the traced steps added to that at their peak."""
     states = (state for optimizer in trainer.optimizers for state in optimizer.state.values())
     tensors = (value for state in states for value in state.values() if isinstance(value, torch.Tensor))

@@ -10,9 +10,9 @@ from collections.abc import Callable
 import torch
 import torch.nn.functional as F
 
-from torchtitan_like.cache import cache_root
-from torchtitan_like.hardware import compute_dtype
 from torchtitan_like.metrics.gpus import gpu_of_device
+from torchtitan_like.runtime.cache import cache_root
+from torchtitan_like.runtime.device import compute_dtype
 
 _KEPT = 5
 _FRESH_SECONDS = 600

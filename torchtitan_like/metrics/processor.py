@@ -1,21 +1,17 @@
 """The default metrics processor: it hands each record to the console, the run's file and the dashboards."""
 
-from __future__ import annotations
-
 from contextlib import ExitStack
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
+from torchtitan_like.callback import TrainState
 from torchtitan_like.config import JobConfig
 from torchtitan_like.console import is_speaker, notice, printable
 from torchtitan_like.errors import require_extra
 from torchtitan_like.metrics.dashboards import TensorBoard, WeightsAndBiases
 from torchtitan_like.metrics.display import Display
 from torchtitan_like.metrics.records import Record, RecordFile
-from torchtitan_like.parallel.dims import ParallelDims
-
-if TYPE_CHECKING:
-    from torchtitan_like.trainer import Trainer
+from torchtitan_like.runtime.dims import ParallelDims
 
 
 class Sink(Protocol):
@@ -91,7 +87,7 @@ def build_metrics_processor(
     return MetricsLogger(job_config, parallel_dims, model_args)
 
 
-def log_text(trainer: Trainer, name: str, text: str) -> None:
+def log_text(trainer: TrainState, name: str, text: str) -> None:
     """Show text, such as a sample, on the console and the dashboards. Rank 0's is kept; no collective is involved."""
     if hasattr(trainer.metrics, "log_text"):
         trainer.metrics.log_text(trainer.step, name, text)

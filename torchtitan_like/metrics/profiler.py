@@ -1,22 +1,17 @@
 """`[profiling]`: a trace and a memory snapshot of each rank, every `profile_freq` steps."""
 
-from __future__ import annotations
-
 import json
 import tempfile
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch.profiler import ProfilerActivity, profile
 
-from torchtitan_like import torch_private
-from torchtitan_like.callback import Callback, StepResult
+from torchtitan_like.callback import Callback, StepResult, TrainState
 from torchtitan_like.config.metrics import Profiling
 from torchtitan_like.console import notice
 from torchtitan_like.metrics.memory import snapshot
-
-if TYPE_CHECKING:
-    from torchtitan_like.trainer import Trainer
+from torchtitan_like.runtime import torch_private
 
 
 class Profiler(Callback):
@@ -28,7 +23,7 @@ class Profiler(Callback):
         self._tracing = False
         self._recording_gpu = False
 
-    def on_train_start(self, trainer: Trainer) -> None:
+    def on_train_start(self, trainer: TrainState) -> None:
         every, steps = self.config.profile_freq, trainer.config.training.steps
         if trainer.step < steps and trainer.step // every == steps // every:
             notice(f"Nothing will be profiled: no step that is left is a multiple of profiling.profile_freq = {every}.")
@@ -36,7 +31,7 @@ class Profiler(Callback):
             torch_private.record_gpu_allocations(True)
             self._recording_gpu = True
 
-    def before_step(self, trainer: Trainer) -> None:
+    def before_step(self, trainer: TrainState) -> None:
         config = self.config
         steps_to_end = -trainer.step % config.profile_freq
         if self._profile is None and steps_to_end < config.profiler_active + config.profiler_warmup:
@@ -49,7 +44,7 @@ class Profiler(Callback):
             self._profile.start_trace()
             self._tracing = True
 
-    def after_step(self, trainer: Trainer, result: StepResult) -> None:
+    def after_step(self, trainer: TrainState, result: StepResult) -> None:
         config = self.config
         if trainer.step % config.profile_freq:
             return
@@ -81,7 +76,7 @@ class Profiler(Callback):
         return finished
 
 
-def _path(trainer: Trainer, folder: str, name: str) -> Path:
+def _path(trainer: TrainState, folder: str, name: str) -> Path:
     parent = Path(trainer.config.job.dump_folder) / folder / f"iteration_{trainer.step}"
     parent.mkdir(parents=True, exist_ok=True)
     notice(f"Writing each rank's {name} to {parent}")

@@ -1,21 +1,15 @@
 """The callback that measures speed, memory and time between logged steps, and feeds `trainer.metrics`."""
 
-from __future__ import annotations
-
 import time
-from typing import TYPE_CHECKING
 
 import torch
 
-from torchtitan_like.callback import Callback, StepResult
-from torchtitan_like.metrics.flops import flops_per_token
+from torchtitan_like.callback import Callback, StepResult, TrainState
 from torchtitan_like.metrics.memory import peak_memory
 from torchtitan_like.metrics.peak import peak_flops
 from torchtitan_like.metrics.processor import MetricsLogger
-from torchtitan_like.parallel.structure import blocks_of
-
-if TYPE_CHECKING:
-    from torchtitan_like.trainer import Trainer
+from torchtitan_like.model.flops import flops_per_token
+from torchtitan_like.model.info import blocks_of
 
 SECTIONS = ("data", "compute", "optimizer", "checkpoint", "validation")
 
@@ -24,7 +18,7 @@ class Reporter(Callback):
     def __init__(self) -> None:
         self._logger: MetricsLogger | None = None  # A spec's own processor has only the protocol's methods.
 
-    def on_train_start(self, trainer: Trainer) -> None:
+    def on_train_start(self, trainer: TrainState) -> None:
         training = trainer.config.training
         if trainer.step >= training.steps:
             return
@@ -40,7 +34,7 @@ class Reporter(Callback):
         trainer.stopwatch.take()
         self._since = (trainer.step, trainer.tokens, time.perf_counter())
 
-    def after_step(self, trainer: Trainer, result: StepResult) -> None:
+    def after_step(self, trainer: TrainState, result: StepResult) -> None:
         if self._logger:
             self._logger.display.advance(trainer.step)
         if trainer.metrics.should_log(trainer.step):
@@ -48,15 +42,15 @@ class Reporter(Callback):
             extra = {"lr": result.lr, "tokens": trainer.tokens, **self._measure(trainer), **result.metrics}
             trainer.metrics.log(trainer.step, *losses, extra_metrics=extra)
 
-    def on_checkpoint(self, trainer: Trainer) -> None:
+    def on_checkpoint(self, trainer: TrainState) -> None:
         if self._logger:
             self._logger.flush()
 
-    def on_train_end(self, trainer: Trainer) -> None:
+    def on_train_end(self, trainer: TrainState) -> None:
         if self._logger:
             self._logger.display.hide_bar()
 
-    def _measure(self, trainer: Trainer) -> dict[str, float]:
+    def _measure(self, trainer: TrainState) -> dict[str, float]:
         """Means since the last logged step. Validation does not count against the speed."""
         seconds = trainer.stopwatch.take()
         before, self._since = self._since, (trainer.step, trainer.tokens, time.perf_counter())
@@ -73,7 +67,7 @@ class Reporter(Callback):
         }
 
 
-def _compare_ranks(trainer: Trainer, own_seconds: float) -> dict[str, float]:
+def _compare_ranks(trainer: TrainState, own_seconds: float) -> dict[str, float]:
     """The highest memory of any rank, and the slowest by the time in which it waited for no other."""
     dims = trainer.parallel_dims
     table = torch.zeros(dims.world_size, 3, dtype=torch.float64)

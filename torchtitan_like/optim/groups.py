@@ -11,9 +11,9 @@ from torch import nn
 from torchtitan_like.config.optim import Algorithm, Optimizer, ParameterGroup
 from torchtitan_like.console import notice
 from torchtitan_like.errors import ConfigError
-from torchtitan_like.parallel.dims import ParallelDims
-from torchtitan_like.parallel.names import named_parameters, plain_name
-from torchtitan_like.parallel.structure import sharding_of
+from torchtitan_like.model.info import sharding_of
+from torchtitan_like.model.names import named_parameters, plain_name
+from torchtitan_like.runtime.dims import ParallelDims
 
 _HEAD_NAMES = ("output", "lm_head", "head")
 _DEFAULT_MOMENTUM = {"Muon": 0.95}

@@ -9,10 +9,10 @@ from torch.optim.adam import adam
 from torch.optim.sgd import sgd
 
 from torchtitan_like.config.optim import Optimizer
+from torchtitan_like.model.names import local
 from torchtitan_like.optim import muon
 from torchtitan_like.optim.groups import parameter_groups
-from torchtitan_like.parallel.dims import ParallelDims
-from torchtitan_like.parallel.names import local
+from torchtitan_like.runtime.dims import ParallelDims
 
 Group = dict[str, Any]
 

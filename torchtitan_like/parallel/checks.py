@@ -10,12 +10,12 @@ from torch import nn
 
 from torchtitan_like.config import JobConfig
 from torchtitan_like.errors import ConfigError
+from torchtitan_like.model.info import accepts, blocks_of, find_module, sharding_of
 from torchtitan_like.nn import Masking, MixtureOfExperts, Sharding
-from torchtitan_like.parallel.dims import ParallelDims
 from torchtitan_like.parallel.fsdp import uses_fsdp
-from torchtitan_like.parallel.layouts import KEYS, Layout, degree_problem, divisors, nearest_layouts
-from torchtitan_like.parallel.stages import count_stages, is_interleaved, plan_microbatches
-from torchtitan_like.parallel.structure import accepts, blocks_of, find_module, sharding_of
+from torchtitan_like.parallel.rules import count_stages, is_interleaved, plan_microbatches
+from torchtitan_like.runtime.dims import ParallelDims
+from torchtitan_like.runtime.layouts import KEYS, Layout, degree_problem, divisors, nearest_layouts
 
 _ADD_SHARDING = (
     "has no `sharding`. Give it `embed` and `head` methods that its `forward` calls, and "

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from torchtitan_like.nn.masking import AttendInChunks, Masking
-from torchtitan_like.parallel.collectives import gather_sequence
+from torchtitan_like.runtime.collectives import gather_sequence
 
 
 def own_chunks(seq_len: int, rank: int, size: int) -> list[range]:

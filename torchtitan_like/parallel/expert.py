@@ -4,24 +4,19 @@ Each rank of an expert-parallel group holds a run of the experts. It sends its t
 experts, and gets the results back, so an expert's gradient already covers the tokens of the whole group.
 """
 
-from __future__ import annotations
-
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from torchtitan_like.callback import Callback, StepResult
+from torchtitan_like.callback import Callback, StepResult, TrainState
+from torchtitan_like.model.names import plain_name
 from torchtitan_like.nn import Experts, MixtureOfExperts, Router
 from torchtitan_like.nn.experts import has_values, read_counts, unsort
-from torchtitan_like.parallel.names import plain_name
 from torchtitan_like.parallel.tensor import distribute_parameters
-
-if TYPE_CHECKING:
-    from torchtitan_like.trainer import Trainer
 
 
 def mixtures_of(model: nn.Module) -> list[MixtureOfExperts]:
@@ -88,10 +83,10 @@ class LoadBalancing(Callback):
         self.planned = planned  # The routers of all pipeline stages, on the meta device.
         self.own: dict[str, Router] = {}
 
-    def on_train_start(self, trainer: Trainer) -> None:
+    def on_train_start(self, trainer: TrainState) -> None:
         self.own = _routers(trainer.model_parts)
 
-    def after_step(self, trainer: Trainer, result: StepResult) -> None:
+    def after_step(self, trainer: TrainState, result: StepResult) -> None:
         sizes = [router.n_experts for router in self.planned.values()]
         table = torch.zeros(sum(sizes), dtype=torch.long, device=trainer.device)
         counts = dict(zip(self.planned, table.split(sizes), strict=True))

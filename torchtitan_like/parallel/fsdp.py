@@ -12,10 +12,10 @@ from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionP
 from torch.distributed.tensor import Shard
 
 from torchtitan_like.config import JobConfig
-from torchtitan_like.parallel.dims import ParallelDims
+from torchtitan_like.model.info import blocks_of
 from torchtitan_like.parallel.expert import mixtures_of
-from torchtitan_like.parallel.structure import blocks_of
-from torchtitan_like.torch_private import ddp_group, shard_on_mesh
+from torchtitan_like.runtime.dims import ParallelDims
+from torchtitan_like.runtime.torch_private import ddp_group, shard_on_mesh
 
 
 def uses_fsdp(dims: ParallelDims, config: JobConfig) -> bool:

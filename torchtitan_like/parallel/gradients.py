@@ -9,9 +9,9 @@ from torch.distributed.tensor import DTensor
 
 from torchtitan_like.console import notice
 from torchtitan_like.errors import RunError
-from torchtitan_like.parallel.dims import ParallelDims
-from torchtitan_like.parallel.names import local, named_parameters
-from torchtitan_like.torch_private import foreach_norm, foreach_scale
+from torchtitan_like.model.names import local, named_parameters
+from torchtitan_like.runtime.dims import ParallelDims
+from torchtitan_like.runtime.torch_private import foreach_norm, foreach_scale
 
 
 class Gradients:

@@ -5,13 +5,13 @@ from torch import nn
 
 from torchtitan_like.config import JobConfig
 from torchtitan_like.kernels.attention import use_own_attention
+from torchtitan_like.model.info import blocks_of, has_head, sharding_of
 from torchtitan_like.parallel.context import apply_context_parallel
-from torchtitan_like.parallel.dims import ParallelDims
 from torchtitan_like.parallel.expert import apply_expert_parallel, compile_around_experts, mixtures_of
 from torchtitan_like.parallel.fsdp import apply_fsdp, uses_fsdp
 from torchtitan_like.parallel.recompute import wrap_blocks
-from torchtitan_like.parallel.structure import blocks_of, has_head, sharding_of
 from torchtitan_like.parallel.tensor import apply_tensor_parallel
+from torchtitan_like.runtime.dims import ParallelDims
 
 
 def parallelize(model: nn.Module, parallel_dims: ParallelDims, job_config: JobConfig) -> nn.Module:

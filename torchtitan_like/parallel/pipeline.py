@@ -12,14 +12,14 @@ from torch import Tensor, nn
 from torchtitan_like.config import JobConfig
 from torchtitan_like.console import notice
 from torchtitan_like.errors import ConfigError
-from torchtitan_like.metrics.flops import flops_per_token
+from torchtitan_like.model.flops import flops_per_token
+from torchtitan_like.model.info import Absent, blocks_of, sharding_of
 from torchtitan_like.nn import Sharding
-from torchtitan_like.parallel.dims import ParallelDims
 from torchtitan_like.parallel.fsdp import fsdp_modules
+from torchtitan_like.parallel.rules import balance, count_stages, is_interleaved, plan_microbatches
 from torchtitan_like.parallel.stage import Stage
-from torchtitan_like.parallel.stages import balance, count_stages, is_interleaved, plan_microbatches
-from torchtitan_like.parallel.structure import Elsewhere, blocks_of, sharding_of
 from torchtitan_like.protocols import LossFunction, ParallelizeFn
+from torchtitan_like.runtime.dims import ParallelDims
 
 
 @dataclass
@@ -112,7 +112,7 @@ def cut_stage(model: nn.Module, layers: list[int], index: int) -> nn.Module:
     if index == len(layers) - 1:  # Keeping a tied embedding too gives the shared weight one name on both stages.
         tied = set(model.get_submodule(sharding.output).parameters())
         keep |= last | {name for name in first if tied & set(model.get_submodule(name).parameters())}
-    absent = {id(model.get_submodule(name)): Elsewhere() for name in {*blocks, *first, *last} - keep}
+    absent = {id(model.get_submodule(name)): Absent() for name in {*blocks, *first, *last} - keep}
     return copy.deepcopy(model, absent)
 
 

@@ -13,12 +13,12 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
-from torchtitan_like.cache import cache_root
 from torchtitan_like.config.parallelism import ActivationCheckpoint
 from torchtitan_like.console import notice
-from torchtitan_like.hardware import cpp_compiler
 from torchtitan_like.kernels.attention import OPERATOR
-from torchtitan_like.torch_private import costly_ops, parameters_as_read
+from torchtitan_like.runtime.cache import cache_root
+from torchtitan_like.runtime.device import cpp_compiler
+from torchtitan_like.runtime.torch_private import costly_ops, parameters_as_read
 
 # Per rank, about ten minutes of arithmetic: compiling takes a minute or so, and saves a tenth or more.
 _FLOPS_THAT_PAY = {"cpu": 1e14, "cuda": 2e17}

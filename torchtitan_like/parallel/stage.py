@@ -8,12 +8,12 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
 from torchtitan_like.errors import ConfigError
-from torchtitan_like.parallel.structure import blocks_of, find_module, sharding_of
+from torchtitan_like.model.info import blocks_of, find_module, sharding_of
+from torchtitan_like.objective.chunked import chunked_loss
+from torchtitan_like.objective.fused import ends_in_plain_linear, fused_loss
+from torchtitan_like.objective.losses import CrossEntropy
 from torchtitan_like.parallel.tensor import GatheringHead
-from torchtitan_like.step.chunked import chunked_loss
-from torchtitan_like.step.fused import ends_in_plain_linear, fused_loss
-from torchtitan_like.step.loss import CrossEntropy
-from torchtitan_like.torch_private import is_real
+from torchtitan_like.runtime.torch_private import is_real
 
 
 class Stage:

@@ -14,10 +14,10 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard, distribute_tensor
 
+from torchtitan_like.model.info import blocks_of, find_module
 from torchtitan_like.nn import Sharding
-from torchtitan_like.parallel import collectives
-from torchtitan_like.parallel.structure import blocks_of, find_module
-from torchtitan_like.torch_private import stored_parameter
+from torchtitan_like.runtime import collectives
+from torchtitan_like.runtime.torch_private import stored_parameter
 
 # The dimension along which a linear's parameters are split. One with further parameters, such as an adapter's, has its
 # own `split_dims`.

@@ -1,25 +1,19 @@
 """`Plugin`: what a plugin may declare and do, and the helpers that check its settings."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated, Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
 from pydantic import BeforeValidator, ValidationError
+from torch import Tensor, nn
 
+from torchtitan_like.callback import Callback, TrainState
+from torchtitan_like.checkpoint import SavedCheckpoint
+from torchtitan_like.config import JobConfig
 from torchtitan_like.config.load import explain
 from torchtitan_like.config.section import Section
 from torchtitan_like.errors import ConfigError, did_you_mean
-
-if TYPE_CHECKING:
-    from torch import Tensor, nn
-
-    from torchtitan_like.callback import Callback
-    from torchtitan_like.checkpoint import SavedCheckpoint
-    from torchtitan_like.config import JobConfig
-    from torchtitan_like.train_spec import TrainSpec
-    from torchtitan_like.trainer import Trainer
+from torchtitan_like.protocols import Spec
 
 Settings = TypeVar("Settings", bound=Section)
 ABSENT: Any = object()
@@ -104,7 +98,7 @@ class Plugin:
         self.configurations = configurations
         """The subtrees of `[plugins]` that activated this plugin, nested as they are there."""
 
-    def model_loader(self, spec: TrainSpec, model_args: Any, config: JobConfig) -> nn.Module:
+    def model_loader(self, spec: Spec, model_args: Any, config: JobConfig) -> nn.Module:
         """The whole model, in place of `spec.model_cls(model_args)`. Tensors with values are the initial weights."""
         raise ConfigError(f"plugin {self.name} sets requires_custom_loading, but has no model_loader method")
 
@@ -112,7 +106,7 @@ class Plugin:
         """Change the unsplit model and the config in place, or return another model."""
         raise ConfigError(f"plugin {self.name} sets requires_augmentation, but has no augmentation method")
 
-    def callbacks(self, trainer: Trainer) -> Sequence[Callback]:
+    def callbacks(self, trainer: TrainState) -> Sequence[Callback]:
         """Called once the model is split, before it has values and before the callbacks' state is restored."""
         return ()
 

@@ -1,23 +1,18 @@
 """An exponential moving average of the trained weights, which validation and export use in their place."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import torch
 from pydantic import Field
 from torch import Tensor
 
-from torchtitan_like.callback import Callback, StepResult
+from torchtitan_like.callback import Callback, StepResult, TrainState
+from torchtitan_like.checkpoint import SavedCheckpoint
 from torchtitan_like.config.section import Section
+from torchtitan_like.model.names import local, named_parameters
 from torchtitan_like.parallel.fsdp import fsdp_modules
-from torchtitan_like.parallel.names import local, named_parameters
 from torchtitan_like.plugins.contract import Plugin, Weights
 from torchtitan_like.plugins.registry import register_plugin
-
-if TYPE_CHECKING:
-    from torchtitan_like.checkpoint import SavedCheckpoint
-    from torchtitan_like.trainer import Trainer
 
 
 class EMASettings(Section):
@@ -35,7 +30,7 @@ class EMA(Plugin):
         super().__init__(configurations)
         self.settings = self.read_table("ema", EMASettings)
 
-    def callbacks(self, trainer: Trainer) -> list[Callback]:
+    def callbacks(self, trainer: TrainState) -> list[Callback]:
         return [Average(trainer, self.settings.decay)]
 
     def final_weights(self, weights: Weights, checkpoint: SavedCheckpoint) -> Weights:
@@ -52,7 +47,7 @@ class Average(Callback):
 
     name = EMA.name
 
-    def __init__(self, trainer: Trainer, decay: float) -> None:
+    def __init__(self, trainer: TrainState, decay: float) -> None:
         self.decay = decay
         self.total = 0.0  # The sum of the steps' shares: 1 + decay + decay**2 + ...
         self.parameters = {name: p for name, p in named_parameters(trainer.model_parts).items() if p.requires_grad}
@@ -61,29 +56,29 @@ class Average(Callback):
     def _pairs(self) -> list[tuple[Tensor, Tensor]]:
         return [(local(self.averages[name]), local(p.detach())) for name, p in self.parameters.items()]
 
-    def on_train_start(self, trainer: Trainer) -> None:
+    def on_train_start(self, trainer: TrainState) -> None:
         for average, weight in self._pairs() if not self.total else ():
             average.copy_(weight)
 
-    def after_step(self, trainer: Trainer, result: StepResult) -> None:
+    def after_step(self, trainer: TrainState, result: StepResult) -> None:
         if not result.skipped:
             self.total = self.decay * self.total + 1
             for average, weight in self._pairs():
                 average.lerp_(weight, 1 / self.total)
 
-    def before_validation(self, trainer: Trainer) -> None:
+    def before_validation(self, trainer: TrainState) -> None:
         self._swap(trainer)
 
-    def on_validation(self, trainer: Trainer, metrics: dict[str, float]) -> None:
+    def on_validation(self, trainer: TrainState, metrics: dict[str, float]) -> None:
         self._swap(trainer)
 
-    def on_checkpoint(self, trainer: Trainer) -> None:
+    def on_checkpoint(self, trainer: TrainState) -> None:
         """A last checkpoint of weights alone has no place for a callback's state, so it gets the averages."""
         if trainer.config.checkpoint.last_save_model_only and trainer.step >= trainer.config.training.steps:
             for average, weight in self._pairs():
                 weight.copy_(average)
 
-    def _swap(self, trainer: Trainer) -> None:
+    def _swap(self, trainer: TrainState) -> None:
         for module in fsdp_modules(trainer.model_parts):  # A spec's own validator may leave gathered copies behind.
             module.reshard()
         for average, weight in self._pairs():

@@ -1,25 +1,20 @@
 """The linears' matrix products in float8, through torchao. Weights, gradients and checkpoints stay float32."""
 
-from __future__ import annotations
-
 import dataclasses
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import torch
 from torch import nn
 
-from torchtitan_like.callback import Callback
+from torchtitan_like.callback import Callback, TrainState
+from torchtitan_like.checkpoint import SavedCheckpoint
 from torchtitan_like.config import JobConfig
 from torchtitan_like.config.section import Section
 from torchtitan_like.console import notice
-from torchtitan_like.parallel.structure import sharding_of
+from torchtitan_like.model.info import sharding_of
 from torchtitan_like.plugins.contract import Names, Plugin, Weights
 from torchtitan_like.plugins.patterns import matches, role
 from torchtitan_like.plugins.registry import register_plugin
-
-if TYPE_CHECKING:
-    from torchtitan_like.checkpoint import SavedCheckpoint
-    from torchtitan_like.trainer import Trainer
 
 ALIGNMENT = 16  # Of both dimensions of a weight, for the GPU's kernels.
 
@@ -91,7 +86,7 @@ class Float8(Plugin):
                     f"features of {name} into parts that are no multiple of {ALIGNMENT}",
                 )
 
-    def callbacks(self, trainer: Trainer) -> list[Callback]:
+    def callbacks(self, trainer: TrainState) -> list[Callback]:
         """The device is checked here, so that a run can be planned on a machine without it."""
         is_native = trainer.device.type == "cuda" and torch.cuda.get_device_capability(trainer.device) >= (8, 9)
         if not is_native and not self.settings.emulate:

@@ -1,11 +1,9 @@
 """LoRA (Hu et al., 2021): the model is frozen, and chosen linears learn a low-rank update, W + alpha / rank * B A."""
 
-from __future__ import annotations
-
 import json
 from collections import Counter
 from functools import cache
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 import safetensors.torch
 import torch
@@ -13,19 +11,16 @@ import torch.nn.functional as F
 from pydantic import PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
-from torchtitan_like.callback import Callback, StepResult
+from torchtitan_like.callback import Callback, StepResult, TrainState
+from torchtitan_like.checkpoint import SavedCheckpoint
 from torchtitan_like.config import JobConfig
 from torchtitan_like.config.section import Section
 from torchtitan_like.console import notice
-from torchtitan_like.parallel.names import named_parameters
-from torchtitan_like.parallel.structure import blocks_of
+from torchtitan_like.model.info import blocks_of
+from torchtitan_like.model.names import named_parameters
 from torchtitan_like.plugins.contract import AdapterBase, Names, Plugin, Weights
 from torchtitan_like.plugins.patterns import matches, no_match, role
 from torchtitan_like.plugins.registry import register_plugin
-
-if TYPE_CHECKING:
-    from torchtitan_like.checkpoint import SavedCheckpoint
-    from torchtitan_like.trainer import Trainer
 
 
 class LoRASettings(Section):
@@ -108,7 +103,7 @@ class LoRA(Plugin):
             raise self.error("lora.targets", "selects no nn.Linear; name at least one")
         return [linears[name] for name in names]
 
-    def callbacks(self, trainer: Trainer) -> list[Callback]:
+    def callbacks(self, trainer: TrainState) -> list[Callback]:
         return [_ReachCheck(self)]
 
     def final_weights(self, weights: Weights, checkpoint: SavedCheckpoint) -> Weights:
@@ -174,7 +169,7 @@ class _ReachCheck(Callback):
     def __init__(self, plugin: Plugin) -> None:
         self.plugin, self.checked = plugin, False
 
-    def before_update(self, trainer: Trainer, result: StepResult) -> None:
+    def before_update(self, trainer: TrainState, result: StepResult) -> None:
         if self.checked:
             return
         self.checked = True

@@ -1,24 +1,19 @@
 """The active plugins' callbacks, and the record of which package each plugin came from."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from torchtitan_like.callback import Callback
+from torchtitan_like.callback import Callback, TrainState
 from torchtitan_like.console import notice
 from torchtitan_like.plugins.contract import Plugin
 from torchtitan_like.plugins.registry import provider
 
-if TYPE_CHECKING:
-    from torchtitan_like.trainer import Trainer
-
 VERSION = 1
 
 
-def plugin_callbacks(plugins: Sequence[Plugin], trainer: Trainer) -> list[Callback]:
+def plugin_callbacks(plugins: Sequence[Plugin], trainer: TrainState) -> list[Callback]:
     own = [callback for plugin in plugins for callback in plugin.callbacks(trainer)]
     return [PluginRecord(plugins), *own] if plugins else []
 
@@ -34,7 +29,7 @@ class PluginRecord(Callback):
             for plugin in plugins
         ]
 
-    def on_train_start(self, trainer: Trainer) -> None:
+    def on_train_start(self, trainer: TrainState) -> None:
         if trainer.parallel_dims.rank == 0 and trainer.step < trainer.config.training.steps:
             parameters = list(trainer.blueprint.parameters())
             trained, total = sum(p.numel() for p in parameters if p.requires_grad), sum(p.numel() for p in parameters)

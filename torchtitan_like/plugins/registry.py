@@ -1,25 +1,21 @@
 """Which plugins there are, and which of them a config activates."""
 
-from __future__ import annotations
-
 import copy
 import importlib.util
 import sys
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from importlib import metadata
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from packaging.requirements import Requirement
 
-from torchtitan_like import __version__
 from torchtitan_like.config import JobConfig
 from torchtitan_like.console import notice
 from torchtitan_like.errors import ConfigError, did_you_mean
 from torchtitan_like.plugins.contract import ABSENT, Plugin, look_up
-
-if TYPE_CHECKING:
-    from torchtitan_like.train_spec import TrainSpec
+from torchtitan_like.protocols import Spec
+from torchtitan_like.version import __version__
 
 ENTRY_POINT_GROUP = "torchtitan_like.plugins"
 
@@ -104,7 +100,7 @@ def provider(cls: type[Plugin]) -> tuple[str, str]:
     return top, str(getattr(module, "__version__", "unversioned"))
 
 
-def active_plugins(config: JobConfig, spec: TrainSpec | None = None) -> list[Plugin]:
+def active_plugins(config: JobConfig, spec: Spec | None = None) -> list[Plugin]:
     """Construct the plugins that `[plugins]` activates. Given the spec, also check that they can train it here."""
     tables, active = _tables(config), _activated(config)
     for claim in _unclaimed(tables, [path for _, paths in active for path in paths]):
@@ -168,7 +164,7 @@ def _advice(path: str, tables: Mapping[str, Any]) -> str:
     return f": the known paths are {', '.join(known)}{hint}"
 
 
-def _check_requirements(plugin: Plugin | type[Plugin], config: JobConfig, spec: TrainSpec) -> None:
+def _check_requirements(plugin: Plugin | type[Plugin], config: JobConfig, spec: Spec) -> None:
     archs, packages = _declared(plugin.restricted_model_archs), _declared(plugin.require_packages)
     if archs and not {config.model.name, getattr(spec.model_cls, "__name__", "")} & set(archs):
         raise ConfigError(

@@ -1,26 +1,21 @@
 """Generated text in the log and TensorBoard during training."""
 
-from __future__ import annotations
-
 import copy
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import torch
 import torch.distributed as dist
 from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 from torch import Tensor, nn
 
-from torchtitan_like.callback import Callback, StepResult
+from torchtitan_like.callback import Callback, StepResult, TrainState
 from torchtitan_like.config.section import Section
-from torchtitan_like.hub.sampling import Sampling, can_generate, generate, prompt_ids
+from torchtitan_like.inference.sampling import Sampling, can_generate, generate, prompt_ids
 from torchtitan_like.metrics import log_text
-from torchtitan_like.parallel import world
-from torchtitan_like.parallel.names import named_weights, whole
+from torchtitan_like.model.names import named_weights, whole
 from torchtitan_like.plugins.contract import Plugin
 from torchtitan_like.plugins.registry import register_plugin
-
-if TYPE_CHECKING:
-    from torchtitan_like.trainer import Trainer
+from torchtitan_like.runtime import world
 
 Prompts = Annotated[list[str], Field(min_length=1), BeforeValidator(lambda v: [v] if isinstance(v, str) else v)]
 
@@ -40,7 +35,7 @@ class SampleSettings(Section):
     """Of those, keep the fewest whose probabilities add up to this."""
 
 
-class Sample(Plugin):
+class SamplePlugin(Plugin):
     """Shows generated text in the log and TensorBoard."""
 
     name = "sample"
@@ -50,30 +45,30 @@ class Sample(Plugin):
         super().__init__(configurations)
         self.settings = self.read_table("sample", SampleSettings)
 
-    def callbacks(self, trainer: Trainer) -> list[Callback]:
+    def callbacks(self, trainer: TrainState) -> list[Callback]:
         if trainer.tokenizer is None:
             raise self.error("sample", f"needs a tokenizer, and {trainer.config.model.name} has none")
         if not can_generate(trainer.blueprint):
             raise self.error("sample", "needs a causal model, or one with generate(prompt, max_new_tokens, pick)")
         for prompt in self.settings.prompts:
             prompt_ids(trainer.tokenizer, prompt)  # A prompt that cannot be used is refused now.
-        return [Samples(self.settings)]
+        return [SampleWriter(self.settings)]
 
 
-class Samples(Callback):
+class SampleWriter(Callback):
     """Rank 0 generates with an unsplit copy of the model, so neither the layout nor the run's state is involved."""
 
     def __init__(self, settings: SampleSettings) -> None:
         self.settings = settings
 
-    def after_step(self, trainer: Trainer, result: StepResult) -> None:
+    def after_step(self, trainer: TrainState, result: StepResult) -> None:
         if trainer.step % self.settings.freq == 0 or trainer.step == trainer.config.training.steps:
             with trainer.stopwatch("validation"):  # Which does not count against the speed.
                 if (model := _gather_model(trainer)) is not None:
                     self._show(trainer, model)
                 world.wait_for_all()
 
-    def _show(self, trainer: Trainer, model: nn.Module) -> None:
+    def _show(self, trainer: TrainState, model: nn.Module) -> None:
         settings, training = self.settings, trainer.config.training
         sampling = Sampling(settings.temperature, settings.top_k, settings.top_p, training.seed)
         for number, prompt in enumerate(settings.prompts, 1):
@@ -82,7 +77,7 @@ class Samples(Callback):
 
 
 @torch.no_grad()
-def _gather_model(trainer: Trainer) -> nn.Module | None:
+def _gather_model(trainer: TrainState) -> nn.Module | None:
     """A collective that gives rank 0 the whole model. Weights that are whole already are shared, not copied."""
     dims, blueprint, device = trainer.parallel_dims, trainer.blueprint, trainer.device
     by_name = blueprint.state_dict(keep_vars=True)
@@ -112,4 +107,4 @@ def _has_room(device: torch.device, tensors: list[Tensor]) -> bool:
     return 2 * sum(tensor.nbytes for tensor in tensors) < torch.cuda.mem_get_info(device)[0] + cached
 
 
-register_plugin(Sample, configuration_and_paths=["sample"])
+register_plugin(SamplePlugin, configuration_and_paths=["sample"])

@@ -1,22 +1,17 @@
 """Each layer's weight and gradient norms, in the metrics of every logged step."""
 
-from __future__ import annotations
-
 from collections import defaultdict
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
-from torchtitan_like.callback import Callback, StepResult
+from torchtitan_like.callback import Callback, StepResult, TrainState
 from torchtitan_like.config.section import Section
-from torchtitan_like.parallel.names import local, named_parameters
-from torchtitan_like.parallel.structure import blocks_of
+from torchtitan_like.model.info import blocks_of
+from torchtitan_like.model.names import local, named_parameters
 from torchtitan_like.plugins.contract import Plugin
 from torchtitan_like.plugins.registry import register_plugin
-
-if TYPE_CHECKING:
-    from torchtitan_like.trainer import Trainer
 
 
 class WatchSettings(Section):
@@ -34,7 +29,7 @@ class Watch(Plugin):
         super().__init__(configurations)
         self.settings = self.read_table("watch", WatchSettings)
 
-    def callbacks(self, trainer: Trainer) -> list[Callback]:
+    def callbacks(self, trainer: TrainState) -> list[Callback]:
         return [Norms(trainer.blueprint, self.settings.per)]
 
 
@@ -48,7 +43,7 @@ class Norms(Callback):
         blocks = list(blocks_of(blueprint))
         self.groups = [name if per == "parameter" else _layer(name, blocks) for name in self.planned]
 
-    def before_update(self, trainer: Trainer, result: StepResult) -> None:
+    def before_update(self, trainer: TrainState, result: StepResult) -> None:
         if not trainer.metrics.should_log(trainer.step):
             return
         table = torch.zeros(len(self.planned), 3, dtype=torch.float64, device=trainer.device)

@@ -1,7 +1,5 @@
 """Where each launch of a run came from: its commit and diff, packages, command line and hardware."""
 
-from __future__ import annotations
-
 import json
 import os
 import platform
@@ -11,17 +9,14 @@ import sys
 from datetime import UTC, datetime
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import psutil
 
-from torchtitan_like import __version__
-from torchtitan_like.callback import Callback
+from torchtitan_like.callback import Callback, TrainState
 from torchtitan_like.snapshot.redact import redact_command
 from torchtitan_like.snapshot.store import Snapshot, repositories
-
-if TYPE_CHECKING:
-    from torchtitan_like.trainer import Trainer
+from torchtitan_like.version import __version__
 
 VERSION = 1
 
@@ -29,7 +24,7 @@ VERSION = 1
 class Provenance(Callback):
     """Writes `provenance/launch-N.json`, and any uncommitted changes as a patch beside it."""
 
-    def on_train_start(self, trainer: Trainer) -> None:
+    def on_train_start(self, trainer: TrainState) -> None:
         if trainer.parallel_dims.rank != 0 or trainer.step >= trainer.config.training.steps:
             return
         folder = Path(trainer.config.job.dump_folder, "provenance")
@@ -68,7 +63,7 @@ def _packages() -> dict[str, str]:
     return dict(sorted(versions.items()))
 
 
-def _hardware(trainer: Trainer) -> dict[str, Any]:
+def _hardware(trainer: TrainState) -> dict[str, Any]:
     import torch
 
     gpus = torch.cuda.device_count() if trainer.device.type == "cuda" else 0

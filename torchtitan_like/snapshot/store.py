@@ -15,8 +15,8 @@ from typing import Any
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
-from torchtitan_like.cache import cache_root
 from torchtitan_like.errors import ConfigError, RunError
+from torchtitan_like.runtime.cache import cache_root
 from torchtitan_like.snapshot.contents import PACKAGE, PACKAGE_PLACE, Contents
 from torchtitan_like.snapshot.files import MANIFEST, project_root
 from torchtitan_like.snapshot.git import git_state

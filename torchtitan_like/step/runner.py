@@ -9,15 +9,15 @@ from torch import Tensor, nn
 
 from torchtitan_like.config import JobConfig
 from torchtitan_like.errors import ConfigError
+from torchtitan_like.model.info import accepts
+from torchtitan_like.objective.losses import Objective
 from torchtitan_like.parallel.context import take_own_chunks
-from torchtitan_like.parallel.dims import ParallelDims
 from torchtitan_like.parallel.fsdp import fsdp_modules
-from torchtitan_like.parallel.layouts import divisors
 from torchtitan_like.parallel.pipeline import Pipeline
-from torchtitan_like.parallel.structure import accepts
 from torchtitan_like.protocols import IGNORE_INDEX, Batch, PipelineSchedule
+from torchtitan_like.runtime.dims import ParallelDims
+from torchtitan_like.runtime.layouts import divisors
 from torchtitan_like.step.batches import denominator, each_tensor, pad_rows, split_rows
-from torchtitan_like.step.loss import Objective
 
 # Up to four cores gain nothing from more tokens at once, whose activations take memory and overflow the caches.
 CPU_TOKENS = 1024

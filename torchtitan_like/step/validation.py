@@ -1,25 +1,20 @@
 """Validation: loss and bits per byte on held-out data, for each source and for all together."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import nn
 
-from torchtitan_like.callback import Callback, StepResult
+from torchtitan_like.callback import Callback, StepResult, TrainState
 from torchtitan_like.config import JobConfig
 from torchtitan_like.data import ValidationSet, open_validation_sets
 from torchtitan_like.data.batches import Transform
-from torchtitan_like.parallel.dims import ParallelDims
 from torchtitan_like.protocols import LossFunction, MetricsProcessor, PipelineSchedule, Validator
+from torchtitan_like.runtime.dims import ParallelDims
 from torchtitan_like.step.batches import denominator
 from torchtitan_like.step.runner import Runner
-
-if TYPE_CHECKING:
-    from torchtitan_like.trainer import Trainer
 
 
 def evaluate_sets(
@@ -86,13 +81,13 @@ def build_validator(
     return HeldOutLoss(job_config.validation.freq, evaluate, metrics_processor)
 
 
-class Validation(Callback):
+class ValidationCallback(Callback):
     """Runs a spec's validator when it asks to, and after the last step."""
 
     def __init__(self, validator: Validator) -> None:
         self.validator = validator
 
-    def after_step(self, trainer: Trainer, result: StepResult) -> None:
+    def after_step(self, trainer: TrainState, result: StepResult) -> None:
         if self.validator.should_validate(trainer.step) or trainer.step == trainer.config.training.steps:
             trainer.call("before_validation")
             with trainer.stopwatch("validation"):

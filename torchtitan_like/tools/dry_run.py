@@ -11,16 +11,16 @@ from unittest.mock import patch
 import torch
 from torch import Tensor
 
-from torchtitan_like import assembly
+from torchtitan_like import engine
 from torchtitan_like.config import JobConfig
 from torchtitan_like.console import notice
 from torchtitan_like.errors import RunError
-from torchtitan_like.parallel.dims import ParallelDims
+from torchtitan_like.model.init import materialise
+from torchtitan_like.model.names import local, named_parameters
 from torchtitan_like.parallel.gradients import Gradients
-from torchtitan_like.parallel.init import materialise
-from torchtitan_like.parallel.names import local, named_parameters
 from torchtitan_like.parallel.pipeline import Pipeline, pipeline
-from torchtitan_like.parallel.stages import is_interleaved, plan_microbatches
+from torchtitan_like.parallel.rules import is_interleaved, plan_microbatches
+from torchtitan_like.runtime.dims import ParallelDims
 from torchtitan_like.step.runner import Runner
 from torchtitan_like.tools.plan import Entry, Job, Planner, draft_job, fake
 from torchtitan_like.tools.plan.memory import Memory
@@ -31,7 +31,7 @@ def main(config: JobConfig, world_size: int) -> int:
     device_type = "cpu" if config.training.device == "cpu" else "cuda"
     job = draft_job(config, world_size, device_type)
     draft = job.draft
-    assembly.layout_rules(draft.spec, draft.blueprint, draft.model_args, draft.config).check(job.layout, world_size)
+    engine.layout_rules(draft.spec, draft.blueprint, draft.model_args, draft.config).check(job.layout, world_size)
     planned = _plan(config, job)
     rank = planned.fullest_stage * world_size // job.layout.pp if planned else 0
     notice(f"Dry run: stepping rank {rank} of {world_size} ({job.layout}) on fake tensors.")
@@ -69,8 +69,8 @@ def dry_run(job: Job, rank: int = 0) -> Memory:
     with fake.fake_world(job.world_size, rank), fake.kernels_of(job.device_type):
         dims = ParallelDims(**job.layout._asdict(), rank=rank)
         dims.connect(torch.device("cpu"), job.dtype)
-        with patch.object(assembly.runner, "materialise", materialise_fake):
-            runner = assembly.build_runner(draft, dims)
+        with patch.object(engine.build, "materialise", materialise_fake):
+            runner = engine.build_runner(draft, dims)
         if runner.schedule is not None:
             fake.skip_shape_vote(runner.schedule.schedule if isinstance(runner.schedule, Pipeline) else runner.schedule)
         gradients = Gradients(runner.parts, draft.blueprint, dims)

@@ -5,13 +5,13 @@ from typing import Any
 
 import torch
 
-from torchtitan_like import assembly
+from torchtitan_like import engine
 from torchtitan_like.errors import ConfigError
-from torchtitan_like.hardware import claim_device, compute_dtype
-from torchtitan_like.parallel.dims import ParallelDims
+from torchtitan_like.model.info import has_head
+from torchtitan_like.objective.losses import Objective
 from torchtitan_like.parallel.stage import Stage
-from torchtitan_like.parallel.structure import has_head
-from torchtitan_like.step.loss import Objective
+from torchtitan_like.runtime.device import claim_device, compute_dtype
+from torchtitan_like.runtime.dims import ParallelDims
 from torchtitan_like.step.runner import Runner
 from torchtitan_like.tools.trained import TrainedModel
 
@@ -34,7 +34,7 @@ class _Figures:
 
 def evaluate(trained: TrainedModel) -> dict[str, float]:
     """`loss`, `perplexity` and `bits_per_byte` on the run's validation data; for several sets, also by `/NAME`."""
-    spec, config = trained.spec, assembly.with_vocabulary(trained.config.model_copy(deep=True), trained.model_args)
+    spec, config = trained.spec, engine.with_vocabulary(trained.config.model_copy(deep=True), trained.model_args)
     config.validation.enable, config.compile.enable = True, False
     device, dims = claim_device(config.training.device), ParallelDims()
     dims.connect(device, compute_dtype(config.training.mixed_precision_param, device))
@@ -42,7 +42,7 @@ def evaluate(trained: TrainedModel) -> dict[str, float]:
     if has_head(model):
         Stage(model, objective)  # The chunked loss, which never holds all of the logits.
     metrics, runner = _Figures(), Runner([model], dims, config, objective)
-    validator = assembly.build_validator(spec, config, trained.tokenizer, runner, metrics)
+    validator = engine.build_validator(spec, config, trained.tokenizer, runner, metrics)
     if validator is None:
         raise ConfigError(f"{config.model.name} has no build_validator_fn to measure a loss with")
     with torch.no_grad():

@@ -12,7 +12,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchtitan_like.checkpoint.store import Location, StoreError
 from torchtitan_like.config import to_toml
 from torchtitan_like.console import notice
 from torchtitan_like.errors import ConfigError
@@ -21,10 +20,11 @@ from torchtitan_like.hub.card import model_card
 from torchtitan_like.hub.files import CONFIG, GENERATION_CONFIG, ModelFiles
 from torchtitan_like.hub.importing import differing_args, read_origin
 from torchtitan_like.hub.own_code import with_own_code
-from torchtitan_like.hub.sampling import is_causal
 from torchtitan_like.hub.shards import Parts, write_shards
+from torchtitan_like.inference.sampling import is_causal
 from torchtitan_like.metrics.records import FILE_NAME, read_records
 from torchtitan_like.plugins import AdapterBase, export_adapter
+from torchtitan_like.runtime.store import Location, StoreError
 from torchtitan_like.tools.trained import TrainedModel
 
 _MAKE_IT_LOADABLE = (CONFIG, "adapter_config.json")

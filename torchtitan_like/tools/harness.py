@@ -14,7 +14,7 @@ from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 from torch import Tensor, nn
 
 from torchtitan_like.errors import ConfigError, RunError, did_you_mean
-from torchtitan_like.hub.sampling import Sampling, generate, is_causal, prompt_ids
+from torchtitan_like.inference.sampling import Sampling, generate, is_causal, prompt_ids
 from torchtitan_like.tools.trained import TrainedModel
 
 

@@ -5,7 +5,7 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from torchtitan_like import assembly
+from torchtitan_like import engine
 from torchtitan_like.checkpoint import settle_config
 from torchtitan_like.config import JobConfig
 from torchtitan_like.console import notice, printable
@@ -27,10 +27,10 @@ class OpenData:
 
 
 def open_data(config: JobConfig) -> OpenData:
-    spec = assembly.find_spec(config)
+    spec = engine.find_spec(config)
     settle_config(config, data_ranks=1)
     tokenizer = spec.build_tokenizer_fn(config) if spec.build_tokenizer_fn else None
-    assembly.resolve_model_args(spec, config, tokenizer)
+    engine.resolve_model_args(spec, config, tokenizer)
     loader = spec.build_dataloader_fn(dp_world_size=1, dp_rank=0, tokenizer=tokenizer, job_config=config)
     return OpenData(config, spec, tokenizer, loader)
 

@@ -12,18 +12,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchtitan_like import assembly
-from torchtitan_like.assembly.model_args import override
+from torchtitan_like import engine
 from torchtitan_like.checkpoint import catalog, open_checkpoint
 from torchtitan_like.checkpoint.capture import model_args_record
-from torchtitan_like.checkpoint.store import Location
 from torchtitan_like.config import load_config, to_dict
 from torchtitan_like.console import notice
 from torchtitan_like.data import build_tokenizer
+from torchtitan_like.engine.model_args import override
 from torchtitan_like.errors import ConfigError
-from torchtitan_like.parallel.init import materialise
-from torchtitan_like.parallel.names import named_weights
+from torchtitan_like.model.init import materialise
+from torchtitan_like.model.names import named_weights
 from torchtitan_like.plugins import final_weights, lasting_plugins
+from torchtitan_like.runtime.store import Location
 
 _IMPORTS_HINT = "name the code to load with --imports FILE_OR_MODULE"
 
@@ -46,15 +46,13 @@ class TrainedModel:
         else:
             config.job.imports = list(imports)
         try:
-            self.spec = assembly.find_spec(config)
+            self.spec = engine.find_spec(config)
         except ConfigError as error:
             raise ConfigError(f"{error}. If the run's code has moved, {_IMPORTS_HINT}") from None
         self.tokenizer = self._tokenizer()
         self.model_args = self._model_args()
         self.weights = final_weights(self.checkpoint)
-        self._draft = assembly.apply_plugins(
-            config, self.spec, self.tokenizer, self.model_args, lasting_plugins(config)
-        )
+        self._draft = engine.apply_plugins(config, self.spec, self.tokenizer, self.model_args, lasting_plugins(config))
         self.blueprint = self._draft.blueprint
         self.planned = named_weights([self.blueprint])
         if differing := sorted(self.planned.keys() ^ set(self.weights.names)):
@@ -66,7 +64,7 @@ class TrainedModel:
             return True
         unsaved = self._draft.given.keys() - self.blueprint.state_dict().keys()
         return not unsaved and _outline(self.blueprint) == _outline(
-            assembly.build_blueprint(self.spec, self._model_args())
+            engine.build_blueprint(self.spec, self._model_args())
         )
 
     def read(self, name: str) -> Tensor:
@@ -99,7 +97,7 @@ class TrainedModel:
 
     def _model_args(self) -> Any:
         """As they were in training, even if the flavor has been edited since."""
-        args = assembly.resolve_model_args(self.spec, self.config, self.tokenizer)
+        args = engine.resolve_model_args(self.spec, self.config, self.tokenizer)
         then, now = self.checkpoint.run.model_args, model_args_record(args)
         changed = {name: value for name, value in self.checkpoint.model_args.items() if now.get(name) != then[name]}
         return override(args, changed, "model.args") if changed else args

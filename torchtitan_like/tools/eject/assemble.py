@@ -7,13 +7,13 @@ from pathlib import Path
 import tomli_w
 
 import torchtitan_like
-from torchtitan_like import assembly
-from torchtitan_like.assembly.model_args import find_flavor
+from torchtitan_like import engine
+from torchtitan_like.bundle.expressions import Expressions, bracketed
+from torchtitan_like.bundle.sources import PACKAGE, Sources, is_model_code, joined
+from torchtitan_like.bundle.syntax import Symbol
 from torchtitan_like.config import JobConfig
+from torchtitan_like.engine.model_args import find_flavor
 from torchtitan_like.errors import ConfigError
-from torchtitan_like.hub.expressions import Expressions, bracketed
-from torchtitan_like.hub.sources import PACKAGE, Sources, is_model_code, joined
-from torchtitan_like.hub.syntax import Symbol
 from torchtitan_like.train_spec import TrainSpec
 from torchtitan_like.trainer import Trainer
 
@@ -55,7 +55,7 @@ if __name__ == "__main__":
 
 def assemble(config: JobConfig) -> str:
     """The source of the file. It registers its own copy of the spec, which its config names."""
-    spec, shared = assembly.find_spec(config), _known_to_the_package()
+    spec, shared = engine.find_spec(config), _known_to_the_package()
     find_flavor(spec, config)
 
     def copies(symbol: Symbol) -> bool:

@@ -13,8 +13,8 @@ from typing import Any
 import tomli
 import tomli_w
 
+from torchtitan_like.bundle.syntax import is_docstring
 from torchtitan_like.errors import ConfigError
-from torchtitan_like.hub.syntax import is_docstring
 
 VERSION = 1
 _HEADING = "# What this file held when it was ejected, for `eject --check`. Leave these lines as they are."
@@ -24,7 +24,7 @@ _Function = ast.FunctionDef | ast.AsyncFunctionDef
 
 
 @dataclass
-class Difference:
+class Change:
     name: str
     verdict: str
     """What happened to it, and on which side."""
@@ -37,7 +37,7 @@ def with_record(source: str) -> str:
     return "\n".join([source, _HEADING, f"# eject-format {VERSION}", *hashes, ""])
 
 
-def compare(installed: str, text: str, label: str) -> list[Difference]:
+def compare(installed: str, text: str, label: str) -> list[Change]:
     """The parts in which the file `label` differs from the `installed` version."""
     try:
         yours = parts_of(ast.parse(text))
@@ -52,7 +52,7 @@ def compare(installed: str, text: str, label: str) -> list[Difference]:
             verdict = ", and ".join(f"{change} {side}" for change, side in sides if change)
             lines = (_shown(parts.get(name)).splitlines() for parts in (theirs, yours))
             diff = difflib.unified_diff(next(lines), next(lines), "installed", label, lineterm="", n=2)
-            found.append(Difference(name, verdict, "\n".join(diff)))
+            found.append(Change(name, verdict, "\n".join(diff)))
     return found
 
 

@@ -18,9 +18,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from torchtitan_like.errors import RunError
+from torchtitan_like.model.names import local
 from torchtitan_like.nn.masking import Attend, Masking
-from torchtitan_like.parallel.names import local
-from torchtitan_like.step import chunked, runner
+from torchtitan_like.objective import chunked
+from torchtitan_like.step import runner
 
 _FUNCTIONAL = torch.ops._c10d_functional
 COLLECTIVES = {

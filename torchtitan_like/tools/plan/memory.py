@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from torchtitan_like.assembly.model_args import fields_of
-from torchtitan_like.step.chunked import CHUNK_TOKENS
-from torchtitan_like.step.loss import build_cross_entropy_loss
+from torchtitan_like.engine.model_args import fields_of
+from torchtitan_like.objective.chunked import CHUNK_TOKENS
+from torchtitan_like.objective.losses import build_cross_entropy_loss
 from torchtitan_like.tools.plan.split import Run, Setting, Split, Unit, Weights
 from torchtitan_like.tools.plan.trace import EMBED, HEAD
 

@@ -7,14 +7,14 @@ from typing import Any
 
 import psutil
 
-from torchtitan_like.assembly.model import build_blueprint
 from torchtitan_like.config import JobConfig
+from torchtitan_like.engine.checks import build_blueprint
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.metrics.gpus import GPU, gpu_named
 from torchtitan_like.parallel.checks import LayoutRules
-from torchtitan_like.parallel.layouts import KEYS, Layout, all_layouts, divisors
-from torchtitan_like.parallel.stages import count_stages, plan_microbatches
+from torchtitan_like.parallel.rules import count_stages, plan_microbatches
 from torchtitan_like.plugins.float8 import Float8
+from torchtitan_like.runtime.layouts import KEYS, Layout, all_layouts, divisors
 from torchtitan_like.step.runner import cpu_rows
 from torchtitan_like.tools.plan.job import draft_job
 from torchtitan_like.tools.plan.memory import Memory, peak_memory

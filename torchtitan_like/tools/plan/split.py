@@ -11,14 +11,14 @@ import torch
 from torch import nn
 
 from torchtitan_like.config import JobConfig
-from torchtitan_like.metrics.flops import flops_per_token
+from torchtitan_like.model.flops import flops_per_token
+from torchtitan_like.model.info import blocks_of, has_head
 from torchtitan_like.optim.groups import parameter_groups
-from torchtitan_like.parallel.dims import ParallelDims
 from torchtitan_like.parallel.expert import mixtures_of
 from torchtitan_like.parallel.fsdp import uses_fsdp
-from torchtitan_like.parallel.layouts import Layout
 from torchtitan_like.parallel.pipeline import stage_layers
-from torchtitan_like.parallel.structure import blocks_of, has_head
+from torchtitan_like.runtime.dims import ParallelDims
+from torchtitan_like.runtime.layouts import Layout
 from torchtitan_like.tools.plan.job import Job
 from torchtitan_like.tools.plan.trace import EMBED, HEAD, Pass, Trace, block_kinds, one_of_each_kind, trace
 

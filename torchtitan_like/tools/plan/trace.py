@@ -14,15 +14,15 @@ import torch
 from torch import Tensor, nn
 
 from torchtitan_like.errors import RunError
+from torchtitan_like.model.info import Absent, accepts, blocks_of, sharding_of
+from torchtitan_like.model.names import local
+from torchtitan_like.objective.losses import Objective
 from torchtitan_like.parallel.context import apply_context_parallel
-from torchtitan_like.parallel.dims import ParallelDims
-from torchtitan_like.parallel.names import local
-from torchtitan_like.parallel.structure import Elsewhere, accepts, blocks_of, sharding_of
 from torchtitan_like.parallel.tensor import apply_tensor_parallel
-from torchtitan_like.step.loss import Objective
+from torchtitan_like.runtime.dims import ParallelDims
+from torchtitan_like.runtime.torch_private import costly_ops
 from torchtitan_like.tools.plan import fake
 from torchtitan_like.tools.plan.job import Job
-from torchtitan_like.torch_private import costly_ops
 
 EMBED, HEAD = "embed", "head"
 _TOKENS = 2**38
@@ -65,7 +65,7 @@ def block_kinds(model: nn.Module) -> dict[str, str]:
 
 def one_of_each_kind(model: nn.Module) -> nn.Module:
     repeats = [name for name, kind in block_kinds(model).items() if name != kind]
-    return copy.deepcopy(model, {id(model.get_submodule(name)): Elsewhere() for name in repeats})
+    return copy.deepcopy(model, {id(model.get_submodule(name)): Absent() for name in repeats})
 
 
 def trace(job: Job, short: nn.Module, tp: int, cp: int, autocast: bool) -> Trace:

@@ -113,24 +113,24 @@ class _Models:
         self._prepared: set[str] = set()
 
     def check(self, config: JobConfig) -> None:
-        from torchtitan_like import assembly
-        from torchtitan_like.parallel.layouts import wanted_layout
+        from torchtitan_like import engine
+        from torchtitan_like.runtime.layouts import wanted_layout
 
-        spec, layout = assembly.find_spec(config), wanted_layout(config.parallelism, self.sweep.nproc)
+        spec, layout = engine.find_spec(config), wanted_layout(config.parallelism, self.sweep.nproc)
         config.training.settle(layout.dp_replicate * layout.dp_shard)
         if build := spec.build_tokenizer_fn:
             spec = dataclasses.replace(spec, build_tokenizer_fn=functools.partial(self._tokenizer, build))
         with contextlib.redirect_stderr(io.StringIO()):  # Each trial's log has its notices.
             try:
-                draft = assembly.draft_model(config.model_copy(deep=True), spec)
+                draft = engine.draft_model(config.model_copy(deep=True), spec)
             except ConfigError:
                 raise
             except Exception as error:  # A fault of the model's own code, which those trials will record.
                 self.crashes.append(error)
                 return
             self._check_integer_ranges(draft.model_args)
-            assembly.check_settings(spec, draft.blueprint, draft.config)
-            assembly.layout_rules(spec, draft.blueprint, draft.model_args, draft.config).check(layout, self.sweep.nproc)
+            engine.check_settings(spec, draft.blueprint, draft.config)
+            engine.layout_rules(spec, draft.blueprint, draft.model_args, draft.config).check(layout, self.sweep.nproc)
 
     def _tokenizer(self, build: Callable[[JobConfig], Any], config: JobConfig) -> Any:
         if (key := config.model.model_dump_json(exclude={"args"})) not in self._tokenizers:

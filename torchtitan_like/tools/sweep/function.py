@@ -55,7 +55,7 @@ def tune(
     shares = share_machine(search, 1, gpus if search.devices or len(gpus) >= search.parallel else [])
     shipment = shipping.pack(objective, self_contained)
 
-    from torchtitan_like.tools.sweep.runner import Runner
+    from torchtitan_like.tools.sweep.runner import Sweeper
     from torchtitan_like.tools.sweep.study import Study
 
     study = Study(search, dimensions, {"objective": shipment["fingerprint"]})
@@ -68,7 +68,7 @@ def tune(
     work = Calls(worker, study.folder / f"objective-{uuid.uuid4().hex[:8]}.json")
     try:
         write_whole(work.objective, json.dumps(shipment).encode())
-        result = Runner(study, work, [{**environment, **share} for share in shares]).run()
+        result = Sweeper(study, work, [{**environment, **share} for share in shares]).run()
     finally:
         work.objective.unlink(missing_ok=True)
     write_csv(result, work.metric)

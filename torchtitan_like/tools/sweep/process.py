@@ -13,9 +13,9 @@ from typing import IO
 
 import psutil
 
-from torchtitan_like.cores import THREADS_CHOSEN, usable_cores
 from torchtitan_like.errors import ConfigError
-from torchtitan_like.parent import ending_with_parent
+from torchtitan_like.runtime.cores import THREADS_CHOSEN, usable_cores
+from torchtitan_like.runtime.parent import ending_with_parent
 from torchtitan_like.tools.sweep.settings import Search
 
 GRACE_SECONDS = 120

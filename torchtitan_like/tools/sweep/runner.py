@@ -55,7 +55,7 @@ class _Running:
     last_heartbeat: float = 0
 
 
-class Runner:
+class Sweeper:
     """`environments` has one entry for each trial that may run at a time."""
 
     def __init__(self, study: Study, work: Work, environments: list[dict[str, str]]) -> None:
@@ -116,7 +116,7 @@ class Runner:
             yield number
 
     def _is_free(self, owner: dict[str, Any] | None) -> bool:
-        """In this folder on this machine, the trial's lock tells. Elsewhere only silence does."""
+        """In this folder on this machine, the trial's lock tells. Absent only silence does."""
         return owner is None or owner["place"] == self.owner["place"] or time.time() - owner["at"] > SILENCE_SECONDS
 
     def _claim(self, number: int) -> IO[bytes] | None:

@@ -14,7 +14,7 @@ from torchtitan_like.snapshot import snapshot_of_run
 from torchtitan_like.tools.sweep.checks import HIGHER_IS_BETTER, check_sweep, parse_space
 from torchtitan_like.tools.sweep.process import share_machine, visible_gpus
 from torchtitan_like.tools.sweep.results import Outcome, SweepResult, write_csv, write_plot, write_whole
-from torchtitan_like.tools.sweep.runner import Runner
+from torchtitan_like.tools.sweep.runner import Sweeper
 from torchtitan_like.tools.sweep.settings import SweepFile
 from torchtitan_like.tools.sweep.study import Study
 
@@ -47,7 +47,7 @@ class Sweep:
         write_whole(folder / "base.toml", tomli_w.dumps(self.frozen["config"]).encode())
         self.study.open(self.frozen)
         work = Runs(settings, folder / "base.toml", code)
-        result = Runner(self.study, work, [{**environment, **share} for share in self.shares]).run()
+        result = Sweeper(self.study, work, [{**environment, **share} for share in self.shares]).run()
         write_csv(result, settings.metric)
         if best := result.best_trial:
             # Named after the trial, so that a later, better one does not resume this one's run.

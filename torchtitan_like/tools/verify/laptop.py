@@ -7,14 +7,14 @@ from typing import Any
 
 import torch
 
-from torchtitan_like import assembly, data
-from torchtitan_like.assembly.model_args import fields_of
+from torchtitan_like import data, engine
 from torchtitan_like.config import JobConfig, config_from_dict, to_dict
 from torchtitan_like.config.overrides import set_key
 from torchtitan_like.console import notice
+from torchtitan_like.engine.model_args import fields_of
 from torchtitan_like.errors import ConfigError
-from torchtitan_like.parallel.layouts import Layout, wanted_layout
 from torchtitan_like.plugins import layout_dependent_keys
+from torchtitan_like.runtime.layouts import Layout, wanted_layout
 
 STEPS = 3
 MAX_PARAMETERS = 20_000_000
@@ -44,7 +44,7 @@ def laptop_config(config: JobConfig, layouts: Sequence[Layout], folder: Path) ->
     if rounded := layout_dependent_keys(config):
         notice(f"These checks leave out {', '.join(rounded)}, whose rounding depends on the layout.")
         config = _changed(config, dict.fromkeys(rounded))
-    draft = assembly.draft_model(config)
+    draft = engine.draft_model(config)
     parameters = sum(parameter.numel() for parameter in draft.blueprint.parameters())
 
     changes = _batch_changes(config, layouts)
@@ -81,7 +81,7 @@ def laptop_config(config: JobConfig, layouts: Sequence[Layout], folder: Path) ->
 
 def _with_inputs_at_hand(config: JobConfig, folder: Path) -> JobConfig:
     """Data and a tokenizer that are on this machine, and no more of the data than a few steps need."""
-    spec = assembly.find_spec(config)
+    spec = engine.find_spec(config)
     job = {"imports": config.job.imports, "dump_folder": str(folder)}
     config = _changed(config, {"job": job, "validation": None, "checkpoint.folder": None})
     if not data.is_local(config):
@@ -104,14 +104,14 @@ def _with_inputs_at_hand(config: JobConfig, folder: Path) -> JobConfig:
 
 def choose_layouts(config: JobConfig, asked: Sequence[Layout]) -> list[Layout]:
     """A layout that was asked for, or that the config sets, must work. Other axes may be beyond the model."""
-    draft, own = assembly.draft_model(config), own_layout(config)
+    draft, own = engine.draft_model(config), own_layout(config)
     if not asked and own != wanted_layout(config.parallelism):
         notice(f"The config's own combination is checked as {own}.")
     chosen = []
     for layout in dict.fromkeys(asked or [*_SINGLE_AXES, *([own] if own.world_size > 1 else [])]):
         if layout.world_size > MAX_RANKS:
             raise ConfigError(f"--layout {layout} has {layout.world_size} ranks; verify starts at most {MAX_RANKS}")
-        rules = assembly.layout_rules(draft.spec, draft.blueprint, draft.model_args, in_layout(config, layout, Path()))
+        rules = engine.layout_rules(draft.spec, draft.blueprint, draft.model_args, in_layout(config, layout, Path()))
         if asked or layout == own:
             rules.check(layout, layout.world_size)
         # A spec's own `parallelize_fn` need not know an axis that its config does not use.

@@ -12,12 +12,12 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
-from torchtitan_like import assembly
-from torchtitan_like.callback import Callback, StepResult
+from torchtitan_like import engine
+from torchtitan_like.callback import Callback, StepResult, TrainState
 from torchtitan_like.config import JobConfig
 from torchtitan_like.errors import RunError
+from torchtitan_like.model.names import named_parameters, named_weights, whole
 from torchtitan_like.optim import build_lr_schedulers, build_optimizers
-from torchtitan_like.parallel.names import named_parameters, named_weights, whole
 from torchtitan_like.protocols import IGNORE_INDEX, Batch
 from torchtitan_like.step.batches import pad_rows, split_rows
 from torchtitan_like.tools.verify.findings import Findings
@@ -39,7 +39,7 @@ def record(config: JobConfig, folder: Path) -> list[str]:
             "The model draws random numbers in a step, and they depend on the layout, so expect differences. "
             "Turn its dropout or noise off for this check, with --model.args.KEY 0."
         )
-    if assembly.find_spec(config).build_optimizers_fn is not build_optimizers:
+    if engine.find_spec(config).build_optimizers_fn is not build_optimizers:
         notes.append("These checks use the stock SGD in place of the spec's own optimizers.")
     if (folder / "replay").exists():
         notes.append("The spec's dataloader depends on the ranks, so every layout replays the batches of one process.")
@@ -59,7 +59,7 @@ def compare(config: JobConfig, folder: Path, stop: int | None = None, floor: flo
 def _spec(config: JobConfig) -> TrainSpec:
     """The stock optimizers, because a spec's own need not know SGD, and Adam hides a gradient's wrong scale."""
     return dataclasses.replace(
-        assembly.find_spec(config),
+        engine.find_spec(config),
         build_optimizers_fn=build_optimizers,
         build_lr_schedulers_fn=build_lr_schedulers,
         build_metrics_processor_fn=None,
@@ -97,13 +97,13 @@ class _Watcher(Callback):
         self.folder = folder
         self.had_dropout = self.drew = False
 
-    def see(self, trainer: Trainer, kind: str, tensors: dict[str, Tensor]) -> None:
+    def see(self, trainer: TrainState, kind: str, tensors: dict[str, Tensor]) -> None:
         raise NotImplementedError
 
     def path(self, kind: str, step: int) -> Path:
         return self.folder / f"{kind}-{step}.safetensors"
 
-    def on_train_start(self, trainer: Trainer) -> None:
+    def on_train_start(self, trainer: TrainState) -> None:
         for module in (module for part in trainer.model_parts for module in part.modules()):
             self.had_dropout |= _stop_dropout(module)
         accumulate = trainer.runner.accumulate
@@ -118,16 +118,16 @@ class _Watcher(Callback):
         vars(trainer.runner)["accumulate"] = watched
         self._see_whole(trainer, "weights", named_weights(trainer.model_parts))
 
-    def before_update(self, trainer: Trainer, result: StepResult) -> None:
+    def before_update(self, trainer: TrainState, result: StepResult) -> None:
         self.see(trainer, "result", {"loss": result.loss, "gradient norm": result.grad_norm})
         trained = {name: p for name, p in named_parameters(trainer.model_parts).items() if p.requires_grad}
         gradients = {name: torch.zeros_like(p) if p.grad is None else p.grad for name, p in trained.items()}
         self._see_whole(trainer, "gradients", gradients)
 
-    def after_step(self, trainer: Trainer, result: StepResult) -> None:
+    def after_step(self, trainer: TrainState, result: StepResult) -> None:
         self._see_whole(trainer, "weights", named_weights(trainer.model_parts))
 
-    def _see_whole(self, trainer: Trainer, kind: str, tensors: dict[str, Tensor]) -> None:
+    def _see_whole(self, trainer: TrainState, kind: str, tensors: dict[str, Tensor]) -> None:
         blueprint = trainer.blueprint  # A pipeline stage may know a tied weight by its second name.
         first_names = {parameter: name for name, parameter in blueprint.named_parameters()}
         same = {name: first_names[p] for name, p in blueprint.named_parameters(remove_duplicate=False)}
@@ -135,12 +135,12 @@ class _Watcher(Callback):
 
 
 class _Recorder(_Watcher):
-    def see(self, trainer: Trainer, kind: str, tensors: dict[str, Tensor]) -> None:
+    def see(self, trainer: TrainState, kind: str, tensors: dict[str, Tensor]) -> None:
         if kind == "result" and not all(value.isfinite() for value in tensors.values()):
             raise RunError(f"the loss or gradient of step {trainer.step} is not finite even in one process")
         save_file({name: t.cpu().contiguous().clone() for name, t in tensors.items()}, self.path(kind, trainer.step))
 
-    def on_train_end(self, trainer: Trainer) -> None:
+    def on_train_end(self, trainer: TrainState) -> None:
         if not trainer.dataloader.state_dict().get("layout_independent"):
             (self.folder / "replay").touch()
 
@@ -151,16 +151,16 @@ class _Comparer(_Watcher):
         self.stop, self.floor, self.findings = stop, floor, Findings()
         self.resumed = False
 
-    def on_train_start(self, trainer: Trainer) -> None:
+    def on_train_start(self, trainer: TrainState) -> None:
         self.resumed = trainer.step > 0
         super().on_train_start(trainer)
 
-    def after_step(self, trainer: Trainer, result: StepResult) -> None:
+    def after_step(self, trainer: TrainState, result: StepResult) -> None:
         super().after_step(trainer, result)
         if trainer.step == self.stop:
             trainer.stop_reason = "the check goes on in another layout"
 
-    def see(self, trainer: Trainer, kind: str, tensors: dict[str, Tensor]) -> None:
+    def see(self, trainer: TrainState, kind: str, tensors: dict[str, Tensor]) -> None:
         expected = load_file(self.path(kind, trainer.step))
         if kind == "batch":
             inputs, labels = _share(expected, trainer.parallel_dims.size("batch"), trainer.parallel_dims.index("batch"))

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from torchtitan_like import hub
-from torchtitan_like.assembly.model import build_blueprint, find_spec
-from torchtitan_like.assembly.model_args import resolve_model_args
 from torchtitan_like.config import JobConfig
 from torchtitan_like.console import notice
+from torchtitan_like.engine.checks import build_blueprint, find_spec
+from torchtitan_like.engine.model_args import resolve_model_args
 from torchtitan_like.errors import ConfigError
-from torchtitan_like.parallel.init import fill_buffers
+from torchtitan_like.model.init import fill_buffers
 from torchtitan_like.plugins import Plugin, active_plugins
 from torchtitan_like.seeding import derive_seed
 from torchtitan_like.train_spec import TrainSpec
@@ -22,7 +22,7 @@ _SETTLED_SECTIONS = ("job", "model", "parallelism", "plugins")  # Already acted 
 
 
 @dataclass
-class Draft:
+class UnsplitModel:
     config: JobConfig
     """A copy, with the plugins' changes."""
     spec: TrainSpec
@@ -44,7 +44,7 @@ class Draft:
             _set_tensor(self.blueprint, name, buffer.to(device))
 
 
-def draft_model(config: JobConfig, spec: TrainSpec | None = None) -> Draft:
+def draft_model(config: JobConfig, spec: TrainSpec | None = None) -> UnsplitModel:
     """What was left open in `config.model` is filled in there. Plugins change only the draft's own copy of it."""
     spec = spec or find_spec(config)
     plugins = active_plugins(config, spec)
@@ -56,7 +56,9 @@ def draft_model(config: JobConfig, spec: TrainSpec | None = None) -> Draft:
     return draft
 
 
-def apply_plugins(config: JobConfig, spec: TrainSpec, tokenizer: Any, model_args: Any, plugins: list[Plugin]) -> Draft:
+def apply_plugins(
+    config: JobConfig, spec: TrainSpec, tokenizer: Any, model_args: Any, plugins: list[Plugin]
+) -> UnsplitModel:
     """Build the model, or have a plugin load it, and let each plugin change it."""
     config = config.model_copy(deep=True)
     loader = next((plugin for plugin in plugins if plugin.requires_custom_loading), None)
@@ -74,7 +76,7 @@ def apply_plugins(config: JobConfig, spec: TrainSpec, tokenizer: Any, model_args
 
     if not hasattr(model, "init_weights"):  # A loaded model with all of its values needs none.
         vars(model)["init_weights"] = lambda: None
-    return Draft(config, spec, tokenizer, model_args, model, plugins, _take_values(model, own))
+    return UnsplitModel(config, spec, tokenizer, model_args, model, plugins, _take_values(model, own))
 
 
 def _augment(plugin: Plugin, model: nn.Module, config: JobConfig) -> nn.Module:

@@ -8,11 +8,11 @@ from torch import nn
 from torchtitan_like.config import JobConfig
 from torchtitan_like.config.imports import import_all
 from torchtitan_like.errors import ConfigError
+from torchtitan_like.model.info import accepts
+from torchtitan_like.objective.losses import build_cross_entropy_loss
 from torchtitan_like.parallel.checks import LayoutRules
 from torchtitan_like.parallel.parallelize import parallelize
 from torchtitan_like.parallel.pipeline import pipeline
-from torchtitan_like.parallel.structure import accepts
-from torchtitan_like.step.loss import build_cross_entropy_loss
 from torchtitan_like.train_spec import TrainSpec, get_train_spec
 
 

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from torchtitan_like.errors import ConfigError, RunError
-from torchtitan_like.parallel.dims import ParallelDims
+from torchtitan_like.runtime.dims import ParallelDims
 
 Result = TypeVar("Result")
 _PATIENCE = timedelta(hours=6)  # Reading or writing a checkpoint may take far longer than a step.

@@ -1,22 +1,14 @@
 """What depends on the kind of device: which one, in what precision, with which threads and allocator."""
 
-from __future__ import annotations
-
 import ctypes
-import gc
 import os
 import platform
-from typing import TYPE_CHECKING
 
 import torch
 
-from torchtitan_like.callback import Callback, StepResult
-from torchtitan_like.cores import THREADS_CHOSEN, usable_cores
 from torchtitan_like.errors import ConfigError
+from torchtitan_like.runtime.cores import THREADS_CHOSEN, usable_cores
 from torchtitan_like.seeding import derive_seed
-
-if TYPE_CHECKING:
-    from torchtitan_like.trainer import Trainer
 
 # Huge pages make fresh memory far cheaper to touch. torch reads this once, at its first allocation.
 if os.path.exists("/sys/kernel/mm/transparent_hugepage"):
@@ -86,24 +78,3 @@ def seed_generators(seed: int, device: torch.device) -> None:
 def seed_step(seed: int, step: int, rank: int, device: torch.device) -> None:
     """Make dropout a function of the step, so that a resume needs no generator state."""
     seed_generators(derive_seed(seed, "step", step, rank), device)
-
-
-class GarbageCollection(Callback):
-    """Collects on all ranks at the same step: a pause on any one of them would stall the rest."""
-
-    def __init__(self, every: int) -> None:
-        self.every = every
-        self.was_enabled = gc.isenabled()
-
-    def on_train_start(self, trainer: Trainer) -> None:
-        gc.freeze()  # The millions of objects that imports made need no second look.
-        gc.disable()
-
-    def after_step(self, trainer: Trainer, result: StepResult) -> None:
-        if trainer.step % self.every == 0:
-            gc.collect()
-
-    def close(self) -> None:
-        gc.unfreeze()
-        if self.was_enabled:
-            gc.enable()

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import nn
 
-from torchtitan_like.parallel.structure import sharding_of
+from torchtitan_like.model.info import sharding_of
 
 
 def flops_per_token(blueprint: nn.Module, model_args: Any, seq_len: int) -> int:

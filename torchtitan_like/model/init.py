@@ -16,10 +16,10 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.overrides import TorchFunctionMode
 
 from torchtitan_like.errors import ConfigError
-from torchtitan_like.hardware import seed_generators
-from torchtitan_like.parallel.names import local, named_parameters, plain_name
+from torchtitan_like.model.names import local, named_parameters, plain_name
+from torchtitan_like.runtime.device import seed_generators
+from torchtitan_like.runtime.torch_private import stored_parameter
 from torchtitan_like.seeding import derive_seed
-from torchtitan_like.torch_private import stored_parameter
 
 
 def materialise(part: nn.Module, blueprint: nn.Module, device: torch.device, offload: bool) -> None:

@@ -5,9 +5,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
+from torchtitan_like.objective.chunked import CHUNK_TOKENS, KnownGradients
 from torchtitan_like.protocols import IGNORE_INDEX
-from torchtitan_like.step.chunked import CHUNK_TOKENS, KnownGradients
-from torchtitan_like.torch_private import has_hooks
+from torchtitan_like.runtime.torch_private import has_hooks
 
 
 def ends_in_plain_linear(head: Callable[[Tensor], Tensor], output: nn.Module | None, hidden: Tensor) -> bool:

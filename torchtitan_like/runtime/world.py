@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from torchtitan_like.config import JobConfig
-from torchtitan_like.hardware import claim_device
+from torchtitan_like.runtime.device import claim_device
 
 _patient_groups: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()  # By the default group that each belongs to.
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchtitan_like.torch_private import is_real
+from torchtitan_like.runtime.torch_private import is_real
 
 # Enough rows for the matrix products to run at full speed.
 CHUNK_TOKENS = {"cpu": 1024, "cuda": 4096}

@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from torchtitan_like.config import JobConfig
-from torchtitan_like.parallel.collectives import shard_start, sum_for_same_work
-from torchtitan_like.parallel.dims import ParallelDims
 from torchtitan_like.protocols import IGNORE_INDEX
+from torchtitan_like.runtime.collectives import shard_start, sum_for_same_work
+from torchtitan_like.runtime.dims import ParallelDims
 
 
 def build_cross_entropy_loss(job_config: JobConfig, parallel_dims: ParallelDims | None = None) -> "CrossEntropy":

@@ -18,8 +18,8 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from torchtitan_like.cores import usable_cores
 from torchtitan_like.errors import ConfigError, RunError
+from torchtitan_like.runtime.cores import usable_cores
 
 Result = TypeVar("Result")
 _PRELOAD = ["torch._dynamo", "torch.distributed.pipelining", "torchtitan_like.trainer"]

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from torchtitan_like.torch_private import all_gather, all_reduce, group_name, reduce_scatter
+from torchtitan_like.runtime.torch_private import all_gather, all_reduce, group_name, reduce_scatter
 
 Collective = Callable[[Tensor, str, int], Tensor]
 

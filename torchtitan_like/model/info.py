@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torchtitan_like.nn import Sharding
 
 
-class Elsewhere(nn.Module):
+class Absent(nn.Module):
     """Stands for a module that another pipeline stage holds."""
 
     def forward(self, hidden: Tensor, *args: Any, **kwargs: Any) -> Tensor:
@@ -23,7 +23,7 @@ def sharding_of(model: nn.Module) -> Sharding | None:
 def find_module(root: nn.Module, name: str) -> nn.Module | None:
     """A submodule, if it exists and is on this pipeline stage."""
     module = dict(root.named_modules(remove_duplicate=False)).get(name)
-    return None if isinstance(module, Elsewhere) else module
+    return None if isinstance(module, Absent) else module
 
 
 def blocks_of(model: nn.Module) -> dict[str, nn.Module]:
@@ -38,7 +38,7 @@ def blocks_of(model: nn.Module) -> dict[str, nn.Module]:
         alike = {name: m for name, m in lists.items() if len({type(child) for child in m.children()}) == 1} or lists
         name = max(alike, key=lambda name: sum(p.numel() for p in alike[name].parameters()))
     children = model.get_submodule(name).named_children()
-    no_blocks = Elsewhere | nn.ModuleList | nn.ModuleDict
+    no_blocks = Absent | nn.ModuleList | nn.ModuleDict
     return {f"{name}.{key}": block for key, block in children if not isinstance(block, no_blocks)}
 
 

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from torchtitan_like.errors import ConfigError
+from torchtitan_like.model.info import accepts
 from torchtitan_like.nn import KVCache, Masking
-from torchtitan_like.parallel.structure import accepts
 
 Pick = Callable[[Tensor], Tensor]
 """Logits [..., vocabulary] to sampled ids [...]."""

@@ -13,8 +13,8 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from torchtitan_like.config.parallelism import Parallelism
 from torchtitan_like.errors import ConfigError
-from torchtitan_like.parallel.layouts import Layout, degree_problem, resolve_layout
-from torchtitan_like.torch_private import view_mesh
+from torchtitan_like.runtime.layouts import Layout, degree_problem, resolve_layout
+from torchtitan_like.runtime.torch_private import view_mesh
 
 # The same ranks seen five ways, slowest axis first. `batch` ranks read different samples, `loss` ranks hold different
 # tokens, `fsdp` ranks share a copy of the weights, and `efsdp` ranks share a copy of one group of experts.

@@ -7,24 +7,24 @@ from typing import Any
 import torch
 from torch import nn
 
-from torchtitan_like.assembly.draft import Draft
 from torchtitan_like.config import JobConfig
-from torchtitan_like.metrics.flops import flops_per_token
+from torchtitan_like.engine.unsplit import UnsplitModel
+from torchtitan_like.model.flops import flops_per_token
+from torchtitan_like.model.info import has_head
+from torchtitan_like.model.init import copy_shard, initialise, materialise
+from torchtitan_like.model.names import named_parameters
+from torchtitan_like.objective.losses import Objective
 from torchtitan_like.parallel.context import apply_context_parallel
-from torchtitan_like.parallel.dims import ParallelDims
 from torchtitan_like.parallel.fsdp import sum_gradients
-from torchtitan_like.parallel.init import copy_shard, initialise, materialise
-from torchtitan_like.parallel.names import named_parameters
 from torchtitan_like.parallel.recompute import should_compile
 from torchtitan_like.parallel.stage import Stage
-from torchtitan_like.parallel.structure import has_head
 from torchtitan_like.protocols import MetricsProcessor, Validator
-from torchtitan_like.step.loss import Objective
+from torchtitan_like.runtime.dims import ParallelDims
 from torchtitan_like.step.runner import Runner
 from torchtitan_like.train_spec import TrainSpec
 
 
-def build_runner(draft: Draft, dims: ParallelDims) -> Runner:
+def build_runner(draft: UnsplitModel, dims: ParallelDims) -> Runner:
     """The spec's functions see `compile.enable` as true or false. The parameters are left uninitialised."""
     spec, blueprint, model_args = draft.spec, draft.blueprint, draft.model_args
     training, config = draft.config.training, draft.config.model_copy(deep=True)
@@ -55,7 +55,7 @@ def build_runner(draft: Draft, dims: ParallelDims) -> Runner:
     return Runner(parts, dims, config, objective, schedule, has_first, has_last)
 
 
-def fill_weights(draft: Draft, parts: list[nn.Module], device: torch.device, loaded: set[str]) -> None:
+def fill_weights(draft: UnsplitModel, parts: list[nn.Module], device: torch.device, loaded: set[str]) -> None:
     """Give each parameter that was not loaded a plugin's value, which is then released, or else its initial one."""
     for name, parameter in named_parameters(parts).items():
         if name in draft.given and name not in loaded:

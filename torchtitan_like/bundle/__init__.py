@@ -1,0 +1,1 @@
+"""Copying the Python source that a model needs, for `export` and `eject`."""

@@ -1,0 +1,1 @@
+"""What a run minimises: named terms, each a sum over the tokens of the global batch."""
