@@ -1,0 +1,103 @@
+"""What a release wrote still opens, and gives the figures that the release got from it."""
+
+import csv
+import os
+from pathlib import Path
+
+import pytest
+
+from tests.release import runs
+from tests.release.conftest import each, read
+
+pytestmark = pytest.mark.usefixtures("stored")
+
+ROUNDING = {"loss": 1e-6, "val_loss": 1e-6, "grad_norm": 1e-5}
+"""Relative. With PyTorch's and MKL's vector kernels switched off, losses moved by 1.1e-7 and norms by 8.1e-7."""
+
+
+def assert_same_figures(folder, recorded):
+    expected = {key: pytest.approx(value, rel=ROUNDING[key.split()[0]]) for key, value in recorded.items()}
+    assert runs.figures(folder) == expected
+
+
+def train_as_recorded(release, name, *flags):
+    training = read(release)["trainings"][name]
+    assert runs.run([*training["command"], *flags]) == 0
+    assert_same_figures(training["folder"], training["figures"])
+
+
+def contents(folder):
+    return {file: file.read_bytes() for file in Path(folder).rglob("*") if file.is_file()}
+
+
+@each("trainings", "shipped")
+def test_a_shipped_config_has_the_same_first_losses(release, name):
+    train_as_recorded(release, name)
+
+
+@each("trainings", ("ejected", "new-model"))
+def test_code_that_the_release_wrote_trains_with_the_same_losses(release, name):
+    train_as_recorded(release, name)
+
+
+@each("trainings", "ejected")
+def test_an_ejected_file_is_known_to_be_unedited(release, name, cli):
+    name = name.split()[1]
+    _, out, err = cli("eject", f"{name}.toml", f"ejected_{name}.py", "--check")
+    assert "the installed version" in out and "by you" not in out, out + err
+
+
+@each("trainings", "resumed")
+def test_a_stored_run_resumes_as_the_release_continued_it(release, name):
+    folder = Path(read(release)["trainings"][name]["folder"])
+    before = (folder / "metrics.jsonl").read_bytes()
+    train_as_recorded(release, name)
+    # A run that began again would reach the same losses, with other timings in its first lines.
+    assert (folder / "metrics.jsonl").read_bytes().startswith(before)
+    assert (folder / "provenance/launch-2.json").exists()
+
+
+@each("exports")
+def test_a_stored_run_is_whole_and_exports_the_same_weights(release, name, cli):
+    status, out, err = cli("checkpoints", f"runs/{name}", "--check")
+    assert status == 0 and "step-2" in out, out + err
+    assert runs.run(["export", f"runs/{name}", "exported"]) == 0
+    was, now = read(release)["exports"][name], runs.exported("exported")
+    assert now["shapes"] == was["shapes"]
+    assert now["projection"] == pytest.approx(was["projection"], abs=1e-6 * was["norm"])
+
+
+def test_the_token_cache_is_used_as_it_is(release, monkeypatch):
+    """A shard is found by its file's path and times, so `stat` answers as it did. Only the cache has the tokens."""
+    corpus, real_stat, before = read(release)["corpus"], os.stat, contents("cache")
+    recorded_path = corpus.pop("path")
+
+    def stat(path, **options):
+        if str(path) == recorded_path:
+            return os.stat_result(real_stat("corpus.jsonl"), corpus)
+        return real_stat(path, **options)
+
+    monkeypatch.setattr(os, "stat", stat)
+    train_as_recorded(release, "resumed dense", "--data.cache_folder=cache", f"--training.dataset_path={recorded_path}")
+    assert before.items() <= contents("cache").items()
+    assert set(Path("cache").rglob("shard.json")) <= before.keys()
+
+
+def test_a_snapshot_is_found_by_its_id(cli):
+    before = contents("snapshots")
+    Path("my_model/later.py").touch()
+    status, out, err = cli("snapshot", "my_model", "--folder=snapshots", "--id=kept", "--reuse", "--list")
+    assert (status, out.split()) == (0, ["__init__.py", "config.toml", "model.py"]), err
+    assert contents("snapshots") == before
+
+
+def test_a_sweep_continues_from_its_own_copy_of_the_code(release):
+    """The trials run the released code, which must understand the configs that today's code writes for them."""
+    before, recorded = contents("sweep/trials"), read(release)["sweep"]
+    assert runs.run(["sweep", "sweep.toml"]) == 0
+    rows = list(csv.DictReader(Path("sweep/trials.csv").read_text(encoding="utf-8").splitlines()))
+    assert [row["state"] for row in rows] == ["complete"] * len(recorded), [row["reason"] for row in rows]
+    assert before.items() <= contents("sweep/trials").items()
+    assert len([path for path in Path("sweep/code").iterdir() if path.is_dir()]) == 1
+    for trial, figures in recorded.items():
+        assert_same_figures(f"sweep/trials/{trial}", figures)
