@@ -48,7 +48,7 @@ def _bound_names(module):
         elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
             yield node.id
         elif isinstance(node, ast.ImportFrom) and hasattr(module, "__path__"):
-            if node.level or node.module.startswith(PACKAGE):
+            if node.level == 1 or f"{node.module}.".startswith(f"{module.__name__}."):
                 yield from (alias.asname or alias.name for alias in node.names)
         else:
             waiting += ast.iter_child_nodes(node)
