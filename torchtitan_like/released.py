@@ -43,6 +43,7 @@ MODULES = {
 
 NAMES = {
     "checkpoint.writer": {"Block": "checkpoint.writer.Piece", "Snapshot": "checkpoint.writer.Staged"},
+    "data.chat": {"holds_chats": "data.recipe.holds_chats"},
     "engine": {"Draft": "engine.unsplit.UnsplitModel"},
     "engine.unsplit": {"Draft": "engine.unsplit.UnsplitModel"},
     "model.info": {"Elsewhere": "model.info.Absent"},

@@ -178,12 +178,12 @@ def test_examples_that_are_too_long_or_have_nothing_to_learn_are_reported(tmp_pa
 @pytest.mark.parametrize(
     ("record", "message"),
     [
-        ({"conversations": []}, "its fields are 'conversations'"),
+        ({"talk": []}, "its fields are 'talk'"),
         ({"messages": "Hi"}, "must be a list"),
-        ({"messages": [{"from": "human", "value": "Hi"}]}, "message 1 of 'messages' needs 'role' and 'content'"),
+        ({"messages": [{"who": "human", "value": "Hi"}]}, "message 1 of 'messages' needs 'role' and 'content'"),
         ({"messages": [{"role": "bot", "content": "Hi"}]}, "the role 'bot'"),
         (chat("Hi", 4), "message 2 of 'messages' holds 4"),
-        ({"messages": [{"role": "assistant", "content": "Hi", "weight": 0}]}, "has the weight 0"),
+        ({"messages": [{"role": "assistant", "content": "Hi", "weight": 0.5}]}, "has the weight 0.5"),
         (chat(*"ab" * 501), "the limit for one chat"),
         ({"prompt": "Hi", "completion": None}, "its fields are 'prompt'"),
     ],

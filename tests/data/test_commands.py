@@ -26,7 +26,13 @@ def test_peek_shows_the_batch_that_the_run_takes_and_each_documents_line(cli, tm
 def test_peek_prints_text_that_cannot_steer_the_terminal(cli, tmp_path):
     path = write(tmp_path / "a.jsonl", jsonl(["red \x1b[31m \x9b \u00e9"] * 9))
     status, out, _ = cli("peek", tiny_file(tmp_path), "--training.dataset_path", path, "--data.no-shuffle")
-    assert status == 0 and f'{path}:1\n    "red \\u001b[31m \\x9b \u00e9<|endoftext|>"' in out
+    assert status == 0 and f'{path}:1\n    "red \\u001b[31m \\x9b \u00e9" <|endoftext|>' in out
+
+
+def test_peek_tells_tokens_from_their_spellings_and_answers_from_context(cli, tmp_path):
+    path = write(tmp_path / "a.jsonl", b'{"prompt": "Q:", "completion": "<|endoftext|>"}')
+    out = cli("peek", tiny_file(tmp_path), "--training.dataset_path", path)[1]
+    assert f'{path}:1\n    context: "Q:"\n    trained: "<|endoftext|>" <|endoftext|>\n' in out
 
 
 def test_peek_does_not_show_padding_as_part_of_a_chat(cli, tmp_path):

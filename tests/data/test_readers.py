@@ -1,6 +1,8 @@
 import codecs
+import csv
 import gzip
 import io
+import json
 import os
 import tracemalloc
 
@@ -11,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.data.corpora import all_tokens, byte_tokens, config_for, jsonl, loader_for, tokens_of, write
-from torchtitan_like.data import load_tokenizer, open_validation_sets, readers
+from torchtitan_like.data import load_tokenizer, open_validation_sets, readers, spread
 from torchtitan_like.data.readers import read_pieces
 from torchtitan_like.data.unpacking import Faults
 from torchtitan_like.errors import ConfigError
@@ -32,6 +34,15 @@ def table_file(kind, values=TEXTS):
         with getattr(pa.ipc, kind)(sink, table.schema) as writer:
             writer.write_table(table, max_chunksize=2)
     return sink.getvalue()
+
+
+def csv_file(separator=","):
+    writer = csv.writer(sink := io.StringIO(), delimiter=separator, lineterminator="\n")
+    writer.writerows([("id", "Text"), *enumerate(TEXTS)])
+    return sink.getvalue().encode()
+
+
+LONG_WINDOW = b"\x28\xb5\x2f\xfd\x00\xa8"  # The header of a frame from `zstd --long=31`.
 
 
 def pieces(data, name, skip=False, format="auto"):
@@ -56,7 +67,9 @@ SAVED_AS = {
 @pytest.mark.parametrize("way", SAVED_AS)
 def test_a_file_as_people_save_it_gives_the_clean_files_tokens(tmp_path, way):
     suffix = {"gzip": ".GZ", "zstd": ".zst"}.get(way, "")
-    for name, clean, texts in [("My Data.JSONL", jsonl(TEXTS), TEXTS), ("\u00e9 [1].TXT", PROSE.encode(), [PROSE])]:
+    array = (json.dumps([{"text": text} for text in TEXTS], indent=1, ensure_ascii=False) + "\n").encode()
+    files = [("My Data.JSONL", jsonl(TEXTS), TEXTS), ("\u00e9 [1].TXT", PROSE.encode(), [PROSE])]
+    for name, clean, texts in [*files, ("a.Json", array, TEXTS), ("a.csv", csv_file(), TEXTS)]:
         path = write(tmp_path / f"a folder{name[-3:]}" / (name + suffix), SAVED_AS[way](clean))
         assert tokens_of(tmp_path, path) == tokens_of(tmp_path, path.parent) == byte_tokens(texts)
 
@@ -73,11 +86,36 @@ def test_a_file_as_people_save_it_gives_the_clean_files_tokens(tmp_path, way):
         ("parquet without a name", table_file("parquet")),
         ("json without a name", jsonl(TEXTS)),
         ("a.json", jsonl(TEXTS, field="Text")),
+        ("array.json", json.dumps([{"text": text} for text in TEXTS]).encode()),
+        ("indented.json", json.dumps([{"text": text} for text in TEXTS], indent=2).encode("utf-16")),
+        ("strings.json.gz", gzip.compress(json.dumps(TEXTS).encode())),
+        ("from jq.json", "\n".join(json.dumps({"text": text}, indent=2) for text in TEXTS).encode()),
+        ("a.csv", csv_file()),
+        ("a.tsv", csv_file("\t")),
+        ("from excel.CSV", b"sep=;\n" + csv_file(";") + b";\n;\n"),
+        ("long.jsonl.zst", LONG_WINDOW + (len(jsonl(TEXTS)) << 3 | 1).to_bytes(3, "little") + jsonl(TEXTS)),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_every_format_gives_the_same_tokens(tmp_path, name, data):
     assert tokens_of(tmp_path, write(tmp_path / name, data)) == byte_tokens(TEXTS)
+
+
+def test_a_long_array_is_read_in_windows_and_each_record_knows_its_line(monkeypatch):
+    monkeypatch.setattr(spread, "_AHEAD", 64)
+    texts = ["x" * size for size in range(1, 200, 7)]
+    found, _ = pieces(json.dumps([{"n": 1234.5, "text": text} for text in texts], indent=1).encode(), "a.json")
+    assert [(piece.text, piece.line) for piece in found] == [(text, 2 + 4 * n) for n, text in enumerate(texts)]
+
+
+@pytest.mark.parametrize("field", ["doc.body", "doc.parts.1", "a.b"])
+def test_a_field_may_lie_inside_another(tmp_path, field):
+    rows = [{"doc": {"body": text, "parts": ["", text]}, "a.b": text} for text in TEXTS]
+    pq.write_table(pa.Table.from_pylist(rows), tmp_path / "a.parquet")
+    for path in (tmp_path / "a.parquet", write(tmp_path / "a.json", json.dumps(rows).encode())):
+        assert tokens_of(tmp_path, path, text_field=field) == byte_tokens(TEXTS)
+        with pytest.raises(ConfigError, match="its fields are 'doc.body', 'doc.parts', 'a.b'"):
+            tokens_of(tmp_path, path)
 
 
 def test_lines_makes_each_line_a_document(tmp_path):
@@ -99,16 +137,6 @@ def test_a_folder_of_splits_gives_training_and_validation_each_their_own(tmp_pat
     assert tokens_of(tmp_path, tmp_path / "train") == byte_tokens(["train/2.txt\n", "web_train_1.txt\n"])
     (held,) = open_validation_sets(config_for(tmp_path, []), load_tokenizer("bytes"), str(tmp_path / "train"))
     assert all_tokens(held.samples) == byte_tokens(["val.txt\n"])
-
-
-def test_a_file_that_names_no_split_is_not_a_silent_way_to_train_on_the_others(tmp_path, capsys):
-    for name in ("train.txt", "val.txt", "input.txt"):
-        write(tmp_path / "data" / name, name.encode())
-    assert tokens_of(tmp_path, tmp_path / "data") == byte_tokens(["input.txt\n", "train.txt\n", "val.txt\n"])
-    assert "input.txt names no split, so the files of all splits" in capsys.readouterr().err
-    write(tmp_path / "data" / "train.bin", b"\1\0\2\0")  # As nanoGPT leaves its folder.
-    write(tmp_path / "data" / "val.bin", b"\3\0\4\0")
-    assert tokens_of(tmp_path, tmp_path / "data") == [1, 2]
 
 
 def test_a_subfolder_that_cannot_be_read_is_not_passed_over(tmp_path, monkeypatch):
@@ -160,7 +188,13 @@ def test_a_broken_record_names_its_file_and_line_or_is_counted_and_skipped(tmp_p
         ("a.arrow", table_file("new_stream")[:-30], "row 3: truncated"),
         ("a.parquet", table_file("parquet", [[1], [2]]), "holds list"),
         ("a.txt", b"fine\nbinary\0\n", "line 2: a NUL character"),
-        ("a.json", b'[\n {"text": "a"}\n]', "one JSON array"),
+        ("a.json", b'[\n {"text": "a"},\n {"text": a}\n]', "line 3: broken JSON.*the rest of the array"),
+        ("a.json", b'[\n {"text": "a"},\n', "line 3: the JSON array is cut short"),
+        ("a.json", b'[{"text": "caf\xe9"}]', "line 1: not valid UTF-8"),
+        ("a.csv", b'id,text\n1,"open\n2,b\n', "line 2: broken CSV"),
+        ("a.tsv", b'id\ttext\n1\t"Hi," she said\n', "line 2: broken CSV"),
+        ("a.csv", b'id,text\n1,"a\nb"\n2,one, two\n', "line 4: 3 cells under a header of 2"),
+        ("a.csv", b"text,text\na,b\n", "two columns are called 'text'"),
         ("a.txt", b"PK\x03\x04....", "is a zip file"),
         ("a.parquet", b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
         ("a.bin.gz", gzip.compress(b"\1\0\2\0"), "unpack it"),
@@ -213,6 +247,8 @@ SEEDS = {
     "a.txt": PROSE.encode("utf-16"),
     "a.jsonl.gz": gzip.compress(jsonl(TEXTS), mtime=0),
     "a.txt.zst": zstd(PROSE.encode()),
+    "a.json": json.dumps([{"text": text} for text in TEXTS], indent=1).encode(),
+    "a.csv": csv_file(),
     "a.parquet": table_file("parquet"),
     "a.arrow": table_file("new_stream"),
 }

@@ -5,18 +5,22 @@ import hashlib
 import json
 import socket
 import threading
+import zipfile
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
 import fsspec
 import pytest
+from fsspec.implementations.memory import MemoryFileSystem
+from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 
 from tests.data.corpora import byte_tokens, config_for, jsonl, loader_for, tokens_of, write
 from tests.data.test_token_files import INDEX, TOKENS, bare
 from tests.tiny import logged, tiny_config
 from torchtitan_like import Trainer
-from torchtitan_like.data import files, load_tokenizer
+from torchtitan_like.data import files, load_tokenizer, once
 from torchtitan_like.errors import ConfigError, RunError
+from torchtitan_like.hub.files import ModelFiles
 
 REPOSITORY = "datasets/allenai/c4"
 
@@ -166,6 +170,91 @@ def test_a_download_that_keeps_dropping_stops_the_run_even_when_errors_are_skipp
         tokens_of(tmp_path, f"{hub.url}/{REPOSITORY}/resolve/main/a.jsonl", {"data.on_error": "skip"})
 
 
+def test_a_prepared_source_needs_no_server_and_a_launch_asks_once(hub, tmp_path, monkeypatch, capsys):
+    url, expected = f"hf://{REPOSITORY}/en/c4-validation*", byte_tokens(shard_text(9))
+    assert tokens_of(tmp_path, url) == expected
+    with monkeypatch.context() as patch:
+        patch.setenv("WORLD_SIZE", "1024")  # Another rank, which began before that listing.
+        hub.refusals = [500]
+        assert tokens_of(tmp_path, url) == expected and hub.refusals
+    hub.refusals = [418] * 99
+    assert tokens_of(tmp_path, url) == expected and len(hub.refusals) < 99
+    assert f"Going on with the files of {url} as of" in capsys.readouterr().err
+
+
+def test_a_server_that_never_answers_is_not_waited_for_again(tmp_path, monkeypatch):
+    monkeypatch.setattr(once, "PATIENCE_SECONDS", 0.01)
+    assert once.once_per_launch(tmp_path, "it", "key", lambda retry: "then") == "then"
+    silence = threading.Event()
+    assert once.once_per_launch(tmp_path, "it", "key", lambda retry: silence.wait(60)) == "then"
+    silence.set()
+
+
+def test_an_outage_of_the_hub_is_not_a_missing_file(hub, tmp_path, monkeypatch):
+    def download(repository, name):
+        if name in down:
+            raise LocalEntryNotFoundError("503")
+        if not (tmp_path / name).exists():
+            raise EntryNotFoundError(name)
+        return tmp_path / name
+
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
+    load_tokenizer("bytes").save(tmp_path)
+    down = ["tokenizer_config.json", "generation_config.json"]
+    for ask in (lambda: load_tokenizer("me/mine"), lambda: ModelFiles("me/mine").find("generation_config.json")):
+        with pytest.raises(ConfigError, match="could not be asked for .*_config.json: 503"):
+            ask()
+    down = []
+    assert load_tokenizer("me/mine").vocab_size == 257 and ModelFiles("me/mine").find("tokenizer.model") is None
+    down = ["tokenizer.json", "tokenizer.model"]  # What one launch has learnt serves the next.
+    assert load_tokenizer("me/mine").vocab_size == 257 and ModelFiles("me/mine").find("tokenizer.model") is None
+
+
+class Hosted(MemoryFileSystem):
+    """Like FTP's or Azure's, its paths lack the host. It walks its tree as fsspec does, passing over errors."""
+
+    protocol, down, cachable = "hosted", (), False
+    find = fsspec.AbstractFileSystem.find
+
+    def __init__(self, host):
+        assert host == "me@host:21"
+        super().__init__()
+
+    @classmethod
+    def _strip_protocol(cls, path):
+        return urlsplit(path).path.rstrip("/")
+
+    @staticmethod
+    def _get_kwargs_from_urls(url):
+        return {"host": urlsplit(url).netloc}
+
+    def ls(self, path, **options):
+        if path in self.down:
+            raise ConnectionError("reset")
+        return super().ls(path, **options)
+
+
+@pytest.mark.parametrize("ending", ["", "/", "/**/*.jsonl", "/in/a.jsonl"])
+def test_a_url_keeps_its_host_and_a_failed_subfolder_is_not_passed_over(tmp_path, monkeypatch, ending):
+    fsspec.register_implementation("hosted", Hosted, clobber=True)
+    monkeypatch.setattr(files, "RETRY_SECONDS", ())
+    fsspec.filesystem("memory").pipe({f"/{tmp_path.name}/in/a.jsonl": jsonl(["text"])})
+    url = f"hosted://me@host:21/{tmp_path.name}{ending}"
+    if not ending.endswith("a.jsonl"):
+        with monkeypatch.context() as patch, pytest.raises(RunError, match="reset"):
+            patch.setattr(Hosted, "down", [f"/{tmp_path.name}/in"])
+            tokens_of(tmp_path, url)
+    assert tokens_of(tmp_path, url) == byte_tokens(["text"])
+
+
+@pytest.mark.parametrize("inside", ["", "**", "in", "in/*.jsonl", "in/a.jsonl"])
+def test_a_url_keeps_its_archive(tmp_path, inside):
+    for text in ("before", "edited"):
+        with zipfile.ZipFile(tmp_path / "a.zip", "w") as archive:
+            archive.writestr("in/a.jsonl", jsonl([text]))
+        assert tokens_of(tmp_path, f"zip://{inside}::file://{tmp_path}/a.zip") == byte_tokens([text])
+
+
 @pytest.mark.parametrize("url", ["hf://datasets/nobody/nothing", f"hf://{REPOSITORY}/de/*.gz", "nosuch://bucket/a"])
 def test_a_url_without_files_is_refused(hub, tmp_path, url):
     with pytest.raises(ConfigError, match="matches no file|cannot open"):
@@ -175,5 +264,10 @@ def test_a_url_without_files_is_refused(hub, tmp_path, url):
 def test_token_files_come_from_any_fsspec_file_system(tmp_path):
     folder = f"memory://{tmp_path.name}"
     fsspec.filesystem("memory").pipe({f"{folder}/a.bin": bare(), f"{folder}/a.idx": INDEX})
-    assert tokens_of(tmp_path, f"{folder}/a.bin") == tokens_of(tmp_path, folder) == TOKENS
+    assert (
+        tokens_of(tmp_path, f"{folder}/a.bin")
+        == tokens_of(tmp_path, folder)
+        == TOKENS
+        == tokens_of(tmp_path, f"{folder}/a")
+    )
     assert {path.read_bytes() for path in tmp_path.glob("cache/tokens/*/index")} == {INDEX}

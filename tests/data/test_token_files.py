@@ -1,5 +1,8 @@
+import gzip
 import io
+import os
 import struct
+import zlib
 
 import numpy as np
 import pytest
@@ -7,7 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.data.corpora import EOS, batches_of, byte_tokens, config_for, loader_for, tokens_of, write
-from torchtitan_like.data import convert
+from torchtitan_like.data import blocks, convert, scan
+from torchtitan_like.data.store import Shard
 from torchtitan_like.data.token_files import read_layout
 from torchtitan_like.errors import ConfigError
 
@@ -44,21 +48,67 @@ FILES = {
     "megatron": {"a.bin": bare(), "a.idx": INDEX},
     "megatron int32": {"a.bin": bare(dtype="<i4"), "a.idx": megatron_index([6, 15, 2, 21], range(5), 4, 4)},
 }
+ENDS = [6, 21, 23, 44]
+ROWS = gzip.compress(b"0,6,id,source,1\n6,21,id,source,2\n21,23,id,source,3\n23,44,id,source,4\n")
+INDEXED = {
+    "datatrove": {"a.ds": bare(), "a.ds.index": bare(ENDS, "<u8"), "a.ds.metadata": b"bytes|2\n44\n44 T"},
+    "datatrove uint32": {"a.ds": bare(dtype="<u4"), "a.ds.index": bare(ENDS, "<u8")},
+    "olmo": {"part-00.npy": bare(dtype="<u4"), "part-00.csv.gz": ROWS},
+}
 
 
 def write_all(folder, files):
     return [write(folder / "data" / name, data) for name, data in files.items()][0]  # noqa: RUF015
 
 
-@pytest.mark.parametrize("kind", FILES)
+@pytest.mark.parametrize("kind", FILES | INDEXED)
 def test_ready_made_tokens_are_read_in_place_with_their_documents(tmp_path, monkeypatch, kind):
     monkeypatch.setattr(convert, "SCAN_TOKENS", 7)
-    path = write_all(tmp_path, FILES[kind])
+    monkeypatch.setattr(blocks, "BLOCK", 3)
+    path = write_all(tmp_path, (FILES | INDEXED)[kind])
     assert tokens_of(tmp_path, path) == tokens_of(tmp_path, path.parent) == TOKENS
     assert not list(tmp_path.glob("cache/tokens/*/tokens"))
     settings = {"data.document_masking": True, "training.seq_len": len(TOKENS) - 1}
     (batch,) = batches_of(config_for(tmp_path, path, settings), 1)
     assert batch["document_ids"][0] == [TOKENS[:place].count(EOS) for place in range(len(TOKENS) - 1)]
+
+
+def test_the_scan_on_several_cores_gives_the_checksums_of_whole_files_and_documents(tmp_path, monkeypatch):
+    fromfile, parent = np.fromfile, os.getpid()
+
+    def scan_elsewhere(*arguments, **options):
+        assert os.getpid() != parent or not arguments[2]
+        return fromfile(*arguments, **options)
+
+    for module, name, value in [
+        (convert, "SCAN_TOKENS", 1),
+        (scan, "WORTH_A_POOL", 1),
+        (np, "fromfile", scan_elsewhere),
+    ]:
+        monkeypatch.setattr(module, name, value)
+    monkeypatch.setattr(scan, "usable_cores", lambda: 2)
+    documents = [byte_tokens([letter * size]) for letter, size in zip("abcde", (2047, 5000, 1, 700, 3000), strict=True)]
+    data = b"".join(map(bare, documents))
+    loader_for(config_for(tmp_path, write(tmp_path / "a.bin", data)))
+    shard = Shard.open(next(tmp_path.glob("cache/tokens/*")))
+    assert shard.column("hashes").tolist() == [zlib.crc32(bare(document)) for document in documents]
+    assert shard.parts[0].checksum == zlib.crc32(data) == zlib.crc32(shard.tokens())
+
+
+@pytest.mark.parametrize("source", [{}, {"eos_id": 128000}])
+def test_llmcs_llama_3_documents_start_at_their_bos(tmp_path, source):
+    tokens = [128000, 1, 2, 128000, 3, 128000, 4, 5, 6]
+    data = struct.pack("<3i", 20240801, 7, len(tokens)).ljust(1024, b"\0") + bare(tokens, "<u4")
+    settings = {"data.document_masking": True, "model.args.vocab_size": 128256, "training.seq_len": 8}
+    (batch,) = batches_of(config_for(tmp_path, [{"path": write(tmp_path / "a.bin", data), **source}], settings), 1)
+    assert batch["positions"][0] == [0, 1, 2, 0, 1, 0, 1, 2]
+
+
+@pytest.mark.parametrize("names", [("a.ds", "a.ds.loss"), ("token_ids_part_0.npy", "labels_mask_part_0.npy")])
+def test_a_mask_beside_the_tokens_says_which_are_trained(tmp_path, names):
+    path = write_all(tmp_path, dict(zip(names, (bare(range(17)), bytes([1, 0] * 8 + [1])), strict=True)))
+    (batch,) = batches_of(config_for(tmp_path, [{"path": path.parent, "format": "uint16"}]), 1)
+    assert batch["labels"][0] == [-100 if id % 2 else id for id in range(1, 17)]
 
 
 @pytest.mark.parametrize("name", ["a", "a.idx", "a.*"])
@@ -104,6 +154,10 @@ def test_masking_says_when_it_finds_no_documents(tmp_path, capsys):
         ({"a.npy": npy(np.array([1.0]))}, {}, "holds float64"),
         ({"a.npy": npy(np.array([{}]))}, {}, "holds object"),
         ({"a.npy": bare()}, {}, "no .npy header"),
+        ({"a.ds": bare()[:-2], "a.ds.index": bare(ENDS, "<u8")}, {}, "a.ds does not fit .*a.ds.index"),
+        ({"a.npy": bare(), "a.csv.gz": ROWS[:-9]}, {}, "a.npy does not fit .*a.csv.gz"),
+        ({"a.ds": bare(), "a.ds.loss": b"\1"}, {}, "a.ds.loss does not have one byte for each"),
+        ({"a.bin": llmc(20240522)}, {}, "multiple-choice file"),
     ],
 )
 def test_unusable_token_files_are_refused_at_the_start(tmp_path, files, overrides, message):

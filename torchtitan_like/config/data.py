@@ -1,12 +1,25 @@
 """`[data]` and `[validation]`."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, field_validator, model_validator
 
 from torchtitan_like.config.section import Section, UserPath
 
-Format = Literal["auto", "text", "lines", "jsonl", "parquet", "arrow", "chat", "uint16", "uint32"]
+Format = Literal["auto", "text", "lines", "jsonl", "csv", "parquet", "arrow", "chat", "ids", "uint16", "uint32"]
+FieldName = Literal[
+    "messages",
+    "prompt",
+    "completion",
+    "instruction",
+    "input",
+    "output",
+    "system",
+    "history",
+    "tools",
+    "input_ids",
+    "labels",
+]
 
 
 class Source(Section):
@@ -19,13 +32,21 @@ class Source(Section):
     weight: NonNegativeFloat | None = None
     """This source's share of the tokens, relative to the other weights. Unset on all: each by its size."""
     text_field: str = "text"
-    """The field or column that holds the text."""
+    """The field or column that holds the text, a chat or token ids; `a.b` is `b` inside `a`."""
+    fields: dict[FieldName, str] | None = None
+    """What this source calls the fields of an example, such as `{ instruction = "question", output = "answer" }`."""
+    extensions: Annotated[list[str], Field(min_length=1)] | None = None
+    """Take the files with these extensions, such as `["py", "rs"]`. Unset: those of the known formats."""
+    subset: str | None = None
+    """One config of a dataset card, or a subfolder: what `load_dataset` calls `name`."""
     format: Format = "auto"
-    """`auto` goes by name and content; `lines`: a document a line; `chat`: fine-tuning; `uint16`: bare token ids."""
+    """`auto` goes by name and content; `lines`: a document a line; `chat`, `ids`: such records; `uint16`: bare ids."""
     max_tokens: PositiveInt | None = None
     """Take whole files, in seeded order, up to so many tokens. Unset: all if local, what the run needs if remote."""
     eos_id: NonNegativeInt | None = None
     """The id that ends a document in ready-made token files. Unset: the tokenizer's."""
+    parse_special_tokens: bool | None = None
+    """`data.parse_special_tokens` for this source alone."""
 
 
 class WeightChange(Section):
@@ -52,6 +73,10 @@ class Data(Section):
     """Keep attention inside each document."""
     chat_template: UserPath | None = None
     """Replaces the tokenizer's chat template: `plain`, a Jinja file, or another tokenizer's folder or hub id."""
+    chat_template_kwargs: dict[str, Any] | None = None
+    """Defaults for the chat template's variables, such as `enable_thinking`. Checkpoints and exports keep them."""
+    parse_special_tokens: bool | None = None
+    """Read a special token's spelling in the data, such as `<|endoftext|>`, as that token. Unset: it stays text."""
     on_error: Literal["stop", "skip"] = "stop"
     """Stop at a broken record or archive, or skip, count and report it."""
     cache_folder: UserPath | None = None

@@ -1,6 +1,7 @@
 """From samples to the tensors of one data rank's share of a batch."""
 
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -22,20 +23,32 @@ def share_of(batch: Sequence[Any], dp_world_size: int, dp_rank: int) -> tuple[Se
 
 def collate(samples: Sequence[Sample], rows: int, seq_len: int, document_masking: bool) -> Batch:
     """Whatever the samples leave unfilled has the input 0 and an ignored label."""
+    tokens, labels = _inputs_and_labels(samples, rows, seq_len)
+    inputs = {"input": tokens}
+    if document_masking:
+        starts = [[0, *(start for start in sample.starts if start < seq_len)] for sample in samples]
+        starts += [[0]] * (rows - len(samples))
+        lengths = [stop - start for row in starts for start, stop in pairwise([*row, seq_len])]
+        numbers = [number for row in starts for number in range(len(row))]
+        inputs["document_ids"] = np.repeat(np.array(numbers, np.int64), lengths).reshape(rows, seq_len)
+        places = np.arange(seq_len)
+        inputs["positions"] = np.concatenate([places[:0], *(places[:length] for length in lengths)]).reshape(
+            rows, seq_len
+        )
+    return {key: torch.from_numpy(value) for key, value in inputs.items()}, torch.from_numpy(labels)
+
+
+def _inputs_and_labels(samples: Sequence[Sample], rows: int, seq_len: int) -> tuple[np.ndarray, np.ndarray]:
+    if 0 < len(samples) == rows and all(len(each.tokens) > seq_len and each.trained is None for each in samples):
+        full = np.array([sample.tokens for sample in samples])  # As in pretraining, where speed counts most.
+        return full[:, :-1].astype(np.int64), full[:, 1:].astype(np.int64)
     tokens, labels = np.zeros((rows, seq_len), np.int64), np.full((rows, seq_len), IGNORE_INDEX, np.int64)
     for row, sample in enumerate(samples):
         length = len(sample.tokens) - 1
         tokens[row, :length], labels[row, :length] = sample.tokens[:-1], sample.tokens[1:]
         if sample.trained is not None:
             labels[row, :length][~sample.trained[1:]] = IGNORE_INDEX
-    inputs = {"input": tokens}
-    if document_masking:
-        begins, places = np.zeros((rows, seq_len), np.int64), np.arange(seq_len)
-        for row, sample in enumerate(samples):
-            begins[row, [start for start in sample.starts if start < seq_len]] = 1
-        inputs["document_ids"] = begins.cumsum(1)
-        inputs["positions"] = places - np.maximum.accumulate(begins * places, 1)
-    return {key: torch.from_numpy(value) for key, value in inputs.items()}, torch.from_numpy(labels)
+    return tokens, labels
 
 
 def transformed(batch: Batch, transform: Transform, seeds: Sequence[int]) -> Batch:

@@ -46,10 +46,14 @@ def byte_level_bpe(
     tokenizer = _around(models.BPE(vocabulary, merges, ignore_merges=bool(merges)), pattern)
     tokenizer.add_special_tokens([special_of[id] for id in sorted(special_of)])
     if bos:
-        tokenizer.post_processor = processors.TemplateProcessing(
-            single=[bos, "$A"], pair=[bos, "$A", bos, "$B"], special_tokens=[(bos, specials[bos])]
-        )
+        tokenizer.post_processor = starting_with(bos, specials[bos])
     return tokenizer
+
+
+def starting_with(bos: str | None, id: int) -> processors.PostProcessor:
+    """What puts BOS before a text, and nothing after it."""
+    start = [bos] if bos else []
+    return processors.TemplateProcessing([*start, "$A"], [*start, "$A", *start, "$B"], [(bos, id)] if bos else [])
 
 
 def train_bpe(texts: Iterable[str], vocab_size: int, specials: list[str], progress: bool = False) -> Tokenizer:

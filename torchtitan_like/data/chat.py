@@ -1,24 +1,30 @@
-"""Fine-tuning examples, as `messages` or as `prompt` and `completion`: from records to tokens and a loss mask."""
+"""Fine-tuning examples: from records to tokens and a loss mask."""
 
+import json
 import re
 import zlib
-from collections.abc import Iterable, Iterator
-from contextlib import closing
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 from tokenizers import Tokenizer, normalizers
 
-from torchtitan_like.data.chat_template import ChatTemplate, Message, Spans
-from torchtitan_like.data.files import DataFile, format_by_name, is_remote
-from torchtitan_like.data.readers import HALF_A_PAIR, find_field, list_fields, read_records
+from torchtitan_like.data import first_rules
+from torchtitan_like.data.chat_template import NAMED_TEMPLATES, ChatTemplate, Message, Spans, any_of
+from torchtitan_like.data.dropped import best_spelling
+from torchtitan_like.data.forms import MAX_MESSAGES, ROLES, Chat, Segments, normal_form
+from torchtitan_like.data.readers import HALF_A_PAIR
+from torchtitan_like.data.records import Record
 from torchtitan_like.data.tokenizer import Encoder, HuggingFaceTokenizer, RankedTokenizer, digest
-from torchtitan_like.data.unpacking import TABLES, Faults, is_valid
+from torchtitan_like.data.unpacking import Faults, is_valid
 from torchtitan_like.errors import ConfigError
 
-ROLES = ("system", "user", "assistant", "tool", "developer", "function", "ipython")
-MAX_MESSAGES = 1000
+__all__ = ["MAX_MESSAGES", "ROLES", "ChatEncoder", "Example"]
+
+Notes = dict[str, str]
+"""The findings about one record, each with its detail."""
 _BREAK = "\ufdd0"  # Put inside a special token's spelling, and removed only after special tokens have been matched.
 
 
@@ -33,26 +39,26 @@ class Example(NamedTuple):
         return zlib.crc32(self.text.encode())
 
 
-def holds_chats(file: DataFile, text_field: str, skip_errors: bool) -> bool:
-    """Whether a local file's first record is a fine-tuning example and not a text."""
-    if is_remote(file.path) or format_by_name(file.path) not in ("jsonl", *TABLES):
-        return False
-    try:
-        with open(file.path, "rb") as opened, closing(read_records(opened, Faults(file.path, skip_errors))) as records:
-            _, fields = next(records, (0, {}))
-    except (OSError, ConfigError):  # Preparing meets the same fault, and explains it.
-        return False
-    return not find_field(text_field, fields) and any(find_field(key, fields) for key in ("messages", "completion"))
-
-
 class ChatEncoder:
-    """Gives the ids of `apply_chat_template`, except that a special token's spelling in a message stays text."""
+    """Gives the ids of `apply_chat_template`, except that the spelling of a turn's token in a message stays text."""
 
-    def __init__(self, encoder: Encoder | None) -> None:
+    def __init__(
+        self,
+        encoder: Encoder | None,
+        names: Mapping[str, str] | None = None,
+        parses: bool = False,
+        by_first_rules: bool = False,
+    ) -> None:
+        """`names` are the source's for the usual fields. With `parses`, a spelling is its token."""
         if not isinstance(encoder, HuggingFaceTokenizer | RankedTokenizer):
             raise ConfigError("chats need a tokenizer from model.tokenizer; this spec brings its own, or none")
         self._encoder, self.vocab_size = encoder, encoder.vocab_size
-        self.identity = digest(encoder.fingerprint, encoder.settings)
+        self._names, self._parses, self._by_first_rules = names or {}, parses, by_first_rules
+        self._settings = {k: v for k, v in encoder.settings.items() if k != NAMED_TEMPLATES or not by_first_rules}
+        self._controls = any_of(encoder.special_tokens if by_first_rules else encoder.control_tokens)
+        self._templates: dict[str, ChatTemplate] = {}
+        reading = () if by_first_rules and not (names or parses) else (self._names, parses, by_first_rules)
+        self.identity = digest(encoder.fingerprint, self._settings, *reading)
 
     @cached_property
     def _backend(self) -> Tokenizer:
@@ -64,35 +70,48 @@ class ChatEncoder:
         return backend
 
     @cached_property
-    def _specials(self) -> re.Pattern[str]:
-        spellings = [token.content for token in self._backend.get_added_tokens_decoder().values() if token.special]
-        return re.compile("|".join(map(re.escape, sorted(spellings, key=len, reverse=True))))
+    def _guarded_backend(self) -> Tokenizer:
+        """A token that is matched after normalising, as DeepSeek's are, would be matched in spite of the break."""
+        table = json.loads(self._backend.to_str())
+        for token in table["added_tokens"]:
+            token["normalized"] &= self._by_first_rules or token["content"] not in self._encoder.control_tokens
+        return Tokenizer.from_str(json.dumps(table))
 
     @cached_property
-    def _template(self) -> ChatTemplate:
-        return ChatTemplate(self._encoder.settings, self._specials)
+    def _stops(self) -> list[str]:
+        return [spelling for spelling, id in self._encoder.control_tokens.items() if id in self._encoder.stop_ids]
 
-    @cached_property
-    def _tool_template(self) -> ChatTemplate:
-        return ChatTemplate(self._encoder.settings, self._specials, "tool_use")
+    def _template(self, name: str) -> ChatTemplate:
+        if name not in self._templates:
+            specials = any_of([*self._encoder.special_tokens, *([] if self._by_first_rules else self._stops)])
+            template = self._templates[name] = ChatTemplate(self._settings, specials, name)
+            if not self._by_first_rules and (ends := template.answer_ends(self._controls)[0]):
+                template.turn_ends = any_of([*ends, *self._stops])
+        return self._templates[name]
 
-    def examples(self, records: Iterable[tuple[int, dict[str, Any]]], faults: Faults) -> Iterator[Example]:
+    def examples(self, records: Iterable[tuple[int, Record]], faults: Faults) -> Iterator[Example]:
         for line, record in records:
+            notes: Notes = {}
             try:
-                text, answers = self._render(self._as_text(record))
+                text, answers = self._render(record, notes)
                 if not is_valid(text):
                     raise ValueError(HALF_A_PAIR)
             except ConfigError:
                 raise
             except (ValueError, RecursionError) as error:
                 faults.add(line, str(error))
-            else:
+                continue
+            for kind, detail in notes.items():
+                faults.note(kind, line, detail)
+            if not any(kind.startswith("lost answer") for kind in notes):
                 yield Example(text, answers, line)
 
     def encode(self, examples: list[Example]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Each example's ids, and which of them are trained."""
         encodings = self._backend.encode_batch([example.text for example in examples], add_special_tokens=False)
         for example, encoding in zip(examples, encodings, strict=True):
+            if _BREAK in example.text:
+                encoding = self._guarded_backend.encode(example.text, add_special_tokens=False)
             starts, ends = np.array(encoding.offsets, np.int64).reshape(-1, 2).T
             trained = np.zeros(len(starts), bool)
             for start, end in example.answers:
@@ -100,61 +119,76 @@ class ChatEncoder:
             trained[:1] = False  # Nothing comes before it.
             yield np.array(encoding.ids), trained
 
-    def _as_text(self, value: Any) -> Any:
-        if isinstance(value, dict):
-            return {key: self._as_text(item) for key, item in value.items()}
-        if isinstance(value, list):
-            return [self._as_text(item) for item in value]
-        if isinstance(value, str):
-            return self._specials.sub(lambda found: found[0][0] + _BREAK + found[0][1:], value)
-        return value
+    def _render(self, record: Record, notes: Notes) -> tuple[str, Spans]:
+        form = first_rules.normal_form(record) if self._by_first_rules else normal_form(record, self._names)
+        notes |= {f"unread:{name}": name for name in form.unread}
 
-    def _render(self, record: dict[str, Any]) -> tuple[str, Spans]:
-        keys = ("messages", "prompt", "completion", "tools")
-        record = {key: value for key, value in record.items() if value is not None}
-        messages, prompt, completion, tools = (record.get(find_field(key, record) or key) for key in keys)
-        if messages is not None:
-            chat, first = _messages(messages, "messages"), 0
-        elif prompt is None or completion is None:
-            raise ValueError(f"needs 'messages', or 'prompt' and 'completion'; its fields are {list_fields(record)}")
-        elif isinstance(prompt, str) and isinstance(completion, str):
-            return self._joined(prompt, completion)
+        def break_up(found: re.Match[str]) -> str:
+            notes.setdefault("spelling", found[0])
+            return found[0][0] + _BREAK + found[0][1:]
+
+        def as_text(value: Any) -> Any:
+            return value if self._parses else _each_text(value, lambda text: self._controls.sub(break_up, text))
+
+        if isinstance(form, Segments):
+            text, spans = self._joined([(as_text(text), trained) for text, trained in form.texts], form.is_document)
+        elif self._by_first_rules:
+            text, spans = self._as_released(replace(form, messages=as_text(form.messages), tools=as_text(form.tools)))
         else:
-            chat = _messages(prompt, "prompt")
-            chat, first = chat + _messages(completion, "completion"), len(chat)
-        answers = [message for message in chat[first:] if message["role"] == "assistant"]
-        if not any(message.get("content", "").strip() or message.get("tool_calls") for message in answers):
+            text, spans = self._chat(form, as_text, notes)
+        if spans and not any(stop in text[slice(*spans[-1])] for stop in self._stops):
+            eos, is_chat = self._settings["eos_token"], isinstance(form, Chat)
+            fix = 'set data.chat_template to "plain", or another that ends it' if is_chat else "end it"
+            notes["no stop"] = f"{fix} with {eos}" + ("" if is_chat else ", and set data.parse_special_tokens = true")
+        return text, spans
+
+    def _joined(self, texts: list[tuple[str, bool]], is_document: bool) -> tuple[str, Spans]:
+        if not any(text.strip() for text, trained in texts if trained):
             return "", []
-        return (self._template if tools is None else self._tool_template).with_answers(chat, tools, first)
+        bos = self._settings["bos_token"] if self._encoder.bos_id != self._encoder.eos_id else ""
+        eos, whole, spans = self._settings["eos_token"], "", []
+        if is_document:
+            (prompt, _), (answer, _) = texts
+            texts = [
+                (bos + prompt.removeprefix(bos), False),
+                (answer + eos * (not answer.rstrip().endswith(eos)), True),
+            ]
+        for text, trained in texts:
+            spans += [(len(whole), len(whole + text))] * trained
+            whole += text
+        return whole, spans
 
-    def _joined(self, prompt: str, completion: str) -> tuple[str, Spans]:
-        """Two texts are joined as they are, into a document like any other."""
-        settings = self._encoder.settings
-        prompt = (settings["bos_token"] if self._encoder.bos_id != self._encoder.eos_id else "") + prompt
-        text = prompt + completion + settings["eos_token"]
-        return text, [(len(prompt), len(text))] if completion.strip() else []
+    def _as_released(self, chat: Chat) -> tuple[str, Spans]:
+        answers = [
+            message for message in map(chat.messages.__getitem__, chat.answers) if message["role"] == "assistant"
+        ]
+        if not any(message["content"].strip() or message.get("tool_calls") for message in answers):
+            return "", []
+        template = self._template("default" if chat.tools is None else "tool_use")
+        return template.with_answers(chat.messages, chat.tools, chat.answers[0])
+
+    def _chat(self, chat: Chat, as_text: Callable[[Any], Any], notes: Notes) -> tuple[str, Spans]:
+        said = [turn for turn in chat.answers if _says_something(chat.messages[turn])]
+        if not said:
+            return "", []
+        notes |= {"empty": ""} if said != chat.answers else {}
+        template = self._template("default" if chat.tools is None else "tool_use")
+        chat = replace(chat, answers=said, tools=as_text(chat.tools), variables=as_text(chat.variables))
+        chat, lost = best_spelling(chat, template, as_text)
+        is_lost = any(lost.values())
+        for what in (what for what, ruins in lost.items() if ruins == is_lost):
+            notes[f"{'lost answer' if is_lost else 'dropped'}:{what}"] = what
+        untrained = set(range(len(chat.messages))) - set(said)
+        return ("", []) if is_lost else template.with_answers(chat.messages, chat.tools, 0, chat.variables, untrained)
 
 
-def _messages(value: Any, key: str) -> list[Message]:
-    if not isinstance(value, list) or not all(isinstance(message, dict) for message in value):
-        raise ValueError(f'{key!r} must be a list of {{"role": ..., "content": ...}}, not {repr(value)[:40]}')
-    if len(value) > MAX_MESSAGES:
-        raise ValueError(f"{len(value):,} messages are more than {MAX_MESSAGES:,}, the limit for one chat")
-    return [_message(message, f"message {number} of {key!r}") for number, message in enumerate(value, 1)]
+def _says_something(message: Message) -> bool:
+    return bool(message["content"].strip() or message.get("tool_calls") or message.get("reasoning_content"))
 
 
-def _message(given: Message, where: str) -> Message:
-    message = {key.strip().lower(): value for key, value in given.items() if value is not None}
-    if "role" not in message or not ("content" in message or message.get("tool_calls")):
-        raise ValueError(f"{where} needs 'role' and 'content'; its fields are {list_fields(given)}")
-    role, content = str(message["role"]).strip().lower(), message.get("content", "")
-    if role not in ROLES:
-        raise ValueError(f"{where} has the role {role[:40]!r}, which is none of {', '.join(ROLES)}")
-    if role == "assistant" and (weight := message.get("weight", 1)) != 1:
-        fix = "put answers that are not to be trained in 'prompt', and the rest in 'completion'"
-        raise ValueError(f"{where} has the weight {repr(weight)[:40]}, but answers are trained alike; {fix}")
-    if isinstance(content, list) and all(isinstance(p, dict) and isinstance(p.get("text"), str) for p in content):
-        content = "".join(part["text"] for part in content)
-    if not isinstance(content, str):
-        raise ValueError(f"{where} holds {repr(content)[:40]}, not text")
-    return {**message, "role": role, "content": content}
+def _each_text(value: Any, change: Callable[[str], str]) -> Any:
+    if isinstance(value, dict):
+        return {key: _each_text(item, change) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_each_text(item, change) for item in value]
+    return change(value) if isinstance(value, str) else value

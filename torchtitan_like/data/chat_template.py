@@ -2,10 +2,12 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
 from datetime import datetime
+from functools import cached_property
 from os.path import commonprefix
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from torchtitan_like.errors import ConfigError
 
@@ -21,6 +23,27 @@ PLAIN_TEMPLATE = (
 """Works with any tokenizer: the only token that it needs is EOS, which ends each answer."""
 
 _OPEN, _CLOSE, _OTHER = "\ufdd1", "\ufdd2", "\ufdd3"  # Unicode keeps these for a program's own use.
+NAMED_TEMPLATES = "additional_chat_templates"
+"""The folder in which `transformers` saves all but the default template, and the setting that holds them here."""
+
+
+def any_of(spellings: Iterable[str]) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, sorted(spellings, key=len, reverse=True))) or "(?!)")
+
+
+def templates_of(settings: Mapping[str, Any]) -> dict[str, str]:
+    """A tokenizer's templates by name."""
+    source = settings.get("chat_template")
+    if isinstance(source, list):
+        return {entry["name"]: entry["template"] for entry in source} | settings.get(NAMED_TEMPLATES, {})
+    return ({"default": source} if isinstance(source, str) else {}) | settings.get(NAMED_TEMPLATES, {})
+
+
+def with_defaults(template: str, variables: Mapping[str, Any]) -> str:
+    """The values are written into the template, so that whoever renders it later has them."""
+    values = {name: json.dumps(value, ensure_ascii=False, default=str) for name, value in variables.items()}
+    lines = "".join(f"{{% if {n} is not defined %}}{{% set {n} = {v} %}}{{% endif %}}\n" for n, v in values.items())
+    return lines + template.removeprefix(lines)
 
 
 def _refuse(message: str) -> NoReturn:
@@ -31,16 +54,20 @@ def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)  # Jinja's own would escape HTML.
 
 
+class _Chat(NamedTuple):
+    messages: list[Message]
+    tools: Any
+    variables: Any
+
+
 class ChatTemplate:
     """A template comes with a downloaded tokenizer, so it runs in Jinja's sandbox."""
 
     def __init__(self, settings: Mapping[str, Any], specials: re.Pattern[str], name: str = "default") -> None:
         import jinja2.sandbox
 
-        source = settings.get("chat_template")
-        if isinstance(source, list):  # Several, by name.
-            by_name = {entry["name"]: entry["template"] for entry in source}
-            source = by_name.get(name, by_name.get("default"))
+        by_name = templates_of(settings)
+        source = by_name.get(name, by_name.get("default"))
         if not isinstance(source, str):
             raise ConfigError(
                 'the tokenizer has no chat template; set data.chat_template to "plain", a Jinja file, '
@@ -53,58 +80,99 @@ class ChatTemplate:
         sandbox.globals.update(raise_exception=_refuse, strftime_now=lambda form: datetime.now().strftime(form))
         # `transformers` adds the block {% generation %}, with which a template marks the assistant's part itself.
         source, self._marks = re.subn(r"({%[-+]?\s*)generation\b", r"\1filter generated", source)
+        self._source = re.sub(r"({%[-+]?\s*)endgeneration\b", r"\1endfilter", source)
         try:
-            self._template = sandbox.from_string(re.sub(r"({%[-+]?\s*)endgeneration\b", r"\1endfilter", source))
+            self._template = sandbox.from_string(self._source)
         except jinja2.TemplateSyntaxError as error:
             raise ConfigError(f"the chat template, line {error.lineno}: {error.message}") from None
         tokens = {key: value for key, value in settings.items() if key.endswith("_token") and value}
         self._tokens = {key: value["content"] if isinstance(value, dict) else value for key, value in tokens.items()}
         self._specials = specials
+        self.turn_ends: re.Pattern[str] | None = None
+        """Where set, an answer is looked for up to one of these, and not up to any special token."""
 
-    def render(self, messages: list[Message], tools: Any = None, add_generation_prompt: bool = False) -> str:
-        return self._marked(messages, tools, add_generation_prompt).replace(_OPEN, "").replace(_CLOSE, "")
+    @cached_property
+    def variables(self) -> set[str]:
+        """The names that it reads."""
+        from jinja2.nodes import Name
 
-    def _marked(self, messages: list[Message], tools: Any, add_generation_prompt: bool) -> str:
-        variables = {"tools": tools, "documents": None, "add_generation_prompt": add_generation_prompt}
+        return {node.name for node in self._template.environment.parse(self._source).find_all(Name)}
+
+    def render(
+        self, messages: list[Message], tools: Any = None, add_generation_prompt: bool = False, variables: Any = None
+    ) -> str:
+        return self._marked(messages, tools, add_generation_prompt, variables).replace(_OPEN, "").replace(_CLOSE, "")
+
+    def _marked(self, messages: list[Message], tools: Any, add_generation_prompt: bool, variables: Any) -> str:
+        given = {"messages": messages, "tools": tools, "add_generation_prompt": add_generation_prompt}
         try:
-            return self._template.render(messages=messages, **variables, **self._tokens)
+            return self._template.render({"documents": None, **self._tokens, **(variables or {}), **given})
         except Exception as error:  # A template is a program, and may fail in any way.
             raise ValueError(f"the chat template refuses it ({error})") from None
 
-    def with_answers(self, messages: list[Message], tools: Any, first: int = 0) -> tuple[str, Spans]:
-        """The chat as text, and where the assistant's turns are in it, from message `first` on."""
-        text = self.render(messages, tools)
-        if self._marks:
-            marks = re.finditer(f"{_OPEN}[^{_CLOSE}]*{_CLOSE}", self._marked(messages, tools, False))
-            spans = [(mark.start() - 2 * done, mark.end() - 2 * done - 2) for done, mark in enumerate(marks)]
-            after = self._answer_start(text, messages, tools, first) if first else 0
-            return text, [span for span in spans if span[1] > after]
-        turns = [turn for turn in range(first, len(messages)) if messages[turn]["role"] == "assistant"]
-        return text, [self._answer(text, messages, tools, turn) for turn in turns]
+    def answer_ends(self, tokens: re.Pattern[str]) -> tuple[set[str], set[str]]:
+        """Those of the tokens with which it ends the assistant's turns, and those that end only a thought."""
+        question, mark = {"role": "user", "content": "Why?"}, "Zq0qZ"
 
-    def _answer_start(self, text: str, messages: list[Message], tools: Any, turn: int) -> int:
+        def after_mark(answer: Message, *later: Message) -> list[str]:
+            with suppress(ValueError):
+                text = self.render([question, {"role": "assistant", **answer}, *later]).rpartition(mark)
+                return tokens.findall(text[2].partition(_OTHER)[0]) if text[1] else []
+            return []
+
+        def calling(arguments: Any, count: int) -> Message:
+            call = {"id": "123456789", "type": "function", "function": {"name": mark, "arguments": arguments}}
+            return {"content": None if arguments else "", "tool_calls": [call] * count}
+
+        calls = (after_mark(calling(arguments, count)) for count in (2, 1) for arguments in (dict[str, Any](), "{}"))
+        ends = after_mark({"content": mark})[:1] + after_mark({"content": mark}, question)[:1]
+        thought = after_mark({"reasoning_content": mark, "thinking": mark, "content": _OTHER})
+        return {*ends, *next(filter(None, calls), [])[-1:]}, set(thought)
+
+    def with_answers(
+        self, messages: list[Message], tools: Any, first: int = 0, variables: Any = None, but: Collection[int] = ()
+    ) -> tuple[str, Spans]:
+        """The chat as text, and where the assistant's turns are in it, from message `first` on `but` for some."""
+        marked = self._marked(messages, tools, False, variables)
+        text, chat = marked.replace(_OPEN, "").replace(_CLOSE, ""), _Chat(messages, tools, variables)
+        turns = [turn for turn in range(first, len(messages)) if messages[turn]["role"] == "assistant"]
+        if not self._marks:
+            return text, [self._answer(text, chat, turn) for turn in turns if turn not in but]
+        marks = re.finditer(f"{_OPEN}[^{_CLOSE}]*{_CLOSE}", marked)
+        spans = [(mark.start() - 2 * done, mark.end() - 2 * done - 2) for done, mark in enumerate(marks)]
+        hidden = [(0, self._answer_start(text, chat, first))] if first else []
+        for turn in (turn for turn in turns if turn in but):
+            until = self._answer_start(text, chat, turn + 1) if turn + 1 < len(messages) else len(text)
+            hidden.append((self._answer_start(text, chat, turn), until))
+        return text, [span for span in spans if not any(start < span[1] <= end for start, end in hidden)]
+
+    def _answer_start(self, text: str, chat: _Chat, turn: int) -> int:
         """An answer starts where generating it would."""
+        messages, tools, variables = chat
         if turn == 0:
-            return max(0, text.find(messages[0].get("content", "").strip()))
-        prompt = self.render(messages[:turn], tools, add_generation_prompt=True)
+            return max(0, text.find((messages[0].get("content") or "").strip()))
+        prompt = self.render(messages[:turn], tools, True, variables)
         if not text.startswith(prompt):
             # The template writes a last question differently, as Mistral's does. Then this is where another answer
             # would first make a difference.
             other = {"role": messages[turn]["role"], "content": _OTHER}
-            prompt = self.render([*messages[:turn], other, *messages[turn + 1 :]], tools)
+            prompt = self.render([*messages[:turn], other, *messages[turn + 1 :]], tools, False, variables)
         return len(commonprefix([prompt, text]))  # noqa: RUF071
 
-    def _answer(self, text: str, messages: list[Message], tools: Any, turn: int) -> tuple[int, int]:
+    def _answer(self, text: str, chat: _Chat, turn: int) -> tuple[int, int]:
         """It ends with the token that ends the turn, which the model must learn in order to stop."""
-        start, so_far = self._answer_start(text, messages, tools, turn), self.render(messages[: turn + 1], tools)
+        messages, tools, variables = chat
+        start, so_far = self._answer_start(text, chat, turn), self.render(messages[: turn + 1], tools, False, variables)
         if text.startswith(so_far):
             last = [*self._specials.finditer(so_far, start)][-1:]
             return start, last[0].end() if last and so_far[last[0].end() :].isspace() else len(so_far)
         # The template writes the last turn of a chat differently, as those do that drop earlier reasoning.
-        content = messages[turn].get("content", "").rpartition("</think>")[2].strip()
+        content = (messages[turn].get("content") or "").rpartition("</think>")[2].strip()
         if (found := text.find(content, start)) < 0:
-            raise ValueError(
-                f"the chat template rewrites message {turn + 1}; mark answers in it with {{% generation %}}"
-            )
-        end = self._specials.search(text, found + len(content))
+            if not (self.turn_ends and messages[turn].get("tool_calls")):  # Some drop the text beside a call.
+                raise ValueError(
+                    f"the chat template rewrites message {turn + 1}; mark answers in it with {{% generation %}}"
+                )
+            found, content = start, ""
+        end = (self.turn_ends or self._specials).search(text, found + len(content))
         return start, end.end() if end else found + len(content)

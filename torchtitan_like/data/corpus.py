@@ -6,7 +6,7 @@ from torchtitan_like.config import JobConfig
 from torchtitan_like.data.files import is_remote
 from torchtitan_like.data.opening import open_source
 from torchtitan_like.data.order import Steps, visit
-from torchtitan_like.data.plan import build_order, limited_sources, weight_phases
+from torchtitan_like.data.plan import build_order, limited_sources, resumes_first_rules, weight_phases
 from torchtitan_like.data.stream import Sample
 from torchtitan_like.data.tokenizer import as_encoder
 from torchtitan_like.errors import ConfigError
@@ -15,11 +15,16 @@ from torchtitan_like.errors import ConfigError
 class Corpus:
     """Opening it prepares whatever the cache lacks."""
 
-    def __init__(self, config: JobConfig, tokenizer: Any) -> None:
-        self.config, encoder = config, as_encoder(tokenizer)
+    def __init__(self, config: JobConfig, tokenizer: Any, by_first_rules: bool | None = None) -> None:
+        """Unless told, it follows the rules of the run that it resumes."""
+        self.config, self.encoder = config, as_encoder(tokenizer)
+        self.by_first_rules = resumes_first_rules(config) if by_first_rules is None else by_first_rules
         self.sources = limited_sources(config)
         self.names = list(self.sources)
-        self.opened = [open_source(name, source, encoder, config) for name, source in self.sources.items()]
+        self.opened = [
+            open_source(name, source, self.encoder, config, by_first_rules=self.by_first_rules)
+            for name, source in self.sources.items()
+        ]
         self._samples = [opened.training for opened in self.opened]
         for source, samples in zip(self.sources.values(), self._samples, strict=True):
             if not len(samples):

@@ -5,7 +5,8 @@ from collections import defaultdict
 
 import numpy as np
 
-from torchtitan_like.data.stream import Origin, Sample, Stream
+from torchtitan_like.data.findings import report
+from torchtitan_like.data.stream import Origin, Sample, Stream, joined
 from torchtitan_like.data.tokenizer import digest
 from torchtitan_like.errors import ConfigError
 
@@ -47,10 +48,12 @@ class ExampleSamples:
         return len(self._samples)
 
     def sample(self, index: int, with_starts: bool) -> Sample:
-        spans = [span for start, stop in self._bounds[self._samples[index]] for span in self.stream.spans(start, stop)]
-        tokens = np.concatenate([shard.tokens()[start:stop] for _, shard, start, stop in spans])
-        trained = np.concatenate([shard.trained()[start:stop] for _, shard, start, stop in spans])
-        return Sample(tokens, np.cumsum([stop - start for *_, start, stop in spans])[:-1].tolist(), trained)
+        bounds = self._bounds[self._samples[index]].tolist()
+        tokens = joined([self.stream.read(start, stop) for start, stop in bounds])
+        trained = np.concatenate([self.stream.read(start, stop, "trained") for start, stop in bounds])
+        starts = np.cumsum([stop - start for start, stop in bounds])[:-1].tolist()
+        trained[[0, *starts]] = False  # Nothing of its own example comes before it.
+        return Sample(tokens, starts, trained)
 
     def origins(self, index: int) -> list[Origin]:
         firsts, starts = self._bounds[self._samples[index], 0], [0, *self.sample(index, True).starts]
@@ -77,7 +80,7 @@ def split_examples(
             f"the first at {untrainable[0].path}, line {untrainable[0].first_untrainable}"
         )
     if not fits.any():
-        raise ConfigError("; ".join([f"{name} has no example to train on", *problems]))
+        raise ConfigError("; ".join([f"{name} has no example to train on", *problems, *report(name, stream.parts)]))
     training, validation = (
         ExampleSamples(stream, bounds[fits & (is_held == side)], seq_len, packed) for side in (0, 1)
     )

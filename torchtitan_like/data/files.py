@@ -6,32 +6,30 @@ import os
 import re
 import sysconfig
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from json import JSONDecodeError
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from torchtitan_like.config.data import Source
 from torchtitan_like.console import notice
+from torchtitan_like.data import file_names as kinds
+from torchtitan_like.data import first_rules
+from torchtitan_like.data.file_names import FORMATS, format_by_name, is_remote
+from torchtitan_like.data.folders import Folder, has_extension, manifests_among
+from torchtitan_like.data.once import once_per_launch
+from torchtitan_like.data.urls import Remote, status_of
 from torchtitan_like.errors import ConfigError, RunError
+from torchtitan_like.runtime.cache import cache_root
+
+__all__ = ["FORMATS", "STDLIB", "DataFile", "download", "format_by_name", "has_changed", "is_remote", "list_files"]
 
 Result = TypeVar("Result")
 STDLIB = "python-stdlib"
 RETRY_SECONDS = (1.0, 2.0, 4.0, 8.0, 16.0)
 
-FORMATS = {
-    **dict.fromkeys((".txt", ".text", ".md", ".rst"), "text"),
-    **dict.fromkeys((".jsonl", ".ndjson", ".json"), "jsonl"),
-    **dict.fromkeys((".parquet", ".pq"), "parquet"),
-    **dict.fromkeys((".arrow", ".feather", ".ipc"), "arrow"),
-    **dict.fromkeys((".bin", ".npy"), "tokens"),
-}
-_COMPRESSED = (".gz", ".gzip", ".zst", ".zstd")
-_ABOUT_THE_DATA = ("readme", "license", "licence", "dataset_info", "dataset_infos", "dataset_dict", "state")
-_SPLITS = {"train": "train", "test": "test", **dict.fromkeys(("validation", "valid", "val", "dev"), "validation")}
 # Tests and tables would teach a model little, and some are broken on purpose.
 _NOT_IN_STDLIB = {"site-packages", "dist-packages", "test", "tests", "idlelib", "lib2to3", "encodings", "pydoc_data"}
-_VERSION_KEYS = {"etag", "blob_id", "md5hash", "content-md5", "last-modified", "lastmodified", "mtime", "created"}
 _notice_once = functools.cache(notice)  # Training and validation list the same files.
 
 
@@ -42,67 +40,121 @@ class DataFile(NamedTuple):
     version: str
     """Changes whenever the file does."""
     idx: "DataFile | None" = None
-    """The `.idx` beside a Megatron `.bin`."""
+    """Beside ready-made tokens, the record of their documents."""
+    mask: "DataFile | None" = None
+    """Beside ready-made tokens, the record of which are trained."""
+
+    def __repr__(self) -> str:
+        """The cache's keys are made from it."""
+        shown = self._asdict().items()
+        return f"DataFile({', '.join(f'{key}={value!r}' for key, value in shown if value or key != 'mask')})"
 
 
-def is_remote(path: str) -> bool:
-    return "://" in path and not path.startswith("file://")
+class Listing(NamedTuple):
+    """All that a path leads to, by names that end as the files do. It is stored as JSON."""
+
+    files: dict[str, Any]
+    """The fields of a `DataFile`. Those in neither list lie beside named token files."""
+    named: list[str]
+    in_folders: dict[str, str]
+    """By their paths within the folder."""
+    manifests: dict[str, str]
 
 
-def format_by_name(path: str) -> str | None:
-    name = (path.split("?")[0] if is_remote(path) else path).lower()
-    stem, extension = os.path.splitext(name)
-    return FORMATS.get(os.path.splitext(stem)[1] if extension in _COMPRESSED else extension)
-
-
-def list_files(source: Source, for_validation: bool = False) -> list[DataFile]:
+def list_files(
+    source: Source, for_validation: bool = False, cache: Path | None = None, by_first_rules: bool = False
+) -> list[DataFile]:
     """The files of a source, sorted by path. What it names is taken as it is; from a folder, only the data."""
     if source.path == STDLIB:
         return _stdlib()
-    named, in_folders = _list_remote(source.path) if is_remote(source.path) else _list_local(source.path)
-    usable = _own_split([file for file in in_folders if _is_data(file.path, source.format)], for_validation)
-    indexes = {file.path[:-4]: file for file in named + in_folders if file.path.lower().endswith(".idx")}
+    found = _listing(source.path, cache or cache_root(), prefix_first=not by_first_rules)
+    by_lower_case = {name.lower(): name for name in found.files}
+
+    def beside(name: str | None) -> DataFile | None:
+        name = name if name in found.files else by_lower_case.get((name or "").lower())
+        return DataFile(*found.files[name]) if name else None
+
+    companions: dict[str, tuple[DataFile | None, DataFile | None]]
+    if by_first_rules:
+        names = first_rules.files(found.named, list(found.in_folders.values()), source.format, for_validation)
+        companions = {name: (beside(first_rules.index_of(name)), None) for name in names}
+    else:
+        names = _data_names(found, source, for_validation)
+        companions = {name: (beside(kinds.index_of(name)), beside(kinds.mask_of(name))) for name in names}
+    taken = {file.path for pair in companions.values() for file in pair if file}
     files = [
-        file._replace(idx=indexes.get(file.path[:-4]) if file.path.lower().endswith(".bin") else None)
-        for file in set(named + usable)
-        if not file.path.lower().endswith(".idx")
+        DataFile._make((*found.files[name], *companions[name])) for name in names if found.files[name][0] not in taken
     ]
-    if not files and in_folders:
-        raise ConfigError(
-            f"{source.path} holds no file of a known kind ({', '.join(FORMATS)}); "
-            f"name the files with a glob, such as {source.path.rstrip('/')}/**/*{Path(in_folders[0].path).suffix}"
-        )
     if not files:
-        where = "" if is_remote(source.path) or os.path.isabs(source.path) else f" from {os.getcwd()}"
-        raise ConfigError(f"{source.path} matches no file{where}; give a file, a folder, a glob or a URL")
-    if others := sorted({file.path for file in in_folders} - {file.path for file in [*usable, *indexes.values()]}):
-        _notice_once(f"{source.path}: leaving out {len(others):,} of its files, such as {Path(others[0]).name}")
+        raise ConfigError(_why_none(source, found))
+    taken |= {file.path for file in files}
+    if others := [short for short, name in found.in_folders.items() if found.files[name][0] not in taken]:
+        _notice_once(_left_out(source, others))
     return sorted(files)
 
 
-def _is_data(path: str, format: str) -> bool:
-    about = Path(path).stem.lower() in _ABOUT_THE_DATA and Path(path).suffix.lower() in ("", ".md", ".txt", ".json")
-    return not about and (format not in ("auto", "chat") or format_by_name(path) is not None)
+def _data_names(found: Listing, source: Source, for_validation: bool) -> list[str]:
+    named = [name for name in found.named if not name.lower().endswith((".idx", ".ds.index", ".ds.loss"))]
+    named = [name for name in named if not kinds.is_by_product(name)] or named
+    if source.extensions:
+        named = [name for name in named if has_extension(name, source.extensions)]
+    if source.subset and not found.in_folders and named:
+        raise ConfigError(f"subset = {source.subset!r} is for a folder, and {source.path} names files; remove it")
+    whole = found.in_folders
+    folder = Folder(source, {short: found.files[name][1] for short, name in whole.items()}, found.manifests)
+    return sorted({*named, *(whole[short] for short in (folder.data(for_validation) if whole else ()))})
 
 
-def _own_split(files: list[DataFile], for_validation: bool) -> list[DataFile]:
-    """Where every file's name or subfolder says which split it is, training must not read the others.
+def _left_out(source: Source, others: list[str]) -> str:
+    """It names data before metadata, since that is what the user may miss."""
+    first = min(others, key=lambda name: kinds.is_about_the_data(name) or kinds.is_by_product(name))
+    is_unknown = kinds.extension(first) and not format_by_name(first) and not kinds.is_by_product(first)
+    fix = "; `extensions` in [[data.sources]] takes other kinds" if is_unknown and not source.extensions else ""
+    return f"{source.path}: leaving out {len(others):,} of its files, such as {first}{fix}"
 
-    Token files that say so count alone: what lies beside them is their text, with the validation part in it.
-    """
-    root = os.path.commonpath([os.path.dirname(file.path) for file in files] or [""])
-    splits = {}
-    for file in files:
-        words = re.findall("[a-z]+", os.path.normpath(file.path).removeprefix(root).lower())
-        splits[file] = next((_SPLITS[word] for word in words if word in _SPLITS), None)
-    for group in ([file for file in files if format_by_name(file.path) == "tokens"], files):
-        for wanted in ("validation", "test") if for_validation else ("train",):
-            if all(map(splits.get, group)) and (own := [file for file in group if splits[file] == wanted]):
-                return own
-    if set(splits.values()) > {"train", None}:
-        unnamed = next(file.path for file in files if not splits[file])
-        _notice_once(f"{unnamed} names no split, so the files of all splits beside it are read; a glob takes just one")
-    return files
+
+def _why_none(source: Source, found: Listing) -> str:
+    if found.files and source.extensions:
+        return f"{source.path} holds no file with the extensions {', '.join(source.extensions)}; name others"
+    if endings := [kinds.extension(name) for name in found.in_folders]:
+        usual = max(sorted(set(endings)), key=endings.count)
+        return (
+            f"{source.path} holds no data of a known kind ({', '.join(FORMATS)}); name the files with a glob, such as "
+            f"{source.path.rstrip('/')}/**/*{usual}"
+            + f', or set extensions = ["{usual[1:]}"] in its [[data.sources]] entry'
+            * bool(usual)
+        )
+    where = "" if is_remote(source.path) or os.path.isabs(source.path) else f" from {os.getcwd()}"
+    on_hub = f" (on the hub: hf://datasets/{source.path})" * is_hub_id(source.path)
+    return f"{source.path} matches no file{where}; give a file, a folder, a glob or a URL{on_hub}"
+
+
+def is_hub_id(path: str) -> bool:
+    is_like = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", path) and not format_by_name(path)
+    return bool(is_like) and not os.path.exists(path.partition("/")[0])
+
+
+def _listing(path: str, cache: Path, prefix_first: bool) -> Listing:
+    if not is_remote(path):
+        return _list_local(path.removeprefix("file://"), prefix_first)
+
+    def ask(retry: bool) -> Listing:
+        try:
+            return _with_retries(lambda: _list_remote(path, prefix_first), f"listing {path}", retry)
+        except FileNotFoundError:
+            return Listing({}, [], {}, {})
+
+    key = (path, prefix_first, os.environ.get("HF_ENDPOINT"))
+    return Listing(*once_per_launch(cache, f"the files of {path}", key, ask))
+
+
+def _with_companions(named: Iterable[str], exists: Callable[[str], bool]) -> tuple[list[str], list[str]]:
+    """The named files, and those that belong to them. Megatron's pair may be named by either half."""
+    names = set(named)
+    halves = {name[:-3] + ("bin" if name.endswith("x") else "BIN") for name in names if name.lower().endswith(".idx")}
+    names |= set(filter(exists, halves - names))
+    others = {other for name in names for other in (kinds.index_of(name), kinds.mask_of(name)) if other}
+    return sorted(names), sorted(filter(exists, others - names))
 
 
 def _local(path: str) -> DataFile:
@@ -112,6 +164,11 @@ def _local(path: str) -> DataFile:
         raise ConfigError(f"cannot read {path}: {error.strerror}") from None
     # The change time also shows an edit that keeps the size and puts the modification time back.
     return DataFile(os.path.abspath(path), status.st_size, f"{status.st_mtime_ns}-{status.st_ctime_ns}")
+
+
+def has_changed(file: DataFile) -> bool:
+    """Since it was listed, for a local file."""
+    return not is_remote(file.path) and (not os.path.exists(file.path) or _local(file.path)[:3] != file[:3])
 
 
 def _walk(folder: str, leave_out: Callable[[str], bool]) -> Iterator[str]:
@@ -125,82 +182,57 @@ def _walk(folder: str, leave_out: Callable[[str], bool]) -> Iterator[str]:
         yield from (os.path.join(parent, name) for name in names if not leave_out(name))
 
 
-def _is_hidden(name: str) -> bool:
-    return name.startswith((".", "__MACOSX", "__pycache__"))
-
-
 def _stdlib() -> list[DataFile]:
     paths = _walk(sysconfig.get_path("stdlib"), lambda name: name in _NOT_IN_STDLIB or name.startswith("_sysconfig"))
     return sorted(_local(path) for path in paths if path.endswith(".py"))
 
 
-def _list_local(path: str) -> tuple[list[DataFile], list[DataFile]]:
-    """The files that the path names, and those inside the folders that it names."""
-    path = path.removeprefix("file://")
-    matches = [path] if os.path.exists(path) else glob.glob(path, recursive=True) or [path + ".bin"]
-    named = [match for match in matches if os.path.isfile(match)]
-    for stem, extension in map(os.path.splitext, list(named)):  # Megatron's pair may be named by either half.
-        if other := {".bin": ".idx", ".idx": ".bin", ".BIN": ".IDX", ".IDX": ".BIN"}.get(extension):
-            named += filter(os.path.isfile, [stem + other])
-    in_folders = {file for match in filter(os.path.isdir, matches) for file in _walk(match, _is_hidden)} - set(named)
-    return [_local(file) for file in named], [_local(file) for file in sorted(in_folders)]
+def _list_local(path: str, prefix_first: bool) -> Listing:
+    pair = [path.rstrip("/") + ending for ending in (".bin", ".idx")]
+    if prefix_first and os.path.isdir(path) and all(map(os.path.isfile, pair)):  # Megatron keeps its cache there.
+        matches = pair
+    else:
+        matches = [path] if os.path.exists(path) else glob.glob(path, recursive=True) or pair[:1]
+    matches = [os.path.abspath(match) for match in matches]
+    named, beside = _with_companions(filter(os.path.isfile, matches), os.path.isfile)
+    inside = {file for match in filter(os.path.isdir, matches) for file in _walk(match, kinds.is_hidden)} - set(named)
+    files = {name: _local(name)[:3] for name in (*named, *beside, *inside)}
+    return _described(files, named, inside, os.path.commonpath(matches), lambda name: Path(name).read_bytes())
 
 
-def _file_system(url: str) -> tuple[Any, str]:
-    import fsspec
-
-    try:
-        return fsspec.url_to_fs(url, skip_instance_cache=True)  # A kept instance would remember old listings.
-    except (ImportError, ValueError) as error:
-        raise ConfigError(f"cannot open {url}: {error}") from None
-
-
-def _info(system: Any, path: str) -> dict[str, Any]:
-    """Empty if there is no such path. fsspec says so too of a web server that is down, or that refuses us."""
-    try:
-        return system.info(path)
-    except FileNotFoundError as error:
-        if path.startswith("http") and error.__cause__ and getattr(error.__cause__, "status", None) != 404:
-            raise error.__cause__ from None
-        return {}
+def _described(
+    files: dict[str, Any], named: list[str], inside: Iterable[str], root: str, read: Callable[[str], bytes]
+) -> Listing:
+    whole = {name.removeprefix(root).lstrip("/"): name for name in sorted(inside)}
+    wanted = manifests_among({short: files[name][1] for short, name in whole.items()})
+    return Listing(files, named, whole, {short: read(whole[short]).decode("utf-8-sig", "replace") for short in wanted})
 
 
-def _list_remote(url: str) -> tuple[list[DataFile], list[DataFile]]:
-    system, path = _file_system(url)
+def _list_remote(url: str, prefix_first: bool) -> Listing:
+    remote = Remote(url)
+    found = remote.matches() if remote.is_glob else remote.file(remote.path)
 
-    def listing() -> tuple[dict[str, Any], dict[str, Any]]:
-        named, inside = {}, {}
-        if glob.has_magic(path.split("?")[0] if url.startswith("http") else path):
-            named = system.glob(path, detail=True)
-        elif (info := _info(system, path)).get("type") == "file":
-            named = {path: info}
-        else:
-            inside = system.find(path, detail=True)
-        for index in [name[:-4] + ".idx" for name in named if name.endswith(".bin")]:
-            named |= {index: system.info(index)} if system.exists(index) else {}
-        return named, {k: v for k, v in inside.items() if not any(map(_is_hidden, k.removeprefix(path).split("/")))}
+    def exists(name: str) -> bool:
+        try:
+            found.update({} if name in found else remote.file(name))
+        except Exception as error:
+            if status_of(error) != 403 and not isinstance(error, PermissionError):  # So a bucket hides what it lacks.
+                raise
+        return name in found
 
-    def describe(found: dict[str, Any]) -> list[DataFile]:
-        files = []
-        for name, info in found.items():
-            if info["type"] == "file":
-                info = info if info.get("size") is not None else _info(system, name)  # A web page lists only names.
-                version = sorted(f"{key}={value}" for key, value in info.items() if key.lower() in _VERSION_KEYS)
-                files.append(DataFile(system.unstrip_protocol(name), info.get("size") or 0, " ".join(version)))
-        return files
-
-    try:
-        named, inside = _with_retries(lambda: [describe(found) for found in listing()], f"listing {url}")
-        return named, inside
-    except FileNotFoundError:
-        return [], []
+    is_prefix = prefix_first and not found and not remote.is_glob and remote.path.strip("/")
+    if is_prefix and exists(remote.path + ".idx"):
+        exists(remote.path + ".bin")
+    inside = {} if found or remote.is_glob else remote.matches()
+    named, _ = _with_companions(list(found), exists)
+    files = {name: (remote.url_of(name), *fields) for name, fields in (found | inside).items()}
+    return _described(files, named, inside, remote.path, remote.system.cat_file)
 
 
 def download(file: DataFile, target: Path) -> Path:
-    system, path = _file_system(file.path)
-
     def attempt() -> None:
-        system.get_file(path, str(target))
+        remote = Remote(file.path)
+        remote.system.get_file(remote.path, str(target))
         if file.size and target.stat().st_size != file.size:
             raise OSError(f"got {target.stat().st_size:,} of {file.size:,} bytes")
 
@@ -211,20 +243,19 @@ def download(file: DataFile, target: Path) -> Path:
     return target
 
 
-def _with_retries(attempt: Callable[[], Result], what: str) -> Result:
-    waits = iter(RETRY_SECONDS)
+def _with_retries(attempt: Callable[[], Result], what: str, retry: bool = True) -> Result:
+    waits = iter(RETRY_SECONDS * retry)
     while True:
         try:
             return attempt()
-        except FileNotFoundError:
+        except (FileNotFoundError, ConfigError):
             raise
         except Exception as error:  # Each file system has the errors of its own HTTP client.
             reason = str(error).strip().split("\n")[0] or type(error).__name__
-            status = getattr(getattr(error, "response", None), "status_code", getattr(error, "status", None))
             is_mistake = isinstance(error, PermissionError | ValueError) and not isinstance(error, JSONDecodeError)
-            if is_mistake or status in (401, 403, 404):
+            if is_mistake or status_of(error) in (401, 403, 404):
                 raise ConfigError(f"{what} failed: {reason}; check the address and your access to it") from None
             if (wait := next(waits, None)) is None:
-                raise RunError(f"{what} failed {len(RETRY_SECONDS) + 1} times: {reason}") from None
+                raise RunError(f"{what} failed{f' {len(RETRY_SECONDS) + 1} times' * retry}: {reason}") from None
             notice(f"{what} failed ({reason}); trying again in {wait:g} s")
             time.sleep(wait)

@@ -1,9 +1,12 @@
 """What decided the batches of the steps already taken, and the refusal of a resume that would change them."""
 
+import os
 from fractions import Fraction
 from typing import Any
 
 from torchtitan_like.data.corpus import Corpus
+from torchtitan_like.data.stream import Stream
+from torchtitan_like.data.tokenizer import digest
 from torchtitan_like.errors import ConfigError
 
 _FIXES = {
@@ -11,6 +14,7 @@ _FIXES = {
     "the sources' shares": "change them for later steps in data.weight_schedule",
     "data.skip_steps": "skip only batches that are still to come",
 }
+_MAX_ENTRIES = 256
 _NEW_RUN = "start a new run in another job.dump_folder (from these weights, with checkpoint.initial_load_path)"
 
 
@@ -38,6 +42,7 @@ def describe_past(corpus: Corpus, steps: int) -> dict[str, Any]:
             "samples": len(corpus.opened[source].training),
             "max_tokens": corpus.sources[corpus.names[source]].max_tokens,
             "fraction": corpus.opened[source].fraction,
+            "files": _files(corpus.opened[source].stream),
         }
         for source in used
     }
@@ -58,7 +63,7 @@ def check_past(saved: dict[str, Any], corpus: Corpus, steps: int) -> None:
         if now["settings"].get(key) != value
     ]
     of_sources = [
-        _source_change(was, now["sources"][number])
+        _source_change(was, now["sources"][number], corpus.opened[int(number)].stream)
         for number, was in saved["sources"].items()
         if number in now["sources"] and was["fingerprint"] != now["sources"][number]["fingerprint"]
     ]
@@ -72,7 +77,7 @@ def check_past(saved: dict[str, Any], corpus: Corpus, steps: int) -> None:
         raise ConfigError(f"resuming would rewrite the data of steps 1 to {steps}: {change}. Put it back, or {fix}")
 
 
-def _source_change(was: dict[str, Any], now: dict[str, Any]) -> tuple[str, str]:
+def _source_change(was: dict[str, Any], now: dict[str, Any], stream: Stream | None) -> tuple[str, str]:
     if was["max_tokens"] != now["max_tokens"]:
         return f"max_tokens of {was['name']} was {was['max_tokens']} and is now {now['max_tokens']}", _NEW_RUN
     if was["fraction"] != now["fraction"]:
@@ -81,4 +86,31 @@ def _source_change(was: dict[str, Any], now: dict[str, Any]) -> tuple[str, str]:
     if was["tokens"] == now["tokens"] and was.get("samples") != now["samples"]:
         return f"data.document_masking has changed, which packs the chats of {was['name']} another way", _NEW_RUN
     sizes = f"{was['tokens']:,} tokens then, {now['tokens']:,} now"
-    return f"the files or the tokenizer of {was['name']} have changed ({sizes})", _NEW_RUN
+    return f"the files or the tokenizer of {was['name']} have changed ({_culprit(was, now, stream)}; {sizes})", _NEW_RUN
+
+
+def _files(stream: Stream | None) -> list[list[str]]:
+    """The name of each file and a hash of its tokens. Of very many, runs of neighbours share an entry."""
+    parts = [part for part in stream.parts if part.tokens] if stream else []
+    size = _run_length(len(parts))
+    runs = [parts[start : start + size] for start in range(0, len(parts), size)]
+    return [[os.path.basename(run[0].path), digest([(p.tokens, p.checksum) for p in run])[:8]] for run in runs]
+
+
+def _run_length(files: int) -> int:
+    return 2 ** max(0, (files - 1) // _MAX_ENTRIES).bit_length()
+
+
+def _culprit(was: dict[str, Any], now: dict[str, Any], stream: Stream | None) -> str:
+    paths = [part.path for part in stream.parts if part.tokens] if stream else []
+    before, after, size = was.get("files", []), now["files"], _run_length(len(paths))
+    if before:
+        first = next((n for n, pair in enumerate(zip(before, after, strict=False)) if pair[0][1] != pair[1][1]), None)
+        first = min(len(before), len(after)) if first is None else first
+        if first == len(after) or (size == 1 and len(after) < len(before)):
+            return f"{before[first][0]} is gone" if first < len(before) else "the held-out part differs"
+        paths = paths[first * size : (first + 1) * size]
+        if size == 1:
+            return f"{paths[0]} {'is new' if len(after) > len(before) else 'differs'}"
+    newest = max(paths, key=lambda path: os.stat(path).st_ctime_ns if os.path.exists(path) else 0, default="none")
+    return f"look at {newest} and the files beside it"

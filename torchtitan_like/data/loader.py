@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.utils.data import Dataset
+from torch.utils.data import Dataset, get_worker_info
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from torchtitan_like.config import JobConfig
@@ -21,6 +21,7 @@ from torchtitan_like.console import notice
 from torchtitan_like.data.batches import Transform, collate, share_of, transformed
 from torchtitan_like.data.corpus import Corpus
 from torchtitan_like.data.history import check_past, describe_past
+from torchtitan_like.data.plan import follows_first_rules
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.protocols import Batch
 from torchtitan_like.runtime.device import device_type
@@ -41,7 +42,12 @@ class Shares(Dataset[Batch]):
     def __getitem__(self, step: int) -> Batch:
         corpus, config = self.corpus, self.corpus.config
         indices, rows = share_of(corpus.steps.samples(step), self.dp_world_size, self.dp_rank)
-        samples = [corpus.sample(index) for index in indices]
+        try:
+            samples = [corpus.sample(index) for index in indices]
+        except ConfigError:
+            if get_worker_info() is None:
+                raise
+            return ()  # type: ignore[return-value]  # The rank then meets it too, without a worker's traceback.
         batch = collate(samples, rows, config.training.seq_len, config.data.document_masking)
         if self.transform is None:
             return batch
@@ -82,7 +88,7 @@ class Loader(StatefulDataLoader[Batch]):
     """Its state is our own count of steps: torchdata's would not load with another number of workers."""
 
     def __init__(self, shares: Shares, num_workers: int, pin_memory: bool) -> None:
-        self.corpus, self.position = shares.corpus, Position()
+        self._shares, self.corpus, self.position = shares, shares.corpus, Position()
         forks = num_workers and sys.platform == "linux"  # Any other start would have to pickle a spec's transform.
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*set_vital")  # torchdata calls what torch has deprecated.
@@ -101,7 +107,8 @@ class Loader(StatefulDataLoader[Batch]):
 
     def __iter__(self) -> Iterator[Batch]:
         while True:
-            for step, (inputs, labels) in enumerate(super().__iter__(), self.position.steps + 1):
+            for step, batch in enumerate(super().__iter__(), self.position.steps + 1):
+                inputs, labels = batch or self._shares[step]
                 self.position.steps = step
                 yield inputs, labels
                 if self.position.steps != step:  # A state was loaded meanwhile, so what was read ahead is wrong.
@@ -112,6 +119,7 @@ class Loader(StatefulDataLoader[Batch]):
         return {
             "version": VERSION,
             "layout_independent": True,
+            "rules": 1 if self.corpus.by_first_rules else 2,
             "steps": steps,
             "samples": self.corpus.steps.end(steps),
             "past": describe_past(self.corpus, steps),
@@ -122,6 +130,10 @@ class Loader(StatefulDataLoader[Batch]):
             raise ConfigError("the checkpoint's data position is another loader's; resume with the spec that saved it")
         if state["version"] > VERSION:
             raise ConfigError(f"the data position has format {state['version']}, and this version reads {VERSION}")
+        if follows_first_rules(state) != self.corpus.by_first_rules:  # A state from elsewhere than the run's folder.
+            corpus = Corpus(self.corpus.config, self.corpus.encoder, follows_first_rules(state))
+            notice(corpus.summary())
+            self.corpus = self._shares.corpus = corpus
         check_past(state["past"], self.corpus, state["steps"])
         self.position.steps = state["steps"]
 

@@ -1,6 +1,7 @@
 """Opening one source for a run: prepared, checked against the model, and split into training and held-out parts."""
 
 import os
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,21 +9,24 @@ import numpy as np
 
 from torchtitan_like.config import JobConfig
 from torchtitan_like.config.data import Source
-from torchtitan_like.data.chat import holds_chats
-from torchtitan_like.data.convert import Recipe
+from torchtitan_like.data import findings
 from torchtitan_like.data.examples import split_examples
-from torchtitan_like.data.files import STDLIB, DataFile, is_remote, list_files
+from torchtitan_like.data.files import STDLIB, DataFile, format_by_name, is_remote, list_files
 from torchtitan_like.data.prepare import prepare
+from torchtitan_like.data.recipe import Recipe
+from torchtitan_like.data.records import list_fields
 from torchtitan_like.data.sources import validation_sources
 from torchtitan_like.data.store import Shard
 from torchtitan_like.data.stream import PackedSamples, Samples, Stream, complement, held_out, tail
 from torchtitan_like.data.tokenizer import Encoder
-from torchtitan_like.errors import ConfigError
+from torchtitan_like.errors import ConfigError, RunError
 from torchtitan_like.runtime.cache import cache_root
 
 DEFAULT_FRACTION = 0.01
 DEFAULT_HELD_OUT_TOKENS = 10**7
 STDLIB_FRACTION = 0.03
+LONG_DOCUMENT_TOKENS = 2**21
+"""More than any book has."""
 
 
 @dataclass
@@ -35,29 +39,60 @@ class OpenSource:
     fraction: float = 0.0
     """The share that is held out."""
     remarks: tuple[str, ...] = ()
+    stream: Stream | None = None
+
+
+def cache_folder(config: JobConfig) -> Path:
+    return Path(config.data.cache_folder or cache_root()).absolute()
+
+
+def _plan(
+    source: Source, encoder: Encoder | None, config: JobConfig, separate: bool, by_first_rules: bool
+) -> tuple[list[DataFile], Recipe, list[str]]:
+    """The files, how they are read, and the fields of the first record that this leaves unread."""
+    files = list_files(source, separate, cache_folder(config), by_first_rules)
+    if source.parse_special_tokens is None:
+        source = source.model_copy(update={"parse_special_tokens": config.data.parse_special_tokens})
+    vocab_size = config.model.args.get("vocab_size") or (encoder.vocab_size if encoder else None)
+    recipe = Recipe(source, encoder, vocab_size, config.data.on_error == "skip", by_first_rules)
+    return files, recipe, recipe.look_at(files[0])
+
+
+def _prepared(
+    name: str, files: list[DataFile], recipe: Recipe, config: JobConfig, separate: bool, only_cached: bool = False
+) -> list[tuple[Shard, int]]:
+    seed = config.training.seed if config.data.shuffle and not separate else None
+    return prepare(name, files, recipe, cache_folder(config) / "tokens", seed, only_cached)
+
+
+def cached_stream(source: Source, encoder: Encoder | None, config: JobConfig, by_first_rules: bool) -> Stream | None:
+    """As much of a training source as is prepared already."""
+    with suppress(ConfigError, RunError):
+        files, recipe, _ = _plan(source, encoder, config, False, by_first_rules)
+        return Stream(taken) if (taken := _prepared("", files, recipe, config, False, only_cached=True)) else None
+    return None
 
 
 def open_source(
-    name: str, source: Source, encoder: Encoder | None, config: JobConfig, separate: bool = False
+    name: str,
+    source: Source,
+    encoder: Encoder | None,
+    config: JobConfig,
+    separate: bool = False,
+    by_first_rules: bool = False,
 ) -> OpenSource:
     """A training source, or with `separate` a validation set."""
-    files, skip_errors = list_files(source, for_validation=separate), config.data.on_error == "skip"
-    if source.format == "auto" and holds_chats(files[0], source.text_field, skip_errors):
-        source = source.model_copy(update={"format": "chat"})
-    vocab_size = config.model.args.get("vocab_size") or (encoder.vocab_size if encoder else None)
-    recipe = Recipe(source, encoder, vocab_size, skip_errors)
+    files, recipe, unread = _plan(source, encoder, config, separate, by_first_rules)
     if not separate or config.validation.sources:  # A set given by its path only borrows these settings.
-        recipe.check_text_field(files)
-        if source.eos_id is not None and not any(map(recipe.holds_tokens, files)):
-            raise ConfigError(f"{name} has an eos_id, which is for ready-made tokens; text gets the tokenizer's EOS")
+        _check_settings(name, source, files, recipe)
     # Before preparing, so that a mistyped validation path is refused without the wait.
-    remarks = _also_validated(name, files, config) if not separate and source.path != STDLIB else []
-    cache = Path(config.data.cache_folder or cache_root()).absolute() / "tokens"
-    taken = prepare(name, files, recipe, cache, config.training.seed if config.data.shuffle and not separate else None)
-    _check_vocabulary(taken, vocab_size)
+    remarks = _also_validated(name, files, config, by_first_rules) if not separate and source.path != STDLIB else []
+    taken = _prepared(name, files, recipe, config, separate)
+    _check_vocabulary(taken, recipe.vocab_size)
     stream = Stream(taken)
     decodable = encoder is not None and stream.max_id < encoder.vocab_size
-    ends_known = decodable or source.eos_id is not None or all(shard.indexed for shard, _ in taken)
+    indexed = all(shard.indexed for shard, _ in taken)
+    ends_known = decodable or source.eos_id is not None or indexed
     if config.data.document_masking and not ends_known:
         raise ConfigError(f"data.document_masking needs to know where {name}'s documents end; give the source eos_id")
 
@@ -66,24 +101,74 @@ def open_source(
     if fraction:
         held, whole = held_out(stream, fraction) if ends_known else (tail(stream, fraction), False)
     remarks, seq_len = remarks + _skips(name, stream), config.training.seq_len
-    by_eos = recipe.holds_tokens(files[0]) and not any(shard.indexed for shard, _ in taken)
-    if config.data.document_masking and by_eos and all(part.documents <= 1 for part in stream.parts):
-        remarks.append(
-            f"{name}: no id {recipe.eos_id} divides its files, so each is masked as one document; see eos_id"
-        )
     training: Samples
     validation: Samples
-    if source.format == "chat":
+    if recipe.kind == "chat" or (recipe.kind == "ids" and _has_answers(stream)):
         training, validation, report = split_examples(name, stream, held, seq_len, config.data.document_masking)
         remarks += report
     else:
         training = PackedSamples(stream, complement(held, stream.tokens), seq_len, keep_partial=False)
         validation = PackedSamples(stream, held, seq_len, keep_partial=True)
+        remarks += _undivided(name, stream, recipe, recipe.holds_tokens(files[0]) and not indexed, seq_len)
+    remarks += findings.report(name, stream.parts) + _unread(name, files[0], recipe, unread)
+    if by_first_rules:
+        remarks += _read_otherwise(name, files, recipe, config, separate)
     if fraction:
         why = "it has few documents" if ends_known else "no eos_id says where its documents end"
         what = f"{len(held):,} of its documents, chosen by hash" if whole else f"its end, as {why}"
         remarks.append(f"{name}: validation holds out {what} ({validation.tokens:,} tokens)")
-    return OpenSource(training, validation, decodable, fraction, tuple(remarks))
+    return OpenSource(training, validation, decodable, fraction, tuple(remarks), stream)
+
+
+def _check_settings(name: str, source: Source, files: list[DataFile], recipe: Recipe) -> None:
+    recipe.check_text_field(files)
+    if source.eos_id is not None and not any(map(recipe.holds_tokens, files)):
+        raise ConfigError(f"{name} has an eos_id, which is for ready-made tokens in files of their own; remove it")
+    if source.parse_special_tokens and (recipe.kind == "ids" or all(map(recipe.holds_tokens, files))):
+        raise ConfigError(f"{name} has parse_special_tokens, which is for text, and holds token ids; remove it")
+    if recipe.source.parse_special_tokens and recipe.encoder and not recipe.encoder.special_tokens:
+        raise ConfigError("parse_special_tokens needs a tokenizer from model.tokenizer; this spec brings its own")
+
+
+def _has_answers(stream: Stream) -> bool:
+    return stream.masked or any(part.untrainable for part in stream.parts)
+
+
+def _undivided(name: str, stream: Stream, recipe: Recipe, by_eos: bool, seq_len: int) -> list[str]:
+    """Files that are one document each, if they are very long or the source has hardly any others."""
+    least = seq_len if sum(part.documents for part in stream.parts) <= 3 else LONG_DOCUMENT_TOKENS
+    single = [part for part in stream.parts if part.documents == 1 and part.tokens > least]
+    if not single or recipe.source.format == "text":
+        return []
+    if by_eos:
+        fix = f"no id {recipe.eos_id} divides its files, so set the source's eos_id to the one that ends a document"
+    elif recipe.kind == "text" and format_by_name(single[0].path) in ("text", None):
+        fix = 'in [[data.sources]], format = "lines" makes each line one, and format = "text" says that this is meant'
+    else:
+        fix = "each record is one"
+    files = f"{len(single):,} of its files {'is' if len(single) == 1 else 'are'}"
+    return [f"{name}: {files} one document, the first {single[0].path} ({single[0].tokens:,} tokens); {fix}"]
+
+
+def _unread(name: str, file: DataFile, recipe: Recipe, unread: list[str]) -> list[str]:
+    read, other = "the chat" if recipe.kind == "chat" else "'text'", "ids" if unread == ["input_ids"] else "chat"
+    fix = f'format = "{other}" in [[data.sources]] reads that instead'
+    return [f"{name}: {read} is read, and not {list_fields(unread)} beside it in {file.path}; {fix}"] * bool(unread)
+
+
+def _read_otherwise(name: str, files: list[DataFile], recipe: Recipe, config: JobConfig, separate: bool) -> list[str]:
+    """For a run of release 0.1.0, how a new run would differ."""
+    try:
+        now, today, _ = _plan(recipe.source, recipe.encoder, config, separate, by_first_rules=False)
+        if odd := sorted({file.path for file in files} ^ {file.path for file in now}):
+            difference = f"would take other files ({odd[0]}, for one)"
+        elif now != files or any(today.identity(file) != recipe.identity(file) for file in files):
+            difference = f"may read its {'chats' if recipe.kind == 'chat' else 'files'} differently"
+        else:
+            return []
+    except ConfigError as error:
+        difference = f"would stop ({error})"
+    return [f"{name} is read as release 0.1.0 did, so that this run keeps its batches; a new run {difference}"]
 
 
 def _check_vocabulary(taken: list[tuple[Shard, int]], vocab_size: int | None) -> None:
@@ -105,9 +190,9 @@ def _fraction(source: Source, stream: Stream, config: JobConfig, separate: bool)
     return config.validation.fraction or default * config.validation.enable
 
 
-def _also_validated(name: str, files: list[DataFile], config: JobConfig) -> list[str]:
+def _also_validated(name: str, files: list[DataFile], config: JobConfig, by_first_rules: bool) -> list[str]:
     sets = validation_sources(config).values() if config.validation.enable else []
-    local = [file for each in sets if not is_remote(each.path) for file in list_files(each, for_validation=True)]
+    local = [file for each in sets if not is_remote(each.path) for file in list_files(each, True, None, by_first_rules)]
     validated = {os.path.realpath(file.path) for file in local}
     both = [file.path for file in files if validated and os.path.realpath(file.path) in validated]
     return [f"{name} includes {path}, which validation reads too, so val_loss will be too low" for path in both[:1]]

@@ -15,8 +15,11 @@ _MASK = 2**64 - 1
 
 
 @lru_cache(maxsize=1024)
-def _round_keys(key: int) -> tuple[int, ...]:
-    return tuple(derive_seed(key, round) for round in range(6))
+def _network(size: int, key: int) -> tuple[int, int, list[tuple[int, int]]]:
+    """The bits and the mask of an index's low half, and for each round its key and the mask of the half it changes."""
+    bits = max(4, (size - 1).bit_length())
+    masks = [2 ** (bits - bits // 2) - 1, 2 ** (bits // 2) - 1]
+    return bits // 2, masks[1], [(derive_seed(key, round), masks[round % 2]) for round in range(6)]
 
 
 def permute(index: int, size: int, key: int) -> int:
@@ -25,23 +28,15 @@ def permute(index: int, size: int, key: int) -> int:
     A Feistel network permutes a range whose size is a power of two; applying it again until the value is below
     `size` permutes any range.
     """
-    bits = max(4, (size - 1).bit_length())
-    low_bits, high_bits = bits // 2, bits - bits // 2
-    low_mask, high_mask = 2**low_bits - 1, 2**high_bits - 1
-    keys = _round_keys(key)
+    low_bits, low_mask, rounds = _network(size, key)
     while True:
         high, low = index >> low_bits, index & low_mask
-        for place in (0, 2, 4):
-            high = (high + _scramble(low + keys[place])) & high_mask
-            low = (low + _scramble(high + keys[place + 1])) & low_mask
+        for round_key, mask in rounds:  # Each adds a hash of one half to the other, and swaps the two.
+            value = (low + round_key) * 0xBF58476D1CE4E5B9 & _MASK
+            high, low = low, high + ((value ^ value >> 29) * 0x94D049BB133111EB >> 32) & mask
         index = high << low_bits | low
         if index < size:
             return index
-
-
-def _scramble(value: int) -> int:
-    value = value * 0xBF58476D1CE4E5B9 & _MASK
-    return ((value ^ value >> 29) * 0x94D049BB133111EB & _MASK) >> 32
 
 
 class Mix:
@@ -65,7 +60,8 @@ class Mix:
         """The source of a sample, and how many of that source's came before it."""
         if len(self._weights) == 1:
             return next(iter(self._weights)), index
-        return self._block(index // self._block_size)[0][index % self._block_size]
+        number, place = divmod(index, self._block_size)
+        return (self._kept[1] if self._kept[0] == number else self._block(number)[0])[place]
 
     def counts(self, samples: int) -> list[int]:
         """How many of the first `samples` each source has."""

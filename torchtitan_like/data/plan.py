@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 from torchtitan_like.checkpoint import resumed_run
 from torchtitan_like.config import JobConfig
@@ -35,7 +36,9 @@ def weight_phases(config: JobConfig, sizes: Sequence[int] | None = None) -> Phas
             raise ConfigError(f"every source has the weight 0 at step {step}; give one a weight above 0")
         for name, weight in zip(sources, phase, strict=True):
             if 0 < weight / sum(phase) < SMALLEST_SHARE:
-                raise ConfigError(f"{name} has less than a millionth of the mix, the least share; raise its weight")
+                by_size = "sources without weights mix by their sizes, so give each of data.sources a weight"
+                fix = by_size if sources[name].weight is None else "raise its weight"
+                raise ConfigError(f"{name} has less than a millionth of the mix, the least share; {fix}")
     return phases
 
 
@@ -62,12 +65,21 @@ def limited_sources(config: JobConfig) -> dict[str, Source]:
 
 def _stored_limits(config: JobConfig) -> dict[int, int | None]:
     """The limits in the checkpoint that the run resumes from, so that making it longer keeps the files it had."""
-    if "dataloader" in config.checkpoint.exclude_from_loading:
-        return {}
-    run = resumed_run(config)
-    try:
-        return (
-            {int(number): was["max_tokens"] for number, was in run.dataloader["past"]["sources"].items()} if run else {}
-        )
-    except (KeyError, TypeError):  # It holds only weights, or another loader's state.
-        return {}
+    sources = _stored_state(config).get("past", {}).get("sources", {})
+    return {int(number): was["max_tokens"] for number, was in sources.items()}
+
+
+def follows_first_rules(state: dict[str, Any]) -> bool:
+    """Whether a loader's state is of a run that release 0.1.0 began."""
+    return bool(state) and state.get("rules", 1) == 1
+
+
+def resumes_first_rules(config: JobConfig) -> bool:
+    return follows_first_rules(_stored_state(config))
+
+
+def _stored_state(config: JobConfig) -> dict[str, Any]:
+    """Empty unless the run goes on from a state of our own loader."""
+    run = None if "dataloader" in config.checkpoint.exclude_from_loading else resumed_run(config)
+    state = run.dataloader if run else None
+    return state if isinstance(state, dict) and state.keys() >= {"version", "steps", "past"} else {}

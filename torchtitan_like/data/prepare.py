@@ -1,21 +1,31 @@
 """Getting a source's shards into the cache. Ranks and jobs share the work through file locks alone."""
 
+import os
+import shutil
+import sys
 import time
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
 from torchtitan_like.console import is_speaker, notice
-from torchtitan_like.data.convert import Advance, Recipe, index_tokens, tokenise, tokenise_chats
-from torchtitan_like.data.files import DataFile
+from torchtitan_like.data.convert import Advance, file_pieces, index_tokens, store_ids, tokenise, tokenise_chats
+from torchtitan_like.data.files import DataFile, has_changed, is_remote
+from torchtitan_like.data.findings import inspected
+from torchtitan_like.data.once import with_back_off
 from torchtitan_like.data.order import permute
+from torchtitan_like.data.recipe import Recipe
+from torchtitan_like.data.scan import Scanner
 from torchtitan_like.data.store import VERSION, Shard
 from torchtitan_like.data.tokenizer import digest
 from torchtitan_like.data.unpacking import Faults
 from torchtitan_like.errors import ConfigError
+from torchtitan_like.runtime import world
 from torchtitan_like.seeding import derive_seed
 
 SMALL_FILE_BYTES = 2**20
@@ -36,7 +46,9 @@ class Unit:
         return sum(file.size for file in self.files)
 
 
-def prepare(name: str, files: list[DataFile], recipe: Recipe, cache: Path, seed: int | None) -> list[tuple[Shard, int]]:
+def prepare(
+    name: str, files: list[DataFile], recipe: Recipe, cache: Path, seed: int | None, only_cached: bool = False
+) -> list[tuple[Shard, int]]:
     """(shard, number of a part) for each file that the source takes, sorted by path.
 
     `max_tokens` takes files in the order that `seed` gives, or without a seed in the order of their paths.
@@ -45,9 +57,9 @@ def prepare(name: str, files: list[DataFile], recipe: Recipe, cache: Path, seed:
     if limit and seed is not None:
         key = derive_seed(seed, "files")
         files = [files[permute(place, len(files), key)] for place in range(len(files))]
-    units = [Unit(group, cache / digest(VERSION, group, recipe.identity(group[0]))) for group in _groups(files, recipe)]
+    units = [Unit(group, cache / _key(group, recipe)) for group in _groups(files, recipe)]
     try:
-        while missing := [unit for unit in _wanted(units, limit, recipe) if unit.shard is None]:
+        while (missing := [unit for unit in _wanted(units, limit, recipe) if unit.shard is None]) and not only_cached:
             _finish(name, missing, recipe)
     except OSError as error:
         fix = (
@@ -64,6 +76,10 @@ def prepare(name: str, files: list[DataFile], recipe: Recipe, cache: Path, seed:
                 taken.append((shard, number))
                 tokens += part.tokens
     return sorted(taken, key=lambda entry: entry[0].parts[entry[1]].path)
+
+
+def _key(files: list[DataFile], recipe: Recipe) -> str:
+    return digest(VERSION, files, *{repr(each): each for each in map(recipe.identity, files)}.values())
 
 
 def _groups(files: list[DataFile], recipe: Recipe) -> Iterator[list[DataFile]]:
@@ -100,39 +116,118 @@ def _wanted(units: list[Unit], limit: int | None, recipe: Recipe) -> Iterator[Un
 
 
 def _usable_shard(unit: Unit, recipe: Recipe) -> Shard | None:
-    shard = Shard.open(unit.folder)
-    if shard and not recipe.skip_errors:  # Another job may have prepared it with skipping on.
+    if (shard := Shard.open(unit.folder)) is None:
+        return None
+    if (
+        shard.is_adopted
+        and any(part.skipped for part in shard.parts)
+        and not (recipe.by_first_rules or unit.folder.suffix)
+    ):
+        unit.folder = unit.folder.with_suffix(".anew")  # What was skipped then may be readable, but its runs need it.
+        return _usable_shard(unit, recipe)
+    if not shard.is_trusted and os.access(unit.folder, os.W_OK):
+        return None
+    if not shard.has_sums:
+        notice(f"{unit.folder} has no checksums and cannot be written to, so it is read unchecked.")
+    if not recipe.skip_errors:  # Another job may have prepared it with skipping on.
         for part in (part for part in shard.parts if part.skipped):
             raise ConfigError(f"{part.examples[0]}; mend it, or {Faults.how_to_skip}")
+    shard.mend = partial(_mend, unit.files, replace(recipe))
     return shard
 
 
 def _finish(name: str, units: list[Unit], recipe: Recipe) -> None:
-    """Prepare each unit that no other process is at, until all are finished."""
-    with progress_bar(f"preparing {name}", sum(unit.size for unit in units)) as advance:
-        while units := [unit for unit in units if not _try(unit, recipe, advance)]:
-            time.sleep(0.1)
+    """Prepare each unit that no other process is at, and then wait for the others, one at a time."""
+    verb = "checking" if all((unit.folder / "shard.json").exists() for unit in units) else "preparing"
+    size, first = sum(unit.size for unit in units), world.rank() * len(units) // world.size()
+    with progress_bar(f"{verb} {name}", size) as advance, Scanner(size) as scanner:
+        for unit in [unit for unit in units[first:] + units[:first] if not _try(unit, recipe, advance, scanner)]:
+            next(_ for _ in with_back_off() if _try(unit, recipe, advance, scanner))
 
 
-def _try(unit: Unit, recipe: Recipe, advance: Advance) -> bool:
+def _try(unit: Unit, recipe: Recipe, advance: Advance, scanner: Scanner) -> bool:
+    unit.shard = _usable_shard(unit, recipe)
+    if unit.shard:
+        advance(unit.size)
+        return True
     unit.folder.mkdir(parents=True, exist_ok=True)
     try:
         lock = FileLock(unit.folder / "lock").acquire(blocking=False)  # The system frees it when its holder dies.
     except Timeout:
         return False
     with lock:
-        if Shard.open(unit.folder):
+        if (shard := Shard.open(unit.folder)) and (shard.is_trusted or _check_again(shard, unit.files, recipe)):
             advance(unit.size)
         else:
-            (unit.folder / "shard.json").unlink(missing_ok=True)
-            if recipe.holds_tokens(unit.files[0]):
-                index_tokens(unit.files[0], unit.folder, recipe, advance)
-            elif recipe.source.format == "chat":
-                tokenise_chats(unit.files, unit.folder, recipe, advance)
-            else:
-                tokenise(unit.files, unit.folder, recipe, advance)
+            if (unit.folder / "shard.json").exists():
+                _tell(f"{unit.folder} is damaged, so {unit.files[0].path} is prepared again.")
+                (unit.folder / "shard.json").unlink()
+            _make(unit.files, unit.folder, recipe, advance, scanner)
     unit.shard = _usable_shard(unit, recipe)
     return True
+
+
+def _make(files: list[DataFile], folder: Path, recipe: Recipe, advance: Advance, scanner: Scanner | None) -> None:
+    if recipe.holds_tokens(files[0]):
+        index_tokens(files[0], folder, recipe, advance, scanner)
+    else:
+        {"text": tokenise, "chat": tokenise_chats, "ids": store_ids}[recipe.kind](files, folder, recipe, advance)
+
+
+def _check_again(shard: Shard, files: list[DataFile], recipe: Recipe) -> bool:
+    """For a shard that was written to or copied, or that was made without checksums and findings."""
+    is_text = recipe.kind == "text" and not recipe.holds_tokens(files[0])
+    if not (shard.has_sums or is_text or recipe.by_first_rules or recipe.holds_tokens(files[0])):
+        return False  # The findings of chats come only from making them.
+    if not shard.is_intact():
+        return False
+    if is_text and recipe.encoder and not shard.has_sums and not recipe.source.parse_special_tokens:
+        for file, part in zip(files, shard.parts, strict=True):
+            if not is_remote(file.path) and not recipe.by_first_rules:
+                faults = Faults(file.path, skip=True)
+                pieces = file_pieces(file, recipe.source, faults, shard.folder / "download", lambda _: None)
+                deque(inspected(pieces, recipe.encoder, faults), maxlen=0)
+                part.findings = faults.findings
+    shard.seal()
+    return True
+
+
+def _mend(files: list[DataFile], recipe: Recipe, shard: Shard, damaged: Path) -> None:
+    """During a run, only the very tokens that it began with may take the place of damaged ones."""
+
+    def is_the_same(other: Shard | None) -> bool:
+        contents = [
+            [(part.tokens, part.documents, part.checksum) for part in each.parts] for each in (shard, other or shard)
+        ]
+        return other is not None and contents[0] == contents[1]
+
+    changed = next((file.path for file in files if has_changed(file)), None)
+    problem = f"{changed or files[0].path} has changed since the run began; put it back, or start a new run"
+    if changed == str(damaged):
+        raise ConfigError(problem)
+    again = shard.folder / "again"
+    try:
+        shard.folder.mkdir(parents=True, exist_ok=True)
+        with FileLock(shard.folder / "lock"):
+            if is_the_same(stored := Shard.open(shard.folder)) and stored and stored.has_sums and stored.is_intact():
+                return  # Another rank has mended it.
+            _tell(f"{damaged} differs from its checksums, so {files[0].path} is read again.")
+            shutil.rmtree(again, ignore_errors=True)
+            again.mkdir()
+            _make(files, again, recipe, lambda _: None, None)
+            if not is_the_same(Shard.open(again)):
+                raise ConfigError(problem)
+            for path in sorted(again.iterdir(), key=lambda path: path.suffix):  # The marks come last.
+                path.replace(shard.folder / path.name)
+            again.rmdir()
+            os.utime(shard.folder / "checks.json")
+    except OSError as error:
+        raise ConfigError(f"{damaged} is damaged, and cannot be made again: {error}") from None
+
+
+def _tell(text: str) -> None:
+    """On whichever rank found it."""
+    print(text, file=sys.stderr, flush=True)
 
 
 @contextmanager

@@ -1,12 +1,19 @@
-"""Documents from text, JSON Lines, Parquet and Arrow files, in pieces of bounded size."""
+"""Documents and records from text, JSON, CSV and tables, in pieces of bounded size."""
 
 import io
 import json
 import re
-from collections.abc import Callable, Collection, Generator, Iterator
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import closing
 from typing import IO, Any, NamedTuple
 
-from torchtitan_like.data.unpacking import ARCHIVE_ERRORS, TABLES, Faults, broken_archive, is_valid, unpacked
+from torchtitan_like.data.forms import NAME_THE_FIELDS, example_fields
+from torchtitan_like.data.records import Record, field_paths, find_field, is_turn, list_fields, look_up, shown
+from torchtitan_like.data.spread import csv_rows, json_values
+from torchtitan_like.data.tables import table_rows
+from torchtitan_like.data.unpacking import ARCHIVE_ERRORS, TABLES, Faults, broken_archive, is_valid, not_text, unpacked
+
+__all__ = ["Piece", "find_field", "first_record", "list_fields", "read_pieces", "read_records"]
 
 PIECE_CHARACTERS = 2**16
 MAX_RECORD_CHARACTERS = 2**26
@@ -22,9 +29,11 @@ class Piece(NamedTuple):
 
     text: str
     line: int
-    """The line or row where the document starts."""
+    """The line or row where its record starts, or in a plain text, where it does."""
     first: bool
     last: bool
+    is_plain: bool = False
+    """Whether it is of a whole file of text."""
 
 
 def read_pieces(file: IO[bytes], format: str, text_field: str, faults: Faults) -> Iterator[Piece]:
@@ -33,29 +42,38 @@ def read_pieces(file: IO[bytes], format: str, text_field: str, faults: Faults) -
         if format == "text":
             yield from _whole_text(content, faults)
             return
-        if format in TABLES:
-            documents = _table_texts(content, format, text_field, faults)
+        if format == "lines":
+            documents = _lines(content, faults)
         else:
-            documents = _lines(content, faults) if format == "lines" else _json_texts(content, text_field, faults)
+            records = _records(content, format, faults, text_field)
+            documents = _texts(records, text_field, faults, "row" if format in TABLES else "line")
         for line, document in documents:
             yield from _in_pieces(document, line)
 
 
-def read_records(file: IO[bytes], faults: Faults) -> Generator[tuple[int, dict[str, Any]], None, None]:
-    """(line or row, its fields) for each record of JSON Lines or a table."""
-    with unpacked(file, "auto", faults) as (format, content):
-        if format not in TABLES:
-            yield from _json_objects(content, faults)
-            return
-        for first, batch in _table_batches(content, format, None, faults):
-            yield from enumerate(map(_without_nulls, batch), first)
+def read_records(
+    file: IO[bytes], faults: Faults, format: str = "auto", parse_json: bool = True
+) -> Generator[tuple[int, Record], None, None]:
+    """(line or row, its fields) for each record. `parse_json` is for a table's columns of the JSON type."""
+    with unpacked(file, format, faults) as (format, content):
+        yield from _records(content, format, faults, None, parse_json)
 
 
-def _without_nulls(value: Any) -> Any:
-    """A table gives each record the fields of all the others too."""
-    if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
+def first_record(file: IO[bytes], format: str, faults: Faults) -> Record:
+    with closing(read_records(file, faults, format)) as records:
+        return next(records, (0, {}))[1]
+
+
+def _records(
+    content: IO[Any], format: str, faults: Faults, only: str | None, parse_json: bool = True
+) -> Iterator[tuple[int, Record]]:
+    if format in TABLES:
+        return table_rows(content, format, only, faults, parse_json)
+    if format == "csv":
+        return csv_rows(content, faults, MAX_RECORD_CHARACTERS)
+    if format == "json":
+        return _as_records(json_values(content, faults, MAX_RECORD_CHARACTERS), faults, texts=True)
+    return _as_records(_json_lines(content, faults), faults, texts=False)
 
 
 def _cut(text: str, start: int = 0) -> int:
@@ -74,22 +92,20 @@ def _in_pieces(document: str, line: int) -> Iterator[Piece]:
         yield Piece(document[start:], line, start == 0, True)
 
 
-def _not_text(text: IO[str]) -> str:
-    return f"not valid {getattr(text, 'encoding', '').upper().removesuffix('-SIG')} text (save the file as UTF-8)"
-
-
 def _whole_text(text: IO[str], faults: Faults) -> Iterator[Piece]:
     """A file as one document, without blank lines at either end, and with a newline after its last line."""
-    held, first = "", True
+    held, first, line = "", True, 1
     for chunk in _valid_chunks(text, faults):
-        held = _LEADING_BLANK_LINES.sub("", held + chunk) if first else held + chunk
+        held += chunk
+        if first and (blank := _LEADING_BLANK_LINES.match(held)):
+            held, line = held[blank.end() :], line + blank[0].count("\n")
         while len(held) > 2 * PIECE_CHARACTERS:
             end = _cut(held)
-            yield Piece(held[:end], 1, first, False)
-            held, first = held[end:], False
+            yield Piece(held[:end], line, first, False, True)
+            held, first, line = held[end:], False, line + held.count("\n", 0, end)
     end = len(held.rstrip())
     if end or not first:
-        yield Piece(held[:end] + held[end:].partition("\n")[0] + "\n", 1, first, True)
+        yield Piece(held[:end] + held[end:].partition("\n")[0] + "\n", line, first, True, True)
 
 
 def _valid_chunks(text: IO[str], faults: Faults) -> Iterator[str]:
@@ -101,7 +117,7 @@ def _valid_chunks(text: IO[str], faults: Faults) -> Iterator[str]:
             else:
                 for number, part in enumerate(io.StringIO(chunk), line):
                     if _BAD_CHARACTER.search(part):
-                        faults.add(number, "a NUL character, which text lacks" if is_valid(part) else _not_text(text))
+                        faults.add(number, "a NUL character, which text lacks" if is_valid(part) else not_text(text))
                     else:
                         yield part
             line += chunk.count("\n")
@@ -118,7 +134,7 @@ def _lines(text: IO[str], faults: Faults) -> Iterator[tuple[int, str]]:
                 while line and not line.endswith("\n"):
                     line = text.readline(PIECE_CHARACTERS)
             elif not is_valid(line):
-                faults.add(number, _not_text(text))
+                faults.add(number, not_text(text))
             elif (line := line.lstrip("\ufeff")) and not line.isspace():  # Joined files keep each one's BOM.
                 yield number, line.removesuffix("\n")
             number += 1
@@ -126,95 +142,60 @@ def _lines(text: IO[str], faults: Faults) -> Iterator[tuple[int, str]]:
         faults.add(number, broken_archive(error))
 
 
-def _json_objects(text: IO[str], faults: Faults) -> Iterator[tuple[int, dict[str, Any]]]:
+def _json_lines(text: IO[str], faults: Faults) -> Iterator[tuple[int, Any]]:
     decode = json.JSONDecoder(strict=False).decode  # Not strict: a bare tab is unambiguous.
     for number, line in _lines(text, faults):
         try:
-            record = decode(line)
+            value = decode(line)
         except (ValueError, RecursionError) as error:
             reason = f"{error.msg}: column {error.colno}" if isinstance(error, json.JSONDecodeError) else "too large"
             faults.add(number, f"broken JSON ({reason}), where JSON Lines has one whole object on each line")
-            continue
-        if isinstance(record, dict):
-            yield number, record
         else:
-            faults.add(number, "not an object, where JSON Lines has one {...} on each line")
+            yield number, value
 
 
-def _json_texts(text: IO[str], text_field: str, faults: Faults) -> Iterator[tuple[int, str]]:
-    for number, record in _json_objects(text, faults):
-        if (name := find_field(text_field, record)) is None:
-            faults.add(number, _missing_field(text_field, record))
-        elif not isinstance(document := record[name], str):
-            faults.add(number, f"the field {name!r} holds {json.dumps(document)[:40]}, not text")
+def _as_records(values: Iterable[tuple[int, Any]], faults: Faults, texts: bool) -> Iterator[tuple[int, Record]]:
+    for number, value in values:
+        if isinstance(value, dict):
+            yield number, value
+        elif isinstance(value, list) and value and is_turn(value[0]):  # As nanochat saves a chat.
+            yield number, {"conversations": value}
+        elif texts and isinstance(value, str):
+            yield number, {"text": value}
+        else:
+            faults.add(number, f"not an object, but {shown(value)}, where each record is one {{...}}")
+
+
+def _texts(records: Iterable[tuple[int, Record]], field: str, faults: Faults, unit: str) -> Iterator[tuple[int, str]]:
+    for number, record in records:
+        try:
+            document = look_up(record, field)
+        except KeyError:
+            fields = list_fields(field_paths(record))
+            faults.add(number, f"no field {field!r}; its fields are {fields} ({_advice(record)})", unit)
+            continue
+        if isinstance(document, bytes):
+            document = document.decode(errors="mark_as_surrogate")
+        if not isinstance(document, str):
+            held = "null" if document is None else f"{type(document).__name__} {shown(document)}"
+            what = f"the {'column' if unit == 'row' else 'field'} {field!r} holds {held}, not text"
+            fix = f" ({_advice_for(document)})" if isinstance(document, list | dict) and document else ""
+            faults.add(number, what + fix, unit)
         elif not is_valid(document):
-            faults.add(number, HALF_A_PAIR)
+            faults.add(number, "not valid UTF-8 text" if unit == "row" else HALF_A_PAIR, unit)
         else:
             yield number, document
 
 
-def find_field(wanted: str, names: Collection[str]) -> str | None:
-    """The name that is `wanted`, or else the only one that is so in another letter case."""
-    if wanted in names:
-        return wanted
-    alike = [name for name in names if name.strip().lower() == wanted.lower()]
-    return alike[0] if len(alike) == 1 else None
+def _advice(record: Record) -> str:
+    if example_fields(record):
+        return 'format = "chat" in [[data.sources]] reads chats'
+    if "input_ids" in record:
+        return 'format = "ids" in [[data.sources]] reads token ids'
+    return f"text_field in [[data.sources]] chooses one, and {NAME_THE_FIELDS.replace(' in [[data.sources]]', '')}"
 
 
-def list_fields(names: Collection[str]) -> str:
-    return ", ".join(repr(name[:40]) for name in list(names)[:20]) or "none"
-
-
-def _missing_field(wanted: str, names: Collection[str]) -> str:
-    is_chat = "messages" in names or "completion" in names
-    fix = 'format = "chat" in [[data.sources]] reads chats' if is_chat else "text_field in [[data.sources]] chooses one"
-    return f"no field {wanted!r}; its fields are {list_fields(names)} ({fix})"
-
-
-def _table_texts(file: IO[bytes], format: str, text_field: str, faults: Faults) -> Iterator[tuple[int, str]]:
-    for first, values in _table_batches(file, format, text_field, faults):
-        for row, value in enumerate(values, first):
-            if value is None:
-                faults.add(row, f"the column {text_field!r} holds null, not text", "row")
-            elif is_valid(document := value.decode(errors="mark_as_surrogate")):
-                yield row, document
-            else:
-                faults.add(row, "not valid UTF-8 text", "row")
-
-
-def _table_batches(file: Any, format: str, column: str | None, faults: Faults) -> Iterator[tuple[int, list[Any]]]:
-    """(first row, rows): each as the bytes of one column, or without a column as a dict of all."""
-    import pyarrow
-
-    row = 1
-    try:
-        schema, read = _open_table(file, format)
-        name = column and find_field(column, schema.names)
-        if column and not name:
-            return faults.add(row, _missing_field(column, schema.names), "row")
-        kind = name and schema.types[schema.names.index(name)]
-        if kind and (kind.num_fields or not re.search("string|binary", str(kind))):
-            return faults.add(row, f"the column {name!r} holds {kind}, not text", "row")
-        for batch in read(name):
-            batch.validate()  # Arrow trusts a file's offsets, and would read outside it.
-            values = batch.column(batch.schema.names.index(name)).cast(pyarrow.large_binary()) if name else batch
-            values.validate(full=True)
-            yield row, values.to_pylist()
-            row += len(values)
-    except (pyarrow.ArrowException, OSError, MemoryError, UnicodeError) as error:
-        faults.add(row, f"truncated, damaged or not {format.title()} ({error})", "row")
-
-
-def _open_table(file: Any, format: str) -> tuple[Any, Callable[[str | None], Any]]:
-    """The schema, and what gives the record batches, with at least the named column."""
-    import pyarrow.ipc
-    import pyarrow.parquet
-
-    if format == "parquet":
-        table = pyarrow.parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
-        return table.schema_arrow, lambda name: table.iter_batches(256, columns=[name] if name else None)
-    if file.peek(6).startswith(b"ARROW1"):
-        table = pyarrow.ipc.open_file(file)
-        return table.schema, lambda _: map(table.get_batch, range(table.num_record_batches))
-    table = pyarrow.ipc.open_stream(file)  # The format that `datasets` saves.
-    return table.schema, lambda _: table
+def _advice_for(value: Any) -> str:
+    if isinstance(value, list) and (is_turn(value[0]) or isinstance(value[0], int)):
+        return f'format = "{"chat" if is_turn(value[0]) else "ids"}" in [[data.sources]] reads such records'
+    return f"a text_field that ends in .{next(iter(value)) if isinstance(value, dict) else 0} looks inside it"

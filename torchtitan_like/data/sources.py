@@ -1,12 +1,13 @@
 """Which sources a config means: corpora by name, the short forms, and what each source is called."""
 
+import os
 import re
 from collections import Counter
 from pathlib import Path
 
 from torchtitan_like.config import JobConfig
 from torchtitan_like.config.data import Source
-from torchtitan_like.data.files import STDLIB, format_by_name, is_remote, list_files
+from torchtitan_like.data.files import STDLIB, format_by_name, is_hub_id, is_remote, list_files
 from torchtitan_like.errors import ConfigError, did_you_mean
 
 NAMED = {
@@ -17,7 +18,7 @@ NAMED = {
     "c4_test": "tests/assets/c4_test",
 }
 _KINDS = {
-    "chat": (None, "jsonl", "parquet", "arrow"),
+    **dict.fromkeys(("chat", "ids"), (None, "jsonl", "csv", "parquet", "arrow")),
     "lines": (None, "text"),
     **dict.fromkeys(("uint16", "uint32"), ("tokens",)),
 }
@@ -48,7 +49,12 @@ def like_training(source: Source, config: JobConfig) -> Source:
         return source
     first, kind = next(iter(training_sources(config).values())), format_by_name(source.path)
     format = first.format if kind in _KINDS.get(first.format, ()) else "auto"
-    return source.model_copy(update={"text_field": first.text_field, "eos_id": first.eos_id, "format": format})
+    borrowed = first.model_dump(include={"text_field", "fields", "eos_id", "parse_special_tokens"})
+    if kind is None and not os.path.isfile(source.path):
+        borrowed["extensions"] = first.extensions
+    if source.path == first.path:
+        borrowed["subset"] = first.subset
+    return source.model_copy(update=borrowed | {"format": format})
 
 
 def is_local(config: JobConfig) -> bool:
@@ -63,6 +69,13 @@ def is_local(config: JobConfig) -> bool:
 
 def _short_form(section: str, name: str | None, path: str | None) -> list[Source]:
     """As in torchtitan, a path says where a named corpus is."""
+    if name and path and name.lower() not in NAMED:
+        return [Source(path=path, name=name)]
+    if name and path and name.lower() in ("c4", "c4_validation"):  # Its repository has other subsets than English.
+        if is_hub_id(path):
+            return [Source(path=NAMED[name.lower()].replace("allenai/c4", path), name=name.lower())]
+        if os.path.isdir(os.path.join(path, "en")) or path.rstrip("/") == "hf://datasets/allenai/c4":
+            return [Source(path=path, subset="en")]
     if name is not None and name.lower() not in NAMED:
         hint = did_you_mean(name, NAMED) or f"; for your own files, set {section}.dataset_path"
         raise ConfigError(f"{section}.dataset = {name!r} is not a known corpus ({', '.join(NAMED)}){hint}")

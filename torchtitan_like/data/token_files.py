@@ -1,19 +1,25 @@
-"""Where the ids are in ready-made token files: Megatron's pair, llm.c's shards, `.npy`, and bare integers."""
+"""Where the ids are in the token files of Megatron, datatrove, OLMo and llm.c, in `.npy`, and among bare integers."""
 
+import gzip
 import math
 import os
 import struct
 import tokenize
 import warnings
+import zlib
+from pathlib import Path
 from typing import IO, NamedTuple
 
 import numpy as np
 
+from torchtitan_like.data.file_names import extension, index_of, plain_name
 from torchtitan_like.errors import ConfigError
 
 _NPY_MAGIC = b"\x93NUMPY"
 _LLMC_HEADER_BYTES = 1024
 _LLMC_TYPES = {(20240520, 1): "<u2", (20240801, 7): "<u4"}  # By magic number and version.
+_LLMC_OTHERS = {20240326: "model", 20240803: "model", 20240328: "tokenizer", 20240522: "multiple-choice"}
+_LLAMA3_BOS = 128000
 _MEGATRON_HEADER = struct.Struct("<9sQBQQ")  # Magic, version, type, sequences, entries of the document index.
 _MEGATRON_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 
@@ -25,6 +31,8 @@ class TokenLayout(NamedTuple):
     count: int  # type: ignore[assignment]
     ends: np.ndarray | None = None
     """Where each document ends, if the format records it."""
+    bos_id: int | None = None
+    """What starts each document, if the format has that in place of an EOS."""
 
 
 def read_layout(path: str, index: str | None, format: str, vocab_size: int | None, name: str) -> TokenLayout:
@@ -34,8 +42,12 @@ def read_layout(path: str, index: str | None, format: str, vocab_size: int | Non
         head = file.read(12)
         if head.startswith(_NPY_MAGIC):
             layout = _npy(file, name)
-        elif index is not None:
+        elif index is not None and extension(name) == ".bin":
             layout = _megatron(index, name[:-4] + ".idx")
+        elif index is not None:
+            layout = _by_its_ends(index, size, format, name)
+        elif kind := _LLMC_OTHERS.get(int.from_bytes(head[:4], "little") if format == "auto" else 0):
+            raise ConfigError(f"{name} is llm.c's {kind} file, and no shard of tokens; name the shards with a glob")
         elif len(head) == 12 and struct.unpack("<i", head[:4])[0] in (magic for magic, _ in _LLMC_TYPES):
             layout = _llmc(head, name)
         else:
@@ -62,11 +74,43 @@ def _bare(head: bytes, size: int, format: str, vocab_size: int | None, name: str
     return TokenLayout(dtype.str, 0, size // dtype.itemsize)
 
 
+def _by_its_ends(index: str, size: int, format: str, name: str) -> TokenLayout:
+    """datatrove and OLMo write bare ids, and beside them where each document ends, which also tells the ids' width."""
+    try:
+        if extension(name) == ".ds":
+            ends = np.frombuffer(Path(index).read_bytes(), "<i8")
+        else:
+            with gzip.open(index, "rb") as rows:
+                ends = np.fromiter((int(row.split(b",")[1]) for row in rows if row.strip()), np.int64)
+    except (OSError, EOFError, ValueError, IndexError, OverflowError, zlib.error):
+        ends = np.array([-1])
+    last = int(ends[-1]) if len(ends) else 0
+    width = np.dtype(format).itemsize if format != "auto" else size // last if last > 0 else 2
+    # OLMo's index leaves out what follows the last EOS.
+    fits = width in (1, 2, 4, 8) and size % width == 0 and (last * width == size or 0 < size - last * width < last)
+    if not fits or (extension(name) == ".ds" and last * width != size) or (np.diff(ends, prepend=0) < 0).any():
+        raise ConfigError(f"{name} does not fit {index_of(plain_name(name))}: one of the two is truncated or damaged")
+    ends = np.unique(np.append(ends, size // width))
+    return TokenLayout(f"<u{width}", 0, size // width, ends[ends > 0])
+
+
+def read_mask_offset(path: str, count: int, name: str) -> int:
+    """The bytes before a file's flags, of which it must have one for each of `count` tokens."""
+    with open(path, "rb") as file:
+        head = file.read(10)
+    offset = 10 + int.from_bytes(head[8:], "little") if head.startswith(_NPY_MAGIC) else 0
+    if os.path.getsize(path) != offset + count:
+        raise ConfigError(f"{name} does not have one byte for each of the {count:,} tokens, to say which are trained")
+    return offset
+
+
 def _llmc(head: bytes, name: str) -> TokenLayout:
     magic, version, count = struct.unpack("<3i", head)
     if (magic, version) not in _LLMC_TYPES:
         raise ConfigError(f"{name} is an llm.c shard of version {version}; only versions 1 and 7 can be read")
-    return TokenLayout(_LLMC_TYPES[magic, version], _LLMC_HEADER_BYTES, count)
+    return TokenLayout(
+        _LLMC_TYPES[magic, version], _LLMC_HEADER_BYTES, count, None, _LLAMA3_BOS if version == 7 else None
+    )
 
 
 def _npy(file: IO[bytes], name: str) -> TokenLayout:

@@ -19,17 +19,33 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import tokenizers
 
-from torchtitan_like.data.bpe import byte_level_bpe
+from torchtitan_like.data.bpe import byte_level_bpe, starting_with
+from torchtitan_like.data.chat_template import NAMED_TEMPLATES, ChatTemplate, any_of, templates_of
+from torchtitan_like.errors import ConfigError
 
 if TYPE_CHECKING:
     import tiktoken
 
 END_OF_TEXT = "<|endoftext|>"
+OWN_POST_PROCESSOR = "original_post_processor"
+"""In a saved tokenizer_config.json: what `save` replaced, so that loading gives the same tokenizer again."""
 Ids = Sequence[int] | np.ndarray
 
 
 def digest(*parts: Any) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
+
+
+def named_tokens(settings: Mapping[str, Any]) -> dict[str, list[str]]:
+    """The spellings under each setting that names special tokens, in the order in which `transformers` adds them."""
+    keys = [f"{kind}_token" for kind in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
+    found = {}
+    for key in filter(settings.get, [*keys, "additional_special_tokens", "extra_special_tokens"]):
+        value = settings[key]
+        tokens = [value] if key in keys else value.values() if isinstance(value, dict) else value
+        spellings = [token.get("content") if isinstance(token, dict) else token for token in tokens]
+        found[key] = [spelling for spelling in spellings if isinstance(spelling, str)]
+    return found
 
 
 class Encoder(ABC):
@@ -63,6 +79,42 @@ class Encoder(ABC):
         """The ids of the text alone, without BOS or EOS."""
         return np.asarray(self.encode_batch([text])[0], dtype=np.int64).tolist()
 
+    @cached_property
+    def special_tokens(self) -> dict[str, int]:
+        """By their spellings."""
+        return {}
+
+    def encode_with_specials(self, texts: list[str]) -> Sequence[Ids]:
+        """As `encode_batch`, but a special token's spelling is that token."""
+        splitter, encoded = re.compile(f"({any_of(self.special_tokens).pattern})"), []
+        for parts in map(splitter.split, texts):
+            arrays = list(self.encode_batch(parts[::2]))
+            for place, spelling in enumerate(parts[1::2]):
+                arrays[place] = np.append(arrays[place], self.special_tokens[spelling])
+            encoded.append(np.concatenate(arrays, dtype=np.int64, casting="unsafe"))
+        return encoded
+
+    @cached_property
+    def added_tokens(self) -> dict[str, int]:
+        """The special tokens, and other markers that the vocabulary holds whole, such as `<think>`."""
+        return self.special_tokens
+
+    @cached_property
+    def control_tokens(self) -> dict[str, int]:
+        """Those of which a chat template builds its turns."""
+        return self.special_tokens
+
+    @cached_property
+    def stop_ids(self) -> list[int]:
+        """What ends an answer: EOS, and the tokens that the chat template ends one with."""
+        ids, settings = [] if self.eos_id is None else [self.eos_id], getattr(self, "settings", {})
+        controls = any_of(self.control_tokens)
+        for name in templates_of(settings).keys() & {"default", "tool_use"}:
+            with suppress(ConfigError):  # A run on plain text needs no working template.
+                ends, within = ChatTemplate(settings, controls, name).answer_ends(controls)
+                ids += map(self.control_tokens.__getitem__, ends - within)
+        return [*ids[:1], *sorted(set(ids[1:]) - set(ids[:1]))]
+
 
 class HuggingFaceTokenizer(Encoder):
     """A `tokenizer.json`, with the `tokenizer_config.json` that names its EOS and may hold a chat template."""
@@ -78,10 +130,37 @@ class HuggingFaceTokenizer(Encoder):
         self.eos_id = backend.token_to_id(settings["eos_token"])
         self.bos_id = backend.token_to_id(settings.get("bos_token") or settings["eos_token"])
         self.vocab_size = max(backend.get_vocab().values()) + 1
+        self.undeclared: HuggingFaceTokenizer | None = None
+        """The same without the tokens that only the files beside tokenizer.json add, if there are such."""
 
     def encode_batch(self, texts: list[str]) -> Sequence[Ids]:
         encodings = self.backend.encode_batch_fast(texts, add_special_tokens=False)
         return [array("I", encoding.ids) for encoding in encodings]  # Takes a list twice as fast as numpy does.
+
+    @cached_property
+    def special_tokens(self) -> dict[str, int]:
+        return {token.content: id for id, token in self.backend.get_added_tokens_decoder().items() if token.special}
+
+    @cached_property
+    def added_tokens(self) -> dict[str, int]:
+        added = self.backend.get_added_tokens_decoder().items()
+        return {token.content: id for id, token in added if token.special or re.match(r'[^\w\s"]\S', token.content)}
+
+    @cached_property
+    def control_tokens(self) -> dict[str, int]:
+        """Also the added tokens that a template writes, but for pairs of tags, such as `<think>`, within a turn."""
+        added, written = self.added_tokens, "".join(templates_of(self.settings).values())
+        tags = {tag for end in added if end.startswith("</") for tag in (end, f"<{end[2:]}")}
+        return {name: id for name, id in added.items() if name in written and name not in tags} | self.special_tokens
+
+    @cached_property
+    def _parsing_backend(self) -> tokenizers.Tokenizer:
+        return tokenizers.Tokenizer.from_str(self.backend.to_str())  # A copy, which does match special tokens.
+
+    def encode_with_specials(self, texts: list[str]) -> Sequence[Ids]:
+        return [
+            array("I", each.ids) for each in self._parsing_backend.encode_batch_fast(texts, add_special_tokens=False)
+        ]
 
     def decode(self, ids: Sequence[int]) -> str:
         return self.backend.decode([int(id) for id in ids], skip_special_tokens=False)
@@ -105,11 +184,28 @@ class HuggingFaceTokenizer(Encoder):
         """Write the files that `AutoTokenizer` and `load_tokenizer` read."""
         folder = Path(folder)
         folder.mkdir(parents=True, exist_ok=True)
-        self.backend.save(str(folder / "tokenizer.json"), pretty=False)
-        # A model's own class would build its pipeline anew; the generic one takes tokenizer.json as it is.
-        settings = {**self.settings, "tokenizer_class": "PreTrainedTokenizerFast"}
-        settings.pop("auto_map", None)
+        backend, settings = self.backend, self._saved_settings()
+        bos = [] if self.bos_id in (None, self.eos_id) else [self.bos_id]
+        if backend.encode("a").ids != bos + self.encode("a"):  # Others are to start a text as training does.
+            settings[OWN_POST_PROCESSOR] = json.loads(text := backend.to_str())["post_processor"]
+            backend = tokenizers.Tokenizer.from_str(text)
+            backend.post_processor = starting_with(self.settings["bos_token"] if bos else None, self.bos_id or 0)
+        backend.save(str(folder / "tokenizer.json"), pretty=False)
         (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=2))
+
+    def _saved_settings(self) -> dict[str, Any]:
+        """Nothing in them may make `transformers` depart from tokenizer.json, as a model's own class would."""
+        added = {token.content for token in self.backend.get_added_tokens_decoder().values()}
+        stale = {"auto_map", "added_tokens_decoder", "add_bos_token", "add_eos_token", NAMED_TEMPLATES}
+        stale |= {key for key, tokens in named_tokens(self.settings).items() if not added.issuperset(tokens)}
+        settings = {key: value for key, value in self.settings.items() if key not in stale}
+        if NAMED_TEMPLATES in self.settings:
+            templates = templates_of(self.settings).items()
+            settings["chat_template"] = [{"name": name, "template": template} for name, template in templates]
+        if hasattr(self.backend.pre_tokenizer, "add_prefix_space"):
+            settings["add_prefix_space"] = self.backend.pre_tokenizer.add_prefix_space
+        inputs = ["input_ids", "attention_mask"]  # transformers 4 would add token_type_ids, which models refuse.
+        return settings | {"tokenizer_class": "PreTrainedTokenizerFast", "model_input_names": inputs}
 
     def _identity(self) -> Any:
         return self.backend.to_str()
@@ -136,6 +232,10 @@ class RankedTokenizer(Encoder):
         sizes = np.zeros(self.vocab_size, np.int64)
         sizes[list(self.ranks.values())] = [len(token) for token in self.ranks]
         return sizes
+
+    @cached_property
+    def special_tokens(self) -> dict[str, int]:
+        return self.specials
 
     def converted(self) -> HuggingFaceTokenizer:
         own_bos = self.settings["bos_token"] if self.bos_id != self.eos_id else None

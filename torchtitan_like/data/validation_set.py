@@ -8,11 +8,12 @@ import numpy as np
 
 from torchtitan_like.config import JobConfig
 from torchtitan_like.config.data import Source
-from torchtitan_like.console import notice
+from torchtitan_like.console import is_speaker, notice
 from torchtitan_like.data.batches import Transform, collate, share_of, transformed
 from torchtitan_like.data.files import is_remote
-from torchtitan_like.data.opening import OpenSource, open_source
-from torchtitan_like.data.plan import limited_sources
+from torchtitan_like.data.opening import OpenSource, cache_folder, cached_stream, open_source
+from torchtitan_like.data.overlap import overlap_remarks
+from torchtitan_like.data.plan import limited_sources, resumes_first_rules
 from torchtitan_like.data.sources import validation_sources
 from torchtitan_like.data.stream import Samples
 from torchtitan_like.data.tokenizer import Encoder, as_encoder
@@ -58,10 +59,13 @@ def open_validation_sets(job_config: JobConfig, tokenizer: Any, path: str | None
         settings = config.validation
         config.validation = type(settings)(dataset_path=path, steps=settings.steps)
     limit = config.validation.steps * config.training.batch_size_at(1) if config.validation.steps > 0 else None
+    first = path is None and resumes_first_rules(config)
     if separate := validation_sources(config):
-        opened = {name: _open_separate(name, source, encoder, config, limit) for name, source in separate.items()}
+        opened = {name: _open_separate(name, each, encoder, config, limit, first) for name, each in separate.items()}
+        _report_overlaps(opened, encoder, config)
     else:
-        opened = {name: open_source(name, source, encoder, config) for name, source in limited_sources(config).items()}
+        sources = limited_sources(config).items()
+        opened = {name: open_source(name, each, encoder, config, by_first_rules=first) for name, each in sources}
     opened = {name: source for name, source in opened.items() if separate or source.fraction}
     if not opened:
         raise ConfigError("this run holds nothing out, so there is no validation data; set validation.dataset_path")
@@ -77,14 +81,27 @@ def open_validation_sets(job_config: JobConfig, tokenizer: Any, path: str | None
 
 
 def _open_separate(
-    name: str, source: Source, encoder: Encoder | None, config: JobConfig, samples: int | None
+    name: str, source: Source, encoder: Encoder | None, config: JobConfig, samples: int | None, by_first_rules: bool
 ) -> OpenSource:
     if samples and is_remote(source.path) and source.max_tokens is None:
         source = source.model_copy(update={"max_tokens": samples * config.training.seq_len + 1})
-    opened = open_source(name, source, encoder, config, separate=True)
+    opened = open_source(name, source, encoder, config, True, by_first_rules)
     for remark in opened.remarks:
         notice(remark)
     return opened
+
+
+def _report_overlaps(sets: dict[str, OpenSource], encoder: Encoder | None, config: JobConfig) -> None:
+    """Training data that is not prepared, as where a model is only evaluated, is not fetched for this."""
+    if not is_speaker():
+        return
+    first = resumes_first_rules(config)
+    streams = {name: cached_stream(each, encoder, config, first) for name, each in limited_sources(config).items()}
+    training = {name: stream for name, stream in streams.items() if stream}
+    for name, opened in sets.items():
+        if opened.stream and opened.stream.tokens:
+            for remark in overlap_remarks(name, opened.stream, training, cache_folder(config)):
+                notice(remark)
 
 
 def _divide(limit: int | None, sizes: Sequence[int]) -> list[int]:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from torchtitan_like.data.hub_files import hub_files
 from torchtitan_like.errors import ConfigError
 
 CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
@@ -40,19 +41,16 @@ class ModelFiles:
             if required and not os.path.isfile(path):
                 raise ConfigError(f"{self.place} has no {name}")
             return path if os.path.isfile(path) else None
-        from huggingface_hub import hf_hub_download
-        from huggingface_hub.errors import EntryNotFoundError
-
         try:
-            return Path(hf_hub_download(self.place, name))
-        except Exception as error:  # The hub's errors and those of its HTTP client share no other base.
-            if isinstance(error, EntryNotFoundError) and not required:
-                return None
-            reason = str(error).strip().split("\n")[0]
+            found, reason = hub_files(self.place, [name]).get(name), "it has none"
+        except ConfigError as error:
+            found, reason, required = None, str(error), True
+        if required and not found:
             raise ConfigError(
                 f"{self.place} is no folder, and the hub gave no {name} ({reason}); "
                 "check the name and the connection, and for a gated or private model run `hf auth login`"
-            ) from None
+            )
+        return found
 
     def read_json(self, name: str, required: bool = False) -> dict[str, Any]:
         if (path := self.find(name, required)) is None:

@@ -15,6 +15,8 @@ from torchtitan_like.protocols import Batch, DataLoader
 from torchtitan_like.step.batches import take_share
 from torchtitan_like.train_spec import TrainSpec
 
+_LABELS = {None: "", True: "trained: ", False: "context: "}
+
 
 @dataclass
 class OpenData:
@@ -57,20 +59,42 @@ def peek(config: JobConfig, step: int) -> dict[str, Any]:
     found = {"step": step, "inputs": rows, "labels": labels.tolist()}
     found |= {key: tensor.tolist() for key, tensor in inputs.items()}
     if not isinstance(data.loader, Loader):
-        return found | {"samples": [{"documents": [{"start": 0, "text": _text(row, data.tokenizer)}]} for row in rows]}
+        documents = [
+            {"start": 0, "text": _text(row, data.tokenizer), "spans": _spans(row, data.tokenizer)} for row in rows
+        ]
+        return found | {"samples": [{"documents": [document]} for document in documents]}
     corpus, samples = data.loader.corpus, []
     for row, index in zip(rows, corpus.steps.samples(step), strict=True):
         source, number = corpus.locate(index)
-        opened = corpus.opened[source]
-        length = len(corpus.sample(index).tokens) - 1  # What follows is padding.
+        opened, sample = corpus.opened[source], corpus.sample(index)
+        length, tokenizer = len(sample.tokens) - 1, data.tokenizer if opened.decodable else None  # Padding follows.
+        # An example's last token is only a label, and the one that teaches the model to stop.
+        ids, trained = row[:length], None if sample.trained is None else sample.trained.tolist()
+        ids += [] if trained is None else [int(sample.tokens[-1])]
         origins = [origin for origin in opened.training.origins(number) if origin.start < length]
-        ends = [origin.start for origin in origins[1:]] + [length]
-        documents = [
-            {**origin._asdict(), "text": _text(row[origin.start : end], data.tokenizer if opened.decodable else None)}
-            for origin, end in zip(origins, ends, strict=True)
-        ]
+        documents = []
+        for origin, end in zip(origins, [origin.start for origin in origins[1:]] + [len(ids)], strict=True):
+            spans = _spans(ids[origin.start : end], tokenizer, trained and trained[origin.start : end])
+            text = _text(row[origin.start : min(end, length)], tokenizer)
+            documents.append({**origin._asdict(), "text": text, "spans": spans})
         samples.append({"index": index, "source": corpus.names[source], "documents": documents})
     return found | {"batch": corpus.steps.batch_number(step), "samples": samples}
+
+
+def _spans(ids: list[int], tokenizer: Any, trained: list[bool] | None = None) -> list[dict[str, Any]]:
+    """Each added token as a `token`, and each stretch between them as `text`; `trained` only where not all is."""
+    added = {id: spelling for spelling, id in getattr(tokenizer, "added_tokens", {}).items()}
+    spans: list[dict[str, Any]] = []
+    before: list[int] = []
+    flags: list[Any] = trained or [None] * len(ids)
+    for (is_added, flag), run in itertools.groupby(zip(ids, flags, strict=True), lambda p: (p[0] in added, p[1])):
+        own, mark = [id for id, _ in run], {} if flag is None else {"trained": flag}
+        # Decoded alone, a SentencePiece stretch would lose its first space.
+        start, whole = _text(before, tokenizer), _text(before + own, tokenizer)
+        text = whole.removeprefix(start) if tokenizer and whole.startswith(start) else _text(own, tokenizer)
+        spans += [{"token": added[id], **mark} for id in own] if is_added else [{"text": text, **mark}]
+        before = own[-1:]
+    return spans
 
 
 def _batch(data: OpenData, step: int) -> Batch:
@@ -87,14 +111,17 @@ def _text(ids: list[int], tokenizer: Any) -> str:
 
 
 def as_text(found: dict[str, Any]) -> str:
-    """`peek`'s result for reading. Each document is one quoted line, so that its text cannot steer the terminal."""
+    """`peek`'s result for reading. Text is quoted, so that it can pass neither for a token nor for a line of ours."""
     moved = (
         f" (batch {found['batch']} in data.skip_steps)" if found.get("batch", found["step"]) != found["step"] else ""
     )
     lines = [f"step {found['step']}{moved}: {len(found['inputs'])} samples of {len(found['inputs'][0])} tokens"]
+    lines.append("Text is in quotes, and special tokens are not.")
     for row, sample in enumerate(found["samples"], 1):
         lines += ["", f"sample {row}" + (f" from {sample['source']}" if "source" in sample else "")]
         for document in sample["documents"]:
             lines += [f"  {document['path']}:{document['line']}"] if "path" in document else []
-            lines.append(f"    {json.dumps(document['text'], ensure_ascii=False)}")
+            for trained, spans in itertools.groupby(document["spans"], lambda span: span.get("trained")):
+                shown = (span.get("token") or json.dumps(span["text"], ensure_ascii=False) for span in spans)
+                lines.append(f"    {_LABELS[trained]}{' '.join(shown)}")
     return "\n".join(printable(line, keep="") for line in lines)

@@ -1,0 +1,94 @@
+"""What a file's name says about it: its format, its split, and which files beside it belong to it."""
+
+import os
+import re
+from collections.abc import Iterable
+
+FORMATS = {
+    **dict.fromkeys((".txt", ".text", ".md", ".rst"), "text"),
+    **dict.fromkeys((".jsonl", ".ndjson", ".json"), "jsonl"),
+    **dict.fromkeys((".csv", ".tsv"), "csv"),
+    **dict.fromkeys((".parquet", ".pq"), "parquet"),
+    **dict.fromkeys((".arrow", ".feather", ".ipc"), "arrow"),
+    **dict.fromkeys((".bin", ".npy", ".ds"), "tokens"),
+}
+COMPRESSED = (".gz", ".gzip", ".zst", ".zstd")
+SPLITS = {
+    **dict.fromkeys(("validation", "valid", "val", "dev"), "validation"),
+    **dict.fromkeys(("test", "testing", "eval", "evaluation"), "test"),
+    **dict.fromkeys(("train", "training"), "train"),
+}
+"""The words of `datasets`. In a name with two of them, the earlier one here counts."""
+
+_INDEXES = {".bin": ".idx", ".BIN": ".IDX", ".ds": ".ds.index", ".npy": ".csv.gz"}  # Megatron, datatrove, OLMo.
+_MASKS = {r"\.ds$": ".ds.loss", r"token_ids(?=[^/]*\.npy$)": "labels_mask", r"input_ids(?=[^/]*\.npy$)": "label_mask"}
+_BY_PRODUCTS = re.compile(
+    r"/cache-[0-9a-f]+(_\d+_of_\d+)?\.arrow$"  # `datasets` keeps each transform's result beside the data.
+    r"|Dataset_indices/|Dataset-\w+-(\w+_index\.npy|description\.txt)$|_(doc|sample|shuffle)_idx\.npy$"  # Megatron
+    r"|\.ds\.metadata$|/stats/\d+\.json$"  # datatrove
+)
+_ABOUT_THE_DATA = re.compile(
+    r"/(readme|licen[cs]e|dataset_(infos?|dict|statistics)|state|config|stats|executor|ranks_to_run|special_tokens_map"
+    r"|tokenizer(_config)?|added_tokens)(\.md|\.txt|\.json)?$|/(vocab\.json|merges\.txt|metadata\.(json|csv))$",
+    re.IGNORECASE,
+)
+
+
+def is_remote(path: str) -> bool:
+    return "://" in path and not path.startswith("file://")
+
+
+def plain_name(path: str) -> str:
+    """Without a URL's query, or the archive that holds it."""
+    return path.partition("::")[0].partition("?")[0] if is_remote(path) else path
+
+
+def extension(path: str) -> str:
+    """In lower case, and not counting that of a compression."""
+    stem, last = os.path.splitext(plain_name(path).lower())
+    return os.path.splitext(stem)[1] if last in COMPRESSED else last
+
+
+def format_by_name(path: str) -> str | None:
+    return FORMATS.get(extension(path))
+
+
+def index_of(name: str) -> str | None:
+    """Where a token file's record of its documents would be."""
+    stem, last = os.path.splitext(name)
+    return stem + _INDEXES[last] if last in _INDEXES else None
+
+
+def mask_of(name: str) -> str | None:
+    """Where a token file's record of its trained tokens would be."""
+    return next((re.sub(tokens, mask, name) for tokens, mask in _MASKS.items() if re.search(tokens, name)), None)
+
+
+def is_by_product(name: str) -> bool:
+    """An index or cache that looks like data."""
+    return bool(_BY_PRODUCTS.search(f"/{name}"))
+
+
+def is_about_the_data(name: str) -> bool:
+    return bool(_ABOUT_THE_DATA.search(f"/{name}"))
+
+
+def is_hidden(name: str) -> bool:
+    return name.startswith((".", "__MACOSX", "__pycache__"))
+
+
+def words_in(name: str) -> list[str]:
+    return re.findall("[a-z]+", name.lower())
+
+
+def split_of(name: str, common: Iterable[str] = ()) -> str | None:
+    """The split that a path's outermost part names. The `common` words are passed over, once each."""
+    unseen = list(common)
+    for part in name.split("/"):
+        words = words_in(part)
+        for word in set(words) & set(unseen):
+            words.remove(word)
+            unseen.remove(word)
+        if found := [split for word, split in SPLITS.items() if word in words]:
+            return found[0]
+    return None

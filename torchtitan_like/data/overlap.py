@@ -1,0 +1,57 @@
+"""Validation documents that also occur in training."""
+
+import json
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+
+from torchtitan_like.data.stream import Stream
+from torchtitan_like.data.tokenizer import digest
+
+VERSION = 1
+
+
+def overlap_remarks(name: str, validation: Stream, training: dict[str, Stream], cache: Path) -> list[str]:
+    remarks = []
+    for source, stream in training.items():
+        count, ours, theirs = _remembered(validation, stream, cache)
+        if count:
+            documents = sum(part.documents for part in validation.parts)
+            first, twin = ("{}, line {}".format(*place) for place in (validation.place(ours), stream.place(theirs)))
+            remarks.append(
+                f"{name}: {count:,} of its {documents:,} documents also occur in the training source {source}, so "
+                f"val_loss will be too low; the first is at {first}, and at {twin}"
+            )
+    return remarks
+
+
+def _remembered(validation: Stream, training: Stream, cache: Path) -> tuple[int, int, int]:
+    """The search reads 4 bytes for each training document, which no later start need do again."""
+    path = cache / "overlaps" / f"{digest(VERSION, validation.fingerprint, training.fingerprint)}.json"
+    with suppress(OSError, ValueError, TypeError):
+        count, ours, theirs = json.loads(path.read_text())
+        return count, ours, theirs
+    found = _shared(validation, training)
+    with suppress(OSError):
+        path.parent.mkdir(exist_ok=True)
+        path.write_text(json.dumps(found))
+    return found
+
+
+def _shared(validation: Stream, training: Stream) -> tuple[int, int, int]:
+    """How many, and where the first starts in each stream. Hashes are short, so the tokens decide."""
+    hashes, bounds = np.concatenate([own for own, _ in validation.hashes()]), validation.documents()
+    keys = hashes.astype(np.int64) << 31 | np.diff(bounds)[:, 0] % 2**31
+    twins = np.full(len(keys), -1)
+    for their_hashes, bounds_of in training.hashes():
+        if len(picked := np.flatnonzero(np.isin(their_hashes, hashes))):
+            theirs = bounds_of(picked)
+            their_keys = their_hashes[picked].astype(np.int64) << 31 | np.diff(theirs)[:, 0] % 2**31
+            known, firsts = np.unique(their_keys, return_index=True)
+            for document in np.flatnonzero(np.isin(keys, known) & (twins < 0)):
+                start, stop = theirs[firsts[known.searchsorted(keys[document])]].tolist()
+                if np.array_equal(training.read(start, stop), validation.read(*bounds[document].tolist())):
+                    twins[document] = start
+    first = int((twins >= 0).argmax())
+    return int((twins >= 0).sum()), int(bounds[first, 0]), int(twins[first])

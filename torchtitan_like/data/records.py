@@ -1,0 +1,68 @@
+"""The fields of a record, as people name and store them."""
+
+import json
+from collections.abc import Collection, Mapping
+from typing import Any
+
+Record = dict[str, Any]
+
+
+def find_field(wanted: str, names: Collection[str]) -> str | None:
+    """The name that is `wanted`, or else the only one that is so in another letter case."""
+    if wanted in names:
+        return wanted
+    alike = [name for name in names if name.strip().lower() == wanted.lower()]
+    return alike[0] if len(alike) == 1 else None
+
+
+def look_up(value: Any, path: str) -> Any:
+    """The field of that name, or else `b` inside `a` for `a.b`, where a number indexes a list. `KeyError` if none."""
+    if isinstance(value, dict) and (name := find_field(path, value)) is not None:
+        return value[name]
+    if isinstance(value, list) and path.isdecimal() and int(path) < len(value):
+        return value[int(path)]
+    outer, dot, inner = path.partition(".")
+    if not dot:
+        raise KeyError(path)
+    return look_up(parsed(look_up(value, outer)), inner)
+
+
+def value_of(record: Record, path: str) -> Any:
+    try:
+        return look_up(record, path)
+    except KeyError:
+        return None
+
+
+def renamed(record: Record, names: Mapping[Any, str]) -> Record:
+    """With the fields under their usual names, given what this source calls them."""
+    own = {find_field(name, record) for name in (*names, *names.values())}
+    others = {key: value for key, value in record.items() if key not in own}
+    return others | {usual: value_of(record, name) for usual, name in names.items()}
+
+
+def parsed(value: Any) -> Any:
+    """A list or object that is stored as JSON text, as tables do with fields of mixed shape. Anything else stays."""
+    try:
+        return json.loads(value, strict=False) if isinstance(value, str) and value.lstrip()[:1] in "[{" else value
+    except (ValueError, RecursionError):
+        return value
+
+
+def is_turn(value: Any) -> bool:
+    names = {key.lower() for key in value} if isinstance(value, dict) else set()
+    return bool(names & {"role", "from"} and names & {"content", "value", "tool_calls"})
+
+
+def list_fields(names: Collection[str]) -> str:
+    return ", ".join(repr(name[:40]) for name in list(names)[:20]) or "none"
+
+
+def field_paths(record: Record) -> list[str]:
+    """The fields as `text_field` names them, down to the second level."""
+    inner = {key: value if isinstance(value, dict) and value else None for key, value in record.items()}
+    return [f"{key}.{name}" if name else key for key, names in inner.items() for name in names or [""]]
+
+
+def shown(value: Any) -> str:
+    return json.dumps(value, default=repr)[:40]
