@@ -12,6 +12,7 @@ from tests.data.corpora import all_tokens, config_for, jsonl, loader_for, tokens
 from torchtitan_like.data import load_tokenizer, readers
 from torchtitan_like.data.bpe import _spell, train_bpe
 from torchtitan_like.errors import ConfigError
+from torchtitan_like.inference.sampling import prompt_ids
 
 TEXT = "It's 1234567 na\u00efve words,\n\n  \u4e2d\u6587 \U0001f600\tdef f(x):  \r\n\treturn x  \n "
 SPELLINGS = " <|endoftext|> <|begin_of_text|><|im_end|> </s>"
@@ -84,6 +85,9 @@ def test_transformers_reads_a_saved_tokenizer_with_the_same_ids(name, tmp_path):
     assert tokenizer.eos_id == ours.eos_id == theirs.eos_token_id
     assert tokenizer.bos_id == ours.bos_id == theirs.bos_token_id or theirs.bos_token_id is None
     assert tokenizer.vocab_size == ours.vocab_size == len(theirs)
+    assert theirs("a" + SPELLINGS).keys() == {"input_ids", "attention_mask"}
+    assert theirs("a" + SPELLINGS)["input_ids"] == prompt_ids(tokenizer, "a" + SPELLINGS)
+    assert ours.fingerprint == getattr(tokenizer, "converted", lambda: tokenizer)().fingerprint
     assert (tokenizer.token_bytes() == ours.token_bytes()).all()
 
 

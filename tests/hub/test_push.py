@@ -89,8 +89,9 @@ def test_a_push_creates_the_repository_private_unless_asked(imported, hub, cli, 
 
 def test_a_push_from_a_url_replaces_old_weights_and_keeps_other_files(imported, hub, cli, tmp_path):
     hub.private, hub.files = True, {"model-00001-of-00002.safetensors": b"old", "LICENSE": b"mine"}
+    hub.files |= dict.fromkeys(("chat_template.jinja", "additional_chat_templates/tool_use.jinja"), b"old")
     assert cli("export", imported[2], f"memory://{tmp_path.name}", "--push", "me/model")[0] == 0
-    assert [name for name in hub.files if "safetensors" in name] == ["model.safetensors"]
+    assert [name for name in hub.files if "safetensors" in name or "jinja" in name] == ["model.safetensors"]
     assert hub.files["LICENSE"] == b"mine"
 
 

@@ -67,6 +67,8 @@ def test_lora_starts_from_a_full_run_and_no_longer_needs_it(tmp_path):
     ("targets", "expected"),
     [
         ("wq, wv", [f"layers.{layer}.attention.{name}" for layer in (0, 1) for name in ("wq", "wv")]),
+        ("model.layers.0.self_attn.q_proj,lm_head", ["layers.0.attention.wq", "output"]),
+        (["up_proj"], [f"layers.{layer}.feed_forward.w3" for layer in (0, 1)]),
         (["layers.1.*.w[12]", "output"], ["layers.1.feed_forward.w1", "layers.1.feed_forward.w2", "output"]),
     ],
 )
@@ -77,7 +79,9 @@ def test_targets_are_patterns_over_whole_levels_of_a_name(tmp_path, targets, exp
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"targets": ["q_proj"]}, r"lora.targets has 'q_proj', which matches no nn.Linear.*layers.\*.attention.wq"),
+        ({"targets": ["embed_tokens"]}, "tok_embeddings is an embedding; move it to lora.modules_to_save"),
+        ({"modules_to_save": "wte"}, "lora.modules_to_save has 'wte', which matches no parameter"),
+        ({"targets": ["c_attn"]}, r"lora.targets has 'c_attn', which matches no nn.Linear.*layers.\*.attention.wq"),
         ({"targets": ["output"]}, "output has a tied weight"),
         ({"targets": []}, "selects no nn.Linear"),
         ({"rank": 0}, "plugin lora: plugins.lora.rank = 0: it must be greater than 0"),
@@ -114,24 +118,36 @@ def test_a_target_that_could_not_learn_is_refused(tmp_path, targets, message):
         Trainer(config, spec=TrainSpec(Bypassing, {"only": {}})).train()
 
 
-def test_peft_loads_the_averaged_adapter_with_the_logits_of_the_merged_model(tmp_path):
+@pytest.mark.parametrize("whole", [None, "lm_head,norm"])
+def test_peft_loads_the_averaged_adapter_with_the_logits_of_the_merged_model(tmp_path, whole):
     import peft
     import transformers
 
     settings = {"plugins.ema.decay": 0.5, "plugins.lora.targets": "wq,wk,wo,layers.1.*.w2,output"}
+    if whole:
+        settings |= {
+            "plugins.lora.targets": "wq",
+            "plugins.lora.modules_to_save": whole,
+            "model.args.tie_embeddings": True,
+        }
     trainer = train(tmp_path, LORA | SAVING | settings)
     saved, adapter = open_checkpoint(tmp_path / "run"), trainer.spec.state_dict_adapter(trainer.model_args, None)
     merged = final_weights(saved)
     base = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**adapter.hf_config()))
-    base.load_state_dict(adapter.to_hf({name: saved.read_weight(name) for name in merged.names}))
+    base.load_state_dict(adapter.to_hf({name: saved.read_weight(name) for name in merged.names}), strict=not whole)
+    tied = ["tok_embeddings.weight", "output.weight"]
+    assert trainer.blueprint.output.weight.requires_grad == bool(whole)
+    with torch.no_grad():
+        for module in (base.model.embed_tokens, base.model.norm) if whole else ():
+            module.weight.mul_(0.5)  # Only the adapter is to have the trained values.
     without = base(TOKENS).logits
 
-    named = AdapterBase("base", lambda name: next(iter(adapter.to_hf({name: TOKENS}))))
+    named = AdapterBase("base", lambda name: next(iter(adapter.to_hf({name: TOKENS}))), ties=[tied] * bool(whole))
     for name, content in export_adapter(saved, named).items():
         (tmp_path / name).write_bytes(content)
     theirs = peft.PeftModel.from_pretrained(base, tmp_path)(TOKENS).logits
     ours = trainer.spec.model_cls(trainer.model_args)
-    ours.load_state_dict({name: merged.read(name) for name in merged.names})
+    ours.load_state_dict({name: merged.read(name) for name in merged.names}, strict=not whole)
     torch.testing.assert_close(theirs, ours(TOKENS), rtol=0, atol=1e-6)
     assert (theirs - without).abs().max() > 1e-2
 

@@ -88,8 +88,8 @@ def choose_own(root: Location, load_step: int, ranks: Ranks) -> Choice:
 
 
 def choose_initial(path: str, ranks: Ranks) -> SavedCheckpoint:
-    paths = ranks.first(lambda: [str(location) for location in _initial_candidates(path)])
-    return first_good([Location.at(each) for each in paths], lambda location: _open_together(location, ranks))[0]
+    locations = ranks.first(lambda: _initial_candidates(path))  # Not as text, which would lose a URL's host.
+    return first_good(locations, lambda location: _open_together(location, ranks))[0]
 
 
 def clear_the_way(root: Location, in_the_way: dict[str, str], metrics: Location) -> None:

@@ -5,7 +5,7 @@ import re
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -119,17 +119,32 @@ class ChatEncoder:
             trained[:1] = False  # Nothing comes before it.
             yield np.array(encoding.ids), trained
 
-    def _render(self, record: Record, notes: Notes) -> tuple[str, Spans]:
-        form = first_rules.normal_form(record) if self._by_first_rules else normal_form(record, self._names)
-        notes |= {f"unread:{name}": name for name in form.unread}
+    def prompt(self, message: str) -> list[int]:
+        """What comes before the answer to a user's message."""
+        chat = [{"role": "user", "content": message}, {"role": "assistant", "content": "Answer"}]
+        try:
+            text, answers = self._render({"messages": chat}, {})
+            asked = [{"role": "user", "content": self._as_text(message, {})}]
+            ready, bare = (self._template("default").render(asked, None, wanted) for wanted in (True, False))
+            if not is_valid(ready):
+                raise ValueError(HALF_A_PAIR)
+            if ready == bare:  # The template has no generation prompt.
+                ready = text[: answers[0][0]] if answers else bare
+        except ValueError as error:
+            raise ConfigError(f"--chat: {error}") from None
+        return next(self.encode([Example(ready, [], 1)]))[0].tolist()
 
+    def _as_text(self, value: Any, notes: Notes) -> Any:
         def break_up(found: re.Match[str]) -> str:
             notes.setdefault("spelling", found[0])
             return found[0][0] + _BREAK + found[0][1:]
 
-        def as_text(value: Any) -> Any:
-            return value if self._parses else _each_text(value, lambda text: self._controls.sub(break_up, text))
+        return value if self._parses else _each_text(value, lambda text: self._controls.sub(break_up, text))
 
+    def _render(self, record: Record, notes: Notes) -> tuple[str, Spans]:
+        form = first_rules.normal_form(record) if self._by_first_rules else normal_form(record, self._names)
+        notes |= {f"unread:{name}": name for name in form.unread}
+        as_text = partial(self._as_text, notes=notes)
         if isinstance(form, Segments):
             text, spans = self._joined([(as_text(text), trained) for text, trained in form.texts], form.is_document)
         elif self._by_first_rules:

@@ -138,6 +138,8 @@ class TableAdapter:
             if type(scaling) not in kinds:
                 raise ConfigError(f"rope_scaling is a {type(scaling).__name__}")
             fields = {key: value for key, value in dataclasses.asdict(scaling).items() if value is not None}
+            # To us and to transformers, YaRN's 0 means unset. vLLM would compute with it.
+            fields = {key: value for key, value in fields.items() if value or not key.startswith("mscale")}
             config["rope_scaling"] = {"rope_type": kinds[type(scaling)], **fields}
         return config
 

@@ -16,8 +16,10 @@ from torch import Tensor, nn
 from torchtitan_like.callback import TrainState
 from torchtitan_like.checkpoint import catalog, resumed_run
 from torchtitan_like.config import JobConfig
-from torchtitan_like.console import notice
+from torchtitan_like.console import is_speaker, notice
+from torchtitan_like.data import load_tokenizer
 from torchtitan_like.errors import ConfigError
+from torchtitan_like.hub import vocabulary
 from torchtitan_like.hub.adapter import OWN_MODEL_TYPE, OwnCodeAdapter, exported_weights
 from torchtitan_like.hub.files import CONFIG, GENERATION_CONFIG, ModelFiles
 from torchtitan_like.model.init import copy_shard
@@ -56,13 +58,26 @@ def resolve_import(config: JobConfig, spec: Spec) -> None:
             notice(f"{files.place} has no tokenizer.json, so the run reads bytes; model.tokenizer chooses another.")
 
 
+def fit_vocabulary(config: JobConfig, tokenizer: Any) -> None:
+    """Make room in an imported shape for the tokens that were added to the model's tokenizer."""
+    size = config.model.args.get("vocab_size")
+    if config.checkpoint.initial_load_in_hf and tokenizer and isinstance(size, int) and 0 < size < tokenizer.vocab_size:
+        with _source(config) as files:
+            if (own := files.find("tokenizer.json")) and not vocabulary.extends(tokenizer, load_tokenizer(own)):
+                raise ConfigError(
+                    f"model.tokenizer has other ids than the tokenizer of {files.place}, and not just more; remove it, "
+                    f"or if that is meant, set model.args.vocab_size = {tokenizer.vocab_size}"
+                )
+        config.model.args = config.model.args | {"vocab_size": tokenizer.vocab_size}
+
+
 def check_import(config: JobConfig, spec: Spec, model_args: Any, blueprint: nn.Module) -> None:
     """Refuse a flavor that contradicts config.json, and any missing, extra or misshapen tensor."""
     if not config.checkpoint.initial_load_in_hf or resumed_run(config):
         return
     with _source(config) as files:
         for name, (ours, theirs) in differing_args(model_args, _their_args(files, spec, config) or {}).items():
-            if name not in config.model.args:
+            if name not in config.model.args and not (name == "vocab_size" and ours > theirs):
                 raise ConfigError(
                     f"{files.place} has {name} = {theirs}, and model.flavor = {config.model.flavor!r} has {ours}. "
                     f"Take the imported shape with --model.flavor none, or say which you mean in model.args.{name}"
@@ -89,7 +104,10 @@ def import_weights(trainer: TrainState) -> set[str]:
         weights = {name: weight for name, weight in named_weights(trainer.model_parts).items() if name in sources}
         for name, weight in weights.items():
             (whole,) = adapter.from_hf({theirs: files.read(theirs) for theirs in sources[name]}).values()
-            copy_shard(weight, whole)
+            copy_shard(weight, vocabulary.grown(whole, weight.shape))
+        if is_speaker():
+            for remark in vocabulary.remarks(files, sources, trainer.blueprint, trainer.tokenizer):
+                notice(remark)
         if keeps_origin:
             origin = {"version": ORIGIN_VERSION} | {name: files.read_json(name) for name in (CONFIG, GENERATION_CONFIG)}
             (checkpointer.root / ORIGIN).write(json.dumps(origin).encode())
@@ -184,7 +202,9 @@ def _match_tensors(files: ModelFiles, adapter: Any, blueprint: nn.Module) -> dic
             for name, part in parts.items():
                 if name not in stored:
                     faults["missing"].append(name)
-                elif stored[name].shape != part.shape:
+                elif stored[name].shape != part.shape and not vocabulary.can_grow(
+                    weight, stored[name].shape, blueprint, files
+                ):
                     faults["misshapen"].append(f"{name} is {list(stored[name].shape)}, not {list(part.shape)}")
                 elif part.is_floating_point() and stored[name].dtype not in _FLOATS:
                     faults["unusable"].append(f"{name} is quantised to {stored[name].dtype}")

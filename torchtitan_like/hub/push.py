@@ -15,6 +15,10 @@ _WEIGHT_FILES = re.compile(
     r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|adapter_(config\.json|model\.safetensors)"
 )
 
+_TOKENIZER_FILES = re.compile(
+    r"(additional_chat_templates/.*|chat_template)\.jinja|(chat_template|special_tokens_map|added_tokens)\.json"
+)
+
 
 class Repository:
     """Opened, and created if need be, before the export is written: a refusal then costs nothing."""
@@ -41,9 +45,10 @@ class Repository:
         self._present = {file.rfilename for file in info.siblings or ()}
 
     def upload(self, folder: Location, message: str) -> str:
-        """The commit's URL. Weights of an earlier export go, since a loader might prefer them; other files stay."""
+        """The commit's URL. Earlier weights, templates and tokens go, since a loader would prefer them; others stay."""
         names = folder.names()
-        stale = sorted(filter(_WEIGHT_FILES.fullmatch, self._present - set(names)))
+        kinds = [_WEIGHT_FILES, *[_TOKENIZER_FILES] * ("tokenizer.json" in names)]
+        stale = sorted(name for name in self._present - set(names) if any(kind.fullmatch(name) for kind in kinds))
         with tempfile.TemporaryDirectory() as copies:
             for name in names if not folder.is_local else ():
                 with (folder / name).reading() as source, Path(copies, name).open("wb") as copy:

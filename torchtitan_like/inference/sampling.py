@@ -67,9 +67,15 @@ def can_generate(model: nn.Module) -> bool:
     return hasattr(model, "generate") or is_causal(model)
 
 
+def text_ids(tokenizer: Any, text: str) -> list[int]:
+    """In a prompt, as in `transformers`, a special token's spelling is that token."""
+    parse = getattr(tokenizer, "encode_with_specials", None)
+    return [int(id) for id in (parse([text])[0] if parse else tokenizer.encode(text))]
+
+
 def prompt_ids(tokenizer: Any, prompt: str) -> list[int]:
     """BOS comes first where the tokenizer has one apart from EOS, and stands alone for an empty prompt."""
-    ids = [int(id) for id in tokenizer.encode(prompt)]
+    ids = text_ids(tokenizer, prompt)
     bos, eos = getattr(tokenizer, "bos_id", None), getattr(tokenizer, "eos_id", None)
     if bos is not None and (not ids or bos not in (eos, ids[0])):
         return [bos, *ids]
@@ -86,15 +92,20 @@ def generate(
     sampling: Sampling = Sampling(),
     window: int | None = None,
     stops: Sequence[str] = (),
+    slide: bool = False,
 ) -> str:
-    """The text that follows `prompt`, up to EOS or one of `stops`. The model sees at most `window` tokens."""
+    """The text that follows `prompt`, up to a stop token or one of `stops`.
+
+    The model sees at most `window` tokens: with `slide` always the last so many, and else, to be quick, half or more.
+    """
     if not can_generate(model):
         raise ConfigError(f"{type(model).__name__} is not causal, so it needs generate(prompt, max_new_tokens, pick)")
     ids, was_training = prompt_ids(tokenizer, prompt) if isinstance(prompt, str) else prompt, model.training
     new: list[int] = []
+    stop_ids = getattr(tokenizer, "stop_ids", [getattr(tokenizer, "eos_id", None)])
     try:
-        for id in _next_ids(model.eval(), ids, max_new_tokens, sampling.picker(tokenizer.vocab_size), window):
-            if id == getattr(tokenizer, "eos_id", None):
+        for id in _next_ids(model.eval(), ids, max_new_tokens, sampling.picker(tokenizer.vocab_size), window, slide):
+            if id in stop_ids:
                 break
             new.append(id)
             if any(stop and stop in tokenizer.decode(new) for stop in stops):
@@ -108,7 +119,9 @@ def generate(
 
 
 @torch.no_grad()
-def _next_ids(model: nn.Module, prompt: list[int], count: int, pick: Pick, window: int | None) -> Iterator[int]:
+def _next_ids(
+    model: nn.Module, prompt: list[int], count: int, pick: Pick, window: int | None, slide: bool
+) -> Iterator[int]:
     """A model's own `generate(prompt [1, n], count, pick)` returns [1, n + count]."""
     device, ids, window = next(model.parameters()).device, list(prompt), window or len(prompt) + count
     if sampler := getattr(model, "generate", None):
@@ -117,7 +130,7 @@ def _next_ids(model: nn.Module, prompt: list[int], count: int, pick: Pick, windo
     cache, unseen = KVCache() if accepts(model, "cache") else None, ids[-window:]
     for _ in range(count):
         if cache is not None and cache.length + len(unseen) > window:  # Keys cannot slide, so begin anew from half.
-            cache, unseen = KVCache(), ids[-max(1, window // 2) :]
+            cache, unseen = None if slide else KVCache(), ids[-max(1, window // 2) :]
         tokens = torch.tensor([ids[-window:] if cache is None else unseen], device=device)
         logits = model(tokens) if cache is None else model(tokens, cache=cache)
         unseen = [int(pick(logits[0, -1]))]

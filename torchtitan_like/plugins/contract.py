@@ -63,6 +63,8 @@ class AdapterBase:
     hf_name: Callable[[str], str]
     """Gives its name for one of our weights."""
     is_causal: bool = True
+    ties: Sequence[Sequence[str]] = ()
+    """Our names for each weight that has several."""
 
 
 class Plugin:
@@ -82,6 +84,9 @@ class Plugin:
     """Whether `augmentation` is called. Defining that method turns this on."""
     depends_on_layout = False
     """True if the layout changes its results by more than float32 rounding. `verify` then leaves it out."""
+    spec: Any = None
+    model_args: Any = None
+    """Both are set before `augmentation` is called."""
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)

@@ -36,7 +36,9 @@ class Freeze(Plugin):
         chosen, spared = {parameter for parameter in chosen if parameter.requires_grad}, set()
         for pattern in self.settings.exclude:
             if not (found := self._select(model, "exclude", pattern) & chosen):
-                why = "patterns does not select it, or lora or the model has frozen it already"
+                why = (
+                    "patterns does not select it, or lora or the model has frozen it already (see lora.modules_to_save)"
+                )
                 raise self.error("freeze.exclude", f"has {pattern!r}, which changes nothing: {why}; leave it out")
             spared |= found
         for parameter in chosen - spared:

@@ -2,6 +2,7 @@
 
 import json
 from collections import Counter
+from contextlib import suppress
 from functools import cache
 from typing import Any, ClassVar
 
@@ -16,11 +17,15 @@ from torchtitan_like.checkpoint import SavedCheckpoint
 from torchtitan_like.config import JobConfig
 from torchtitan_like.config.section import Section
 from torchtitan_like.console import notice
+from torchtitan_like.errors import ConfigError
 from torchtitan_like.model.info import blocks_of
 from torchtitan_like.model.names import named_parameters
 from torchtitan_like.plugins.contract import AdapterBase, Names, Plugin, Weights
 from torchtitan_like.plugins.patterns import matches, no_match, role
 from torchtitan_like.plugins.registry import register_plugin
+
+ALL = "all-linear"
+"""peft's name for the default targets."""
 
 
 class LoRASettings(Section):
@@ -29,7 +34,9 @@ class LoRASettings(Section):
     alpha: PositiveFloat = 16.0
     """Updates are scaled by alpha / rank."""
     targets: Names | None = None
-    """The linears to adapt, by name pattern. Unset: those in the blocks, except routers."""
+    """The linears to adapt, by name pattern, ours or Hugging Face's. Unset: those in the blocks, except routers."""
+    modules_to_save: Names = []
+    """Modules to train whole beside the adapters, such as `tok_embeddings` or `lm_head`."""
 
 
 class Adapted(nn.Linear):
@@ -70,10 +77,13 @@ class LoRA(Plugin):
         self.scale = self.settings.alpha / self.settings.rank
 
     def augmentation(self, model: nn.Module, config: JobConfig) -> None:
-        targets, rank = self._targets(model), self.settings.rank
+        names = self._hf_names(model, config.model.hf_assets_path)
+        whole = self._trained_whole(model, names)
+        targets, rank = self._targets(model, names, whole), self.settings.rank
         if rank > (widest := max(min(linear.weight.shape) for linear in targets)):
             raise self.error("lora.rank", f"= {rank} is more than the full rank of every target; use at most {widest}")
-        model.requires_grad_(False)
+        for parameter in model.parameters():
+            parameter.requires_grad_(parameter in whole)
         for linear in targets:
             base: type = type(linear)
             linear.__class__ = _adapted_class(base)
@@ -81,27 +91,53 @@ class LoRA(Plugin):
             linear.lora_B = nn.Parameter(torch.empty(linear.out_features, rank, device="meta"))
             vars(linear)["lora_scale"] = self.scale
         stacked = any(parameter.ndim > 2 for parameter in model.parameters())
-        notice(f"LoRA adapts {len(targets)} linears{'; stacked experts stay frozen' if stacked else ''}.")
+        also = f", and {len(whole)} parameters are trained whole" * bool(whole)
+        notice(f"LoRA adapts {len(targets)} linears{also}{'; stacked experts stay frozen' if stacked else ''}.")
 
-    def _targets(self, model: nn.Module) -> list[nn.Linear]:
+    def _hf_names(self, model: nn.Module, assets: str | None) -> dict[str, list[str]]:
+        """Each parameter's own name, and what the spec's adapter calls it."""
+        build: Any = getattr(self.spec, "state_dict_adapter", None)
+        wanted = build and (self.settings.targets or self.settings.modules_to_save)
+        adapter, names = build(self.model_args, assets) if wanted else None, {}
+        for name, parameter in model.named_parameters(remove_duplicate=False):
+            names[name] = [name]
+            with suppress(ConfigError, KeyError):  # One that a plugin added.
+                names[name] += adapter.to_hf({name: torch.empty_like(parameter, device="meta")}) if adapter else ()
+        return names
+
+    def _trained_whole(self, model: nn.Module, names: dict[str, list[str]]) -> set[nn.Parameter]:
+        whole = set()
+        for pattern in self.settings.modules_to_save:
+            if not (found := _matching(names, pattern)):
+                raise self.error("lora.modules_to_save", no_match(pattern, names, "parameter"))
+            whole |= set(map(model.get_parameter, found))
+        return whole
+
+    def _targets(self, model: nn.Module, names: dict[str, list[str]], whole: set[nn.Parameter]) -> list[nn.Linear]:
         linears = {name: module for name, module in model.named_modules() if isinstance(module, nn.Linear)}
-        obstacles = _obstacles(model, linears)
-        if (patterns := self.settings.targets) is None:
-            blocks = list(blocks_of(model))
-            names = [name for name in linears if not blocks or any(name.startswith(f"{block}.") for block in blocks)]
-            names = [name for name in names if name not in obstacles and not matches(name, "router")]
-        else:
-            names = [name for name in linears if any(matches(name, pattern) for pattern in patterns)]
-        for pattern in patterns or ():
-            for name in (name for name in obstacles if matches(name, pattern)):
+        obstacles, chosen = _obstacles(model, linears, whole), set()
+        spellings = {
+            name: [name, *(n.removesuffix(".weight") for n in names.get(f"{name}.weight", ()))] for name in linears
+        }
+        spellings |= {name: names.get(name) or names[f"{name}.weight"] for name in obstacles.keys() - linears.keys()}
+        for pattern in [ALL] if self.settings.targets is None else self.settings.targets:
+            if pattern == ALL:
+                blocks = tuple(f"{block}." for block in blocks_of(model))
+                inside = (name for name in linears if name.startswith(blocks or "") and not matches(name, "router"))
+                chosen |= set(inside) - obstacles.keys()
+                continue
+            found = _matching(spellings, pattern)
+            usable = [name for name in found if name in linears]
+            for name in (name for name in found if name in obstacles):
                 # A pattern such as `w1` may also mean linears beside the stacked experts; one of them will do.
-                if name in linears or not any(matches(other, pattern) for other in linears):
-                    raise self.error("lora.targets", f"has {pattern!r}, but {name} {obstacles[name]}; leave it out")
-            if not any(matches(name, pattern) for name in linears):
+                if name in linears or not usable:
+                    raise self.error("lora.targets", f"has {pattern!r}, but {name} {obstacles[name]}")
+            if not usable:
                 raise self.error("lora.targets", no_match(pattern, linears, "nn.Linear"))
-        if not names:
+            chosen |= set(usable)
+        if not chosen:
             raise self.error("lora.targets", "selects no nn.Linear; name at least one")
-        return [linears[name] for name in names]
+        return [linear for name, linear in linears.items() if name in chosen]
 
     def callbacks(self, trainer: TrainState) -> list[Callback]:
         return [_ReachCheck(self)]
@@ -128,6 +164,8 @@ class LoRA(Plugin):
             for module, name in theirs.items()
             for factor in Adapted.added_parameters
         }
+        saved = self._saved_weights(weights, base)
+        tensors |= {f"base_model.model.{theirs}": weights.read(name).clone() for theirs, name in saved.items()}
         settings = {
             "peft_type": "LORA",
             "task_type": "CAUSAL_LM" if base.is_causal else None,  # peft has no task for masked models.
@@ -138,28 +176,50 @@ class LoRA(Plugin):
             "bias": "none",
             "inference_mode": True,
             "target_modules": sorted(theirs.values()),
+            "modules_to_save": sorted({name.rpartition(".")[0] for name in saved}) or None,
         }
         return {
             "adapter_config.json": json.dumps(settings, indent=2).encode(),
             "adapter_model.safetensors": safetensors.torch.save(tensors, {"format": "pt"}),
         }
 
+    def _saved_weights(self, weights: Weights, base: AdapterBase) -> dict[str, str]:
+        """What was trained whole: their names to ours. peft keeps a copy for each name of a tied weight."""
+        tied = {name: list(names) for names in base.ties for name in names}
+        names = {name: tied.get(name, [name]) for name in weights.names if ".lora_" not in name}
+        spellings = {name: list(ours) for name, ours in names.items() if self.settings.modules_to_save}
+        for name in spellings:
+            with suppress(ConfigError, AttributeError):  # A stack of experts, or a buffer.
+                spellings[name] += map(base.hf_name, names[name])
+        found = {name for pattern in self.settings.modules_to_save for name in _matching(spellings, pattern)}
+        return {base.hf_name(each): name for name in sorted(found) for each in names[name]}
+
+
+def _matching(spellings: dict[str, list[str]], pattern: str) -> list[str]:
+    return [name for name, each in spellings.items() if any(matches(spelling, pattern) for spelling in each)]
+
 
 def _adapted_modules(weights: Weights) -> list[str]:
     return [name.removesuffix(".lora_A") for name in weights.names if name.endswith(".lora_A")]
 
 
-def _obstacles(model: nn.Module, linears: dict[str, nn.Linear]) -> dict[str, str]:
-    """What looks like a target and cannot be one, with the reason."""
+def _obstacles(model: nn.Module, linears: dict[str, nn.Linear], whole: set[nn.Parameter]) -> dict[str, str]:
+    """What looks like a target and cannot be one, with the reason and the way out."""
     uses = Counter[Tensor](parameter for _, parameter in model.named_parameters(remove_duplicate=False))
     found = {
-        name: "is a stack of matrices, which LoRA leaves frozen" for name, p in model.named_parameters() if p.ndim > 2
+        name: "is a stack of matrices, which LoRA leaves frozen; leave it out"
+        for name, p in model.named_parameters()
+        if p.ndim > 2
     }
+    move = "move it to lora.modules_to_save, which trains it whole"
+    found |= {name: f"is an embedding; {move}" for name, m in model.named_modules() if isinstance(m, nn.Embedding)}
     for name, linear in linears.items():
-        if uses[linear.weight] > 1:
-            found[name] = "has a tied weight, into which no update could be merged"
+        if linear.weight in whole:
+            found[name] = "is trained whole, by lora.modules_to_save; leave it out"
+        elif uses[linear.weight] > 1:
+            found[name] = f"has a tied weight, into which no update could be merged; {move}"
         elif isinstance(model.get_submodule(name.rpartition(".")[0]), nn.MultiheadAttention):
-            found[name] = "is never called: nn.MultiheadAttention only reads its weight"
+            found[name] = "is never called: nn.MultiheadAttention only reads its weight; leave it out"
     return found
 
 

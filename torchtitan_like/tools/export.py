@@ -109,7 +109,11 @@ def plan_adapter(trained: TrainedModel, base_model: str | None) -> Export:
             raise ConfigError(f"--adapter: {name} is not one tensor in transformers; export the merged model")
         return names[0]
 
-    files = export_adapter(trained.checkpoint, AdapterBase(base_model or "", hf_name, is_causal(trained.blueprint)))
+    ties = [names for names in exported_weights(trained.blueprint).values() if len(names) > 1]
+    files = export_adapter(
+        trained.checkpoint, AdapterBase(base_model or "", hf_name, is_causal(trained.blueprint), ties)
+    )
+    files[GENERATION_CONFIG] = (json.dumps(_generation_config(trained), indent=2) + "\n").encode()
     if not base_model:
         notice("The run did not start from a Hugging Face model, so the adapter names no base; see --base-model.")
     card = _card(trained, isinstance(adapter, OwnCodeAdapter), base_model or "THE_BASE_MODEL")
@@ -157,17 +161,25 @@ def _complete_configs(trained: TrainedModel, own: dict[str, Any]) -> tuple[dict[
     """config.json and generation_config.json, with the length and the sampling settings of an imported model."""
     origin = read_origin(trained.checkpoint.location.parent)
     ids = {f"{kind}_token_id": getattr(trained.tokenizer, f"{kind}_id", None) for kind in ("bos", "eos")}
-    generation = ids | {"pad_token_id": ids["eos_token_id"]} | ({"use_cache": False} if "auto_map" in own else {})
-    theirs = {key: value for key, value in origin[GENERATION_CONFIG].items() if not key.startswith("_")}
-    ends = theirs.get("eos_token_id")
-    if ids["eos_token_id"] in (ends if isinstance(ends, list) else [ends]):
-        generation |= theirs
+    generation = _generation_config(trained) | ({"use_cache": False} if "auto_map" in own else {})
     lengths = [trained.config.training.seq_len, origin[CONFIG].get("max_position_embeddings") or 0]
     scaling = own.get("rope_scaling") or {}
     before = origin[CONFIG].get("rope_scaling") or origin[CONFIG].get("rope_parameters") or {}
     if scaling.get("factor") != before.get("factor"):
         lengths.append(int(scaling.get("factor", 0) * scaling.get("original_max_position_embeddings", 0)))
     return {**ids, "max_position_embeddings": max(lengths), **own}, generation
+
+
+def _generation_config(trained: TrainedModel) -> dict[str, Any]:
+    """The ids with which `generate` starts and stops, over the settings of an imported model with this tokenizer."""
+    bos, eos = (getattr(trained.tokenizer, f"{kind}_id", None) for kind in ("bos", "eos"))
+    stops = getattr(trained.tokenizer, "stop_ids", None) or [eos]
+    theirs = read_origin(trained.checkpoint.location.parent)[GENERATION_CONFIG]
+    ends = theirs.get("eos_token_id")
+    ends = ends if isinstance(ends, list) else [ends]
+    kept = {key: value for key, value in theirs.items() if not key.startswith("_") and any(e in stops for e in ends)}
+    stops = ends if sorted(map(str, ends)) == sorted(map(str, stops)) else stops
+    return {"pad_token_id": eos} | kept | {"bos_token_id": bos, "eos_token_id": stops if len(stops) > 1 else stops[0]}
 
 
 def _tokenizer_files(trained: TrainedModel) -> dict[str, bytes]:

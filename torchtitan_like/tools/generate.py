@@ -10,7 +10,6 @@ from torch import nn
 from torchtitan_like.config import JobConfig
 from torchtitan_like.console import notice, printable
 from torchtitan_like.data.chat import ChatEncoder
-from torchtitan_like.data.unpacking import Faults
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.inference.sampling import Sampling, generate, prompt_ids
 from torchtitan_like.model.info import accepts
@@ -43,19 +42,14 @@ def continue_prompt(
     """The prompt and what follows it; for a chat, the answer alone."""
     if trained.tokenizer is None:
         raise ConfigError(f"{trained.config.model.name} has no build_tokenizer_fn, so it cannot read or write text")
-    start = _chat_ids(trained.tokenizer, prompt) if chat else prompt_ids(trained.tokenizer, prompt)
+    if chat:
+        start = ChatEncoder(trained.tokenizer, parses=bool(trained.config.data.parse_special_tokens)).prompt(prompt)
+    else:
+        start = prompt_ids(trained.tokenizer, prompt)
     # A model without a cache may have no positions past those that it trained on.
     window = window or (None if accepts(trained.blueprint, "cache") else trained.config.training.seq_len)
     model = trained.build(torch.device(device_type(device)))
     return ("" if chat else prompt) + generate(model, trained.tokenizer, start, max_new_tokens, sampling, window)
-
-
-def _chat_ids(tokenizer: Any, message: str) -> list[int]:
-    """What comes before the answer when training encodes a chat that starts with this message."""
-    chat = [{"role": "user", "content": message}, {"role": "assistant", "content": "Answer"}]
-    encoder, faults = ChatEncoder(tokenizer), Faults("--chat", how_to_skip="leave --chat out")
-    ((ids, is_answer),) = encoder.encode(list(encoder.examples([(1, {"messages": chat})], faults)))
-    return ids[: is_answer.argmax()].tolist()
 
 
 def sample_after_training(config: JobConfig) -> str | None:

@@ -9,12 +9,13 @@ from typing import Any
 import lm_eval
 import torch
 from lm_eval.api.model import TemplateLM
+from lm_eval.models.utils import normalize_gen_kwargs
 from lm_eval.tasks import TaskManager
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 from torch import Tensor, nn
 
 from torchtitan_like.errors import ConfigError, RunError, did_you_mean
-from torchtitan_like.inference.sampling import Sampling, generate, is_causal, prompt_ids
+from torchtitan_like.inference.sampling import Sampling, generate, is_causal, prompt_ids, text_ids
 from torchtitan_like.tools.trained import TrainedModel
 
 
@@ -30,7 +31,7 @@ class HarnessModel(TemplateLM):
         return prompt_ids(self.encoder, "")[0]
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **options: Any) -> list[int]:
-        return list(self.encoder.encode(string)) if add_special_tokens is False else prompt_ids(self.encoder, string)
+        return text_ids(self.encoder, string) if add_special_tokens is False else prompt_ids(self.encoder, string)
 
     @torch.no_grad()
     def _loglikelihood_tokens(self, requests: list[Any], **options: Any) -> list[tuple[float, bool]]:
@@ -51,19 +52,21 @@ class HarnessModel(TemplateLM):
     def loglikelihood_rolling(self, requests: list[Any], disable_tqdm: bool = False) -> list[float]:
         totals = []
         for request in requests:
-            windows = get_rolling_token_windows(self.encoder.encode(request.args[0]), self.eot_token_id, self.window, 1)
+            ids = text_ids(self.encoder, request.args[0])
+            windows = get_rolling_token_windows(ids, self.eot_token_id, self.window, 1)
             scores = self._loglikelihood_tokens([(None, *make_disjoint_window(window)) for window in windows])
             totals.append(sum(score for score, _ in scores))
         return totals
 
     def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
         texts = []
-        for seed, (prompt, settings) in enumerate(request.args for request in requests):
-            temperature = settings.get("temperature", 1.0) if settings.get("do_sample") else 0.0
+        for seed, (prompt, given) in enumerate(request.args for request in requests):
+            settings = normalize_gen_kwargs(given)
+            temperature = settings.get("temperature", 1.0) if settings["do_sample"] else 0.0
             sampling = Sampling(temperature, settings.get("top_k", 0), settings.get("top_p", 1.0), seed)
-            count, until = settings.get("max_gen_toks", settings.get("max_new_tokens", 256)), settings.get("until", [])
-            stops = [until] if isinstance(until, str) else until
-            texts.append(generate(self.model, self.encoder, prompt, count, sampling, self.window, stops))
+            count, ids = settings["max_gen_toks"], prompt_ids(self.encoder, prompt)
+            ids = ids[count - self.window :] if count < self.window else ids  # As lm-eval leaves room for the answer.
+            texts.append(generate(self.model, self.encoder, ids, count, sampling, self.window, settings["until"], True))
         return texts
 
 

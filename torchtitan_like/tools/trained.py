@@ -18,8 +18,12 @@ from torchtitan_like.checkpoint.capture import model_args_record
 from torchtitan_like.config import load_config, to_dict
 from torchtitan_like.console import notice
 from torchtitan_like.data import build_tokenizer
+from torchtitan_like.data.tokenizer import Encoder
+from torchtitan_like.data.tokenizer_files import as_trained
 from torchtitan_like.engine.model_args import override
 from torchtitan_like.errors import ConfigError
+from torchtitan_like.hub.files import GENERATION_CONFIG
+from torchtitan_like.hub.importing import read_origin
 from torchtitan_like.model.init import materialise
 from torchtitan_like.model.names import named_weights
 from torchtitan_like.plugins import final_weights, lasting_plugins
@@ -93,7 +97,16 @@ class TrainedModel:
             model.tokenizer = str(self.checkpoint.tokenizer_folder)
             if config.data.chat_template == template:  # The copy holds it.
                 config.data.chat_template = None
-        return build(config) if build else None
+        tokenizer = as_trained(build(config), self.checkpoint.run.tokenizer) if build else None
+        if isinstance(tokenizer, Encoder):
+            tokenizer.stop_ids = list(dict.fromkeys([*tokenizer.stop_ids, *self._imported_stops(tokenizer)]))
+        return tokenizer
+
+    def _imported_stops(self, tokenizer: Encoder) -> list[int]:
+        """The ids at which the model that the run imported stopped, unless they are another tokenizer's."""
+        ends = read_origin(self.checkpoint.location.parent)[GENERATION_CONFIG].get("eos_token_id")
+        ends = [end for end in (ends if isinstance(ends, list) else [ends]) if isinstance(end, int)]
+        return ends if set(ends) & set(tokenizer.stop_ids) else []
 
     def _model_args(self) -> Any:
         """As they were in training, even if the flavor has been edited since."""
