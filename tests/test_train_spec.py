@@ -44,6 +44,7 @@ def test_the_fields_keep_their_order():
         "build_validator_fn",
         "build_metrics_processor_fn",
         "state_dict_adapter",
+        "build_terms_fn",
     ]
 
 

@@ -18,6 +18,10 @@ _HOMES = {
     "Plugin": "plugins",
     "PluginConfigError": "plugins",
     "Sharding": "nn.sharding",
+    "Term": "objective.terms",
+    "Traits": "nn.sharding",
+    "TrainState": "callback",
+    "resolve": "engine",
     "TrainSpec": "train_spec",
     "Trainer": "trainer",
     "get_train_spec": "train_spec",
@@ -30,10 +34,14 @@ __all__ = list(_HOMES)
 
 if TYPE_CHECKING:
     from .callback import Callback as Callback
+    from .callback import TrainState as TrainState
     from .config import JobConfig as JobConfig
     from .config import load_config as load_config
+    from .engine import resolve as resolve
     from .errors import ConfigError as ConfigError
     from .nn.sharding import Sharding as Sharding
+    from .nn.sharding import Traits as Traits
+    from .objective.terms import Term as Term
     from .plugins import Plugin as Plugin
     from .plugins import PluginConfigError as PluginConfigError
     from .plugins import register_plugin as register_plugin

@@ -93,6 +93,8 @@ class StepResult:
     """Set in `before_update`, on every rank alike, to leave the weights and the optimizer untouched."""
     metrics: dict[str, float] = field(default_factory=dict)
     """Further figures for this step's log line."""
+    terms: dict[str, Tensor] = field(default_factory=dict)
+    """The objective's terms beside `loss`, unweighted."""
 
 
 class Callback:

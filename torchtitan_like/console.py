@@ -1,7 +1,10 @@
 """What a job tells its user: once per job, on standard error."""
 
+import io
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stderr
 
 
 def is_speaker() -> bool:
@@ -12,6 +15,13 @@ def is_speaker() -> bool:
 def notice(text: str) -> None:
     if is_speaker():
         print(text, file=sys.stderr, flush=True)
+
+
+@contextmanager
+def quiet() -> Iterator[None]:
+    """For work that is done a second time, or only as a trial."""
+    with redirect_stderr(io.StringIO()):
+        yield
 
 
 def printable(text: str, keep: str = "\n\t") -> str:

@@ -42,8 +42,23 @@ MODULES = {
 """Each old module, and the one that it is now."""
 
 NAMES = {
-    "checkpoint.writer": {"Block": "checkpoint.writer.Piece", "Snapshot": "checkpoint.writer.Staged"},
     "data.chat": {"holds_chats": "data.recipe.holds_chats"},
+    "checkpoint.writer": {"Block": "checkpoint.writer.Slab", "Snapshot": "checkpoint.writer.Staged"},
+    "data.unpacking": {"Faults": "data.unpacking.RecordFaults"},
+    "engine.checks": {"build_blueprint": "engine.unsplit.build_blueprint", "find_spec": "engine.unsplit.find_spec"},
+    "engine.model_args": {"override": "model.args.override"},
+    "objective.losses": {"Objective": "objective.total.Objective"},
+    "parallel.fsdp": {"uses_fsdp": "parallel.rules.uses_fsdp"},
+    "step.runner": {"CPU_TOKENS": "runtime.device.CPU_TOKENS", "cpu_rows": "parallel.rules.microbatch_rows"},
+    "tools.plan": {"Entry": "tools.plan.search.Candidate", "Job": "tools.plan.job.PlannedJob"},
+    "tools.plan.job": {"Job": "tools.plan.job.PlannedJob"},
+    "tools.plan.search": {"Entry": "tools.plan.search.Candidate"},
+    "tools.plan.split": {
+        "Anatomy": "tools.plan.split.ModelCosts",
+        "Run": "tools.plan.split.Stretch",
+        "Unit": "tools.plan.split.Segment",
+        "Weights": "tools.plan.split.Elements",
+    },
     "engine": {"Draft": "engine.unsplit.UnsplitModel"},
     "engine.unsplit": {"Draft": "engine.unsplit.UnsplitModel"},
     "model.info": {"Elsewhere": "model.info.Absent"},

@@ -15,6 +15,7 @@ from torchtitan_like.data import build_dataloader, build_tokenizer
 from torchtitan_like.errors import ConfigError, did_you_mean
 from torchtitan_like.metrics import build_metrics_processor
 from torchtitan_like.objective.losses import build_cross_entropy_loss
+from torchtitan_like.objective.terms import BuildTermsFn
 from torchtitan_like.optim import build_lr_schedulers, build_optimizers
 from torchtitan_like.parallel.parallelize import parallelize
 from torchtitan_like.parallel.pipeline import pipeline
@@ -40,6 +41,8 @@ class TrainSpec:
     build_validator_fn: protocols.BuildValidatorFn | None = build_validator
     build_metrics_processor_fn: protocols.BuildMetricsProcessorFn | None = build_metrics_processor
     state_dict_adapter: protocols.BuildStateDictAdapter | None = None
+    build_terms_fn: BuildTermsFn | None = None
+    """The objective's terms beside the main loss, by name."""
 
 
 _registered: dict[str, TrainSpec] = {}

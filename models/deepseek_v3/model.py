@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from torchtitan_like.nn import (
@@ -100,11 +99,9 @@ class LatentAttention(nn.Module):
         k, v = _split_heads(self.wkv_b(self.kv_norm(latent)), args.head_dim, args.v_head_dim)
         q = torch.cat([q, self._rotate(q_rotary, context)], dim=-1)
         k = torch.cat([k, self._rotate(k_rotary[:, :, None], context).expand(*k.shape[:-1], -1)], dim=-1)
-        if v.is_cpu and v.shape[-1] < k.shape[-1]:  # The CPU's fused kernel needs values as wide as keys.
-            v = F.pad(v, (0, k.shape[-1] - v.shape[-1]))
         if context.cache is not None:
             k, v = context.cache.extend(self, k, v)
-        return self.wo(context.attend(q, k, v, self.scale)[..., : args.v_head_dim].flatten(2))
+        return self.wo(context.attend(q, k, v, self.scale).flatten(2))
 
     def _rotate(self, x: Tensor, context: Context) -> Tensor:
         """Published weights pair neighbouring features. Queries and keys are reordered alike, which no score shows."""

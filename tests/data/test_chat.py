@@ -18,7 +18,7 @@ from torchtitan_like.data.bpe import train_bpe
 from torchtitan_like.data.chat import ChatEncoder
 from torchtitan_like.data.corpus import Corpus
 from torchtitan_like.data.examples import pack
-from torchtitan_like.data.unpacking import Faults
+from torchtitan_like.data.unpacking import RecordFaults
 from torchtitan_like.errors import ConfigError
 
 PLAIN = {"data.chat_template": "plain", "training.seq_len": 96, "data.shuffle": False}
@@ -226,7 +226,7 @@ values = st.recursive(
 
 @given(st.sampled_from(["role", "content", "tool_calls", "message", "messages", "tools"]), values, st.integers(0, 1))
 def test_any_record_gives_an_example_or_a_counted_fault(key, value, turn):
-    tokenizer, record, faults = load_tokenizer("bytes"), copy.deepcopy(CHATS[0]), Faults("a.jsonl", skip=True)
+    tokenizer, record, faults = load_tokenizer("bytes"), copy.deepcopy(CHATS[0]), RecordFaults("a.jsonl", skip=True)
     tokenizer.settings["chat_template"] = TEMPLATES["turns"]
     holder = {"message": record["messages"], "messages": record, "tools": record}.get(key, record["messages"][turn])
     holder[turn if key == "message" else key] = value

@@ -13,7 +13,7 @@ from tests.data.corpora import batches_of, config_for, loader_for, tokens_of, wr
 from tests.data.test_chat import answers_of, chat, examples_of, write_chats
 from torchtitan_like.data import load_tokenizer
 from torchtitan_like.data.chat import ChatEncoder
-from torchtitan_like.data.unpacking import Faults
+from torchtitan_like.data.unpacking import RecordFaults
 from torchtitan_like.errors import ConfigError
 
 EOS = "<|endoftext|>"
@@ -27,7 +27,7 @@ TOOL = {"name": "f", "parameters": {"type": "object"}}
 
 def rendered(record, body=BODY, **names):
     """The example with its trained spans in [[ ]] and EOS as $, and the kinds of its findings."""
-    tokenizer, faults = load_tokenizer("bytes"), Faults("a.jsonl")
+    tokenizer, faults = load_tokenizer("bytes"), RecordFaults("a.jsonl")
     tokenizer.settings["chat_template"] = TEMPLATE.replace("BODY", body)
     text, spans, _ = next(ChatEncoder(tokenizer, names).examples([(1, record)], faults), ("", [], 1))
     for start, end in reversed(spans):

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from tests.data.corpora import all_tokens, byte_tokens, config_for, jsonl, loader_for, tokens_of, write
 from torchtitan_like.data import load_tokenizer, open_validation_sets, readers, spread
 from torchtitan_like.data.readers import read_pieces
-from torchtitan_like.data.unpacking import Faults
+from torchtitan_like.data.unpacking import RecordFaults
 from torchtitan_like.errors import ConfigError
 
 TEXTS = ["first\nof three", "na\u00efve \u4e2d\u6587 \U0001f600 \u2028", "last"]
@@ -46,7 +46,7 @@ LONG_WINDOW = b"\x28\xb5\x2f\xfd\x00\xa8"  # The header of a frame from `zstd --
 
 
 def pieces(data, name, skip=False, format="auto"):
-    faults = Faults(name, skip)
+    faults = RecordFaults(name, skip)
     return list(read_pieces(io.BufferedReader(io.BytesIO(data)), format, "text", faults)), faults
 
 

@@ -35,16 +35,23 @@ def test_rms_norm():
 @pytest.mark.parametrize("length", [6, 512])
 @pytest.mark.parametrize("causal", [True, False])
 @pytest.mark.parametrize("masked", [True, False])
-def test_attention(device, length, causal, masked):
+@pytest.mark.parametrize(("window", "has_sinks"), [(None, False), (None, True), (4, False), (100, True)])
+def test_attention(device, length, causal, masked, window, has_sinks):
     torch.manual_seed(0)
     q, k, v = (torch.randn(2, length, heads, 16, device=device, requires_grad=True) for heads in (4, 2, 2))
     documents = torch.randint(3 if masked else 1, (2, length), device=device).sort().values
     sees = documents[:, None, :, None] == documents[:, None, None, :]
     scores = torch.einsum("bqhd,bkhd->bhqk", q, k.repeat_interleave(2, dim=2)) / 4
-    weights = scores.masked_fill(~(sees.tril() if causal else sees), -torch.inf).softmax(-1)
+    sees = sees.triu(1 - window).tril(window - 1) if window else sees
+    scores = scores.masked_fill(~(sees.tril() if causal else sees), -torch.inf)
+    sinks = (
+        torch.randn(4, device=device, requires_grad=True) if has_sinks else torch.full((4,), -torch.inf, device=device)
+    )
+    weights = torch.cat([scores, sinks[:, None, None].expand(2, 4, length, 1)], dim=-1).softmax(-1)[..., :-1]
     expected = torch.einsum("bhqk,bkhd->bqhd", weights, v.repeat_interleave(2, dim=2))
     attend = Masking(causal)(documents, documents if masked else None)
-    assert_same_values_and_gradients(attend(q, k, v), expected, [q, k, v])
+    found = attend(q, k, v, window=window, sinks=sinks if has_sinks else None)
+    assert_same_values_and_gradients(found, expected, [q, k, v, *[sinks] * has_sinks])
 
 
 @needs_openmp
@@ -82,4 +89,4 @@ def test_without_openmp_attention_stays_with_torch(monkeypatch, capsys):
     monkeypatch.setenv("CXX", "false")
     monkeypatch.setattr(attention, "_library", attention._library.__wrapped__)
     attention.use_own_attention(masking := Masking())
-    assert type(masking) is Masking and "torch's slower attention kernel" in capsys.readouterr().err
+    assert masking.causal_kernel is None and "torch's slower attention kernel" in capsys.readouterr().err

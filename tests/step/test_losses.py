@@ -48,3 +48,4 @@ def test_only_a_head_that_ends_in_a_bare_linear_is_fused(case):
     assert ends_in_plain_linear(head, head[1], hidden)
     assert not ends_in_plain_linear(lambda x: head(x).tanh(), head[1], hidden)
     assert not ends_in_plain_linear(lambda x: head(x).mul_(2), head[1], hidden)
+    assert not ends_in_plain_linear(lambda x: head(x).clamp_(-30, 30), head[1], hidden)

@@ -49,7 +49,7 @@ def test_leaving_out_a_pipelines_later_microbatches_keeps_its_peak(tmp_path, mon
     config, size = config_of(tmp_path, "pp=2", {SCHEDULE: schedule, "training.local_batch_size": 1})
     short = dry_run.dry_run(draft_job(config, size))
     assert "4 of the pipeline's 8" in capsys.readouterr().err
-    monkeypatch.setattr(dry_run, "_shorten_pipeline", lambda job: 0)
+    monkeypatch.setattr(dry_run, "_shorten_pipeline", lambda *_: 0)
     assert short.total == pytest.approx(dry_run.dry_run(draft_job(config, size)).total, rel=0.02)
 
 

@@ -17,7 +17,7 @@ from torchtitan_like.checkpoint.reader import SavedCheckpoint
 from torchtitan_like.checkpoint.tensor_file import raw_bytes
 from torchtitan_like.console import notice
 from torchtitan_like.errors import ConfigError
-from torchtitan_like.model.names import plain_name
+from torchtitan_like.model.info import added_by_plugins
 from torchtitan_like.optim.schedule import LRSchedulersContainer
 from torchtitan_like.runtime.ranks import Ranks
 
@@ -181,10 +181,4 @@ class Restorer:
 
 
 def _added_by_plugins(trainer: TrainState) -> set[str]:
-    return {
-        keys.WEIGHTS + plain_name(f"{path}.{name}".lstrip("."))
-        for part in trainer.model_parts
-        for path, module in part.named_modules()
-        if hasattr(module, "init_added_parameters")
-        for name in getattr(module, "added_parameters", ())
-    }
+    return {keys.WEIGHTS + name for part in trainer.model_parts for name in added_by_plugins(part)}

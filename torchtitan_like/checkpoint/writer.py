@@ -26,11 +26,12 @@ from torchtitan_like.checkpoint.manifest import (
 from torchtitan_like.checkpoint.tensor_file import write_file
 from torchtitan_like.errors import ConfigError, RunError
 from torchtitan_like.model.names import local
+from torchtitan_like.runtime.device import kind_of
 from torchtitan_like.runtime.ranks import Ranks
 from torchtitan_like.runtime.store import Location, StoreError
 
 
-class Piece(NamedTuple):
+class Slab(NamedTuple):
     """Where a rank's part lies in the whole tensor."""
 
     dtype: str
@@ -43,7 +44,7 @@ class Staged(NamedTuple):
     """One rank's parts of the tensors."""
 
     stage: int
-    blocks: dict[str, Piece]
+    blocks: dict[str, Slab]
     data: dict[str, Tensor]
 
 
@@ -64,7 +65,7 @@ class Stager:
             if tensor.dtype not in DTYPE_NAMES:
                 raise ConfigError(f"{key} has the type {tensor.dtype}, which safetensors cannot hold")
             place = self._offsets_of(tensor) if isinstance(tensor, DTensor) else (0,) * tensor.ndim
-            blocks[key] = Piece(DTYPE_NAMES[tensor.dtype], tuple(tensor.shape), place, tuple(data[key].shape))
+            blocks[key] = Slab(DTYPE_NAMES[tensor.dtype], tuple(tensor.shape), place, tuple(data[key].shape))
         return Staged(self._stage, blocks, data)
 
     def copy(self, tensors: dict[str, Tensor]) -> Staged:
@@ -73,9 +74,14 @@ class Stager:
         for key, part in snapshot.data.items():
             buffer = spare.pop(key, None)
             if buffer is None or (buffer.shape, buffer.dtype) != (part.shape, part.dtype):
-                buffer = torch.empty(part.shape, dtype=part.dtype, device="cpu", pin_memory=self._pin and part.is_cuda)
+                buffer = torch.empty(
+                    part.shape,
+                    dtype=part.dtype,
+                    device="cpu",
+                    pin_memory=self._pin and kind_of(part.device).is_accelerator,
+                )
             self._buffers[key] = buffer.copy_(part, non_blocking=self._pin)
-        if any(part.is_cuda for part in snapshot.data.values()):
+        if any(kind_of(part.device).is_accelerator for part in snapshot.data.values()):
             torch.cuda.synchronize()
         return snapshot._replace(data=self._buffers)
 
@@ -96,12 +102,12 @@ class Plan(NamedTuple):
     tensors: dict[str, Entry]
 
 
-def make_plan(offers: list[tuple[int, dict[str, Piece]]]) -> Plan:
+def make_plan(offers: list[tuple[int, dict[str, Slab]]]) -> Plan:
     """Give each block one writer, from each rank's (stage, blocks). Replicas take turns.
 
     The work is linear in the number of ranks. torch's own global plan compares a tensor's blocks in pairs.
     """
-    holders: dict[str, dict[Piece, list[int]]] = defaultdict(lambda: defaultdict(list))
+    holders: dict[str, dict[Slab, list[int]]] = defaultdict(lambda: defaultdict(list))
     stage_of: dict[str, int] = {}
     for rank, (stage, blocks) in enumerate(offers):
         for key, block in blocks.items():
@@ -121,7 +127,7 @@ def make_plan(offers: list[tuple[int, dict[str, Piece]]]) -> Plan:
     return plan
 
 
-def _grid(key: str, writers: dict[Piece, int]) -> Grid:
+def _grid(key: str, writers: dict[Slab, int]) -> Grid:
     first = next(iter(writers))
     blocks = sorted(block for block in writers if all(block.sizes))
     cuts = [sorted({0, length, *(block.offsets[dim] for block in blocks)}) for dim, length in enumerate(first.shape)]
@@ -139,7 +145,7 @@ class Writer:
 
     def __init__(self, ranks: Ranks) -> None:
         self.ranks = ranks
-        self._planned: dict[str, Piece] | None = None
+        self._planned: dict[str, Slab] | None = None
         self._plan = Plan([], [], {})  # Only rank 0 has it.
         self._my_keys: list[str] = []
 
@@ -161,7 +167,7 @@ class Writer:
                     catalog.delete(folder)
             raise
 
-    def _replan(self, offers: list[tuple[int, dict[str, Piece]]]) -> None:
+    def _replan(self, offers: list[tuple[int, dict[str, Slab]]]) -> None:
         self._plan = make_plan(offers)
 
     def _commit(self, folder: Location, run: Run, files: list[File]) -> str:

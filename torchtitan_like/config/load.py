@@ -179,10 +179,10 @@ def explain(schema: type[BaseModel], error: ValidationError) -> str:
     return f"{key} = {repr(value)[:200]}: {message.replace('Input should be', 'it must be')}"
 
 
-def to_dict(config: JobConfig) -> dict[str, Any]:
-    """The config as nested tables that `config_from_dict` reads back."""
+def to_dict(config: JobConfig, defaults: bool = True) -> dict[str, Any]:
+    """The config as nested tables that `config_from_dict` reads back. Without `defaults`, only what was set."""
     by_tokens = {"training": {"steps"}} if config.training.tokens is not None else None
-    raw = config.model_dump(mode="json", exclude_none=True, exclude=by_tokens)
+    raw = config.model_dump(mode="json", exclude_none=True, exclude=by_tokens, exclude_unset=not defaults)
     for key, (value, advice) in config.unhonoured.items():
         set_key(raw, key, value)
         if key == "checkpoint.export_dtype" and advice:  # Refused only while the other key is unset.

@@ -53,7 +53,7 @@ class Training(Section):
     max_norm: NonNegativeFloat = 1.0
     """Clip the whole model's gradient norm to this; 0 turns clipping off."""
     z_loss: NonNegativeFloat = 0.0
-    """Weight of the squared log of the softmax denominator in the default training loss."""
+    """Weight of the term `loss/z`: the squared log of the softmax denominator."""
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
     """Decides the initial weights and the data order."""
     dataset: str | None = None

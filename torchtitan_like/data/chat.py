@@ -18,7 +18,7 @@ from torchtitan_like.data.forms import MAX_MESSAGES, ROLES, Chat, Segments, norm
 from torchtitan_like.data.readers import HALF_A_PAIR
 from torchtitan_like.data.records import Record
 from torchtitan_like.data.tokenizer import Encoder, HuggingFaceTokenizer, RankedTokenizer, digest
-from torchtitan_like.data.unpacking import Faults, is_valid
+from torchtitan_like.data.unpacking import RecordFaults, is_valid
 from torchtitan_like.errors import ConfigError
 
 __all__ = ["MAX_MESSAGES", "ROLES", "ChatEncoder", "Example"]
@@ -89,7 +89,7 @@ class ChatEncoder:
                 template.turn_ends = any_of([*ends, *self._stops])
         return self._templates[name]
 
-    def examples(self, records: Iterable[tuple[int, Record]], faults: Faults) -> Iterator[Example]:
+    def examples(self, records: Iterable[tuple[int, Record]], faults: RecordFaults) -> Iterator[Example]:
         for line, record in records:
             notes: Notes = {}
             try:

@@ -23,7 +23,7 @@ from torchtitan_like.data.scan import Chunk, Scanner, crc_of_both
 from torchtitan_like.data.store import Part, Shard, ShardWriter
 from torchtitan_like.data.token_files import TokenLayout, read_layout, read_mask_offset
 from torchtitan_like.data.tokenizer import Encoder
-from torchtitan_like.data.unpacking import Faults
+from torchtitan_like.data.unpacking import RecordFaults
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.runtime.cores import usable_cores
 
@@ -40,14 +40,14 @@ def fetch(file: DataFile, target: Path) -> Path:
 
 
 def file_pieces(
-    file: DataFile, source: Source, faults: Faults, scratch: Path, advance: Advance, by_first_rules: bool = False
+    file: DataFile, source: Source, faults: RecordFaults, scratch: Path, advance: Advance, by_first_rules: bool = False
 ) -> Iterator[Piece]:
     format = Recipe(source, None, None, by_first_rules=by_first_rules).format_of(file)
     return _reading(file, scratch, advance, lambda opened: read_pieces(opened, format, source.text_field, faults))
 
 
 def file_records(
-    file: DataFile, recipe: Recipe, faults: Faults, scratch: Path, advance: Advance
+    file: DataFile, recipe: Recipe, faults: RecordFaults, scratch: Path, advance: Advance
 ) -> Iterator[tuple[int, Record]]:
     read = partial(read_records, faults=faults, format=recipe.format_of(file), parse_json=not recipe.by_first_rules)
     for line, record in _reading(file, scratch, advance, read):
@@ -56,10 +56,10 @@ def file_records(
         yield line, record
 
 
-def _parts(files: list[DataFile], shard: Shard, recipe: Recipe) -> Iterator[tuple[DataFile, Part, Faults]]:
+def _parts(files: list[DataFile], shard: Shard, recipe: Recipe) -> Iterator[tuple[DataFile, Part, RecordFaults]]:
     """What was noted of each file is put into its part once the caller moves on."""
     for file, part in zip(files, shard.parts, strict=True):
-        faults = Faults(file.path, recipe.skip_errors)
+        faults = RecordFaults(file.path, recipe.skip_errors)
         yield file, part, faults
         part.skipped, part.examples, part.findings = faults.count, faults.examples, faults.findings
 

@@ -7,7 +7,7 @@ from torchtitan_like.data.chat_template import any_of
 from torchtitan_like.data.readers import Piece
 from torchtitan_like.data.store import Part
 from torchtitan_like.data.tokenizer import Encoder
-from torchtitan_like.data.unpacking import Faults
+from torchtitan_like.data.unpacking import RecordFaults
 
 KINDS = {
     "spelling": (
@@ -44,7 +44,7 @@ def report(name: str, parts: Iterable[Part]) -> list[str]:
     return lines
 
 
-def inspected(pieces: Iterable[Piece], encoder: Encoder, faults: Faults) -> Iterator[Piece]:
+def inspected(pieces: Iterable[Piece], encoder: Encoder, faults: RecordFaults) -> Iterator[Piece]:
     """The same pieces, of which a note is made if they hold the spelling of a special token, or records."""
     specials, noted = any_of(encoder.special_tokens), False
     starts = {spelling[0] for spelling in encoder.special_tokens}  # Far quicker to look for.

@@ -23,7 +23,7 @@ from torchtitan_like.data.recipe import Recipe
 from torchtitan_like.data.scan import Scanner
 from torchtitan_like.data.store import VERSION, Shard
 from torchtitan_like.data.tokenizer import digest
-from torchtitan_like.data.unpacking import Faults
+from torchtitan_like.data.unpacking import RecordFaults
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.runtime import world
 from torchtitan_like.seeding import derive_seed
@@ -131,7 +131,7 @@ def _usable_shard(unit: Unit, recipe: Recipe) -> Shard | None:
         notice(f"{unit.folder} has no checksums and cannot be written to, so it is read unchecked.")
     if not recipe.skip_errors:  # Another job may have prepared it with skipping on.
         for part in (part for part in shard.parts if part.skipped):
-            raise ConfigError(f"{part.examples[0]}; mend it, or {Faults.how_to_skip}")
+            raise ConfigError(f"{part.examples[0]}; mend it, or {RecordFaults.how_to_skip}")
     shard.mend = partial(_mend, unit.files, replace(recipe))
     return shard
 
@@ -184,7 +184,7 @@ def _check_again(shard: Shard, files: list[DataFile], recipe: Recipe) -> bool:
     if is_text and recipe.encoder and not shard.has_sums and not recipe.source.parse_special_tokens:
         for file, part in zip(files, shard.parts, strict=True):
             if not is_remote(file.path) and not recipe.by_first_rules:
-                faults = Faults(file.path, skip=True)
+                faults = RecordFaults(file.path, skip=True)
                 pieces = file_pieces(file, recipe.source, faults, shard.folder / "download", lambda _: None)
                 deque(inspected(pieces, recipe.encoder, faults), maxlen=0)
                 part.findings = faults.findings

@@ -11,7 +11,15 @@ from torchtitan_like.data.forms import NAME_THE_FIELDS, example_fields
 from torchtitan_like.data.records import Record, field_paths, find_field, is_turn, list_fields, look_up, shown
 from torchtitan_like.data.spread import csv_rows, json_values
 from torchtitan_like.data.tables import table_rows
-from torchtitan_like.data.unpacking import ARCHIVE_ERRORS, TABLES, Faults, broken_archive, is_valid, not_text, unpacked
+from torchtitan_like.data.unpacking import (
+    ARCHIVE_ERRORS,
+    TABLES,
+    RecordFaults,
+    broken_archive,
+    is_valid,
+    not_text,
+    unpacked,
+)
 
 __all__ = ["Piece", "find_field", "first_record", "list_fields", "read_pieces", "read_records"]
 
@@ -36,7 +44,7 @@ class Piece(NamedTuple):
     """Whether it is of a whole file of text."""
 
 
-def read_pieces(file: IO[bytes], format: str, text_field: str, faults: Faults) -> Iterator[Piece]:
+def read_pieces(file: IO[bytes], format: str, text_field: str, faults: RecordFaults) -> Iterator[Piece]:
     """The documents of an open file."""
     with unpacked(file, format, faults) as (format, content):
         if format == "text":
@@ -52,20 +60,20 @@ def read_pieces(file: IO[bytes], format: str, text_field: str, faults: Faults) -
 
 
 def read_records(
-    file: IO[bytes], faults: Faults, format: str = "auto", parse_json: bool = True
+    file: IO[bytes], faults: RecordFaults, format: str = "auto", parse_json: bool = True
 ) -> Generator[tuple[int, Record], None, None]:
     """(line or row, its fields) for each record. `parse_json` is for a table's columns of the JSON type."""
     with unpacked(file, format, faults) as (format, content):
         yield from _records(content, format, faults, None, parse_json)
 
 
-def first_record(file: IO[bytes], format: str, faults: Faults) -> Record:
+def first_record(file: IO[bytes], format: str, faults: RecordFaults) -> Record:
     with closing(read_records(file, faults, format)) as records:
         return next(records, (0, {}))[1]
 
 
 def _records(
-    content: IO[Any], format: str, faults: Faults, only: str | None, parse_json: bool = True
+    content: IO[Any], format: str, faults: RecordFaults, only: str | None, parse_json: bool = True
 ) -> Iterator[tuple[int, Record]]:
     if format in TABLES:
         return table_rows(content, format, only, faults, parse_json)
@@ -92,7 +100,7 @@ def _in_pieces(document: str, line: int) -> Iterator[Piece]:
         yield Piece(document[start:], line, start == 0, True)
 
 
-def _whole_text(text: IO[str], faults: Faults) -> Iterator[Piece]:
+def _whole_text(text: IO[str], faults: RecordFaults) -> Iterator[Piece]:
     """A file as one document, without blank lines at either end, and with a newline after its last line."""
     held, first, line = "", True, 1
     for chunk in _valid_chunks(text, faults):
@@ -108,7 +116,7 @@ def _whole_text(text: IO[str], faults: Faults) -> Iterator[Piece]:
         yield Piece(held[:end] + held[end:].partition("\n")[0] + "\n", line, first, True, True)
 
 
-def _valid_chunks(text: IO[str], faults: Faults) -> Iterator[str]:
+def _valid_chunks(text: IO[str], faults: RecordFaults) -> Iterator[str]:
     line = 1
     try:
         while chunk := text.read(PIECE_CHARACTERS // 8) + text.readline(PIECE_CHARACTERS):
@@ -125,7 +133,7 @@ def _valid_chunks(text: IO[str], faults: Faults) -> Iterator[str]:
         faults.add(line, broken_archive(error))
 
 
-def _lines(text: IO[str], faults: Faults) -> Iterator[tuple[int, str]]:
+def _lines(text: IO[str], faults: RecordFaults) -> Iterator[tuple[int, str]]:
     number = 1
     try:
         while line := text.readline(MAX_RECORD_CHARACTERS + 1):
@@ -142,7 +150,7 @@ def _lines(text: IO[str], faults: Faults) -> Iterator[tuple[int, str]]:
         faults.add(number, broken_archive(error))
 
 
-def _json_lines(text: IO[str], faults: Faults) -> Iterator[tuple[int, Any]]:
+def _json_lines(text: IO[str], faults: RecordFaults) -> Iterator[tuple[int, Any]]:
     decode = json.JSONDecoder(strict=False).decode  # Not strict: a bare tab is unambiguous.
     for number, line in _lines(text, faults):
         try:
@@ -154,7 +162,7 @@ def _json_lines(text: IO[str], faults: Faults) -> Iterator[tuple[int, Any]]:
             yield number, value
 
 
-def _as_records(values: Iterable[tuple[int, Any]], faults: Faults, texts: bool) -> Iterator[tuple[int, Record]]:
+def _as_records(values: Iterable[tuple[int, Any]], faults: RecordFaults, texts: bool) -> Iterator[tuple[int, Record]]:
     for number, value in values:
         if isinstance(value, dict):
             yield number, value
@@ -166,7 +174,9 @@ def _as_records(values: Iterable[tuple[int, Any]], faults: Faults, texts: bool) 
             faults.add(number, f"not an object, but {shown(value)}, where each record is one {{...}}")
 
 
-def _texts(records: Iterable[tuple[int, Record]], field: str, faults: Faults, unit: str) -> Iterator[tuple[int, str]]:
+def _texts(
+    records: Iterable[tuple[int, Record]], field: str, faults: RecordFaults, unit: str
+) -> Iterator[tuple[int, str]]:
     for number, record in records:
         try:
             document = look_up(record, field)

@@ -13,7 +13,7 @@ from torchtitan_like.data.forms import example_fields
 from torchtitan_like.data.readers import first_record
 from torchtitan_like.data.records import Record, find_field, is_turn, parsed, value_of
 from torchtitan_like.data.tokenizer import Encoder
-from torchtitan_like.data.unpacking import RECORDS, Faults, unpacked
+from torchtitan_like.data.unpacking import RECORDS, RecordFaults, unpacked
 from torchtitan_like.errors import ConfigError
 
 TEXT_FIELD = Source.model_fields["text_field"].default
@@ -95,7 +95,7 @@ class Recipe:
         record: Record = {}
         if self.kind == "text" and not is_remote(file.path) and self._has_fields(file):
             with suppress(OSError, ConfigError), open(file.path, "rb") as opened:  # Preparing explains a fault.
-                record = first_record(opened, self.format_of(file), Faults(file.path, self.skip_errors))
+                record = first_record(opened, self.format_of(file), RecordFaults(file.path, self.skip_errors))
         field = self.source.text_field
         if self.by_first_rules:
             is_chat = not find_field(field, record) and any(find_field(k, record) for k in ("messages", "completion"))
@@ -123,7 +123,7 @@ class Recipe:
         if format == "auto" and self.source.format == "auto":
             format = format_by_name(file.path) or format
             if format == "auto" and not is_remote(file.path):
-                faults = Faults(file.path, self.skip_errors)  # Preparing explains a file that does not open.
+                faults = RecordFaults(file.path, self.skip_errors)  # Preparing explains a file that does not open.
                 with suppress(OSError), open(file.path, "rb") as opened, unpacked(opened, format, faults) as (found, _):
                     format = found
         return format in ("auto", *RECORDS)

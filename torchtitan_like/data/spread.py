@@ -9,7 +9,7 @@ from typing import IO, Any
 
 from torchtitan_like.data.file_names import extension
 from torchtitan_like.data.records import Record, is_turn
-from torchtitan_like.data.unpacking import ARCHIVE_ERRORS, Faults, broken_archive, is_valid, not_text
+from torchtitan_like.data.unpacking import ARCHIVE_ERRORS, RecordFaults, broken_archive, is_valid, not_text
 
 _AHEAD = 2**16
 _BETWEEN = re.compile(r"[\s,\ufeff]*")
@@ -34,7 +34,7 @@ class _Window:
         return _BETWEEN.match(self.held, place).end()  # type: ignore[union-attr]
 
 
-def json_values(text: IO[str], faults: Faults, limit: int) -> Iterator[tuple[int, Any]]:
+def json_values(text: IO[str], faults: RecordFaults, limit: int) -> Iterator[tuple[int, Any]]:
     """Values that follow one another. An array gives its elements, unless they are the turns of one chat."""
     window, in_array = _Window(text), False
     try:
@@ -69,7 +69,7 @@ def _starts_a_chat(window: _Window) -> bool:
     return window.held.startswith("{", first) and is_turn(_decode(window.held, first)[0])
 
 
-def _recovers(window: _Window, error: Exception, faults: Faults, limit: int, in_array: bool) -> bool:
+def _recovers(window: _Window, error: Exception, faults: RecordFaults, limit: int, in_array: bool) -> bool:
     """Read on if the value may only be incomplete. Otherwise it is a fault, after which the next line may be whole."""
     problem, place = "broken JSON (too large)", window.at
     if isinstance(error, json.JSONDecodeError):
@@ -91,7 +91,7 @@ def _recovers(window: _Window, error: Exception, faults: Faults, limit: int, in_
     return True
 
 
-def csv_rows(text: IO[str], faults: Faults, limit: int) -> Iterator[tuple[int, Record]]:
+def csv_rows(text: IO[str], faults: RecordFaults, limit: int) -> Iterator[tuple[int, Record]]:
     """The first row names the columns. Not by pyarrow, which takes all after an unclosed quote for one cell."""
     csv.field_size_limit(max(limit, csv.field_size_limit()))
     lines, before, line = iter(lambda: text.readline(limit), ""), 0, 1

@@ -44,7 +44,7 @@ class Part:
     """Chats that were left out because they have nothing to learn."""
     first_untrainable: int = 0
     findings: dict[str, Any] = field(default_factory=dict)
-    """As `Faults` has them."""
+    """As `RecordFaults` has them."""
 
 
 @dataclass(eq=False)

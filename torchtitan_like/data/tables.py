@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from torchtitan_like.data.records import Record, find_field
-from torchtitan_like.data.unpacking import Faults
+from torchtitan_like.data.unpacking import RecordFaults
 
 
 def table_rows(
-    file: Any, format: str, only: str | None, faults: Faults, parse_json: bool
+    file: Any, format: str, only: str | None, faults: RecordFaults, parse_json: bool
 ) -> Iterator[tuple[int, Record]]:
     """With `only`, just the column that holds that field is read, if there is one."""
     import pyarrow

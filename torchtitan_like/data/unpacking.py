@@ -31,7 +31,7 @@ codecs.register_error("mark_as_surrogate", lambda error: ("\udc80", error.end))
 
 
 @dataclass
-class Faults:
+class RecordFaults:
     """What is broken in one file: raised, or with `skip` counted. And what is only odd, for the report."""
 
     path: str
@@ -55,7 +55,7 @@ class Faults:
 
 
 @contextmanager
-def unpacked(file: IO[bytes], format: str, faults: Faults) -> Iterator[tuple[str, IO[Any]]]:
+def unpacked(file: IO[bytes], format: str, faults: RecordFaults) -> Iterator[tuple[str, IO[Any]]]:
     """The file's format, and its content: bytes for a table, else text whose every line ends in a bare newline."""
     with ExitStack() as stack:
         try:

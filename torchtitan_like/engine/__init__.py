@@ -1,21 +1,46 @@
-"""From a spec and a config to the objects that the loop uses."""
+"""From a config to the objects that the loop uses. The loop, and so an ejected file, takes all its parts from here."""
 
-from torchtitan_like.engine.build import build_runner, build_validator, fill_weights
-from torchtitan_like.engine.checks import build_blueprint, check_settings, find_spec, layout_rules
+from torchtitan_like.checkpoint import Checkpointer, RunFolder
+from torchtitan_like.engine.build import build_runner, build_validator, fill_weights, join
+from torchtitan_like.engine.callbacks import build_callbacks
+from torchtitan_like.engine.checks import check_settings, layout_rules
 from torchtitan_like.engine.model_args import resolve_model_args, with_vocabulary
-from torchtitan_like.engine.unsplit import UnsplitModel, apply_plugins, draft_model
+from torchtitan_like.engine.resolved import ResolvedRun, resolve
+from torchtitan_like.engine.unsplit import UnsplitModel, apply_plugins, build_blueprint, draft_model, find_spec
+from torchtitan_like.hub import import_weights
+from torchtitan_like.metrics import build_metrics_processor
+from torchtitan_like.parallel.gradients import Gradients
+from torchtitan_like.runtime import world
+from torchtitan_like.runtime.device import seed_step
+from torchtitan_like.runtime.stopwatch import Stopwatch
+from torchtitan_like.snapshot import require_pinned
+from torchtitan_like.step.batches import take_share
 
 __all__ = [
+    "Checkpointer",
+    "Gradients",
+    "ResolvedRun",
+    "RunFolder",
+    "Stopwatch",
     "UnsplitModel",
     "apply_plugins",
     "build_blueprint",
+    "build_callbacks",
+    "build_metrics_processor",
     "build_runner",
     "build_validator",
     "check_settings",
     "draft_model",
     "fill_weights",
     "find_spec",
+    "import_weights",
+    "join",
     "layout_rules",
+    "require_pinned",
+    "resolve",
     "resolve_model_args",
+    "seed_step",
+    "take_share",
     "with_vocabulary",
+    "world",
 ]

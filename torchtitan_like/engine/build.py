@@ -1,37 +1,53 @@
 """Splitting the model over the ranks, and giving it storage."""
 
 import copy
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch import nn
 
 from torchtitan_like.config import JobConfig
+from torchtitan_like.engine.objective import build_objective
 from torchtitan_like.engine.unsplit import UnsplitModel
+from torchtitan_like.errors import ConfigError
 from torchtitan_like.model.flops import flops_per_token
 from torchtitan_like.model.info import has_head
 from torchtitan_like.model.init import copy_shard, initialise, materialise
 from torchtitan_like.model.names import named_parameters
-from torchtitan_like.objective.losses import Objective
 from torchtitan_like.parallel.context import apply_context_parallel
 from torchtitan_like.parallel.fsdp import sum_gradients
 from torchtitan_like.parallel.recompute import should_compile
-from torchtitan_like.parallel.stage import Stage
+from torchtitan_like.parallel.stage import Stage, stage_of
 from torchtitan_like.protocols import MetricsProcessor, Validator
+from torchtitan_like.runtime import world
+from torchtitan_like.runtime.device import DeviceKind, compute_dtype
 from torchtitan_like.runtime.dims import ParallelDims
+from torchtitan_like.runtime.layouts import Layout
 from torchtitan_like.step.runner import Runner
 from torchtitan_like.train_spec import TrainSpec
 
 
-def build_runner(draft: UnsplitModel, dims: ParallelDims) -> Runner:
-    """The spec's functions see `compile.enable` as true or false. The parameters are left uninitialised."""
-    spec, blueprint, model_args = draft.spec, draft.blueprint, draft.model_args
-    training, config = draft.config.training, draft.config.model_copy(deep=True)
+def with_compile_decided(config: JobConfig, unsplit: UnsplitModel, world_size: int, kind: DeviceKind) -> JobConfig:
+    training, config = config.training, config.model_copy(deep=True)
     tokens = training.samples_after(training.steps) * training.seq_len
-    flops = flops_per_token(blueprint, model_args, training.seq_len) * tokens / dims.world_size
-    config.compile.enable = should_compile(config.compile.enable, flops, dims.device)
-    objective = Objective(spec.build_loss_fn(config, parallel_dims=dims))
+    flops = flops_per_token(unsplit.blueprint, unsplit.model_args, training.seq_len) * tokens / world_size
+    config.compile.enable = should_compile(config.compile.enable, flops, torch.device(kind.name))
+    return config
+
+
+def join(config: JobConfig, layout: Layout) -> ParallelDims:
+    """Claim this rank's device, meet the other ranks, and build the mesh."""
+    dims, device = ParallelDims(**layout._asdict(), rank=world.rank()), world.join(config)
+    dims.connect(device, compute_dtype(config.training.mixed_precision_param, device))
+    return dims
+
+
+def build_runner(draft: UnsplitModel, dims: ParallelDims, storage: AbstractContextManager[Any] | None = None) -> Runner:
+    """The parameters are made inside `storage`, and left uninitialised."""
+    spec, blueprint, model_args, probes = draft.spec, draft.blueprint, draft.model_args, draft.probes
+    config = with_compile_decided(draft.config, draft, dims.world_size, dims.kind)
+    objective = build_objective(draft, config, dims)
 
     model = copy.deepcopy(blueprint)
     schedule, has_first, has_last = None, True, True
@@ -47,12 +63,26 @@ def build_runner(draft: UnsplitModel, dims: ParallelDims) -> Runner:
     for part in parts if dims.cp > 1 else ():  # The runner splits the sequence, whatever a spec's parallelize_fn does.
         apply_context_parallel(part, dims.get_mesh("cp"))
     sum_gradients(parts)
+    stage = stage_of(parts[0])
+    if stage and stage.split.size > 1 and (objection := probes.objection("tensor_parallel")):
+        raise ConfigError(
+            f"parallelism.tensor_parallel_degree = {dims.tp}, but {objection}"
+        )  # Of a spec that wraps ours.
+    if not stage and not all(term.needs_only_predictions for term in objective.terms.values()):
+        raise ConfigError("the spec's terms need its parallelize_fn to return the model itself, not a wrapper")
 
     draft.fill_buffers(dims.device)
     for part in parts:
-        materialise(part, blueprint, dims.device, training.enable_cpu_offload)
-        part.train()
-    return Runner(parts, dims, config, objective, schedule, has_first, has_last)
+        with storage or nullcontext():
+            materialise(part.train(), blueprint, dims.device, config.training.enable_cpu_offload)
+    runner = Runner(parts, dims, config, objective, schedule, has_first, has_last)
+    if (
+        runner.rows < config.training.local_batch_size
+        and not schedule
+        and probes.trait("separate_samples").holds is False
+    ):
+        runner.rows = config.training.local_batch_size
+    return runner
 
 
 def fill_weights(draft: UnsplitModel, parts: list[nn.Module], device: torch.device, loaded: set[str]) -> None:

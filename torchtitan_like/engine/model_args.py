@@ -1,18 +1,11 @@
 """A flavor, with `[model.args]` and the tokenizer's vocabulary applied."""
 
-import copy
-import dataclasses
-import typing
-from collections.abc import Mapping
 from typing import Any
 
-import torch
-from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
-
 from torchtitan_like.config import JobConfig
-from torchtitan_like.config.keys import type_name
-from torchtitan_like.config.section import alternatives, as_meant
 from torchtitan_like.errors import ConfigError, did_you_mean
+from torchtitan_like.model.args import fields_of, override
+from torchtitan_like.model.contract import offered
 from torchtitan_like.train_spec import TrainSpec
 
 
@@ -43,10 +36,10 @@ def resolve_model_args(spec: TrainSpec, config: JobConfig, tokenizer: Any) -> An
                 f"use another tokenizer, or set model.args.vocab_size = {tokenizer.vocab_size}"
             )
     try:
-        if hasattr(args, "update_from_config"):
-            args.update_from_config(config)
-        if hasattr(args, "complete"):
-            args.complete()
+        if update := offered(args, "update_from_config"):
+            update(config)
+        if complete := offered(args, "complete"):
+            complete()
     except ValueError as error:
         raise ConfigError(
             f"model.args.{error}" if str(error).split(" ")[0] in fields_of(args) else str(error)
@@ -58,56 +51,3 @@ def with_vocabulary(config: JobConfig, model_args: Any) -> JobConfig:
     """The config with the model's vocabulary spelled out, so that a loader can check token ids against it."""
     size = {key: value for key, value in fields_of(model_args).items() if key == "vocab_size"}
     return config.model_copy(update={"model": config.model.model_copy(update={"args": config.model.args | size})})
-
-
-def fields_of(args: Any) -> dict[str, Any]:
-    if isinstance(args, Mapping):
-        return dict(args)
-    if dataclasses.is_dataclass(args):
-        return {field.name: getattr(args, field.name) for field in dataclasses.fields(args) if field.init}
-    return {name: value for name, value in getattr(args, "__dict__", {}).items() if not name.startswith("_")}
-
-
-def override(args: Any, values: Mapping[str, Any], prefix: str) -> Any:
-    """A copy of a dataclass, a mapping or a plain object, with some fields changed and checked against their types."""
-    current = fields_of(args)
-    try:
-        hints = typing.get_type_hints(type(args))
-    except NameError:  # Annotations that name what only a type checker imports.
-        hints = {}
-    changes = {}
-    for name, value in values.items():
-        if name not in current:
-            hint = did_you_mean(name, current) or f"; it has {', '.join(current)}"
-            raise ConfigError(f"{prefix}.{name} is not a field of this model{hint}")
-        kind = hints.get(name, Any if current[name] is None else type(current[name]))
-        changes[name] = _checked(value, current[name], kind, f"{prefix}.{name}")
-    args = copy.deepcopy(args)
-    if isinstance(args, Mapping):
-        return {**args, **changes}
-    if dataclasses.is_dataclass(args) and not isinstance(args, type):
-        try:
-            return dataclasses.replace(args, **changes)
-        except ValueError as error:
-            raise ConfigError(f"{prefix}: {error}") from None
-    vars(args).update(changes)
-    return args
-
-
-def _checked(value: Any, current: Any, kind: Any, key: str) -> Any:
-    kinds = alternatives(kind)
-    if type(None) in kinds and (value is None or str(value).lower() == "none"):
-        return None
-    nested = next((k for k in kinds if dataclasses.is_dataclass(k)), None)
-    if nested and isinstance(value, Mapping):
-        return override(current if current is not None else nested(), value, key)  # type: ignore[operator]
-    refusal = ConfigError(f"{key} = {value!r}: expected {type_name(kind)}")
-    if isinstance(value, bool) and bool not in kinds and kind is not Any:
-        raise refusal
-    if kind is torch.dtype and isinstance(getattr(torch, str(value), None), torch.dtype):
-        return getattr(torch, value)
-    try:
-        adapter: TypeAdapter[Any] = TypeAdapter(kind, config=ConfigDict(allow_inf_nan=False))
-        return adapter.validate_python(as_meant(value, kind))
-    except (ValidationError, PydanticUserError):
-        raise refusal from None

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -9,19 +10,23 @@ from torch import Tensor, nn
 
 from torchtitan_like import hub
 from torchtitan_like.config import JobConfig
-from torchtitan_like.console import notice
-from torchtitan_like.engine.checks import build_blueprint, find_spec
+from torchtitan_like.config.imports import import_all
+from torchtitan_like.console import notice, quiet
 from torchtitan_like.engine.model_args import resolve_model_args
 from torchtitan_like.errors import ConfigError
+from torchtitan_like.model.contract import offered
 from torchtitan_like.model.init import fill_buffers
+from torchtitan_like.model.probes import Probes
+from torchtitan_like.model.twin import CPU_DEVICE
 from torchtitan_like.plugins import Plugin, active_plugins
 from torchtitan_like.seeding import derive_seed
-from torchtitan_like.train_spec import TrainSpec
+from torchtitan_like.train_spec import TrainSpec, get_train_spec
 
-_SETTLED_SECTIONS = ("job", "model", "parallelism", "plugins")  # Already acted on when plugins get their turn.
+# These chose the spec, the model, the layout and the plugins themselves, so a plugin's change would come too late.
+_SETTLED_SECTIONS = ("job", "model", "parallelism", "plugins")
 
 
-@dataclass
+@dataclass(frozen=True)
 class UnsplitModel:
     config: JobConfig
     """A copy, with the plugins' changes."""
@@ -34,14 +39,38 @@ class UnsplitModel:
     given: dict[str, Tensor]
     """The parameters and buffers to which plugins gave values, by name."""
 
-    def fill_buffers(self, device: torch.device) -> None:
-        """Buffers to which a plugin gave values keep them, so they are out of sight while the others get theirs."""
+    def fill_buffers(self, device: torch.device, model: nn.Module | None = None) -> None:
+        """Of the blueprint, or of a copy. Those to which a plugin gave values are out of sight meanwhile."""
+        model = self.blueprint if model is None else model
         given = {name: tensor for name, tensor in self.given.items() if not isinstance(tensor, nn.Parameter)}
         for name in given:
-            _set_tensor(self.blueprint, name, None)
-        fill_buffers(self.blueprint, lambda: self.spec.model_cls(self.model_args), self.config.training.seed, device)
+            _set_tensor(model, name, None)
+        fill_buffers(model, lambda: self.spec.model_cls(self.model_args), self.config.training.seed, device)
         for name, buffer in given.items():
-            _set_tensor(self.blueprint, name, buffer.to(device))
+            _set_tensor(model, name, buffer.to(device))
+
+    @cached_property
+    def probes(self) -> Probes:
+        """Without the plugins whose rounding depends on the batch, which would show as a leak."""
+        exact, probed = [plugin for plugin in self.plugins if not plugin.depends_on_layout], self
+        if exact != self.plugins:
+            with quiet():
+                probed = apply_plugins(self.config, self.spec, self.tokenizer, self.model_args, exact)
+        return Probes(probed.blueprint, self.config.training.seq_len, partial(probed.fill_buffers, CPU_DEVICE))
+
+
+def find_spec(config: JobConfig) -> TrainSpec:
+    import_all(config.job.imports)
+    return get_train_spec(config.model.name)
+
+
+def build_blueprint(spec: TrainSpec, model_args: Any) -> nn.Module:
+    """The whole model with its parameters on the meta device, which costs no memory at any size."""
+    with torch.device("meta"):
+        model = spec.model_cls(model_args)
+    if not callable(offered(model, "init_weights")):
+        raise ConfigError(f"{type(model).__name__} needs an init_weights() method that sets every parameter")
+    return model
 
 
 def draft_model(config: JobConfig, spec: TrainSpec | None = None) -> UnsplitModel:
@@ -78,7 +107,7 @@ def apply_plugins(
             if plugin.requires_augmentation:
                 model = _augment(plugin, model, config)
 
-    if not hasattr(model, "init_weights"):  # A loaded model with all of its values needs none.
+    if not offered(model, "init_weights"):  # A loaded model with all of its values needs none.
         vars(model)["init_weights"] = lambda: None
     return UnsplitModel(config, spec, tokenizer, model_args, model, plugins, _take_values(model, own))
 

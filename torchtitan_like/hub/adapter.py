@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from torchtitan_like.errors import ConfigError
+from torchtitan_like.model.contract import offered
 
 OWN_MODEL_TYPE, OWN_FORMAT_VERSION = "torchtitan_like", 1
 _NUMBER = re.compile(r"(?<=\.)\d+(?=\.|$)")
@@ -195,7 +196,7 @@ def _without_nulls(table: dict[str, Any]) -> dict[str, Any]:
 
 def exported_weights(model: nn.Module) -> dict[Tensor, list[str]]:
     """Each stored weight with all of its names, but for what plugins added and the model's `skip_parameters` match."""
-    added = {part.get_parameter(name) for part in model.modules() for name in getattr(part, "added_parameters", ())}
+    added = {part.get_parameter(name) for part in model.modules() for name in offered(part, "added_parameters", ())}
     skipped = getattr(model, "skip_parameters", ())
     names: dict[Tensor, list[str]] = {}
     for name, weight in model.state_dict(keep_vars=True).items():

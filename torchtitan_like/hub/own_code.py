@@ -19,7 +19,8 @@ from torchtitan_like.bundle.sources import PACKAGE, Excerpt, Sources, joined
 from torchtitan_like.bundle.syntax import Symbol
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.hub.adapter import OWN_FORMAT_VERSION, OWN_MODEL_TYPE, exported_weights
-from torchtitan_like.inference.sampling import is_causal
+from torchtitan_like.model.contract import offered
+from torchtitan_like.model.info import is_causal
 
 _WRAPPER, _ENTRY = f"{PACKAGE}.hub.wrapper", "modeling"
 _BUILDER = '''def build_model(args):
@@ -70,8 +71,8 @@ def with_own_code(
         "skipped_weights": sorted(blueprint.state_dict().keys() - {name for names in groups for name in names}),
         "use_cache": False,
     }
-    if hasattr(blueprint, "mask_token_id"):
-        config["mask_token_id"] = blueprint.mask_token_id
+    if (mask := offered(blueprint, "mask_token_id")) is not None:
+        config["mask_token_id"] = mask
     return config, _files(sources, writer.used, "\n\n".join(parts))
 
 

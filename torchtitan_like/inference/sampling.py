@@ -9,8 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from torchtitan_like.errors import ConfigError
-from torchtitan_like.model.info import accepts
-from torchtitan_like.nn import KVCache, Masking
+from torchtitan_like.model.contract import offered
+from torchtitan_like.model.info import accepts, is_causal
+from torchtitan_like.nn import KVCache
 
 Pick = Callable[[Tensor], Tensor]
 """Logits [..., vocabulary] to sampled ids [...]."""
@@ -59,12 +60,8 @@ class Sampling:
         return pick
 
 
-def is_causal(model: nn.Module) -> bool:
-    return all(module.causal for module in model.modules() if isinstance(module, Masking))
-
-
 def can_generate(model: nn.Module) -> bool:
-    return hasattr(model, "generate") or is_causal(model)
+    return offered(model, "generate") is not None or is_causal(model)
 
 
 def text_ids(tokenizer: Any, text: str) -> list[int]:
@@ -124,7 +121,7 @@ def _next_ids(
 ) -> Iterator[int]:
     """A model's own `generate(prompt [1, n], count, pick)` returns [1, n + count]."""
     device, ids, window = next(model.parameters()).device, list(prompt), window or len(prompt) + count
-    if sampler := getattr(model, "generate", None):
+    if sampler := offered(model, "generate"):
         yield from sampler(torch.tensor([prompt], device=device), count, pick)[0, -count:].tolist()
         return
     cache, unseen = KVCache() if accepts(model, "cache") else None, ids[-window:]

@@ -22,24 +22,18 @@ def use_own_attention(model: nn.Module) -> None:
     """For the plain causal mask. Other masks, context parallel and other head sizes stay with torch's kernel."""
     for module in model.modules():
         if type(module) is Masking and module.causal and _library() is not None:
-            module.__class__ = _OwnMasking
-
-
-class _OwnMasking(Masking):
-    def forward(self, tokens: Tensor, document_ids: Tensor | None = None, past: int = 0) -> Callable[..., Tensor]:
-        stock = super().forward(tokens, document_ids, past)
-        return stock if document_ids is not None or past else _OwnAttend(stock)
+            module.causal_kernel = _OwnAttend
 
 
 class _OwnAttend:
     def __init__(self, stock: Callable[..., Tensor]) -> None:
         self.stock = stock
 
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor, scale: float | None = None) -> Tensor:
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, scale: float | None = None, **sinks: Tensor) -> Tensor:
         alike = k.shape == v.shape and (q.shape[:2], q.shape[3]) == (k.shape[:2], k.shape[3])
-        plain = all(x.is_cpu and x.dtype == torch.float32 for x in (q, k, v))
-        if not (alike and plain) or q.shape[3] % _BLOCK or q.shape[2] % k.shape[2]:
-            return self.stock(q, k, v, scale)
+        plain = all(x.dtype == torch.float32 for x in (q, k, v))
+        if sinks or not (alike and plain) or q.shape[3] % _BLOCK or q.shape[2] % k.shape[2]:
+            return self.stock(q, k, v, scale, **sinks)
         return causal_attention(q, k, v, q.shape[3] ** -0.5 if scale is None else scale)[0]
 
 

@@ -20,6 +20,7 @@ import torch.distributed as dist
 
 from torchtitan_like.errors import ConfigError, RunError
 from torchtitan_like.runtime.cores import usable_cores
+from torchtitan_like.runtime.device import kind_of
 
 Result = TypeVar("Result")
 _PRELOAD = ["torch._dynamo", "torch.distributed.pipelining", "torchtitan_like.trainer"]
@@ -89,7 +90,7 @@ def _rank(
     torch.set_num_threads(min(torch.get_num_threads(), max(1, usable_cores() // size)))
     try:
         if size > 1:
-            backend = "cpu:gloo,cuda:nccl" if device == "cuda" else "gloo"
+            backend = kind_of(device).backend
             patience = timedelta(seconds=timeout)
             dist.init_process_group(backend, store=dist.FileStore(store), rank=rank, world_size=size, timeout=patience)
         sender.send((None, function(*arguments)))

@@ -13,6 +13,7 @@ import torch
 
 from torchtitan_like.callback import TrainState
 from torchtitan_like.model.names import local, named_parameters
+from torchtitan_like.runtime.device import kind_of
 
 SNAPSHOT_VERSION = 1
 _DEVICE_CODES = {"cpu": 0, "cuda": 1}  # As in the profiler's traces.
@@ -21,7 +22,7 @@ Event = dict[str, Any]
 
 def peak_memory(device: torch.device) -> tuple[int, int]:
     """Bytes in tensors and bytes reserved on a GPU. On a CPU, both are the process's resident memory."""
-    if device.type == "cuda":
+    if kind_of(device).is_accelerator:
         return torch.cuda.max_memory_allocated(device), torch.cuda.max_memory_reserved(device)
     resident = _peak_resident()
     return resident, resident

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 
 from torchtitan_like.metrics.gpus import gpu_of_device
 from torchtitan_like.runtime.cache import cache_root
-from torchtitan_like.runtime.device import compute_dtype
+from torchtitan_like.runtime.device import compute_dtype, kind_of
 
 _KEPT = 5
 _FRESH_SECONDS = 600
@@ -23,7 +23,7 @@ def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
 
     Other programs can only lower a measurement, so one that they disturbed counts only until there is another.
     """
-    on_gpu = device.type == "cuda"
+    on_gpu = kind_of(device).is_accelerator
     name = torch.cuda.get_device_name(device) if on_gpu else torch.cpu.get_capabilities().get("cpu_name", "cpu")
     if on_gpu and (gpu := gpu_of_device(name)):
         return gpu.bf16_tflops * 1e12
@@ -51,12 +51,12 @@ def matmul_rate(
     device: torch.device, dtype: torch.dtype = torch.float32, size: int | None = None, seconds: float = 1.0
 ) -> float:
     """The best FLOP/s of a large square matrix product, trying each of the device's backends for `seconds`."""
-    size = size or (8192 if device.type == "cuda" else 2048)
+    size = size or (8192 if kind_of(device).is_accelerator else 2048)
     left, right = torch.rand(2, size, size, device=device, generator=torch.Generator(device)).sub(0.5).to(dtype)
     out = torch.empty_like(left)
     products = [lambda: torch.mm(left, right, out=out)]
     # torch sends float32 to its BLAS, which on some CPUs is far behind oneDNN. bfloat16 goes to oneDNN anyway.
-    if device.type == "cpu" and dtype == torch.float32 and torch.backends.mkldnn.is_available():
+    if not kind_of(device).is_accelerator and dtype == torch.float32 and torch.backends.mkldnn.is_available():
         inputs, weight = left.to_mkldnn(), right.to_mkldnn()
         products.append(lambda: F.linear(inputs, weight))
     return 2 * size**3 / min(_best_time(product, device, seconds) for product in products)
@@ -64,12 +64,14 @@ def matmul_rate(
 
 def _best_time(product: Callable[[], object], device: torch.device, seconds: float) -> float:
     # A lone thread's own clock stops while other programs have its core, so a busy machine does not lower the rate.
-    clock = time.thread_time if device.type == "cpu" and torch.get_num_threads() == 1 else time.perf_counter
+    clock = (
+        time.thread_time if not kind_of(device).is_accelerator and torch.get_num_threads() == 1 else time.perf_counter
+    )
     times: list[float] = []
     while len(times) < 2 or math.fsum(times) < seconds:  # The first call also sets the backend up.
         start = clock()
         product()
-        if device.type == "cuda":
+        if kind_of(device).is_accelerator:
             torch.cuda.synchronize(device)
         times.append(clock() - start)
     return min(filter(None, times))  # A coarse clock may not have moved.

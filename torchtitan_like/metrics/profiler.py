@@ -12,6 +12,7 @@ from torchtitan_like.config.metrics import Profiling
 from torchtitan_like.console import notice
 from torchtitan_like.metrics.memory import snapshot
 from torchtitan_like.runtime import torch_private
+from torchtitan_like.runtime.device import kind_of
 
 
 class Profiler(Callback):
@@ -27,7 +28,7 @@ class Profiler(Callback):
         every, steps = self.config.profile_freq, trainer.config.training.steps
         if trainer.step < steps and trainer.step // every == steps // every:
             notice(f"Nothing will be profiled: no step that is left is a multiple of profiling.profile_freq = {every}.")
-        if self.config.enable_memory_snapshot and trainer.device.type == "cuda":
+        if self.config.enable_memory_snapshot and kind_of(trainer.device).is_accelerator:
             torch_private.record_gpu_allocations(True)
             self._recording_gpu = True
 
@@ -35,7 +36,7 @@ class Profiler(Callback):
         config = self.config
         steps_to_end = -trainer.step % config.profile_freq
         if self._profile is None and steps_to_end < config.profiler_active + config.profiler_warmup:
-            activities = [ProfilerActivity.CPU] + [ProfilerActivity.CUDA] * (trainer.device.type == "cuda")
+            activities = [ProfilerActivity.CPU] + [ProfilerActivity.CUDA] * (kind_of(trainer.device).is_accelerator)
             self._profile = profile(
                 activities=activities, record_shapes=True, profile_memory=config.enable_memory_snapshot, acc_events=True
             )

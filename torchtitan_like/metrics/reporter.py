@@ -39,7 +39,8 @@ class Reporter(Callback):
             self._logger.display.advance(trainer.step)
         if trainer.metrics.should_log(trainer.step):
             losses = float(result.loss), float(result.max_rank_loss), float(result.grad_norm)
-            extra = {"lr": result.lr, "tokens": trainer.tokens, **self._measure(trainer), **result.metrics}
+            terms = {f"loss/{name}": float(value) for name, value in result.terms.items()}
+            extra = {"lr": result.lr, "tokens": trainer.tokens, **self._measure(trainer), **terms, **result.metrics}
             trainer.metrics.log(trainer.step, *losses, extra_metrics=extra)
 
     def on_checkpoint(self, trainer: TrainState) -> None:

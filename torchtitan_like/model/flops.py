@@ -4,25 +4,26 @@ from typing import Any
 
 from torch import nn
 
+from torchtitan_like.model.contract import offered
 from torchtitan_like.model.info import sharding_of
 
 
 def flops_per_token(blueprint: nn.Module, model_args: Any, seq_len: int) -> int:
     """Of the unsplit model. Its args' `get_nparams_and_flops`, or any module's `flops_per_token`, has the last word."""
-    if hasattr(model_args, "get_nparams_and_flops"):
-        return int(model_args.get_nparams_and_flops(blueprint, seq_len)[1])
-    own: Any = getattr(blueprint, "flops_per_token", None)
-    return own(seq_len) if own else _count(blueprint, seq_len) + _embedding_as_head(blueprint)
+    if count := offered(model_args, "get_nparams_and_flops"):
+        return int(count(blueprint, seq_len)[1])
+    own = offered(blueprint, "flops_per_token")
+    return own(seq_len) if own else module_flops(blueprint, seq_len) + _embedding_as_head(blueprint)
 
 
-def _count(module: nn.Module, seq_len: int) -> int:
+def module_flops(module: nn.Module, seq_len: int) -> int:
     """A weight in a matrix product costs a multiplication and an addition forward, and twice that backward."""
-    if own := getattr(module, "flops_per_token", None):
+    if own := offered(module, "flops_per_token"):
         return own(seq_len)
     if isinstance(module, nn.Embedding):
         return 0
     weights = sum(parameter.numel() for parameter in module.parameters(recurse=False) if parameter.ndim >= 2)
-    return 6 * weights + sum(_count(child, seq_len) for child in module.children())
+    return 6 * weights + sum(module_flops(child, seq_len) for child in module.children())
 
 
 def _embedding_as_head(model: nn.Module) -> int:

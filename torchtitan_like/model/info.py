@@ -1,11 +1,141 @@
-"""Finding a model's blocks, and what its `forward` accepts."""
+"""`ModelInfo`: what a model is made of, as far as its modules and signatures show."""
 
+import copy
 import inspect
-from typing import Any
+import re
+from collections.abc import Collection, Iterable, Mapping
+from functools import cached_property
+from typing import Any, Literal
 
 from torch import Tensor, nn
 
-from torchtitan_like.nn import Sharding
+from torchtitan_like.model.contract import offered
+from torchtitan_like.model.names import plain_name
+from torchtitan_like.nn import AuxiliaryLoss, Experts, ExtraInput, Masking, MixtureOfExperts, Router, Sharding, Traits
+
+Role = Literal["embedding", "matrix", "expert", "head", "gain", "other"]
+_HEAD_NAMES = ("output", "lm_head", "head")
+
+
+class ModelInfo:
+    """Of the unsplit model, or of the part that a pipeline stage holds. `probes.py` adds what only running it shows."""
+
+    def __init__(self, model: nn.Module, sharding: Sharding | None = None) -> None:
+        self.model, self.name, self.sharding = model, type(model).__name__, sharding or sharding_of(model)
+        self.has_head = has_head(model)
+        self.modules = {plain_name(name): module for name, module in model.named_modules()}
+        traits, inputs = offered(model, "traits"), offered(model, "extra_inputs")
+        self.traits = traits if isinstance(traits, Traits) else Traits()
+        self.extra_inputs: Mapping[str, ExtraInput] = inputs if isinstance(inputs, Mapping) else {}
+
+    def takes(self, argument: str) -> bool:
+        return accepts(self.model, argument)
+
+    def of_type(self, kind: Any) -> dict[str, Any]:
+        return {name: module for name, module in self.modules.items() if isinstance(module, kind)}
+
+    @cached_property
+    def blocks(self) -> dict[str, nn.Module]:
+        """The main list, which a pipeline deals out."""
+        return _members(self.model, [self.sharding.blocks]) if self.sharding else blocks_of(self.model)
+
+    @cached_property
+    def towers(self) -> dict[str, nn.Module]:
+        return _members(self.model, self.sharding.towers if self.sharding else ())
+
+    @cached_property
+    def later_blocks(self) -> dict[str, nn.Module]:
+        return _members(self.model, self.sharding.later_blocks if self.sharding else ())
+
+    @property
+    def all_blocks(self) -> dict[str, nn.Module]:
+        """Each is sharded, recomputed and compiled by itself."""
+        return self.towers | self.blocks | self.later_blocks
+
+    @cached_property
+    def regions(self) -> list[str]:
+        """The modules within blocks that tensor parallel gives the whole sequence and a share of the features."""
+        rows = self.in_blocks(self.sharding.row if self.sharding else ())
+        return list(dict.fromkeys(name.rpartition(".")[0] for name in rows))
+
+    @cached_property
+    def per_head(self) -> set[str]:
+        """The parameters that `sharding.per_head` names, by themselves or by their module."""
+        entries = self.sharding.per_head if self.sharding else ()
+        paths = tuple(f"{block}.{entry}." for block in self.blocks | self.later_blocks for entry in entries)
+        return {name for name, _ in self.model.named_parameters() if f"{name}.".startswith(paths)}
+
+    def in_blocks(self, names: Iterable[str]) -> dict[str, nn.Module]:
+        """The modules that have these names within a block that works on the hidden state."""
+        paths = (f"{block}.{name}" for name in names for block in self.blocks | self.later_blocks)
+        return {path: self._every_name[path] for path in paths if path in self._every_name}
+
+    @cached_property
+    def _every_name(self) -> dict[str, nn.Module]:
+        return dict(self.model.named_modules(remove_duplicate=False))
+
+    def kinds(self, count_numbers: bool = True) -> dict[str, str]:
+        """Each block's name, and that of the first with the same modules, shapes and settings.
+
+        Without `count_numbers`, a setting that only repeats a block's number makes no difference.
+        """
+        first: dict[Any, str] = {}
+        outlines = {name: _outline(block) for name, block in self.blocks.items()}
+        numbers = [{key for key, value in each.items() if value == repr(n)} for n, each in enumerate(outlines.values())]
+        left_out = set() if count_numbers or not numbers else set.intersection(*numbers)
+        return {
+            name: first.setdefault(tuple(item for item in outline.items() if item[0] not in left_out), name)
+            for name, outline in outlines.items()
+        }
+
+    @property
+    def first_stage(self) -> tuple[str, ...]:
+        """The modules beside the blocks that the first pipeline stage holds."""
+        sharding = self.sharding or Sharding()
+        return _outermost([sharding.embedding, *sharding.before, *sharding.towers])
+
+    @property
+    def last_stage(self) -> tuple[str, ...]:
+        sharding = self.sharding or Sharding()
+        return _outermost([sharding.output, *sharding.after, *sharding.later_blocks])
+
+    @property
+    def routers(self) -> dict[str, Router]:
+        return self.of_type(Router)
+
+    @cached_property
+    def auxiliary_losses(self) -> dict[str, AuxiliaryLoss]:
+        return self.of_type(AuxiliaryLoss)
+
+    @cached_property
+    def roles(self) -> dict[str, Role]:
+        """What each parameter is for. A `gain` may also be a bias, and `other` is for such as convolutions."""
+        names = ((plain_name(name), parameter) for name, parameter in self.model.named_parameters())
+        return {name: self._role(name, parameter) for name, parameter in names}
+
+    def _role(self, name: str, parameter: Tensor) -> Role:
+        module = self.modules.get(name.rpartition(".")[0])
+        if parameter.ndim < 2 or name.endswith("bias") or isinstance(module, nn.LayerNorm | nn.RMSNorm):
+            return "gain"
+        if isinstance(module, nn.Embedding):
+            return "embedding"
+        if name.startswith(self._heads):
+            return "head"
+        in_numbered_block = any(level.isdigit() for level in name.split("."))
+        if min(parameter.shape[-2:]) == 1 or isinstance(module, nn.Conv1d | nn.Conv2d):
+            return "other"
+        if isinstance(module, nn.Linear) or in_numbered_block:
+            return "expert" if isinstance(module, Experts) else "matrix"
+        return "other"
+
+    @cached_property
+    def _heads(self) -> tuple[str, ...]:
+        """The output layer as the model declares it; else by the usual names, and a last layer that gives logits."""
+        if self.sharding:
+            return (f"{self.sharding.output}.",)
+        vocabularies = {module.num_embeddings for module in self.of_type(nn.Embedding).values()}
+        last = [name for name, linear in [*self.of_type(nn.Linear).items()][-1:] if linear.out_features in vocabularies]
+        return tuple(f"{name}." for name in (*_HEAD_NAMES, *last))
 
 
 class Absent(nn.Module):
@@ -16,13 +146,16 @@ class Absent(nn.Module):
 
 
 def sharding_of(model: nn.Module) -> Sharding | None:
-    sharding = getattr(model, "sharding", None)
+    sharding = offered(model, "sharding")
     return sharding if isinstance(sharding, Sharding) else None
 
 
 def find_module(root: nn.Module, name: str) -> nn.Module | None:
     """A submodule, if it exists and is on this pipeline stage."""
-    module = dict(root.named_modules(remove_duplicate=False)).get(name)
+    try:
+        module = root.get_submodule(name)
+    except AttributeError:
+        return None
     return None if isinstance(module, Absent) else module
 
 
@@ -37,9 +170,37 @@ def blocks_of(model: nn.Module) -> dict[str, nn.Module]:
         # A `ModuleDict` may also be a mere namespace around the embedding and the real list.
         alike = {name: m for name, m in lists.items() if len({type(child) for child in m.children()}) == 1} or lists
         name = max(alike, key=lambda name: sum(p.numel() for p in alike[name].parameters()))
-    children = model.get_submodule(name).named_children()
+    return _members(model, [name])
+
+
+def _members(model: nn.Module, lists: Iterable[str]) -> dict[str, nn.Module]:
+    children = ((name, *child) for name in lists for child in (find_module(model, name) or Absent()).named_children())
     no_blocks = Absent | nn.ModuleList | nn.ModuleDict
-    return {f"{name}.{key}": block for key, block in children if not isinstance(block, no_blocks)}
+    return {f"{name}.{key}": block for name, key, block in children if not isinstance(block, no_blocks)}
+
+
+def _outermost(names: list[str]) -> tuple[str, ...]:
+    return tuple(name for name in dict.fromkeys(names) if not any(name.startswith(f"{other}.") for other in names))
+
+
+def _outline(block: nn.Module) -> dict[str, Any]:
+    outline: dict[str, Any] = {name: (p.shape, p.requires_grad) for name, p in block.named_parameters()}
+    for name, module in block.named_modules():
+        settings = ((key, value) for key, value in vars(module).items() if not key.startswith("_"))
+        outline[name] = type(module)
+        outline |= {f"{name}.{key}": _brief(value) for key, value in settings}
+    return outline
+
+
+def _brief(value: Any) -> str:
+    if isinstance(value, int | float | str | tuple | list | None):
+        return re.sub(r" at 0x\w+", "", repr(value))
+    return getattr(value, "__qualname__", type(value).__qualname__)
+
+
+def without(model: nn.Module, names: Collection[str]) -> nn.Module:
+    """A copy with the same names, in which some modules are `Absent`."""
+    return copy.deepcopy(model, {id(model.get_submodule(name)): Absent() for name in names})
 
 
 def accepts(model: nn.Module, argument: str) -> bool:
@@ -50,4 +211,30 @@ def accepts(model: nn.Module, argument: str) -> bool:
 
 def has_head(model: nn.Module) -> bool:
     """A submodule that merely happens to be called `head` promises nothing about `forward`."""
-    return sharding_of(model) is not None or inspect.isfunction(getattr(type(model), "head", None))
+    return sharding_of(model) is not None or inspect.isfunction(offered(type(model), "head"))
+
+
+def is_causal(model: nn.Module) -> bool:
+    """As the model says, by its `traits` or its `Masking`."""
+    declared = getattr(offered(model, "traits"), "causal", None)
+    return declared is not False and all(masking.causal for masking in maskings_of(model))
+
+
+def maskings_of(model: nn.Module) -> list[Masking]:
+    """Those for the sequence of tokens. One in a module that `embed` uses is for another, such as an image's."""
+    sharding = sharding_of(model) or Sharding()
+    others = tuple(f"{name}." for name in (*sharding.before, *sharding.towers))
+    return [m for name, m in model.named_modules() if isinstance(m, Masking) and not name.startswith(others)]
+
+
+def mixtures_of(model: nn.Module) -> list[MixtureOfExperts]:
+    return [module for module in model.modules() if isinstance(module, MixtureOfExperts)]
+
+
+def added_by_plugins(model: nn.Module) -> dict[str, nn.Parameter]:
+    modules = ((path, module) for path, module in model.named_modules() if offered(module, "init_added_parameters"))
+    names = (
+        f"{path}.{name}".lstrip(".") for path, module in modules for name in offered(module, "added_parameters", ())
+    )
+    wanted = set(names)
+    return {plain_name(name): p for name, p in model.named_parameters(remove_duplicate=False) if name in wanted}

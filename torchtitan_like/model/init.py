@@ -16,8 +16,9 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.overrides import TorchFunctionMode
 
 from torchtitan_like.errors import ConfigError
+from torchtitan_like.model.contract import offered
 from torchtitan_like.model.names import local, named_parameters, plain_name
-from torchtitan_like.runtime.device import seed_generators
+from torchtitan_like.runtime.device import seed_generators, seeded
 from torchtitan_like.runtime.torch_private import stored_parameter
 from torchtitan_like.seeding import derive_seed
 
@@ -61,7 +62,7 @@ def fill_buffers(blueprint: nn.Module, construct: Callable[[], nn.Module], seed:
 
     @cache
     def constructed() -> dict[str, Tensor]:
-        with _seeded(derive_seed(seed, "constructor"), device), _parameters_on_meta():
+        with seeded(derive_seed(seed, "constructor"), device), _parameters_on_meta(), _EmptyIsZero():
             model = construct()
         return dict(model.named_buffers(remove_duplicate=False)) | _plain_tensors(model)
 
@@ -136,7 +137,7 @@ def _take_back(blueprint: nn.Module, planned: dict[str, nn.Parameter], name: str
 def _run_init(blueprint: nn.Module, seed: int, device: torch.device, mix_seeds: bool = True) -> None:
     init_weights: Any = blueprint.init_weights
     takes_device = "buffer_device" in inspect.signature(init_weights).parameters
-    with torch.no_grad(), _seeded(seed, device), _OneParameter(seed, device, mix_seeds):
+    with torch.no_grad(), seeded(seed, device), _OneParameter(seed, device, mix_seeds):
         try:
             init_weights(**({"buffer_device": device} if takes_device else {}))
         except RuntimeError as error:
@@ -147,8 +148,8 @@ def _run_init(blueprint: nn.Module, seed: int, device: torch.device, mix_seeds: 
                 f"a time while the others are empty; set each without another's values or .item() ({error})"
             ) from error
         for module in blueprint.modules():
-            if hasattr(module, "init_added_parameters"):  # What a plugin added, which `init_weights` cannot know.
-                module.init_added_parameters()  # type: ignore[operator]
+            if init_added := offered(module, "init_added_parameters"):
+                init_added()
 
 
 @contextmanager
@@ -164,19 +165,20 @@ def _real_storage(parameter: nn.Parameter, device: torch.device) -> Iterator[Non
 
 
 @contextmanager
-def _seeded(seed: int, device: torch.device) -> Iterator[None]:
-    with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
-        seed_generators(seed, device)
-        yield
-
-
-@contextmanager
 def _parameters_on_meta() -> Iterator[None]:
     def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
         return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
     with nn.modules.module.register_module_parameter_registration_hook(to_meta):  # type: ignore[arg-type]
         yield
+
+
+class _EmptyIsZero(TorchFunctionMode):
+    """A buffer that the constructor leaves empty must hold the same on every rank. Large tensors are parameters."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        return result.zero_() if func is torch.empty and result.numel() <= 2**20 else result
 
 
 class _OneParameter(TorchFunctionMode):

@@ -1,26 +1,30 @@
 """Blocks that models share, in single-device PyTorch. Exported models carry these files, which import only torch."""
 
 from torchtitan_like.nn.attention import Attention
+from torchtitan_like.nn.auxiliary import AuxiliaryLoss
 from torchtitan_like.nn.context import Context, KVCache
-from torchtitan_like.nn.decoder import Block, Decoder, DecoderArgs
+from torchtitan_like.nn.decoder import Block, Decoder, DecoderArgs, Ends
 from torchtitan_like.nn.experts import Experts, MixtureArgs, MixtureDecoder, MixtureOfExperts
 from torchtitan_like.nn.feed_forward import FeedForward
 from torchtitan_like.nn.masking import Masking
 from torchtitan_like.nn.norm import RMSNorm
 from torchtitan_like.nn.rotary import Llama3Scaling, Rotary, rotate
 from torchtitan_like.nn.router import AuxiliaryLossRouter, BiasRouter, Router
-from torchtitan_like.nn.sharding import Sharding
+from torchtitan_like.nn.sharding import ExtraInput, Sharding, Traits
 from torchtitan_like.nn.yarn import YarnRotary, YarnScaling
 
 __all__ = [
     "Attention",
+    "AuxiliaryLoss",
     "AuxiliaryLossRouter",
     "BiasRouter",
     "Block",
     "Context",
     "Decoder",
     "DecoderArgs",
+    "Ends",
     "Experts",
+    "ExtraInput",
     "FeedForward",
     "KVCache",
     "Llama3Scaling",
@@ -32,6 +36,7 @@ __all__ = [
     "Rotary",
     "Router",
     "Sharding",
+    "Traits",
     "YarnRotary",
     "YarnScaling",
     "rotate",

@@ -1,5 +1,6 @@
 """Grouped-query attention."""
 
+import torch
 from torch import Tensor, nn
 
 from torchtitan_like.nn.context import Context
@@ -11,16 +12,26 @@ class Attention(nn.Module):
     """Head counts are read off the tensors, so the same code runs on a tensor-parallel share of the heads."""
 
     def __init__(
-        self, dim: int, n_heads: int, n_kv_heads: int, head_dim: int, qk_norm_eps: float | None = None
+        self,
+        dim: int,
+        n_heads: int,
+        n_kv_heads: int,
+        head_dim: int,
+        qk_norm_eps: float | None = None,
+        *,
+        window: int | None = None,
+        sinks: bool = False,
+        bias: bool = False,
     ) -> None:
         super().__init__()
-        self.head_dim = head_dim
-        self.wq = nn.Linear(dim, n_heads * head_dim, bias=False)
-        self.wk = nn.Linear(dim, n_kv_heads * head_dim, bias=False)
-        self.wv = nn.Linear(dim, n_kv_heads * head_dim, bias=False)
-        self.wo = nn.Linear(n_heads * head_dim, dim, bias=False)
+        self.head_dim, self.key_window = head_dim, window
+        self.wq = nn.Linear(dim, n_heads * head_dim, bias=bias)
+        self.wk = nn.Linear(dim, n_kv_heads * head_dim, bias=bias)
+        self.wv = nn.Linear(dim, n_kv_heads * head_dim, bias=bias)
+        self.wo = nn.Linear(n_heads * head_dim, dim, bias=bias)
         self.q_norm = RMSNorm(head_dim, qk_norm_eps) if qk_norm_eps else nn.Identity()
         self.k_norm = RMSNorm(head_dim, qk_norm_eps) if qk_norm_eps else nn.Identity()
+        self.sink_scores = nn.Parameter(torch.empty(n_heads)) if sinks else None
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         q, k, v = (project(x).unflatten(-1, (-1, self.head_dim)) for project in (self.wq, self.wk, self.wv))
@@ -28,9 +39,11 @@ class Attention(nn.Module):
         k = rotate(self.k_norm(k), context.cos, context.sin)
         if context.cache is not None:
             k, v = context.cache.extend(self, k, v)
-        return self.wo(context.attend(q, k, v).flatten(2))
+        options = {"window": self.key_window, "sinks": self.sink_scores}
+        return self.wo(context.attend(q, k, v, **{name: x for name, x in options.items() if x is not None}).flatten(2))
 
     def flops_per_token(self, seq_len: int) -> int:
-        """Forward and backward. A causal query meets half of the keys, in two products."""
+        """Forward and backward. A causal query meets half of the keys, or its window, in two products."""
         weights = sum(linear.weight.numel() for linear in (self.wq, self.wk, self.wv, self.wo))
-        return 6 * (weights + self.wq.out_features * seq_len)
+        window = min(self.key_window or seq_len, seq_len)
+        return 6 * (weights + self.wq.out_features * (2 * window - window**2 // max(seq_len, 1)))

@@ -1,10 +1,13 @@
 """What every block of one forward pass shares."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+import itertools
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field, replace
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+
+from torchtitan_like.nn.sequence import SequenceView
 
 
 class KVCache:
@@ -12,9 +15,9 @@ class KVCache:
 
     def __init__(self) -> None:
         self.length = 0
-        self._stores: dict[nn.Module, list[Tensor]] = {}
+        self._stores: dict[Hashable, list[Tensor]] = {}
 
-    def extend(self, owner: nn.Module, *tensors: Tensor) -> list[Tensor]:
+    def extend(self, owner: Hashable, *tensors: Tensor) -> list[Tensor]:
         """Append [batch, seq, ...] tensors at `length`, and return them with their past."""
         end = self.length + tensors[0].shape[1]
         stores = self._stores.setdefault(owner, [tensor[:, :0] for tensor in tensors])
@@ -32,7 +35,15 @@ class Context:
     cos: Tensor
     sin: Tensor
     attend: Callable[..., Tensor]
-    """`attend(q, k, v, scale=None)` on [batch, seq, heads, dim], with the causal and document masks applied."""
+    """`attend(q, k, v, scale=None, window=None, sinks=None)` on [batch, seq, heads, dim], from `Masking`."""
     cache: KVCache | None = None
     sample_weights: Tensor | None = None
     """[batch], in training: one over the loss's denominator, and 0 for samples that are only padding."""
+    sequence: SequenceView = field(init=False)
+    """For blocks that read other positions without attention."""
+
+    def __post_init__(self) -> None:
+        self.sequence = getattr(self.attend, "sequence", None) or SequenceView()
+        if cache := self.cache:  # Every pass gathers in the same order, so a call's number names its store.
+            calls = itertools.count()
+            self.sequence = replace(self.sequence, with_past=lambda x: cache.extend(next(calls), x)[0])

@@ -1,11 +1,13 @@
 """The frame that transformer models share: embed, blocks, head."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from torchtitan_like.nn.attention import Attention
 from torchtitan_like.nn.context import Context, KVCache
 from torchtitan_like.nn.masking import Masking
 from torchtitan_like.nn.norm import RMSNorm
@@ -62,6 +64,23 @@ class Block(nn.Module):
         return x + self.feed_forward(self.ffn_norm(x), context)
 
 
+class Ends:
+    """Where the hidden state comes from and goes to: here from `embed`, and through `head`.
+
+    The trainer passes its own, in which a pipeline stage receives or sends it, tensor parallel takes a slice of the
+    sequence and gathers it again, and the head runs inside the objective, a chunk of tokens at a time.
+    """
+
+    def enter(self, embed: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+        return embed(*args, **kwargs)
+
+    def leave(self, head: Callable[[Tensor], Tensor], hidden: Tensor, context: Any = None) -> Tensor:
+        return head(hidden)
+
+
+_WHOLE_MODEL = Ends()
+
+
 class Decoder(nn.Module):
     """Tokens [batch, seq] in, logits [batch, seq, vocabulary] out."""
 
@@ -76,12 +95,14 @@ class Decoder(nn.Module):
         self.output = nn.Linear(args.dim, args.vocab_size, bias=False)
         if args.tie_embeddings:
             self.output.weight = self.tok_embeddings.weight
+        windows = [getattr(module, "key_window", None) for module in self.modules() if isinstance(module, Attention)]
+        self.masking.windows = tuple(dict.fromkeys(windows or [None]))
 
     def init_weights(self, buffer_device: torch.device | None = None) -> None:
-        """Norm gains are one, biases zero, and matrices normal; those that write to the residual shrink with depth."""
+        """Gains are one, biases and sinks zero, and matrices normal, smaller where they write to the residual."""
         for name, parameter in self.named_parameters():
-            if parameter.ndim == 1:
-                nn.init.constant_(parameter, 0.0 if name.endswith("bias") else 1.0)
+            if parameter.ndim == 1 or (".experts." in name and name.endswith("bias")):
+                nn.init.constant_(parameter, 0.0 if name.endswith(("bias", "sink_scores")) else 1.0)
             else:
                 residual = not {"wo", "w2"}.isdisjoint(name.split("."))
                 depth = (2 * self.args.n_layers) ** 0.5 if residual else 1.0
@@ -100,15 +121,18 @@ class Decoder(nn.Module):
         document_ids: Tensor | None = None,
         cache: KVCache | None = None,
         sample_weights: Tensor | None = None,
+        ends: Ends = _WHOLE_MODEL,
+        **extra_inputs: Tensor,
     ) -> Tensor:
+        """`embed` gets any extra inputs by name, and with them the `positions`, to know where they belong."""
         past = cache.length if cache else 0
         if positions is None:
             positions = torch.arange(past, past + tokens.shape[1], device=tokens.device)[None]
         cos, sin = self.rotary(positions)
         context = Context(tokens, cos, sin, self.masking(tokens, document_ids, past), cache, sample_weights)
-        hidden = self.embed(tokens)
-        for block in self.layers:
+        hidden = ends.enter(self.embed, tokens, **({"positions": positions, **extra_inputs} if extra_inputs else {}))
+        for block in self.layers:  # Those of other pipeline stages hand the hidden state on untouched.
             hidden = block(hidden, context)
         if cache:
             cache.length += tokens.shape[1]
-        return self.head(hidden)
+        return ends.leave(self.head, hidden, context)

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torchtitan_like.nn.context import Context
 from torchtitan_like.nn.decoder import Decoder, DecoderArgs
 from torchtitan_like.nn.feed_forward import FeedForward
+from torchtitan_like.nn.kernels import has_values, kernels_for
 from torchtitan_like.nn.router import Router
 
 
@@ -43,13 +44,9 @@ class MixtureArgs(DecoderArgs):
 class MixtureDecoder(Decoder):
     def init_weights(self, buffer_device: torch.device | None = None) -> None:
         super().init_weights(buffer_device)
-        for balancing_state in self.buffers():
-            balancing_state.zero_()
-
-
-def has_values(tensor: Tensor) -> bool:
-    """False for meta and fake tensors, which stand in for real ones in plans and dry runs."""
-    return tensor.untyped_storage().device.type != "meta"
+        for module in self.modules():
+            if isinstance(module, Router):
+                module.reset_balance()
 
 
 def read_counts(counts: Tensor, total: int) -> list[int]:
@@ -67,9 +64,8 @@ def unsort(rows: Tensor, order: Tensor) -> Tensor:
 def grouped_linear(rows: Tensor, weight: Tensor, counts: Tensor) -> Tensor:
     """Multiply the first `counts[0]` rows by `weight[0]`, the next `counts[1]` by `weight[1]`, and so on."""
     weight = weight.to(rows.dtype)
-    # `grouped_mm` needs aligned rows, and takes float32 only on a CPU: its shape function does not.
-    supported = rows.dtype == torch.bfloat16 or (rows.dtype == torch.float32 and rows.is_cpu and has_values(rows))
-    if supported and len(rows) and weight.shape[1] % 8 == weight.shape[2] % 8 == 0:
+    aligned = weight.shape[1] % 8 == weight.shape[2] % 8 == 0
+    if aligned and len(rows) and kernels_for(rows.device).can_group(rows):
         return F.grouped_mm(rows, weight.mT, offs=counts.cumsum(0, dtype=torch.int32))
     groups = rows.split(read_counts(counts, len(rows)))
     return torch.cat([F.linear(group, matrix) for group, matrix in zip(groups, weight.unbind(), strict=True)])
@@ -106,9 +102,7 @@ class MixtureOfExperts(nn.Module):
         choices, order = choices.flatten().sort(stable=True)
         counts = choices.new_zeros(self.router.n_experts).scatter_add_(0, choices, torch.ones_like(choices))
 
-        rows, tokens = x.flatten(0, 1), order // self.router.top_k
-        # Each device has one way to gather whose backward pass adds in a fixed order.
-        rows = rows[tokens] if rows.is_cuda else rows.index_select(0, tokens)
+        rows = kernels_for(x.device).take_rows(x.flatten(0, 1), order // self.router.top_k)
         if not x.is_meta and torch.is_autocast_enabled(x.device.type):  # Autocast does not know `grouped_mm`.
             rows = rows.to(torch.get_autocast_dtype(x.device.type))
         rows = self.dispatch(self.experts, rows, counts) if self.dispatch else self.experts(rows, counts)

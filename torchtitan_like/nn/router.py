@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from torchtitan_like.nn.auxiliary import AuxiliaryLoss
+
 
 class Router(nn.Module):
     """Balancing state changes only in `rebalance`, between steps, so no microbatch or rank can see another's."""
@@ -23,6 +25,7 @@ class Router(nn.Module):
         choices = self.choose(scores.detach())
         if sample_weights is not None and scores.requires_grad:
             scores.register_hook(partial(self._count, choices, sample_weights))
+            scores = self.add_losses(scores, sample_weights)
         weights = scores.gather(-1, choices)
         if self.normalise:
             weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
@@ -42,9 +45,16 @@ class Router(nn.Module):
     def choose(self, scores: Tensor) -> Tensor:
         return scores.topk(self.top_k).indices
 
+    def add_losses(self, scores: Tensor, sample_weights: Tensor) -> Tensor:
+        """The scores, [batch, seq, experts], passed through any `AuxiliaryLoss`."""
+        return scores
+
     def add_auxiliary_gradient(self, gradient: Tensor, sample_weights: Tensor) -> Tensor:
-        """The scores' gradient, [batch, seq, experts], plus that of any auxiliary loss."""
+        """The scores' gradient plus one that is derived by hand, whose loss is then not logged."""
         return gradient
+
+    def reset_balance(self) -> None:
+        """Forget what `rebalance` has learnt."""
 
     def rebalance(self, counts: Tensor) -> None:
         """Learn from the number of tokens that each expert got in the whole global batch."""
@@ -62,11 +72,24 @@ class AuxiliaryLossRouter(Router):
     def __init__(self, dim: int, n_experts: int, top_k: int, normalise: bool, coefficient: float) -> None:
         super().__init__(dim, n_experts, top_k, normalise)
         self.coefficient = coefficient
-        # Scores add up to one, so the even part of the load has no gradient.
+        self.balance = AuxiliaryLoss("balance")
         self.register_buffer("excess_load", torch.zeros(n_experts))
 
+    def add_losses(self, scores: Tensor, sample_weights: Tensor) -> Tensor:
+        if type(self).add_auxiliary_gradient is not AuxiliaryLossRouter.add_auxiliary_gradient:
+            return scores
+        # Scores add up to one, so the even part of the load adds a constant.
+        losses = self.n_experts * (scores * self.excess_load).sum(-1) + self.top_k
+        return self.balance(scores, losses, sample_weights, self.coefficient)
+
     def add_auxiliary_gradient(self, gradient: Tensor, sample_weights: Tensor) -> Tensor:
+        """A subclass that overrides this does the balancing by hand, and gets the loss's gradient from here."""
+        if type(self).add_auxiliary_gradient is AuxiliaryLossRouter.add_auxiliary_gradient:
+            return gradient
         return gradient + sample_weights[:, None, None] * (self.coefficient * self.n_experts * self.excess_load)
+
+    def reset_balance(self) -> None:
+        self.excess_load.zero_()
 
     def rebalance(self, counts: Tensor) -> None:
         total = counts.sum()
@@ -108,6 +131,9 @@ class BiasRouter(Router):
             shut = scores.new_full(groups.shape[:-1], -torch.inf).scatter(-1, best, 0.0)
             scores = (groups + shut[..., None]).flatten(-2)
         return super().choose(scores)
+
+    def reset_balance(self) -> None:
+        self.expert_bias.zero_()
 
     def rebalance(self, counts: Tensor) -> None:
         self.expert_bias += self.rate * (counts.sum() - self.n_experts * counts).sign()

@@ -1,15 +1,14 @@
-"""How a model says where it can be split."""
+"""How a model says where it can be split, and what else the trainer may rely on."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
 
 
 @dataclass(frozen=True)
 class Sharding:
-    """A model's `sharding` attribute. Every entry is a submodule's name; `column` and `row` are names within a block.
-
-    The model's `forward` must call `self.embed(...)`, pass the hidden state [batch, seq, dim] as the first argument
-    through each of its blocks, and return `self.head(hidden)`.
-    """
+    """A model's `sharding` attribute. `column`, `row`, `per_head` and `whole_sequence` are names within a block."""
 
     column: tuple[str, ...] = ()
     """Linears whose outputs are split between tensor-parallel ranks."""
@@ -28,4 +27,37 @@ class Sharding:
     after: tuple[str, ...] = ("norm",)
     """Other modules with weights that `head` uses, for the last pipeline stage."""
     context_parallel: bool = True
-    """False if positions meet anywhere but in `Context.attend`, as in a convolution or a shift."""
+    """False refuses context parallel. Otherwise a probe decides."""
+    per_head: tuple[str, ...] = ()
+    """Parameters beside those linears whose first dimension is split with the heads, such as sinks."""
+    whole_sequence: tuple[str, ...] = ()
+    """Modules that tensor parallel does not split, and that need the whole sequence from it."""
+    towers: tuple[str, ...] = ()
+    """Further lists of blocks that `embed` runs, such as an image encoder's. Tensor parallel leaves them whole."""
+    later_blocks: tuple[str, ...] = ()
+    """Further lists of blocks that a term of the objective runs on the last hidden state."""
+
+
+@dataclass(frozen=True)
+class Traits:
+    """A model's `traits` attribute: what it declares of itself. What is left at None is probed when a run needs it."""
+
+    causal: bool | None = None
+    """No output depends on a later token."""
+    separate_samples: bool | None = None
+    """No output depends on another sample of the microbatch."""
+    separate_documents: bool | None = None
+    """Given `document_ids`, no output depends on another document."""
+    context_parallel: bool | None = None
+    """Positions meet only through `Context`, and are known only through `positions`."""
+    tensor_parallel: bool | None = None
+    """Blocks are right on a slice of the sequence, outside the modules to which `Sharding` gives all of it."""
+    tokenwise_head: bool | None = None
+    """`head` acts on each token alone."""
+
+
+class ExtraInput(NamedTuple):
+    """An input that each sample has once, such as an image. No layout cuts it."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype = torch.float32

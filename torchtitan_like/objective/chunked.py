@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchtitan_like.runtime.device import CPU, CUDA, kind_of
 from torchtitan_like.runtime.torch_private import is_real
 
-# Enough rows for the matrix products to run at full speed.
-CHUNK_TOKENS = {"cpu": 1024, "cuda": 4096}
+CHUNK_TOKENS = {kind.name: kind.loss_chunk_tokens for kind in (CPU, CUDA)}
 
 
 def chunked_loss(
@@ -18,9 +18,10 @@ def chunked_loss(
     hidden: Tensor,
     labels: Tensor,
     weights: Tensor | None = None,
+    size: int | None = None,
 ) -> Tensor:
     """`loss_fn(head(hidden), labels, weights)`. Each chunk goes backward at once, so nothing is computed twice."""
-    size = CHUNK_TOKENS.get(hidden.device.type, CHUNK_TOKENS["cuda"])
+    size = size or CHUNK_TOKENS[kind_of(hidden.device).name]
     if labels.numel() <= size:
         return loss_fn(head(hidden), labels, weights)
     rows, labels = hidden.detach().flatten(0, 1)[None], labels.flatten()[None]
@@ -69,6 +70,6 @@ class KnownGradients(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
-        if scale.is_cpu and is_real(scale) and scale == 1:
+        if not kind_of(scale.device).is_accelerator and is_real(scale) and scale == 1:
             return None, None, *ctx.saved_tensors
         return None, None, *(None if gradient is None else gradient * scale for gradient in ctx.saved_tensors)

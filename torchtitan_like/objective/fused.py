@@ -1,4 +1,7 @@
-"""The output layer and cross-entropy as one computation, for a CPU, where every pass over the logits shows."""
+"""The output layer and cross-entropy as one computation, for a CPU, where every pass over the logits shows.
+
+torch's `linear_cross_entropy` is as fast given the same chunks, but torch 2.11 lacks it.
+"""
 
 from collections.abc import Callable
 
@@ -14,22 +17,29 @@ def ends_in_plain_linear(head: Callable[[Tensor], Tensor], output: nn.Module | N
     """Whether the head returns just what a bare linear layer gives it, seen by trying it on one token."""
     if type(output) is not nn.Linear or output.bias is not None or "forward" in vars(output) or has_hooks(output):
         return False
-    seen: list[tuple[Tensor, Tensor]] = []
-    hook = output.register_forward_hook(lambda _, __, logits: seen.append((logits, logits.clone())))
-    with hook, torch.no_grad(), torch.random.fork_rng(devices=[]):
+    # Logits so large show a cap or a clamp that works in place.
+    logits = 1e4 * torch.linspace(-1, 1, output.out_features, device=hidden.device)[None, None]
+    given: list[Tensor] = []
+
+    def swap(*_: object) -> Tensor:
+        given.append(logits.clone())
+        return given[-1]
+
+    with output.register_forward_hook(swap), torch.no_grad(), torch.random.fork_rng(devices=[]):
         result = head(hidden[:1, :1])
-    return len(seen) == 1 and result is seen[0][0] and torch.equal(*seen[0])
+    return len(given) == 1 and result is given[0] and torch.equal(result, logits)
 
 
 def fused_loss(
-    head: Callable[[Tensor], Tensor], output: nn.Linear, hidden: Tensor, labels: Tensor, weights: Tensor | float
+    head: Callable[[Tensor], Tensor],
+    output: nn.Linear,
+    hidden: Tensor,
+    labels: Tensor,
+    weights: Tensor | float,
+    size: int | None = None,
 ) -> Tensor:
     """The sum of `weights` times the cross-entropy of `head(hidden)`, where the head ends in `output`."""
-    vars(output)["forward"] = lambda features: features
-    try:
-        features = head(hidden)
-    finally:
-        del vars(output)["forward"]
+    size, features = size or CHUNK_TOKENS["cpu"], _input_of(output, head, hidden)
     dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else features.dtype
     with torch.no_grad(), torch.autocast("cpu", enabled=False):
         rows, matrix = features.flatten(0, 1).to(dtype), output.weight.to(dtype)
@@ -38,8 +48,8 @@ def fused_loss(
         total = torch.zeros((), dtype=torch.float32)
         row_gradient = torch.empty_like(rows)
         matrix_gradient = torch.empty_like(matrix, dtype=torch.float32) if output.weight.requires_grad else None
-        for start in range(0, len(rows), CHUNK_TOKENS["cpu"]):
-            chunk = slice(start, start + CHUNK_TOKENS["cpu"])
+        for start in range(0, len(rows), size):
+            chunk = slice(start, start + size)
             losses, errors = _losses_and_errors(rows[chunk], matrix, labels[chunk])
             total += (losses * weights[chunk]).sum()
             # The weights scale the narrow side of each product, which saves a pass over the logits.
@@ -48,6 +58,19 @@ def fused_loss(
                 _accumulate(matrix_gradient, errors.T, (rows[chunk] * weights[chunk]).to(dtype), first=start == 0)
             del errors
     return KnownGradients.apply(total, [row_gradient.view_as(features), matrix_gradient], features, output.weight)
+
+
+def _input_of(output: nn.Linear, head: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
+    """What the head gives its output layer, which gets none of the tokens and so does no work."""
+    given: list[Tensor] = []
+
+    def take(_: nn.Module, args: tuple[Tensor, ...]) -> Tensor:
+        given.append(args[0])
+        return args[0][:, :0]
+
+    with output.register_forward_pre_hook(take):
+        head(hidden)
+    return given[0]
 
 
 def _losses_and_errors(rows: Tensor, matrix: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,7 +1,6 @@
-"""The default loss, and the scaling that makes any loss a mean over the global batch."""
+"""Cross-entropy and the z-loss, on whole logits or on those that are split by vocabulary."""
 
-from dataclasses import dataclass
-from typing import Any
+from typing import TypeGuard
 
 import torch
 import torch.distributed as dist
@@ -10,6 +9,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from torchtitan_like.config import JobConfig
+from torchtitan_like.model.names import whole
 from torchtitan_like.protocols import IGNORE_INDEX
 from torchtitan_like.runtime.collectives import shard_start, sum_for_same_work
 from torchtitan_like.runtime.dims import ParallelDims
@@ -21,7 +21,7 @@ def build_cross_entropy_loss(job_config: JobConfig, parallel_dims: ParallelDims 
 
 
 class CrossEntropy:
-    """The sum of token losses, in float32. The z-loss counts in training only."""
+    """The sum of token losses, in float32. The trainer leaves `z_loss` at 0, and adds `ZLoss` as a term of its own."""
 
     vocabulary_parallel = True
     """A loss function with this attribute gets logits split by vocabulary, as a DTensor; any other gets them whole."""
@@ -32,11 +32,33 @@ class CrossEntropy:
 
     def __call__(self, logits: Tensor, labels: Tensor, weights: Tensor | None = None) -> Tensor:
         z_loss = self.z_loss if logits.requires_grad else 0.0
-        if isinstance(logits, DTensor) and logits.placements[0].is_shard(logits.ndim - 1):
-            losses = _split_token_losses(logits, labels, z_loss)
+        if _is_split(logits):
+            log_totals, picked = _split_log_totals(logits, labels)
+            losses = (log_totals - picked + z_loss * log_totals.square()) * (labels != IGNORE_INDEX)
         else:
-            losses = self.token_losses(logits.full_tensor() if isinstance(logits, DTensor) else logits, labels, z_loss)
+            losses = self.token_losses(whole(logits), labels, z_loss)
         return (losses if weights is None else losses * weights).sum()
+
+
+class ZLoss:
+    """The sum of the squared log of each softmax's denominator."""
+
+    vocabulary_parallel = True
+
+    def __init__(self, compiled: bool = False) -> None:
+        self.log_totals = torch.compile(_log_totals) if compiled else _log_totals
+
+    def __call__(self, logits: Tensor, labels: Tensor, weights: Tensor | None = None) -> Tensor:
+        log_totals = _split_log_totals(logits, labels)[0] if _is_split(logits) else self.log_totals(whole(logits))
+        return (log_totals.square() * (labels != IGNORE_INDEX) * (1 if weights is None else weights)).sum()
+
+
+def _is_split(logits: Tensor) -> TypeGuard[DTensor]:
+    return isinstance(logits, DTensor) and logits.placements[0].is_shard(logits.ndim - 1)
+
+
+def _log_totals(logits: Tensor) -> Tensor:
+    return logits.float().logsumexp(-1)
 
 
 def _token_losses(logits: Tensor, labels: Tensor, z_loss: float) -> Tensor:
@@ -45,8 +67,8 @@ def _token_losses(logits: Tensor, labels: Tensor, z_loss: float) -> Tensor:
     return losses + z_loss * logits.logsumexp(-1).square() * (labels != IGNORE_INDEX) if z_loss else losses
 
 
-def _split_token_losses(logits: DTensor, labels: Tensor, z_loss: float) -> Tensor:
-    """Ranks exchange three numbers for each token, never the logits."""
+def _split_log_totals(logits: DTensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    """Also each label's logit. Ranks exchange three numbers for each token, never the logits."""
     mesh, own = logits.device_mesh, logits.to_local().float()
     peak = own.detach().amax(-1)
     dist.all_reduce(peak, dist.ReduceOp.MAX, group=mesh.get_group())
@@ -54,19 +76,4 @@ def _split_token_losses(logits: DTensor, labels: Tensor, z_loss: float) -> Tenso
     mine = (ids >= 0) & (ids < own.shape[-1])
     picked = own.gather(-1, (ids * mine)[..., None])[..., 0] * mine
     total, picked = sum_for_same_work(torch.stack([(own - peak[..., None]).exp_().sum(-1), picked]), mesh)
-    log_total = total.log() + peak
-    return (log_total - picked + z_loss * log_total.square()) * (labels != IGNORE_INDEX)
-
-
-@dataclass
-class Objective:
-    """A spec's loss function times `scale`: in training, one over the count of trained tokens in the global batch."""
-
-    loss_fn: Any
-    scale: Tensor | float = 1.0
-
-    def __call__(self, predictions: Tensor, labels: Tensor, weights: Tensor | None = None) -> Tensor:
-        if isinstance(predictions, DTensor) and not getattr(self.loss_fn, "vocabulary_parallel", False):
-            predictions = predictions.full_tensor()
-        loss = self.loss_fn(predictions, labels, **({} if weights is None else {"weights": weights}))
-        return loss.float() * self.scale
+    return total.log() + peak, picked

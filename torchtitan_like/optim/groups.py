@@ -1,4 +1,4 @@
-"""Which settings each parameter gets. They follow from its name and kind, so every layout agrees on them."""
+"""Which settings each parameter gets. They follow from its name and role, so every layout agrees on them."""
 
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
@@ -11,11 +11,10 @@ from torch import nn
 from torchtitan_like.config.optim import Algorithm, Optimizer, ParameterGroup
 from torchtitan_like.console import notice
 from torchtitan_like.errors import ConfigError
-from torchtitan_like.model.info import sharding_of
-from torchtitan_like.model.names import named_parameters, plain_name
+from torchtitan_like.model.info import ModelInfo
+from torchtitan_like.model.names import named_parameters
 from torchtitan_like.runtime.dims import ParallelDims
 
-_HEAD_NAMES = ("output", "lm_head", "head")
 _DEFAULT_MOMENTUM = {"Muon": 0.95}
 _READ_BY = {
     "beta1": {"AdamW", "Adam"},
@@ -29,16 +28,14 @@ _READ_BY = {
 def parameter_groups(parts: Sequence[nn.Module], config: Optimizer, dims: ParallelDims) -> list[dict[str, Any]]:
     """torch's parameter groups. The first has the config's own settings, even where no parameter takes them."""
     parameters = {name: parameter for name, parameter in named_parameters(parts).items() if parameter.requires_grad}
-    modules = {plain_name(name): module for part in parts for name, module in part.named_modules()}
-    heads = _heads(modules)
+    roles = {name: role for part in parts for name, role in ModelInfo(part).roles.items()}
     base = config.model_dump(exclude={"groups"})
     groups = [{**_resolve(base), "params": [], "param_names": []}]
     for name, parameter in parameters.items():
-        module = modules.get(name.rpartition(".")[0])
         settings = dict(base)
-        if _is_norm_or_bias(name, parameter, module):
+        if roles[name] == "gain":
             settings["weight_decay"] = 0.0
-        if config.name == "Muon" and not _is_hidden_matrix(name, parameter, module, heads):
+        if config.name == "Muon" and roles[name] not in ("matrix", "expert"):
             settings["name"] = "AdamW"
         for entry in config.groups:
             if fnmatchcase(name, entry.pattern):
@@ -63,28 +60,6 @@ def _resolve(settings: dict[str, Any]) -> dict[str, Any]:
     if resolved["momentum"] is None:
         resolved["momentum"] = _DEFAULT_MOMENTUM.get(resolved["name"], 0.0)
     return resolved
-
-
-def _is_norm_or_bias(name: str, parameter: nn.Parameter, module: nn.Module | None) -> bool:
-    return parameter.ndim < 2 or name.endswith("bias") or isinstance(module, nn.LayerNorm | nn.RMSNorm)
-
-
-def _is_hidden_matrix(name: str, parameter: nn.Parameter, module: nn.Module | None, heads: set[str]) -> bool:
-    """A linear layer's weight, or a matrix or stack of matrices in a numbered block, outside the head."""
-    if _is_norm_or_bias(name, parameter, module) or min(parameter.shape[-2:]) == 1:
-        return False
-    if isinstance(module, nn.Embedding | nn.Conv1d | nn.Conv2d) or any(name.startswith(f"{head}.") for head in heads):
-        return False
-    return isinstance(module, nn.Linear) or any(level.isdigit() for level in name.split("."))
-
-
-def _heads(modules: dict[str, nn.Module]) -> set[str]:
-    """The output layer as the model declares it; else by the usual names, and a last layer that gives logits."""
-    if sharding := sharding_of(modules[""]):
-        return {sharding.output}
-    vocabularies = {module.num_embeddings for module in modules.values() if isinstance(module, nn.Embedding)}
-    linears = [(name, module) for name, module in modules.items() if isinstance(module, nn.Linear)]
-    return {*_HEAD_NAMES, *(name for name, last in linears[-1:] if last.out_features in vocabularies)}
 
 
 def _check_entries(algorithms: dict[str, str], config: Optimizer, dims: ParallelDims) -> None:

@@ -1,7 +1,7 @@
-"""Why a layout cannot run a model and config, found from numbers alone, before any rank waits on another."""
+"""Why a layout cannot run a model and config, found before any rank waits on another."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
@@ -10,16 +10,20 @@ from torch import nn
 
 from torchtitan_like.config import JobConfig
 from torchtitan_like.errors import ConfigError
-from torchtitan_like.model.info import accepts, blocks_of, find_module, sharding_of
-from torchtitan_like.nn import Masking, MixtureOfExperts, Sharding
-from torchtitan_like.parallel.fsdp import uses_fsdp
-from torchtitan_like.parallel.rules import count_stages, is_interleaved, plan_microbatches
+from torchtitan_like.model.contract import offered
+from torchtitan_like.model.info import ModelInfo, accepts, blocks_of, find_module, maskings_of, mixtures_of, sharding_of
+from torchtitan_like.model.init import fill_buffers
+from torchtitan_like.model.passing import check_forward, hidden_width
+from torchtitan_like.model.probes import Probes
+from torchtitan_like.model.twin import CPU_DEVICE
+from torchtitan_like.nn import Sharding
+from torchtitan_like.parallel.rules import count_stages, is_interleaved, plan_microbatches, uses_fsdp
 from torchtitan_like.runtime.dims import ParallelDims
 from torchtitan_like.runtime.layouts import KEYS, Layout, degree_problem, divisors, nearest_layouts
 
 _ADD_SHARDING = (
     "has no `sharding`. Give it `embed` and `head` methods that its `forward` calls, and "
-    "`sharding = Sharding(column=..., row=...)` (see docs/parallelism.md); without them it trains under FSDP"
+    "`sharding = Sharding(column=..., row=...)` (see docs/contract.md); without them it trains under FSDP"
 )
 
 
@@ -33,6 +37,17 @@ class LayoutRules:
     own_parallelize: bool = False
     own_pipeline: bool = False
     can_pipeline: bool = True
+    probes: Probes | None = None
+    objective_problem: Callable[[Layout], str | None] = lambda layout: None
+
+    @cached_property
+    def info(self) -> ModelInfo:
+        return ModelInfo(self.model)
+
+    @cached_property
+    def _probes(self) -> Probes:
+        fill = partial(fill_buffers, construct=lambda: type(self.model)(self.model_args), seed=0, device=CPU_DEVICE)
+        return self.probes or Probes(self.model, self.config.training.seq_len, fill)
 
     def problem(self, layout: Layout, world_size: int | None = None) -> str | None:
         if problem := degree_problem(layout, world_size or layout.world_size):
@@ -47,6 +62,15 @@ class LayoutRules:
                 return f"parallelism.{KEYS[axis]} = {getattr(layout, axis)}{problem}"
         if not self.own_parallelize and self._scalars and uses_fsdp(ParallelDims(*layout), self.config):
             return f"{self._scalars[0]} is a scalar, which FSDP cannot shard; give it the shape (1,)"
+        return self._samples(layout) or self.objective_problem(layout)
+
+    def _samples(self, layout: Layout) -> str | None:
+        training = self.config.training
+        sizes = [training.batch_size_at(1), *(change.global_batch_size for change in training.batch_size_schedule)]
+        is_cut = layout.dp_replicate * layout.dp_shard * layout.pp > 1 or max(sizes) > training.local_batch_size
+        if is_cut and self._probes.trait("separate_samples").holds is False:
+            whole = f"take the batch whole, on one data rank and stage with training.local_batch_size = {max(sizes)}"
+            return f"{self._probes.objection('separate_samples')}, or {whole}"
         return None
 
     @cached_property
@@ -60,7 +84,7 @@ class LayoutRules:
     def _table(self, *fields: str) -> Iterator[str]:
         """Faults in the model's `sharding`."""
         name, sharding = type(self.model).__name__, sharding_of(self.model)
-        if sharding is None or not (hasattr(self.model, "embed") and hasattr(self.model, "head")):
+        if sharding is None or not (offered(self.model, "embed") and offered(self.model, "head")):
             yield f", but {name} {_ADD_SHARDING}"
             return
         for field in ("blocks", "embedding", "output", *fields):
@@ -71,8 +95,8 @@ class LayoutRules:
 
     def _tensor(self, layout: Layout) -> Iterator[str]:
         if not self.own_parallelize:
-            yield from self._table()
-            faults = _region_faults(self.model, sharding_of(self.model) or Sharding())
+            yield from self._table("towers", "later_blocks")
+            faults = _region_faults(self.info, self.info.sharding or Sharding())
             yield from (f", but {type(self.model).__name__}.sharding{fault}" for fault in faults)
         if sharding := sharding_of(self.model):
             args = self.model_args
@@ -86,6 +110,21 @@ class LayoutRules:
                     yield f" does not divide the model's {name} = {count}; use {' or '.join(fits)}"
         if (seq_len := self.config.training.seq_len) % (layout.tp * layout.cp):
             yield f" splits the sequence, so training.seq_len = {seq_len} must be a multiple of {layout.tp * layout.cp}"
+        if not self.own_parallelize:
+            whole = [*self.info.regions, *self.info.in_blocks(sharding.whole_sequence if sharding else ())]
+            yield from self._repeated_losses(tuple(f"{name}." for name in whole))
+            if objection := self._probes.objection("tensor_parallel"):
+                yield f", but {objection}"
+
+    def _repeated_losses(self, whole: tuple[str, ...] = ()) -> Iterator[str]:
+        """Each token must reach an `AuxiliaryLoss` on one rank only."""
+        blocks = tuple(f"{name}." for name in self.info.blocks | self.info.later_blocks)
+        for name in self.info.auxiliary_losses:
+            if name.startswith(whole) or not name.startswith(blocks):
+                yield (
+                    f", but several ranks would add {name} for the same tokens; move it into a block, "
+                    "outside the modules that get the whole sequence"
+                )
 
     def _context(self, layout: Layout) -> Iterator[str]:
         name, sharding = type(self.model).__name__, sharding_of(self.model)
@@ -93,17 +132,20 @@ class LayoutRules:
             yield f", but {name} {_ADD_SHARDING}"
         elif not sharding.context_parallel:
             yield f", but {name} mixes positions outside attention (its sharding says context_parallel=False)"
-        if not accepts(self.model, "positions") or not any(isinstance(m, Masking) for m in self.model.modules()):
+        if not accepts(self.model, "positions") or not maskings_of(self.model):
             yield f" needs {name}.forward to take `positions`, and to attend through torchtitan_like.nn.Masking"
         if (seq_len := self.config.training.seq_len) % (2 * layout.cp):
             yield f" cuts each sequence in {2 * layout.cp}, which must divide training.seq_len = {seq_len}"
+        yield from self._repeated_losses()
+        if objection := self._probes.objection("context_parallel", self.config.data.document_masking):
+            yield f", but {objection}"
 
     def _pipeline(self, layout: Layout) -> Iterator[str]:
         if not self.can_pipeline:
             yield ", but the spec's pipelining_fn is None"
         if self.own_pipeline:
             return
-        yield from self._table("before", "after")
+        yield from self._table("before", "after", "towers", "later_blocks")
         yield from self._unplaced_parameters()
         config, n_layers = self.config.parallelism, len(blocks_of(self.model))
         by_hand, schedule = config.pipeline_parallel_stage_layers, config.pipeline_parallel_schedule
@@ -121,10 +163,20 @@ class LayoutRules:
         if number < layout.pp:
             least = layout.pp * size * layout.dp_replicate * layout.dp_shard
             yield f" needs {layout.pp} microbatches and would get {number}; raise training.global_batch_size to {least}"
+        if self._forward_fault:
+            yield f": {self._forward_fault}"
+
+    @cached_property
+    def _forward_fault(self) -> str | None:
+        try:
+            check_forward(self.model, hidden_width(self.model))
+        except ConfigError as error:
+            return str(error)
+        return None
 
     def _unplaced_parameters(self) -> Iterator[str]:
         sharding = sharding_of(self.model) or Sharding()
-        homes = (sharding.blocks, sharding.embedding, sharding.output, *sharding.before, *sharding.after)
+        homes = (sharding.blocks, *self.info.first_stage, *self.info.last_stage)
         blocks: dict[nn.Parameter, str] = {}
         for name, parameter in self.model.named_parameters(remove_duplicate=False):
             if not name.startswith(tuple(f"{home}." for home in homes)):
@@ -135,27 +187,36 @@ class LayoutRules:
                     yield f", but blocks share {name}, and only the embedding and the head can share across stages"
 
     def _expert(self, layout: Layout) -> Iterator[str]:
-        counts = [module.router.n_experts for module in self.model.modules() if isinstance(module, MixtureOfExperts)]
+        counts = [mixture.router.n_experts for mixture in mixtures_of(self.model)]
         if not counts and not self.own_parallelize:
             yield ", but the model has no experts"
         if counts and (count := math.gcd(*counts)) % layout.ep:
             yield f" does not divide the model's {count} experts; use {' or '.join(map(str, divisors(count)))}"
 
 
-def _region_faults(model: nn.Module, sharding: Sharding) -> Iterator[str]:
+def _region_faults(info: ModelInfo, sharding: Sharding) -> Iterator[str]:
     """A column-parallel linear needs a row-parallel one after it, in a submodule of the block that holds both."""
+    model, regions = info.model, tuple(f"{name}." for name in info.regions)
     if not isinstance(find_module(model, sharding.embedding), nn.Embedding):
         yield ".embedding must name an nn.Embedding"
     if not isinstance(find_module(model, sharding.output), nn.Linear):
         yield ".output must name an nn.Linear"
-    for block in blocks_of(model).values():
+    for entry in sharding.whole_sequence:
+        if not (found := info.in_blocks([entry])) or any(
+            f"{name}.".startswith(regions) or any(r.startswith(f"{name}.") for r in regions) for name in found
+        ):
+            yield f".whole_sequence names {entry!r}, which must be a module of a block that is not split"
+    for name in info.per_head:
+        if not name.startswith(regions):
+            yield f".per_head names {name}, which is in no module that holds a linear of .row"
+    for block in (info.blocks | info.later_blocks).values():
         columns = [name for name in sharding.column if find_module(block, name) is not None]
-        regions = {name.rpartition(".")[0] for name in sharding.row if find_module(block, name) is not None}
-        if not regions or "" in regions:
+        own = {name.rpartition(".")[0] for name in sharding.row if find_module(block, name) is not None}
+        if not info.regions or "" in own:
             yield ".row must name linears inside submodules of a block, such as attention.wo"
         for name in columns:
-            if not any(name.startswith(f"{region}.") for region in regions):
+            if not any(name.startswith(f"{region}.") for region in own):
                 yield f".column names {name!r}, but .row names no linear of the same submodule"
-        for region in regions:
+        for region in own:
             if not any(name.startswith(f"{region}.") for name in columns):
                 yield f".row names a linear of {region!r}, but .column names none"

@@ -5,7 +5,6 @@ experts, and gets the results back, so an expert's gradient already covers the t
 """
 
 from functools import partial
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -13,14 +12,11 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from torchtitan_like.callback import Callback, StepResult, TrainState
-from torchtitan_like.model.names import plain_name
-from torchtitan_like.nn import Experts, MixtureOfExperts, Router
+from torchtitan_like.model.info import ModelInfo, mixtures_of
+from torchtitan_like.nn import Experts, Router
 from torchtitan_like.nn.experts import has_values, read_counts, unsort
 from torchtitan_like.parallel.tensor import distribute_parameters
-
-
-def mixtures_of(model: nn.Module) -> list[MixtureOfExperts]:
-    return [module for module in model.modules() if isinstance(module, MixtureOfExperts)]
+from torchtitan_like.runtime.torch_private import all_to_all, group_name
 
 
 def apply_expert_parallel(model: nn.Module, mesh: DeviceMesh) -> None:
@@ -37,26 +33,13 @@ def _dispatch(mesh: DeviceMesh, experts: Experts, rows: Tensor, counts: Tensor) 
     received = torch.empty_like(sent)
     dist.all_to_all_single(received, sent, group=group)
     to_each, from_each = read_counts(sent.sum(1), len(rows)), read_counts(received.sum(1), len(rows))
-    rows = _AllToAll.apply(rows, to_each, from_each, group)
+    rows = all_to_all(rows, to_each, from_each, group_name(mesh))
 
     # The rows arrive sorted by sender first, and by expert only within that.
     own = torch.arange(sent.shape[1], device=rows.device).repeat(mesh.size())
     order = own.repeat_interleave(received.flatten(), output_size=len(rows)).argsort(stable=True)
     rows = unsort(experts(rows.index_select(0, order), received.sum(0)), order)
-    return _AllToAll.apply(rows, from_each, to_each, group)
-
-
-class _AllToAll(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, rows: Tensor, to_each: list[int], from_each: list[int], group: dist.ProcessGroup) -> Tensor:
-        ctx.way_back = from_each, to_each, group
-        arrived = rows.new_empty(sum(from_each), rows.shape[1])
-        dist.all_to_all_single(arrived, rows.contiguous(), from_each, to_each, group=group)
-        return arrived
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        return _AllToAll.apply(gradient, *ctx.way_back), None, None, None
+    return all_to_all(rows, from_each, to_each, group_name(mesh))
 
 
 def compile_around_experts(module: nn.Module) -> None:
@@ -117,5 +100,4 @@ def load_figures(counts: list[Tensor]) -> dict[str, float]:
 
 
 def _routers(parts: list[nn.Module]) -> dict[str, Router]:
-    modules = (item for part in parts for item in part.named_modules())
-    return {plain_name(name): module for name, module in modules if isinstance(module, Router)}
+    return {name: router for part in parts for name, router in ModelInfo(part).routers.items()}

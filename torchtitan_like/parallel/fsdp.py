@@ -12,15 +12,11 @@ from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionP
 from torch.distributed.tensor import Shard
 
 from torchtitan_like.config import JobConfig
-from torchtitan_like.model.info import blocks_of
-from torchtitan_like.parallel.expert import mixtures_of
+from torchtitan_like.model.info import ModelInfo, mixtures_of
+from torchtitan_like.parallel.rules import expert_shard_dim, reshards
+from torchtitan_like.runtime.device import kind_of
 from torchtitan_like.runtime.dims import ParallelDims
 from torchtitan_like.runtime.torch_private import ddp_group, shard_on_mesh
-
-
-def uses_fsdp(dims: ParallelDims, config: JobConfig) -> bool:
-    experts_are_copied = dims.ep > 1 and dims.size("efsdp") > 1
-    return dims.size("loss") > 1 or experts_are_copied or config.training.enable_cpu_offload
 
 
 def apply_fsdp(model: nn.Module, dims: ParallelDims, config: JobConfig) -> None:
@@ -32,11 +28,10 @@ def apply_fsdp(model: nn.Module, dims: ParallelDims, config: JobConfig) -> None:
         "mp_policy": MixedPrecisionPolicy(dims.compute_dtype, reduce_dtype=torch.float32, cast_forward_inputs=False),
     }
     if config.training.enable_cpu_offload:
-        options["offload_policy"] = CPUOffloadPolicy(pin_memory=dims.device.type == "cuda")
-    policy = config.parallelism.fsdp_reshard_after_forward
-    reshard = policy == "always" or (policy == "default" and dims.pp == 1)
+        options["offload_policy"] = CPUOffloadPolicy(pin_memory=kind_of(dims.device).is_accelerator)
+    policy, reshard = config.parallelism.fsdp_reshard_after_forward, reshards(config.parallelism, dims.pp)
 
-    blocks = list(blocks_of(model).values())
+    blocks = list(ModelInfo(model).all_blocks.values())
     uses = Counter(parameter for _, parameter in model.named_parameters(remove_duplicate=False))
     for block in blocks:
         if all(uses[parameter] == 1 for parameter in block.parameters()):  # Shared weights stay with the root.
@@ -59,9 +54,7 @@ def _expert_placements(model: nn.Module, dims: ParallelDims) -> Callable[[nn.Par
     def place(parameter: nn.Parameter) -> Any:
         if parameter not in stacks:
             return None
-        # Experts that do not go evenly into the ranks are cut by rows, or FSDP would pad every rank to whole experts.
-        by_rows = len(parameter) // dims.ep % ranks and parameter.shape[1] % ranks == 0
-        shard = Shard(1 if by_rows else 0)
+        shard = Shard(expert_shard_dim(len(parameter) // dims.ep, parameter.shape[1], ranks))
         return on_mesh(shard) if on_mesh else shard
 
     return place

@@ -10,20 +10,24 @@ from torch.distributed.tensor import DTensor
 from torchtitan_like.console import notice
 from torchtitan_like.errors import RunError
 from torchtitan_like.model.names import local, named_parameters
+from torchtitan_like.runtime.device import kind_of
 from torchtitan_like.runtime.dims import ParallelDims
-from torchtitan_like.runtime.torch_private import foreach_norm, foreach_scale
+from torchtitan_like.runtime.torch_private import foreach_norm, foreach_scale, is_real
 
 
 class Gradients:
-    def __init__(self, parts: list[nn.Module], blueprint: nn.Module, dims: ParallelDims) -> None:
+    """A rank that is `alone`, as in a dry run, does without what needs an answer from the others."""
+
+    def __init__(self, parts: list[nn.Module], blueprint: nn.Module, dims: ParallelDims, alone: bool = False) -> None:
         self.dims = dims
         self.parameters = {name: p for name, p in named_parameters(parts).items() if p.requires_grad}
-        self.stages = self._stages_holding(blueprint)
+        own_stage = {name: [dims.index("pp")] for name in self.parameters}
+        self.stages = own_stage if alone or dims.pp == 1 else self._stages_holding(blueprint)
         # Weighting each rank's sum of squares by this counts every element once in the sum over all ranks.
         ranks = dims.world_size // dims.pp
         shares = [_count_shards(p) / ranks / len(self.stages[name]) for name, p in self.parameters.items()]
         self.shares = torch.tensor(shares, dtype=torch.float64, device=dims.device)
-        self.checked = False
+        self.checked = alone
         if dims.tp > 1 and all(_is_copied(p, "tp", dims) for p in named_parameters(parts).values()):
             notice("The spec's parallelize_fn ignores tensor_parallel_degree, so those ranks repeat each other's work.")
 
@@ -49,7 +53,8 @@ class Gradients:
         if not gradients or not max_norm:
             return
         factor = (max_norm / (norm + 1e-6)).clamp(max=1).to(gradients[0].device)
-        if factor.is_cuda or factor != 1:  # Looking costs a GPU more than the pass that it might save.
+        # Looking costs a GPU more than the pass that it might save.
+        if kind_of(factor.device).is_accelerator or not is_real(factor) or factor != 1:
             foreach_scale(gradients, factor)
 
     def _squares(self) -> Tensor:
@@ -58,7 +63,7 @@ class Gradients:
         gradients = [nothing if p.grad is None else local(p.grad) for p in self.parameters.values()]
         if not gradients:
             return self.shares
-        if all(gradient.is_cuda for gradient in gradients):
+        if all(kind_of(gradient.device).is_accelerator for gradient in gradients):
             return torch.stack(foreach_norm(gradients)).double().square()
         # On a CPU one long float32 sum loses digits, by an amount that would depend on the shard's size.
         by_row = [torch.linalg.vector_norm(gradient, dim=-1).double().square().sum() for gradient in gradients]
@@ -66,8 +71,6 @@ class Gradients:
 
     def _stages_holding(self, blueprint: nn.Module) -> dict[str, list[int]]:
         """For each parameter, the pipeline ranks that have it, under any of its names."""
-        if self.dims.pp == 1:
-            return {name: [0] for name in self.parameters}
         first_names = {parameter: name for name, parameter in blueprint.named_parameters()}
         same = {name: first_names[p] for name, p in blueprint.named_parameters(remove_duplicate=False)}
         order = {name: index for index, name in enumerate(first_names.values())}

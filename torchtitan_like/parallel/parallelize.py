@@ -5,11 +5,12 @@ from torch import nn
 
 from torchtitan_like.config import JobConfig
 from torchtitan_like.kernels.attention import use_own_attention
-from torchtitan_like.model.info import blocks_of, has_head, sharding_of
+from torchtitan_like.model.info import ModelInfo, has_head, mixtures_of, sharding_of
 from torchtitan_like.parallel.context import apply_context_parallel
-from torchtitan_like.parallel.expert import apply_expert_parallel, compile_around_experts, mixtures_of
-from torchtitan_like.parallel.fsdp import apply_fsdp, uses_fsdp
+from torchtitan_like.parallel.expert import apply_expert_parallel, compile_around_experts
+from torchtitan_like.parallel.fsdp import apply_fsdp
 from torchtitan_like.parallel.recompute import wrap_blocks
+from torchtitan_like.parallel.rules import uses_fsdp
 from torchtitan_like.parallel.tensor import apply_tensor_parallel
 from torchtitan_like.runtime.dims import ParallelDims
 
@@ -26,11 +27,13 @@ def parallelize(model: nn.Module, parallel_dims: ParallelDims, job_config: JobCo
     if parallel_dims.cp > 1:
         apply_context_parallel(model, parallel_dims.get_mesh("cp"))
     compiled = job_config.compile.enable is True and "model" in job_config.compile.components
-    on_cpu = parallel_dims.device.type == "cpu"
-    if compiled and on_cpu and parallel_dims.compute_dtype == torch.float32:
+    kind = parallel_dims.kind
+    if compiled and not kind.is_accelerator and parallel_dims.compute_dtype == torch.float32:
         use_own_attention(model)
-    blocks = blocks_of(model) or ({} if has_head(model) else {"": model})  # A stage may have only the head.
-    wrap_blocks(blocks, job_config.activation_checkpoint, compiled and not mixtures_of(model), on_cpu)
+    blocks = ModelInfo(model).all_blocks or ({} if has_head(model) else {"": model})  # A stage may have only the head.
+    wrap_blocks(
+        blocks, job_config.activation_checkpoint, compiled and not mixtures_of(model), kind.recomputes_elementwise
+    )
     if compiled and mixtures_of(model):
         for block in blocks.values():
             compile_around_experts(block)

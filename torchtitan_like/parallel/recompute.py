@@ -1,9 +1,6 @@
 """Activation checkpointing and compilation. Both replace a block's `forward`, which leaves its names alone."""
 
-import importlib.util
 import os
-import shutil
-import sysconfig
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
@@ -16,35 +13,22 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 from torchtitan_like.config.parallelism import ActivationCheckpoint
 from torchtitan_like.console import notice
 from torchtitan_like.kernels.attention import OPERATOR
+from torchtitan_like.parallel.rules import recomputation
 from torchtitan_like.runtime.cache import cache_root
-from torchtitan_like.runtime.device import cpp_compiler
+from torchtitan_like.runtime.device import kind_of, missing_for_compile
 from torchtitan_like.runtime.torch_private import costly_ops, parameters_as_read
-
-# Per rank, about ten minutes of arithmetic: compiling takes a minute or so, and saves a tenth or more.
-_FLOPS_THAT_PAY = {"cpu": 1e14, "cuda": 2e17}
 
 
 def should_compile(setting: bool | str, flops_per_rank: float, device: torch.device) -> bool:
-    if not setting or (setting == "auto" and flops_per_rank < _FLOPS_THAT_PAY[device.type]):
+    if not setting or (setting == "auto" and flops_per_rank < kind_of(device).flops_that_pay):
         return False
-    if missing := _missing_tool(device):
+    if missing := missing_for_compile(kind_of(device)):
         notice(f"Training without torch.compile, which needs {missing}.")
         return False
     # torch's default is under /tmp, which does not outlive a reboot or a container. Importing it fills the variable in.
     if os.path.basename(os.environ.get("TORCHINDUCTOR_CACHE_DIR", "torchinductor_")).startswith("torchinductor_"):
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache_root() / "compiled")
     return True
-
-
-def _missing_tool(device: torch.device) -> str | None:
-    compiler = cpp_compiler()
-    if device.type == "cuda" and importlib.util.find_spec("triton") is None:
-        return "triton"
-    if shutil.which(compiler) is None:
-        return f"a C++ compiler ({compiler} was not found)"
-    if not os.path.exists(os.path.join(sysconfig.get_path("include"), "Python.h")):
-        return "Python's headers (python3-dev)"
-    return None
 
 
 def _keep_all(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
@@ -73,13 +57,11 @@ def _on_local_parameters(forward: Callable[..., Any], block: nn.Module, *args: A
 
 
 def wrap_blocks(blocks: dict[str, nn.Module], config: ActivationCheckpoint, compiled: bool, on_cpu: bool) -> None:
-    """Alike blocks share one compiled graph."""
-    every = 1 if config.mode == "full" else config.selective_ac_option
+    """Alike blocks share one compiled graph. `on_cpu` is `DeviceKind.recomputes_elementwise`."""
     keep_costly = partial(_keep_costly, partial(create_selective_checkpoint_contexts, [*costly_ops(), OPERATOR]))
+    ways: dict[str, Callable[..., Any]] = {"none": _keep_all, "selective": keep_costly, "full": _keep_input}
     for index, block in enumerate(blocks.values()):
-        forward: Callable[..., Any] = _keep_all
-        if config.mode != "none":
-            forward = keep_costly if every == "op" else _keep_input if (index + 1) % every == 0 else _keep_all
+        forward = ways[recomputation(config.mode, config.selective_ac_option, index)]
         if compiled:
             forward = _keep_products if on_cpu and forward is _keep_all else forward
             forward = partial(_on_local_parameters, torch.compile(forward, dynamic=False))

@@ -1,11 +1,51 @@
-"""Pipeline arithmetic: which layers make a stage, and how a rank's samples make microbatches."""
+"""What the trainer does under a layout, as functions of numbers. `plan` asks the same ones."""
 
 import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import torch
+
 from torchtitan_like.config import JobConfig
 from torchtitan_like.config.parallelism import Parallelism
+from torchtitan_like.runtime.device import CPU, DeviceKind
+from torchtitan_like.runtime.dims import ParallelDims
+from torchtitan_like.runtime.layouts import divisors
+
+
+def uses_fsdp(dims: ParallelDims, config: JobConfig) -> bool:
+    experts_are_copied = dims.ep > 1 and dims.size("efsdp") > 1
+    return dims.size("loss") > 1 or experts_are_copied or config.training.enable_cpu_offload
+
+
+def reshards(config: Parallelism, pp: int) -> bool:
+    """Whether FSDP frees a block's gathered weights between its forward and its backward pass."""
+    return {"always": True, "never": False, "default": pp == 1}[config.fsdp_reshard_after_forward]
+
+
+def expert_shard_dim(experts: int, rows: int, ranks: int) -> int:
+    """Experts that do not go evenly into FSDP's ranks are cut by rows, or each rank would be padded to whole ones."""
+    return 1 if experts % ranks and rows % ranks == 0 else 0
+
+
+def recomputation(mode: str, every: int | str, index: int) -> str:
+    """`none`, `selective` or `full`, for a stage's block of this index."""
+    if mode == "selective" and isinstance(every, int):
+        return "full" if (index + 1) % every == 0 else "none"
+    return mode
+
+
+def defers_weight_gradients(schedule: str, compiled: bool, recompute: str) -> bool:
+    """A compiled or recomputed block is one node of the graph, which cannot give its two kinds of gradient apart."""
+    return schedule == "InterleavedZeroBubble" and not compiled and recompute == "none"
+
+
+def microbatch_rows(rows: int, seq_len: int, kind: DeviceKind = CPU) -> int:
+    """The size of the equal parts in which a rank without FSDP or a pipeline takes `local_batch_size` rows."""
+    if kind.microbatch_tokens is None:
+        return rows
+    most = kind.microbatch_tokens * max(1, torch.get_num_threads() // 4)
+    return max((part for part in divisors(rows) if part * seq_len <= most), default=1)
 
 
 def balance(costs: Sequence[float], n_stages: int, first: float = 0, last: float = 0) -> list[int]:

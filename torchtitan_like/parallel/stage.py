@@ -1,5 +1,7 @@
-"""Running a model's own `forward` as a pipeline stage, or with the loss inside it."""
+"""`Stage`: what a model's `forward` begins and ends with on this rank."""
 
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,96 +10,110 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
 from torchtitan_like.errors import ConfigError
-from torchtitan_like.model.info import blocks_of, find_module, sharding_of
-from torchtitan_like.objective.chunked import chunked_loss
-from torchtitan_like.objective.fused import ends_in_plain_linear, fused_loss
-from torchtitan_like.objective.losses import CrossEntropy
-from torchtitan_like.parallel.tensor import GatheringHead
-from torchtitan_like.runtime.torch_private import is_real
+from torchtitan_like.model.info import ModelInfo, find_module
+from torchtitan_like.nn import Ends
+from torchtitan_like.nn.sequence import SequenceSplit
+from torchtitan_like.objective.terms import MAIN, LastStage
+from torchtitan_like.objective.total import Objective
+
+LABELS = "labels/"
+"""Before a term's name, the argument that holds its own labels."""
 
 
 class Stage:
-    """Takes over a model's `embed`, `head` and `forward`, so that no second copy of `forward` can drift from it.
+    """Gives each call of a model its `ends`. Without a pipeline, the whole model is the first and the last stage.
 
-    Past the first stage, `embed` returns the hidden state that came in; before the last, `head` returns its input.
-    Given `labels`, the model returns the loss, computed inside `forward`, while FSDP has the head's weights gathered.
+    A later stage is called with the hidden state, and with the tokens as `tokens=`. Given `labels=`, the last stage
+    returns the loss, computed inside `forward`, while FSDP has the head's weights gathered.
     """
 
     def __init__(
         self,
         model: nn.Module,
-        loss_fn: Any,
+        loss_fn: Any = None,
         first: bool = True,
         last: bool = True,
         dtype: torch.dtype = torch.float32,
     ) -> None:
-        self.loss_fn, self.last, self.dtype = loss_fn, last, dtype
-        self.name = type(model).__name__
-        self.own_forward = model.forward
-        self.own_head: Any = model.head
-        self.by_chunk = _can_chunk(model)
-        sharding = sharding_of(model)
-        self.output: Any = find_module(model, sharding.output) if sharding else None
-        self.fuses: bool | None = None
-        self.call: dict[str, Any] = {}
-        vars(model).update(forward=self.forward, head=self.head, stage=self)
-        if not first:
-            vars(model)["embed"] = lambda *args, **kwargs: self.call["hidden"]
+        info, earlier = ModelInfo(model), stage_of(model)
+        self.objective = loss_fn if isinstance(loss_fn, Objective) else Objective(loss_fn)
+        self.first, self.last, self.dtype = first, last, dtype
+        self.split: SequenceSplit = earlier.split if earlier else SequenceSplit()  # Set by tensor parallel.
+        self.takes_ends, self.may_chunk = info.takes("ends"), _may_chunk(info, self.split)
+        self.output = find_module(model, info.sharding.output) if info.sharding else None
+        self.calls: list[_StageEnds] = []
+        vars(model)["stage"] = self
+        if earlier is None:
+            model.register_forward_pre_hook(_before_forward, with_kwargs=True)
+            model.register_forward_hook(_after_forward, prepend=True, always_call=True)
 
-    def forward(
-        self,
-        x: Tensor,
-        *args: Any,
-        tokens: Tensor | None = None,
-        labels: Tensor | None = None,
-        loss_weights: Tensor | None = None,
-        **kwargs: Any,
-    ) -> Tensor:
-        self.call = {"hidden": x, "labels": labels, "weights": loss_weights}
-        try:
-            result = self.own_forward(x if tokens is None else tokens, *args, **kwargs)
-            if result is not self.call.get("result"):
-                raise ConfigError(
-                    f"{self.name}.forward must return self.head(hidden) as it is; move the rest into head"
-                )
-            return self.call["result"]
-        finally:
-            self.call = {}
 
-    def head(self, hidden: Tensor) -> Tensor:
-        labels, weights, head = self.call.get("labels"), self.call.get("weights"), self.own_head
-        if not self.last:
+def stage_of(model: nn.Module) -> Stage | None:
+    stage = vars(model).get("stage")
+    return stage if isinstance(stage, Stage) else None
+
+
+@dataclass
+class _StageEnds(Ends):
+    stage: Stage
+    model: nn.Module
+    received: Tensor
+    inputs: dict[str, Any]
+    labels: dict[str, Tensor]
+    weights: Tensor | None
+    result: Tensor | None = None
+    shadowed: dict[str, Any] = field(default_factory=dict)
+
+    def enter(self, embed: Any, *args: Any, **kwargs: Any) -> Tensor:
+        return self.stage.split.own(embed(*args, **kwargs)) if self.stage.first else self.received
+
+    def leave(self, head: Any, hidden: Tensor, context: Any = None) -> Tensor:
+        stage = self.stage
+        if not stage.last:
             # The schedule expects a new tensor that needs a gradient, even of a stage with all weights frozen.
-            result = hidden.to(self.dtype, copy=True)
-            result = result if result.requires_grad else result.requires_grad_(torch.is_grad_enabled()).clone()
-        elif labels is None:
-            result = head(hidden)
-        elif not self.by_chunk:
-            result = self.loss_fn(head(hidden), labels, weights)
-        elif isinstance(head, GatheringHead):
-            result = chunked_loss(head.head, self.loss_fn, head.gather(hidden), labels, weights)
-        elif self._can_fuse(hidden):
-            result = fused_loss(
-                head, self.output, hidden, labels, self.loss_fn.scale * (1 if weights is None else weights)
-            )
+            sent = hidden.to(stage.dtype, copy=True)
+            self.result = sent if sent.requires_grad else sent.requires_grad_(torch.is_grad_enabled()).clone()
+        elif not self.labels:
+            self.result = head(stage.split.gather(hidden))
         else:
-            result = chunked_loss(head, self.loss_fn, hidden, labels, weights)
-        self.call["result"] = result
-        return result
-
-    def _can_fuse(self, hidden: Tensor) -> bool:
-        if not (hidden.is_cpu and is_real(hidden) and torch.is_grad_enabled()):
-            return False
-        if self.fuses is None:
-            stock = type(getattr(self.loss_fn, "loss_fn", None)) is CrossEntropy and not self.loss_fn.loss_fn.z_loss
-            self.fuses = stock and ends_in_plain_linear(self.own_head, self.output, hidden)
-        return self.fuses
+            last = LastStage(
+                self.model, head, {MAIN: hidden}, context, self.inputs, self.labels, self.weights, stage.split
+            )
+            self.result = stage.objective.of(last, stage.output, stage.may_chunk)
+        return self.result
 
 
-def _can_chunk(model: nn.Module) -> bool:
-    """Not if a spec's own `parallelize_fn` gave the head collectives, which expect one whole call per step."""
-    in_blocks = {module for block in blocks_of(model).values() for module in block.modules()}
-    if any(isinstance(m, FSDPModule) for m in model.modules() if m is not model and m not in in_blocks):
+def _before_forward(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    stage, kwargs = vars(model)["stage"], dict(kwargs)
+    tokens, weights = kwargs.pop("tokens", *args[:1]), kwargs.pop("loss_weights", None)
+    given = {key: kwargs.pop(key) for key in list(kwargs) if f"{key}/".startswith(LABELS)}
+    labels = {key.partition("/")[2]: value for key, value in given.items() if value is not None}
+    ends = _StageEnds(stage, model, args[0] if args else tokens, {"input": tokens, **kwargs}, labels, weights)
+    stage.calls.append(ends)
+    if stage.takes_ends:
+        kwargs["ends"] = ends
+    else:  # This `forward` calls `embed` and `head` itself, so for the one call those lead through the ends.
+        ways = {"head": ends.leave} | ({} if stage.first and stage.split.size == 1 else {"embed": ends.enter})
+        ends.shadowed = {name: vars(model).get(name) for name in ways}
+        vars(model).update({name: partial(way, getattr(model, name)) for name, way in ways.items()})
+    return (tokens, *args[1:]), kwargs
+
+
+def _after_forward(model: nn.Module, args: Any, output: Any) -> None:
+    """After an error it runs too, with no output."""
+    calls = vars(model)["stage"].calls
+    ends = calls.pop() if calls else None
+    for name, before in ends.shadowed.items() if ends else ():
+        vars(model).pop(name) if before is None else vars(model).update({name: before})
+    if ends and output is not None and output is not ends.result:
+        call = "ends.leave(self.head, hidden)" if ends.stage.takes_ends else "self.head(hidden)"
+        raise ConfigError(f"{type(model).__name__}.forward must return {call} as it is; move the rest into head")
+
+
+def _may_chunk(info: ModelInfo, split: SequenceSplit) -> bool:
+    """Not if the head may hold collectives, as after a spec's own `parallelize_fn`: they expect one call per pass."""
+    in_blocks = {module for block in info.all_blocks.values() for module in block.modules()}
+    if any(module is not info.model and module not in in_blocks for module in info.of_type(FSDPModule).values()):
         return False
-    meshes = [p.device_mesh for p in model.parameters() if isinstance(p, DTensor)]
-    return isinstance(model.head, GatheringHead) or not any("tp" in (mesh.mesh_dim_names or ()) for mesh in meshes)
+    meshes = [p.device_mesh for p in info.model.parameters() if isinstance(p, DTensor)]
+    return split.size > 1 or not any("tp" in (mesh.mesh_dim_names or ()) for mesh in meshes)

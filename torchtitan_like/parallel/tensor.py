@@ -5,8 +5,6 @@ begins and ends. Outside the regions a rank has a slice of the sequence, and ins
 way it sees a part of the work, so the gradient of every parameter that is not split is a partial sum.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
 
@@ -14,8 +12,10 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard, distribute_tensor
 
-from torchtitan_like.model.info import blocks_of, find_module
+from torchtitan_like.model.contract import offered
+from torchtitan_like.model.info import ModelInfo, find_module, maskings_of
 from torchtitan_like.nn import Sharding
+from torchtitan_like.parallel.stage import Stage, stage_of
 from torchtitan_like.runtime import collectives
 from torchtitan_like.runtime.torch_private import stored_parameter
 
@@ -25,21 +25,23 @@ SPLIT_DIMS = {"column": {"weight": 0, "bias": 0}, "row": {"weight": 1}}
 
 
 def apply_tensor_parallel(model: nn.Module, sharding: Sharding, mesh: DeviceMesh) -> None:
-    kinds: dict[nn.Module | None, str] = {}
-    for block in blocks_of(model).values():
-        kinds |= {find_module(block, name): "column" for name in sharding.column}
-        kinds |= {find_module(block, name): "row" for name in sharding.row}
-        for name in {name.rpartition(".")[0] for name in sharding.row if find_module(block, name)}:
-            region = block.get_submodule(name)
-            region.register_forward_pre_hook(partial(_enter_region, mesh))
-            region.register_forward_hook(partial(_leave_region, mesh))
-    embedding, output = find_module(model, sharding.embedding), find_module(model, sharding.output)
-    kinds |= {embedding: "column", output: "column"}
+    info, split = ModelInfo(model, sharding), collectives.MeshSplit(mesh)
+    (stage_of(model) or Stage(model)).split = split
+    for masking in maskings_of(model):
+        masking.tensor_split = split
+    leave = {name: partial(_leave_whole, split) for name in info.in_blocks(sharding.whole_sequence)}
+    for name, hook in (leave | dict.fromkeys(info.regions, partial(_leave_region, mesh))).items():
+        model.get_submodule(name).register_forward_pre_hook(partial(_enter_region, mesh))
+        model.get_submodule(name).register_forward_hook(hook)
 
+    embedding, output = find_module(model, sharding.embedding), find_module(model, sharding.output)
+    kinds = dict.fromkeys([embedding, output, *info.in_blocks(sharding.column).values()], "column")
+    kinds |= dict.fromkeys(info.in_blocks(sharding.row).values(), "row")
     distributed: dict[Tensor, nn.Parameter] = {}  # So that tied parameters stay tied.
-    for module in model.modules():
-        kind = kinds.get(module, "")
-        split_dims = getattr(module, "split_dims", SPLIT_DIMS).get(kind, {})
+    for path, module in model.named_modules():
+        kind, own = kinds.get(module, ""), [name for name, _ in module.named_parameters(recurse=False)]
+        split_dims = {name: 0 for name in own if f"{path}.{name}" in info.per_head}
+        split_dims |= offered(module, "split_dims", SPLIT_DIMS).get(kind, {})
         distribute_parameters(module, mesh, split_dims, distributed, bias_share=1 / mesh.size() if kind == "row" else 1)
 
     if isinstance(embedding, nn.Embedding):
@@ -49,7 +51,6 @@ def apply_tensor_parallel(model: nn.Module, sharding: Sharding, mesh: DeviceMesh
         vars(embedding)["forward"] = partial(_embed_shard, embedding, start, mesh)
     if isinstance(output, nn.Linear):
         output.register_forward_hook(partial(_mark_logits, mesh))
-    vars(model).update(embed=partial(_embed_slice, model.embed, mesh), head=GatheringHead(model.head, mesh))
 
 
 def distribute_parameters(
@@ -101,6 +102,10 @@ def _leave_region(mesh: DeviceMesh, module: nn.Module, args: tuple[Any, ...], ou
     return collectives.sum_and_scatter_sequence(output, mesh)
 
 
+def _leave_whole(split: collectives.MeshSplit, module: nn.Module, args: tuple[Any, ...], output: Tensor) -> Tensor:
+    return split.own(output)
+
+
 def _embed_shard(embedding: nn.Embedding, start: int, mesh: DeviceMesh, tokens: Tensor) -> Tensor:
     """Each rank looks up the tokens in its part of the vocabulary, with the class's `forward`, which may scale."""
     ids = tokens - start
@@ -108,25 +113,7 @@ def _embed_shard(embedding: nn.Embedding, start: int, mesh: DeviceMesh, tokens: 
     return collectives.sum_for_shared_work(type(embedding).forward(embedding, ids * mine) * mine[..., None], mesh)
 
 
-def _embed_slice(embed: Any, mesh: DeviceMesh, *args: Any, **kwargs: Any) -> Tensor:
-    return embed(*args, **kwargs).chunk(mesh.size(), dim=1)[mesh.get_local_rank()].clone()
-
-
 def _mark_logits(mesh: DeviceMesh, output: nn.Linear, args: tuple[Any, ...], logits: Tensor) -> DTensor:
     """Logits stay split by vocabulary, as a DTensor, which tells the loss so."""
     whole = logits.new_empty((*logits.shape[:-1], output.out_features), device="meta")
     return DTensor.from_local(logits, mesh, [Shard(logits.ndim - 1)], shape=whole.shape, stride=whole.stride())
-
-
-@dataclass
-class GatheringHead:
-    """The model's `head` on the whole sequence. The chunked loss gathers once, then calls `head` on each chunk."""
-
-    head: Callable[..., Tensor] | Any
-    mesh: DeviceMesh
-
-    def gather(self, hidden: Tensor) -> Tensor:
-        return collectives.gather_sequence(hidden, self.mesh)
-
-    def __call__(self, hidden: Tensor) -> Tensor:
-        return self.head(self.gather(hidden))

@@ -3,7 +3,6 @@
 import dataclasses
 from typing import Any, Literal
 
-import torch
 from torch import nn
 
 from torchtitan_like.callback import Callback, TrainState
@@ -15,6 +14,7 @@ from torchtitan_like.model.info import sharding_of
 from torchtitan_like.plugins.contract import Names, Plugin, Weights
 from torchtitan_like.plugins.patterns import matches, role
 from torchtitan_like.plugins.registry import register_plugin
+from torchtitan_like.runtime.device import has_float8
 
 ALIGNMENT = 16  # Of both dimensions of a weight, for the GPU's kernels.
 
@@ -88,8 +88,7 @@ class Float8(Plugin):
 
     def callbacks(self, trainer: TrainState) -> list[Callback]:
         """The device is checked here, so that a run can be planned on a machine without it."""
-        is_native = trainer.device.type == "cuda" and torch.cuda.get_device_capability(trainer.device) >= (8, 9)
-        if not is_native and not self.settings.emulate:
+        if not has_float8(trainer.device) and not self.settings.emulate:
             raise self.error("float8.emulate", "must be true without a GPU of compute capability 8.9 or more (H100)")
         return []
 

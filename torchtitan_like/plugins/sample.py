@@ -16,6 +16,7 @@ from torchtitan_like.model.names import named_weights, whole
 from torchtitan_like.plugins.contract import Plugin
 from torchtitan_like.plugins.registry import register_plugin
 from torchtitan_like.runtime import world
+from torchtitan_like.runtime.device import kind_of
 
 Prompts = Annotated[list[str], Field(min_length=1), BeforeValidator(lambda v: [v] if isinstance(v, str) else v)]
 
@@ -100,7 +101,7 @@ def _gather_model(trainer: TrainState) -> nn.Module | None:
 
 
 def _has_room(device: torch.device, tensors: list[Tensor]) -> bool:
-    if device.type != "cuda":
+    if not kind_of(device).is_accelerator:
         return True
     # The driver counts the allocator's cache as used.
     cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
+from torchtitan_like.nn.sequence import SequenceSplit
 from torchtitan_like.runtime.torch_private import all_gather, all_reduce, group_name, reduce_scatter
 
 Collective = Callable[[Tensor, str, int], Tensor]
@@ -23,6 +24,21 @@ def gather_sequence(x: Tensor, mesh: DeviceMesh) -> Tensor:
 def sum_and_scatter_sequence(x: Tensor, mesh: DeviceMesh) -> Tensor:
     """This rank's slice, along dimension 1, of the sum over ranks."""
     return _Paired.apply(x, _sum_and_scatter, _gather, group_name(mesh), mesh.size())
+
+
+class MeshSplit(SequenceSplit):
+    """The sequence as the ranks of a mesh share it."""
+
+    def __init__(self, mesh: DeviceMesh, balanced: bool = False) -> None:
+        super().__init__(mesh.get_local_rank(), mesh.size(), balanced)
+        self.mesh = mesh
+
+    def gather(self, x: Tensor) -> Tensor:
+        gathered = gather_sequence(x, self.mesh)
+        if not self.balanced:
+            return gathered
+        chunks = gathered.chunk(2 * self.size, dim=1)
+        return torch.cat([*chunks[::2], *chunks[:0:-2]], dim=1)
 
 
 def sum_for_shared_work(x: Tensor, mesh: DeviceMesh) -> Tensor:

@@ -1,8 +1,14 @@
-"""What depends on the kind of device: which one, in what precision, with which threads and allocator."""
+"""Every choice that the trainer makes by the kind of device. Those of the blocks are in nn/kernels.py."""
 
 import ctypes
+import importlib.util
 import os
 import platform
+import shutil
+import sysconfig
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 
 import torch
 
@@ -13,6 +19,33 @@ from torchtitan_like.seeding import derive_seed
 # Huge pages make fresh memory far cheaper to touch. torch reads this once, at its first allocation.
 if os.path.exists("/sys/kernel/mm/transparent_hugepage"):
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+
+
+@dataclass(frozen=True)
+class DeviceKind:
+    name: str
+    is_accelerator: bool
+    """It has a memory and a queue of its own, so reading a value makes the host wait, and copies need pinning."""
+    backend: str
+    loss_chunk_tokens: int
+    """Enough rows for the head's matrix products to run at full speed."""
+    microbatch_tokens: int | None
+    """The most that four threads gain from. More would take memory and overflow the caches."""
+    flops_that_pay: float
+    """For one rank, about ten minutes of arithmetic: compiling takes a minute or so, and saves a tenth or more."""
+    fuses_loss: bool
+    """Every pass over the logits shows, so the output layer and cross-entropy are one computation."""
+    recomputes_elementwise: bool
+    """Compiled blocks redo elementwise results in the backward pass's fused loops, instead of keeping them."""
+
+
+CPU_TOKENS = 1024
+CPU = DeviceKind("cpu", False, "gloo", CPU_TOKENS, CPU_TOKENS, 1e14, fuses_loss=True, recomputes_elementwise=True)
+CUDA = DeviceKind("cuda", True, "cpu:gloo,cuda:nccl", 4096, None, 2e17, fuses_loss=False, recomputes_elementwise=False)
+
+
+def kind_of(device: torch.device | str) -> DeviceKind:
+    return CUDA if torch.device(device).type == "cuda" else CPU
 
 
 def device_type(setting: str = "auto") -> str:
@@ -53,20 +86,49 @@ def _keep_freed_memory() -> None:
         libc.mallopt(trim_threshold, -1)
 
 
+def missing_for_compile(kind: DeviceKind) -> str | None:
+    if kind is CUDA and importlib.util.find_spec("triton") is None:
+        return "triton"
+    if shutil.which(compiler := cpp_compiler()) is None:
+        return f"a C++ compiler ({compiler} was not found)"
+    if not os.path.exists(os.path.join(sysconfig.get_path("include"), "Python.h")):
+        return "Python's headers (python3-dev)"
+    return None
+
+
 def cpp_compiler() -> str:
     """The one that torch.compile takes."""
     return os.environ.get("CXX", "clang++" if platform.system() == "Darwin" else "g++")
 
 
 def compute_dtype(setting: str, device: torch.device) -> torch.dtype:
-    """`auto` goes by what the device has, never by timing. Without AMX a CPU is far slower in bfloat16."""
+    """`auto` goes by what the device has, never by timing. Without AMX a CPU is far slower in bfloat16.
+
+    A GPU that is only planned for is taken to have it.
+    """
     if setting != "auto":
         return getattr(torch, setting)
     if device.type == "cuda":
-        native = torch.cuda.is_bf16_supported(including_emulation=False)
+        native = not torch.cuda.is_available() or torch.cuda.is_bf16_supported(including_emulation=False)
     else:
         native = torch.cpu.get_capabilities().get("amx_bf16", False)
     return torch.bfloat16 if native else torch.float32
+
+
+def has_float8(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 9)
+
+
+def random_state(device: torch.device) -> torch.Tensor:
+    return torch.cuda.get_rng_state() if device.type == "cuda" else torch.get_rng_state()
+
+
+@contextmanager
+def seeded(seed: int, device: torch.device) -> Iterator[None]:
+    """The generators get their state back afterwards."""
+    with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
+        seed_generators(seed, device)
+        yield
 
 
 def seed_generators(seed: int, device: torch.device) -> None:

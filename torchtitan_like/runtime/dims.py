@@ -13,6 +13,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from torchtitan_like.config.parallelism import Parallelism
 from torchtitan_like.errors import ConfigError
+from torchtitan_like.runtime.device import CPU, DeviceKind, kind_of
 from torchtitan_like.runtime.layouts import Layout, degree_problem, resolve_layout
 from torchtitan_like.runtime.torch_private import view_mesh
 
@@ -61,7 +62,7 @@ class ParallelDims:
         if self.world_size and (problem := degree_problem(self.layout, self.world_size)):
             raise ConfigError(problem)
         self.world_size = self.layout.world_size
-        self.device, self.compute_dtype = torch.device("cpu"), torch.float32
+        self.device, self.compute_dtype, self.kind = torch.device("cpu"), torch.float32, CPU
         self._meshes: dict[tuple[str, ...], DeviceMesh] = {}
 
     @classmethod
@@ -106,9 +107,14 @@ class ParallelDims:
         stride = math.prod(self.size(faster) for faster in view[view.index(axis) + 1 :])
         return self.size(axis), stride if self.size(axis) > 1 else 1
 
-    def connect(self, device: torch.device, compute_dtype: torch.dtype = torch.float32) -> None:
-        """Build the mesh, on all ranks together. A lone process needs one only to offload through FSDP."""
-        self.device, self.compute_dtype = device, compute_dtype
+    def connect(
+        self, device: torch.device, compute_dtype: torch.dtype = torch.float32, kind: DeviceKind | None = None
+    ) -> None:
+        """Build the mesh, on all ranks together. A lone process needs one only to offload through FSDP.
+
+        `kind` is for a dry run, whose device only stands in for another.
+        """
+        self.device, self.compute_dtype, self.kind = device, compute_dtype, kind or kind_of(device)
         if not dist.is_initialized():
             return
         for view in _VIEWS:

@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from torchtitan_like.runtime.device import kind_of
+
 
 class Stopwatch:
     """`with stopwatch("data"): ...` adds to that section's time.
@@ -16,7 +18,7 @@ class Stopwatch:
     """
 
     def __init__(self, device: torch.device) -> None:
-        self._on_gpu = device.type == "cuda"
+        self._on_gpu = kind_of(device).is_accelerator
         self._seconds: defaultdict[str, float] = defaultdict(float)
         self._pending: list[tuple[str, Any, Any]] = []
 

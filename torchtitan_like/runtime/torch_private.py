@@ -103,3 +103,9 @@ def reduce_scatter(x: Tensor, group: str, size: int) -> Tensor:
 
 def all_reduce(x: Tensor, group: str) -> Tensor:
     return torch.ops._c10d_functional.wait_tensor(torch.ops._c10d_functional.all_reduce(x, "sum", group))
+
+
+def all_to_all(rows: Tensor, to_each: list[int], from_each: list[int], group: str) -> Tensor:
+    """It has a gradient of its own."""
+    arriving = torch.ops._c10d_functional.all_to_all_single(rows.contiguous(), from_each, to_each, group)
+    return torch.ops._c10d_functional.wait_tensor(arriving)

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from torchtitan_like.config import JobConfig
-from torchtitan_like.runtime.device import claim_device
+from torchtitan_like.runtime.device import claim_device, kind_of
 
 _patient_groups: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()  # By the default group that each belongs to.
 
@@ -42,7 +42,7 @@ def join(config: JobConfig) -> torch.device:
     """Claim this rank's device and join the process group, unless the caller has, or there is nobody to join."""
     device = claim_device(config.training.device)
     if not dist.is_initialized():
-        backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+        backend = kind_of(device).backend
         if size() > 1:
             seconds = config.comm.init_timeout_seconds
             store, timeout = launcher_store(seconds), timedelta(seconds=seconds)

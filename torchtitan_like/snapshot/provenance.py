@@ -14,6 +14,7 @@ from typing import Any
 import psutil
 
 from torchtitan_like.callback import Callback, TrainState
+from torchtitan_like.runtime.device import kind_of
 from torchtitan_like.snapshot.redact import redact_command
 from torchtitan_like.snapshot.store import Snapshot, repositories
 from torchtitan_like.version import __version__
@@ -66,7 +67,7 @@ def _packages() -> dict[str, str]:
 def _hardware(trainer: TrainState) -> dict[str, Any]:
     import torch
 
-    gpus = torch.cuda.device_count() if trainer.device.type == "cuda" else 0
+    gpus = torch.cuda.device_count() if kind_of(trainer.device).is_accelerator else 0
     return {
         "host": socket.gethostname(),
         "system": f"{platform.system()} {platform.release()} {platform.machine()}",

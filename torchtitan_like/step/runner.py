@@ -1,7 +1,8 @@
 """Forward and backward over one rank's share of a batch. Pipelining or not is hidden here."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,24 +10,20 @@ from torch import Tensor, nn
 
 from torchtitan_like.config import JobConfig
 from torchtitan_like.errors import ConfigError
-from torchtitan_like.model.info import accepts
-from torchtitan_like.objective.losses import Objective
+from torchtitan_like.model.info import ModelInfo
+from torchtitan_like.objective.total import Objective
 from torchtitan_like.parallel.context import take_own_chunks
 from torchtitan_like.parallel.fsdp import fsdp_modules
 from torchtitan_like.parallel.pipeline import Pipeline
+from torchtitan_like.parallel.rules import microbatch_rows
+from torchtitan_like.parallel.stage import LABELS, stage_of
 from torchtitan_like.protocols import IGNORE_INDEX, Batch, PipelineSchedule
 from torchtitan_like.runtime.dims import ParallelDims
-from torchtitan_like.runtime.layouts import divisors
 from torchtitan_like.step.batches import denominator, each_tensor, pad_rows, split_rows
 
-# Up to four cores gain nothing from more tokens at once, whose activations take memory and overflow the caches.
-CPU_TOKENS = 1024
 
-
-def cpu_rows(rows: int, seq_len: int) -> int:
-    """The size of the equal parts in which a CPU takes a microbatch."""
-    most = CPU_TOKENS * max(1, torch.get_num_threads() // 4)
-    return max((part for part in divisors(rows) if part * seq_len <= most), default=1)
+def _rows(x: Tensor) -> Tensor:
+    return x.reshape(len(x), -1)
 
 
 class Runner:
@@ -45,9 +42,12 @@ class Runner:
         self.objective = loss_fn if isinstance(loss_fn, Objective) else Objective(loss_fn)
         self.sharded = fsdp_modules(parts)
         self.rows = pp_schedule.rows if isinstance(pp_schedule, Pipeline) else job_config.training.local_batch_size
-        if parallel_dims.device.type == "cpu" and pp_schedule is None and not self.sharded:
-            self.rows = cpu_rows(self.rows, job_config.training.seq_len)
-        self.takes = {name for name in ("positions", "sample_weights") if accepts(parts[0], name)}
+        if pp_schedule is None and not self.sharded:
+            self.rows = microbatch_rows(self.rows, job_config.training.seq_len, parallel_dims.kind)
+        self.infos = [ModelInfo(part) for part in parts]
+        self.takes = {name for name in ("positions", "sample_weights") if self.infos[0].takes(name)}
+        self.terms: dict[str, Tensor] = {}
+        """After `accumulate`: the mean over the global batch of each term but the main one."""
 
     def autocast(self) -> torch.autocast:
         """Mixed precision, unless FSDP already casts the weights as it gathers them."""
@@ -56,23 +56,32 @@ class Runner:
 
     def accumulate(self, share: Batch) -> tuple[Tensor, Tensor]:
         """Add this share's part of the gradient. Returns the global batch's mean loss, and the highest of any rank."""
-        inputs, labels = share = self._on_device(share)
-        counts = self._by_data_rank(denominator(share), "batch")
-        scale = (1 / counts.sum().where(counts.any(), 1)).float()
+        objective, (inputs, labels) = self.objective, self._padded(share)
+        real = inputs["loss_denominator"] != 0 if "loss_denominator" in inputs else _rows(labels != IGNORE_INDEX).any(1)
+        own_labels = {name: term.labels((inputs, labels)) for name, term in objective.terms.items() if term.labels}
+        for name, given in own_labels.items():  # Padding differs between layouts, and must count in none.
+            inputs[LABELS + name] = _rows(given).where(real[:, None], IGNORE_INDEX).view_as(given)
+        counted = [(inputs[LABELS + name] != IGNORE_INDEX).sum() for name in own_labels]
+        counts, others = self._sum_over("batch", denominator((inputs, labels)), counted)
+        scale, *scales = (1 / (totals := torch.cat([counts.sum()[None], others])).where(totals != 0, 1)).float()
         if "sample_weights" in self.takes:
-            real = inputs["loss_denominator"] != 0 if "loss_denominator" in inputs else (labels != IGNORE_INDEX).any(1)
             inputs["sample_weights"] = real * scale
-        self.objective.scale = scale
+
+        objective.scale = scale
+        objective.scales = dict.fromkeys(objective.terms, scale) | dict(zip(own_labels, scales, strict=True))
         try:
-            losses = self._run_all(share, train=True)
+            total = self._run_all((inputs, labels), train=True)
         finally:
-            self.objective.scale = 1.0
+            objective.scale, objective.scales = 1.0, {}
+        own_terms = self._take_terms()
+        losses, terms = self._sum_over("world", total, list(own_terms.values()))
+        self.terms = dict(zip(own_terms, terms, strict=True))
         return losses.sum().float(), (losses / scale / counts.where(counts > 0, 1)).max().float()
 
     def evaluate(self, share: Batch) -> Tensor:
-        """The sum of the loss over all ranks' shares."""
+        """The sum of the main loss over all ranks' shares."""
         with self.evaluating():
-            return self._run_all(self._on_device(share), train=False).sum()
+            return self.dims.all_reduce(self._run_all(self._padded(share), train=False), "world")
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
@@ -88,18 +97,33 @@ class Runner:
             for module in self.sharded:  # With no backward pass, FSDP would keep gathered weights that go stale.
                 module.reshard()
 
-    def _on_device(self, batch: Batch) -> Batch:
-        return each_tensor(batch, lambda tensor: tensor.to(self.dims.device, non_blocking=True))
+    def _padded(self, share: Batch) -> Batch:
+        """On the device. A pipeline's schedule keeps its shapes, so it gets only whole passes."""
+        share = each_tensor(share, lambda tensor: tensor.to(self.dims.device, non_blocking=True))
+        return share if self.schedule is None else pad_rows(share, self.rows)
 
-    def _by_data_rank(self, value: Tensor, axis: str) -> Tensor:
-        """One number for each data rank, summed over `axis`."""
-        values = value.new_zeros(self.dims.size("batch"), dtype=torch.float64)
-        values[self.dims.index("batch")] = value
-        return self.dims.all_reduce(values, axis)
+    def _sum_over(self, axis: str, value: Tensor, others: Sequence[Tensor | float]) -> tuple[Tensor, Tensor]:
+        """In one collective: `value`, kept apart for each data rank, and the `others`."""
+        ranks = self.dims.size("batch")
+        table = value.new_zeros(ranks + len(others), dtype=torch.float64)
+        for place, each in [(self.dims.index("batch"), value), *enumerate(others, ranks)]:
+            table[place] = each
+        self.dims.all_reduce(table, axis)
+        return table[:ranks], table[ranks:]
+
+    def _take_terms(self) -> dict[str, Tensor | float]:
+        """This rank's part of each term. All tensor-parallel ranks have those at the head, but not those in blocks."""
+        objective = self.objective
+        terms = {name: objective.totals.pop(name, 0.0) * (self.dims.index("tp") == 0) for name in objective.terms}
+        terms |= dict.fromkeys(objective.auxiliary, 0.0)
+        for module in (module for info in self.infos for module in info.auxiliary_losses.values()):
+            if module.name in objective.auxiliary:
+                terms[module.name] += module.total / objective.auxiliary[module.name]
+            module.total = 0.0
+        return terms
 
     def _run_all(self, share: Batch, train: bool) -> Tensor:
-        if self.schedule is not None:
-            share = pad_rows(share, self.rows)  # A schedule keeps its shapes.
+        """This rank's part of the main loss."""
         microbatches = split_rows(self._own_tokens(share), self.rows)
         total = torch.zeros((), dtype=torch.float64, device=self.dims.device)
         for microbatch in microbatches:
@@ -109,7 +133,7 @@ class Runner:
             for module in self.sharded if self.dims.dp_replicate > 1 else ():  # Replicas need only meet once a step.
                 module.set_requires_all_reduce(microbatch is microbatches[-1], recurse=False)
             total += self._run_model(microbatch, train)
-        return self._by_data_rank(total * (self.dims.index("tp") == 0), "world")
+        return total * (self.dims.index("tp") == 0)
 
     def _own_tokens(self, share: Batch) -> Batch:
         """What `forward` and the loss get: under context parallel, this rank's chunks of each sequence."""
@@ -119,17 +143,18 @@ class Runner:
             inputs.pop("positions", None)
         if self.dims.cp == 1:
             return inputs, labels
-        inputs.setdefault("positions", torch.arange(labels.shape[1], device=labels.device).expand_as(labels))
-        rank, size = self.dims.index("cp"), self.dims.cp
-        return each_tensor(
-            (inputs, labels), lambda x: take_own_chunks(x, rank, size) if x.shape[:2] == labels.shape else x
-        )
+        shape, own = labels.shape[:2], partial(take_own_chunks, rank=self.dims.index("cp"), size=self.dims.cp)
+        inputs.setdefault("positions", torch.arange(shape[1], device=labels.device).expand(shape))
+        by_token = [
+            name for name, x in inputs.items() if x.shape[:2] == shape and name not in self.infos[0].extra_inputs
+        ]
+        return inputs | {name: own(inputs[name]) for name in by_token}, own(labels)
 
     def _run_model(self, microbatch: Batch, train: bool) -> Tensor:
         (model,), (inputs, labels) = self.parts, microbatch
         tokens = inputs.pop("input")
         with self.autocast():
-            if "stage" in vars(model):
+            if stage_of(model):
                 loss = model(tokens, labels=labels, **inputs)
             else:
                 weights = inputs.pop("loss_weights", None)

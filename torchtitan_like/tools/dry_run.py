@@ -1,37 +1,33 @@
 """Build, shard and step one rank of a job on fake tensors, and report its memory."""
 
-import io
 import itertools
 from collections.abc import Iterable
-from contextlib import redirect_stderr, suppress
+from contextlib import AbstractContextManager, suppress
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import Tensor
 
 from torchtitan_like import engine
 from torchtitan_like.config import JobConfig
-from torchtitan_like.console import notice
+from torchtitan_like.console import notice, quiet
 from torchtitan_like.errors import RunError
-from torchtitan_like.model.init import materialise
 from torchtitan_like.model.names import local, named_parameters
-from torchtitan_like.parallel.gradients import Gradients
 from torchtitan_like.parallel.pipeline import Pipeline, pipeline
 from torchtitan_like.parallel.rules import is_interleaved, plan_microbatches
 from torchtitan_like.runtime.dims import ParallelDims
-from torchtitan_like.step.runner import Runner
-from torchtitan_like.tools.plan import Entry, Job, Planner, draft_job, fake
+from torchtitan_like.tools.plan import Candidate, PlannedJob, Planner, draft_job, fake
 from torchtitan_like.tools.plan.memory import Memory
 from torchtitan_like.tools.plan.report import table, unit_for
+from torchtitan_like.trainer import Trainer
 
 
 def main(config: JobConfig, world_size: int) -> int:
     device_type = "cpu" if config.training.device == "cpu" else "cuda"
     job = draft_job(config, world_size, device_type)
-    draft = job.draft
-    engine.layout_rules(draft.spec, draft.blueprint, draft.model_args, draft.config).check(job.layout, world_size)
+    job.draft.rules.check(job.layout, world_size)
     planned = _plan(config, job)
     rank = planned.fullest_stage * world_size // job.layout.pp if planned else 0
     notice(f"Dry run: stepping rank {rank} of {world_size} ({job.layout}) on fake tensors.")
@@ -47,49 +43,36 @@ def main(config: JobConfig, world_size: int) -> int:
     return 0
 
 
-def _plan(config: JobConfig, job: Job) -> Entry | None:
+def _plan(config: JobConfig, job: PlannedJob) -> Candidate | None:
     """What `plan` says of the same job, if it can follow the spec. Its notices have been given already."""
-    with suppress(RunError), redirect_stderr(io.StringIO()):
+    with suppress(RunError), quiet():
         if not job.own_builders:
             hardware = "cpu" if job.device_type == "cpu" else "h100"
             return Planner(config, job.world_size, hardware).as_configured()
     return None
 
 
-def dry_run(job: Job, rank: int = 0) -> Memory:
-    """The trainer's own assembly, runner and optimizer, in eager mode, with no data and no initial weights."""
-    draft, mode = job.draft, fake.fake_mode()
-    draft.config.compile.enable = False
-    left_out = _shorten_pipeline(job)
-
-    def materialise_fake(*arguments: Any) -> None:
-        with mode:
-            materialise(*arguments)
-
+def dry_run(job: PlannedJob, rank: int = 0) -> Memory:
+    """The trainer's own parts and step, in eager mode, with no data and no initial weights."""
+    config, mode = job.draft.config.model_copy(deep=True), fake.fake_mode()
+    config.compile.enable = False
+    left_out = _shorten_pipeline(job, config)
     with fake.fake_world(job.world_size, rank), fake.kernels_of(job.device_type):
         dims = ParallelDims(**job.layout._asdict(), rank=rank)
-        dims.connect(torch.device("cpu"), job.dtype)
-        with patch.object(engine.build, "materialise", materialise_fake):
-            runner = engine.build_runner(draft, dims)
-        if runner.schedule is not None:
-            fake.skip_shape_vote(runner.schedule.schedule if isinstance(runner.schedule, Pipeline) else runner.schedule)
-        gradients = Gradients(runner.parts, draft.blueprint, dims)
-        # Both of these need answers from other ranks.
-        gradients.checked, gradients.stages = True, {name: [dims.index("pp")] for name in gradients.stages}
-        if dims.pp > 1:  # As does the check that some stage has a group's parameters, which `_plan` made.
-            groups = draft.config.optimizer.groups
-            groups[:] = [g for g in groups if any(fnmatchcase(name, g.pattern) for name in gradients.parameters)]
-        optimizers = draft.spec.build_optimizers_fn(runner.parts, draft.config.optimizer, dims)
-        draft.spec.build_lr_schedulers_fn(optimizers, draft.config.lr_scheduler, draft.config.training.steps)
+        dims.connect(torch.device("cpu"), job.dtype, job.draft.kind)
+        trainer = _DryTrainer(replace(job.draft, config=config), dims, mode)
+        schedule = trainer.runner.schedule
+        if schedule is not None:
+            fake.skip_shape_vote(schedule.schedule if isinstance(schedule, Pipeline) else schedule)
         with mode:
-            memory = _step(job, runner, gradients, optimizers)
-    buffers = left_out * fake.bytes_kept(runner.schedule.schedule) if isinstance(runner.schedule, Pipeline) else 0
+            memory = trainer.measure_step()
+    buffers = left_out * fake.bytes_kept(schedule.schedule) if isinstance(schedule, Pipeline) else 0
     return memory._replace(activations=memory.activations + buffers)
 
 
-def _shorten_pipeline(job: Job) -> int:
+def _shorten_pipeline(job: PlannedJob, config: JobConfig) -> int:
     """Leave out the microbatches that would only repeat the schedule's steady state, and return their number."""
-    config, pp, data_ranks = job.draft.config, job.layout.pp, job.layout.dp_replicate * job.layout.dp_shard
+    pp, data_ranks = job.layout.pp, job.layout.dp_replicate * job.layout.dp_shard
     size, number = plan_microbatches(config, data_ranks, pp)
     holds_all = config.parallelism.pipeline_parallel_schedule == "GPipe"
     longer_rounds = is_interleaved(config.parallelism) and number // max(1, number // pp) != pp
@@ -101,30 +84,48 @@ def _shorten_pipeline(job: Job) -> int:
     return number - 2 * pp
 
 
-def _step(job: Job, runner: Runner, gradients: Gradients, optimizers: Any) -> Memory:
-    config, parameters = job.draft.config, list(named_parameters(runner.parts).values())
-    for parameter in gradients.parameters.values():  # An update first, so that the step meets the optimizer's state.
-        parameter.grad = torch.empty_like(parameter)
-    optimizers.step()
-    optimizers.zero_grad()
-    state = fake.tensors_in([list(optimizer.state.values()) for optimizer in optimizers])
+class _DryTrainer(Trainer):
+    """It has only the parts that `train_step` uses."""
 
-    rows = -(-config.training.batch_size_at(1) // runner.dims.size("batch"))
-    rows = min(rows, runner.rows * (1 if runner.schedule else 2))  # Further microbatches repeat the second.
-    live = _Timeline()
-    for tensor in (*parameters, *state):
-        live.add(tensor)
-    with live:
-        tokens = torch.zeros(rows, config.training.seq_len, dtype=torch.long)
-        masking = {"document_ids": tokens, "positions": tokens} if config.data.document_masking else {}
-        runner.accumulate(({"input": tokens, **masking}, tokens))
-        gradients.finish()
-        gradients.norm()
-        grads = [parameter.grad for parameter in parameters if parameter.grad is not None]
-        optimizers.step()
-    if config.training.enable_cpu_offload and job.device_type == "cuda":
-        return Memory(0, 0, 0, live.peak_without([*parameters, *grads, *state]))
-    return Memory.of(_bytes(parameters), _bytes(grads), _bytes(state), live.peak)
+    def __init__(self, run: engine.ResolvedRun, dims: ParallelDims, mode: AbstractContextManager[Any]) -> None:
+        self.config, self.parallel_dims, self.device, self.step, self.tokens = run.config, dims, dims.device, 1, 0
+        self.runner, self.stopwatch = engine.build_runner(run, dims, mode), engine.Stopwatch(dims.device)
+        self.gradients = engine.Gradients(self.runner.parts, run.blueprint, dims, alone=True)
+        # `resolve` has checked that each group has parameters on some stage.
+        groups = run.config.optimizer.groups
+        groups[:] = [
+            g for g in groups if dims.pp == 1 or any(fnmatchcase(name, g.pattern) for name in self.gradients.parameters)
+        ]
+        self.optimizers = run.spec.build_optimizers_fn(self.runner.parts, run.config.optimizer, dims)
+        self.lr_schedulers = run.spec.build_lr_schedulers_fn(
+            self.optimizers, run.config.lr_scheduler, run.config.training.steps
+        )
+        self.grads: list[Tensor] = []
+
+    def call(self, hook: str, *arguments: Any) -> None:
+        self.grads = [parameter.grad for parameter in self.gradients.parameters.values() if parameter.grad is not None]
+
+    def measure_step(self) -> Memory:
+        training, runner, ranks = self.config.training, self.runner, self.parallel_dims.size("batch")
+        for parameter in self.gradients.parameters.values():  # An update first, so that the step meets the state.
+            parameter.grad = torch.empty_like(parameter)
+        self.optimizers.step()
+        self.optimizers.zero_grad()
+        parameters = list(named_parameters(runner.parts).values())
+        state = fake.tensors_in([list(optimizer.state.values()) for optimizer in self.optimizers])
+
+        # Further microbatches repeat the second.
+        rows = min(-(-training.batch_size_at(1) // ranks), runner.rows * (1 if runner.schedule else 2))
+        training.global_batch_size, live = rows * ranks, _Timeline()
+        for tensor in (*parameters, *state):
+            live.add(tensor)
+        with live:
+            tokens = torch.zeros(rows, training.seq_len, dtype=torch.long)
+            masking = {"document_ids": tokens, "positions": tokens} if self.config.data.document_masking else {}
+            self.train_step(iter([({"input": tokens, **masking, **fake.extra_inputs(runner.parts[0], rows)}, tokens)]))
+        if training.enable_cpu_offload and self.parallel_dims.kind.is_accelerator:
+            return Memory(0, 0, 0, live.peak_without([*parameters, *self.grads, *state]))
+        return Memory.of(_bytes(parameters), _bytes(self.grads), _bytes(state), live.peak)
 
 
 class _Timeline(fake.LiveTensors):

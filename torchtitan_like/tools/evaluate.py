@@ -6,9 +6,9 @@ from typing import Any
 import torch
 
 from torchtitan_like import engine
+from torchtitan_like.engine.objective import build_objective
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.model.info import has_head
-from torchtitan_like.objective.losses import Objective
 from torchtitan_like.parallel.stage import Stage
 from torchtitan_like.runtime.device import claim_device, compute_dtype
 from torchtitan_like.runtime.dims import ParallelDims
@@ -38,7 +38,7 @@ def evaluate(trained: TrainedModel) -> dict[str, float]:
     config.validation.enable, config.compile.enable = True, False
     device, dims = claim_device(config.training.device), ParallelDims()
     dims.connect(device, compute_dtype(config.training.mixed_precision_param, device))
-    objective, model = Objective(spec.build_loss_fn(config, parallel_dims=dims)), trained.build(device)
+    objective, model = build_objective(trained.unsplit, config, dims), trained.build(device)
     if has_head(model):
         Stage(model, objective)  # The chunked loss, which never holds all of the logits.
     metrics, runner = _Figures(), Runner([model], dims, config, objective)

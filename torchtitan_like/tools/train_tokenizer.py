@@ -13,7 +13,7 @@ from torchtitan_like.data.files import list_files
 from torchtitan_like.data.order import permute
 from torchtitan_like.data.sources import NAMED
 from torchtitan_like.data.tokenizer import END_OF_TEXT, HuggingFaceTokenizer
-from torchtitan_like.data.unpacking import Faults
+from torchtitan_like.data.unpacking import RecordFaults
 from torchtitan_like.errors import ConfigError
 
 MAX_VOCABULARY = 2**22
@@ -54,7 +54,7 @@ def _texts(sources: Sequence[Source], max_characters: int, skip: bool) -> Iterat
             source, file = files[permute(place, len(files), key=0)]
             if Recipe(source, None, None).holds_tokens(file):
                 raise ConfigError(f"{file.path} holds tokens; a tokenizer is trained on text")
-            faults = Faults(file.path, skip, how_to_skip="pass --on-error skip")
+            faults = RecordFaults(file.path, skip, how_to_skip="pass --on-error skip")
             for piece in file_pieces(file, source, faults, Path(scratch, "download"), lambda _: None):
                 yield piece.text
                 characters += len(piece.text)

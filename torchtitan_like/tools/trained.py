@@ -20,10 +20,10 @@ from torchtitan_like.console import notice
 from torchtitan_like.data import build_tokenizer
 from torchtitan_like.data.tokenizer import Encoder
 from torchtitan_like.data.tokenizer_files import as_trained
-from torchtitan_like.engine.model_args import override
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.hub.files import GENERATION_CONFIG
 from torchtitan_like.hub.importing import read_origin
+from torchtitan_like.model.args import override
 from torchtitan_like.model.init import materialise
 from torchtitan_like.model.names import named_weights
 from torchtitan_like.plugins import final_weights, lasting_plugins
@@ -56,17 +56,17 @@ class TrainedModel:
         self.tokenizer = self._tokenizer()
         self.model_args = self._model_args()
         self.weights = final_weights(self.checkpoint)
-        self._draft = engine.apply_plugins(config, self.spec, self.tokenizer, self.model_args, lasting_plugins(config))
-        self.blueprint = self._draft.blueprint
+        self.unsplit = engine.apply_plugins(config, self.spec, self.tokenizer, self.model_args, lasting_plugins(config))
+        self.blueprint = self.unsplit.blueprint
         self.planned = named_weights([self.blueprint])
         if differing := sorted(self.planned.keys() ^ set(self.weights.names)):
             raise ConfigError(f"only one of the checkpoint and today's {config.model.name} has {differing[0]}")
 
     def is_plain(self) -> bool:
         """Whether the weights alone make the spec's own model compute what was trained, whatever plugins did."""
-        if not self._draft.plugins:
+        if not self.unsplit.plugins:
             return True
-        unsaved = self._draft.given.keys() - self.blueprint.state_dict().keys()
+        unsaved = self.unsplit.given.keys() - self.blueprint.state_dict().keys()
         return not unsaved and _outline(self.blueprint) == _outline(
             engine.build_blueprint(self.spec, self._model_args())
         )
@@ -81,7 +81,7 @@ class TrainedModel:
     @torch.no_grad()
     def build(self, device: torch.device) -> nn.Module:
         """The whole model with its weights, in evaluation mode."""
-        self._draft.fill_buffers(device)
+        self.unsplit.fill_buffers(device)
         model = copy.deepcopy(self.blueprint)
         materialise(model, self.blueprint, device, offload=False)
         for name, weight in named_weights([model]).items():

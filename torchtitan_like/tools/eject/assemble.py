@@ -1,12 +1,9 @@
 """Putting the file together."""
 
-import ast
 import dataclasses
-from pathlib import Path
 
 import tomli_w
 
-import torchtitan_like
 from torchtitan_like import engine
 from torchtitan_like.bundle.expressions import Expressions, bracketed
 from torchtitan_like.bundle.sources import PACKAGE, Sources, is_model_code, joined
@@ -16,6 +13,21 @@ from torchtitan_like.engine.model_args import find_flavor
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.train_spec import TrainSpec
 from torchtitan_like.trainer import Trainer
+
+_SHARED = {
+    "AuxiliaryLoss",
+    "Ends",
+    "Experts",
+    "ExtraInput",
+    "KVCache",
+    "Masking",
+    "MixtureOfExperts",
+    "Router",
+    "Sharding",
+    "Traits",
+}
+"""The trainer recognises these by their class, so a copy would go unrecognised."""
+_SHARED |= {"SequenceView", "has_values", "kernels_for"}  # And it chooses through these.
 
 _FILE = '''"""A whole recipe in one file: its config, its model and the training loop. Edit any of it.
 
@@ -55,11 +67,11 @@ if __name__ == "__main__":
 
 def assemble(config: JobConfig) -> str:
     """The source of the file. It registers its own copy of the spec, which its config names."""
-    spec, shared = engine.find_spec(config), _known_to_the_package()
+    spec = engine.find_spec(config)
     find_flavor(spec, config)
 
     def copies(symbol: Symbol) -> bool:
-        return symbol.module == Trainer.__module__ or (is_model_code(symbol.module) and symbol.name not in shared)
+        return symbol.module == Trainer.__module__ or (is_model_code(symbol.module) and symbol.name not in _SHARED)
 
     sources = Sources(copies, [spec.model_cls], reserved=["CONFIG", "FLAVORS", "SPEC"])
     writer = Expressions(sources)
@@ -106,15 +118,3 @@ def _spec_source(spec: TrainSpec, config: JobConfig, name: str, writer: Expressi
         load = writer.symbol(f"{PACKAGE}.config.imports", "import_all")
         lines.insert(1, load + bracketed("()", [writer.write(config.job.imports, 4)], 0))
     return "\n".join([*lines, f"{writer.symbol(PACKAGE, 'register_train_spec')}({writer.write(name)}, SPEC)"])
-
-
-def _known_to_the_package() -> set[str]:
-    """The blocks that parallelism and plugins recognise by their class. A copy would go unrecognised."""
-    root, names = Path(torchtitan_like.__file__).parent, set()
-    for path in root.rglob("*.py"):
-        text = "" if is_model_code(f"{PACKAGE}.{path.relative_to(root).parts[0]}") else path.read_text("utf-8")
-        if f"\nfrom {PACKAGE}.nn" in text:
-            for node in ast.parse(text).body:
-                if isinstance(node, ast.ImportFrom) and is_model_code(node.module or ""):
-                    names |= {alias.name for alias in node.names}
-    return names

@@ -4,24 +4,22 @@ import os
 import traceback
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
-from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from torch._subclasses import FakeTensor, FakeTensorMode, fake_tensor
 from torch.distributed.tensor._sharding_prop import ShardingPropagator
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from torchtitan_like.errors import RunError
+from torchtitan_like.model.info import ModelInfo
 from torchtitan_like.model.names import local
-from torchtitan_like.nn.masking import Attend, Masking
-from torchtitan_like.objective import chunked
-from torchtitan_like.step import runner
+from torchtitan_like.nn.attend import Attend, Mask
+from torchtitan_like.nn.kernels import CPUKernels, Kernels, on_cpu_tensors
 
 _FUNCTIONAL = torch.ops._c10d_functional
 COLLECTIVES = {
@@ -68,24 +66,42 @@ def fake_mode() -> FakeTensorMode:
     return FakeTensorMode(allow_non_fake_inputs=True)
 
 
+def extra_inputs(model: nn.Module, rows: int) -> dict[str, Tensor]:
+    return {
+        name: torch.zeros(rows, *shape, dtype=dtype) for name, (shape, dtype) in ModelInfo(model).extra_inputs.items()
+    }
+
+
 def tensors_in(value: Any) -> list[Tensor]:
     if isinstance(value, Tensor):
         return [value]
     return [leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor)]
 
 
-@contextmanager
-def kernels_of(device_type: str) -> Iterator[None]:
+def kernels_of(device_type: str) -> AbstractContextManager[None]:
     """Fake tensors live on the CPU. This makes them keep and skip what real ones do on the given kind of device."""
-    with ExitStack() as stack:
-        stack.enter_context(patch.object(F, "rms_norm", _rms_norm))
-        if device_type == "cuda":
-            stack.enter_context(patch.object(FakeTensor, "is_cpu", False, create=True))
-            stack.enter_context(patch.object(F, "scaled_dot_product_attention", _attention))
-            stack.enter_context(patch.object(Masking, "build", lambda *_: Attend()))  # A block mask takes no room.
-            stack.enter_context(patch.object(runner, "CPU_TOKENS", float("inf")))
-            stack.enter_context(patch.dict(chunked.CHUNK_TOKENS, cpu=chunked.CHUNK_TOKENS["cuda"]))
-        yield
+    return on_cpu_tensors(_FakeGPU() if device_type == "cuda" else _FakeCPU())
+
+
+class _FakeCPU(CPUKernels):
+    def rms_norm(self, x: Tensor, shape: Any, weight: Tensor | None, eps: float | None) -> Tensor:
+        return _FusedNorm.apply(x, None if weight is None else weight.to(x.dtype))
+
+
+class _FakeGPU(Kernels):
+    rms_norm = _FakeCPU.rms_norm
+
+    def attention(self, mask: Mask, device: torch.device) -> Attend:
+        """A block mask takes no room."""
+        return _FusedAttend()
+
+
+class _FusedAttend(Attend):
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, scale: Any = None, sinks: Tensor | None = None) -> Tensor:
+        dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else v.dtype
+        q, k, v = (x.transpose(1, 2).to(dtype) for x in (q, k, v))
+        out = torch.ops.aten._scaled_dot_product_cudnn_attention(q, k, v, None, True)[0].transpose(1, 2)
+        return out if sinks is None else out * sinks[:, None].to(dtype)
 
 
 def skip_shape_vote(schedule: Any) -> None:
@@ -109,15 +125,6 @@ def bytes_kept(schedule: Any) -> int:
     # Later versions of torch free what they receive, but an interleaved schedule holds the gradients that it sends.
     inputs = [info.tensor_meta for stage in stages for info in stage.args_recv_info[0] if not info.is_root_arg]
     return sum(each.shape.numel() * each.dtype.itemsize for each in inputs)
-
-
-def _attention(q: Tensor, k: Tensor, v: Tensor, *_: Any, **__: Any) -> Tensor:
-    dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else v.dtype
-    return torch.ops.aten._scaled_dot_product_cudnn_attention(q.to(dtype), k.to(dtype), v.to(dtype), None, True)[0]
-
-
-def _rms_norm(input: Tensor, normalized_shape: Any, weight: Tensor | None = None, eps: Any = None) -> Tensor:
-    return _FusedNorm.apply(input, weight)
 
 
 class _FusedNorm(torch.autograd.Function):
@@ -188,13 +195,16 @@ class LiveTensors(TorchDispatchMode):
                 self._resize(id(storage), size)
             return resize(storage, size)
 
-        self._patches.enter_context(patch.object(torch.UntypedStorage, "resize_", watched))
+        self._watch(torch.UntypedStorage, "resize_", watched)
         # DTensor finds an operator's shapes by running it on whole tensors that no rank ever holds.
         name = "_propagate_tensor_meta_non_cached"
-        self._patches.enter_context(
-            patch.object(ShardingPropagator, name, self._unseen(getattr(ShardingPropagator, name)))
-        )
+        self._watch(ShardingPropagator, name, self._unseen(getattr(ShardingPropagator, name)))
         return super().__enter__()
+
+    def _watch(self, owner: type, name: str, watcher: Callable[..., Any]) -> None:
+        """These two calls of torch's pass no dispatcher, and have no hook."""
+        self._patches.callback(setattr, owner, name, getattr(owner, name))
+        setattr(owner, name, watcher)
 
     def __exit__(self, *exception: Any) -> None:
         self._patches.close()

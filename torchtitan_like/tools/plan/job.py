@@ -1,21 +1,19 @@
-"""A config as a job of some size on some kind of device, drafted without its data, tokenizer or hardware."""
+"""A config as a job of some size on some kind of device, resolved without its data, tokenizer or hardware."""
 
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
 
 import torch
 
 from torchtitan_like import engine
 from torchtitan_like.config import JobConfig
-from torchtitan_like.engine.model_args import fields_of, find_flavor
-from torchtitan_like.runtime.device import compute_dtype
-from torchtitan_like.runtime.layouts import Layout, wanted_layout
+from torchtitan_like.runtime.device import kind_of
+from torchtitan_like.runtime.layouts import Layout
 from torchtitan_like.train_spec import TrainSpec
 
 
 @dataclass
-class Job:
-    draft: engine.UnsplitModel
+class PlannedJob:
+    draft: engine.ResolvedRun
     world_size: int
     layout: Layout
     """The config's own, which may not suit `world_size`."""
@@ -35,21 +33,6 @@ class Job:
         return f"{config.model.name} {shape} ({size:,} parameters)"
 
 
-def draft_job(config: JobConfig, world_size: int, device_type: str = "cuda") -> Job:
-    config = config.model_copy(deep=True)
-    layout = wanted_layout(config.parallelism, world_size)
-    config.training.settle(layout.dp_replicate * layout.dp_shard)
-    spec = engine.find_spec(config)
-
-    def tokenizer_if_needed(config: JobConfig) -> Any:
-        args = fields_of(spec.model_args[find_flavor(spec, config)]) | config.model.args
-        return None if args.get("vocab_size", 1) or not spec.build_tokenizer_fn else spec.build_tokenizer_fn(config)
-
-    draft = engine.draft_model(
-        config, replace(spec, build_tokenizer_fn=spec.build_tokenizer_fn and tokenizer_if_needed)
-    )
-    draft.config.training.settle(layout.dp_replicate * layout.dp_shard)
-    engine.check_settings(spec, draft.blueprint, draft.config)
-    setting = draft.config.training.mixed_precision_param
-    on_gpu = "bfloat16" if setting == "auto" and device_type == "cuda" else setting
-    return Job(draft, world_size, layout, device_type, compute_dtype(on_gpu, torch.device("cpu")))
+def draft_job(config: JobConfig, world_size: int, device_type: str = "cuda") -> PlannedJob:
+    run = engine.resolve(config, world_size, planned=kind_of(device_type))
+    return PlannedJob(run, world_size, run.layout, device_type, run.dtype)

@@ -1,14 +1,13 @@
 """The peak of live tensors on a rank: the traces' activations, plus what FSDP and the pipeline hold at that moment."""
 
+from collections.abc import Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
-from torchtitan_like.engine.model_args import fields_of
-from torchtitan_like.objective.chunked import CHUNK_TOKENS
-from torchtitan_like.objective.losses import build_cross_entropy_loss
-from torchtitan_like.tools.plan.split import Run, Setting, Split, Unit, Weights
+from torchtitan_like.model.args import fields_of
+from torchtitan_like.tools.plan.split import Elements, Segment, Setting, Split, Stretch
 from torchtitan_like.tools.plan.trace import EMBED, HEAD
 
 FLOAT32 = 4
@@ -53,9 +52,9 @@ def peak_memory(split: Split, setting: Setting) -> tuple[Memory, int]:
     return memories[rank], rank
 
 
-def _rank_memory(split: Split, setting: Setting, rank: int, stages: list[list[Run]]) -> Memory:
+def _rank_memory(split: Split, setting: Setting, rank: int, stages: list[list[Stretch]]) -> Memory:
     total, dims = split.weights(stages), split.dims
-    on_device = FLOAT32 * (split.job.device_type == "cpu" or not split.config.training.enable_cpu_offload)
+    on_device = FLOAT32 * (not (split.costs.kind.is_accelerator and split.config.training.enable_cpu_offload))
     weights, gradients, optimizer = (on_device * n for n in (total.shard, total.trained_shard, total.optimizer))
     held = [sum(_cost(split, run, setting.rows).held * run.repeats for run in stage) for stage in stages]
     # Of an interleaved rank's stages, the one with the head goes backward at once.
@@ -66,7 +65,7 @@ def _rank_memory(split: Split, setting: Setting, rank: int, stages: list[list[Ru
     for later in (False, True)[: setting.microbatches]:
         others = (min(in_flight, passes - later) - 1) * sum(waiting) / len(waiting)
         for stage in stages:
-            peak = max(peak, others + _stage_peak(split, setting.rows, stage, stages, later, on_device))
+            peak = max(peak, others + _StageMemory(split, stage, stages, later, on_device).peak(setting.rows))
     if dims.pp > 1:  # torch keeps a buffer for every microbatch that a stage receives, in each direction.
         neighbours = sum((stage[0].unit.name != EMBED) + (stage[-1].unit.name != HEAD) for stage in stages)
         peak += neighbours * setting.microbatches * setting.rows * split.hidden
@@ -85,73 +84,100 @@ def _in_flight(setting: Setting, pp: int, rank: int) -> int:
     return min(warmup + 1, number * stages)
 
 
-def _stage_peak(split: Split, rows: int, stage: list[Run], stages: list[list[Run]], later: bool, kept: int) -> float:
-    """The peak above weights and optimizer state, in the step's first microbatch or a `later` one.
+class _StageMemory:
+    """Bytes above weights and optimizer state, in the step's first microbatch or a `later` one.
 
     `kept` is the bytes that an element of a reduced gradient takes on the device.
     """
-    total, own, piped = split.weights(stages), split.weights([stage]), split.dims.pp > 1
-    width = split.job.dtype.itemsize * split.sharded  # Of gathered weights, and of their gradients.
-    buffered = width * (split.dims.size("fsdp") > 1)  # An all-gather lands in a buffer of its own.
-    reducing = FLOAT32 * (split.sharded and not piped)  # A reduce-scatter's input lives until the next one starts.
 
-    def gradient(weights: Weights) -> float:
+    def __init__(self, split: Split, stage: list[Stretch], stages: list[list[Stretch]], later: bool, kept: int) -> None:
+        self.split, self.stage, self.later, self.kept = split, stage, later, kept
+        self.rank, self.piped = split.weights(stages), split.dims.pp > 1
+        # Bytes for an element: of gathered weights and their gradients; of the buffer in which an all-gather lands;
+        # and of a reduce-scatter's input, which lives until the next one starts.
+        self.gathered = split.job.dtype.itemsize * split.sharded
+        self.landing = self.gathered * (split.dims.size("fsdp") > 1)
+        self.reducing = FLOAT32 * (split.sharded and not self.piped)
+        self.stays_gathered = self.piped and (later or not split.reshards)
+        # The embedding and the head are one FSDP group, the root.
+        self.ends = [each.unit.weights for each in stage if each.unit.name in (EMBED, HEAD)]
+        self.tied = split.tied if len(self.ends) == 2 else Elements()
+        self.root = Elements(*(sum(sizes) - tied for *sizes, tied in zip(*self.ends, self.tied, strict=True)))
+
+    def gradient(self, weights: Elements) -> float:
         """In a pipeline, FSDP keeps gradients whole until the step ends."""
-        return FLOAT32 * weights.trained if piped and split.sharded else kept * weights.trained_shard
+        return FLOAT32 * weights.trained if self.piped and self.split.sharded else self.kept * weights.trained_shard
 
-    ends = [run.unit.weights for run in stage if run.unit.name in (EMBED, HEAD)]
-    shared = split.tied if len(ends) == 2 else Weights()
-    root, root_trained = (sum(getattr(w, key) for w in ends) - getattr(shared, key) for key in ("whole", "trained"))
-    head = stage[-1].unit.weights if stage[-1].unit.name == HEAD else Weights()
-    stays = piped and (later or not split.reshards)  # A pipeline leaves weights gathered.
-    level = (gradient(total) if later else 0) + width * (total.whole if stays else root)
-    keeps = 0 if stays or split.reshards else width
+    def peak(self, rows: int) -> float:
+        return max(self._last_reduction(), *self._passes(rows))
 
-    # What is left at the end: FSDP reduces its last group, or in a pipeline one group after another.
-    largest = max(root_trained, *(run.unit.weights.trained for run in stage))
-    if piped:
-        peak = gradient(total) + width * total.whole + 2 * FLOAT32 * split.sharded * largest - width * largest
-    else:
-        peak = gradient(total) + (width + reducing) * root_trained - (0 if later else sum(map(gradient, ends)))
-    behind = gradient(own) - (sum(map(gradient, ends)) - gradient(shared))  # The gradients of blocks still to come.
-    before = 0.0  # The weights of the block before.
-    to_come = sum(run.repeats for run in stage if run.unit.name not in (EMBED, HEAD))
-    for run in stage:
-        cost, weights, is_block = _cost(split, run, rows), run.unit.weights, run.unit.name not in (EMBED, HEAD)
-        backward = cost.adding if later and (not split.sharded or (piped and width == FLOAT32)) else cost.backward
-        for count in (1,) * run.repeats if run.repeats < 4 else (1, run.repeats - 3, 1, 1):  # Peaks are at the ends.
-            to_come -= count * is_block
-            gathered = 0 if stays else weights.whole if is_block else before * (not keeps)
-            fetched = 0 if stays else buffered * (weights.whole if is_block else before or root)
-            behind -= count * gradient(weights) * is_block
-            here = level + (0 if later else behind)
-            if run.unit.name != HEAD:
-                pending = width if split.sharded else 0 if later else FLOAT32
-                reduced = weights.trained * (to_come > 0) if is_block else _first_block(stage)
-                here += pending * head.trained + reducing * reduced
-            ahead = buffered * before * (split.reshards and not stays and is_block)
-            if count == 1:
-                peak = max(peak, level + width * gathered + fetched + cost.forward)
-                peak = max(peak, here + width * gathered + ahead + backward, here + ahead + width * weights.trained)
-            level += count * (cost.held + cost.casts + keeps * weights.whole * is_block)
-            before = weights.whole if is_block else before
-    return peak
+    def _last_reduction(self) -> float:
+        """FSDP reduces the root, or in a pipeline one group after another."""
+        if self.piped:
+            largest = max(self.root.trained, *(each.unit.weights.trained for each in self.stage))
+            in_flight = (2 * FLOAT32 * self.split.sharded - self.gathered) * largest
+            return self.gradient(self.rank) + self.gathered * self.rank.whole + in_flight
+        not_yet_made = 0 if self.later else sum(map(self.gradient, self.ends))
+        return self.gradient(self.rank) + (self.gathered + self.reducing) * self.root.trained - not_yet_made
+
+    def _passes(self, rows: int) -> Iterator[float]:
+        """The highest points of the forward and the backward pass of each unit, in the order of the model."""
+        split, later, gathers = self.split, self.later, not self.stays_gathered
+        gathers_twice = gathers and split.reshards
+        keeps_blocks = self.gathered * (gathers and not split.reshards)
+        adds_in_place = later and (not split.sharded or (self.piped and self.gathered == FLOAT32))
+        # What earlier units hold, during both passes of the one at hand.
+        held = self.gradient(self.rank) * later + self.gathered * (self.root if gathers else self.rank).whole
+        # What later blocks have added by the time that the backward pass gets here.
+        later_gradients = self.gradient(split.weights([self.stage])) - self.gradient(self.root)
+        later_blocks = sum(each.repeats for each in self.stage if each.unit.name not in (EMBED, HEAD))
+        previous = 0.0  # The weights of the block before.
+        for stretch in self.stage:
+            cost, weights, name = _cost(split, stretch, rows), stretch.unit.weights, stretch.unit.name
+            is_block, repeats = name not in (EMBED, HEAD), stretch.repeats
+            for count in (1,) * repeats if repeats < 4 else (1, repeats - 3, 1, 1):  # Peaks are at a stretch's ends.
+                later_blocks -= count * is_block
+                later_gradients -= count * self.gradient(weights) * is_block
+                if count == 1:
+                    own = self.gathered * gathers * (weights.whole if is_block else previous * (not keeps_blocks))
+                    landing = self.landing * gathers * (weights.whole if is_block else previous or self.root.whole)
+                    yield held + own + landing + cost.forward
+                    prefetched = self.landing * previous * (gathers_twice and is_block)
+                    backward = (
+                        held + later_gradients * (not later) + self._unreduced(stretch, later_blocks) + prefetched
+                    )
+                    yield backward + own + (cost.adding if adds_in_place else cost.backward)
+                    yield backward + self.gathered * weights.trained
+                held += count * (cost.held + cost.casts + keeps_blocks * weights.whole * is_block)
+                previous = weights.whole if is_block else previous
+
+    def _unreduced(self, stretch: Stretch, later_blocks: int) -> float:
+        """While a unit goes backward: the head's gradient, which waits for the root, and the last block's."""
+        last = self.stage[-1].unit
+        if stretch.unit.name == HEAD:
+            return 0
+        waiting = self.gathered if self.split.sharded else FLOAT32 * (not self.later)
+        done = (
+            _first_block(self.stage)
+            if stretch.unit.name == EMBED
+            else stretch.unit.weights.trained * (later_blocks > 0)
+        )
+        return waiting * last.weights.trained * (last.name == HEAD) + self.reducing * done
 
 
-def _first_block(stage: list[Run]) -> float:
+def _first_block(stage: list[Stretch]) -> float:
     return next((run.unit.weights.trained for run in stage if run.unit.name not in (EMBED, HEAD)), 0)
 
 
-def _cost(split: Split, run: Run, rows: int) -> _Cost:
+def _cost(split: Split, run: Stretch, rows: int) -> _Cost:
     cost = _traced_cost(run.unit, rows, run.recompute, split.hidden)
-    if run.unit.name != HEAD or not split.anatomy.chunks_loss:
+    if run.unit.name != HEAD or not split.costs.chunks_loss:
         return cost
     job, tokens = split.job, rows * split.tokens_per_row
-    chunk, hidden = min(tokens, CHUNK_TOKENS[job.device_type]), rows * split.hidden * split.dims.tp
+    chunk, hidden = min(tokens, split.costs.kind.loss_chunk_tokens), rows * split.hidden * split.dims.tp
     sums, narrow = FLOAT32 * run.unit.weights.trained, job.dtype.itemsize * run.unit.weights.trained
     vocabulary = fields_of(job.draft.model_args).get("vocab_size")
-    stock = job.draft.spec.build_loss_fn is build_cross_entropy_loss and not split.config.training.z_loss
-    if job.device_type == "cpu" and split.dims.tp == 1 and stock and vocabulary:  # step/fused.py, which needs values.
+    if split.costs.fuses_loss and split.dims.tp == 1 and vocabulary:  # It needs values, so no trace shows it.
         # In bfloat16, the logits and the weight's gradient exist in both precisions; so does an autocast weight.
         casts = job.dtype.itemsize < FLOAT32
         logits = (FLOAT32 + casts * job.dtype.itemsize) * chunk * vocabulary
@@ -162,20 +188,20 @@ def _cost(split: Split, run: Run, rows: int) -> _Cost:
         return cost
     inner = _traced_cost(run.unit, chunk / split.tokens_per_row, "none", split.hidden)
     forward = sums + hidden * (1 + (split.dims.tp > 1)) + max(inner.forward, inner.backward)
-    backward = sums + hidden + (hidden + sums + narrow * (narrow < sums)) * (job.device_type != "cpu")
+    backward = sums + hidden + (hidden + sums + narrow * (narrow < sums)) * split.costs.kind.is_accelerator
     return _Cost(sums + hidden, 0, forward, backward, backward)
 
 
 @lru_cache(maxsize=2**14)
-def _traced_cost(unit: Unit, rows: float, recompute: str, hidden: float) -> _Cost:
-    forward = rows * unit.forward.by_row + unit.thinning * unit.forward.fixed
-    backward = forward[-1] + rows * unit.backward.by_row + unit.thinning * unit.backward.fixed
-    gradients = unit.thinning * unit.backward.gradients
+def _traced_cost(unit: Segment, rows: float, recompute: str, hidden: float) -> _Cost:
+    forward = rows * unit.forward.by_row + unit.kept_share * unit.forward.fixed
+    backward = forward[-1] + rows * unit.backward.by_row + unit.kept_share * unit.backward.fixed
+    gradients = unit.kept_share * unit.backward.gradients
     held = {"none": unit.forward.by_row[-1], "full": hidden, "selective": hidden + unit.forward.counts["costly"]}
     again = max(forward.max(), rows * held[recompute])
     return _Cost(
         rows * held[recompute],
-        unit.thinning * unit.forward.fixed[-1],
+        unit.kept_share * unit.forward.fixed[-1],
         again,
         max(again, (backward + gradients).max()),
         max(again, (backward + np.diff(gradients, prepend=0)).max()),

@@ -3,10 +3,10 @@
 from typing import Any
 
 from torchtitan_like.tools.plan.memory import Memory
-from torchtitan_like.tools.plan.search import USABLE, Entry, Planner
+from torchtitan_like.tools.plan.search import USABLE, Candidate, Planner
 
 
-def as_json(entry: Entry) -> dict[str, Any]:
+def as_json(entry: Candidate) -> dict[str, Any]:
     return {
         "layout": str(entry.layout),
         "overrides": entry.overrides,
@@ -33,7 +33,7 @@ def table(rows: list[list[str]], left: int = 1) -> str:
     return "\n".join("  ".join(row).rstrip() for row in cells)
 
 
-def as_text(planner: Planner, entries: list[Entry], gpu: str, top: int) -> str:
+def as_text(planner: Planner, entries: list[Candidate], gpu: str, top: int) -> str:
     config, best, job = planner.config, entries[0], planner.job
     unit, scale = unit_for(best.memory.total)
     rows = [["layout", "recompute", "microbatches", *Memory._fields, "total", "fits", "sent", "waiting", "bubble"]]

@@ -8,18 +8,17 @@ from typing import Any
 import psutil
 
 from torchtitan_like.config import JobConfig
-from torchtitan_like.engine.checks import build_blueprint
+from torchtitan_like.engine import build_blueprint
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.metrics.gpus import GPU, gpu_named
-from torchtitan_like.parallel.checks import LayoutRules
-from torchtitan_like.parallel.rules import count_stages, plan_microbatches
+from torchtitan_like.parallel.rules import count_stages, microbatch_rows, plan_microbatches, uses_fsdp
 from torchtitan_like.plugins.float8 import Float8
+from torchtitan_like.runtime.dims import ParallelDims
 from torchtitan_like.runtime.layouts import KEYS, Layout, all_layouts, divisors
-from torchtitan_like.step.runner import cpu_rows
 from torchtitan_like.tools.plan.job import draft_job
 from torchtitan_like.tools.plan.memory import Memory, peak_memory
 from torchtitan_like.tools.plan.speed import Clock, Efficiency, Speed
-from torchtitan_like.tools.plan.split import Anatomy, Setting, Split
+from torchtitan_like.tools.plan.split import ModelCosts, Setting, Split
 
 USABLE = 0.9
 """The share of a GPU's memory for tensors. The rest is for its context, NCCL and the allocator's gaps."""
@@ -30,7 +29,7 @@ _BATCH = "training.local_batch_size"
 
 
 @dataclass
-class Entry:
+class Candidate:
     layout: Layout
     overrides: dict[str, Any]
     setting: Setting
@@ -68,17 +67,15 @@ class Planner:
         if self.float8 and not self.gpu.float8_tflops:
             raise ConfigError("plugins.float8 is on, but this --gpu has no float8_tflops; add --plugins.float8 false")
         self.job = draft_job(config, gpus, "cpu" if str(gpu).lower() == "cpu" else "cuda")
-        self.config, self.anatomy = self.job.draft.config, Anatomy(self.job)
+        self.config, self.costs = self.job.draft.config, ModelCosts(self.job)
         self._trial = self.config.model_copy(deep=True)
         draft = self.job.draft
-        self.rules = LayoutRules(
-            draft.blueprint, draft.model_args, self._trial, can_pipeline=bool(draft.spec.pipelining_fn)
-        )
+        self.rules = replace(draft.rules, config=self._trial, own_parallelize=False, own_pipeline=False)
         # float8 acts before LoRA replaces the linears.
         self._in_float8 = self._float8.choose(build_blueprint(draft.spec, draft.model_args)) if self._float8 else {}
         self._allows = cache(self._allows_uncached)
 
-    def rank(self) -> list[Entry]:
+    def rank(self) -> list[Candidate]:
         """Those that fit come first, fastest first; then the others, smallest first."""
         entries = [entry for layout in self._layouts() if (entry := self.best(layout))]
         if not entries:
@@ -86,15 +83,15 @@ class Planner:
             raise ConfigError(f"no layout suits {self.job.world_size} GPUs and the given settings: {problem}")
         return sorted(entries, key=lambda e: (not e.fits, -e.tokens_per_second if e.fits else e.memory.total))
 
-    def as_configured(self) -> Entry | None:
+    def as_configured(self) -> Candidate | None:
         """The config's own layout and settings, if the default splitting can do them."""
         return None if self._problem(self.job.layout) else self.best(self.job.layout, {_RECOMPUTE, _SCHEDULE, _BATCH})
 
-    def best(self, layout: Layout, pinned: Collection[str] = ()) -> Entry | None:
+    def best(self, layout: Layout, pinned: Collection[str] = ()) -> Candidate | None:
         choices = dict(self._settings(layout, {*pinned, *self.pinned}))
         if not choices:
             return None
-        split = Split(self.anatomy, layout)
+        split = Split(self.costs, layout)
         clock = Clock(split, self.gpu, self.float8, self.efficiency)
         limit = USABLE * self.gpu.memory_gib * 2**30
         # Memory rises with the rows, and falls with recomputation, so the last setting of each schedule is its leanest.
@@ -111,7 +108,7 @@ class Planner:
         days = training.samples_after(training.steps) * training.seq_len / rate / 86_400
         batch = {"training.global_batch_size": training.global_batch_size} if self.sets_batch else {}
         overrides = layout.overrides() | choices[chosen] | batch
-        return Entry(layout, overrides, chosen, memory, stage, memory.total <= limit, speed, rate, days)
+        return Candidate(layout, overrides, chosen, memory, stage, memory.total <= limit, speed, rate, days)
 
     def _problem(self, layout: Layout) -> str | None:
         return replace(self.rules, config=self.config).problem(layout, self.job.world_size)
@@ -121,7 +118,7 @@ class Planner:
         fixed = {axis for axis, key in KEYS.items() if f"parallelism.{key}" in self.pinned}
         fixed -= {"dp_shard"} if self.config.parallelism.data_parallel_shard_degree == -1 else set()
         most = {"tp": self.gpu.gpus_per_host, "cp": max(8, seq_len // 4096), "pp": MAX_PIPELINE}
-        for layout in all_layouts(self.job.world_size, experts=bool(self.anatomy.experts)):
+        for layout in all_layouts(self.job.world_size, experts=bool(self.costs.experts)):
             if any(getattr(layout, axis) != getattr(own, axis) for axis in fixed):
                 continue
             if any(getattr(own, axis) != getattr(layout, axis) > limit for axis, limit in most.items()):
@@ -157,7 +154,7 @@ class Planner:
             trial.training.local_batch_size = local
             if pp > 1 and not self._allows(Layout(pp=pp), schedule):
                 continue
-            layers = self.anatomy.layers(trial, pp, count_stages(trial.parallelism, pp) if pp > 1 else 1)
+            layers = self.costs.layers(trial, pp, count_stages(trial.parallelism, pp) if pp > 1 else 1)
             for size in sizes:
                 trial.training.local_batch_size = size
                 rows, number = (
@@ -170,6 +167,6 @@ class Planner:
 
     def _accumulate(self, layout: Layout, share: int, rows: int) -> tuple[int, int]:
         """The size and number of microbatches, as `Runner` cuts them."""
-        if self.job.device_type == "cpu" and layout.dp_replicate * layout.dp_shard * layout.cp == 1:
-            rows = cpu_rows(rows, self.config.training.seq_len)
+        if not uses_fsdp(ParallelDims(*layout), self.config):
+            rows = microbatch_rows(rows, self.config.training.seq_len, self.costs.kind)
         return min(rows, share), -(-share // rows)

@@ -7,8 +7,9 @@ from typing import NamedTuple
 import torch
 
 from torchtitan_like.metrics.gpus import GPU
+from torchtitan_like.parallel.rules import defers_weight_gradients
 from torchtitan_like.tools.plan.memory import FLOAT32
-from torchtitan_like.tools.plan.split import Run, Setting, Split
+from torchtitan_like.tools.plan.split import Setting, Split, Stretch
 from torchtitan_like.tools.plan.trace import HEAD
 
 
@@ -66,12 +67,12 @@ class Clock:
             (self._rank(setting, stages) for stages in self.split.ranks(setting).values()), key=lambda t: t[0] + t[1]
         )
         pp, stages = self.split.dims.pp, len(setting.layers)
-        fills = setting.schedule == "InterleavedZeroBubble" and setting.recompute == "none" and not self.compiled
+        fills = defers_weight_gradients(setting.schedule, self.compiled, setting.recompute)
         idle = (pp - 1) * pp / stages / setting.microbatches / (3 if fills else 1)
         seconds = (slowest.busy + slowest.waiting) * (1 + idle)
         return Speed(seconds, slowest.sent, slowest.waiting / seconds, idle / (1 + idle))
 
-    def _rank(self, setting: Setting, stages: list[list[Run]]) -> _Time:
+    def _rank(self, setting: Setting, stages: list[list[Stretch]]) -> _Time:
         split, dims, number, rates = self.split, self.split.dims, setting.microbatches, self.efficiency
         times = [[value * run.repeats * number for value in self._unit(run, setting.rows)] for s in stages for run in s]
         busy, waiting, sent = map(math.fsum, zip(*times, strict=True))
@@ -98,7 +99,7 @@ class Clock:
             busy += state / (self.gpu.memory_gb_per_s * 1e9 * rates.memory)
         return _Time(busy, waiting, sent + passed + sum(size for _, size, _ in messages))
 
-    def _unit(self, run: Run, rows: int) -> _Time:
+    def _unit(self, run: Stretch, rows: int) -> _Time:
         """One microbatch through one unit, forward and backward."""
         unit, dims, rates = run.unit, self.split.dims, self.efficiency
         forward, backward, tokens = unit.forward.counts, unit.backward.counts, rows * self.split.tokens_per_row

@@ -13,16 +13,18 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from torchtitan_like.engine.objective import build_objective
 from torchtitan_like.errors import RunError
-from torchtitan_like.model.info import Absent, accepts, blocks_of, sharding_of
+from torchtitan_like.model.info import ModelInfo, accepts, blocks_of, has_head, sharding_of, without
 from torchtitan_like.model.names import local
-from torchtitan_like.objective.losses import Objective
 from torchtitan_like.parallel.context import apply_context_parallel
+from torchtitan_like.parallel.stage import LABELS, Stage
 from torchtitan_like.parallel.tensor import apply_tensor_parallel
+from torchtitan_like.runtime.device import kind_of
 from torchtitan_like.runtime.dims import ParallelDims
 from torchtitan_like.runtime.torch_private import costly_ops
 from torchtitan_like.tools.plan import fake
-from torchtitan_like.tools.plan.job import Job
+from torchtitan_like.tools.plan.job import PlannedJob
 
 EMBED, HEAD = "embed", "head"
 _TOKENS = 2**38
@@ -55,20 +57,15 @@ class Trace:
 
 def block_kinds(model: nn.Module) -> dict[str, str]:
     """Each block's name, and that of the first one like it. Only a model with a `sharding` can run without the rest."""
-    first: dict[Any, str] = {}
-    kinds = {}
-    for name, block in blocks_of(model).items():
-        shapes = tuple((key, p.shape, p.requires_grad) for key, p in block.named_parameters())
-        kinds[name] = first.setdefault((type(block), shapes) if sharding_of(model) else name, name)
-    return kinds
+    info = ModelInfo(model)
+    return info.kinds(count_numbers=False) if info.sharding else {name: name for name in info.blocks}
 
 
 def one_of_each_kind(model: nn.Module) -> nn.Module:
-    repeats = [name for name, kind in block_kinds(model).items() if name != kind]
-    return copy.deepcopy(model, {id(model.get_submodule(name)): Absent() for name in repeats})
+    return without(model, [name for name, kind in block_kinds(model).items() if name != kind])
 
 
-def trace(job: Job, short: nn.Module, tp: int, cp: int, autocast: bool) -> Trace:
+def trace(job: PlannedJob, short: nn.Module, tp: int, cp: int, autocast: bool) -> Trace:
     """`short` is `one_of_each_kind`. Without `autocast` the weights come in the job's precision, as under FSDP."""
     model, config = copy.deepcopy(short), job.draft.config.model_copy(deep=True)
     config.compile.enable = False
@@ -78,12 +75,15 @@ def trace(job: Job, short: nn.Module, tp: int, cp: int, autocast: bool) -> Trace
         parameter.data = parameter.data.to(job.dtype) if parameter.is_floating_point() else parameter.data
     with fake.fake_world(tp * cp), fake.kernels_of(job.device_type):
         dims = ParallelDims(tp=tp, cp=cp)
-        dims.connect(torch.device("cpu"), job.dtype)
+        dims.connect(torch.device("cpu"), job.dtype, kind_of(job.device_type))
         if tp > 1 and (sharding := sharding_of(model)):
             apply_tensor_parallel(model, sharding, dims.get_mesh("tp"))
         if cp > 1:
             apply_context_parallel(model, dims.get_mesh("cp"))
-        objective = Objective(job.draft.spec.build_loss_fn(config, parallel_dims=dims))
+        objective = build_objective(job.draft, config, dims)
+        objective.scales = dict.fromkeys(objective.terms, torch.ones(()))
+        if has_head(model):
+            Stage(model, objective).may_chunk = False  # `memory.py` works out the chunks from the whole.
         axes = {str(dims.get_mesh(axis).get_group().group_name): axis for axis in ("tp", "cp") if dims.size(axis) > 1}
         recorder = _Recorder(rows, axes, dims)
         with fake.fake_mode():
@@ -93,11 +93,21 @@ def trace(job: Job, short: nn.Module, tp: int, cp: int, autocast: bool) -> Trace
             masked = config.data.document_masking
             wanted = {"positions": masked or cp > 1, "document_ids": masked}
             inputs = {name: tokens for name in wanted if wanted[name] and accepts(model, name)}
-            recorder.add(tokens)
+            inputs |= fake.extra_inputs(model, rows)
+            own_labels = {
+                LABELS + name: term.labels(({"input": tokens, **inputs}, tokens))
+                for name, term in objective.terms.items()
+                if term.labels
+            }
+            for tensor in (tokens, *inputs.values(), *own_labels.values()):
+                recorder.add(tensor)
             with recorder:
                 recorder.phase = EMBED, "forward"
                 with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
-                    loss = objective(model(tokens, **inputs), tokens)
+                    if has_head(model):
+                        loss = model(tokens, labels=tokens, **own_labels, **inputs)
+                    else:
+                        loss = objective(model(tokens, **inputs), tokens)
                 recorder.phase = HEAD, "backward"
                 loss.backward()
             shapes = {name: local(p.detach()).shape for name, p in model.named_parameters(remove_duplicate=False)}

@@ -1,9 +1,7 @@
 """Everything about a sweep that can be checked before its first trial: the schema first, then the model and data."""
 
-import contextlib
 import dataclasses
 import functools
-import io
 import itertools
 import json
 from collections.abc import Callable
@@ -12,7 +10,7 @@ from typing import Any
 from torchtitan_like.config import JobConfig, load_config
 from torchtitan_like.config.keys import annotation_of, type_name
 from torchtitan_like.config.section import alternatives
-from torchtitan_like.console import notice
+from torchtitan_like.console import notice, quiet
 from torchtitan_like.errors import ConfigError, did_you_mean
 from torchtitan_like.tools.sweep.results import show
 from torchtitan_like.tools.sweep.settings import SweepFile
@@ -114,23 +112,19 @@ class _Models:
 
     def check(self, config: JobConfig) -> None:
         from torchtitan_like import engine
-        from torchtitan_like.runtime.layouts import wanted_layout
 
-        spec, layout = engine.find_spec(config), wanted_layout(config.parallelism, self.sweep.nproc)
-        config.training.settle(layout.dp_replicate * layout.dp_shard)
+        spec = engine.find_spec(config)
         if build := spec.build_tokenizer_fn:
             spec = dataclasses.replace(spec, build_tokenizer_fn=functools.partial(self._tokenizer, build))
-        with contextlib.redirect_stderr(io.StringIO()):  # Each trial's log has its notices.
-            try:
-                draft = engine.draft_model(config.model_copy(deep=True), spec)
-            except ConfigError:
-                raise
-            except Exception as error:  # A fault of the model's own code, which those trials will record.
-                self.crashes.append(error)
-                return
-            self._check_integer_ranges(draft.model_args)
-            engine.check_settings(spec, draft.blueprint, draft.config)
-            engine.layout_rules(spec, draft.blueprint, draft.model_args, draft.config).check(layout, self.sweep.nproc)
+        try:
+            with quiet():  # Each trial's log has its notices.
+                run = engine.resolve(config, self.sweep.nproc, spec, runs_model=False)
+        except ConfigError:
+            raise
+        except Exception as error:  # A fault of the model's own code, which those trials will record.
+            self.crashes.append(error)
+            return
+        self._check_integer_ranges(run.model_args)
 
     def _tokenizer(self, build: Callable[[JobConfig], Any], config: JobConfig) -> Any:
         if (key := config.model.model_dump_json(exclude={"args"})) not in self._tokenizers:

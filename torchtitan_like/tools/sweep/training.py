@@ -77,7 +77,8 @@ class Runs:
 
     def command(self, params: dict[str, Any], folder: Path) -> list[str]:
         config = load_config(self.base, {**self.settings.set, **params, **self.code, "job.dump_folder": str(folder)})
-        write_whole(folder / "trial.toml", to_toml(config).encode())
+        # The sweep's copy of the code may be of an earlier release, which lacks some of today's keys.
+        write_whole(folder / "trial.toml", tomli_w.dumps(to_dict(config, defaults=False)).encode())
         ranks = ["--nproc", str(self.settings.nproc)] if self.settings.nproc > 1 else []
         return [sys.executable, "-m", "torchtitan_like", "train", str(folder / "trial.toml"), *ranks]
 

@@ -5,15 +5,14 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from torchtitan_like import engine
 from torchtitan_like.config import JobConfig
 from torchtitan_like.console import notice
 from torchtitan_like.errors import ConfigError, RunError
 from torchtitan_like.launch.spawn import run_ranks
-from torchtitan_like.nn import Router
+from torchtitan_like.model.info import ModelInfo
 from torchtitan_like.runtime.layouts import Layout
 from torchtitan_like.tools.verify.findings import Findings
-from torchtitan_like.tools.verify.laptop import choose_layouts, in_layout, laptop_config, own_layout
+from torchtitan_like.tools.verify.laptop import choose_layouts, in_layout, laptop_config, look_at, own_layout
 from torchtitan_like.tools.verify.runs import compare, record
 
 __all__ = ["Findings", "verify"]
@@ -26,7 +25,7 @@ def verify(config: JobConfig, layouts: Sequence[Layout] = ()) -> Iterator[tuple[
         config = laptop_config(config, layouts, folder / "unused")
         required = layouts or [own_layout(config)]
         layouts = choose_layouts(config, layouts)
-        routes = any(isinstance(module, Router) for module in engine.draft_model(config).blueprint.modules())
+        routes = ModelInfo(look_at(config).blueprint).routers
         checked = False
         for index, (layout, findings) in enumerate(_check(config, layouts, folder / "first")):
             last_line = (findings.error or "").strip().rpartition("\n")[2]

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +11,14 @@ import torch
 from torchtitan_like import data, engine
 from torchtitan_like.config import JobConfig, config_from_dict, to_dict
 from torchtitan_like.config.overrides import set_key
-from torchtitan_like.console import notice
-from torchtitan_like.engine.model_args import fields_of
+from torchtitan_like.console import notice, quiet
 from torchtitan_like.errors import ConfigError
+from torchtitan_like.model.args import fields_of
+from torchtitan_like.model.contract import offered
 from torchtitan_like.plugins import layout_dependent_keys
+from torchtitan_like.runtime.device import CPU
 from torchtitan_like.runtime.layouts import Layout, wanted_layout
+from torchtitan_like.tools.verify.spans import longest_span, shrunk_spans
 
 STEPS = 3
 MAX_PARAMETERS = 20_000_000
@@ -44,18 +48,25 @@ def laptop_config(config: JobConfig, layouts: Sequence[Layout], folder: Path) ->
     if rounded := layout_dependent_keys(config):
         notice(f"These checks leave out {', '.join(rounded)}, whose rounding depends on the layout.")
         config = _changed(config, dict.fromkeys(rounded))
-    draft = engine.draft_model(config)
-    parameters = sum(parameter.numel() for parameter in draft.blueprint.parameters())
+    run = look_at(config)
+    parameters = sum(parameter.numel() for parameter in run.blueprint.parameters())
 
-    changes = _batch_changes(config, layouts)
+    changes, smaller = _batch_changes(config, layouts), {}
     if parameters > MAX_PARAMETERS:
         # Ready-made tokens need the whole vocabulary, and a spec's own loader may give any.
-        loader = draft.spec.build_dataloader_fn
+        loader, build_tokenizer = run.spec.build_dataloader_fn, run.spec.build_tokenizer_fn
         is_stock = getattr(loader, "func", loader) is data.build_dataloader
         reads_text = is_stock and (config.model.tokenizer or not config.data.sources)
-        smaller = _shrink(draft.model_args, draft.tokenizer if reads_text else None, layouts)
-        changes |= {f"model.args.{name}": value for name, value in smaller.items()}
+        smaller = _shrink(run.model_args, build_tokenizer(config) if reads_text and build_tokenizer else None, layouts)
         changes |= {"parallelism.pipeline_parallel_stage_layers": None} if "n_layers" in smaller else {}
+    if seq_len := changes.get("training.seq_len"):
+        smaller |= shrunk_spans(run.model_args, config.training.seq_len, seq_len)
+    changes |= {f"model.args.{name}": value for name, value in smaller.items()}
+    if seq_len and (span := longest_span(look_at(_changed(config, changes)), config.training.seq_len)) >= seq_len:
+        changes["training.seq_len"] = min(config.training.seq_len, seq_len * (3 * span // (2 * seq_len) + 1))
+        notice(
+            f"The model has a window or chunk of {span} tokens that none of its args sets, so sequences stay longer."
+        )
     if shown := [f"{key} = {value}" for key, value in changes.items() if value is not None]:
         notice(f"Shrunk for these checks ({parameters:,} parameters as configured): {', '.join(shown)}.")
 
@@ -77,6 +88,12 @@ def laptop_config(config: JobConfig, layouts: Sequence[Layout], folder: Path) ->
         }
         | changes,
     )
+
+
+def look_at(config: JobConfig) -> engine.ResolvedRun:
+    """Its notices come with the runs themselves."""
+    with quiet():
+        return engine.resolve(config, planned=CPU)
 
 
 def _with_inputs_at_hand(config: JobConfig, folder: Path) -> JobConfig:
@@ -104,14 +121,14 @@ def _with_inputs_at_hand(config: JobConfig, folder: Path) -> JobConfig:
 
 def choose_layouts(config: JobConfig, asked: Sequence[Layout]) -> list[Layout]:
     """A layout that was asked for, or that the config sets, must work. Other axes may be beyond the model."""
-    draft, own = engine.draft_model(config), own_layout(config)
+    run, own = look_at(config), own_layout(config)
     if not asked and own != wanted_layout(config.parallelism):
         notice(f"The config's own combination is checked as {own}.")
     chosen = []
     for layout in dict.fromkeys(asked or [*_SINGLE_AXES, *([own] if own.world_size > 1 else [])]):
         if layout.world_size > MAX_RANKS:
             raise ConfigError(f"--layout {layout} has {layout.world_size} ranks; verify starts at most {MAX_RANKS}")
-        rules = engine.layout_rules(draft.spec, draft.blueprint, draft.model_args, in_layout(config, layout, Path()))
+        rules = replace(run.rules, config=in_layout(config, layout, Path()))
         if asked or layout == own:
             rules.check(layout, layout.world_size)
         # A spec's own `parallelize_fn` need not know an axis that its config does not use.
@@ -174,7 +191,7 @@ def _shrink(args: Any, tokenizer: Any, layouts: Sequence[Layout]) -> dict[str, i
     heads = min(fields.get("n_heads") or fields.get("n_head") or 1, limits["n_heads"])
     limits["dim"] = max(1, limits["dim"] // (2 * heads)) * 2 * heads  # Heads of one even width.
     limits |= {alias: limits[name] for alias, name in _GPT2_NAMES.items()}
-    limits |= getattr(args, "laptop_limits", {})
+    limits |= offered(args, "laptop_limits", {})
     smaller = {
         name: limit for name, limit in limits.items() if isinstance(fields.get(name), int) and fields[name] > limit
     }

@@ -19,6 +19,7 @@ from torchtitan_like.errors import RunError
 from torchtitan_like.model.names import named_parameters, named_weights, whole
 from torchtitan_like.optim import build_lr_schedulers, build_optimizers
 from torchtitan_like.protocols import IGNORE_INDEX, Batch
+from torchtitan_like.runtime.device import random_state
 from torchtitan_like.step.batches import pad_rows, split_rows
 from torchtitan_like.tools.verify.findings import Findings
 from torchtitan_like.train_spec import TrainSpec
@@ -71,7 +72,10 @@ def _train(config: JobConfig, spec: TrainSpec, watcher: Callback) -> None:
     logging.getLogger("torch.distributed.tensor._redistribute").setLevel(logging.ERROR)
     speaker, os.environ["LOG_RANK"] = os.environ.get("LOG_RANK", ""), "none"
     try:
-        Trainer(config, [watcher], spec).train()
+        trainer = Trainer(config, [watcher], spec)
+        if not isinstance(watcher, _Recorder):  # Chunks that end inside sequences, however short those are.
+            trainer.runner.objective.chunk_tokens = 3 * config.training.seq_len // 2 - 1
+        trainer.train()
     finally:
         os.environ["LOG_RANK"] = speaker
 
@@ -110,16 +114,16 @@ class _Watcher(Callback):
 
         def watched(share: Batch) -> tuple[Tensor, Tensor]:
             self.see(trainer, "batch", {**share[0], "labels": share[1]})
-            random_state = torch.cuda.get_rng_state if trainer.device.type == "cuda" else torch.get_rng_state
-            before, losses = random_state(), accumulate(share)
-            self.drew |= not torch.equal(before, random_state())
+            before, losses = random_state(trainer.device), accumulate(share)
+            self.drew |= not torch.equal(before, random_state(trainer.device))
             return losses
 
         vars(trainer.runner)["accumulate"] = watched
         self._see_whole(trainer, "weights", named_weights(trainer.model_parts))
 
     def before_update(self, trainer: TrainState, result: StepResult) -> None:
-        self.see(trainer, "result", {"loss": result.loss, "gradient norm": result.grad_norm})
+        terms = {f"loss/{name}": value for name, value in result.terms.items()}
+        self.see(trainer, "result", {"loss": result.loss, "gradient norm": result.grad_norm, **terms})
         trained = {name: p for name, p in named_parameters(trainer.model_parts).items() if p.requires_grad}
         gradients = {name: torch.zeros_like(p) if p.grad is None else p.grad for name, p in trained.items()}
         self._see_whole(trainer, "gradients", gradients)
@@ -171,7 +175,9 @@ class _Comparer(_Watcher):
                 self._add("batches", 0.0 if equal else math.inf, f"{name} of step {trainer.step}")
         elif kind == "result":
             for name, value in tensors.items():
-                self._add(name, _relative(value.cpu(), expected[name], _norm(expected[name])), f"step {trainer.step}")
+                check, _, term = name.partition("/")
+                size = _relative(value.cpu(), expected[name], _norm(expected[name]))
+                self._add(check, size, f"step {trainer.step}" + f" of the term {term}" * bool(term))
         elif kind == "gradients":
             for name, size in _sizes(expected, self.floor).items():
                 if name in tensors:

@@ -1,0 +1,143 @@
+"""What a run relies on is true of the model, or the run takes another path, or it stops and names the module."""
+
+import copy
+from dataclasses import replace
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from tests.model import faulty
+from tests.tiny import tiny_config
+from torchtitan_like import Callback, ConfigError, Trainer, TrainSpec, load_config, resolve
+from torchtitan_like.runtime.device import CUDA
+from torchtitan_like.runtime.layouts import parse_layout
+
+MASKED = {"data.document_masking": True}
+MIXER = r"layers\.1\.mixer \(Mixer\)"
+
+
+def odd(folder, flavor, layout="dp_shard=1", settings=None):
+    model = {"model.name": "quirky", "model.flavor": flavor}
+    return tiny_config(folder, model | parse_layout(layout).overrides() | (settings or {}))
+
+
+@pytest.mark.parametrize(
+    ("flavor", "layout", "settings", "message"),
+    [
+        *((name, "cp=2", {}, f"{MIXER} mixes positions") for name in ("recurrent", "far", "counting", "detached")),
+        *((name, "tp=2", {}, f"{MIXER} needs more than the slice") for name in ("recurrent", "counting")),
+        *((name, "pp=1", MASKED, f"document_masking is true, but {MIXER} reads") for name in ("far", "gathering")),
+        *((name, "pp=1", {}, f"{MIXER} lets a token see later ones") for name in ("peeking", "pooling")),
+        ("rolling", "dp_shard=2", {"model.name": "declared"}, f"{MIXER} lets the samples"),
+        ("rolling", "pp=1", {"model.name": "declared", "training.local_batch_size": 2}, "local_batch_size = 4"),
+        ("neighbour", "cp=2", {}, "Odd mixes positions"),
+        ("neighbour", "pp=1", MASKED, "Odd reads across"),
+        ("window_in_forward", "cp=2", {}, r"layers\.0\.attention \(Attention\) mixes positions"),
+        ("unprobeable", "cp=2", {}, r"Odd could not be probed \(ZeroDivisionError.*Traits\(context_parallel=True\)"),
+        ("unprobeable", "pp=1", MASKED, r"Traits\(separate_documents=True\)"),
+        ("plain", "pp=1", {"model.name": "mean"}, 'build_loss_fn is not a sum.*reduction="sum"'),
+        ("plain", "cp=2", {"model.name": "by_sample"}, "is not a sum over positions"),
+    ],
+)
+def test_what_would_be_wrong_is_refused_with_its_module(tmp_path, flavor, layout, settings, message):
+    with pytest.raises(ConfigError, match=message):
+        resolve(odd(tmp_path, flavor, layout, settings))
+
+
+@pytest.mark.parametrize(
+    ("flavor", "layout", "settings"),
+    [
+        ("recurrent", "dp_shard=2,pp=2", {}),
+        ("recurrent", "tp=2", {"model.name": "whole"}),
+        ("gathering", "cp=2,tp=2", {}),
+        ("window_in_build", "cp=2", MASKED),
+        ("neighbour", "tp=2", {}),
+        ("peeking", "pp=1", {"model.name": "declared"}),
+        ("unprobeable", "pp=1", {"model.name": "declared"} | MASKED),
+    ],
+)
+def test_what_is_right_or_declared_is_accepted(tmp_path, flavor, layout, settings):
+    assert resolve(odd(tmp_path, flavor, layout, settings)).layout == parse_layout(layout)
+
+
+def test_a_model_that_cannot_be_probed_trains_where_nothing_is_cut_and_is_asked_to_declare(tmp_path, capsys):
+    Trainer(odd(tmp_path, "unprobeable")).train()
+    assert "Traits(causal=True)" in capsys.readouterr().err
+
+
+def test_a_fault_in_the_last_of_126_blocks_of_405b_is_found(tmp_path):
+    large = load_config("llama3_405b", {"plugins": {}})
+    args = faulty.Args(**vars(resolve(large, planned=CUDA).model_args), oddity="recurrent")
+    probes = resolve(large, spec=TrainSpec(faulty.Odd, {"405B": args}), planned=CUDA).probes
+    assert probes.trait("causal").holds
+    assert probes.trait("context_parallel", False) == (False, "layers.125.mixer (Mixer)")
+
+
+@pytest.mark.parametrize("name", ["llama3_405b", "deepseek_v3_671b"])
+def test_the_largest_shipped_models_have_every_trait(name):
+    probes = resolve(load_config(name), planned=CUDA).probes
+    traits = [["causal"], ["separate_documents"], ["tokenwise_head"], ["tensor_parallel"], ["context_parallel", True]]
+    assert [probes.trait(*trait) for trait in traits] == [(True, "")] * len(traits)
+
+
+class AgainstPlainPyTorch(Callback):
+    """Compares the first step's loss, terms and gradients with those of `objective(model, inputs, labels)`."""
+
+    def __init__(self, objective):
+        self.objective, self.compared = objective, False
+
+    def on_train_start(self, trainer):
+        self.model = trainer.spec.model_cls(trainer.model_args)
+        self.model.load_state_dict(trainer.model_parts[0].state_dict())
+        accumulate = trainer.runner.accumulate
+        trainer.runner.accumulate = lambda share: accumulate(setattr(self, "batch", copy.deepcopy(share)) or share)
+
+    def before_update(self, trainer, result):
+        total, terms = self.objective(self.model, *self.batch)
+        found = {"loss": result.loss, **result.terms}
+        assert {name: float(x) for name, x in found.items()} == pytest.approx(
+            {name: x.item() for name, x in terms.items()}, rel=1e-5
+        )
+        expected = torch.autograd.grad(total, list(self.model.parameters()))
+        for (name, parameter), gradient in zip(trainer.model_parts[0].named_parameters(), expected, strict=True):
+            assert (parameter.grad - gradient).norm() <= 1e-5 * gradient.norm(), name
+        self.compared = True
+
+
+def assert_equals_plain(config, objective):
+    Trainer(config, [check := AgainstPlainPyTorch(objective)]).train()
+    assert check.compared
+
+
+LONG = {"training.seq_len": 1100, "training.steps": 1, "training.global_batch_size": 2, "checkpoint.enable": False}
+
+
+@pytest.mark.parametrize("name", ["quirky", "by_sample"])
+def test_a_head_or_loss_that_reads_other_positions_is_right_past_one_chunk(tmp_path, name):
+    def objective(model, inputs, labels):
+        logits = model(inputs["input"])
+        loss = (
+            F.cross_entropy(logits.mT, labels)
+            if name == "quirky"
+            else faulty.by_sample(logits, labels) / labels.numel()
+        )
+        return loss, {"loss": loss}
+
+    flavor = "neighbour" if name == "quirky" else "plain"
+    assert_equals_plain(odd(tmp_path, flavor, settings=LONG | {"model.name": name}), objective)
+
+
+def test_a_constant_in_a_buffer_keeps_its_value(tmp_path):
+    trainer = Trainer(odd(tmp_path, "moe", settings={"model.name": "scaled"}))
+    trainer.close()
+    assert trainer.model_parts[0].embed_scale == pytest.approx(32**0.5)
+    assert not trainer.model_parts[0].layers[0].feed_forward.router.left_empty.any()
+
+
+def test_resolve_leaves_its_config_alone_and_cannot_be_changed(tmp_path):
+    config = tiny_config(tmp_path, {"training.global_batch_size": None, "model.flavor": None})
+    before, run = config.model_copy(deep=True), resolve(config, 2)
+    assert config == before and (run.config.training.global_batch_size, run.config.compile.enable) == (8, False)
+    with pytest.raises(AttributeError):
+        run.config = replace(run).config

@@ -1,0 +1,29 @@
+"""The callbacks of every run, in their order."""
+
+from collections.abc import Sequence
+
+from torchtitan_like.callback import Callback, TrainState
+from torchtitan_like.engine.garbage import GarbageCollection
+from torchtitan_like.faults import build_fault_callbacks
+from torchtitan_like.metrics import build_metrics_callbacks
+from torchtitan_like.parallel.expert import balancing_callbacks
+from torchtitan_like.plugins import Plugin, plugin_callbacks
+from torchtitan_like.protocols import Validator
+from torchtitan_like.snapshot import Provenance
+from torchtitan_like.step.validation import ValidationCallback
+
+
+def build_callbacks(
+    trainer: TrainState, plugins: Sequence[Plugin], own: Sequence[Callback], validator: Validator | None
+) -> list[Callback]:
+    """Guards come first, so that the others see a skipped step."""
+    return [
+        *build_fault_callbacks(trainer.config),
+        *balancing_callbacks(trainer.blueprint),
+        Provenance(),
+        *plugin_callbacks(plugins, trainer),
+        *own,
+        *build_metrics_callbacks(trainer.config),
+        *([ValidationCallback(validator)] if validator else []),
+        GarbageCollection(trainer.config.training.gc_freq),
+    ]

@@ -1,0 +1,100 @@
+"""A spec's loss and terms as one `Objective`, and what they can be relied on for."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+
+from torchtitan_like.config import JobConfig
+from torchtitan_like.console import notice
+from torchtitan_like.engine.unsplit import UnsplitModel
+from torchtitan_like.errors import ConfigError
+from torchtitan_like.model.info import ModelInfo
+from torchtitan_like.model.probes import Verdict
+from torchtitan_like.objective.losses import CrossEntropy, ZLoss, build_cross_entropy_loss
+from torchtitan_like.objective.probe import is_sum
+from torchtitan_like.objective.terms import MAIN, Term
+from torchtitan_like.objective.total import Objective
+from torchtitan_like.parallel.pipeline import pipeline
+from torchtitan_like.runtime.dims import ParallelDims
+from torchtitan_like.runtime.layouts import Layout
+
+
+def build_objective(unsplit: UnsplitModel, config: JobConfig, dims: ParallelDims) -> Objective:
+    objective = _unchecked(unsplit, config, dims)
+    objective.unchunked = frozenset(head for head, _ in ObjectiveProbes(unsplit).not_tokenwise())
+    return objective
+
+
+def _unchecked(unsplit: UnsplitModel, config: JobConfig, dims: ParallelDims) -> Objective:
+    spec, z_loss, info = unsplit.spec, config.training.z_loss, ModelInfo(unsplit.blueprint)
+    terms = dict(spec.build_terms_fn(config, dims, unsplit.model_args)) if spec.build_terms_fn else {}
+    auxiliary = Counter(module.name for module in info.auxiliary_losses.values())
+    for name, count in Counter([*terms, *auxiliary, *["z"] * bool(z_loss)]).items():
+        if count > 1 or not re.fullmatch(r"\w+", name):
+            raise ConfigError(
+                f"{config.model.name} has a term named {name!r}; give each its own name, of letters, digits and _"
+            )
+    for name, term in terms.items():
+        if not term.needs_only_predictions and not (info.has_head and callable(getattr(info.model, term.head, None))):
+            raise ConfigError(
+                f"the term {name} needs {info.name} to have `head` and `{term.head}`; see docs/contract.md"
+            )
+    if z_loss and spec.build_loss_fn is build_cross_entropy_loss:
+        terms["z"] = Term(ZLoss(config.compile.enable is True and "loss" in config.compile.components), z_loss)
+        config = config.model_copy(update={"training": config.training.model_copy(update={"z_loss": 0.0})})
+    loss_fn = spec.build_loss_fn(config, parallel_dims=dims)
+    return Objective(loss_fn, terms=terms, auxiliary=dict(auxiliary), chunk_tokens=dims.kind.loss_chunk_tokens)
+
+
+class ObjectiveProbes:
+    """On an objective of its own, built as for one process without compiling."""
+
+    def __init__(self, unsplit: UnsplitModel) -> None:
+        self.unsplit, self.probes = unsplit, unsplit.probes
+        config = unsplit.config.model_copy(deep=True)
+        config.compile.enable = False
+        try:
+            objective = _unchecked(unsplit, config, ParallelDims())
+            self.terms = {MAIN: Term(objective.loss_fn), **objective.terms}
+        except ConfigError:
+            raise
+        except Exception:  # It may need the mesh, which does not exist yet.
+            self.terms = {MAIN: Term(None)}
+
+    def _sums(self, name: str, dim: int) -> Verdict:
+        term = self.terms[name]
+        if type(term.loss) in (CrossEntropy, ZLoss):
+            return Verdict(True)
+        return self.probes.verdict(lambda: None if is_sum(term.loss, self.probes.predictions(term.head), dim) else name)
+
+    def check(self) -> None:
+        for name in self.terms:
+            holds, detail = self._sums(name, dim=0)
+            if holds is False:
+                raise ConfigError(
+                    f"{self._title(name)} is not a sum over the samples, and the trainer divides it by the count of "
+                    'tokens in the global batch; return the sum, as with reduction="sum"'
+                )
+            if holds is None and self.terms[name].extras is None:
+                notice(f"{self._title(name)} must be a sum over tokens, which could not be checked ({detail}).")
+
+    def not_tokenwise(self) -> Iterator[tuple[str, str | None]]:
+        """Each head that must get whole sequences, and the reason, unless that is only a lack of knowledge."""
+        for name, term in self.terms.items() if self.probes.info.has_head else ():
+            holds, detail = self.probes.head(term.head)
+            if not holds:
+                yield term.head, None if holds is None else f"{detail} reads other positions than its own"
+            holds = self._sums(name, dim=1).holds
+            if holds is False or (holds is None and term.extras is None):  # Extras are cut by token, so it takes that.
+                yield term.head, None if holds is None else f"{self._title(name)} is not a sum over positions"
+
+    def problem(self, layout: Layout) -> str | None:
+        if layout.cp > 1 and (reason := next((reason for _, reason in self.not_tokenwise() if reason), None)):
+            return f"parallelism.context_parallel_degree = {layout.cp} cuts each sequence, but {reason}"
+        beyond = [name for name, term in self.terms.items() if not term.needs_only_predictions]
+        if layout.pp > 1 and beyond and self.unsplit.spec.pipelining_fn is not pipeline:
+            return f"parallelism.pipeline_parallel_degree = {layout.pp}: the term {beyond[0]} needs our pipelining_fn"
+        return None
+
+    def _title(self, name: str) -> str:
+        return f"the loss of {self.unsplit.config.model.name}'s " + (f"term {name}" if name else "build_loss_fn")

@@ -1,0 +1,129 @@
+"""`resolve`: the one preflight. It settles and checks all that needs no other rank, data or GPU."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from torchtitan_like import hub
+from torchtitan_like.checkpoint import settle_config
+from torchtitan_like.config import JobConfig
+from torchtitan_like.config.torchtitan import refuse_lacking
+from torchtitan_like.console import quiet
+from torchtitan_like.engine.build import with_compile_decided
+from torchtitan_like.engine.checks import ignored_settings, model_problems, rules_of
+from torchtitan_like.engine.model_args import find_flavor, with_vocabulary
+from torchtitan_like.engine.objective import ObjectiveProbes
+from torchtitan_like.engine.unsplit import UnsplitModel, draft_model, find_spec
+from torchtitan_like.errors import ConfigError, require_extra
+from torchtitan_like.model.args import fields_of
+from torchtitan_like.model.probes import NoProbes, Probes
+from torchtitan_like.optim import build_optimizers
+from torchtitan_like.optim.groups import parameter_groups
+from torchtitan_like.parallel.checks import LayoutRules
+from torchtitan_like.runtime.device import CPU, DeviceKind, compute_dtype, device_type, kind_of
+from torchtitan_like.runtime.dims import ParallelDims
+from torchtitan_like.runtime.layouts import Layout, wanted_layout
+from torchtitan_like.train_spec import TrainSpec
+
+
+@dataclass(frozen=True)
+class ResolvedRun(UnsplitModel):
+    """Its `config` has the plugins' changes, the batch size, the steps, the vocabulary and whether to compile."""
+
+    stored_config: JobConfig
+    """What the run records: the given config with the batch size, the steps and an imported shape filled in."""
+    layout: Layout
+    world_size: int
+    kind: DeviceKind
+    runs_model: bool = True
+
+    @cached_property
+    def probes(self) -> Probes:
+        return super().probes if self.runs_model else NoProbes(self.blueprint, 0, lambda model: None)
+
+    @cached_property
+    def rules(self) -> LayoutRules:
+        return rules_of(self)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return compute_dtype(self.config.training.mixed_precision_param, torch.device(self.kind.name))
+
+
+def _stop(error: ConfigError) -> None:
+    raise error
+
+
+def resolve(
+    config: JobConfig,
+    world_size: int | None = None,
+    spec: TrainSpec | None = None,
+    *,
+    planned: DeviceKind | None = None,
+    refuse: Callable[[ConfigError], None] = _stop,
+    runs_model: bool = True,
+) -> ResolvedRun:
+    """Without a `world_size`, for as few ranks as the layout needs. `config` itself is left as it is.
+
+    A job that is only `planned` for some kind of device needs neither its files nor this machine, and its layout is
+    still open. `refuse` gets each fault after which the checks can go on; the others are raised. Without
+    `runs_model` nothing is probed, so that a model that hangs or crashes cannot take this process with it.
+    """
+
+    @contextmanager
+    def checking() -> Iterator[None]:
+        try:
+            yield
+        except ConfigError as error:
+            refuse(error)
+
+    stored, kind = config.model_copy(deep=True), planned or CPU
+    layout = wanted_layout(stored.parallelism, world_size)
+    world_size, data_ranks = world_size or layout.world_size, layout.dp_replicate * layout.dp_shard
+    if planned is None:
+        with checking():
+            refuse_lacking(stored)
+        with checking():
+            kind = kind_of(device_type(stored.training.device))
+        with checking():
+            settle_config(stored, data_ranks)
+        with checking():
+            if stored.metrics.enable_wandb:
+                require_extra("wandb", "wandb", "metrics.enable_wandb")
+    stored.training.settle(data_ranks)
+
+    spec = spec or find_spec(stored)
+    unsplit = draft_model(stored, _without_needless_tokenizer(spec) if planned else spec)
+    unsplit.config.training.settle(data_ranks)  # A plugin may have given the length in tokens.
+    final = with_vocabulary(unsplit.config, unsplit.model_args)
+    final = final if planned else with_compile_decided(final, unsplit, world_size, kind)
+    parts = unsplit.tokenizer, unsplit.model_args, unsplit.blueprint, unsplit.plugins, unsplit.given
+    run = ResolvedRun(final, spec, *parts, stored, layout, world_size, kind, runs_model)
+
+    for problem in (*ignored_settings(spec, run.blueprint, final), *model_problems(run)):
+        refuse(ConfigError(problem))
+    with checking():
+        ObjectiveProbes(run).check()
+    if spec.build_optimizers_fn is build_optimizers:
+        with checking(), quiet():
+            parameter_groups([run.blueprint], final.optimizer, ParallelDims())
+    if planned is None:
+        with checking():
+            run.rules.check(layout, world_size)
+        with checking():
+            hub.check_import(unsplit.config, spec, run.model_args, run.blueprint)
+    return run
+
+
+def _without_needless_tokenizer(spec: TrainSpec) -> TrainSpec:
+    """The tokenizer is loaded only if the model takes its vocabulary from it."""
+
+    def build(config: JobConfig) -> Any:
+        args = fields_of(spec.model_args[find_flavor(spec, config)]) | config.model.args
+        return None if args.get("vocab_size", 1) or not spec.build_tokenizer_fn else spec.build_tokenizer_fn(config)
+
+    return replace(spec, build_tokenizer_fn=spec.build_tokenizer_fn and build)

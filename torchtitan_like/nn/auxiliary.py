@@ -1,0 +1,36 @@
+"""A loss that arises inside a block, on any pipeline stage."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+class AuxiliaryLoss(nn.Module):
+    """Adds a term to the objective. The log has it as `loss/NAME`: unweighted, and a mean over the modules so named."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__()
+        self.name = name
+        self.total: Tensor | float = 0.0  # This rank's part of the term, since the trainer last took it.
+
+    def forward(self, x: Tensor, losses: Tensor, sample_weights: Tensor | None, weight: float = 1.0) -> Tensor:
+        """Returns `x`, which must go on to the output, since it carries the gradient of `losses` [batch, seq]."""
+        if sample_weights is None or not losses.requires_grad:
+            return x
+        return _Carry.apply(x, (losses.float().sum(1) * sample_weights).sum(), weight, self)
+
+
+class _Carry(torch.autograd.Function):
+    """The term is counted on the way backward, which validation never takes and recomputation does not repeat."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, term: Tensor, weight: float, owner: AuxiliaryLoss) -> Tensor:
+        ctx.term, ctx.weight, ctx.owner = term.detach(), weight, owner
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None, None]:
+        if ctx.owner is not None:  # A zero-bubble schedule may come by twice.
+            ctx.owner.total, ctx.owner = ctx.owner.total + ctx.term, None
+        return gradient, torch.full_like(ctx.term, ctx.weight), None, None

@@ -1,0 +1,73 @@
+"""How a block reads other positions than its own, when other ranks may hold them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+@dataclass
+class SequenceSplit:
+    """The chunks of each sequence that one rank holds. Subclasses know how to reach the other ranks."""
+
+    rank: int = 0
+    size: int = 1
+    balanced: bool = False
+    """Rank r holds chunks r and 2 * size - 1 - r, so under a causal mask every rank has the same amount of work."""
+
+    def ranges(self, seq_len: int) -> list[range]:
+        chunks = (self.rank, 2 * self.size - 1 - self.rank) if self.balanced else (self.rank,)
+        length = seq_len // (self.size * len(chunks))
+        return [range(chunk * length, (chunk + 1) * length) for chunk in chunks]
+
+    def own(self, whole: Tensor) -> Tensor:
+        if self.size == 1:
+            return whole
+        return torch.cat([whole[:, chunk.start : chunk.stop] for chunk in self.ranges(whole.shape[1])], dim=1)
+
+    def gather(self, x: Tensor) -> Tensor:
+        """The whole sequence in order, from every rank's part."""
+        return x
+
+
+@dataclass
+class SequenceView:
+    """`context.sequence`. Its tensors are [batch, seq, ...], and every rank must make the same calls."""
+
+    length: int = 0
+    """Of the tokens that `forward` was given."""
+    document_ids: Tensor | None = None
+    """[batch, whole sequence], under document masking."""
+    context_split: SequenceSplit | None = None
+    tensor_split: SequenceSplit | None = None
+    with_past: Callable[[Tensor], Tensor] | None = None
+
+    def gather(self, x: Tensor) -> Tensor:
+        """The whole sequence of which `x` is this rank's part. In generation that includes the tokens fed before."""
+        if self.tensor_split and x.shape[1] * self.tensor_split.size == self.length:
+            x = self.tensor_split.gather(x)
+        if self.context_split:
+            x = self.context_split.gather(x)
+        return self.with_past(x) if self.with_past else x
+
+    def own(self, whole: Tensor, like: Tensor) -> Tensor:
+        """The positions that `like` has, of a tensor with all of them."""
+        if self.context_split:
+            whole = self.context_split.own(whole)
+        if self.tensor_split and like.shape[1] < self.length:
+            whole = self.tensor_split.own(whole)
+        return whole[:, -like.shape[1] :]
+
+    def earlier(self, x: Tensor, count: int) -> list[Tensor]:
+        """`x` as it was 1, 2, ... `count` positions before, with zeros before the start of a document."""
+        whole, ids, shifted = self.gather(x), self.document_ids, []
+        padded = F.pad(whole, (0, 0) * (x.ndim - 2) + (count, 0))
+        for back in range(1, count + 1):
+            before = self.own(padded[:, count - back : -back], like=x)
+            if ids is not None:
+                together = self.own(F.pad(ids, (back, 0))[:, :-back] == ids, like=x)
+                before = before.where(together.view(*together.shape, *[1] * (x.ndim - 2)), 0)
+            shifted.append(before)
+        return shifted

@@ -1,0 +1,36 @@
+"""Windows and chunks. One that is longer than a shortened sequence would have no effect, and hide its faults."""
+
+import re
+from typing import Any
+
+from torchtitan_like import engine
+from torchtitan_like.model.args import fields_of
+from torchtitan_like.model.info import ModelInfo
+
+_NAME = re.compile(r"window|chunk|span|segment|stride|dilation|block_size|floor_scale")
+_SHORTEST = 8
+
+
+def shrunk_spans(args: Any, seq_len: int, shorter: int) -> dict[str, Any]:
+    """The args that measure a stretch of the sequence, by their names, each cut in proportion to it."""
+
+    def shrunk(value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return [shrunk(each) for each in value]
+        if type(value) is not int or not _SHORTEST < value < seq_len:
+            return value
+        return max(_SHORTEST, 2 ** (value * shorter // seq_len).bit_length() // 2)
+
+    spans = {name: value for name, value in fields_of(args).items() if _NAME.search(name)}
+    return {
+        name: new
+        for name, value in spans.items()
+        if (new := shrunk(value)) != (list(value) if isinstance(value, tuple) else value)
+    }
+
+
+def longest_span(run: engine.ResolvedRun, seq_len: int) -> int:
+    """Below `seq_len`, of those that the modules keep and those that they give to `context.attend`."""
+    modules = ModelInfo(run.blueprint).modules.values()
+    kept = [value for module in modules for name, value in vars(module).items() if _NAME.search(name)]
+    return max((span for span in (*kept, *run.probes.windows()) if type(span) is int and span < seq_len), default=0)
