@@ -74,3 +74,5 @@ def test_a_hung_rank_ends_the_job_with_every_ranks_stack(tmp_path):
     waiting, hung = report.split("\nrank 1:\n")
     assert "comm.train_timeout_seconds\n\nrank 0:\n" in waiting and "train_step" in waiting
     assert "the_culprit" in hung and "the_culprit" not in waiting
+    assert "waits in gloo:all_reduce of the group" in waiting and "waits in" not in hung
+    assert sorted(path.name for path in (tmp_path / "run" / "collectives").iterdir()) == ["rank_0", "rank_1"]

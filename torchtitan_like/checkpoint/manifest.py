@@ -125,7 +125,8 @@ class Manifest(_Record):
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
         names = {file.name for file in self.files}
-        if len(names) < len(self.files) or any(file_name(r) not in names for grid in self.grids for r in grid.ranks):
+        writers = set[int]().union(*(grid.ranks for grid in self.grids))
+        if len(names) < len(self.files) or not names.issuperset(map(file_name, writers)):
             raise ValueError("a file is listed twice or not at all")
         if any(entry.dtype not in DTYPES or entry.grid >= len(self.grids) for entry in self.tensors.values()):
             raise ValueError("a tensor has an unknown type or grid")

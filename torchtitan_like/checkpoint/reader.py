@@ -1,30 +1,30 @@
-"""Reading a checkpoint into any layout, through `torch.distributed.checkpoint`."""
+"""Reading a checkpoint into any layout."""
 
 import functools
+import itertools
 import os
 import tempfile
-import warnings
+from bisect import bisect_left, bisect_right
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
-import torch.distributed.checkpoint as dcp
 from torch import Tensor
-from torch.distributed.checkpoint.metadata import TensorProperties
-from torch.futures import Future
 
 from torchtitan_like.checkpoint import catalog, keys
 from torchtitan_like.checkpoint.codec import decode
 from torchtitan_like.checkpoint.manifest import DTYPES, DamagedError, Extent, Grid, file_name, read_manifest
-from torchtitan_like.checkpoint.tensor_file import OpenFile, check_file
+from torchtitan_like.checkpoint.tensor_file import OpenFile, check_file, offsets_of
 from torchtitan_like.config import JobConfig, config_from_dict
 from torchtitan_like.console import notice
 from torchtitan_like.errors import ConfigError, RunError
+from torchtitan_like.model.names import local
 from torchtitan_like.runtime.store import Location
 
 Found = TypeVar("Found")
+Slices = tuple[slice, ...]
 
 
 class SavedCheckpoint:
@@ -108,68 +108,43 @@ class SavedCheckpoint:
         self.load({key: tensor})
         return tensor
 
+    @torch.no_grad()
     def load(self, targets: dict[str, Tensor]) -> None:
         """Fill tensors in place. A DTensor reads only what overlaps its shard, and no rank waits for another."""
-        planner = dcp.DefaultLoadPlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
-        try:
-            with torch.no_grad(), warnings.catch_warnings():
-                warnings.filterwarnings("ignore", "torch.distributed is disabled")
-                dcp.load(dict(targets), storage_reader=_Reader(self, targets), planner=planner, no_dist=True)
-        except dcp.CheckpointException as error:  # A BaseException that wraps the real one.
-            raise next(iter(error.failures.values()))[0] from None
-
-
-class _Reader(dcp.StorageReader):
-    def __init__(self, checkpoint: SavedCheckpoint, wanted: Iterable[str]) -> None:
-        self._index = {key: checkpoint.index[key] for key in wanted}
-        grids = {id(grid): grid for _, _, grid in self._index.values()}
-        self._blocks = {number: list(grid.blocks()) for number, grid in grids.items()}
-
-    def read_metadata(self, *args: Any, **options: Any) -> dcp.Metadata:
-        chunks = {
-            number: [dcp.ChunkStorageMetadata(torch.Size(offsets), torch.Size(sizes)) for offsets, sizes, _ in blocks]
-            for number, blocks in self._blocks.items()
-        }
-        return dcp.Metadata(
-            {
-                key: dcp.TensorStorageMetadata(TensorProperties(dtype), torch.Size(grid.shape), chunks[id(grid)])
-                for key, (_, dtype, grid) in self._index.items()
-            }
-        )
-
-    def read_data(self, plan: dcp.LoadPlan, planner: dcp.LoadPlanner) -> Future[None]:
-        by_file = defaultdict(list)
-        for item in plan.items:
-            folder, dtype, grid = self._index[item.storage_index.fqn]
-            _, sizes, rank = self._blocks[id(grid)][item.storage_index.index or 0]
-            if all(item.lengths):
-                by_file[folder / file_name(rank)].append((item, dtype, sizes))
+        by_file, offsets = defaultdict(list), offsets_of(targets)
+        for key, target in targets.items():
+            folder, _, grid = self.index[key]
+            if tuple(target.shape) != grid.shape:
+                raise ValueError(f"{key} has the shape {list(grid.shape)}, and its target {list(target.shape)}")
+            part = local(target.detach())
+            for rank, sizes, in_block, in_part in _overlaps(grid, offsets[key], tuple(part.shape)):
+                by_file[folder / file_name(rank)].append((key, part[in_part], sizes, in_block))
         for source, requests in by_file.items():
             with source.reading() as file:
                 stored = OpenFile(file, str(source))
-                for item, dtype, sizes in requests:
-                    first, count = (item.storage_offsets[0], item.lengths[0]) if sizes else (0, 1)
-                    part = stored.read_rows(item.storage_index.fqn, dtype, sizes, first, count)
-                    for dim in range(1, len(sizes)):
-                        part = part.narrow(dim, item.storage_offsets[dim], item.lengths[dim])
-                    planner.resolve_tensor(item).copy_(part)
-        done: Future[None] = Future()
-        done.set_result(None)
-        return done
+                for key, part, sizes, in_block in requests:
+                    first, count = (in_block[0].start, in_block[0].stop - in_block[0].start) if sizes else (0, 1)
+                    rows = stored.read_rows(key, self.dtype(key), sizes, first, count)
+                    part.copy_(rows[(slice(None), *in_block[1:])] if sizes else rows)
 
-    # The rest of torch's interface, for which there is nothing to do.
-    def reset(self, checkpoint_id: Any = None) -> None: ...
-    def set_up_storage_reader(self, *args: Any, **options: Any) -> None: ...
 
-    def prepare_local_plan(self, plan: dcp.LoadPlan) -> dcp.LoadPlan:
-        return plan
-
-    def prepare_global_plan(self, plans: list[dcp.LoadPlan]) -> list[dcp.LoadPlan]:
-        return plans
-
-    @classmethod
-    def validate_checkpoint_id(cls, checkpoint_id: Any) -> bool:
-        return False
+def _overlaps(grid: Grid, offsets: Extent, sizes: Extent) -> Iterator[tuple[int, Extent, Slices, Slices]]:
+    """For each block that meets a part: its rank, its sizes, and where the overlap lies in it and in the part."""
+    if not all(sizes):
+        return
+    met = [
+        range(bisect_right(cuts, start) - 1, bisect_left(cuts, start + size))
+        for cuts, start, size in zip(grid.cuts, offsets, sizes, strict=True)
+    ]
+    for place in itertools.product(*met):
+        number, block, in_block, in_part = 0, [], [], []
+        for index, cuts, start, size in zip(place, grid.cuts, offsets, sizes, strict=True):
+            low, high = max(cuts[index], start), min(cuts[index + 1], start + size)
+            number = number * (len(cuts) - 1) + index
+            block.append(cuts[index + 1] - cuts[index])
+            in_block.append(slice(low - cuts[index], high - cuts[index]))
+            in_part.append(slice(low - start, high - start))
+        yield grid.ranks[number], tuple(block), tuple(in_block), tuple(in_part)
 
 
 def first_good(candidates: list[Location], open_one: Callable[[Location], Found]) -> tuple[Found, list[Location]]:

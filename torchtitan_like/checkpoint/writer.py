@@ -1,15 +1,15 @@
 """Writing one checkpoint: each rank writes its own file, then rank 0 commits them all with the manifest."""
 
 import itertools
+import math
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from typing import Any, NamedTuple
+from functools import reduce
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.distributed.checkpoint.default_planner import create_default_local_save_plan
-from torch.distributed.tensor import DTensor
 
 from torchtitan_like.checkpoint import catalog
 from torchtitan_like.checkpoint.manifest import (
@@ -23,12 +23,16 @@ from torchtitan_like.checkpoint.manifest import (
     Run,
     file_name,
 )
-from torchtitan_like.checkpoint.tensor_file import write_file
+from torchtitan_like.checkpoint.tensor_file import offsets_of, write_file
 from torchtitan_like.errors import ConfigError, RunError
 from torchtitan_like.model.names import local
 from torchtitan_like.runtime.device import kind_of
 from torchtitan_like.runtime.ranks import Ranks
 from torchtitan_like.runtime.store import Location, StoreError
+
+# Replicas take turns to write. But on a resume each opens the files of all that did, so few do, and one alone for
+# tensors of so few elements as an optimizer's count of steps.
+_WRITING_REPLICAS, _SMALL = 8, 256
 
 
 class Slab(NamedTuple):
@@ -54,18 +58,16 @@ class Stager:
     def __init__(self, stage: int, pin: bool) -> None:
         self._stage, self._pin = stage, pin
         self._buffers: dict[str, Tensor] = {}
-        self._offsets: dict[Any, Extent] = {}
 
     def view(self, tensors: Mapping[str, Tensor]) -> Staged:
         """A snapshot that is good until training goes on."""
         with torch.no_grad():
             data = {key: local(tensor).detach() for key, tensor in tensors.items()}
-        blocks = {}
+        blocks, offsets = {}, offsets_of(tensors)
         for key, tensor in tensors.items():
             if tensor.dtype not in DTYPE_NAMES:
                 raise ConfigError(f"{key} has the type {tensor.dtype}, which safetensors cannot hold")
-            place = self._offsets_of(tensor) if isinstance(tensor, DTensor) else (0,) * tensor.ndim
-            blocks[key] = Slab(DTYPE_NAMES[tensor.dtype], tuple(tensor.shape), place, tuple(data[key].shape))
+            blocks[key] = Slab(DTYPE_NAMES[tensor.dtype], tuple(tensor.shape), offsets[key], tuple(data[key].shape))
         return Staged(self._stage, blocks, data)
 
     def copy(self, tensors: dict[str, Tensor]) -> Staged:
@@ -88,13 +90,6 @@ class Stager:
     def release(self) -> None:
         self._buffers = {}
 
-    def _offsets_of(self, tensor: DTensor) -> Extent:
-        sharding = (tensor.shape, tensor.placements, tensor.device_mesh)
-        if sharding not in self._offsets:  # For a strided shard, torch lists every index to find the first.
-            items = create_default_local_save_plan({"": tensor}, is_coordinator=False).items
-            self._offsets[sharding] = tuple(items[0].index.offset or ()) if items else ()
-        return self._offsets[sharding]
-
 
 class Plan(NamedTuple):
     keys_by_rank: list[list[str]]
@@ -102,29 +97,72 @@ class Plan(NamedTuple):
     tensors: dict[str, Entry]
 
 
+Offers = dict[tuple[int, tuple[str, ...]], dict[Slab, list[int]]]
+"""For a stage and the keys that are cut alike on some ranks: the ranks that hold each block of those tensors."""
+
+
+def offer(rank: int, stage: int, blocks: dict[str, Slab]) -> Offers:
+    """A model has thousands of tensors but few ways to cut them, so ranks send, and rank 0 plans, only the ways."""
+    alike = defaultdict(list)
+    for key, block in blocks.items():
+        alike[block].append(key)
+    return {(stage, tuple(keys)): {block: [rank]} for block, keys in alike.items()}
+
+
+def merge_offers(offers: Offers, later: Offers) -> Offers:
+    for keys, holders in later.items():
+        for block, ranks in holders.items():
+            offers.setdefault(keys, {}).setdefault(block, []).extend(ranks)
+    return offers
+
+
 def make_plan(offers: list[tuple[int, dict[str, Slab]]]) -> Plan:
-    """Give each block one writer, from each rank's (stage, blocks). Replicas take turns.
+    """`plan_writing`, from each rank's (stage, blocks)."""
+    return plan_writing(reduce(merge_offers, (offer(rank, *its) for rank, its in enumerate(offers)), {}), len(offers))
 
-    The work is linear in the number of ranks. torch's own global plan compares a tensor's blocks in pairs.
-    """
-    holders: dict[str, dict[Slab, list[int]]] = defaultdict(lambda: defaultdict(list))
-    stage_of: dict[str, int] = {}
-    for rank, (stage, blocks) in enumerate(offers):
-        for key, block in blocks.items():
+
+def plan_writing(offers: Offers, size: int) -> Plan:
+    """Give each block one writer. The work is linear in the number of ranks."""
+    plan, known, keys_of, turn = Plan([], [], {}), dict[str, int](), defaultdict[int, list[str]](list), 0
+    for keys, holders in _cut_alike(offers):
+        first = next(iter(holders))
+        turns = min(_WRITING_REPLICAS, max(map(len, holders.values()))) if math.prod(first.shape) > _SMALL else 1
+        for start in range(min(turns, len(keys))):
+            share = (turn + start) % turns
+            grid = _grid(keys[0], {block: ranks[share * len(ranks) // turns] for block, ranks in holders.items()})
+            index = known.setdefault(grid.model_dump_json(), len(known))
+            if index == len(plan.grids):
+                plan.grids.append(grid)
+            plan.tensors.update(dict.fromkeys(keys[start::turns], Entry(dtype=first.dtype, grid=index)))
+            keys_of[index] += keys[start::turns]
+        turn += len(keys)
+    return plan._replace(keys_by_rank=_keys_by_rank(plan.grids, keys_of, size))
+
+
+def _cut_alike(offers: Offers) -> Iterator[tuple[list[str], dict[Slab, list[int]]]]:
+    """Each set of tensors that all ranks cut alike, with the ranks that hold each block."""
+    groups, stage_of, groups_of, alike = list(offers.values()), dict[str, int](), defaultdict(list), defaultdict(list)
+    for number, (stage, keys) in enumerate(offers):
+        for key in keys:
             if stage_of.setdefault(key, stage) == stage:  # A tied weight is on two stages, perhaps cut differently.
-                holders[key][block].append(rank)
+                groups_of[key].append(number)
+    for key, numbers in groups_of.items():
+        alike[tuple(numbers)].append(key)
+    for cut, names in alike.items():
+        holders: dict[Slab, list[int]] = defaultdict(list)
+        for block, ranks in (item for number in cut for item in groups[number].items()):
+            holders[block] += ranks
+        yield names, holders
 
-    plan = Plan([[] for _ in offers], [], {})
-    known: dict[str, int] = {}
-    for turn, (key, ranks_of) in enumerate(holders.items()):
-        grid = _grid(key, {block: ranks[turn % len(ranks)] for block, ranks in ranks_of.items()})
-        index = known.setdefault(grid.model_dump_json(), len(known))
-        if index == len(plan.grids):
-            plan.grids.append(grid)
-        plan.tensors[key] = Entry(dtype=next(iter(ranks_of)).dtype, grid=index)
+
+def _keys_by_rank(grids: list[Grid], keys_of: dict[int, list[str]], size: int) -> list[list[str]]:
+    """Ranks that write the same keys share one list, which is then also sent once."""
+    indices: list[list[int]] = [[] for _ in range(size)]
+    for index, grid in enumerate(grids):
         for rank in grid.ranks:
-            plan.keys_by_rank[rank].append(key)
-    return plan
+            indices[rank].append(index)
+    lists = {own: [key for index in own for key in keys_of[index]] for own in set(map(tuple, indices))}
+    return [lists[tuple(own)] for own in indices]
 
 
 def _grid(key: str, writers: dict[Slab, int]) -> Grid:
@@ -153,7 +191,7 @@ class Writer:
         """Returns the manifest's checksum. A failure is raised on every rank, and takes its own files away."""
         ranks = self.ranks
         if ranks.anywhere([snapshot.blocks != self._planned])[0]:
-            offers = ranks.gather(lambda: (snapshot.stage, snapshot.blocks))
+            offers = ranks.reduce(lambda: offer(ranks.rank, snapshot.stage, snapshot.blocks), merge_offers)
             ranks.first(lambda: self._replan(offers))
             self._my_keys, self._planned = ranks.scatter(self._plan.keys_by_rank), snapshot.blocks
         mine = {key: snapshot.data[key] for key in self._my_keys}
@@ -167,8 +205,8 @@ class Writer:
                     catalog.delete(folder)
             raise
 
-    def _replan(self, offers: list[tuple[int, dict[str, Slab]]]) -> None:
-        self._plan = make_plan(offers)
+    def _replan(self, offers: Offers) -> None:
+        self._plan = plan_writing(offers, self.ranks.size)
 
     def _commit(self, folder: Location, run: Run, files: list[File]) -> str:
         manifest = Manifest(run=run, files=files, grids=self._plan.grids, tensors=self._plan.tensors)

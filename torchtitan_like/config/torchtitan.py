@@ -35,7 +35,7 @@ _PLAN = "use `torchtitan-like plan`, or the dry run (COMM_MODE=fake_backend)"
 _LOADER = "data.num_workers is the loader's one setting; it pins memory on a GPU by itself"
 _VALIDATION_LOADER = "validation reads its tokens in the training process"
 _RECOMPUTE = "activation_checkpoint.mode and selective_ac_option are the settings for recomputation"
-_COMM_TRACES = "a hung job prints each rank's stack; NCCL's own recorder takes TORCH_NCCL_TRACE_BUFFER_SIZE"
+_COMM_TRACES = "a hung job saves its last collectives, as many as TORCH_FR_BUFFER_SIZE says"
 _GATHER = "weights are gathered in bfloat16, and cast to float8 afterwards"
 _SCHEDULES = "use GPipe, 1F1B, Interleaved1F1B or InterleavedZeroBubble"
 

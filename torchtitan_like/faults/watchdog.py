@@ -18,6 +18,7 @@ import torch.distributed as dist
 from torchtitan_like.callback import Callback, StepResult, TrainState
 from torchtitan_like.config.faults import Comm
 from torchtitan_like.faults.failure import Failure, end_rank
+from torchtitan_like.faults.recorder import save_collectives
 
 _GATHER_SECONDS = 10  # How long the first rank to give up waits for the others' stacks.
 _AXES = ("world", "pp", "dp_replicate", "fsdp", "tp", "batch", "cp", "loss")
@@ -97,6 +98,9 @@ class Watchdog(Callback):
             if self._stalled > seconds or _another_gave_up(store):
                 faulthandler.cancel_dump_traceback_later()
                 stack = "".join(traceback.format_stack(sys._current_frames()[training_thread]))
+                stack += (
+                    save_collectives(trainer.run_folder.location, dims.rank, dims.device) if dims.world_size > 1 else ""
+                )
                 stacks = describe_stacks(_gather(store, stack, dims.rank, dims.world_size))
                 headline = f"step {trainer.step} made no progress for {seconds:g} s; if that is normal, raise {key}"
                 end_rank(Failure(f"{headline}\n{stacks}"))

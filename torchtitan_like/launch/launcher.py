@@ -2,7 +2,6 @@
 
 import importlib.util
 import os
-import resource
 import socket
 import sys
 from collections.abc import Sequence
@@ -31,6 +30,7 @@ from torchtitan_like.launch.settings import Launch, check_log_rank, variable_set
 from torchtitan_like.runtime.cores import THREADS_CHOSEN, usable_cores
 from torchtitan_like.runtime.device import device_type
 from torchtitan_like.runtime.layouts import resolve_layout
+from torchtitan_like.runtime.world import allow_many_connections
 
 _LEAST_BYTES_PER_RANK = 200 * 2**20  # An interpreter with torch imported.
 
@@ -71,7 +71,7 @@ def launch_ranks(launch: Launch, arguments: Sequence[str]) -> None:
         **({"GLOO_SOCKET_IFNAME": socket.if_indextoname(1)} if _on_loopback(launch) else {}),
         **os.environ,
     }
-    _allow_many_connections()
+    allow_many_connections()
     restarts = Restarts(launch.max_restarts, launch.speaks)
     # Without this variable torch keeps the first attempt's master address, even when that host has gone.
     with variable_set("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", "1"):
@@ -135,10 +135,3 @@ def _program(train_file: str) -> list[str]:
             if importlib.util.find_spec(train_file):
                 return ["-m", train_file]
     raise ConfigError(f"TRAIN_FILE={train_file} is neither a .py file nor a module that can be imported")
-
-
-def _allow_many_connections() -> None:
-    """The first host holds a connection to every rank, and the usual limit is 1,024 open files."""
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))

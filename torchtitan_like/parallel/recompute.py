@@ -14,6 +14,7 @@ from torchtitan_like.config.parallelism import ActivationCheckpoint
 from torchtitan_like.console import notice
 from torchtitan_like.kernels.attention import OPERATOR
 from torchtitan_like.parallel.rules import recomputation
+from torchtitan_like.runtime import world
 from torchtitan_like.runtime.cache import cache_root
 from torchtitan_like.runtime.device import kind_of, missing_for_compile
 from torchtitan_like.runtime.torch_private import costly_ops, parameters_as_read
@@ -26,7 +27,11 @@ def should_compile(setting: bool | str, flops_per_rank: float, device: torch.dev
         notice(f"Training without torch.compile, which needs {missing}.")
         return False
     # torch's default is under /tmp, which does not outlive a reboot or a container. Importing it fills the variable in.
-    if os.path.basename(os.environ.get("TORCHINDUCTOR_CACHE_DIR", "torchinductor_")).startswith("torchinductor_"):
+    # Several hosts keep it: a home folder is on a network there, where ranks that compile at once break each other.
+    is_default = os.path.basename(os.environ.get("TORCHINDUCTOR_CACHE_DIR", "torchinductor_")).startswith(
+        "torchinductor_"
+    )
+    if is_default and not world.has_several_hosts():
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache_root() / "compiled")
     return True
 

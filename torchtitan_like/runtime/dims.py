@@ -124,6 +124,9 @@ class ParallelDims:
                 sizes = tuple((axis, self.size(axis)) for axis in view)
                 self._meshes[view] = _mesh(dist.group.WORLD, device.type, sizes)
         self.world_mesh = self._meshes["world",]
+        # NCCL makes a group's communicator at its first use, in which all members must take part. A pipeline's first
+        # would be a batch of sends between two of them.
+        self.all_reduce(torch.zeros(1, device=device), "pp")
 
     def build_mesh(self) -> DeviceMesh:
         """`connect`, for a script that made this object and the process group itself."""

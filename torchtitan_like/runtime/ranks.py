@@ -1,10 +1,11 @@
 """`Ranks`: file work that all ranks do together, so that one rank's error is raised on all and none is left waiting."""
 
+import operator
 from collections.abc import Callable
 from datetime import timedelta
+from functools import cached_property
 from typing import Any, TypeVar
 
-import torch
 import torch.distributed as dist
 
 from torchtitan_like.errors import ConfigError, RunError
@@ -12,10 +13,15 @@ from torchtitan_like.runtime.dims import ParallelDims
 
 Result = TypeVar("Result")
 _PATIENCE = timedelta(hours=6)  # Reading or writing a checkpoint may take far longer than a step.
+_FAN_OUT = 8
 
 
 class Ranks:
-    """A gloo group of its own, for one thread. Every rank must call the same methods in the same order."""
+    """A gloo group of its own, for one thread. Every rank must call the same methods in the same order.
+
+    Messages go up and down a tree, so that no rank talks to more than `_FAN_OUT` + 1 others. torch's `gather_object`
+    would connect rank 0 to all, and sends as many messages as the square of the ranks.
+    """
 
     def __init__(self, dims: ParallelDims) -> None:
         self.rank, self.size = dims.rank, dims.world_size
@@ -25,38 +31,75 @@ class Ranks:
         """Rank 0 does the work, and all get its result."""
         if self.size == 1:
             return work()
-        box = [_attempt(work) if self.rank == 0 else None]
-        dist.broadcast_object_list(box, src=0, group=self._group)
-        return _unwrap(box[0])
+        return _unwrap(self._down(_attempt(work) if self.rank == 0 else None))
 
     def gather(self, work: Callable[[], Result]) -> list[Result]:
         """Every rank does the work. Rank 0 gets the results, and the others an empty list."""
+        results = self.reduce(lambda: [work()], operator.add)
+        return results if self.rank == 0 else []
+
+    def reduce(self, work: Callable[[], Result], merge: Callable[[Result, Result], Result]) -> Result:
+        """Every rank does the work. Rank 0 gets the results, merged in the ranks' order; the others' mean nothing."""
         if self.size == 1:
-            return [work()]
-        outcomes: list[Any] = [None] * self.size if self.rank == 0 else []
-        dist.gather_object(_attempt(work), outcomes or None, dst=0, group=self._group)
-        self.first(lambda: len([_unwrap(outcome) for outcome in outcomes]))
-        return [result for _, result in outcomes]
+            return work()
+        error, result = _attempt(work)
+        for branch in self._branches():
+            later_error, later = self._receive(branch.start)
+            error = error or later_error
+            result = None if error else merge(result, later)
+        if self.rank:
+            self._send((error, result), self._place[0])
+        return _unwrap((self._down(error), result))
 
     def scatter(self, shares: list[Result]) -> Result:
         """Each rank gets its entry of rank 0's list."""
-        box: list[Any] = [shares[0] if shares else None]
-        if self.size > 1:
-            dist.scatter_object_list(box, shares or None, src=0, group=self._group)
-        return box[0]
+        shares = self._receive(self._place[0]) if self.rank else shares
+        for branch in self._branches():
+            self._send(shares[branch.start - self.rank : branch.stop - self.rank], branch.start)
+        return shares[0]
 
     def anywhere(self, flags: list[bool]) -> list[bool]:
         """For each flag, whether any rank has it set."""
         if self.size == 1 or not flags:
             return flags
-        tensor = torch.tensor(flags, dtype=torch.uint8, device="cpu")
-        dist.all_reduce(tensor, op=dist.ReduceOp.MAX, group=self._group)
-        return tensor.bool().tolist()
+        return self._down(self.reduce(lambda: flags, lambda some, more: list(map(operator.or_, some, more))))
 
     def close(self) -> None:
         group, self._group = self._group, None
         if group is not None and dist.is_initialized():
             dist.destroy_process_group(group)
+
+    @cached_property
+    def _place(self) -> tuple[int, range]:
+        """This rank's parent, and the run of ranks that it heads."""
+        parent, run = 0, range(self.size)
+        while run.start != self.rank:
+            parent, run = run.start, next(branch for branch in _cut(run) if self.rank in branch)
+        return parent, run
+
+    def _branches(self) -> list[range]:
+        return _cut(self._place[1])
+
+    def _down(self, value: Any) -> Any:
+        """Rank 0's value."""
+        value = self._receive(self._place[0]) if self.rank else value
+        for branch in self._branches():
+            self._send(value, branch.start)
+        return value
+
+    def _send(self, value: Any, rank: int) -> None:
+        dist.send_object_list([value], dst=rank, group=self._group)
+
+    def _receive(self, rank: int) -> Any:
+        box = [None]
+        dist.recv_object_list(box, src=rank, group=self._group)
+        return box[0]
+
+
+def _cut(run: range) -> list[range]:
+    """The ranks after a run's first, as runs of their own."""
+    length = max(1, -(-(len(run) - 1) // _FAN_OUT))
+    return [run[start : start + length] for start in range(1, len(run), length)]
 
 
 def _attempt(work: Callable[[], Any]) -> tuple[Exception | None, Any]:

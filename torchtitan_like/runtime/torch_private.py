@@ -7,6 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import Placement
+from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+
+from torchtitan_like.runtime.device import kind_of
 
 
 def view_mesh(mesh: DeviceMesh, sizes: dict[str, int]) -> DeviceMesh:
@@ -20,6 +24,10 @@ def shard_on_mesh(mesh: DeviceMesh) -> Callable[[Any], Any]:
 
     info: Any = _fsdp_init._get_mesh_info(mesh)
     return lambda placement: _fsdp_common.ShardPlacementResult(placement, info)
+
+
+def shard_offsets(shape: torch.Size, mesh: DeviceMesh, placements: tuple[Placement, ...]) -> tuple[int, ...]:
+    return tuple(compute_local_shape_and_global_offset(shape, mesh, placements)[1])
 
 
 def stored_parameter(module: nn.Module, name: str) -> Tensor | None:
@@ -76,6 +84,13 @@ def record_gpu_allocations(on: bool) -> None:
 
 def dump_gpu_allocations(path: str) -> None:
     torch.cuda.memory._dump_snapshot(path)
+
+
+def flight_record(device: torch.device, as_json: bool) -> bytes:
+    """The collectives that torch has recorded on this rank: those under way as JSON, or all as `torchfrtrace` reads."""
+    name = "_dump_nccl_trace" if kind_of(device).is_accelerator else "_dump_fr_trace"
+    c10d = torch._C._distributed_c10d
+    return getattr(c10d, f"{name}_json")(onlyActive=True) if as_json else getattr(c10d, name)()
 
 
 def has_hooks(module: nn.Module) -> bool:

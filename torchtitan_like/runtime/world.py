@@ -1,12 +1,16 @@
 """Joining the other processes of a job, and agreeing with them outside the step."""
 
+import ipaddress
 import os
+import resource
+import socket
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any
 from weakref import WeakKeyDictionary
 
+import psutil
 import torch
 import torch.distributed as dist
 
@@ -22,6 +26,11 @@ def size() -> int:
 
 def rank() -> int:
     return dist.get_rank() if dist.is_initialized() else int(os.environ.get("RANK", "0"))
+
+
+def has_several_hosts() -> bool:
+    """Without a launcher that says how many ranks are here, any job of several ranks may have."""
+    return size() > int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
 
 
 def launcher_store(seconds: float) -> dist.Store | None:
@@ -46,10 +55,44 @@ def join(config: JobConfig) -> torch.device:
         if size() > 1:
             seconds = config.comm.init_timeout_seconds
             store, timeout = launcher_store(seconds), timedelta(seconds=seconds)
+            if has_several_hosts():
+                _prepare_network(store)
             dist.init_process_group(backend, store=store, rank=rank(), world_size=size(), timeout=timeout)
         elif config.training.enable_cpu_offload:  # Offloading is FSDP's work, and FSDP needs a group.
             dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
     return device
+
+
+def _prepare_network(store: dist.Store | None) -> None:
+    """Left to itself, gloo connects every pair of ranks in each group, at the address of the host's name."""
+    os.environ.setdefault("TORCH_GLOO_LAZY_INIT", "1")
+    allow_many_connections()
+    own = _address_towards(os.environ.get("MASTER_ADDR", "localhost"))
+    if store is not None:  # On the first host its own name often means loopback, so it asks what the name means afar.
+        if rank() == size() - 1:
+            store.set("first host", own[1] if own else "")
+        if own is None or ipaddress.ip_address(own[0]).is_loopback:
+            own = _address_towards(store.get("first host").decode() or "localhost")
+    for name, addresses in psutil.net_if_addrs().items():
+        if own and any(each.address.partition("%")[0] == own[0] for each in addresses):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
+
+
+def _address_towards(host: str) -> tuple[str, str] | None:
+    """Both ends of the route to a host. Connecting a datagram socket sends nothing."""
+    with suppress(OSError):
+        for family, kind, *_, address in socket.getaddrinfo(host, 9, type=socket.SOCK_DGRAM):
+            with suppress(OSError), socket.socket(family, kind) as probe:
+                probe.connect(address)
+                return probe.getsockname()[0], probe.getpeername()[0]
+    return None
+
+
+def allow_many_connections() -> None:
+    """The first host's store holds a connection to every rank, and the usual limit is 1,024 open files."""
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
 def wait_for_all() -> None:
