@@ -1,6 +1,6 @@
-"""Measures preparing against the tokenizer library alone, its memory, and the loader's speed.
+"""Measures preparing against the tokenizer library alone, its memory, the scan of tokens and the loader's speed.
 
-python scripts/benchmark_data.py [speed] [memory] [loader] [--tokenizer NAME]
+python scripts/benchmark_data.py [speed] [memory] [scan] [loader] [--tokenizer NAME]
 """
 
 import argparse
@@ -18,6 +18,8 @@ from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from torchtitan_like.config import config_from_dict
 from torchtitan_like.config.data import Source
@@ -102,6 +104,18 @@ def memory(folder: Path, options: argparse.Namespace) -> None:
         shutil.rmtree(folder / "cache")
 
 
+def scan(folder: Path, options: argparse.Namespace) -> None:
+    """Ready-made tokens in the page cache, with documents of about 1,000 tokens."""
+    tokens = np.random.default_rng(0).integers(0, 256, 10**7, np.uint16)
+    tokens[::1000] = 256
+    (path := folder / "tokens.bin").write_bytes(tokens.tobytes() * 25)
+    times = []
+    for _ in range(options.rounds):
+        shutil.rmtree(folder / "cache", ignore_errors=True)
+        times.append(seconds(open_loader, folder, [{"path": str(path)}], load_tokenizer("bytes")))
+    print(f"scanning: {250 / statistics.median(times):.0f} million tokens/s")
+
+
 def loader(folder: Path, options: argparse.Namespace) -> None:
     """In CPU time: the loader is one thread that never waits, and other programs should not count against it."""
     timed = functools.partial(seconds, clock=time.process_time)
@@ -119,12 +133,12 @@ def loader(folder: Path, options: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    parts = {"speed": speed, "memory": memory, "loader": loader}
+    parts = {"speed": speed, "memory": memory, "scan": scan, "loader": loader}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)} (default: all)")
     parser.add_argument("--tokenizer", default="openai-community/gpt2", help="as model.tokenizer")
     parser.add_argument("--megabytes", type=float, default=20, help="text for `speed`")
-    parser.add_argument("--rounds", type=int, default=3, help="repeats of `speed`")
+    parser.add_argument("--rounds", type=int, default=3, help="repeats of `speed` and `scan`")
     parser.add_argument("--sizes", type=int, nargs="+", default=[100, 1000], help="megabytes for `memory`")
     parser.add_argument("--one-line", action="store_true", help="`memory` reads one text file without a newline")
     options = parser.parse_args()

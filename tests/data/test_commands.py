@@ -86,6 +86,15 @@ def test_tokenizer_train_writes_a_tokenizer_that_a_run_uses(cli, tmp_path):
     assert status == 2 and "already has a tokenizer" in err
 
 
+def test_tokenizer_train_takes_the_sources_of_a_config_each_by_its_own_fields(cli, tmp_path):
+    records = {"a": {"body": "aaaa"}, "b": {"instruction": "bbbb", "output": "cccc"}, "never": {"text": "dddd"}}
+    paths = [str(write(tmp_path / f"{name}.jsonl", json.dumps(record).encode())) for name, record in records.items()]
+    sources = [{"path": path, "weight": weight} for path, weight in zip(paths, (1, 1, 0), strict=True)]
+    config = tiny_file(tmp_path, {"training.dataset_path": None, "data.sources": sources})
+    assert cli("tokenizer", "train", config, "--out", tmp_path / "out", "--data.sources.0.text_field", "body")[0] == 0
+    assert [len(load_tokenizer(tmp_path / "out").encode(letter * 4)) for letter in "abcd"] == [1, 1, 1, 4]
+
+
 @pytest.mark.parametrize(
     ("data", "more", "message"),
     [(b"{", [], "line 1: broken JSON"), (b"", [], "holds no text"), (b"", ["--vocab-size", 9], "between 257")],

@@ -13,6 +13,7 @@ from tests.data.test_chat import chat, write_chats
 from tests.hub.models import edit_json, importing, save_random_llama, tensors_in, train
 from tests.tiny import tiny_config
 from torchtitan_like import Trainer
+from torchtitan_like.config import to_toml
 from torchtitan_like.data import build_tokenizer, load_tokenizer
 from torchtitan_like.data.chat import ChatEncoder
 from torchtitan_like.data.unpacking import Faults
@@ -64,6 +65,14 @@ def test_the_export_gives_the_ids_that_were_trained_and_stops_where_they_do(impo
     before, after = tensors_in(imported[0]), tensors_in(tmp_path / "out")
     for name in ("model.embed_tokens.weight", "lm_head.weight"):
         torch.testing.assert_close(after[name], torch.cat([before[name], before[name].mean(0).expand(3, -1)]))
+
+
+def test_peek_and_prepare_use_the_tokenizer_of_the_imported_model(imported, cli, tmp_path):
+    source = save_tokenizer(shutil.copytree(imported[0], tmp_path / "source"))
+    config = write(tmp_path / "run.toml", to_toml(importing(tmp_path, source, {"data.shuffle": False})).encode())
+    assert cli("prepare", config)[0] == 0
+    assert json.loads(cli("peek", config, "--json")[1])["inputs"][0][0] == 262
+    assert "preparing" not in cli("train", config)[2]
 
 
 def test_a_message_cannot_forge_a_turn_with_tokens_that_are_not_special(tmp_path):

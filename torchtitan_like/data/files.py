@@ -17,7 +17,7 @@ from torchtitan_like.data import file_names as kinds
 from torchtitan_like.data import first_rules
 from torchtitan_like.data.file_names import FORMATS, format_by_name, is_remote
 from torchtitan_like.data.folders import Folder, has_extension, manifests_among
-from torchtitan_like.data.once import once_per_launch
+from torchtitan_like.data.once import last_answer, once_per_launch
 from torchtitan_like.data.urls import Remote, status_of
 from torchtitan_like.errors import ConfigError, RunError
 from torchtitan_like.runtime.cache import cache_root
@@ -61,13 +61,23 @@ class Listing(NamedTuple):
     manifests: dict[str, str]
 
 
+_NOTHING = Listing({}, [], {}, {})
+
+
 def list_files(
-    source: Source, for_validation: bool = False, cache: Path | None = None, by_first_rules: bool = False
+    source: Source,
+    for_validation: bool = False,
+    cache: Path | None = None,
+    by_first_rules: bool = False,
+    offline: bool = False,
 ) -> list[DataFile]:
-    """The files of a source, sorted by path. What it names is taken as it is; from a folder, only the data."""
+    """The files of a source, sorted by path. What it names is taken as it is; from a folder, only the data.
+
+    With `offline`, a URL has the files that it had when last listed.
+    """
     if source.path == STDLIB:
         return _stdlib()
-    found = _listing(source.path, cache or cache_root(), prefix_first=not by_first_rules)
+    found = _listing(source.path, cache or cache_root(), not by_first_rules, offline)
     by_lower_case = {name.lower(): name for name in found.files}
 
     def beside(name: str | None) -> DataFile | None:
@@ -134,7 +144,7 @@ def is_hub_id(path: str) -> bool:
     return bool(is_like) and not os.path.exists(path.partition("/")[0])
 
 
-def _listing(path: str, cache: Path, prefix_first: bool) -> Listing:
+def _listing(path: str, cache: Path, prefix_first: bool, offline: bool) -> Listing:
     if not is_remote(path):
         return _list_local(path.removeprefix("file://"), prefix_first)
 
@@ -142,10 +152,12 @@ def _listing(path: str, cache: Path, prefix_first: bool) -> Listing:
         try:
             return _with_retries(lambda: _list_remote(path, prefix_first), f"listing {path}", retry)
         except FileNotFoundError:
-            return Listing({}, [], {}, {})
+            return _NOTHING
 
     key = (path, prefix_first, os.environ.get("HF_ENDPOINT"))
-    return Listing(*once_per_launch(cache, f"the files of {path}", key, ask))
+    if offline:
+        return Listing(*last["value"]) if (last := last_answer(cache, key)) else _NOTHING
+    return Listing(*once_per_launch(cache, f"the files of {path}", key, ask, is_usable=lambda found: bool(found[0])))
 
 
 def _with_companions(named: Iterable[str], exists: Callable[[str], bool]) -> tuple[list[str], list[str]]:

@@ -15,7 +15,7 @@ MAX_MESSAGES = 1000
 NAME_THE_FIELDS = 'fields = { instruction = "QUESTION", output = "ANSWER" } in [[data.sources]] names those of a pair'
 
 _CHAT, _ANSWER = ("messages", "conversations", "conversation"), ("completion", "output", "response")
-_QUESTION, _SYSTEM = ("instruction", "prompt", "context", "input"), ("system", "system_prompt")
+_QUESTION, _SYSTEM = ("instruction", "prompt", "input", "context"), ("system", "system_prompt")
 _SETTING = (*_SYSTEM, "history", "tools", "functions", "documents", "chat_template_kwargs")
 _PREFERENCES = ("chosen", "rejected", "preferred_output", "non_preferred_output", "completions")
 _MEDIA = ("image", "images", "video", "videos", "audio", "audios")
@@ -52,7 +52,7 @@ def example_fields(record: Record) -> list[str]:
     """Those that make a record a fine-tuning example; none if it is no such thing."""
     names = {key.strip().lower() for key, value in record.items() if value is not None}
     chats = [name for name in (*_CHAT, "segments", "chosen", "preferred_output") if name in names]
-    is_pair = "completion" in names or (names & set(_QUESTION) and names & set(_ANSWER))
+    is_pair = names & {"completion", "instruction"} or (names & set(_QUESTION) and names & set(_ANSWER))
     return chats or ([name for name in (*_QUESTION, *_ANSWER) if name in names] if is_pair else [])
 
 
@@ -60,7 +60,8 @@ def normal_form(record: Record, names: Mapping[Any, str]) -> Chat | Segments:
     """`names` says what the source calls the usual fields."""
     given = _present(renamed(record, names) if names else record)
     if names.keys() & {"messages", *_ANSWER}:  # What the source names outranks the fields that would rival it.
-        rivals = _ANSWER + (_CHAT if names.keys() & {"messages", *_QUESTION} else ())
+        rivals: tuple[str, ...] = _ANSWER + (_CHAT if names.keys() & {"messages", *_QUESTION} else ())
+        rivals += ("instruction", "prompt") if names.keys() & {"instruction", "prompt"} else ()
         given = {key: value for key, value in given.items() if key in names or key not in rivals}
     for usual in (names.keys() - given.keys()) & {"messages", "prompt", "instruction", *_ANSWER}:
         raise ValueError(f"no field {names[usual]!r}; its fields are {list_fields(field_paths(record))}")
@@ -90,10 +91,8 @@ def _refuse_other_objectives(given: Record, has_chosen: bool) -> None:
     for key in filter(given.get, _MEDIA):
         raise ValueError(f"it has {key!r}, and only text can be trained on")
     for key in ("label", "kto_tag"):
-        if str(given.get(key)).lower() == "false":
+        if str(given.get(key)).lower() in ("false", *["0"] * ("completion" in given)):
             raise ValueError(f"its {key!r} is false, which marks an answer to avoid")
-    if given.get("weight", 1) not in (1, "1", ""):
-        raise ValueError(f"it has the weight {shown(given['weight'])}, but examples are trained alike")
     for key in () if has_chosen else filter(given.get, _PREFERENCES):
         best = parsed(given.get("chosen"))
         is_whole = isinstance(best, list) and len(best) > 1
@@ -126,7 +125,9 @@ def _chat(given: Record, chat: str | None, answer: str | None) -> Chat:
     elif not isinstance(given.get("prompt", ""), str) or _holds_turns(given.get("prompt")):
         own = _turns(given.pop("prompt"), "prompt")
     else:
-        texts = [_text(given.pop(key), repr(key)) for key in _QUESTION if key in given]
+        # Beside an instruction, `prompt` is that in some template, often with the answer.
+        keys = [key for key in _QUESTION if key in given and not (key == "prompt" and "instruction" in given)]
+        texts = [_text(given.pop(key), repr(key)) for key in keys]
         own = [({"role": "user", "content": "\n".join(dict.fromkeys(filter(None, texts)))}, False)]
     if answer and not (chat and own and own[-1][0]["role"] == "assistant"):
         own = [(message, False) for message, _ in own] + _answer(given.pop(answer), answer)

@@ -1,13 +1,13 @@
 """Asking the network once for a whole launch, and doing without it afterwards. Ranks agree through the cache alone."""
 
 import json
-import os
+import math
 import random
 import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ from filelock import FileLock, Timeout
 from torchtitan_like.console import notice
 from torchtitan_like.data.tokenizer import digest
 from torchtitan_like.errors import RunError
+from torchtitan_like.runtime import world
 
 VERSION = 1
 PATIENCE_SECONDS = 10.0
@@ -32,39 +33,47 @@ def with_back_off() -> Iterator[None]:
         pause = min(5.0, pause * 1.5)
 
 
+def last_answer(cache: Path, key: Any) -> dict[str, Any] | None:
+    with suppress(OSError, ValueError, AttributeError):
+        record = json.loads(_path(cache, key).read_text())
+        return record if record.keys() >= {"value", "asked", "seconds", "date"} else None
+    return None
+
+
+def _path(cache: Path, key: Any) -> Path:
+    return cache / "remote" / f"{digest(VERSION, key)}.json"
+
+
 def once_per_launch(
-    cache: Path, what: str, key: Any, ask: Callable[[bool], Any], still_holds: Callable[[Any], bool] = lambda _: True
+    cache: Path, what: str, key: Any, ask: Callable[[bool], Any], is_usable: Callable[[Any], bool] = lambda _: True
 ) -> Any:
     """The JSON value that `ask(retry)` gives on one rank. If it raises `RunError`, that of an earlier launch."""
-    path = cache / "remote" / f"{digest(VERSION, key)}.json"
     # An answer from after this rank began was fetched by another of its launch.
-    began = psutil.Process().create_time() if int(os.environ.get("WORLD_SIZE", "1")) > 1 else float("inf")
-
-    def stored() -> dict[str, Any] | None:
-        with suppress(OSError, ValueError, LookupError, TypeError):
-            record = json.loads(path.read_text())
-            return record if record["asked"] > 0 and still_holds(record["value"]) else None
-        return None
-
-    lock = FileLock(path.with_suffix(".lock"))
-    try:
+    began = psutil.Process().create_time() if world.size() > 1 else math.inf
+    path = _path(cache, key)
+    with ExitStack() as held:
         for _ in with_back_off():
-            if (record := stored()) and record["asked"] >= began:
-                return record["value"]
-            if lock.is_locked:
-                break
-            with suppress(Timeout):
-                lock.acquire(blocking=False)
-    except OSError:  # A cache that is only read.
-        return _asked(what, ask, stored())["value"]
-    try:
-        record = _asked(what, ask, record) | {"asked": time.time()}
+            if not _is_since(last_answer(cache, key), began):
+                try:
+                    held.enter_context(FileLock(path.with_suffix(".lock")).acquire(blocking=False))
+                except Timeout:
+                    continue
+                except OSError:  # A cache that is only read.
+                    pass
+            break
+        record = last_answer(cache, key)
+        earlier = record if record and is_usable(record["value"]) else None
+        if _is_since(record, began):  # It is of no use on a host that lacks the files it names.
+            return earlier["value"] if earlier else ask(True)
+        record = _asked(what, ask, earlier) | {"asked": time.time()}
         with suppress(OSError):
             path.with_suffix(".partial").write_text(json.dumps(record))
             path.with_suffix(".partial").replace(path)
         return record["value"]
-    finally:
-        lock.release()
+
+
+def _is_since(record: dict[str, Any] | None, moment: float) -> bool:
+    return record is not None and record["asked"] >= moment
 
 
 def _asked(what: str, ask: Callable[[bool], Any], earlier: dict[str, Any] | None) -> dict[str, Any]:

@@ -47,10 +47,15 @@ def cache_folder(config: JobConfig) -> Path:
 
 
 def _plan(
-    source: Source, encoder: Encoder | None, config: JobConfig, separate: bool, by_first_rules: bool
+    source: Source,
+    encoder: Encoder | None,
+    config: JobConfig,
+    separate: bool,
+    by_first_rules: bool,
+    offline: bool = False,
 ) -> tuple[list[DataFile], Recipe, list[str]]:
     """The files, how they are read, and the fields of the first record that this leaves unread."""
-    files = list_files(source, separate, cache_folder(config), by_first_rules)
+    files = list_files(source, separate, cache_folder(config), by_first_rules, offline)
     if source.parse_special_tokens is None:
         source = source.model_copy(update={"parse_special_tokens": config.data.parse_special_tokens})
     vocab_size = config.model.args.get("vocab_size") or (encoder.vocab_size if encoder else None)
@@ -67,8 +72,8 @@ def _prepared(
 
 def cached_stream(source: Source, encoder: Encoder | None, config: JobConfig, by_first_rules: bool) -> Stream | None:
     """As much of a training source as is prepared already."""
-    with suppress(ConfigError, RunError):
-        files, recipe, _ = _plan(source, encoder, config, False, by_first_rules)
+    with suppress(ConfigError):
+        files, recipe, _ = _plan(source, encoder, config, False, by_first_rules, offline=True)
         return Stream(taken) if (taken := _prepared("", files, recipe, config, False, only_cached=True)) else None
     return None
 
@@ -168,6 +173,8 @@ def _read_otherwise(name: str, files: list[DataFile], recipe: Recipe, config: Jo
             return []
     except ConfigError as error:
         difference = f"would stop ({error})"
+    except RunError:  # The server cannot be asked.
+        difference = "may read it differently"
     return [f"{name} is read as release 0.1.0 did, so that this run keeps its batches; a new run {difference}"]
 
 

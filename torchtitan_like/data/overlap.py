@@ -43,9 +43,9 @@ def _shared(validation: Stream, training: Stream) -> tuple[int, int, int]:
     """How many, and where the first starts in each stream. Hashes are short, so the tokens decide."""
     hashes, bounds = np.concatenate([own for own, _ in validation.hashes()]), validation.documents()
     keys = hashes.astype(np.int64) << 31 | np.diff(bounds)[:, 0] % 2**31
-    twins = np.full(len(keys), -1)
+    twins, wanted = np.full(len(keys), -1), np.unique(hashes)
     for their_hashes, bounds_of in training.hashes():
-        if len(picked := np.flatnonzero(np.isin(their_hashes, hashes))):
+        if len(picked := np.flatnonzero(wanted.take(wanted.searchsorted(their_hashes), mode="clip") == their_hashes)):
             theirs = bounds_of(picked)
             their_keys = their_hashes[picked].astype(np.int64) << 31 | np.diff(theirs)[:, 0] % 2**31
             known, firsts = np.unique(their_keys, return_index=True)

@@ -115,7 +115,7 @@ def _wanted(units: list[Unit], limit: int | None, recipe: Recipe) -> Iterator[Un
             tokens += unit.size * seen_tokens / seen_bytes if unit.size else limit or 0
 
 
-def _usable_shard(unit: Unit, recipe: Recipe) -> Shard | None:
+def _usable_shard(unit: Unit, recipe: Recipe, just_checked: bool = False) -> Shard | None:
     if (shard := Shard.open(unit.folder)) is None:
         return None
     if (
@@ -125,7 +125,7 @@ def _usable_shard(unit: Unit, recipe: Recipe) -> Shard | None:
     ):
         unit.folder = unit.folder.with_suffix(".anew")  # What was skipped then may be readable, but its runs need it.
         return _usable_shard(unit, recipe)
-    if not shard.is_trusted and os.access(unit.folder, os.W_OK):
+    if not (shard.is_trusted or just_checked) and os.access(unit.folder, os.W_OK):
         return None
     if not shard.has_sums:
         notice(f"{unit.folder} has no checksums and cannot be written to, so it is read unchecked.")
@@ -163,7 +163,7 @@ def _try(unit: Unit, recipe: Recipe, advance: Advance, scanner: Scanner) -> bool
                 _tell(f"{unit.folder} is damaged, so {unit.files[0].path} is prepared again.")
                 (unit.folder / "shard.json").unlink()
             _make(unit.files, unit.folder, recipe, advance, scanner)
-    unit.shard = _usable_shard(unit, recipe)
+    unit.shard = _usable_shard(unit, recipe, just_checked=True)
     return True
 
 

@@ -54,7 +54,7 @@ def read_pieces(file: IO[bytes], format: str, text_field: str, faults: RecordFau
             documents = _lines(content, faults)
         else:
             records = _records(content, format, faults, text_field)
-            documents = _texts(records, text_field, faults, "row" if format in TABLES else "line")
+            documents = _texts(records, text_field, faults, format)
         for line, document in documents:
             yield from _in_pieces(document, line)
 
@@ -175,13 +175,14 @@ def _as_records(values: Iterable[tuple[int, Any]], faults: RecordFaults, texts: 
 
 
 def _texts(
-    records: Iterable[tuple[int, Record]], field: str, faults: RecordFaults, unit: str
+    records: Iterable[tuple[int, Record]], field: str, faults: RecordFaults, format: str
 ) -> Iterator[tuple[int, str]]:
+    unit = "row" if format in TABLES else "line"
     for number, record in records:
         try:
             document = look_up(record, field)
         except KeyError:
-            fields = list_fields(field_paths(record))
+            fields = list_fields(field_paths(record)) + ", as its first row names them" * (format == "csv")
             faults.add(number, f"no field {field!r}; its fields are {fields} ({_advice(record)})", unit)
             continue
         if isinstance(document, bytes):

@@ -77,11 +77,7 @@ def draft_model(config: JobConfig, spec: TrainSpec | None = None) -> UnsplitMode
     """What was left open in `config.model` is filled in there. Plugins change only the draft's own copy of it."""
     spec = spec or find_spec(config)
     plugins = active_plugins(config, spec)
-    has_vocabulary = "vocab_size" in config.model.args
-    hub.resolve_import(config, spec)
-    tokenizer = spec.build_tokenizer_fn(config) if spec.build_tokenizer_fn else None
-    if not has_vocabulary:
-        hub.fit_vocabulary(config, tokenizer)
+    tokenizer = hub.resolve_tokenizer(config, spec)
     draft = apply_plugins(config, spec, tokenizer, resolve_model_args(spec, config, tokenizer), plugins)
     if plugins and not any(parameter.requires_grad for parameter in draft.blueprint.parameters()):
         raise ConfigError(f"the plugins ({', '.join(p.name for p in plugins)}) leave nothing to train; freeze less")

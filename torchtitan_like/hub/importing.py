@@ -58,10 +58,13 @@ def resolve_import(config: JobConfig, spec: Spec) -> None:
             notice(f"{files.place} has no tokenizer.json, so the run reads bytes; model.tokenizer chooses another.")
 
 
-def fit_vocabulary(config: JobConfig, tokenizer: Any) -> None:
-    """Make room in an imported shape for the tokens that were added to the model's tokenizer."""
+def resolve_tokenizer(config: JobConfig, spec: Spec) -> Any:
+    """The run's tokenizer, after `resolve_import`. An imported shape gets room for the tokens that were added to it."""
+    is_chosen = "vocab_size" in config.model.args
+    resolve_import(config, spec)
+    tokenizer = spec.build_tokenizer_fn(config) if spec.build_tokenizer_fn else None
     size = config.model.args.get("vocab_size")
-    if config.checkpoint.initial_load_in_hf and tokenizer and isinstance(size, int) and 0 < size < tokenizer.vocab_size:
+    if not is_chosen and tokenizer is not None and isinstance(size, int) and 0 < size < tokenizer.vocab_size:
         with _source(config) as files:
             if (own := files.find("tokenizer.json")) and not vocabulary.extends(tokenizer, load_tokenizer(own)):
                 raise ConfigError(
@@ -69,6 +72,15 @@ def fit_vocabulary(config: JobConfig, tokenizer: Any) -> None:
                     f"or if that is meant, set model.args.vocab_size = {tokenizer.vocab_size}"
                 )
         config.model.args = config.model.args | {"vocab_size": tokenizer.vocab_size}
+    return tokenizer
+
+
+def fetch_import(config: JobConfig) -> None:
+    """Download all that starting the run would."""
+    if config.checkpoint.initial_load_in_hf and not resumed_run(config):
+        with _source(config) as files:
+            files.read_json(GENERATION_CONFIG)
+            len(files.tensors)
 
 
 def check_import(config: JobConfig, spec: Spec, model_args: Any, blueprint: nn.Module) -> None:

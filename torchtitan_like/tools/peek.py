@@ -5,7 +5,7 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from torchtitan_like import engine
+from torchtitan_like import engine, hub
 from torchtitan_like.checkpoint import settle_config
 from torchtitan_like.config import JobConfig
 from torchtitan_like.console import notice, printable
@@ -31,22 +31,23 @@ class OpenData:
 def open_data(config: JobConfig) -> OpenData:
     spec = engine.find_spec(config)
     settle_config(config, data_ranks=1)
-    tokenizer = spec.build_tokenizer_fn(config) if spec.build_tokenizer_fn else None
-    engine.resolve_model_args(spec, config, tokenizer)
+    tokenizer = hub.resolve_tokenizer(config, spec)
+    config = engine.with_vocabulary(config, engine.resolve_model_args(spec, config, tokenizer))
     loader = spec.build_dataloader_fn(dp_world_size=1, dp_rank=0, tokenizer=tokenizer, job_config=config)
     return OpenData(config, spec, tokenizer, loader)
 
 
 def prepare(config: JobConfig) -> dict[str, int]:
     """Fill the cache for training and validation, and return the tokens of each source."""
-    data = open_data(config)
+    data = open_data(config.model_copy(deep=True))
+    hub.fetch_import(config)
     if not isinstance(data.loader, Loader):
         notice(f"{config.model.name} has its own dataloader; it was built once, and does its own preparing")
         return {}
     corpus = data.loader.corpus
     tokens = {name: opened.training.tokens for name, opened in zip(corpus.names, corpus.opened, strict=True)}
     if config.validation.enable:
-        sets = open_validation_sets(config, data.tokenizer)
+        sets = open_validation_sets(data.config, data.tokenizer)
         tokens |= {f"{each.name} (validation)": each.samples.tokens for each in sets}
     return tokens
 

@@ -2,18 +2,22 @@
 
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing
 from pathlib import Path
 
+from torchtitan_like.config import JobConfig
 from torchtitan_like.config.data import Source
 from torchtitan_like.console import notice
 from torchtitan_like.data.bpe import train_bpe
-from torchtitan_like.data.convert import Recipe, file_pieces
-from torchtitan_like.data.files import list_files
+from torchtitan_like.data.convert import Recipe, file_pieces, file_records
+from torchtitan_like.data.files import DataFile, list_files
+from torchtitan_like.data.forms import Segments, normal_form
 from torchtitan_like.data.order import permute
-from torchtitan_like.data.sources import NAMED
+from torchtitan_like.data.plan import weight_phases
+from torchtitan_like.data.sources import NAMED, training_sources
 from torchtitan_like.data.tokenizer import END_OF_TEXT, HuggingFaceTokenizer
-from torchtitan_like.data.unpacking import RecordFaults
+from torchtitan_like.data.unpacking import RecordFaults, is_valid
 from torchtitan_like.errors import ConfigError
 
 MAX_VOCABULARY = 2**22
@@ -43,25 +47,69 @@ def train_tokenizer(
     return tokenizer
 
 
+def text_sources(config: JobConfig) -> list[Source]:
+    """Those that a run of the config trains on, each with the largest weight that it ever has."""
+    shares = [[weight / sum(phase) for weight in phase] for _, phase in weight_phases(config)]
+    return [
+        source if source.weight is None else source.model_copy(update={"weight": weight})
+        for source, weight in zip(training_sources(config).values(), map(max, zip(*shares, strict=True)), strict=True)
+        if weight
+    ]
+
+
 def _texts(sources: Sequence[Source], max_characters: int, skip: bool) -> Iterator[str]:
-    """Files come in a fixed shuffled order, so that a limit takes some of everything."""
-    sources = [source.model_copy(update={"path": NAMED.get(source.path, source.path)}) for source in sources]
-    files = [(source, file) for source in sources for file in list_files(source)]
-    Recipe(sources[0], None, None, skip).check_text_field([file for _, file in files])
-    characters = 0
-    with tempfile.TemporaryDirectory() as scratch:
-        for place in range(len(files)):
-            source, file = files[permute(place, len(files), key=0)]
-            if Recipe(source, None, None).holds_tokens(file):
-                raise ConfigError(f"{file.path} holds tokens; a tokenizer is trained on text")
-            faults = RecordFaults(file.path, skip, how_to_skip="pass --on-error skip")
-            for piece in file_pieces(file, source, faults, Path(scratch, "download"), lambda _: None):
-                yield piece.text
-                characters += len(piece.text)
-                if characters >= max_characters:
-                    notice(f"training on the first {characters:,} characters; --max-characters takes more")
-                    return
-            if faults.count:
-                notice(f"skipped {faults.count:,} broken records, such as {faults.examples[0]}")
+    """Sources with weights divide the limit by them. Others share it."""
+    total, characters = sum(source.weight or 0 for source in sources), 0
+    groups = [([each], max_characters * (each.weight or 0) / total) for each in sources] if total else []
+    for group, limit in groups or [(list(sources), max_characters)]:
+        taken = 0
+        with closing(_shuffled_texts(group, skip)) as texts:
+            for text in texts:
+                yield text
+                if (taken := taken + len(text)) >= limit:
+                    of = f" of {group[0].path}" * bool(total)
+                    notice(f"training on the first {taken:,} characters{of}; --max-characters takes more")
+                    break
+        characters += taken
     if not characters:
         raise ConfigError(f"{', '.join(source.path for source in sources)} holds no text to train on")
+
+
+def _shuffled_texts(sources: Sequence[Source], skip: bool) -> Generator[str, None, None]:
+    """Files come in a fixed shuffled order, so that a limit takes some of everything."""
+    files: list[tuple[Recipe, DataFile]] = []
+    listed: dict[str, tuple[Recipe, list[DataFile]]] = {}  # By text_field, which need suit only some of its paths.
+    for source in sources:
+        recipe = Recipe(source.model_copy(update={"path": NAMED.get(source.path, source.path)}), None, None, skip)
+        own = list_files(recipe.source)
+        recipe.look_at(own[0])
+        listed.setdefault(source.text_field, (recipe, []))[1].extend(own)
+        files += [(recipe, file) for file in own if recipe.kind != "ids" and not recipe.holds_tokens(file)]
+        if recipe.kind == "ids" or any(map(recipe.holds_tokens, own)):
+            notice(f"{source.path} holds tokens, which are left out: a tokenizer is trained on text")
+    for recipe, own in listed.values():
+        recipe.check_text_field(own)
+    with tempfile.TemporaryDirectory() as scratch:
+        for place in range(len(files)):
+            recipe, file = files[permute(place, len(files), key=0)]
+            faults = RecordFaults(file.path, skip, how_to_skip="pass --on-error skip")
+            yield from _file_texts(file, recipe, faults, Path(scratch, "download"))
+            if faults.count:
+                notice(f"skipped {faults.count:,} broken records, such as {faults.examples[0]}")
+
+
+def _file_texts(file: DataFile, recipe: Recipe, faults: RecordFaults, scratch: Path) -> Iterator[str]:
+    if recipe.kind == "text":
+        yield from (piece.text for piece in file_pieces(file, recipe.source, faults, scratch, lambda _: None))
+        return
+    for line, record in file_records(file, recipe, faults, scratch, lambda _: None):
+        try:
+            form = normal_form(record, recipe.names)
+        except ValueError as error:
+            faults.add(line, str(error))
+            continue
+        if isinstance(form, Segments):
+            texts = [text for text, _ in form.texts]
+        else:
+            texts = [message.get(key, "") for message in form.messages for key in ("reasoning_content", "content")]
+        yield from filter(is_valid, filter(None, texts))
