@@ -73,7 +73,7 @@ def list_files(
 ) -> list[DataFile]:
     """The files of a source, sorted by path. What it names is taken as it is; from a folder, only the data.
 
-    With `offline`, a URL has the files that it had when last listed.
+    With `offline`, a URL has the files that it had when last listed, and nothing is said of those left out.
     """
     if source.path == STDLIB:
         return _stdlib()
@@ -98,7 +98,8 @@ def list_files(
     if not files:
         raise ConfigError(_why_none(source, found))
     taken |= {file.path for file in files}
-    if others := [short for short, name in found.in_folders.items() if found.files[name][0] not in taken]:
+    others = [short for short, name in found.in_folders.items() if found.files[name][0] not in taken]
+    if others and not offline:
         _notice_once(_left_out(source, others))
     return sorted(files)
 
@@ -154,9 +155,11 @@ def _listing(path: str, cache: Path, prefix_first: bool, offline: bool) -> Listi
         except FileNotFoundError:
             return _NOTHING
 
-    key = (path, prefix_first, os.environ.get("HF_ENDPOINT"))
+    key, other_key = ((path, first, os.environ.get("HF_ENDPOINT")) for first in (prefix_first, not prefix_first))
     if offline:
-        return Listing(*last["value"]) if (last := last_answer(cache, key)) else _NOTHING
+        return (
+            Listing(*last["value"]) if (last := last_answer(cache, key) or last_answer(cache, other_key)) else _NOTHING
+        )
     return Listing(*once_per_launch(cache, f"the files of {path}", key, ask, is_usable=lambda found: bool(found[0])))
 
 

@@ -19,7 +19,7 @@ from torchtitan_like.data.sources import validation_sources
 from torchtitan_like.data.store import Shard
 from torchtitan_like.data.stream import PackedSamples, Samples, Stream, complement, held_out, tail
 from torchtitan_like.data.tokenizer import Encoder
-from torchtitan_like.errors import ConfigError, RunError
+from torchtitan_like.errors import ConfigError
 from torchtitan_like.runtime.cache import cache_root
 
 DEFAULT_FRACTION = 0.01
@@ -164,7 +164,7 @@ def _unread(name: str, file: DataFile, recipe: Recipe, unread: list[str]) -> lis
 def _read_otherwise(name: str, files: list[DataFile], recipe: Recipe, config: JobConfig, separate: bool) -> list[str]:
     """For a run of release 0.1.0, how a new run would differ."""
     try:
-        now, today, _ = _plan(recipe.source, recipe.encoder, config, separate, by_first_rules=False)
+        now, today, _ = _plan(recipe.source, recipe.encoder, config, separate, by_first_rules=False, offline=True)
         if odd := sorted({file.path for file in files} ^ {file.path for file in now}):
             difference = f"would take other files ({odd[0]}, for one)"
         elif now != files or any(today.identity(file) != recipe.identity(file) for file in files):
@@ -173,8 +173,6 @@ def _read_otherwise(name: str, files: list[DataFile], recipe: Recipe, config: Jo
             return []
     except ConfigError as error:
         difference = f"would stop ({error})"
-    except RunError:  # The server cannot be asked.
-        difference = "may read it differently"
     return [f"{name} is read as release 0.1.0 did, so that this run keeps its batches; a new run {difference}"]
 
 
