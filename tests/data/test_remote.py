@@ -19,6 +19,7 @@ from tests.data.test_token_files import INDEX, TOKENS, bare
 from tests.tiny import logged, tiny_config
 from torchtitan_like import Trainer
 from torchtitan_like.data import files, load_tokenizer, once
+from torchtitan_like.data.urls import Remote
 from torchtitan_like.errors import ConfigError, RunError
 from torchtitan_like.hub.files import ModelFiles
 
@@ -245,6 +246,13 @@ def test_a_url_keeps_its_host_and_a_failed_subfolder_is_not_passed_over(tmp_path
             patch.setattr(Hosted, "down", [f"/{tmp_path.name}/in"])
             tokens_of(tmp_path, url)
     assert tokens_of(tmp_path, url) == byte_tokens(["text"])
+
+
+def test_a_url_may_name_the_root_of_its_host():
+    remote = object.__new__(Remote)
+    for url in ("ftp://host:21", "ftp://host:21/"):
+        remote.url, remote.path, remote._root = url, "/", "/"
+        assert remote.url_of("/a.txt") == "ftp://host:21/a.txt"
 
 
 @pytest.mark.parametrize("inside", ["", "**", "in", "in/*.jsonl", "in/a.jsonl"])

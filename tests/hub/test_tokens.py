@@ -1,5 +1,6 @@
 """Training, `generate`, `eval` and the exported folder agree on every id, as `transformers` reads that folder."""
 
+import dataclasses
 import json
 import shutil
 
@@ -12,13 +13,14 @@ from tests.data.corpora import all_tokens, jsonl, write
 from tests.data.test_chat import chat, write_chats
 from tests.hub.models import edit_json, importing, save_random_llama, tensors_in, train
 from tests.tiny import tiny_config
-from torchtitan_like import Trainer
+from torchtitan_like import Trainer, get_train_spec
 from torchtitan_like.config import to_toml
 from torchtitan_like.data import build_tokenizer, load_tokenizer
 from torchtitan_like.data.chat import ChatEncoder
 from torchtitan_like.data.unpacking import Faults
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.inference.sampling import Sampling, generate, prompt_ids
+from torchtitan_like.nn.yarn import YarnScaling
 from torchtitan_like.tools.generate import load_model
 
 TEMPLATE = (
@@ -141,3 +143,10 @@ def test_a_generation_task_keeps_as_much_context_as_lm_eval_does(imported, count
         [SimpleNamespace(args=("a long prompt", {"max_tokens": count}))]
     )
     assert fed == lengths
+
+
+def test_an_unset_yarn_scale_is_left_out_of_the_export():
+    spec = get_train_spec("qwen3")
+    args = dataclasses.replace(next(iter(spec.model_args.values())), rope_scaling=YarnScaling(mscale_all_dim=0.5))
+    scaling = spec.state_dict_adapter(args).hf_config()["rope_scaling"]
+    assert "mscale" not in scaling and scaling["mscale_all_dim"] == 0.5

@@ -48,6 +48,7 @@ class Remote:
             return name + chain + archive
         shared = len(commonprefix([self._root, name]))  # noqa: RUF071
         first = re.sub(r"(?<=[^:/])/+$", "", first)
+        first += "/" * (self.path.endswith("/") and not first.endswith("/"))  # The root of a host.
         if not first.endswith(self.path[shared:]):  # The file system spells this place in its own way.
             return self.system.unstrip_protocol(name)
         return first.removesuffix(self.path[shared:]) + name[shared:] + chain + archive
