@@ -16,18 +16,22 @@ STORIES = b"\nOne.\n<|endoftext|>Two.\n<|endoftext|>\n"
         (
             "a.txt",
             STORIES,
-            "1 with a special token's spelling (<|endoftext|>) that is read as text, the first at {}, line 3",
+            "1 document with a special token's spelling (<|endoftext|>) that is read as text, the first at {}, line 3",
         ),
-        ("a.jsonl", jsonl(["fine", "<|endoftext|>", "a <|endoftext|>"]), "2 with a special token's spelling"),
+        ("a.jsonl", jsonl(["fine", "<|endoftext|>", "a <|endoftext|>"]), "2 documents with a special token's spelling"),
         (
             "a.txt",
             b"a line\n" * 9,
             '1 of its files is one document, the first {} (64 tokens); in [[data.sources]], format = "',
         ),
-        ("a.txt", jsonl(["a record"] * 3), "1 read as one document of text, though it starts like JSON"),
+        ("a.txt", jsonl(["a record"] * 3), "1 document read as plain text, though starting like JSON"),
         ("a.bin", bare(range(44)), "no id 256 divides its files"),
         ("a.jsonl", b'{"text": "some words and more", "messages": []}', "'text' is read, and not 'messages' beside it"),
-        ("a.jsonl", b'{"input_ids": [1, 2, 3], "labels": [-100, 2, 3]}', "1 whose last answer ends with no stop token"),
+        (
+            "a.jsonl",
+            b'{"input_ids": [1, 2, 3], "labels": [-100, 2, 3]}',
+            "1 document whose last answer ends with no stop token",
+        ),
     ],
     ids=lambda value: value[:30] if isinstance(value, str) else "",
 )

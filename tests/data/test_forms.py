@@ -186,7 +186,7 @@ def test_findings_are_counted_over_files_and_reported_at_every_start(tmp_path, c
         loader = loader_for(
             config_for(tmp_path, tmp_path / "data", {"data.chat_template": "plain", "training.seq_len": 32})
         )
-        said = f"left out 2 because the chat template drops a tool call, the first at {tmp_path}/data/a.jsonl, line 3"
+        said = f"2 documents because the chat template drops a tool call, the first at {tmp_path}/data/a.jsonl, line 3"
         assert said in capsys.readouterr().err and len(loader.corpus.opened[0].training) == 4
 
 

@@ -88,7 +88,7 @@ def test_a_shard_without_checksums_is_checked_once_and_gets_its_findings(tmp_pat
     capsys.readouterr()
     assert batches_of(config, 2) == expected and (shard / "blocks").exists()
     err = capsys.readouterr().err
-    assert ("is damaged" in err) != is_whole and "9 with a special token's spelling" in err
+    assert ("is damaged" in err) != is_whole and "9 documents with a special token's spelling" in err
 
 
 @pytest.mark.parametrize(

@@ -61,12 +61,11 @@ class OpenArray:
         first, last, block = start // BLOCK, -(-stop // BLOCK), self._block_bytes
         data = os.pread(self._descriptor, (last - first) * block, self._offset + first * block)
         if self._sums is not None:  # A short read has other sums too.
-            view = memoryview(data)
-            for number in range(first, last):
-                at = self._first_sum + number * SUM_BYTES
-                if xxh3_64_digest(view[:block]) != self._sums[at : at + SUM_BYTES]:
-                    raise Damaged
-                view = view[block:]
+            sums, at = b"", self._first_sum
+            for offset in range(0, len(data), block):
+                sums += xxh3_64_digest(data[offset : offset + block])
+            if sums != self._sums[at + first * SUM_BYTES : at + last * SUM_BYTES]:
+                raise Damaged
         return np.frombuffer(data, self._dtype, stop - start, start % BLOCK * self._dtype.itemsize)
 
     def pieces(self) -> Iterator[np.ndarray]:

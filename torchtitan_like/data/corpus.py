@@ -33,14 +33,15 @@ class Corpus:
                     f"{config.training.seq_len + 1:,} of one sequence; add data, or lower training.seq_len"
                 )
         self.steps = Steps(config.training, config.data.skip_steps)
-        self.phases = weight_phases(config, [len(samples) for samples in self._samples])
+        self._sizes = [len(samples) for samples in self._samples]
+        self.phases = weight_phases(config, self._sizes)
         self._order = build_order(self.phases, self.steps)
         self._seed = config.training.seed if config.data.shuffle else None
 
     def locate(self, index: int) -> tuple[int, int]:
         """The source of sample `index` of the run, and its number there."""
         source, count = self._order.at(index)
-        return source, visit(count, len(self._samples[source]), source, self._seed)
+        return source, visit(count, self._sizes[source], source, self._seed)
 
     def sample(self, index: int) -> Sample:
         source, number = self.locate(index)

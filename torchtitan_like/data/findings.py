@@ -14,7 +14,7 @@ KINDS = {
         "{count} with a special token's spelling ({detail}) that is read as text",
         "data.parse_special_tokens = true reads it as the token",
     ),
-    "records": ("{count} read as one document of text, though it starts like JSON", 'format = "jsonl" reads records'),
+    "records": ("{count} read as plain text, though starting like JSON", 'format = "jsonl" reads records'),
     "lost answer": (
         "left out {count} because the chat template drops {detail}",
         "set data.chat_template to one that writes it",
@@ -27,7 +27,7 @@ KINDS = {
         "{detail}",
     ),
 }
-"""What is said of the records of each kind, and the way out. A kind may go on after a colon, to be counted apart."""
+"""What is said of the documents of each kind, and the way out. A kind may go on after a colon, to be counted apart."""
 
 
 def report(name: str, parts: Iterable[Part]) -> list[str]:
@@ -39,7 +39,8 @@ def report(name: str, parts: Iterable[Part]) -> list[str]:
             firsts.setdefault(kind, (part.path, line, detail))
     lines = []
     for kind, (path, line, detail) in firsts.items():
-        what, fix = (text.format(count=f"{counts[kind]:,}", detail=detail) for text in KINDS[kind.partition(":")[0]])
+        documents = f"{counts[kind]:,} document{'s' * (counts[kind] > 1)}"
+        what, fix = (text.format(count=documents, detail=detail) for text in KINDS[kind.partition(":")[0]])
         lines.append(f"{name}: {what}, the first at {path}, line {line}; {fix}")
     return lines
 

@@ -186,6 +186,8 @@ class PackedSamples:
         tokens = shard.read("tokens", start, stop)
         if len(spans) > 1:
             tokens = joined([tokens, *(shard.read("tokens", start, stop) for _, shard, start, stop in spans[1:])])
+        if not (with_starts or self.stream.masked):
+            return Sample(tokens)
         starts, position = [], 0
         for _, shard, start, stop in spans if with_starts else ():
             starts += [position + begin - start for begin in (start, *shard.documents_at(start, stop)[1])]
