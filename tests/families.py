@@ -5,6 +5,7 @@ from torch import nn
 
 from tests.tiny import tiny_config
 from torchtitan_like import engine
+from torchtitan_like.nn import ZeroCentredRMSNorm
 
 QWEN3 = {"model.name": "qwen3", "model.flavor": "tiny", "model.args.head_dim": 12}
 QWEN3_MOE = QWEN3 | {"model.flavor": "tiny_moe", "model.args.expert_dim": 16, "model.args.aux_loss_weight": 0.5}
@@ -23,6 +24,24 @@ DEEPSEEK = {
     "model.args.route_scale": 2.5,
     "model.args.bias_update_rate": 0.01,
 }
+MTP = DEEPSEEK | {"model.args.n_layers": 2, "model.args.mtp_layers": 2}
+GPT_OSS = {
+    "model.name": "gpt_oss",
+    "model.args.ffn_dim": None,
+    "model.args.expert_dim": 16,
+    "model.args.window": 5,
+    "model.args.swiglu_limit": 1.5,
+    "model.args.aux_loss_weight": 0.5,
+}
+QWEN3_NEXT = {
+    "model.name": "qwen3_next",
+    "model.args.layer_pattern": "LF",
+    "model.args.rope_share": 0.5,
+    "model.args.linear_key_dim": 6,
+    "model.args.linear_value_dim": 10,
+    "model.args.expert_dim": 16,
+    "model.args.shared_dim": 24,
+}
 DIFFUSION = {"model.name": "diffusion"}
 
 
@@ -33,5 +52,6 @@ def random_model(folder, settings):
     model = spec.model_cls(engine.resolve_model_args(spec, config, None))
     torch.manual_seed(0)
     for name, tensor in model.state_dict().items():
-        nn.init.normal_(tensor, mean=float("norm" in name), std=0.3)
+        is_offset = isinstance(model.get_submodule(name.rpartition(".")[0]), ZeroCentredRMSNorm)
+        nn.init.normal_(tensor, mean=float("norm" in name and not is_offset), std=0.3)
     return model

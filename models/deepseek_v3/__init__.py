@@ -5,6 +5,7 @@ from typing import Any
 
 from torchtitan_like.models.deepseek_v3.hf import DeepSeekV3Adapter
 from torchtitan_like.models.deepseek_v3.model import DeepSeekV3, DeepSeekV3Args
+from torchtitan_like.models.deepseek_v3.mtp import build_terms
 from torchtitan_like.nn import YarnScaling
 from torchtitan_like.train_spec import TrainSpec
 
@@ -35,4 +36,4 @@ FLAVORS = {
 
 
 def get_train_spec() -> TrainSpec:
-    return TrainSpec(model_cls=DeepSeekV3, model_args=FLAVORS, state_dict_adapter=DeepSeekV3Adapter)
+    return TrainSpec(DeepSeekV3, FLAVORS, state_dict_adapter=DeepSeekV3Adapter, build_terms_fn=build_terms)

@@ -1,6 +1,6 @@
 """DeepSeek-V3: latent attention, shared and routed experts, and balancing by a bias instead of a loss."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 import torch
@@ -42,6 +42,10 @@ class DeepSeekV3Args(MixtureArgs):
     top_groups: int = 1
     route_scale: float = 1.0
     bias_update_rate: float = 1e-3
+    mtp_layers: int = 0
+    """Blocks for multi-token prediction, each of which predicts one token further ahead."""
+    mtp_weight: float = 0.3
+    """Of the mean of their losses."""
 
     laptop_limits: ClassVar[dict[str, int]] = MixtureArgs.laptop_limits | {
         "rope_dim": 8,
@@ -57,9 +61,8 @@ class DeepSeekV3Args(MixtureArgs):
         super().complete()
         self.require_not_negative("v_head_dim", "q_lora_rank", "n_dense_layers", "n_shared_experts", "bias_update_rate")
         self.v_head_dim = self.v_head_dim or self.head_dim
-        for name in ("rope_dim", "kv_lora_rank", "n_experts", "n_groups", "top_groups", "route_scale"):
-            if not getattr(self, name) > 0:
-                raise ValueError(f"{name} = {getattr(self, name)} must be more than 0")
+        self.require_not_negative("mtp_layers", "mtp_weight")
+        self.require_positive("rope_dim", "kv_lora_rank", "n_experts", "n_groups", "top_groups", "route_scale")
         if self.rope_dim % 2:
             raise ValueError(f"rope_dim = {self.rope_dim} must be even, since rotary embeddings turn pairs")
         if self.n_kv_heads != self.n_heads:
@@ -135,6 +138,25 @@ def _feed_forward(args: DeepSeekV3Args, layer: int) -> nn.Module:
     return MixtureOfExperts(router, args.dim, args.expert_dim, args.n_shared_experts * args.expert_dim)
 
 
+class PredictionBlock(Block):
+    """Joins a position's hidden state to the embedding of the token that it predicts, to predict the next one too."""
+
+    def __init__(self, args: DeepSeekV3Args) -> None:
+        super().__init__(args, LatentAttention(args), _feed_forward(args, args.n_dense_layers))
+        self.embedding_norm, self.hidden_norm, self.norm = (RMSNorm(args.dim, args.norm_eps) for _ in range(3))
+        self.join = nn.Linear(2 * args.dim, args.dim, bias=False)
+        self.vocab_size = args.vocab_size
+
+    def forward(self, x: Tensor, context: Context, embedded: Tensor) -> Tensor:  # type: ignore[override]
+        joined = self.join(torch.cat([self.embedding_norm(embedded), self.hidden_norm(x)], dim=-1))
+        return self.norm(super().forward(joined.to(x.dtype), context))
+
+    def flops_per_token(self, seq_len: int) -> int:
+        """With its own pass through the model's output layer."""
+        inner = sum(module.flops_per_token(seq_len) for module in (self.attention, self.feed_forward))  # type: ignore[operator]
+        return inner + 6 * (self.join.weight.numel() + self.join.out_features * self.vocab_size)
+
+
 class DeepSeekV3(MixtureDecoder):
     sharding = Sharding(
         column=("attention.wq", "attention.wq_b", "attention.wkv_b", "feed_forward.w1", "feed_forward.w3"),
@@ -146,3 +168,8 @@ class DeepSeekV3(MixtureDecoder):
         args.complete()
         blocks = (Block(args, LatentAttention(args), _feed_forward(args, layer)) for layer in range(args.n_layers))
         super().__init__(args, blocks, YarnRotary(args.rope_dim, args.rope_theta, args.rope_scaling))
+        if args.mtp_layers:  # Only the terms of mtp.py run these, on the last stage, which so needs the embedding too.
+            self.mtp = nn.ModuleList(PredictionBlock(args) for _ in range(args.mtp_layers))
+            self.sharding = replace(
+                self.sharding, later_blocks=("mtp",), after=(*self.sharding.after, "tok_embeddings")
+            )

@@ -3,8 +3,6 @@
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-from torch import Tensor
-
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.hub.adapter import DECODER_FIXED, DECODER_NAMES, TableAdapter, require
 from torchtitan_like.models.qwen3.model import Qwen3
@@ -37,10 +35,6 @@ class Qwen3Adapter(TableAdapter):
 
     def model_type(self) -> str:
         return "qwen3_moe" if self.args.n_experts else "qwen3"
-
-    def to_hf(self, state_dict: dict[str, Tensor]) -> dict[str, Tensor]:
-        """The last step's load serves only the balancing loss. An import starts from an even one."""
-        return super().to_hf({name: tensor for name, tensor in state_dict.items() if not name.endswith(".excess_load")})
 
     @classmethod
     def args_from_hf(cls, config: Mapping[str, Any]) -> dict[str, Any]:

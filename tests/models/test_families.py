@@ -1,15 +1,17 @@
-"""Qwen3 and DeepSeek-V3 against `transformers`, with every weight random."""
+"""The families beside Llama against `transformers`, with every weight random."""
 
 import copy
 import json
+from contextlib import closing
 
 import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
 from torch.utils.flop_counter import FlopCounterMode
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
-from tests.families import DEEPSEEK, DIFFUSION, QWEN3, QWEN3_MOE, random_model
+from tests.families import DEEPSEEK, DIFFUSION, GPT_OSS, MTP, QWEN3, QWEN3_MOE, QWEN3_NEXT, random_model
 from tests.tiny import tiny_config
 from torchtitan_like import ConfigError, Trainer, get_train_spec
 from torchtitan_like.hub.importing import differing_args
@@ -28,6 +30,12 @@ CASES = {
     "deepseek plain": DEEPSEEK
     | {"model.args.q_lora_rank": 0, "model.args.rope_interleave": False, "model.args.norm_eps": 1e-2}
     | {"model.args.n_groups": 1, "model.args.top_groups": 1, "model.args.v_head_dim": 24},
+    "gpt_oss": GPT_OSS | STRETCHED | {"model.args.rope_scaling": YARN | {"truncate": False}},
+    "gpt_oss plain": GPT_OSS | {"model.args.layer_pattern": "FS", "model.args.swiglu_alpha": 1.0},
+    "qwen3_next": QWEN3_NEXT | STRETCHED,
+    "qwen3_next dense": QWEN3_NEXT
+    | {"model.flavor": "tiny_dense", "model.args.expert_dim": None, "model.args.layer_pattern": "FL"}
+    | {"model.args.linear_value_heads": 2, "model.args.linear_taps": 2, "model.args.tie_embeddings": True},
 }
 every_case = pytest.mark.parametrize("settings", CASES.values(), ids=list(CASES))
 
@@ -75,7 +83,9 @@ def imported(folder, name, source, overrides=None):
     return tiny_config(folder, settings | {"checkpoint.initial_load_path": str(source)} | (overrides or {}))
 
 
-@pytest.mark.parametrize("case", ["qwen3 untied with YaRN", "qwen3_moe", "deepseek", "deepseek plain"])
+@pytest.mark.parametrize(
+    "case", ["qwen3 untied with YaRN", "qwen3_moe", "deepseek", "deepseek plain", "gpt_oss", "qwen3_next"]
+)
 def test_a_model_saved_by_transformers_imports_trains_and_exports(tmp_path, cli, case):
     settings = CASES[case] | {"model.args.vocab_size": 260}
     source, tokens = random_model(tmp_path, settings), torch.randint(256, (2, 20))
@@ -115,6 +125,10 @@ def test_a_flavor_may_not_overrule_what_config_json_switches_off_or_leaves_out(t
         (QWEN3_MOE, "mlp_only_layers", [0]),
         (QWEN3_MOE, "num_experts", None),
         (DEEPSEEK, "scoring_func", "softmax"),
+        (GPT_OSS, "quantization_config", {"quant_method": "fp8"}),
+        (GPT_OSS, "layer_types", ["full_attention"]),
+        (QWEN3_NEXT, "layer_types", ["full_attention", "sliding_attention"]),
+        (QWEN3_NEXT, "decoder_sparse_step", 2),
     ],
 )
 def test_a_setting_that_is_not_implemented_is_named(tmp_path, settings, key, value):
@@ -137,6 +151,9 @@ def test_a_setting_that_is_not_implemented_is_named(tmp_path, settings, key, val
         ("deepseek_v3", "16B", 15_706_484_224),
         ("deepseek_v3", "236B", 235_741_434_880),
         ("deepseek_v3", "671B", 671_026_404_352),
+        ("gpt_oss", "20B", 20_914_757_184),
+        ("gpt_oss", "120B", 116_829_156_672),
+        ("qwen3_next", "80B-A3B", 79_674_391_296),
     ],
 )
 def test_flavors_have_the_published_parameter_counts(name, flavor, count):
@@ -146,13 +163,20 @@ def test_flavors_have_the_published_parameter_counts(name, flavor, count):
     assert sum(parameter.numel() for parameter in model.parameters()) == count
 
 
-def test_671b_has_the_default_settings_of_transformers():
-    spec = get_train_spec("deepseek_v3")
-    args = copy.copy(spec.model_args["671B"])
+@pytest.mark.parametrize(
+    ("name", "flavor", "published"),
+    [
+        ("deepseek_v3", "671B", {"rope_scaling": {"type": "yarn", "factor": 40, "mscale": 1.0, "mscale_all_dim": 1.0}}),
+        ("gpt_oss", "120B", {}),
+        ("qwen3_next", "80B-A3B", {"intermediate_size": 5120, "rope_theta": 1e7}),
+    ],
+)
+def test_the_largest_flavors_have_the_default_settings_of_transformers(name, flavor, published):
+    spec = get_train_spec(name)
+    args = copy.copy(spec.model_args[flavor])
     args.complete()
-    theirs = spec.state_dict_adapter.args_from_hf(transformers.DeepseekV3Config().to_dict())
-    del theirs["rope_scaling"]
-    assert {name: getattr(args, name) for name in theirs} == theirs
+    theirs = transformers.AutoConfig.for_model(name, **published).to_dict()
+    assert not differing_args(args, spec.state_dict_adapter.args_from_hf(theirs))
 
 
 @pytest.mark.parametrize("settings", [QWEN3, QWEN3_MOE, DEEPSEEK, DIFFUSION], ids=["qwen3", "moe", "deepseek", "diff"])
@@ -166,7 +190,7 @@ def test_flops_equal_those_that_torch_counts(tmp_path, settings):
     assert 24 * flops_per_token(model, model.args, 24) == counter.get_total_flops() - masked_out
 
 
-@pytest.mark.parametrize("case", ["qwen3_moe", "deepseek"])
+@pytest.mark.parametrize("case", ["qwen3_moe", "deepseek", "gpt_oss", "qwen3_next"])
 @torch.no_grad()
 def test_generating_from_the_cache_follows_one_whole_pass(tmp_path, case):
     model, cache = random_model(tmp_path, CASES[case]), KVCache()
@@ -186,9 +210,52 @@ def test_generating_from_the_cache_follows_one_whole_pass(tmp_path, case):
         (DEEPSEEK, "top_groups", 1),
         (DEEPSEEK, "rope_dim", 7),
         (DEEPSEEK, "rope_scaling", {"factor": 0}),
+        (MTP, "mtp_layers", -1),
+        (GPT_OSS, "window", 0),
+        (GPT_OSS, "ffn_dim", 48),
+        (GPT_OSS, "layer_pattern", "LF"),
+        (QWEN3_NEXT, "linear_key_heads", 3),
+        (QWEN3_NEXT, "rope_share", 0.4),
         (DIFFUSION, "sample_block", 0),
     ],
 )
 def test_an_impossible_shape_is_refused_by_its_key(tmp_path, settings, name, value):
     with pytest.raises(ConfigError, match=f"^model.args.{name}"):
         random_model(tmp_path, settings | {f"model.args.{name}": value})
+
+
+def test_mxfp4_experts_import_as_transformers_decodes_them(tmp_path):
+    source = random_model(tmp_path, GPT_OSS | {"model.args.expert_dim": 64, "model.args.vocab_size": 260})
+    adapter, folder = adapter_of(source, GPT_OSS), tmp_path / "published"
+    tensors, decoded = {name: x.detach().clone() for name, x in adapter.to_hf(named_weights([source])).items()}, {}
+    for name in [name for name in tensors if name.endswith("_proj")]:
+        experts, inner, outer = tensors.pop(name).shape
+        blocks = tensors[f"{name}_blocks"] = torch.randint(256, (experts, outer, inner // 32, 16), dtype=torch.uint8)
+        scales = tensors[f"{name}_scales"] = torch.randint(118, 130, blocks.shape[:-1], dtype=torch.uint8)
+        decoded[name] = convert_moe_packed_tensors(blocks, scales).float()
+    folder.mkdir()
+    save_file(tensors, folder / "model.safetensors")
+    quantised = {"quantization_config": {"quant_method": "mxfp4"}}
+    (folder / "config.json").write_text(json.dumps(adapter.hf_config() | quantised))
+    with closing(Trainer(imported(tmp_path, "gpt_oss", folder))) as trainer:
+        loaded = adapter.to_hf(named_weights(trainer.model_parts))
+    assert len(decoded) == 4 and all(torch.equal(loaded[name], weight) for name, weight in decoded.items())
+
+    del tensors["model.layers.1.mlp.experts.down_proj_scales"]
+    save_file(tensors, folder / "model.safetensors")
+    with pytest.raises(ConfigError, match=r"missing: model\.layers\.1\.mlp\.experts\.down_proj\n"):
+        Trainer(imported(tmp_path, "gpt_oss", folder))
+
+
+def test_a_window_makes_attention_cheaper_in_the_kernels_and_in_the_count(tmp_path):
+    def flops(pattern):
+        model = random_model(tmp_path, GPT_OSS | {"model.args.layer_pattern": pattern, "model.args.window": 64})
+        scores = {torch.ops.aten._scaled_dot_product_flash_attention_for_cpu: lambda q, k, *_, **__: q[1] * q[2] * k[2]}
+        with FlopCounterMode(display=False, custom_mapping=scores) as counter, torch.no_grad():
+            model(torch.zeros(1, 1024, dtype=torch.long))
+        counted = flops_per_token(model, model.args, 1024) - flops_per_token(model, model.args, 0)
+        return counter.get_flop_counts()["Global"][next(iter(scores))], counted
+
+    (computed, counted), (computed_in_full, counted_in_full) = flops("S"), flops("F")
+    assert computed < computed_in_full / 7
+    assert counted / counted_in_full == pytest.approx(sum(min(n, 64) for n in range(1025)) / sum(range(1025)), rel=1e-2)

@@ -39,6 +39,11 @@ def _unchecked(unsplit: UnsplitModel, config: JobConfig, dims: ParallelDims) -> 
             raise ConfigError(
                 f"the term {name} needs {info.name} to have `head` and `{term.head}`; see docs/contract.md"
             )
+    if info.later_blocks and not any(term.hidden for term in terms.values()):
+        raise ConfigError(
+            f"{info.name} has {next(iter(info.later_blocks))}, which only a term with `hidden` runs, and "
+            f"{config.model.name}'s build_terms_fn gives none"
+        )
     if z_loss and spec.build_loss_fn is build_cross_entropy_loss:
         terms["z"] = Term(ZLoss(config.compile.enable is True and "loss" in config.compile.components), z_loss)
         config = config.model_copy(update={"training": config.training.model_copy(update={"z_loss": 0.0})})

@@ -4,8 +4,9 @@ import dataclasses
 import json
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from fnmatch import fnmatchcase
+from functools import cached_property
 from typing import Any, ClassVar
 
 import torch
@@ -52,7 +53,7 @@ _ALWAYS_FIXED = {
 
 
 class TableAdapter:
-    """The base of a `state_dict_adapter`. `to_hf` and `from_hf` take any part of a model, down to one parameter.
+    """The base of a `state_dict_adapter`. `to_hf` and `from_hf` take any part of a model, down to one `together`.
 
     A setting that no table can express is added by extending `args_from_hf` and `hf_config`.
     """
@@ -62,7 +63,10 @@ class TableAdapter:
     architectures: ClassVar[dict[str, str]]
     """Each `model_type` and its causal class. With several, override `model_type`."""
     names: ClassVar[dict[str, str]] = DECODER_NAMES
-    """Ours to theirs, with `{}` for a number. A further `{}` in theirs counts along our first dimension (experts)."""
+    """Ours to theirs, with `{}` for a number. A further `{}` in theirs counts along our first dimension (experts).
+
+    Several of ours may share one of theirs, which `pack` and `unpack` then convert.
+    """
     settings: ClassVar[dict[str, str]] = DECODER_SETTINGS
     """Our model args to the keys of config.json."""
     defaults: ClassVar[dict[str, Any]] = {}
@@ -82,26 +86,55 @@ class TableAdapter:
         """Whether a stored tensor is one that `transformers` leaves unread too."""
         return hf_name.endswith(".rotary_emb.inv_freq")
 
+    def unread(self, hf_names: Collection[str]) -> set[str]:
+        """Of a model's stored tensors, those that have no place in ours and need none."""
+        return set(filter(self.ignores, hf_names))
+
+    def together(self, name: str) -> list[str]:
+        """Our weights that are stored in one tensor with this one."""
+        pattern, numbers = _split(name)
+        return [ours.format(*numbers) for ours in self._ours.get(self.names.get(pattern, ""), ())] or [name]
+
+    def pack(self, hf_name: str, *ours: Tensor) -> Tensor:
+        return ours[0]
+
+    def unpack(self, hf_name: str, theirs: Tensor) -> Sequence[Tensor]:
+        return [theirs]
+
+    @cached_property
+    def _ours(self) -> dict[str, list[str]]:
+        """Without a `pack`, names that share one of theirs are alternatives."""
+        if type(self).pack is TableAdapter.pack:
+            return {}
+        return {theirs: [ours for ours in self.names if self.names[ours] == theirs] for theirs in self.names.values()}
+
     def to_hf(self, state_dict: dict[str, Tensor]) -> dict[str, Tensor]:
+        """The last step's load serves only the balancing loss. An import starts from an even one."""
         converted: dict[str, Tensor] = {}
         for name, tensor in state_dict.items():
             pattern, numbers = _split(name)
+            if pattern not in self.names and name.endswith(".excess_load"):
+                continue
             if pattern not in self.names:
                 raise ConfigError(f"{type(self).__name__} has no Hugging Face name for {name}; add it to `names`")
-            theirs = self.names[pattern]
+            theirs, members = self.names[pattern], self.together(name)
             if theirs.count("{}") > len(numbers):
                 converted |= {theirs.format(*numbers, index): part for index, part in enumerate(tensor)}
-            else:
-                converted[theirs.format(*numbers)] = tensor
+            elif not all(member in state_dict for member in members):
+                raise ConfigError(f"{' and '.join(members)} are one tensor in transformers; convert them together")
+            elif name == members[0]:
+                converted[theirs.format(*numbers)] = self.pack(
+                    theirs.format(*numbers), *map(state_dict.__getitem__, members)
+                )
         return converted
 
     def from_hf(self, hf_state_dict: dict[str, Tensor]) -> dict[str, Tensor]:
-        patterns = {theirs: ours for ours, theirs in self.names.items()}
+        patterns, unread = {theirs: ours for ours, theirs in self.names.items()}, self.unread(hf_state_dict)
         converted: dict[str, Tensor] = {}
         stacks: dict[str, dict[int, Tensor]] = defaultdict(dict)
         for name, tensor in hf_state_dict.items():
             pattern, numbers = _split(name)
-            if self.ignores(name):
+            if name in unread:
                 continue
             if pattern not in patterns:
                 raise ConfigError(f"{type(self).__name__} has no place for the tensor {name}")
@@ -109,8 +142,13 @@ class TableAdapter:
             if len(numbers) > ours.count("{}"):
                 stacks[ours.format(*numbers)][numbers[-1]] = tensor
             else:
-                converted[ours.format(*numbers)] = tensor
+                converted.update(zip(self.together(ours.format(*numbers)), self.unpack(name, tensor), strict=True))
         return converted | {name: torch.stack([parts[i] for i in range(len(parts))]) for name, parts in stacks.items()}
+
+    @classmethod
+    def args_from_tensors(cls, args: Mapping[str, Any], hf_names: Callable[[], list[str]]) -> dict[str, Any]:
+        """Beside those of `args_from_hf`, the args that only the names of the stored tensors show."""
+        return {}
 
     @classmethod
     def args_from_hf(cls, config: Mapping[str, Any]) -> dict[str, Any]:
@@ -203,6 +241,28 @@ def exported_weights(model: nn.Module) -> dict[Tensor, list[str]]:
         if weight not in added and not any(fnmatchcase(name, pattern) for pattern in skipped):
             names.setdefault(weight, []).append(name)
     return names
+
+
+def stored_with(adapter: Any, name: str) -> list[str]:
+    """`TableAdapter.together`, for an adapter of any kind."""
+    return adapter.together(name) if isinstance(adapter, TableAdapter) else [name]
+
+
+def in_layers(names: Mapping[str, str]) -> dict[str, str]:
+    """Entries for `names`, from those within a layer."""
+    return {f"layers.{{}}.{ours}": f"model.layers.{{}}.{theirs}" for ours, theirs in names.items()}
+
+
+def layer_pattern(config: Mapping[str, Any], types: Mapping[str, str], default: str) -> str:
+    """The shortest run of the letters of `types` that repeats to give the `layer_types` of a config.json."""
+    if (given := config.get("layer_types")) is None:
+        return default
+    if not isinstance(given, list) or not given or len(given) != config.get("num_hidden_layers"):
+        raise ConfigError("layer_types must be a list with one entry for each of num_hidden_layers")
+    for kind in given:
+        require("layer_types", kind, *types.values())
+    whole = "".join(next(letter for letter in types if types[letter] == kind) for kind in given)
+    return next(whole[:size] for size in range(1, len(whole) + 1) if whole.startswith(whole[size:]))
 
 
 def require(key: str, value: Any, *implemented: Any) -> None:

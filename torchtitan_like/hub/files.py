@@ -14,6 +14,7 @@ from torch import Tensor
 
 from torchtitan_like.data.hub_files import hub_files
 from torchtitan_like.errors import ConfigError
+from torchtitan_like.hub import mxfp4
 
 CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -67,9 +68,25 @@ class ModelFiles:
             raise ConfigError(f"{path} is not a JSON object")
         return table
 
+    def tensor_names(self) -> list[str]:
+        """As stored, without fetching the shards of a large model. Empty if the model has no weights."""
+        places = {} if self.find(WEIGHTS) else self.read_json(INDEX).get("weight_map")
+        return list(places or self._stored) if isinstance(places, dict) else []
+
     @cached_property
     def tensors(self) -> dict[str, Stored]:
-        """Every tensor, from the files' headers alone."""
+        """Every tensor, from the files' headers alone. The two halves of one in MXFP4 appear as what they decode to."""
+        tensors = dict(self._stored)
+        for name in [name.removesuffix(mxfp4.BLOCKS) for name in tensors if name.endswith(mxfp4.BLOCKS)]:
+            blocks, scales = tensors[name + mxfp4.BLOCKS], tensors.get(name + mxfp4.SCALES)
+            is_packed = scales and blocks.dtype == scales.dtype == "U8" and name not in tensors
+            if scales and is_packed and (shape := mxfp4.decoded_shape(blocks.shape, scales.shape)):
+                del tensors[name + mxfp4.BLOCKS], tensors[name + mxfp4.SCALES]
+                tensors[name] = Stored(blocks.file, "BF16", shape)
+        return tensors
+
+    @cached_property
+    def _stored(self) -> dict[str, Stored]:
         tensors: dict[str, Stored] = {}
         for path in self._weight_files():
             with _opened(path) as file:
@@ -82,7 +99,9 @@ class ModelFiles:
 
     def read(self, name: str) -> Tensor:
         """The file is mapped anew for each tensor, so that its pages leave this process when the tensor does."""
-        with _opened(self.tensors[name].file) as file:
+        if name not in self._stored:
+            return mxfp4.decode(self.read(name + mxfp4.BLOCKS), self.read(name + mxfp4.SCALES))
+        with _opened(self._stored[name].file) as file:
             return file.get_tensor(name)
 
     def _weight_files(self) -> list[Path]:

@@ -20,8 +20,9 @@ from torchtitan_like.console import is_speaker, notice
 from torchtitan_like.data import load_tokenizer
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.hub import vocabulary
-from torchtitan_like.hub.adapter import OWN_MODEL_TYPE, OwnCodeAdapter, exported_weights
+from torchtitan_like.hub.adapter import OWN_MODEL_TYPE, OwnCodeAdapter, exported_weights, stored_with
 from torchtitan_like.hub.files import CONFIG, GENERATION_CONFIG, ModelFiles
+from torchtitan_like.model.args import fields_of
 from torchtitan_like.model.init import copy_shard
 from torchtitan_like.model.names import named_weights
 from torchtitan_like.protocols import Spec
@@ -51,7 +52,7 @@ def resolve_import(config: JobConfig, spec: Spec) -> None:
         if model.flavor is None:
             if args is None:
                 raise ConfigError(f"{model.name}'s state_dict_adapter cannot read a {CONFIG}; set model.flavor")
-            model.args = _merged(args, model.args)
+            model.args = _merged(args | _args_from_tensors(files, spec, config, args), model.args)
         if wants_tokenizer and (files.find("tokenizer.json") or files.find("tokenizer.model")):
             model.tokenizer = os.path.abspath(files.place) if files.is_folder else files.place
         elif wants_tokenizer:
@@ -115,7 +116,8 @@ def import_weights(trainer: TrainState) -> set[str]:
         sources = _match_tensors(files, adapter, trainer.blueprint)
         weights = {name: weight for name, weight in named_weights(trainer.model_parts).items() if name in sources}
         for name, weight in weights.items():
-            (whole,) = adapter.from_hf({theirs: files.read(theirs) for theirs in sources[name]}).values()
+            converted = adapter.from_hf({theirs: files.read(theirs) for theirs in sources[name]})
+            whole = converted[name] if name in converted else next(iter(converted.values()))  # Or by a tied name.
             copy_shard(weight, vocabulary.grown(whole, weight.shape))
         if is_speaker():
             for remark in vocabulary.remarks(files, sources, trainer.blueprint, trainer.tokenizer):
@@ -168,6 +170,13 @@ def _their_args(files: ModelFiles, spec: Spec, config: JobConfig) -> dict[str, A
         raise ConfigError(f"{files.place}/{CONFIG}: {error}") from None
 
 
+def _args_from_tensors(files: ModelFiles, spec: Spec, config: JobConfig, args: dict[str, Any]) -> dict[str, Any]:
+    """A spec may borrow the adapter of a family whose args have more fields than its own."""
+    read = getattr(_adapter(files, spec, config), "args_from_tensors", None)
+    found, fields = read(args, files.tensor_names) if read else {}, fields_of(next(iter(spec.model_args.values())))
+    return {name: value for name, value in found.items() if name in fields}
+
+
 def _merged(imported: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
     """The user's args over the imported ones. Setting one field of `rope_scaling` leaves its others as they were."""
     tables = [name for name in own if isinstance(own[name], dict) and isinstance(imported.get(name), dict)]
@@ -206,8 +215,10 @@ def _match_tensors(files: ModelFiles, adapter: Any, blueprint: nn.Module) -> dic
     sources: dict[str, list[str]] = {}
     faults: dict[str, list[str]] = {"missing": [], "extra": [], "misshapen": [], "unusable": []}
     expected: set[str] = set()
-    for weight, names in exported_weights(blueprint).items():
-        spellings = [adapter.to_hf({name: torch.empty_like(weight, device="meta")}) for name in names]
+    weights = exported_weights(blueprint)
+    empty = {name: torch.empty_like(weight, device="meta") for weight, names in weights.items() for name in names}
+    for weight, names in weights.items():
+        spellings = [adapter.to_hf({each: empty[each] for each in stored_with(adapter, name)}) for name in names]
         present = [parts for parts in spellings if parts.keys() & stored.keys()] or spellings[:1]
         for parts in present:
             expected.update(parts)
@@ -224,9 +235,10 @@ def _match_tensors(files: ModelFiles, adapter: Any, blueprint: nn.Module) -> dic
             faults["unusable"] += _broken_ties(files, present)
         sources |= {name: list(present[0]) for name in names}
     ignores = getattr(adapter, "ignores", lambda name: False)
-    faults["extra"] = [name for name in stored if name not in expected and not ignores(name)]
+    expected |= adapter.unread(stored) if hasattr(adapter, "unread") else set(filter(ignores, stored))
+    faults["extra"] = [name for name in stored if name not in expected]
     if any(faults.values()):
-        lines = [f"  {kind}: {_some(names)}" for kind, names in faults.items() if names]
+        lines = [f"  {kind}: {_some(list(dict.fromkeys(names)))}" for kind, names in faults.items() if names]
         raise ConfigError("\n".join([f"the tensors of {files.place} do not fit the model:", *lines]))
     return {name: theirs for name, theirs in sources.items() if theirs}
 

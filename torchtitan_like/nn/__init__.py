@@ -3,11 +3,13 @@
 from torchtitan_like.nn.attention import Attention
 from torchtitan_like.nn.auxiliary import AuxiliaryLoss
 from torchtitan_like.nn.context import Context, KVCache
-from torchtitan_like.nn.decoder import Block, Decoder, DecoderArgs, Ends
+from torchtitan_like.nn.convolution import short_convolution
+from torchtitan_like.nn.decoder import Block, Decoder, DecoderArgs, Ends, layer_kinds
+from torchtitan_like.nn.delta import delta_rule
 from torchtitan_like.nn.experts import Experts, MixtureArgs, MixtureDecoder, MixtureOfExperts
 from torchtitan_like.nn.feed_forward import FeedForward
 from torchtitan_like.nn.masking import Masking
-from torchtitan_like.nn.norm import RMSNorm
+from torchtitan_like.nn.norm import RMSNorm, ZeroCentredRMSNorm
 from torchtitan_like.nn.rotary import Llama3Scaling, Rotary, rotate
 from torchtitan_like.nn.router import AuxiliaryLossRouter, BiasRouter, Router
 from torchtitan_like.nn.sharding import ExtraInput, Sharding, Traits
@@ -39,5 +41,9 @@ __all__ = [
     "Traits",
     "YarnRotary",
     "YarnScaling",
+    "ZeroCentredRMSNorm",
+    "delta_rule",
+    "layer_kinds",
     "rotate",
+    "short_convolution",
 ]

@@ -46,4 +46,4 @@ class Attention(nn.Module):
         """Forward and backward. A causal query meets half of the keys, or its window, in two products."""
         weights = sum(linear.weight.numel() for linear in (self.wq, self.wk, self.wv, self.wo))
         window = min(self.key_window or seq_len, seq_len)
-        return 6 * (weights + self.wq.out_features * (2 * window - window**2 // max(seq_len, 1)))
+        return 6 * (weights + self.wo.in_features * (2 * window - window**2 // max(seq_len, 1)))

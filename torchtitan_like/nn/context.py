@@ -15,6 +15,7 @@ class KVCache:
 
     def __init__(self) -> None:
         self.length = 0
+        self.states: dict[Hashable, Tensor] = {}  # What each recurrent layer has made of those tokens.
         self._stores: dict[Hashable, list[Tensor]] = {}
 
     def extend(self, owner: Hashable, *tensors: Tensor) -> list[Tensor]:

@@ -32,9 +32,7 @@ class DecoderArgs:
 
     def complete(self) -> None:
         """Fill in the zeros and refuse impossible shapes. The trainer calls this once overrides are applied."""
-        for name in ("dim", "n_layers", "n_heads", "norm_eps", "rope_theta", "init_std"):
-            if not getattr(self, name) > 0:
-                raise ValueError(f"{name} = {getattr(self, name)} must be more than 0")
+        self.require_positive("dim", "n_layers", "n_heads", "norm_eps", "rope_theta", "init_std")
         for name in ("n_kv_heads", "head_dim", "ffn_dim", "vocab_size"):
             if getattr(self, name) < 0:
                 raise ValueError(f"{name} = {getattr(self, name)} must be more than 0, or 0 for the default")
@@ -47,6 +45,18 @@ class DecoderArgs:
             raise ValueError(f"n_kv_heads = {self.n_kv_heads} does not divide n_heads = {self.n_heads}; change one")
         if self.head_dim % 2:
             raise ValueError(f"head_dim = {self.head_dim} must be even, since rotary embeddings turn pairs")
+
+    def require_positive(self, *names: str) -> None:
+        for name in names:
+            if not getattr(self, name) > 0:
+                raise ValueError(f"{name} = {getattr(self, name)} must be more than 0")
+
+
+def layer_kinds(pattern: str, letters: str, n_layers: int) -> str:
+    """A letter for each layer, from a `layer_pattern` that repeats."""
+    if not pattern or set(pattern.upper()) - set(letters):
+        raise ValueError(f"layer_pattern = {pattern!r:.80} must be made of the letters {' and '.join(letters)}")
+    return (pattern.upper() * -(-n_layers // len(pattern)))[:n_layers]
 
 
 class Block(nn.Module):

@@ -61,8 +61,12 @@ def unsort(rows: Tensor, order: Tensor) -> Tensor:
     return rows.new_empty(rows.shape).index_copy_(0, order, rows)
 
 
-def grouped_linear(rows: Tensor, weight: Tensor, counts: Tensor) -> Tensor:
+def grouped_linear(rows: Tensor, weight: Tensor, counts: Tensor, bias: Tensor | None = None) -> Tensor:
     """Multiply the first `counts[0]` rows by `weight[0]`, the next `counts[1]` by `weight[1]`, and so on."""
+    if bias is not None:  # In float32, since its gradient adds up one row after another.
+        experts = torch.repeat_interleave(counts, output_size=len(rows))
+        biases = kernels_for(rows.device).take_rows(bias.float(), experts)
+        return grouped_linear(rows, weight, counts) + biases.to(rows.dtype)
     weight = weight.to(rows.dtype)
     aligned = weight.shape[1] % 8 == weight.shape[2] % 8 == 0
     if aligned and len(rows) and kernels_for(rows.device).can_group(rows):

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
+from importlib import import_module
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -56,6 +58,11 @@ class Kernels:
     def can_group(self, rows: Tensor) -> bool:
         """Whether `grouped_mm` takes these rows."""
         return rows.dtype == torch.bfloat16
+
+    def delta_rule(self, k: Tensor, v: Tensor) -> Callable[..., Any] | None:
+        """flash-linear-attention's `chunk_gated_delta_rule`, if it is installed and takes these tensors."""
+        fits = v.dtype == torch.bfloat16 and k.shape[-1] <= 256 and k.shape[-1] % 2 == v.shape[-1] % 2 == 0
+        return _fla_delta_rule() if fits and v.is_cuda else None
 
 
 class _CPUAttend(Attend):
@@ -116,6 +123,11 @@ def on_cpu_tensors(kernels: Kernels) -> Iterator[None]:
         yield
     finally:
         _IN_USE["cpu"] = before
+
+
+@cache
+def _fla_delta_rule() -> Callable[..., Any] | None:
+    return import_module("fla.ops.gated_delta_rule").chunk_gated_delta_rule if find_spec("fla") else None
 
 
 @cache

@@ -41,7 +41,10 @@ class Rotary(nn.Module):
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Rotate [batch, seq, heads, dim]."""
-    first, second = x.chunk(2, dim=-1)
+    """Rotate [batch, seq, heads, dim], or as many of its first features as there are angles for."""
+    pairs = cos.shape[-1]
+    first, second, *rest = (
+        x.chunk(2, dim=-1) if x.shape[-1] == 2 * pairs else x.split([pairs, pairs, x.shape[-1] - 2 * pairs], dim=-1)
+    )
     rotated = [torch.addcmul(first * cos, second, -sin), torch.addcmul(second * cos, first, sin)]
-    return torch.cat(rotated, dim=-1).to(x.dtype)
+    return torch.cat([*rotated, *rest], dim=-1).to(x.dtype)

@@ -31,6 +31,18 @@ class SequenceSplit:
         """The whole sequence in order, from every rank's part."""
         return x
 
+    def to_heads(self, x: Tensor) -> Tensor:
+        """The whole sequence of some heads, from this rank's part [batch, seq, heads, ...]. Here they are all."""
+        return self.gather(x)
+
+    def own_heads(self, weights: Tensor) -> Tensor:
+        """Those same heads of [heads, ...]."""
+        return weights
+
+    def to_positions(self, x: Tensor, heads: int) -> Tensor:
+        """Undo `to_heads` of so many heads."""
+        return self.own(x)
+
 
 @dataclass
 class SequenceView:
@@ -59,6 +71,25 @@ class SequenceView:
         if self.tensor_split and like.shape[1] < self.length:
             whole = self.tensor_split.own(whole)
         return whole[:, -like.shape[1] :]
+
+    def to_heads(self, x: Tensor) -> Tensor:
+        """For a recurrence: under context parallel, the whole sequence of a share of the heads, in dimension 2.
+
+        It leaves the tokens that generation fed before to the caller, who keeps a state of them.
+        """
+        if self.tensor_split and x.shape[1] < self.length:
+            x = self.tensor_split.gather(x)
+        return self.context_split.to_heads(x) if self.context_split else x
+
+    def own_heads(self, weights: Tensor) -> Tensor:
+        """That same share of [heads, ...]."""
+        return self.context_split.own_heads(weights) if self.context_split else weights
+
+    def to_positions(self, x: Tensor, like: Tensor) -> Tensor:
+        """Undo `to_heads`, for the positions and the heads that `like` has."""
+        if self.context_split:
+            x = self.context_split.to_positions(x, like.shape[2])
+        return self.tensor_split.own(x) if self.tensor_split and like.shape[1] < self.length else x
 
     def earlier(self, x: Tensor, count: int) -> list[Tensor]:
         """`x` as it was 1, 2, ... `count` positions before, with zeros before the start of a document."""

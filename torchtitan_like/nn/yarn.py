@@ -29,6 +29,10 @@ class YarnScaling:
         """How much longer queries and keys get, to keep attention as sharp over more positions."""
         return 1 + 0.1 * strength * math.log(self.factor)
 
+    def ends(self, fast: float, slow: float) -> tuple[float, float]:
+        """The pairs of features between which rotations get slower."""
+        return math.floor(fast), math.ceil(slow)
+
 
 class YarnRotary(Rotary):
     """Without `yarn`, the same as `Rotary`."""
@@ -39,7 +43,8 @@ class YarnRotary(Rotary):
         if yarn is not None:
             turns = yarn.original_max_position_embeddings / (2 * math.pi)
             fast, slow = (dim / 2 * math.log(turns / beta, theta) for beta in (yarn.beta_fast, yarn.beta_slow))
-            self.scaling = _Ramp(max(math.floor(fast), 0), min(math.ceil(slow), dim - 1), yarn.factor)
+            first, last = yarn.ends(fast, slow)
+            self.scaling = _Ramp(max(first, 0), min(last, dim - 1), yarn.factor)
             both = yarn.mscale and yarn.mscale_all_dim
             self.gain = yarn.gain(yarn.mscale) / yarn.gain(yarn.mscale_all_dim) if both else yarn.gain(1)
 
@@ -52,8 +57,8 @@ class YarnRotary(Rotary):
 class _Ramp:
     """Slows the pairs of features from not at all at `first` to `factor` times at `last`."""
 
-    first: int
-    last: int
+    first: float
+    last: float
     factor: float
 
     def __call__(self, frequencies: Tensor) -> Tensor:

@@ -75,6 +75,8 @@ def pipeline(
         tokens = torch.empty(size, seq_len // dims.cp, dtype=torch.long, device="meta")
         hidden = torch.empty(size, seq_len // dims.cp // dims.tp, width, dtype=dtype, device="meta", requires_grad=True)
         loss = torch.empty((), device="meta", requires_grad=True)
+        # torch cannot put off the gradient of a weight that is used again further on, as later blocks use the head's.
+        reuses = name == "InterleavedZeroBubble" and ModelInfo(part).later_blocks
         stage = pipelining.PipelineStage(
             part,
             index,
@@ -83,7 +85,7 @@ def pipeline(
             input_args=tokens if first else hidden,
             output_args=loss if last else hidden,
             group=dims.get_mesh("pp").get_group(),
-            dw_builder=(lambda: lambda: None) if whole_backward else None,
+            dw_builder=(lambda: lambda: None) if whole_backward or reuses else None,
         )
         stages.append(stage)
 

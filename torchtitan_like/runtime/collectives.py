@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from torchtitan_like.nn.sequence import SequenceSplit
-from torchtitan_like.runtime.torch_private import all_gather, all_reduce, group_name, reduce_scatter
+from torchtitan_like.runtime.torch_private import all_gather, all_reduce, all_to_all, group_name, reduce_scatter
 
 Collective = Callable[[Tensor, str, int], Tensor]
 
@@ -34,10 +34,32 @@ class MeshSplit(SequenceSplit):
         self.mesh = mesh
 
     def gather(self, x: Tensor) -> Tensor:
-        gathered = gather_sequence(x, self.mesh)
+        return self._in_order(gather_sequence(x, self.mesh))
+
+    def to_heads(self, x: Tensor) -> Tensor:
+        by_rank = self._padded(x.movedim(2, 0)).unflatten(0, (self.size, -1)).movedim(1, 3)
+        return self._in_order(self._swap(by_rank).movedim(0, 1).flatten(1, 2))
+
+    def own_heads(self, weights: Tensor) -> Tensor:
+        return self._padded(weights).chunk(self.size)[self.rank]
+
+    def to_positions(self, x: Tensor, heads: int) -> Tensor:
+        chunks = x.chunk(self.size * (1 + self.balanced), dim=1)
+        by_rank = [torch.cat([chunks[r], chunks[-1 - r]], 1) if self.balanced else chunks[r] for r in range(self.size)]
+        return self._swap(torch.stack(by_rank)).movedim(0, 2).flatten(2, 3)[:, :, :heads]
+
+    def _padded(self, heads: Tensor) -> Tensor:
+        """Heads of zeros make the shares equal."""
+        missing = -len(heads) % self.size
+        return torch.cat([heads, heads.new_zeros(missing, *heads.shape[1:])]) if missing else heads
+
+    def _swap(self, by_rank: Tensor) -> Tensor:
+        return _Paired.apply(by_rank, _exchange, _exchange, group_name(self.mesh), self.size)
+
+    def _in_order(self, by_rank: Tensor) -> Tensor:
         if not self.balanced:
-            return gathered
-        chunks = gathered.chunk(2 * self.size, dim=1)
+            return by_rank
+        chunks = by_rank.chunk(2 * self.size, dim=1)
         return torch.cat([*chunks[::2], *chunks[:0:-2]], dim=1)
 
 
@@ -76,6 +98,10 @@ def _gather(x: Tensor, group: str, size: int) -> Tensor:
 
 def _sum_and_scatter(x: Tensor, group: str, size: int) -> Tensor:
     return reduce_scatter(torch.cat(x.chunk(size, dim=1)).contiguous(), group, size)
+
+
+def _exchange(x: Tensor, group: str, size: int) -> Tensor:
+    return all_to_all(x, [1] * size, [1] * size, group)
 
 
 def _sum(x: Tensor, group: str, size: int) -> Tensor:

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torchtitan_like.config import to_toml
 from torchtitan_like.console import notice
 from torchtitan_like.errors import ConfigError
-from torchtitan_like.hub.adapter import OWN_MODEL_TYPE, OwnCodeAdapter, exported_weights
+from torchtitan_like.hub.adapter import OWN_MODEL_TYPE, OwnCodeAdapter, exported_weights, stored_with
 from torchtitan_like.hub.card import model_card
 from torchtitan_like.hub.files import CONFIG, GENERATION_CONFIG, ModelFiles
 from torchtitan_like.hub.importing import differing_args, read_origin
@@ -85,15 +85,19 @@ def plan_model(trained: TrainedModel, dtype: str = "float32", with_code: bool = 
         converts = isinstance(weight, nn.Parameter) and weight.is_floating_point()
         return torch.empty_like(weight, device="meta", dtype=getattr(torch, dtype) if converts else None)
 
-    def read(name: str) -> Parts:
+    def read(name: str) -> Tensor:
         weight = trained.read(name)
         if dtype == "float16" and weight.is_floating_point() and (weight.half().isinf() & ~weight.isinf()).any():
             raise ConfigError(f"--dtype float16 cannot hold the values of {name}; use bfloat16 or float32")
-        return adapter.to_hf({name: weight})
+        return weight
+
+    def converted(name: str, value: Callable[[str], Tensor] = read) -> Parts:
+        members = stored_with(adapter, name)
+        return adapter.to_hf({member: value(member) for member in members}) if name == members[0] else {}
 
     weights = {names[0]: planned(weight) for weight, names in exported_weights(trained.blueprint).items()}
-    layout = {name: parts for name, weight in weights.items() if (parts := adapter.to_hf({name: weight}))}
-    return Export(files | {"README.md": _card(trained, "auto_map" in hf_config)}, layout, read)
+    layout = {name: parts for name in weights if (parts := converted(name, weights.__getitem__))}
+    return Export(files | {"README.md": _card(trained, "auto_map" in hf_config)}, layout, converted)
 
 
 def plan_adapter(trained: TrainedModel, base_model: str | None) -> Export:

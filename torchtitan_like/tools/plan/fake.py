@@ -25,6 +25,7 @@ _FUNCTIONAL = torch.ops._c10d_functional
 COLLECTIVES = {
     _FUNCTIONAL.all_gather_into_tensor.default: 1,
     _FUNCTIONAL.reduce_scatter_tensor.default: 1,
+    _FUNCTIONAL.all_to_all_single.default: 1,
     _FUNCTIONAL.all_reduce.default: 2,
 }
 """How often each sends its whole tensor round the group, whose name is its last argument."""
