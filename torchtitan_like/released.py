@@ -37,6 +37,7 @@ MODULES = {
     "step.chunked": "objective.chunked",
     "step.fused": "objective.fused",
     "step.loss": "objective.losses",
+    "tools.trained": "engine.trained",
     "torch_private": "runtime.torch_private",
 }
 """Each old module, and the one that it is now."""

@@ -13,11 +13,11 @@ from tests.hub.models import importing, save_random_llama, tensors_in, train
 from tests.tiny import logged, tiny_config
 from torchtitan_like import load_config
 from torchtitan_like.data import load_tokenizer
+from torchtitan_like.engine.trained import TrainedModel
 from torchtitan_like.errors import RunError
 from torchtitan_like.runtime.store import Location
 from torchtitan_like.tools.export import plan_model
 from torchtitan_like.tools.generate import load_model
-from torchtitan_like.tools.trained import TrainedModel
 
 TOKENS = torch.arange(80).view(2, 40) * 3
 TEXT = " the loss  falls,\né 中"

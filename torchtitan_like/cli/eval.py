@@ -56,9 +56,9 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
 def main(arguments: Sequence[str]) -> int:
     options = _parse(arguments)
 
+    from torchtitan_like.engine.trained import TrainedModel
     from torchtitan_like.runtime.device import claim_device
     from torchtitan_like.tools.evaluate import evaluate
-    from torchtitan_like.tools.trained import TrainedModel
 
     trained = TrainedModel(options.run, options.imports, [*options.overrides, f"--training.device={options.device}"])
     figures = evaluate(trained) if options.wants_loss else {}

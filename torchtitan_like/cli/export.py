@@ -35,9 +35,9 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
 def main(arguments: Sequence[str]) -> int:
     options = _parse(arguments)
 
+    from torchtitan_like.engine.trained import TrainedModel
     from torchtitan_like.hub.push import Repository
     from torchtitan_like.tools.export import empty_folder, plan_adapter, plan_model
-    from torchtitan_like.tools.trained import TrainedModel
 
     out = empty_folder(options.out)
     trained = TrainedModel(options.run, options.imports)

@@ -32,8 +32,8 @@ def main(arguments: Sequence[str]) -> int:
     add("--window", type=positive_int, metavar="N", help="the most tokens that the model sees at once")
     options = parser.parse(arguments)
 
+    from torchtitan_like.engine.trained import TrainedModel
     from torchtitan_like.tools.generate import Sampling, continue_prompt
-    from torchtitan_like.tools.trained import TrainedModel
 
     sampling = Sampling(options.temperature, options.top_k, options.top_p, options.seed)
     prompt = options.prompt.encode(errors="replace").decode()  # A shell can pass bytes that are no UTF-8.

@@ -7,13 +7,13 @@ import torch
 
 from torchtitan_like import engine
 from torchtitan_like.engine.objective import build_objective
+from torchtitan_like.engine.trained import TrainedModel
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.model.info import has_head
 from torchtitan_like.parallel.stage import Stage
 from torchtitan_like.runtime.device import claim_device, compute_dtype
 from torchtitan_like.runtime.dims import ParallelDims
 from torchtitan_like.step.runner import Runner
-from torchtitan_like.tools.trained import TrainedModel
 
 
 class _Figures:

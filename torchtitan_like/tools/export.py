@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from torchtitan_like.config import to_toml
 from torchtitan_like.console import notice
+from torchtitan_like.engine.trained import TrainedModel
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.hub.adapter import OWN_MODEL_TYPE, OwnCodeAdapter, exported_weights, stored_with
 from torchtitan_like.hub.card import model_card
@@ -25,7 +26,6 @@ from torchtitan_like.inference.sampling import is_causal
 from torchtitan_like.metrics.records import FILE_NAME, read_records
 from torchtitan_like.plugins import AdapterBase, export_adapter
 from torchtitan_like.runtime.store import Location, StoreError
-from torchtitan_like.tools.trained import TrainedModel
 
 _MAKE_IT_LOADABLE = (CONFIG, "adapter_config.json")
 

@@ -10,11 +10,11 @@ from torch import nn
 from torchtitan_like.config import JobConfig
 from torchtitan_like.console import notice, printable
 from torchtitan_like.data.chat import ChatEncoder
+from torchtitan_like.engine.trained import TrainedModel
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.inference.sampling import Sampling, generate, prompt_ids
 from torchtitan_like.model.info import accepts
 from torchtitan_like.runtime.device import device_type
-from torchtitan_like.tools.trained import TrainedModel
 
 __all__ = ["Sampling", "continue_prompt", "generate", "load_model", "sample_after_training"]
 

@@ -14,9 +14,9 @@ from lm_eval.tasks import TaskManager
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 from torch import Tensor, nn
 
+from torchtitan_like.engine.trained import TrainedModel
 from torchtitan_like.errors import ConfigError, RunError, did_you_mean
 from torchtitan_like.inference.sampling import Sampling, generate, is_causal, prompt_ids, text_ids
-from torchtitan_like.tools.trained import TrainedModel
 
 
 class HarnessModel(TemplateLM):

@@ -1,4 +1,4 @@
-"""A finished model from a run's checkpoint, for `generate`, `eval` and `export`."""
+"""A finished model from a run's checkpoint, for `generate`, `eval`, `export` and distillation."""
 
 import copy
 import dataclasses
@@ -12,7 +12,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchtitan_like import engine
 from torchtitan_like.checkpoint import catalog, open_checkpoint
 from torchtitan_like.checkpoint.capture import model_args_record
 from torchtitan_like.config import load_config, to_dict
@@ -20,6 +19,8 @@ from torchtitan_like.console import notice
 from torchtitan_like.data import build_tokenizer
 from torchtitan_like.data.tokenizer import Encoder
 from torchtitan_like.data.tokenizer_files import as_trained
+from torchtitan_like.engine.model_args import resolve_model_args
+from torchtitan_like.engine.unsplit import apply_plugins, build_blueprint, find_spec
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.hub.files import GENERATION_CONFIG
 from torchtitan_like.hub.importing import read_origin
@@ -50,13 +51,13 @@ class TrainedModel:
         else:
             config.job.imports = list(imports)
         try:
-            self.spec = engine.find_spec(config)
+            self.spec = find_spec(config)
         except ConfigError as error:
             raise ConfigError(f"{error}. If the run's code has moved, {_IMPORTS_HINT}") from None
         self.tokenizer = self._tokenizer()
         self.model_args = self._model_args()
         self.weights = final_weights(self.checkpoint)
-        self.unsplit = engine.apply_plugins(config, self.spec, self.tokenizer, self.model_args, lasting_plugins(config))
+        self.unsplit = apply_plugins(config, self.spec, self.tokenizer, self.model_args, lasting_plugins(config))
         self.blueprint = self.unsplit.blueprint
         self.planned = named_weights([self.blueprint])
         if differing := sorted(self.planned.keys() ^ set(self.weights.names)):
@@ -67,9 +68,7 @@ class TrainedModel:
         if not self.unsplit.plugins:
             return True
         unsaved = self.unsplit.given.keys() - self.blueprint.state_dict().keys()
-        return not unsaved and _outline(self.blueprint) == _outline(
-            engine.build_blueprint(self.spec, self._model_args())
-        )
+        return not unsaved and _outline(self.blueprint) == _outline(build_blueprint(self.spec, self._model_args()))
 
     def read(self, name: str) -> Tensor:
         weight = self.weights.read(name)
@@ -110,7 +109,7 @@ class TrainedModel:
 
     def _model_args(self) -> Any:
         """As they were in training, even if the flavor has been edited since."""
-        args = engine.resolve_model_args(self.spec, self.config, self.tokenizer)
+        args = resolve_model_args(self.spec, self.config, self.tokenizer)
         then, now = self.checkpoint.run.model_args, model_args_record(args)
         changed = {name: value for name, value in self.checkpoint.model_args.items() if now.get(name) != then[name]}
         return override(args, changed, "model.args") if changed else args
