@@ -92,9 +92,11 @@ class StepResult:
     skipped: bool = False
     """Set in `before_update`, on every rank alike, to leave the weights and the optimizer untouched."""
     metrics: dict[str, float] = field(default_factory=dict)
-    """Further figures for this step's log line."""
+    """Further figures. A step that is not logged gets a line for them."""
     terms: dict[str, Tensor] = field(default_factory=dict)
     """The objective's terms beside `loss`, unweighted."""
+    routine: set[str] = field(default_factory=set)
+    """The keys of `metrics` that every step has, and that are wanted only on logged steps."""
 
 
 class Callback:
@@ -121,7 +123,7 @@ class Callback:
         """Validation is about to read the weights."""
 
     def on_validation(self, trainer: TrainState, metrics: dict[str, float]) -> None:
-        """Validation has ended."""
+        """Validation has ended. What is added to `metrics` is logged too."""
 
     def on_checkpoint(self, trainer: TrainState) -> None:
         """The state of `trainer.step` is about to be saved."""

@@ -98,7 +98,7 @@ class Trainer:
         self.runner = engine.build_runner(run, dims)
         self.model_parts = self.runner.parts
         self.gradients = engine.Gradients(self.model_parts, self.blueprint, dims)
-        self.optimizers = spec.build_optimizers_fn(self.model_parts, config.optimizer, dims)
+        self.optimizers = engine.build_optimizers(run, self.model_parts, dims)
         self.lr_schedulers = spec.build_lr_schedulers_fn(self.optimizers, config.lr_scheduler, config.training.steps)
 
         self.stopwatch = engine.Stopwatch(self.device)

@@ -72,7 +72,7 @@ def test_the_first_last_and_every_nth_step_are_logged_at_full_precision(run):
     records = [record for record in read_records(config.job.dump_folder) if "loss" in record]
     assert {record["step"]: record["loss"] for record in records} == {n: witness.losses[n] for n in (1, 2, 4, 5)}
     assert logged(config, "tokens") == [64, 128, 256, 320]
-    assert logged(config, "mine") == [0.5, 1, 2, 2.5]
+    assert logged(config, "mine") == [0.5, 1, 1.5, 2, 2.5]  # Also of step 3, which is not logged.
     assert len(logged(config, "val_loss")) == len(logged(config, "val_bits_per_byte")) == 1
     for record in records:
         assert record["tokens_per_second"] * record["step_seconds"] == pytest.approx(64)

@@ -17,7 +17,10 @@ def _differences(old: dict[str, Any], new: dict[str, Any], names: Iterable[str],
     def show(table: dict[str, Any], name: str) -> str:
         return f"{table[name]!r:.120}" if name in table else "unset"
 
-    changed = [name for name in sorted(names) if old.get(name) != new.get(name)]
+    def given(table: dict[str, Any], name: str) -> Any:
+        return None if table.get(name) in ([], {}) and prefix != "plugins." else table.get(name)
+
+    changed = [name for name in sorted(names) if given(old, name) != given(new, name)]
     return [f"{prefix}{name} from {show(old, name)} to {show(new, name)}" for name in changed]
 
 

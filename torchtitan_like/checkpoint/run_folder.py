@@ -41,7 +41,8 @@ def settle_config(config: JobConfig, data_ranks: int) -> None:
                 f"training.global_batch_size is unset; using {training.local_batch_size * data_ranks} (local batch "
                 f"{training.local_batch_size} x {data_ranks} data ranks), which the run keeps when it resumes."
             )
-    training.settle(data_ranks)
+    run = resumed_run(config) if training.tokens else None
+    training.settle(data_ranks, (run.step, run.tokens) if run else (0, 0))
 
 
 def _stored_batch_size(config: JobConfig) -> int | None:

@@ -8,12 +8,16 @@ from torchtitan_like.console import printable
 from torchtitan_like.errors import ConfigError
 
 
-def add_run(parser: Parser, device: bool = True) -> None:
-    """The arguments of every command that uses a trained model."""
-    parser.add_argument("run", help="a dump folder or one checkpoint, as a path or URL")
+def add_imports(parser: Parser) -> None:
     parser.add_argument(
         "--imports", nargs="*", metavar="CODE", help="modules or .py files to load in place of the run's job.imports"
     )
+
+
+def add_run(parser: Parser, device: bool = True) -> None:
+    """The arguments of every command that uses a trained model."""
+    parser.add_argument("run", help="a dump folder or one checkpoint, as a path or URL")
+    add_imports(parser)
     if device:
         parser.add_argument("--device", choices=("auto", "cpu", "cuda"), default="auto", help="default: a GPU if any")
 

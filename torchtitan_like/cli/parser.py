@@ -55,6 +55,10 @@ class Parser(argparse.ArgumentParser):
         raise ConfigError(f"{argument} is not an option{hint or f'; see `{self.prog} --help`'}")
 
 
+def comma_separated(text: str) -> list[str]:
+    return text.replace(",", " ").split()
+
+
 def positive_int(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of 1 or more")

@@ -32,12 +32,20 @@ def main(arguments: Sequence[str]) -> int:
     settings = load_sweep(options.sweep, given, overrides)
     sweep = Sweep(settings)
     if options.check:
-        print(f"The sweep can run: {sweep.study.size} trials over {', '.join(sweep.space)}.")
+        varied = [*sweep.space, *sweep.study.repeats[0]]
+        print(f"The sweep can run: {sweep.study.size} trials over {', '.join(varied)}.")
         return 0
     result = sweep.run()
-    print(table(result, settings.metric))
+    print(table(result, settings.metric), flush=True)
     if result.best_trial is None:
-        raise RunError(f"no trial completed; each has a log.txt under {result.folder / 'trials'}")
-    notice(f"\ntrials.csv, sweep.png and best.toml are in {result.folder}. To train the best:")
-    notice(f"  torchtitan-like train {shlex.quote(str(result.folder / 'best.toml'))}")
+        what = "trial" if settings.seeds == 1 else "setting's seeds all"
+        raise RunError(f"no {what} completed; each has a log.txt under {result.folder / 'trials'}")
+    files, chosen = "trials.csv, sweep.png and best.toml", "best"
+    if sweep.ladder:
+        print(f"\n{sweep.ladder.report(result)}", flush=True)
+        files, chosen = "trials.csv, ladder.json, ladder.png and predicted.toml", "predicted"
+    notice(f"\n{files} are in {result.folder}. To train the {chosen} one:")
+    notice(f"  torchtitan-like train {shlex.quote(str(result.folder / f'{chosen}.toml'))}")
+    if len(settings.arms) > 1 and not sweep.ladder:
+        notice(f"For the differences between the arms:\n  torchtitan-like compare {shlex.quote(str(result.folder))}")
     return 0

@@ -3,7 +3,7 @@
 import codecs
 import copy
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from torchtitan_like.config.keys import annotation_of, type_name, unknown_key
 from torchtitan_like.config.overrides import MAX_NESTING, set_key, split_flags
 from torchtitan_like.config.schema import JobConfig
 from torchtitan_like.config.section import choices
+from torchtitan_like.config.training import LENGTHS
 from torchtitan_like.errors import ConfigError, did_you_mean
 
 DEFAULT_CONFIG = "debug"
@@ -23,7 +24,7 @@ MAX_FILE_BYTES = 2**20
 
 # Each group holds ways to say one thing, so overriding one of them drops the file's others.
 _RIVALS = [
-    ("training.steps", "training.tokens"),
+    tuple(f"training.{key}" for key in LENGTHS),
     ("training.dataset", "training.dataset_path", "data.sources"),
     ("validation.dataset", "validation.dataset_path", "validation.sources", "validation.fraction"),
 ]
@@ -119,12 +120,24 @@ def load_config(
     return config_from_dict(raw, run_code)
 
 
-def _apply(raw: dict[str, Any], values: Mapping[str, Any]) -> None:
+def merged(*layers: Mapping[str, Any]) -> dict[str, Any]:
+    """Overrides by dotted key, of which the later win, also over another way to say the same."""
+    found: dict[str, Any] = {}
+    for layer in layers:
+        outdone = tuple(f"{rival}." for rival in _outdone(layer))
+        found = {key: value for key, value in found.items() if not f"{key}.".startswith(outdone)} | dict(layer)
+    return found
+
+
+def _outdone(values: Mapping[str, Any]) -> Iterator[str]:
     for rivals in _RIVALS:
-        if any(f"{key}.".startswith(f"{rival}.") for key in values for rival in rivals):
-            for rival in rivals:
-                if not any(f"{key}.".startswith(f"{rival}.") for key in values):
-                    set_key(raw, rival, None)
+        others = [rival for rival in rivals if not any(f"{key}.".startswith(f"{rival}.") for key in values)]
+        yield from others if len(others) < len(rivals) else ()
+
+
+def _apply(raw: dict[str, Any], values: Mapping[str, Any]) -> None:
+    for rival in _outdone(values):
+        set_key(raw, rival, None)
     for key, value in values.items():
         set_key(raw, key, value)
     _check_nesting(raw, "an override")
@@ -150,8 +163,9 @@ def config_from_dict(raw: Mapping[str, Any], run_code: bool = True) -> JobConfig
         config = schema.model_validate(raw)
     except ValidationError as error:
         raise ConfigError(explain(schema, error)) from None
-    if config.training.tokens is not None and "steps" in config.training.model_fields_set:
-        raise ConfigError("training.steps and training.tokens both give the run's length; keep one")
+    given = config.training.model_dump(exclude_unset=True, exclude_none=True)
+    if len(lengths := [f"training.{key}" for key in LENGTHS if key in given]) > 1:
+        raise ConfigError(f"{lengths[0]} and {lengths[1]} both give the run's length; keep one")
     config.unhonoured.update(unhonoured)
     return config
 
@@ -181,8 +195,8 @@ def explain(schema: type[BaseModel], error: ValidationError) -> str:
 
 def to_dict(config: JobConfig, defaults: bool = True) -> dict[str, Any]:
     """The config as nested tables that `config_from_dict` reads back. Without `defaults`, only what was set."""
-    by_tokens = {"training": {"steps"}} if config.training.tokens is not None else None
-    raw = config.model_dump(mode="json", exclude_none=True, exclude=by_tokens, exclude_unset=not defaults)
+    unsettled = {"training": {"steps"}} if any(getattr(config.training, key) for key in LENGTHS[1:]) else None
+    raw = config.model_dump(mode="json", exclude_none=True, exclude=unsettled, exclude_unset=not defaults)
     for key, (value, advice) in config.unhonoured.items():
         set_key(raw, key, value)
         if key == "checkpoint.export_dtype" and advice:  # Refused only while the other key is unset.

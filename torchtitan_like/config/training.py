@@ -2,11 +2,17 @@
 
 import bisect
 import itertools
+from collections.abc import Callable
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
 from torchtitan_like.config.section import Section, UserPath
+
+LENGTHS = ("steps", "tokens", "flops", "tokens_per_parameter")
+"""The keys of `[training]` that each give the run's length."""
+PerToken = Callable[[int], int]
+"""What a token costs in a sample of some length."""
 
 
 class Model(Section):
@@ -18,6 +24,8 @@ class Model(Section):
     """One of the spec's sizes. Unset: its first, or the shape of the Hugging Face model being imported."""
     args: dict[str, Any] = {}
     """Overrides for any field of the flavor, such as dim, n_layers, n_heads, n_kv_heads, ffn_dim or vocab_size."""
+    base_args: dict[str, Any] = {}
+    """The `args` in which the model that was tuned differs. Initial weights, rates and decay are scaled from it."""
     tokenizer: UserPath | None = None
     """`bytes`, a file, a folder, a hub id or `tiktoken:NAME`. Unset: `hf_assets_path` if given, else bytes."""
     hf_assets_path: UserPath | None = None
@@ -40,6 +48,10 @@ class Training(Section):
     """Optimizer steps in the whole run."""
     tokens: Annotated[int, Field(gt=0, le=10**18)] | None = None
     """The run's length in tokens, rounded up to whole steps, in place of `steps`."""
+    flops: Annotated[float, Field(gt=0, le=1e30)] | None = None
+    """The same in FLOPs, as the log counts them."""
+    tokens_per_parameter: Annotated[float, Field(gt=0, le=1e9)] | None = None
+    """The same in tokens for each of the model's parameters, embeddings and all experts included."""
     max_minutes: PositiveFloat | None = None
     """Save and stop when this launch has lasted so long."""
     seq_len: PositiveInt = 256
@@ -90,10 +102,17 @@ class Training(Section):
         stretches = itertools.pairwise([*self._stretches(), (steps + 1, 0)])
         return sum(size * max(0, min(end, steps + 1) - start) for (start, size), (end, _) in stretches)
 
-    def settle(self, data_ranks: int) -> None:
+    def cost_after(self, steps: int, per_token: PerToken = lambda seq_len: 1) -> int:
+        """The tokens of the first `steps` steps, or what those cost."""
+        return self.samples_after(steps) * self.seq_len * per_token(self.seq_len)
+
+    def steps_for(self, budget: float, done: tuple[int, int], per_token: PerToken = lambda seq_len: 1) -> int:
+        """The fewest steps that spend a budget. `done` is a step and the cost until then, which a branch inherits."""
+        budget -= done[1] - self.cost_after(done[0], per_token)
+        return bisect.bisect_left(range(2**62), budget, lo=1, key=lambda steps: self.cost_after(steps, per_token))
+
+    def settle(self, data_ranks: int, done: tuple[int, int] = (0, 0)) -> None:
         """Fill in what depends on the launch: an unset global batch size, then `steps` from `tokens`."""
         self.global_batch_size = self.global_batch_size or self.local_batch_size * data_ranks
         if self.tokens is not None:
-            samples = -(-self.tokens // self.seq_len)
-            self.steps = bisect.bisect_left(range(samples + 1), samples, key=self.samples_after)
-            self.tokens = None
+            self.steps, self.tokens = self.steps_for(self.tokens, done), None

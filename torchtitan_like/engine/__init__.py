@@ -1,7 +1,7 @@
 """From a config to the objects that the loop uses. The loop, and so an ejected file, takes all its parts from here."""
 
 from torchtitan_like.checkpoint import Checkpointer, RunFolder
-from torchtitan_like.engine.build import build_runner, build_validator, fill_weights, join
+from torchtitan_like.engine.build import build_optimizers, build_runner, build_validator, fill_weights, join
 from torchtitan_like.engine.callbacks import build_callbacks
 from torchtitan_like.engine.checks import check_settings, layout_rules
 from torchtitan_like.engine.model_args import resolve_model_args, with_vocabulary
@@ -27,6 +27,7 @@ __all__ = [
     "build_blueprint",
     "build_callbacks",
     "build_metrics_processor",
+    "build_optimizers",
     "build_runner",
     "build_validator",
     "check_settings",

@@ -2,6 +2,7 @@
 
 import copy
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,7 +20,7 @@ from torchtitan_like.parallel.context import apply_context_parallel
 from torchtitan_like.parallel.fsdp import sum_gradients
 from torchtitan_like.parallel.recompute import should_compile
 from torchtitan_like.parallel.stage import Stage, stage_of
-from torchtitan_like.protocols import MetricsProcessor, Validator
+from torchtitan_like.protocols import MetricsProcessor, Optimizers, Validator
 from torchtitan_like.runtime import world
 from torchtitan_like.runtime.device import DeviceKind, compute_dtype
 from torchtitan_like.runtime.dims import ParallelDims
@@ -30,9 +31,8 @@ from torchtitan_like.train_spec import TrainSpec
 
 def with_compile_decided(config: JobConfig, unsplit: UnsplitModel, world_size: int, kind: DeviceKind) -> JobConfig:
     training, config = config.training, config.model_copy(deep=True)
-    tokens = training.samples_after(training.steps) * training.seq_len
-    flops = flops_per_token(unsplit.blueprint, unsplit.model_args, training.seq_len) * tokens / world_size
-    config.compile.enable = should_compile(config.compile.enable, flops, torch.device(kind.name))
+    flops = training.cost_after(training.steps, partial(flops_per_token, unsplit.blueprint, unsplit.model_args))
+    config.compile.enable = should_compile(config.compile.enable, flops / world_size, torch.device(kind.name))
     return config
 
 
@@ -90,8 +90,18 @@ def fill_weights(draft: UnsplitModel, parts: list[nn.Module], device: torch.devi
     for name, parameter in named_parameters(parts).items():
         if name in draft.given and name not in loaded:
             copy_shard(parameter, draft.given[name].detach())
-    initialise(parts, draft.blueprint, draft.config.training.seed, device, skip=loaded | set(draft.given))
+    seed, kept = draft.config.training.seed, loaded | set(draft.given)
+    initialise(parts, draft.blueprint, seed, device, skip=kept)
+    if draft.scaling:
+        draft.scaling.scale_weights({n: p for n, p in named_parameters(parts).items() if n not in kept}, seed, device)
     draft.given.clear()
+
+
+def build_optimizers(draft: UnsplitModel, parts: list[nn.Module], dims: ParallelDims) -> Optimizers:
+    optimizers = draft.spec.build_optimizers_fn(parts, draft.config.optimizer, dims)
+    if draft.scaling:
+        draft.scaling.scale_optimizers(optimizers, named_parameters(parts))
+    return optimizers
 
 
 def build_validator(

@@ -14,6 +14,7 @@ from torchtitan_like.engine.unsplit import UnsplitModel
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.model.info import accepts, is_causal
 from torchtitan_like.objective.losses import build_cross_entropy_loss
+from torchtitan_like.optim.scaling import ALGORITHMS
 from torchtitan_like.parallel.checks import LayoutRules
 from torchtitan_like.parallel.parallelize import parallelize
 from torchtitan_like.parallel.pipeline import pipeline
@@ -62,7 +63,18 @@ def ignored_settings(spec: TrainSpec, blueprint: nn.Module, config: JobConfig) -
         yield f"model.tokenizer is set, but {name} has no build_tokenizer_fn; remove it"
 
 
+def check_scaling(unsplit: UnsplitModel, runs_model: bool) -> None:
+    optimizer = unsplit.config.optimizer
+    for name in (optimizer.name, *(group.name for group in optimizer.groups)) if unsplit.scaling else ():
+        if name not in (None, *ALGORITHMS):
+            raise ConfigError(f"model.base_args has rules for AdamW and Muon, not {name}; change optimizer.name")
+    if unsplit.scaling and runs_model:
+        unsplit.scaling.factors.keys()  # Finding them probes the model.
+
+
 def check_settings(spec: TrainSpec, blueprint: nn.Module, config: JobConfig) -> None:
-    """Refuse settings that this spec would ignore."""
+    """Refuse settings that this spec would ignore, or the loop of release 0.1.0, whose ejected files call this."""
+    if config.model.base_args:
+        raise ConfigError("this file's copy of the loop predates model.base_args; eject it again")
     for problem in ignored_settings(spec, blueprint, config):
         raise ConfigError(problem)

@@ -14,7 +14,7 @@ from torchtitan_like.config import JobConfig
 from torchtitan_like.config.torchtitan import refuse_lacking
 from torchtitan_like.console import quiet
 from torchtitan_like.engine.build import with_compile_decided
-from torchtitan_like.engine.checks import ignored_settings, model_problems, rules_of
+from torchtitan_like.engine.checks import check_scaling, ignored_settings, model_problems, rules_of
 from torchtitan_like.engine.model_args import find_flavor, with_vocabulary
 from torchtitan_like.engine.objective import ObjectiveProbes
 from torchtitan_like.engine.unsplit import UnsplitModel, draft_model, find_spec
@@ -111,6 +111,8 @@ def resolve(
     if spec.build_optimizers_fn is build_optimizers:
         with checking(), quiet():
             parameter_groups([run.blueprint], final.optimizer, ParallelDims())
+    with checking():
+        check_scaling(run, runs_model)
     if planned is None:
         with checking():
             run.rules.check(layout, world_size)

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from torchtitan_like.checkpoint import catalog, open_checkpoint
 from torchtitan_like.checkpoint.capture import model_args_record
+from torchtitan_like.checkpoint.reader import open_verified
 from torchtitan_like.config import load_config, to_dict
 from torchtitan_like.console import notice
 from torchtitan_like.data import build_tokenizer
@@ -40,11 +41,14 @@ class TrainedModel:
     """
 
     def __init__(
-        self, run: str | os.PathLike[str], imports: Sequence[str] | None = None, overrides: Sequence[str] = ()
+        self,
+        run: str | os.PathLike[str] | Location,
+        imports: Sequence[str] | None = None,
+        overrides: Sequence[str] = (),
     ) -> None:
-        self.checkpoint = open_checkpoint(run)
+        self.checkpoint = open_verified(run) if isinstance(run, Location) else open_checkpoint(run)
         self.config = config = load_config(to_dict(self.checkpoint.config), overrides, run_code=False)
-        self.run_folder = _run_folder(Location.at(run), self.checkpoint.location)
+        self.run_folder = _run_folder(run if isinstance(run, Location) else Location.at(run), self.checkpoint.location)
         if imports is None:
             for source in config.job.imports:
                 _check_import(source, self.run_folder)

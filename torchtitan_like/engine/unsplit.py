@@ -12,12 +12,15 @@ from torchtitan_like import hub
 from torchtitan_like.config import JobConfig
 from torchtitan_like.config.imports import import_all
 from torchtitan_like.console import notice, quiet
+from torchtitan_like.engine.length import length_needs_model, settle_length
 from torchtitan_like.engine.model_args import resolve_model_args
 from torchtitan_like.errors import ConfigError
+from torchtitan_like.model.args import fields_of
 from torchtitan_like.model.contract import offered
 from torchtitan_like.model.init import fill_buffers
 from torchtitan_like.model.probes import Probes
 from torchtitan_like.model.twin import CPU_DEVICE
+from torchtitan_like.optim.scaling import Scaling
 from torchtitan_like.plugins import Plugin, active_plugins
 from torchtitan_like.seeding import derive_seed
 from torchtitan_like.train_spec import TrainSpec, get_train_spec
@@ -58,6 +61,27 @@ class UnsplitModel:
                 probed = apply_plugins(self.config, self.spec, self.tokenizer, self.model_args, exact)
         return Probes(probed.blueprint, self.config.training.seq_len, partial(probed.fill_buffers, CPU_DEVICE))
 
+    @cached_property
+    def scaling(self) -> Scaling | None:
+        """None where there is no base shape, or the model has it."""
+        if not self.config.model.base_args:
+            return None
+        config = self.config.model_copy(deep=True)
+        config.model.args = config.model.args | config.model.base_args
+        try:
+            args = resolve_model_args(self.spec, config, self.tokenizer)
+        except ConfigError as error:
+            raise ConfigError(f"model.base_args: {str(error).removeprefix('model.args.')}") from None
+        with quiet():
+            base = apply_plugins(config, self.spec, self.tokenizer, args, active_plugins(config, self.spec))
+        scaling = Scaling(self.blueprint, base.blueprint, self.probes)
+        if scaling.changes_nothing:
+            return None
+        notice(f"Scaled from model.base_args to {scaling.width:.3g} times the width and {scaling.depth:.3g} the depth.")
+        if len({fields_of(each).get("head_dim") for each in (args, self.model_args)}) > 1:
+            notice(f"head_dim is {fields_of(args)['head_dim']} at the base shape. Keep it, and add heads instead.")
+        return scaling
+
 
 def find_spec(config: JobConfig) -> TrainSpec:
     import_all(config.job.imports)
@@ -74,11 +98,18 @@ def build_blueprint(spec: TrainSpec, model_args: Any) -> nn.Module:
 
 
 def draft_model(config: JobConfig, spec: TrainSpec | None = None) -> UnsplitModel:
-    """What was left open in `config.model` is filled in there. Plugins change only the draft's own copy of it."""
+    """What `config` left open about the model and the length is filled in. Plugins change only the draft's copy."""
     spec = spec or find_spec(config)
     plugins = active_plugins(config, spec)
     tokenizer = hub.resolve_tokenizer(config, spec)
+    if length_needs_model(config):  # Beforehand, since the args and the plugins may read `training.steps`.
+        with quiet():
+            args = resolve_model_args(spec, config, tokenizer)
+            blueprint = apply_plugins(config, spec, tokenizer, args, active_plugins(config, spec)).blueprint
+        settle_length(config, blueprint, args)
     draft = apply_plugins(config, spec, tokenizer, resolve_model_args(spec, config, tokenizer), plugins)
+    if length_needs_model(draft.config):  # A plugin has asked for it.
+        settle_length(draft.config, draft.blueprint, draft.model_args)
     if plugins and not any(parameter.requires_grad for parameter in draft.blueprint.parameters()):
         raise ConfigError(f"the plugins ({', '.join(p.name for p in plugins)}) leave nothing to train; freeze less")
     return draft

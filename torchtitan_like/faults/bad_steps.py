@@ -38,6 +38,7 @@ class BadSteps(Callback):
             notice(f"step {trainer.step} is skipped: {problem} ({self.skipped} skipped so far)")
         if self.skipped:
             result.metrics["skipped_steps"] = self.skipped
+            result.routine |= set() if problem else {"skipped_steps"}
 
     def _spike(self, norm: float) -> str | None:
         factor = self.config.spike_factor

@@ -3,7 +3,7 @@
 from torchtitan_like.callback import Callback
 from torchtitan_like.config import JobConfig
 from torchtitan_like.metrics.peak import matmul_rate
-from torchtitan_like.metrics.processor import MetricsLogger, build_metrics_processor, log_text
+from torchtitan_like.metrics.processor import MetricsLogger, build_metrics_processor, log_figures, log_text
 from torchtitan_like.metrics.profiler import Profiler
 from torchtitan_like.metrics.records import read_records
 from torchtitan_like.metrics.reporter import Reporter
@@ -16,6 +16,7 @@ __all__ = [
     "build_metrics_callbacks",
     "build_metrics_processor",
     "flops_per_token",
+    "log_figures",
     "log_text",
     "matmul_rate",
     "read_records",

@@ -60,6 +60,9 @@ class MetricsLogger:
     def log_validation(self, loss: float, step: int, extra_metrics: dict[str, Any] | None = None) -> None:
         self._write({"step": step, "val_loss": loss}, extra_metrics)
 
+    def log_figures(self, step: int, figures: dict[str, Any]) -> None:
+        self._write({"step": step}, figures)
+
     def log_text(self, step: int, name: str, text: str) -> None:
         for sink in self.sinks:
             sink.write_text(step, name, text)
@@ -85,6 +88,14 @@ def build_metrics_processor(
     job_config: JobConfig, parallel_dims: ParallelDims, model_args: Any = None
 ) -> MetricsLogger:
     return MetricsLogger(job_config, parallel_dims, model_args)
+
+
+def log_figures(trainer: TrainState, figures: dict[str, Any]) -> None:
+    """Give figures a line of their own at this step. Rank 0's are kept; no collective is involved."""
+    if hasattr(trainer.metrics, "log_figures"):
+        trainer.metrics.log_figures(trainer.step, figures)
+    else:
+        notice("  ".join([f"step {trainer.step}", *(f"{key} {value}" for key, value in figures.items())]))
 
 
 def log_text(trainer: TrainState, name: str, text: str) -> None:

@@ -1,28 +1,40 @@
 """The callback that measures speed, memory and time between logged steps, and feeds `trainer.metrics`."""
 
 import time
+from functools import cache, partial
+from typing import Any
 
 import torch
 
 from torchtitan_like.callback import Callback, StepResult, TrainState
+from torchtitan_like.console import notice
 from torchtitan_like.metrics.memory import peak_memory
 from torchtitan_like.metrics.peak import peak_flops
-from torchtitan_like.metrics.processor import MetricsLogger
-from torchtitan_like.model.flops import flops_per_token
+from torchtitan_like.metrics.processor import MetricsLogger, log_figures
+from torchtitan_like.model.flops import count_parameters, flops_per_token
 from torchtitan_like.model.info import blocks_of
 
 SECTIONS = ("data", "compute", "optimizer", "checkpoint", "validation")
 
 
 class Reporter(Callback):
+    name = "Reporter"
+
     def __init__(self) -> None:
         self._logger: MetricsLogger | None = None  # A spec's own processor has only the protocol's methods.
+        self._flops: int | None = None  # So far, in the whole job.
 
     def on_train_start(self, trainer: TrainState) -> None:
         training = trainer.config.training
         if trainer.step >= training.steps:
             return
-        self._flops_per_token = flops_per_token(trainer.blueprint, trainer.model_args, training.seq_len)
+        self._per_token = cache(partial(flops_per_token, trainer.blueprint, trainer.model_args))
+        if self._flops is None:
+            self._flops = trainer.tokens * self._per_token(training.seq_len)
+        total, active = count_parameters(trainer.blueprint)
+        self._size = {"parameters": total, "active_parameters": active}
+        whole = self._flops + self._cost(trainer, trainer.step, training.steps)
+        notice(f"{total:,} parameters{f' ({active:,} active)' * (active < total)}; the run takes {whole:.3g} FLOPs.")
         self._peak_flops = peak_flops(trainer.device, trainer.parallel_dims.compute_dtype)
         if isinstance(trainer.metrics, MetricsLogger):
             self._logger = trainer.metrics
@@ -32,16 +44,20 @@ class Reporter(Callback):
                 for block in blocks_of(part).values():
                     trainer.stopwatch.watch(block, "blocks")
         trainer.stopwatch.take()
-        self._since = (trainer.step, trainer.tokens, time.perf_counter())
+        self._since = (trainer.step, trainer.tokens, self._flops, time.perf_counter())
 
     def after_step(self, trainer: TrainState, result: StepResult) -> None:
+        self._flops = (self._flops or 0) + self._cost(trainer, trainer.step - 1, trainer.step)
         if self._logger:
             self._logger.display.advance(trainer.step)
         if trainer.metrics.should_log(trainer.step):
             losses = float(result.loss), float(result.max_rank_loss), float(result.grad_norm)
             terms = {f"loss/{name}": float(value) for name, value in result.terms.items()}
-            extra = {"lr": result.lr, "tokens": trainer.tokens, **self._measure(trainer), **terms, **result.metrics}
+            totals = {"tokens": trainer.tokens, "flops": float(self._flops), **self._size}
+            extra = {"lr": result.lr, **totals, **self._measure(trainer), **terms, **result.metrics}
             trainer.metrics.log(trainer.step, *losses, extra_metrics=extra)
+        elif result.metrics.keys() - result.routine:
+            log_figures(trainer, result.metrics)
 
     def on_checkpoint(self, trainer: TrainState) -> None:
         if self._logger:
@@ -51,13 +67,23 @@ class Reporter(Callback):
         if self._logger:
             self._logger.display.hide_bar()
 
+    def state_dict(self) -> dict[str, Any]:
+        return {} if self._flops is None else {"flops": self._flops}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._flops = state["flops"]
+
+    def _cost(self, trainer: TrainState, after: int, until: int) -> int:
+        training = trainer.config.training
+        return training.cost_after(until, self._per_token) - training.cost_after(after, self._per_token)
+
     def _measure(self, trainer: TrainState) -> dict[str, float]:
         """Means since the last logged step. Validation does not count against the speed."""
         seconds = trainer.stopwatch.take()
-        before, self._since = self._since, (trainer.step, trainer.tokens, time.perf_counter())
-        steps, tokens, elapsed = (now - then for now, then in zip(self._since, before, strict=True))
+        before, self._since = self._since, (trainer.step, trainer.tokens, self._flops or 0, time.perf_counter())
+        steps, tokens, work, elapsed = (now - then for now, then in zip(self._since, before, strict=True))
         elapsed -= seconds["validation"]
-        flops = self._flops_per_token * tokens / elapsed / trainer.parallel_dims.world_size
+        flops = work / elapsed / trainer.parallel_dims.world_size
         return {
             "tokens_per_second": tokens / elapsed,
             "tflops": flops / 1e12,

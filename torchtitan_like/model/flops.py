@@ -5,7 +5,7 @@ from typing import Any
 from torch import nn
 
 from torchtitan_like.model.contract import offered
-from torchtitan_like.model.info import sharding_of
+from torchtitan_like.model.info import mixtures_of, sharding_of
 
 
 def flops_per_token(blueprint: nn.Module, model_args: Any, seq_len: int) -> int:
@@ -14,6 +14,15 @@ def flops_per_token(blueprint: nn.Module, model_args: Any, seq_len: int) -> int:
         return int(count(blueprint, seq_len)[1])
     own = offered(blueprint, "flops_per_token")
     return own(seq_len) if own else module_flops(blueprint, seq_len) + _embedding_as_head(blueprint)
+
+
+def count_parameters(blueprint: nn.Module) -> tuple[int, int]:
+    """All of them, and those that are active: without the experts to which a token is not routed."""
+    total, idle = sum(parameter.numel() for parameter in blueprint.parameters()), 0
+    for layer in mixtures_of(blueprint):
+        in_experts = sum(parameter.numel() for parameter in layer.experts.parameters())
+        idle += in_experts * (layer.router.n_experts - layer.router.top_k) // layer.router.n_experts
+    return total, total - idle
 
 
 def module_flops(module: nn.Module, seq_len: int) -> int:

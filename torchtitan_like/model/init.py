@@ -119,6 +119,16 @@ def initialise(
             copy_shard(parameter, drawn)
 
 
+@torch.no_grad()
+def initial_size(blueprint: nn.Module, name: str, seed: int, device: torch.device) -> float:
+    """The root mean square of a parameter's first million initial values. numpy's sum ignores the number of threads."""
+    planned = dict(blueprint.named_parameters(remove_duplicate=False))
+    with _real_storage(planned[name], device):
+        _run_init(blueprint, derive_seed(seed, name), device)
+        values = _take_back(blueprint, planned, name).detach().flatten()[: 2**20].double().cpu().numpy()
+    return float((values**2).mean() ** 0.5)
+
+
 def copy_shard(target: Tensor, whole: Tensor) -> None:
     """Copy this rank's part of a whole tensor into a parameter of any layout, with no communication."""
     if isinstance(target, DTensor):

@@ -82,7 +82,8 @@ class LoadBalancing(Callback):
             if not result.skipped and self.planned[name].weight.requires_grad:
                 router.rebalance(counts[name])
         if has_values(table):
-            result.metrics |= load_figures(list(table.cpu().split(sizes)))
+            result.metrics |= (figures := load_figures(list(table.cpu().split(sizes))))
+            result.routine |= figures.keys()
 
 
 def load_figures(counts: list[Tensor]) -> dict[str, float]:

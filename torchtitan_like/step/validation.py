@@ -11,6 +11,7 @@ from torchtitan_like.callback import Callback, StepResult, TrainState
 from torchtitan_like.config import JobConfig
 from torchtitan_like.data import ValidationSet, open_validation_sets
 from torchtitan_like.data.batches import Transform
+from torchtitan_like.metrics import log_figures
 from torchtitan_like.protocols import LossFunction, MetricsProcessor, PipelineSchedule, Validator
 from torchtitan_like.runtime.dims import ParallelDims
 from torchtitan_like.step.batches import denominator
@@ -91,5 +92,8 @@ class ValidationCallback(Callback):
         if self.validator.should_validate(trainer.step) or trainer.step == trainer.config.training.steps:
             trainer.call("before_validation")
             with trainer.stopwatch("validation"):
-                metrics = self.validator.validate(trainer.model_parts, trainer.step)
-            trainer.call("on_validation", metrics or {})
+                metrics = dict(self.validator.validate(trainer.model_parts, trainer.step) or {})
+            logged = set(metrics)
+            trainer.call("on_validation", metrics)
+            if added := {key: value for key, value in metrics.items() if key not in logged}:
+                log_figures(trainer, added)

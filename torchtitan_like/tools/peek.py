@@ -11,6 +11,7 @@ from torchtitan_like.config import JobConfig
 from torchtitan_like.console import notice, printable
 from torchtitan_like.data import open_validation_sets
 from torchtitan_like.data.loader import Loader
+from torchtitan_like.engine.length import length_needs_model
 from torchtitan_like.protocols import Batch, DataLoader
 from torchtitan_like.step.batches import take_share
 from torchtitan_like.train_spec import TrainSpec
@@ -31,6 +32,8 @@ class OpenData:
 def open_data(config: JobConfig) -> OpenData:
     spec = engine.find_spec(config)
     settle_config(config, data_ranks=1)
+    if length_needs_model(config):
+        engine.draft_model(config, spec)
     tokenizer = hub.resolve_tokenizer(config, spec)
     config = engine.with_vocabulary(config, engine.resolve_model_args(spec, config, tokenizer))
     loader = spec.build_dataloader_fn(dp_world_size=1, dp_rank=0, tokenizer=tokenizer, job_config=config)

@@ -1,24 +1,28 @@
-"""The loss and throughput of several runs, in one picture."""
+"""Any logged figures of several runs in one picture, with a band for the runs that differ only by seed."""
 
-import math
-import os
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from matplotlib import rc_context
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
 from torchtitan_like.errors import ConfigError
-from torchtitan_like.metrics.records import FILE_NAME, Record, read_records
+from torchtitan_like.tools.logs import Group, read_groups, require_metric
 
 FORMATS = (".png", ".svg", ".pdf")
+_USUAL = {"loss (dots: validation)": ("loss", "val_loss"), "tokens per second": ("tokens_per_second",)}
+_AXES = {"flops": "FLOPs", "time": "seconds of training"}
 
 
-def plot(runs: Sequence[str | Path], output: Path, x: str = "tokens") -> None:
+def plot(
+    runs: Sequence[str | Path], output: Path, x: str = "tokens", metrics: Sequence[str] = (), ignore: Sequence[str] = ()
+) -> None:
     if output.suffix.lower() not in FORMATS:
         raise ConfigError(f"--output {output} must end in one of {', '.join(FORMATS)}")
-    figure = draw(runs, x)
+    figure = draw(runs, x, metrics, ignore)
     try:
         output.parent.mkdir(parents=True, exist_ok=True)
         figure.savefig(output, dpi=120)
@@ -26,56 +30,40 @@ def plot(runs: Sequence[str | Path], output: Path, x: str = "tokens") -> None:
         raise ConfigError(f"--output {output} cannot be written: {error.strerror}") from None
 
 
-def draw(runs: Sequence[str | Path], x: str = "tokens") -> Figure:
-    """Training loss as lines, validation loss as dots; beside them, tokens per second. `x` is tokens or step."""
-    folders = [_dump_folder(Path(run)) for run in runs]
-    figure = Figure(figsize=(11, 4.2), layout="constrained")
-    loss, speed = figure.subplots(1, 2)
-    lines = []
-    for folder in folders:
-        records = _records(folder)
-        (line,) = loss.plot(*_series(records, x, "loss"), marker=".", markersize=2)
-        loss.plot(*_series(records, x, "val_loss"), "o", color=line.get_color(), markeredgecolor="black")
-        speed.plot(*_series(records, x, "tokens_per_second"), marker=".", markersize=2, color=line.get_color())
-        lines.append(line)
-    for axes, title in ((loss, "loss (dots: validation)"), (speed, "tokens per second")):
-        axes.set(title=title, xlabel=x)
+@rc_context({"text.parse_math": False})  # A folder's name is no formula.
+def draw(
+    runs: Sequence[str | Path], x: str = "tokens", metrics: Sequence[str] = (), ignore: Sequence[str] = ()
+) -> Figure:
+    """A panel for each metric; without any, the loss and the throughput. `x` is tokens, step, flops or time."""
+    groups = read_groups(runs, ignore)
+    for metric in metrics:
+        require_metric(groups, metric)
+    panels: dict[str, tuple[str, ...]] = {metric: (metric,) for metric in metrics} or _USUAL
+    columns = min(3, len(panels))
+    rows = -(-len(panels) // columns)
+    figure = Figure(figsize=(max(7, 5.5 * columns), 4.2 * rows), layout="constrained")
+    for place, (title, keys) in enumerate(panels.items(), 1):
+        axes = figure.add_subplot(rows, columns, place, title=title, xlabel=_AXES.get(x, x))
+        lines = [_draw_group(axes, group, x, keys, f"C{number}") for number, group in enumerate(groups)]
         axes.xaxis.set_major_formatter(EngFormatter())
         axes.grid(alpha=0.3)
-    speed.set_ylim(bottom=0)
-    shared = os.path.commonpath([folder.parent for folder in folders])
-    for text in loss.legend(lines, [str(folder.relative_to(shared)) for folder in folders]).get_texts():
-        text.set_parse_math(False)  # A folder's name is no formula.
+        if keys == ("tokens_per_second",):
+            axes.set_ylim(bottom=0)
+        if place == 1:
+            axes.legend(lines, [each.name + f" ({len(each.runs)} seeds)" * (len(each.runs) > 1) for each in groups])
     return figure
 
 
-def _dump_folder(run: Path) -> Path:
-    """From the folder itself, its metrics file, or one of its checkpoints."""
-    path = Path(os.path.abspath(run.expanduser()))
-    above = list(path.parents)[:2] if path.name == FILE_NAME or path.name.startswith("step-") else []
-    for folder in [path, *above] if path.exists() else []:
-        if (folder / FILE_NAME).is_file():
-            return folder
-    raise ConfigError(f"{run} has no {FILE_NAME}; give a run's job.dump_folder")
-
-
-def _records(folder: Path) -> list[Record]:
-    try:
-        records = read_records(folder)
-    except OSError as error:
-        raise ConfigError(f"{folder / FILE_NAME} cannot be read: {error.strerror}") from None
-    if not any("loss" in record for record in records):
-        raise ConfigError(f"{folder / FILE_NAME} has no logged step (JSON Lines in UTF-8, with step and loss)")
-    return records
-
-
-def _series(records: list[Record], x: str, key: str) -> tuple[np.ndarray, np.ndarray]:
-    """A validation line has only its step, so its tokens come from the steps around it."""
-    known = [(0, 0), *((record["step"], _number(record[x])) for record in records if x in record)]
-    points = np.array([(record["step"], _number(record[key])) for record in records if key in record]).reshape(-1, 2)
-    return np.interp(points[:, 0], *np.array(known).T), points[:, 1]
-
-
-def _number(value: object) -> float:
-    """A null, which stands for a figure that was not finite, leaves a gap."""
-    return float(value) if isinstance(value, int | float) else math.nan
+def _draw_group(axes: Any, group: Group, x: str, keys: Sequence[str], colour: str) -> Any:
+    """The mean, and a band from the lowest seed to the highest, at the steps that all have logged. NaN leaves a gap."""
+    lines: list[Any] = []
+    for key in keys:
+        series = [run.series(key) for run in group.runs]
+        steps = sorted(set(series[0]).intersection(*series))
+        values = np.array([[each[step] for step in steps] for each in series])
+        places = np.mean([run.at(x, steps) for run in group.runs], 0)
+        dots = {"linestyle": "", "marker": "o", "markeredgecolor": "black"}
+        lines += axes.plot(places, values.mean(0), color=colour, **dots if lines else {"marker": ".", "markersize": 3})
+        if len(series) > 1 and key == keys[0]:
+            axes.fill_between(places, values.min(0), values.max(0), color=colour, alpha=0.2, linewidth=0)
+    return lines[0]

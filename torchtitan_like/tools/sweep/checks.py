@@ -13,7 +13,7 @@ from torchtitan_like.config.section import alternatives
 from torchtitan_like.console import notice, quiet
 from torchtitan_like.errors import ConfigError, did_you_mean
 from torchtitan_like.tools.sweep.results import show
-from torchtitan_like.tools.sweep.settings import SweepFile
+from torchtitan_like.tools.sweep.settings import ARM, SEED, SweepFile
 from torchtitan_like.tools.sweep.space import Range, Space, parse_dimension
 
 LOWER_IS_BETTER = ("val_loss", "val_bits_per_byte", "loss", "grad_norm", "peak_memory_bytes", "step_seconds")
@@ -24,6 +24,12 @@ MAX_COMPANIONS = 64
 
 def parse_space(sweep: SweepFile) -> Space:
     """The space, with each range of the kind that its setting takes."""
+    for name, table in {**sweep.arms, "predict": sweep.predict or {}}.items():
+        for key in table:
+            if key in sweep.space or (key.startswith("job.") and key != "job.description"):
+                raise ConfigError(f"{name} cannot set {key}, which is searched or belongs to the whole sweep")
+    if sweep.seeds > 1 and any(SEED in table for table in (sweep.space, *sweep.arms.values())):
+        raise ConfigError(f"seeds = {sweep.seeds} varies {SEED}; remove it from [space] and [arms]")
     if "job.dump_folder" in sweep.set:
         raise ConfigError("job.dump_folder cannot be set: each trial gets its own, under the sweep's `folder`")
     if sweep.set.get("job.snapshot") is False:
@@ -44,14 +50,23 @@ def parse_space(sweep: SweepFile) -> Space:
 
 def check_sweep(sweep: SweepFile, space: Space) -> JobConfig:
     """Returns the config of one trial that could run."""
+    models, configs = _Models(sweep, space), []
+    for name in sweep.arms:
+        try:
+            configs.append(_check_arm(sweep, space, {ARM: name}, models))
+        except ConfigError as error:
+            raise ConfigError(f"arm {name}: {error}") from None
+    return configs[0] if configs else _check_arm(sweep, space, {}, models)
 
+
+def _check_arm(sweep: SweepFile, space: Space, arm: dict[str, str], models: "_Models") -> JobConfig:
     def config_of(params: dict[str, Any]) -> JobConfig:
-        config = load_config(sweep.config, {**sweep.set, **params})
+        config = load_config(sweep.config, sweep.overrides(params | arm))
         _check_metric(sweep.metric, config)
         return config
 
     _check_values(space, config_of)
-    models = _Models(sweep, space)
+    models.crashes.clear()
     possible = _check_values(space, lambda params: models.check(config_of(params)))
     if len(models.crashes) == len(possible):
         raise models.crashes[0]
@@ -64,6 +79,9 @@ def check_sweep(sweep: SweepFile, space: Space) -> JobConfig:
 
 def _check_values(space: Space, check: Callable[[dict[str, Any]], object]) -> list[dict[str, Any]]:
     """Refuse a value that fails whatever the other keys are. Returns the combinations that passed."""
+    if not space:
+        check({})
+        return [{}]
     probes = {key: dimension.probes() for key, dimension in space.items()}
     faults: dict[str, str | None] = {}
     passed: list[dict[str, Any]] = []
@@ -95,7 +113,7 @@ def _check_metric(metric: str, config: JobConfig) -> None:
     known = (*LOWER_IS_BETTER, *HIGHER_IS_BETTER)
     if metric.startswith("val_") and not config.validation.enable:
         raise ConfigError(f'metric = "{metric}" needs validation; put "validation.enable" = true under [set]')
-    logs_more = config.plugins or config.job.imports or metric.startswith(("val_loss/", "val_bits_per_byte/"))
+    logs_more = config.plugins or config.job.imports or (metric.startswith("val_") and "/" in metric)
     if metric not in known and not logs_more:
         hint = did_you_mean(metric, known) or f"; use one of {', '.join(known)}"
         raise ConfigError(f'metric = "{metric}" is not a figure that the run logs{hint}')

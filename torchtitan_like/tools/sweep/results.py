@@ -4,14 +4,21 @@ import csv
 import io
 import json
 import os
+import statistics
 import uuid
 from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import groupby
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
+from torchtitan_like.tools.estimates import spread
+from torchtitan_like.tools.sweep.settings import ARM, SEED
 from torchtitan_like.tools.sweep.space import Choices, Range, Space
+from torchtitan_like.tools.table import aligned
 
 State = Literal["complete", "pruned", "failed"]
+_STATES = get_args(State)
 
 
 @dataclass(frozen=True)
@@ -35,22 +42,52 @@ class TrialRecord:
 
 
 @dataclass(frozen=True)
+class Setting:
+    """The trials that differ only by seed. One that did not complete decides for all."""
+
+    trials: list[TrialRecord]
+
+    @property
+    def worst(self) -> TrialRecord:
+        return max(self.trials, key=lambda trial: _STATES.index(trial.state))
+
+    @property
+    def values(self) -> list[float]:
+        values = [trial.value for trial in self.trials if trial.value is not None]
+        return values if len(values) == len(self.trials) else []
+
+    @property
+    def mean(self) -> float | None:
+        return statistics.fmean(self.values) if self.values else None
+
+
+@dataclass(frozen=True)
 class SweepResult:
-    """`best_params` and `best_value` are None when no trial completed."""
+    """`best_params` and `best_value` are None when no trial completed. With several seeds, their mean decides."""
 
     trials: list[TrialRecord]
     folder: Path
     direction: Literal["minimize", "maximize"]
+    seeds: int = 1
+
+    @cached_property
+    def settings(self) -> list[Setting]:
+        """Complete ones from the best down, then pruned ones, then failed ones."""
+        sign = 1 if self.direction == "minimize" else -1
+        found = (Setting([*trials]) for _, trials in groupby(self.trials, lambda trial: trial.number // self.seeds))
+        return sorted(found, key=lambda each: (_STATES.index(each.worst.state), sign * (each.mean or 0)))
+
+    @property
+    def best_setting(self) -> Setting | None:
+        return next((each for each in self.settings if each.worst.state == "complete"), None)
 
     def ranked(self) -> list[TrialRecord]:
-        """Complete trials from the best down, then pruned ones, then failed ones."""
-        sign = 1 if self.direction == "minimize" else -1
-        states = ("complete", "pruned", "failed")
-        return sorted(self.trials, key=lambda trial: (states.index(trial.state), sign * (trial.value or 0)))
+        return [trial for each in self.settings for trial in each.trials]
 
     @property
     def best_trial(self) -> TrialRecord | None:
-        return next((trial for trial in self.ranked() if trial.state == "complete"), None)
+        """Of the best setting, that with the first seed."""
+        return self.best_setting.trials[0] if self.best_setting else None
 
     @property
     def best_params(self) -> dict[str, Any] | None:
@@ -58,7 +95,7 @@ class SweepResult:
 
     @property
     def best_value(self) -> float | None:
-        return self.best_trial.value if self.best_trial else None
+        return self.best_setting.mean if self.best_setting else None
 
 
 def show(value: Any) -> str:
@@ -74,9 +111,16 @@ def _rows(trials: list[TrialRecord], metric: str) -> list[list[Any]]:
 
 
 def table(result: SweepResult, metric: str) -> str:
-    rows = [[" ".join(show(cell).split()) for cell in row] for row in _rows(result.ranked(), metric)]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    rows = _rows(result.ranked(), metric)
+    if result.seeds > 1:
+        names = [name for name in result.trials[0].params if name != SEED]
+        rows = [["trials", "state", f"mean {metric}", "std", *names, "reason"]]
+        for each in result.settings:
+            numbers, trial = f"{each.trials[0].number}-{each.trials[-1].number}", each.worst
+            rows.append(
+                [numbers, trial.state, each.mean, spread(each.values), *map(trial.params.get, names), trial.reason]
+            )
+    return aligned([[show(cell) for cell in row] for row in rows])
 
 
 def write_whole(path: Path, content: bytes) -> None:
@@ -134,6 +178,9 @@ def write_plot(result: SweepResult, metric: str, space: Space) -> None:
 
 
 def _style(trial: TrialRecord, result: SweepResult) -> dict[str, Any]:
-    label = "best" if trial is result.best_trial else trial.state
+    if ARM in trial.params:
+        colour = f"C{list(dict.fromkeys(each.params[ARM] for each in result.trials)).index(trial.params[ARM])}"
+        return {"label": trial.params[ARM], "color": colour, "marker": "o", "markersize": 4}
+    label = "best" if result.best_setting and trial in result.best_setting.trials else trial.state
     colours = {"best": "tab:orange", "complete": "tab:blue", "pruned": "tab:gray", "failed": "tab:red"}
     return {"label": label, "color": colours[label], "marker": "o", "markersize": 4, "zorder": 2 + (label == "best")}

@@ -7,13 +7,14 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import Field, NonNegativeInt, PositiveInt, ValidationError, model_validator
 
-from torchtitan_like.config.load import explain, read_toml
+from torchtitan_like.config.load import explain, merged, read_toml
 from torchtitan_like.config.section import Section, UserPath
 from torchtitan_like.console import notice
 from torchtitan_like.errors import ConfigError, did_you_mean
 from torchtitan_like.tools.sweep.space import FORMS, TABLE_KEYS, Space, grid_size
 
 MAX_TRIALS = 100_000
+ARM, SEED = "arm", "training.seed"
 
 
 class Search(Section):
@@ -80,8 +81,30 @@ class SweepFile(Search):
     """Processes per trial; more than one run under torchrun."""
     set: dict[str, Any] = {}
     """Overrides for every trial, by dotted key."""
-    space: dict[str, Any]
+    space: dict[str, Any] = {}
     """The values to search, by dotted key."""
+    arms: dict[str, dict[str, Any]] = {}
+    """Named alternatives, each with its overrides. Every arm runs every point of the space."""
+    seeds: Annotated[int, Field(gt=0, le=1000)] = 1
+    """How many training seeds each setting runs with, counted up from the config's."""
+    predict: dict[str, Any] | None = None
+    """The overrides of a run that is not started. They make the arms a ladder, from which its loss is predicted."""
+
+    @model_validator(mode="after")
+    def _check_repeats(self) -> Self:
+        if self.pruner != "none" and (self.seeds > 1 or self.predict is not None):
+            raise ValueError("a pruner would stop the unlucky seeds and the small sizes; remove it")
+        if not self.space and self.trials is not None and (self.arms or self.seeds > 1):
+            raise ValueError("trials counts the points of [space], and there is none; remove it")
+        return self
+
+    def count_trials(self, space: Space) -> int:
+        return 1 if not space and (self.arms or self.seeds > 1) else super().count_trials(space)
+
+    def overrides(self, params: Mapping[str, Any]) -> dict[str, Any]:
+        """A trial's: `[set]`, its arm's, and its own values."""
+        arm = {"job.description": params[ARM], **self.arms[params[ARM]]} if ARM in params else {}
+        return merged(self.set, arm, {key: value for key, value in params.items() if key != ARM})
 
 
 Settings = TypeVar("Settings", bound=Search)
@@ -116,6 +139,8 @@ def load_sweep(source: str, settings: Mapping[str, Any] = {}, overrides: Mapping
     try:
         sweep = validate(SweepFile, {"folder": f"outputs/{path.stem}", **read_toml(path), **settings})
         sweep.set = {**_by_dotted_key(sweep.set), **overrides}
+        sweep.arms = {name: _by_dotted_key(table) for name, table in sweep.arms.items()}
+        sweep.predict = sweep.predict and _by_dotted_key(sweep.predict)
         sweep.space = _by_dotted_key(sweep.space, stop_at=TABLE_KEYS)
     except ConfigError as error:
         raise ConfigError(str(error) if str(path) in str(error) else f"{path}: {error}") from None

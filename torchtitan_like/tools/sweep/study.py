@@ -2,6 +2,7 @@
 
 import json
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from torchtitan_like.errors import ConfigError
 from torchtitan_like.seeding import derive_seed
 from torchtitan_like.snapshot.redact import redact
 from torchtitan_like.tools.sweep.results import Outcome, SweepResult, TrialRecord
-from torchtitan_like.tools.sweep.settings import Search
+from torchtitan_like.tools.sweep.settings import MAX_TRIALS, SEED, Search
 from torchtitan_like.tools.sweep.space import Choices, Dimension, Space, describe, grid_point
 
 VERSION = 1
@@ -28,11 +29,20 @@ _STATES: dict[str, TrialState] = {
 
 
 class Study:
-    """A search in its storage. `identity` is whatever else must be the same for two launches to share trials."""
+    """A search in its storage. `identity` is whatever else must be the same for two launches to share trials.
 
-    def __init__(self, search: Search, space: Space, identity: dict[str, Any]) -> None:
+    Each point of the space gets one trial for each of `repeats`, which holds further values: an arm and a seed.
+    """
+
+    def __init__(
+        self, search: Search, space: Space, identity: dict[str, Any], repeats: Sequence[dict[str, Any]] = ({},)
+    ) -> None:
         self.search, self.space, self.folder = search, space, Path(search.folder).resolve()
-        self.size = search.count_trials(space)
+        self.repeats, self.size = repeats, search.count_trials(space) * len(repeats)
+        if self.size > MAX_TRIALS:
+            raise ConfigError(
+                f"with its arms and seeds the sweep has {self.size:,} trials; the limit is {MAX_TRIALS:,}"
+            )
         shared = search.model_dump(include={"sampler", "seed", "direction"})
         self._identity = json.loads(json.dumps({**identity, **shared, "space": describe(space)}, default=str))
         self._name = search.name or ("sweep" if search.storage in _FILES else self.folder.name)
@@ -97,7 +107,12 @@ class Study:
 
     def params(self, number: int) -> dict[str, Any]:
         """A trial's values: drawn the first time, and the same ever after."""
-        if self.search.sampler == "grid":
+        first = number - number % len(self.repeats)
+        if number != first:
+            self.params(first)
+            for name, value in self.get(first).params.items():
+                self._set(number, name, _distribution(self.space[name]).to_internal_repr(value))
+        elif self.search.sampler == "grid":
             self._put_on_grid(number)
         self._study.sampler = self._sampler(number)
         trial = optuna.Trial(self._study, self._trial_id(number))
@@ -143,7 +158,7 @@ class Study:
             )
             for trial in self._study.get_trials(deepcopy=False, states=tuple(names))
         ]
-        return SweepResult(records, self.folder, self.search.direction)
+        return SweepResult(records, self.folder, self.search.direction, len({each.get(SEED) for each in self.repeats}))
 
     def _trial_id(self, number: int) -> int:
         return self._storage.get_trial_id_from_study_id_trial_number(self._id, number)
@@ -153,22 +168,24 @@ class Study:
         seed = derive_seed(self.search.seed, "trial", number) % 2**32
         if self.search.sampler != "tpe":
             return optuna.samplers.RandomSampler(seed)
-        return optuna.samplers.TPESampler(seed=seed, n_startup_trials=min(10, max(4, self.size // 3)))
+        repeats, points = len(self.repeats), self.size // len(self.repeats)
+        return optuna.samplers.TPESampler(seed=seed, n_startup_trials=min(10, max(4, points // 3)) * repeats)
 
     def _put_on_grid(self, number: int) -> None:
         """Optuna's GridSampler holds the whole grid in memory, and works only inside `Study.optimize`."""
-        known = self.get(number).params
-        for name, index in grid_point(self.space, number).items():
+        for name, index in grid_point(self.space, number // len(self.repeats)).items():
             dimension = self.space[name]
-            if name not in known:
-                stored = index if isinstance(dimension, Choices) else dimension.at(index)
-                self._storage.set_trial_param(self._trial_id(number), name, float(stored), _distribution(dimension))
+            self._set(number, name, index if isinstance(dimension, Choices) else dimension.at(index))
+
+    def _set(self, number: int, name: str, stored: float) -> None:
+        if name not in self.get(number).params:
+            self._storage.set_trial_param(self._trial_id(number), name, float(stored), _distribution(self.space[name]))
 
     def _decode(self, trial: FrozenTrial) -> dict[str, Any]:
         return {
             name: axis.at(axis.labels().index(trial.params[name])) if isinstance(axis, Choices) else trial.params[name]
             for name, axis in self.space.items()
-        }
+        } | self.repeats[trial.number % len(self.repeats)]
 
     def _check(self, record: Any) -> dict[str, Any]:
         where = self.search.folder if self.search.storage in _FILES else f"the study {self._name!r}"

@@ -12,10 +12,11 @@ from torchtitan_like.config.load import find_config, read_toml
 from torchtitan_like.console import notice
 from torchtitan_like.snapshot import snapshot_of_run
 from torchtitan_like.tools.sweep.checks import HIGHER_IS_BETTER, check_sweep, parse_space
+from torchtitan_like.tools.sweep.ladder import Ladder
 from torchtitan_like.tools.sweep.process import share_machine, visible_gpus
 from torchtitan_like.tools.sweep.results import Outcome, SweepResult, write_csv, write_plot, write_whole
 from torchtitan_like.tools.sweep.runner import Sweeper
-from torchtitan_like.tools.sweep.settings import SweepFile
+from torchtitan_like.tools.sweep.settings import ARM, SEED, SweepFile
 from torchtitan_like.tools.sweep.study import Study
 
 
@@ -23,11 +24,12 @@ class Sweep:
     """Building one checks it. A sweep that has begun keeps its config and code, whatever became of the originals."""
 
     def __init__(self, settings: SweepFile) -> None:
-        if "direction" not in settings.model_fields_set and settings.metric in HIGHER_IS_BETTER:
+        if "direction" not in settings.model_fields_set and settings.metric.partition("/")[0] in HIGHER_IS_BETTER:
             settings = settings.model_copy(update={"direction": "maximize"})
         self.settings, self.space = settings, parse_space(settings)
         identity = settings.model_dump(include={"metric", "set"}) | {"config": Path(settings.config).stem}
-        self.study = Study(settings, self.space, identity)
+        identity |= {"arms": [*settings.arms.items()] or None, "seeds": settings.seeds if settings.seeds > 1 else None}
+        self.study = Study(settings, self.space, identity, _repeats(settings, 0))
         earlier = self.study.earlier()
         self.is_new = earlier is None
         self.frozen = earlier or {
@@ -35,6 +37,8 @@ class Sweep:
             "config": read_toml(find_config(settings.config)),
             "id": str(self.study.folder),
         }
+        self.study.repeats = _repeats(settings, self.frozen["sample"]["training"]["seed"])
+        self.ladder = None if settings.predict is None else Ladder(settings, self.space, self.frozen["config"])
         on_cpu = self.frozen["sample"]["training"]["device"] == "cpu" and "training.device" not in self.space
         self.shares = share_machine(settings, settings.nproc, [] if on_cpu else visible_gpus())
 
@@ -51,7 +55,7 @@ class Sweep:
         write_csv(result, settings.metric)
         if best := result.best_trial:
             # Named after the trial, so that a later, better one does not resume this one's run.
-            values = {**settings.set, **best.params, "job.dump_folder": str(folder / f"best-{best.folder.name}")}
+            values = settings.overrides(best.params) | {"job.dump_folder": str(folder / f"best-{best.folder.name}")}
             write_whole(folder / "best.toml", to_toml(load_config(work.base, values)).encode())
             write_plot(result, settings.metric, self.space)
         return result
@@ -68,6 +72,11 @@ class Sweep:
         return snapshot_of_run(config).environment(), {**code, "job.snapshot": True, "job.snapshot_reuse": True}
 
 
+def _repeats(settings: SweepFile, first_seed: int) -> list[dict[str, Any]]:
+    seeds = [{SEED: first_seed + number} for number in range(settings.seeds)] if settings.seeds > 1 else [{}]
+    return [({ARM: name} if name is not None else {}) | seed for name in settings.arms or [None] for seed in seeds]
+
+
 class Runs:
     """Trials that each run `train`, and report through their metrics.jsonl."""
 
@@ -76,7 +85,9 @@ class Runs:
         self._read: dict[Path, tuple[int, list[dict[str, Any]]]] = {}  # A running trial's file size and records.
 
     def command(self, params: dict[str, Any], folder: Path) -> list[str]:
-        config = load_config(self.base, {**self.settings.set, **params, **self.code, "job.dump_folder": str(folder)})
+        config = load_config(
+            self.base, {**self.settings.overrides(params), **self.code, "job.dump_folder": str(folder)}
+        )
         # The sweep's copy of the code may be of an earlier release, which lacks some of today's keys.
         write_whole(folder / "trial.toml", tomli_w.dumps(to_dict(config, defaults=False)).encode())
         ranks = ["--nproc", str(self.settings.nproc)] if self.settings.nproc > 1 else []

@@ -11,6 +11,7 @@ import torch
 from torchtitan_like import data, engine
 from torchtitan_like.config import JobConfig, config_from_dict, to_dict
 from torchtitan_like.config.overrides import set_key
+from torchtitan_like.config.training import LENGTHS
 from torchtitan_like.console import notice, quiet
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.model.args import fields_of
@@ -72,7 +73,14 @@ def laptop_config(config: JobConfig, layouts: Sequence[Layout], folder: Path) ->
 
     ranks = max(layout.world_size for layout in layouts)
     on_gpus = config.training.device != "cpu" and torch.cuda.device_count() >= ranks
-    reset = ("checkpoint", "profiling", "faults", "training.tokens", "training.max_minutes")
+    reset = (
+        "checkpoint",
+        "profiling",
+        "faults",
+        "model.base_args",
+        "training.max_minutes",
+        *(f"training.{key}" for key in LENGTHS),
+    )
     return _changed(
         config,
         dict.fromkeys(reset)

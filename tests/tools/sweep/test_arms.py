@@ -1,0 +1,99 @@
+"""Arms, seeds and ladders. A trial logs a loss that follows from its config, in place of training."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from tests.tools.sweep.test_sweep import rows, sweep_file
+from torchtitan_like import load_config
+from torchtitan_like.tools.sweep import runner, training
+
+SIZES = {f"dim-{dim}": {"model.args.dim": dim, "training.flops": 1e7 * dim**2} for dim in (16, 24, 32, 48)}
+
+
+@pytest.fixture
+def loss_is(monkeypatch):
+    real = training.Runs.command
+
+    def use(loss_of):
+        def command(self, params, folder):
+            real(self, params, folder)
+            shutil.copy(folder / "trial.toml", folder / "config.toml")
+            config = load_config(folder / "trial.toml")
+            record = {"step": config.training.steps, "tokens": 1, "loss": loss_of(config), "val_loss": loss_of(config)}
+            (folder / "metrics.jsonl").write_text(json.dumps(record) + "\n")
+            return ["true"]
+
+        monkeypatch.setattr(training.Runs, "command", command)
+
+    monkeypatch.setattr(training.Sweep, "_pin_code", lambda sweep: sweep.study.folder.mkdir(exist_ok=True) or ({}, {}))
+    monkeypatch.setattr(runner, "POLL_SECONDS", 0.002)
+    return use
+
+
+def test_the_mean_over_seeds_decides_and_not_the_luckiest(cli, loss_is):
+    losses = {"AdamW": {7: 1.0, 8: 3.0, 9: 3.5}, "Muon": {7: 2.0, 8: 2.1, 9: 2.2}, "SGD": {7: 0.1, 8: None, 9: 0.1}}
+    loss_is(lambda config: losses[config.optimizer.name][config.training.seed])
+    arms = {name.lower(): {"optimizer": {"name": name}} for name in losses}
+    file = sweep_file({}, {"training.seed": 7}, arms=arms, seeds=3)
+    status, table, _ = cli("sweep", file)
+    assert status == 0
+    assert [line.split()[:5] for line in table.splitlines()[1:3]] == [
+        ["3-5", "complete", "2.1", "0.1", "muon"],
+        ["0-2", "complete", "2.5", "1.3229", "adamw"],
+    ]
+    assert table.splitlines()[3].split()[:3] == ["6-8", "failed", "sgd"]
+    best = load_config("a sweep/best.toml")
+    assert (best.optimizer.name, best.training.seed) == ("Muon", 7)
+    groups = json.loads(cli("compare", "a sweep", "--json")[1])["groups"]
+    assert [(group["name"], group["seeds"]) for group in groups] == [(name, [7, 8, 9]) for name in arms]
+    status, _, err = cli("sweep", sweep_file({}, arms=arms, seeds=2))
+    assert status == 2 and "another seeds" in err
+
+
+def test_every_arm_and_seed_runs_each_drawn_point_also_when_the_sweep_is_continued(cli, loss_is, monkeypatch):
+    loss_is(lambda config: config.optimizer.lr)
+    monkeypatch.setattr(training, "write_plot", lambda *_: None)
+    space = {"optimizer.lr": {"low": 0.1, "high": 1.0}, "optimizer.name": ["Muon", "AdamW"]}
+    file = sweep_file(space, arms={"plain": {}, "tied": {"model.args.tie_embeddings": True}}, seeds=2, trials=1)
+    assert cli("sweep", file)[0] == cli("sweep", file, "--trials", 2)[0] == 0
+    configs = [load_config(f"a sweep/trials/00{row['trial']}/trial.toml") for row in rows()]
+    points = [(config.optimizer.lr, config.optimizer.name) for config in configs]
+    assert points == [points[0]] * 4 + [points[4]] * 4 and points[0] != points[4]
+    found = [("tie_embeddings" in config.model.args, config.training.seed) for config in configs]
+    assert found == [(False, 0), (False, 1), (True, 0), (True, 1)] * 2
+
+
+def test_a_ladder_predicts_a_run_that_it_does_not_start(cli, loss_is, monkeypatch):
+    def law(flops):
+        return 1.5 + 80 * flops**-0.2
+
+    loss_is(lambda config: law(config.training.flops) + config.optimizer.lr - 0.01)
+    monkeypatch.setattr(training, "write_plot", lambda *_: None)
+    predict = {"model.args.dim": 64, "training.flops": 1e11}
+    file = sweep_file({"optimizer.lr": [0.5, 0.01]}, arms=SIZES, predict=predict, sampler="grid")
+    status, out, _ = cli("sweep", file)
+    found = json.loads(Path("a sweep/ladder.json").read_text())["prediction"]
+    assert status == 0 and f"{found['value']:.4f}" in out and len(rows()) == 8
+    assert found["value"] == pytest.approx(law(1e11), rel=1e-3) and found["interval"][0] < found["value"]
+    config = load_config("a sweep/predicted.toml")
+    assert (config.model.args["dim"], config.optimizer.lr, config.training.flops) == (64, 0.01, 1e11)
+
+
+@pytest.mark.parametrize(
+    ("space", "settings", "message"),
+    [
+        ({}, {"arms": {"a": {}, "b": {"model.args.n_heads": 3}}}, "arm b: model.args.n_heads"),
+        ({"optimizer.lr": [1]}, {"arms": {"a": {"optimizer.lr": 2}}}, "a cannot set optimizer.lr"),
+        ({"training.seed": [1, 2]}, {"seeds": 2}, "varies training.seed"),
+        ({}, {"seeds": 2, "pruner": "median"}, "unlucky seeds"),
+        ({}, {"seeds": 2, "trials": 5}, "there is none"),
+        ({}, {"arms": dict(list(SIZES.items())[:3]), "predict": {}}, "needs 4 sizes"),
+        ({}, {"arms": SIZES, "predict": {"model.args.dimm": 64}}, "predict: model.args.dimm"),
+    ],
+)
+def test_a_mistake_is_refused_before_any_trial(cli, space, settings, message):
+    status, _, err = cli("sweep", sweep_file(space, sampler="grid", **settings))
+    assert status == 2 and message in err and not Path("a sweep").exists()

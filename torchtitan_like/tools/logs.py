@@ -1,0 +1,152 @@
+"""What runs have logged, and their groups: the runs that differ only by seed. For `compare` and `plot`."""
+
+import json
+import math
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from torchtitan_like.checkpoint.catalog import RUN_CONFIG
+from torchtitan_like.config import config_from_dict, to_dict
+from torchtitan_like.config.load import read_toml
+from torchtitan_like.errors import ConfigError, did_you_mean
+from torchtitan_like.metrics.records import FILE_NAME, Record, read_records
+
+SEED = "training.seed"
+_BOOKKEEPING = ("job", "metrics", "profiling", "comm", "checkpoint", "data.cache_folder", "training.max_minutes", SEED)
+_DECIDING = ("job.imports", "checkpoint.initial_load_", "checkpoint.exclude_from_loading")
+
+
+@dataclass
+class RunLog:
+    folder: Path
+    records: list[Record]
+    settings: dict[str, Any]
+    """By dotted key. Empty if the folder has no config."""
+
+    def series(self, key: str) -> dict[int, float]:
+        """A figure by step. A null, which stands for one that was not finite, is NaN."""
+        if key != "time":
+            return {record["step"]: _number(record[key]) for record in self.records if key in record}
+        means = self.series("step_seconds")  # Since the line before; for the first, which in a branch is late, of one.
+        steps = np.diff([min(means, default=1) - 1, *means])
+        return dict(zip(means, np.cumsum(steps * [*means.values()]).tolist(), strict=True))
+
+    def last(self, key: str) -> float | None:
+        series = self.series(key)
+        return series[max(series)] if series else None
+
+    def at(self, key: str, steps: Sequence[int]) -> np.ndarray:
+        """A total such as tokens. A validation line has only its step, so this comes from the steps around it."""
+        if not (known := self.series(key)):
+            raise ConfigError(f"{self.folder} has logged no {key}")
+        return np.interp(steps, [0, *known], [0, *known.values()])
+
+
+@dataclass
+class Group:
+    name: str
+    runs: list[RunLog]
+    settings: dict[str, Any]
+    """Those in which the groups differ."""
+
+
+def _number(value: object) -> float:
+    return float(value) if isinstance(value, int | float) else math.nan
+
+
+def read_groups(places: Sequence[str | Path], ignore: Sequence[str] = ()) -> list[Group]:
+    """In the order of their first runs. A seed that a group already has begins another one."""
+    runs = [_read(folder) for folder in dict.fromkeys(folder for place in places for folder in _folders(Path(place)))]
+    keys = list(dict.fromkeys(key for run in runs for key in run.settings))
+    for key in ignore:
+        if not any(_is_under(known, [key]) for known in keys):
+            raise ConfigError(f"--ignore {key}: no run has that setting{did_you_mean(key, keys)}")
+    keys = [key for key in keys if key.startswith(_DECIDING) or not _is_under(key, _BOOKKEEPING)]
+    keys = [key for key in keys if not _is_under(key, ignore)]
+    keys = [key for key in keys if any(run.settings.get(key) != runs[0].settings.get(key) for run in runs)]
+
+    groups: list[Group] = []
+    for run in runs:
+        own, seed = {key: run.settings.get(key) for key in keys}, run.settings.get(SEED)
+        alike = (group for group in groups if group.settings == own)
+        if group := next(
+            (each for each in alike if all(seed != other.settings.get(SEED) for other in each.runs)), None
+        ):
+            group.runs.append(run)
+        else:
+            groups.append(Group("", [run], own))
+    for group, name in zip(groups, _names(groups), strict=True):
+        group.name = name
+    return groups
+
+
+def require_metric(groups: list[Group], metric: str) -> None:
+    runs = [run for group in groups for run in group.runs]
+    if not any(run.series(metric) for run in runs):
+        known = list(dict.fromkeys(key for run in runs for record in run.records for key in record))
+        hint = did_you_mean(metric, known) or f"; they have {', '.join(known[:40])}"
+        raise ConfigError(f"--metric {metric}: no run has logged it{hint}")
+
+
+def _is_under(key: str, tables: Sequence[str]) -> bool:
+    return f"{key}.".startswith(tuple(f"{table}." for table in tables))
+
+
+def _names(groups: list[Group]) -> list[str]:
+    """Descriptions, which a sweep gives its arms; or else what differs, if that is short; or else folders."""
+    shared = os.path.commonpath([group.runs[0].folder.parent for group in groups])
+    described = [str(group.runs[0].settings.get("job.description") or "") for group in groups]
+    differing = [
+        ", ".join(f"{key.rpartition('.')[2]} = {shown(value)}" for key, value in group.settings.items())
+        for group in groups
+    ]
+    is_apt = all(len(name) <= 40 for name in differing) and any(len(group.runs) > 1 for group in groups)
+    for names in (described, differing if is_apt else [""]):
+        if all(names) and len(set(names)) == len(groups):
+            return names
+    return [str(group.runs[0].folder.relative_to(shared)) for group in groups]
+
+
+def shown(value: Any) -> str:
+    return "unset" if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def _folders(place: Path) -> list[Path]:
+    """From a dump folder, its metrics file or one of its checkpoints; or a sweep's folder, for all of its trials."""
+    path = Path(os.path.abspath(place.expanduser()))
+    above = list(path.parents)[:2] if path.name == FILE_NAME or path.name.startswith("step-") else []
+    for folder in [path, *above] if path.exists() else []:
+        if (folder / FILE_NAME).is_file():
+            return [folder]
+    if trials := sorted(file.parent for file in path.glob(f"trials/*/{FILE_NAME}") if file.stat().st_size):
+        return trials
+    raise ConfigError(f"{place} has no {FILE_NAME}; give a run's job.dump_folder, or a sweep's folder")
+
+
+def _read(folder: Path) -> RunLog:
+    try:
+        records = read_records(folder)
+    except OSError as error:
+        raise ConfigError(f"{folder / FILE_NAME} cannot be read: {error.strerror}") from None
+    if not any("loss" in record for record in records):
+        raise ConfigError(f"{folder / FILE_NAME} has no logged step (JSON Lines in UTF-8, with step and loss)")
+    if not (folder / RUN_CONFIG).exists():
+        return RunLog(folder, records, {})
+    tables = read_toml(folder / RUN_CONFIG)
+    try:  # Through the schema, so that a key that an earlier release lacked has its default.
+        return RunLog(folder, records, dict(_leaves(to_dict(config_from_dict(tables, run_code=False)))))
+    except ConfigError as error:
+        raise ConfigError(f"{folder / RUN_CONFIG}: {error}") from None
+
+
+def _leaves(table: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in table.items():
+        if isinstance(value, dict) and (value or prefix == "plugins."):  # An empty table there switches a plugin on.
+            yield from _leaves(value, f"{prefix}{key}.") if value else [(prefix + key, value)]
+        elif value not in ({}, []):
+            yield prefix + key, value
