@@ -16,7 +16,7 @@ FEWEST_SIZES = 4
 _EXPONENTS = np.geomspace(0.005, 2, 2000)
 
 
-class Difference(NamedTuple):
+class Gap(NamedTuple):
     mean: float
     interval: tuple[float, float] | None
     pairs: int
@@ -27,19 +27,19 @@ def spread(values: Sequence[float]) -> float | None:
     return statistics.stdev(values) if len(values) > 1 else None
 
 
-def difference(values: Mapping[Any, float], baseline: Mapping[Any, float]) -> Difference:
+def difference(values: Mapping[Any, float], baseline: Mapping[Any, float]) -> Gap:
     """From values by seed: paired over the seeds that both have, or with fewer than two of those, Welch's."""
     pairs = [values[seed] - baseline[seed] for seed in values if seed in baseline]
     if len(pairs) > 1:
         mean = statistics.fmean(pairs)
-        return Difference(mean, _around(mean, statistics.variance(pairs) / len(pairs), len(pairs) - 1), len(pairs))
+        return Gap(mean, _around(mean, statistics.variance(pairs) / len(pairs), len(pairs) - 1), len(pairs))
     sides = list(values.values()), list(baseline.values())
     mean = statistics.fmean(sides[0]) - statistics.fmean(sides[1])
     if min(map(len, sides)) < 2:
-        return Difference(mean, None, 0)
+        return Gap(mean, None, 0)
     parts = [statistics.variance(side) / len(side) for side in sides]
     weight = sum(part**2 / (len(side) - 1) for part, side in zip(parts, sides, strict=True))
-    return Difference(mean, _around(mean, sum(parts), sum(parts) ** 2 / weight if weight else 1), 0)
+    return Gap(mean, _around(mean, sum(parts), sum(parts) ** 2 / weight if weight else 1), 0)
 
 
 def _around(mean: float, variance: float, freedom: float) -> tuple[float, float]:

@@ -12,7 +12,7 @@ from torchtitan_like.config.load import merged
 from torchtitan_like.console import quiet
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.tools.estimates import CONFIDENCE, PowerLaw, require_sizes
-from torchtitan_like.tools.sweep.results import Setting, SweepResult, write_whole
+from torchtitan_like.tools.sweep.results import Replicates, SweepResult, write_whole
 from torchtitan_like.tools.sweep.settings import ARM, SweepFile
 from torchtitan_like.tools.sweep.space import Space
 
@@ -53,7 +53,7 @@ class Ladder:
 
     def report(self, result: SweepResult) -> str:
         """Fit each size's best setting. Writes ladder.json, ladder.png and predicted.toml."""
-        best: dict[str, Setting] = {}
+        best: dict[str, Replicates] = {}
         for each in result.settings:
             if each.worst.state == "complete":
                 best.setdefault(each.trials[0].params[ARM], each)

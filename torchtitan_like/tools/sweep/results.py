@@ -42,7 +42,7 @@ class TrialRecord:
 
 
 @dataclass(frozen=True)
-class Setting:
+class Replicates:
     """The trials that differ only by seed. One that did not complete decides for all."""
 
     trials: list[TrialRecord]
@@ -71,14 +71,14 @@ class SweepResult:
     seeds: int = 1
 
     @cached_property
-    def settings(self) -> list[Setting]:
+    def settings(self) -> list[Replicates]:
         """Complete ones from the best down, then pruned ones, then failed ones."""
         sign = 1 if self.direction == "minimize" else -1
-        found = (Setting([*trials]) for _, trials in groupby(self.trials, lambda trial: trial.number // self.seeds))
+        found = (Replicates([*trials]) for _, trials in groupby(self.trials, lambda trial: trial.number // self.seeds))
         return sorted(found, key=lambda each: (_STATES.index(each.worst.state), sign * (each.mean or 0)))
 
     @property
-    def best_setting(self) -> Setting | None:
+    def best_setting(self) -> Replicates | None:
         return next((each for each in self.settings if each.worst.state == "complete"), None)
 
     def ranked(self) -> list[TrialRecord]:
