@@ -23,13 +23,13 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from torchtitan_like import Trainer, cli, load_config
 from torchtitan_like.config import to_toml
 from torchtitan_like.console import quiet
+from torchtitan_like.engine.trained import TrainedModel
 from torchtitan_like.metrics import read_records
 from torchtitan_like.tools.average import average
 from torchtitan_like.tools.estimates import PowerLaw, difference
 from torchtitan_like.tools.evaluate import evaluate
 from torchtitan_like.tools.sweep.ladder import picture
 from torchtitan_like.tools.table import aligned
-from torchtitan_like.engine.trained import TrainedModel
 
 COMMON = {
     "job.sample_tokens": 0,

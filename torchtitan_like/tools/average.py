@@ -17,10 +17,10 @@ from torchtitan_like.checkpoint.tensor_file import write_file
 from torchtitan_like.config import to_dict, to_toml
 from torchtitan_like.config.checkpoint import Checkpoint
 from torchtitan_like.console import notice
+from torchtitan_like.engine.trained import TrainedModel
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.hub.importing import ORIGIN
 from torchtitan_like.runtime.store import Location
-from torchtitan_like.engine.trained import TrainedModel
 
 
 def average(
