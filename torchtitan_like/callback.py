@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, NoReturn, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -18,7 +18,10 @@ from torchtitan_like.runtime.store import Location
 class Passes(Protocol):
     """Runs the split model on each data rank's share of a batch. All ranks call it together."""
 
+    wants_samples: bool
+
     def accumulate(self, share: protocols.Batch) -> tuple[Tensor, Tensor]: ...
+    def sample_losses(self, may_rerun: bool = False) -> Tensor: ...
     def evaluate(self, share: protocols.Batch) -> Tensor: ...
     def evaluating(self) -> AbstractContextManager[None]: ...
 
@@ -35,8 +38,12 @@ class Saves(Protocol):
     root: Location
     resumed: bool
     already_finished: bool
-    saved_step: int | None
 
+    @property
+    def saved_step(self) -> int | None: ...
+    @property
+    def may_roll_back(self) -> bool: ...
+    def give_up(self, trainer: "TrainState") -> NoReturn: ...
     def save(self, trainer: "TrainState") -> None: ...
 
 
@@ -127,6 +134,9 @@ class Callback:
 
     def on_checkpoint(self, trainer: TrainState) -> None:
         """The state of `trainer.step` is about to be saved."""
+
+    def on_rollback(self, trainer: TrainState) -> None:
+        """The run has gone back to `trainer.step`, and every state is that of its checkpoint."""
 
     def on_train_end(self, trainer: TrainState) -> None:
         """The loop has ended without an error: at the last step, or because `trainer.stop_reason` was set."""

@@ -4,7 +4,7 @@ import io
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stderr
+from contextlib import contextmanager, redirect_stderr, suppress
 
 
 def is_speaker() -> bool:
@@ -14,7 +14,29 @@ def is_speaker() -> bool:
 
 def notice(text: str) -> None:
     if is_speaker():
-        print(text, file=sys.stderr, flush=True)
+        with suppress(OSError):  # A full disk or a closed pipe must not end the job.
+            print(text, file=sys.stderr, flush=True)
+
+
+class Dispensable:
+    """Around work that a run can do without, such as a log. Its first failure is announced, and none is raised."""
+
+    def __init__(self, what: str) -> None:
+        self.what, self.has_failed = what, False
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> bool:
+        if isinstance(error, Exception):
+            self.report(error)
+        return isinstance(error, Exception)
+
+    def report(self, error: Exception) -> None:
+        if not self.has_failed:
+            cause = str(error) if isinstance(error, OSError | RuntimeError) else repr(error)
+            notice(f"{self.what} failed: {cause}. The run goes on.")
+        self.has_failed = True
 
 
 @contextmanager

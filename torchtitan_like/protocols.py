@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 from torch import Tensor, device, nn
 from torch.optim import Optimizer
@@ -38,6 +38,29 @@ class DataLoader(Protocol):
     def __iter__(self) -> Iterator[Batch]: ...
     def state_dict(self) -> dict[str, Any]: ...
     def load_state_dict(self, state: dict[str, Any], /) -> None: ...
+
+
+@runtime_checkable
+class TracesSamples(Protocol):
+    """A loader that knows each sample by its index in the run, as the default one does."""
+
+    @property
+    def source_names(self) -> list[str]: ...
+    def latest_samples(self) -> tuple[range, Sequence[int]]:
+        """The global batch that was last handed out, and this rank's share of it, row by row."""
+
+    def latest_mix(self) -> Any:
+        """A JSON value that is equal for batches that are drawn alike, or None if they come in order."""
+
+    def source_of(self, index: int) -> int: ...
+    def origin_of(self, index: int) -> dict[str, Any]:
+        """Its source, and the files and lines of its documents."""
+
+    def latest_batches(self, count: int) -> list[int]:
+        """Their numbers, as `data.skip_steps` counts."""
+
+    def skip(self, batches: list[int]) -> None:
+        """Take these as `data.skip_steps` from the next state on that is loaded."""
 
 
 class LossFunction(Protocol):

@@ -20,7 +20,8 @@ class Trainer:
 
     def __init__(self, config: JobConfig, callbacks: Sequence[Callback] = (), spec: TrainSpec | None = None) -> None:
         engine.require_pinned(config)
-        run = engine.resolve(config, engine.world.size(), spec)  # Before any rank waits, so a mistake keeps none.
+        # Before any rank waits, so that a mistake keeps none waiting.
+        run = engine.resolve(config, engine.world.size(), spec, trains_here=True)
         self.config, self.stored_config, self.spec, self.plugins = run.config, run.stored_config, run.spec, run.plugins
         self.tokenizer, self.model_args, self.blueprint = run.tokenizer, run.model_args, run.blueprint
         self.step = 0  # Steps done; during a step, the number of that step.

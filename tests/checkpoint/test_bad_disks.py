@@ -205,3 +205,11 @@ def test_a_folder_that_cannot_be_written_is_refused_at_the_start(tmp_path):
             build(tmp_path, {key: str(tmp_path / "file/inside")})
     with pytest.raises(ConfigError, match="cannot use nosuch://x"):
         build(tmp_path, {"checkpoint.folder": "nosuch://x"})
+
+
+def test_a_save_whose_file_is_removed_meanwhile_is_not_reported_as_done(tmp_path, monkeypatch, capfd):
+    real = writer.write_file
+    monkeypatch.setattr(writer, "write_file", lambda target, tensors: (real(target, tensors), target.remove())[0])
+    with pytest.raises(RunError, match="would not load"):
+        train(tmp_path, {"training.steps": 1})
+    assert "Saved" not in capfd.readouterr().err

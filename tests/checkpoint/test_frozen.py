@@ -1,4 +1,5 @@
 import dataclasses
+import shutil
 
 import pytest
 import torch
@@ -66,3 +67,15 @@ def test_a_frozen_weight_that_changes_after_all_is_saved(tmp_path):
 
     trainer = train(tmp_path, callbacks=[At(3, nudge)], spec=adapted_spec())
     assert_identical(saved_state(tmp_path / "run"), live_state(trainer))
+
+
+@pytest.mark.parametrize("damage", [shutil.rmtree, lambda folder: flip_byte(folder / "rank-00000.safetensors")])
+def test_frozen_weights_that_are_lost_during_the_run_are_written_again(tmp_path, damage):
+    def lose(trainer):
+        trainer.checkpointer.wait()
+        damage(*(tmp_path / "run/checkpoint").glob("frozen-*"))
+        shutil.rmtree(tmp_path / "run/checkpoint/tokenizer")
+
+    trainer = train(tmp_path, callbacks=[At(3, lose)], spec=adapted_spec())
+    assert_identical(saved_state(tmp_path / "run"), live_state(trainer))
+    assert open_checkpoint(tmp_path / "run/checkpoint/step-2").tokenizer_folder

@@ -3,6 +3,7 @@ import json
 import math
 import os
 import pty
+import resource
 import sys
 from pathlib import Path
 
@@ -217,3 +218,31 @@ def test_wandb_gets_the_same_tags_offline_and_a_resume_continues_its_run(tmp_pat
     assert seen[0] == seen[1] and seen[0][1] == 16
     assert b"loss_metrics/global_avg_loss" in next((tmp_path / "run/wandb").glob("offline-*/*.wandb")).read_bytes()
     assert "&lt;b&gt;" in next((tmp_path / "run/wandb").glob("offline-*/files/media/html/*")).read_text()
+
+
+def test_logs_and_profiles_that_cannot_be_written_do_not_end_the_run(tmp_path, capfd):
+    (tmp_path / "run").mkdir()
+    (tmp_path / "run/metrics.jsonl").symlink_to("/dev/full")
+    for name in ("tb", "profile_traces", "provenance"):
+        (tmp_path / "run" / name).touch()
+    profiling = {"enable_profiling": True, "profile_freq": 1}
+    Trainer(tiny_config(tmp_path, {"metrics.enable_tensorboard": True, "profiling": profiling})).train()
+    err = capfd.readouterr().err
+    assert err.count("The run goes on.") == 4 and "Saved" in err and "Traceback" not in err
+
+
+def test_lines_that_a_full_disk_refused_are_written_once_it_has_room(tmp_path, capsys):
+    config, limits = (
+        tiny_config(tmp_path, {"metrics.enable_tensorboard": True}),
+        resource.getrlimit(resource.RLIMIT_FSIZE),
+    )
+    logger = opened(config)
+    try:
+        for step in range(1, 9):
+            resource.setrlimit(resource.RLIMIT_FSIZE, (300, limits[1]) if step < 7 else limits)
+            logger.log(step, float(step), 1.0, 1.0)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    logger.close()
+    assert logged(config) == [event.value for event in events(config).Scalars("loss_metrics/global_avg_loss")]
+    assert logged(config) == [*range(1, 9)] and capsys.readouterr().err.count("File too large") == 2

@@ -1,14 +1,16 @@
 """Weights that are not trained are written once, and later checkpoints refer to them."""
 
 import secrets
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor, nn
 
 from torchtitan_like.checkpoint import keys
-from torchtitan_like.checkpoint.manifest import Frozen, Run
-from torchtitan_like.checkpoint.reader import SavedCheckpoint
+from torchtitan_like.checkpoint.manifest import DamagedError, Frozen, Run
+from torchtitan_like.checkpoint.reader import SavedCheckpoint, open_together
 from torchtitan_like.checkpoint.writer import Stager, Writer
+from torchtitan_like.console import notice
 from torchtitan_like.model.names import local
 from torchtitan_like.runtime.ranks import Ranks
 from torchtitan_like.runtime.store import Location
@@ -21,11 +23,16 @@ class FrozenWeights:
         self._root, self._ranks, self._stager = root, ranks, stager
         self._stored: Frozen | None = None
         self._sums: dict[str, int] = {}
+        self._first_step = 0
+        self._files: object = None  # On rank 0: what the folder held when it was last known to be good.
 
     def adopt(self, saved: SavedCheckpoint, weights: dict[str, Tensor]) -> None:
         """Go on using the folder of the checkpoint that `weights` were just loaded from."""
         self._stored = saved.run.frozen
         self._sums = {key: _bit_sum(weight) for key, weight in weights.items() if key not in saved.manifest.tensors}
+        if self._stored:
+            self._first_step = saved.frozen_step
+            self._ranks.first(self._has_changed)
 
     def leave_out(self, tensors: dict[str, Tensor], run: Run) -> dict[str, Tensor]:
         """The tensors that this checkpoint must hold itself. `run` gets the reference to the others."""
@@ -35,13 +42,33 @@ class FrozenWeights:
             if not self._ranks.anywhere([bool(frozen)])[0]:
                 return tensors
             name = self._ranks.first(lambda: f"frozen-{secrets.token_hex(4)}")
-            checksum = Writer(self._ranks).write(self._root / name, self._stager.view(frozen), Run(step=run.step))
-            self._stored = Frozen(folder=name, checksum=checksum)
+            self._first_step = run.step
+            self._write(name, frozen)
             self._sums = {key: _bit_sum(weight) for key, weight in frozen.items()}
         elif self._ranks.anywhere([any(_bit_sum(tensors[key]) != old for key, old in self._sums.items())])[0]:
             return tensors
+        elif self._ranks.first(self._has_changed) and not self._loads(self._stored):
+            # Under the same name, so that earlier checkpoints load again too, if the layout is still theirs.
+            notice(f"{self._root / self._stored.folder} is gone or damaged; writing it again.")
+            self._write(self._stored.folder, {key: tensors[key] for key in self._sums})
         run.frozen = self._stored
         return {key: tensor for key, tensor in tensors.items() if key not in self._sums}
+
+    def _write(self, name: str, frozen: Mapping[str, Tensor]) -> None:
+        self._files = None
+        checksum = Writer(self._ranks).write(self._root / name, self._stager.view(frozen), Run(step=self._first_step))
+        self._stored = Frozen(folder=name, checksum=checksum)
+        self._ranks.first(self._has_changed)
+
+    def _has_changed(self) -> bool:
+        before, self._files = self._files, self._stored and (self._root / self._stored.folder).files()
+        return self._files != before
+
+    def _loads(self, stored: Frozen) -> bool:
+        try:
+            return open_together(self._root / stored.folder, self._ranks).manifest.checksum == stored.checksum
+        except DamagedError:
+            return False
 
 
 def _bit_sum(weight: Tensor) -> int:

@@ -5,7 +5,7 @@ import itertools
 import json
 import math
 from collections.abc import Iterator
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 import torch
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, ValidationError, model_validator
@@ -16,6 +16,7 @@ from torchtitan_like.runtime.store import Location
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 MAX_MANIFEST_BYTES = 256 * 2**20
+STANDING = "Checkpointer"  # The callback whose state is the `Standing`.
 
 DTYPES = {  # By their names in safetensors.
     "F64": torch.float64,
@@ -94,6 +95,17 @@ class Frozen(_Record):
     checksum: str
 
 
+class Standing(_Record):
+    """How the run was doing. A checkpoint without this record counts as healthy."""
+
+    verdict: Literal["healthy", "doubtful", "diverged"] = "healthy"
+    since: int = 0
+    why: str = ""
+    best_step: int | None = None
+    """Under `checkpoint.keep_best`, the saved step with the lowest `val_loss` so far."""
+    best_loss: float | None = None
+
+
 class Run(_Record):
     """Everything of a run that is not a tensor."""
 
@@ -110,6 +122,10 @@ class Run(_Record):
     """The number of data ranks, when each has a loader state of its own."""
     callbacks: dict[str, Any] = {}
     frozen: Frozen | None = None
+
+    @property
+    def standing(self) -> Standing:
+        return Standing.model_validate(self.callbacks.get(STANDING, {}))
 
     def setting(self, section: str, key: str) -> Any:
         table = self.config.get(section)
@@ -133,6 +149,7 @@ class Manifest(_Record):
         needed = sum(math.prod(self.grids[e.grid].shape) * DTYPES[e.dtype].itemsize for e in self.tensors.values())
         if needed > self.size:
             raise ValueError("the tensors are larger than the files")
+        _ = self.run.standing
         return self
 
     @property

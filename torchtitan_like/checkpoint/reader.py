@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from torchtitan_like.checkpoint import catalog, keys
+from torchtitan_like.checkpoint import catalog, keys, retention
 from torchtitan_like.checkpoint.codec import decode
 from torchtitan_like.checkpoint.manifest import DTYPES, DamagedError, Extent, Grid, file_name, read_manifest
 from torchtitan_like.checkpoint.tensor_file import OpenFile, check_file, offsets_of
@@ -21,6 +21,7 @@ from torchtitan_like.config import JobConfig, config_from_dict
 from torchtitan_like.console import notice
 from torchtitan_like.errors import ConfigError, RunError
 from torchtitan_like.model.names import local
+from torchtitan_like.runtime.ranks import Ranks
 from torchtitan_like.runtime.store import Location
 
 Found = TypeVar("Found")
@@ -49,6 +50,18 @@ class SavedCheckpoint:
             for folder, manifest in self._folders
             for key, entry in manifest.tensors.items()
         }
+
+    @property
+    def frozen_step(self) -> int:
+        return self._folders[-1][1].run.step
+
+    def check_sizes(self) -> None:
+        """Whether every file is there, without reading them."""
+        for folder, manifest in self._folders:
+            found = folder.files()
+            for record in manifest.files:
+                if found.get(record.name, (None,))[0] != record.size:
+                    raise DamagedError(f"{folder.name}/{record.name} is missing or short")
 
     def verify(self, rank: int = 0, ranks: int = 1) -> None:
         """Check this rank's share of the files against their checksums."""
@@ -166,12 +179,25 @@ def first_good(candidates: list[Location], open_one: Callable[[Location], Found]
 
 
 def checkpoints_at(place: str | os.PathLike[str]) -> list[Location]:
-    """The one checkpoint that `place` is, or those of the run that it is, newest first."""
+    """The one checkpoint that `place` is, or those of the run that it is, newest first, less any that diverged."""
     root, one = catalog.locate(place)
     found = [one] if one else [folder for folder in catalog.step_folders(root) if folder.state() == "committed"]
     if not found:
         raise ConfigError(f"{os.fspath(place)} has no checkpoint; looked for step-N folders in {root}")
-    return [folder.location for folder in found]
+    spoilt = {} if one else retention.poisoned(root)
+    return [folder.location for folder in found if folder.location not in spoilt] or [found[0].location]
+
+
+def open_together(location: Location, ranks: Ranks) -> SavedCheckpoint:
+    """Each file is checked by one rank."""
+    opened: list[SavedCheckpoint] = []
+
+    def check() -> None:
+        opened.append(SavedCheckpoint(location))
+        opened[0].verify(ranks.rank, ranks.size)
+
+    ranks.gather(check)
+    return opened[0]
 
 
 def open_verified(location: Location) -> SavedCheckpoint:
@@ -182,4 +208,15 @@ def open_verified(location: Location) -> SavedCheckpoint:
 
 def open_checkpoint(place: str | os.PathLike[str]) -> SavedCheckpoint:
     """Verify and open a checkpoint, or the newest good one of a run, by path or URL. Nothing is changed."""
-    return first_good(checkpoints_at(place), open_verified)[0]
+    return with_warnings(first_good(checkpoints_at(place), open_verified)[0], place)
+
+
+def with_warnings(saved: SavedCheckpoint, place: str | os.PathLike[str]) -> SavedCheckpoint:
+    """Say so if the run had diverged at the checkpoint that `place` gave, or at later ones that were passed over."""
+    root, one = catalog.locate(place)
+    if saved.run.standing.verdict == "diverged":
+        notice(f"The run had diverged when it saved {saved.location}: {saved.run.standing.why}.")
+    elif spoilt := {} if one else retention.poisoned(root):
+        location, standing = next(iter(spoilt.items()))
+        notice(f"Taking {saved.location.name}, since the run had diverged by {location.name}: {standing.why}.")
+    return saved

@@ -1,14 +1,16 @@
 """Choosing the checkpoint that a run goes on from, and clearing the way ahead of it."""
 
+import itertools
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from torchtitan_like.checkpoint import catalog
+from torchtitan_like.checkpoint import catalog, retention
 from torchtitan_like.checkpoint.manifest import DamagedError, Run, read_manifest
-from torchtitan_like.checkpoint.reader import SavedCheckpoint, checkpoints_at, first_good
+from torchtitan_like.checkpoint.reader import SavedCheckpoint, checkpoints_at, first_good, open_together, with_warnings
+from torchtitan_like.checkpoint.rollbacks import Rollbacks
 from torchtitan_like.config import JobConfig
-from torchtitan_like.console import notice
+from torchtitan_like.console import Dispensable, notice
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.runtime.ranks import Ranks
 from torchtitan_like.runtime.store import Location
@@ -46,26 +48,18 @@ def _initial_candidates(path: str) -> list[Location]:
         ) from None
 
 
-def _open_together(location: Location, ranks: Ranks) -> SavedCheckpoint:
-    """Each file is checked by one rank."""
-    opened: list[SavedCheckpoint] = []
-
-    def check() -> None:
-        opened.append(SavedCheckpoint(location))
-        opened[0].verify(ranks.rank, ranks.size)
-
-    ranks.gather(check)
-    return opened[0]
-
-
-def _survey(root: Location, load_step: int) -> tuple[list[str], dict[str, str]]:
+def _survey(root: Location, load_step: int, rollbacks: Rollbacks) -> tuple[list[str], dict[str, str]]:
     """The names of the folders to try, in order, and of those to set aside."""
     states = {folder: folder.state() for folder in catalog.step_folders(root)}
     in_the_way = {folder.location.name: "unfinished" for folder, state in states.items() if state == "saving"}
     steps = {folder.step: folder.location for folder, state in states.items() if state == "committed"}
+    if rollbacks.rollbacks:  # A kill may have cut the latest short.
+        undone = itertools.takewhile(lambda saved: rollbacks.undo(saved[1]), retention.saved_runs(root))
+        in_the_way |= {location.name: "rewound" for location, _ in undone}
+    spoilt = retention.poisoned(root)
     if load_step >= 0:
         later = [location for step, location in steps.items() if step > load_step]
-        newest = next(readable_runs(later), None)
+        newest = next(readable_runs([location for location in later if location not in spoilt]), None)
         if newest and newest.setting("checkpoint", "load_step") == load_step:
             notice(f"The run went back to step {load_step} in an earlier launch, and goes on from where that got to.")
         elif load_step in steps:
@@ -76,27 +70,35 @@ def _survey(root: Location, load_step: int) -> tuple[list[str], dict[str, str]]:
                 f"checkpoint.load_step = {load_step}: {root} has no such step; its steps are: {held}. "
                 f"For a step of another run, give its step-{load_step} folder as checkpoint.initial_load_path"
             )
-    return [location.name for location in steps.values()], in_the_way
+    for location, standing in spoilt.items():
+        notice(f"Passing over {location.name}, where the run had diverged: {standing.why}.")
+        in_the_way[location.name] = "diverged"
+    return [location.name for location in steps.values() if location.name not in in_the_way], in_the_way
 
 
-def choose_own(root: Location, load_step: int, ranks: Ranks) -> Choice:
-    names, in_the_way = ranks.first(lambda: _survey(root, load_step))
+def choose_own(root: Location, load_step: int, ranks: Ranks, rollbacks: Rollbacks | None = None) -> Choice:
+    names, in_the_way = ranks.first(lambda: _survey(root, load_step, rollbacks or Rollbacks()))
     if not names:
         return Choice(None, in_the_way)
-    saved, damaged = first_good([root / name for name in names], lambda location: _open_together(location, ranks))
+    saved, damaged = first_good([root / name for name in names], lambda location: open_together(location, ranks))
     return Choice(saved, in_the_way | {location.name: "damaged" for location in damaged})
 
 
 def choose_initial(path: str, ranks: Ranks) -> SavedCheckpoint:
     locations = ranks.first(lambda: _initial_candidates(path))  # Not as text, which would lose a URL's host.
-    return first_good(locations, lambda location: _open_together(location, ranks))[0]
+    saved = first_good(locations, lambda location: open_together(location, ranks))[0]
+    ranks.first(lambda: with_warnings(saved, path).step)
+    return saved
 
 
-def clear_the_way(root: Location, in_the_way: dict[str, str], metrics: Location) -> None:
+def clear_the_way(
+    root: Location, in_the_way: dict[str, str], metrics: Location | None, goes_back: bool = False
+) -> None:
     """On rank 0. Going back cuts the metrics short too, so a copy of them is kept first."""
-    if "rewound" in in_the_way.values() and metrics.size():
-        copy = catalog.unused_name(metrics.parent, "metrics-rewound", ".jsonl")
-        copy.write(metrics.read())
-        notice(f"The metrics so far are kept as {copy}.")
-    for name, why in in_the_way.items():
+    if (goes_back or {"rewound", "diverged"} & {*in_the_way.values()}) and metrics and metrics.size():
+        with Dispensable("Copying the metrics so far"):
+            copy = catalog.unused_name(metrics.parent, "metrics-rewound", ".jsonl")
+            copy.write(metrics.read())
+            notice(f"The metrics so far are kept as {copy}.")
+    for name, why in reversed(in_the_way.items()):  # The newest last, since after a kill it must still tell why.
         notice(f"Set the {why} checkpoint {name} aside as {catalog.set_aside(root / name, why)}.")

@@ -14,6 +14,7 @@ from typing import IO
 
 from torchtitan_like.checkpoint import catalog
 from torchtitan_like.checkpoint.resume import resumed_run
+from torchtitan_like.checkpoint.rollbacks import Rollbacks
 from torchtitan_like.config import JobConfig, to_toml
 from torchtitan_like.console import notice
 from torchtitan_like.errors import ConfigError
@@ -28,10 +29,15 @@ _held: weakref.WeakValueDictionary[str, IO[str]] = weakref.WeakValueDictionary()
 
 
 def settle_config(config: JobConfig, data_ranks: int) -> None:
-    """Fill in the global batch size and the steps. Runs on every rank, before they have met."""
+    """Fill in the global batch size, the steps and the rollbacks' skips. Runs on every rank, before they have met."""
     training = config.training
     if "://" in config.job.dump_folder:
         raise ConfigError("job.dump_folder must be a local folder; checkpoint.folder may be a URL")
+    if config.checkpoint.keep_best and not (config.validation.enable and config.checkpoint.enable):
+        raise ConfigError("checkpoint.keep_best needs validation.enable and checkpoint.enable")
+    if config.faults.max_rollbacks and not config.checkpoint.enable:
+        raise ConfigError("faults.max_rollbacks needs checkpoint.enable, to have a state to go back to")
+    Rollbacks.of(config).apply(config)
     if training.global_batch_size is None:
         if stored := _stored_batch_size(config):
             training.global_batch_size = stored

@@ -96,13 +96,14 @@ def _launch(launch: Launch, config: JobConfig | None, options: argparse.Namespac
 
 def train_and_report(config: JobConfig, trainer_cls: Any = None) -> int:
     """Train in this process, and print the outcome. An ejected file passes its own copy of `Trainer`."""
+    from torchtitan_like.engine.room import explaining_lack_of_memory
     from torchtitan_like.runtime import world
     from torchtitan_like.trainer import Trainer
 
     is_first = world.rank() == 0
     if is_first and config.job.print_config:
         print(to_toml(config), flush=True)
-    with world.left_afterwards():
+    with world.left_afterwards(), explaining_lack_of_memory():
         trainer = (trainer_cls or Trainer)(config)
         trainer.train()
     if is_first:

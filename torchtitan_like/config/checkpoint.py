@@ -23,9 +23,11 @@ class Checkpoint(Section):
     max_failed_saves: PositiveInt = 3
     """Stop the run when so many saves in a row have failed. A failed last save always fails the run."""
     keep_latest_k: NonNegativeInt = 10
-    """Delete all but so many of the newest checkpoints; 0 keeps all."""
+    """Delete all but so many of the newest checkpoints; 0 keeps all. The newest healthy one always stays."""
     keep_every: PositiveInt | None = None
     """Also keep every checkpoint whose step is a multiple of this."""
+    keep_best: bool = False
+    """Also save after each validation with the lowest `val_loss` so far, and keep the latest of those."""
     last_save_model_only: bool = False
     """Save only the weights at the last step. The run cannot then be extended from that step."""
     export_dtype: Literal["float32", "bfloat16", "float16"] = "float32"

@@ -3,7 +3,7 @@
 import signal
 from typing import Annotated
 
-from pydantic import Field, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveInt
 
 from torchtitan_like.config.section import Section
 
@@ -17,7 +17,7 @@ Seconds = Annotated[float, Field(gt=0, le=10**7)]
 
 
 class Faults(Section):
-    """What to do about bad steps."""
+    """What to do about bad steps and a rising loss."""
 
     max_bad_steps: PositiveInt = 10
     """End the run when so many steps in a row have a non-finite loss or gradient. Each of them is skipped."""
@@ -25,6 +25,12 @@ class Faults(Section):
     """Also skip a step whose gradient norm is over this multiple of the recent median. Unset: skip no spikes."""
     spike_window: Annotated[int, Field(ge=2, le=10_000)] = 32
     """The steps over which that median is taken. No spike is skipped until so many have run."""
+    rise_factor: Annotated[float, Field(gt=1)] = 1.15
+    """The loss is high when it is over this multiple of its lowest level so far, and well outside its noise."""
+    rise_steps: Annotated[int, Field(ge=2)] = 20
+    """So many steps in a row with a high loss are a lasting rise."""
+    max_rollbacks: NonNegativeInt | None = None
+    """After a lasting rise, go back and skip its batches up to so many times, then end the run. Unset: train on."""
 
 
 class Comm(Section):

@@ -12,11 +12,13 @@ import tomli_w
 from pydantic import BaseModel, ValidationError
 
 from torchtitan_like.config import outside, torchtitan
+from torchtitan_like.config.faults import LAUNCHER_REPORTS
 from torchtitan_like.config.keys import annotation_of, type_name, unknown_key
 from torchtitan_like.config.overrides import MAX_NESTING, set_key, split_flags
 from torchtitan_like.config.schema import JobConfig
 from torchtitan_like.config.section import choices
 from torchtitan_like.config.training import LENGTHS
+from torchtitan_like.console import notice
 from torchtitan_like.errors import ConfigError, did_you_mean
 
 DEFAULT_CONFIG = "debug"
@@ -110,7 +112,9 @@ def load_config(
     if isinstance(source, Mapping):
         raw = copy.deepcopy(dict(source))
     else:
-        raw = read_toml(find_config(DEFAULT_CONFIG if source is None else source))
+        raw = read_toml(path := find_config(DEFAULT_CONFIG if source is None else source))
+        if not raw and LAUNCHER_REPORTS not in os.environ:
+            notice(f"{path} has no settings, so the defaults apply.")
     torchtitan.rename(raw)
     if not isinstance(overrides, Mapping):
         module = dict(given).get(outside.KEY, torchtitan.look_up(raw, outside.KEY))

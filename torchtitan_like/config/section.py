@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from types import UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
@@ -45,12 +46,14 @@ def as_meant(value: Any, annotation: Any) -> Any:
     return value
 
 
-def _require_finite(value: Any, path: tuple[Any, ...] = ()) -> None:
+def _require_storable(value: Any, path: tuple[Any, ...] = ()) -> None:
     """pydantic does not look inside a free table such as `model.args`, and a checkpoint's JSON has no inf or nan."""
+    if isinstance(value, str) and re.search("[\ud800-\udfff]", value):  # How Python keeps bytes that are not UTF-8.
+        raise ValueError("it must be UTF-8 text; check the terminal's encoding")
     if isinstance(value, float) and not math.isfinite(value):
         raise ValueError(f"{'.'.join(map(str, path))} = {value}: it must be a finite number")
     for key, item in value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ():
-        _require_finite(item, (*path, key))
+        _require_storable(item, (*path, key))
 
 
 class Section(BaseModel):
@@ -75,7 +78,6 @@ class Section(BaseModel):
 
     @field_validator("*")
     @classmethod
-    def _finite_tables(cls, value: Any) -> Any:
-        if isinstance(value, dict):
-            _require_finite(value)
+    def _storable(cls, value: Any) -> Any:
+        _require_storable(value)
         return value

@@ -7,7 +7,7 @@ import signal
 import sys
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -136,6 +136,38 @@ class Loader(StatefulDataLoader[Batch]):
             self.corpus = self._shares.corpus = corpus
         check_past(state["past"], self.corpus, state["steps"])
         self.position.steps = state["steps"]
+
+    # What follows is `TracesSamples`.
+    @property
+    def source_names(self) -> list[str]:
+        return self.corpus.names
+
+    def latest_samples(self) -> tuple[range, Sequence[int]]:
+        batch = self.corpus.steps.samples(self.position.steps)
+        return batch, share_of(batch, self._shares.dp_world_size, self._shares.dp_rank)[0]
+
+    def latest_mix(self) -> Any:
+        config = self.corpus.config
+        weights = [weights for step, weights in self.corpus.phases if step <= max(1, self.position.steps)][-1]
+        mix = {name: weight for name, weight in zip(self.corpus.names, weights, strict=True) if weight}
+        return [config.training.seq_len, mix] if config.data.shuffle else None
+
+    def source_of(self, index: int) -> int:
+        return self.corpus.locate(index)[0]
+
+    def origin_of(self, index: int) -> dict[str, Any]:
+        source, number = self.corpus.locate(index)
+        samples = self.corpus.opened[source].training
+        origins = [each for each in samples.origins(number) if each.start < len(self.corpus.sample(index).tokens) - 1]
+        return {"source": self.corpus.names[source], "documents": [f"{each.path}:{each.line}" for each in origins]}
+
+    def latest_batches(self, count: int) -> list[int]:
+        return [self.corpus.steps.batch_number(self.position.steps - back) for back in reversed(range(count))]
+
+    def skip(self, batches: list[int]) -> None:
+        config = self.corpus.config.model_copy(deep=True)
+        config.data.skip_steps = batches
+        self.corpus = self._shares.corpus = Corpus(config, self.corpus.encoder, self.corpus.by_first_rules)
 
 
 def build_dataloader(

@@ -8,6 +8,8 @@ from torchtitan_like.model.args import fields_of, override
 from torchtitan_like.model.contract import offered
 from torchtitan_like.train_spec import TrainSpec
 
+MAX_LAYERS = 10_000
+
 
 def find_flavor(spec: TrainSpec, config: JobConfig) -> str:
     flavor = config.model.flavor or next(iter(spec.model_args), "")
@@ -24,6 +26,9 @@ def resolve_model_args(spec: TrainSpec, config: JobConfig, tokenizer: Any) -> An
     """The args that the model is built from. The flavor's name is written back to the config."""
     config.model.flavor = find_flavor(spec, config)
     args = override(spec.model_args[config.model.flavor], config.model.args, "model.args")
+    for key, value in config.model.args.items():
+        if "layer" in key and isinstance(value, int) and value > MAX_LAYERS:  # Even an empty layer takes time to build.
+            raise ConfigError(f"model.args.{key} = {value:,} is over the limit of {MAX_LAYERS:,} layers")
     if "vocab_size" in fields_of(args):
         size = fields_of(args)["vocab_size"]
         if tokenizer is None and not size:

@@ -17,6 +17,7 @@ from torchtitan_like.engine.build import with_compile_decided
 from torchtitan_like.engine.checks import check_scaling, ignored_settings, model_problems, rules_of
 from torchtitan_like.engine.model_args import find_flavor, with_vocabulary
 from torchtitan_like.engine.objective import ObjectiveProbes
+from torchtitan_like.engine.room import require_room
 from torchtitan_like.engine.unsplit import UnsplitModel, draft_model, find_spec
 from torchtitan_like.errors import ConfigError, require_extra
 from torchtitan_like.model.args import fields_of
@@ -66,12 +67,14 @@ def resolve(
     planned: DeviceKind | None = None,
     refuse: Callable[[ConfigError], None] = _stop,
     runs_model: bool = True,
+    trains_here: bool = False,
 ) -> ResolvedRun:
     """Without a `world_size`, for as few ranks as the layout needs. `config` itself is left as it is.
 
     A job that is only `planned` for some kind of device needs neither its files nor this machine, and its layout is
     still open. `refuse` gets each fault after which the checks can go on; the others are raised. Without
-    `runs_model` nothing is probed, so that a model that hangs or crashes cannot take this process with it.
+    `runs_model` nothing is probed, so that a model that hangs or crashes cannot take this process with it. A run that
+    `trains_here` must fit this host's memory.
     """
 
     @contextmanager
@@ -104,6 +107,8 @@ def resolve(
     parts = unsplit.tokenizer, unsplit.model_args, unsplit.blueprint, unsplit.plugins, unsplit.given
     run = ResolvedRun(final, spec, *parts, stored, layout, world_size, kind, runs_model)
 
+    if trains_here:
+        require_room(run, layout, kind)
     for problem in (*ignored_settings(spec, run.blueprint, final), *model_problems(run)):
         refuse(ConfigError(problem))
     with checking():

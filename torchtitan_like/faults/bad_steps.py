@@ -1,16 +1,29 @@
-"""Skipping steps that would damage the weights."""
+"""Skipping steps that would damage the weights, and judging whether the run is still healthy."""
 
 import math
 import statistics
 from collections import deque
-from typing import Any
+from dataclasses import asdict
+from typing import Any, Literal, NamedTuple
 
 import torch
 
 from torchtitan_like.callback import Callback, StepResult, TrainState
 from torchtitan_like.config.faults import Faults
 from torchtitan_like.console import notice
-from torchtitan_like.errors import RunError
+from torchtitan_like.faults.evidence import Evidence
+from torchtitan_like.faults.rise import LossLevel
+from torchtitan_like.protocols import TracesSamples
+
+_WRECKED_STEPS = 3  # Fewer may be the fault of their batches.
+
+
+class Health(NamedTuple):
+    verdict: Literal["healthy", "doubtful", "diverged"] = "healthy"
+    """Retention does not count on a doubtful checkpoint, and a restart passes over a diverged one."""
+    since: int = 0
+    """The first step of the trouble."""
+    why: str = ""
 
 
 class BadSteps(Callback):
@@ -21,24 +34,72 @@ class BadSteps(Callback):
         self.skipped = 0
         self.in_a_row = 0
         self.norms: deque[float] = deque(maxlen=config.spike_window)
+        self.losses = LossLevel()
+        self._mix: Any = None  # What the level belongs to. None: data that may get harder at any time.
+        self._evidence = Evidence()
+
+    def on_train_start(self, trainer: TrainState) -> None:
+        self._evidence.attach(trainer)
+        if self.losses.level is None:
+            self.losses.calm_step = trainer.step
+
+    def before_step(self, trainer: TrainState) -> None:
+        self._evidence.clear()
 
     def before_update(self, trainer: TrainState, result: StepResult) -> None:
         loss, norm = torch.stack([result.loss.float(), result.grad_norm.float().to(result.loss.device)]).tolist()
         finite = math.isfinite(loss) and math.isfinite(norm)
         self.in_a_row = 0 if finite else self.in_a_row + 1
         problem = self._spike(norm) if finite else f"the loss is {loss:.4g} and the gradient norm is {norm:.4g}"
-        if self.in_a_row >= self.config.max_bad_steps:
-            raise RunError(
-                f"step {trainer.step}: {problem}; that makes {self.in_a_row} non-finite steps in a row, the limit of "
-                "faults.max_bad_steps. Lower optimizer.lr, or look at the batches with `torchtitan-like peek`"
-            )
+        was_calm = self.losses.calm_step == trainer.step - 1
+        if finite:
+            self._follow(trainer, loss)
         if problem:
             result.skipped = True
             self.skipped += 1
-            notice(f"step {trainer.step} is skipped: {problem} ({self.skipped} skipped so far)")
+            found = self._evidence.record(trainer, result, problem)
+            notice(f"step {trainer.step} is skipped: {problem} ({self.skipped} skipped so far). {found}")
+        elif was_calm and self.losses.high_steps == 1:
+            self._evidence.record(trainer, result, f"the loss jumped from {self.losses.level:.4g} to {loss:.4g}")
         if self.skipped:
             result.metrics["skipped_steps"] = self.skipped
-            result.routine |= set() if problem else {"skipped_steps"}
+            result.routine.add("skipped_steps")
+        if self.config.max_rollbacks is None and finite and self.losses.high_steps == self.config.rise_steps:
+            notice(f"step {trainer.step}: {self._rise()}. The newest checkpoint from before that is kept.")
+        if self.in_a_row >= self.config.max_bad_steps and not trainer.checkpointer.may_roll_back:
+            trainer.checkpointer.give_up(trainer)
+
+    def health(self, step: int, is_last: bool) -> Health:
+        """As far as the steps so far show. A run can still recover from a lasting rise, until its last step."""
+        losses, lasts = self.losses, self.losses.high_steps >= self.config.rise_steps
+        if self.in_a_row >= min(2, self.config.max_bad_steps):
+            limit = ", the limit of faults.max_bad_steps" * (self.in_a_row >= self.config.max_bad_steps)
+            return Health("diverged", step - self.in_a_row + 1, f"{self.in_a_row} non-finite steps in a row{limit}")
+        if losses.wrecked_steps >= _WRECKED_STEPS:
+            return Health("diverged", step - losses.wrecked_steps + 1, self._rise())
+        if lasts and (self.config.max_rollbacks is not None or (is_last and self._mix is not None)):
+            return Health("diverged", losses.calm_step + 1, self._rise())
+        if losses.calm_step < step:
+            return Health("doubtful", losses.calm_step + 1, "a non-finite step" if self.in_a_row else self._rise())
+        return Health()
+
+    def is_beyond_hope(self) -> bool:
+        """Whether the config says not to wait for the run to recover."""
+        lasts = self.config.max_rollbacks is not None and self.losses.high_steps >= self.config.rise_steps
+        return lasts or self.in_a_row >= self.config.max_bad_steps
+
+    def _rise(self) -> str:
+        return (
+            f"the loss has been above its level of {self.losses.level or 0:.4g} since step {self.losses.calm_step + 1}"
+        )
+
+    def _follow(self, trainer: TrainState, loss: float) -> None:
+        loader = trainer.dataloader
+        mix = loader.latest_mix() if isinstance(loader, TracesSamples) else None
+        if mix != self._mix and not self.losses.wrecked_steps:
+            self.losses.start_over()
+        self._mix = mix
+        self.losses.add(trainer.step, loss, self.config.rise_factor, getattr(trainer.tokenizer, "vocab_size", 1))
 
     def _spike(self, norm: float) -> str | None:
         factor = self.config.spike_factor
@@ -51,8 +112,13 @@ class BadSteps(Callback):
         return None
 
     def state_dict(self) -> dict[str, Any]:
-        return {"skipped": self.skipped, "in_a_row": self.in_a_row, "norms": list(self.norms)}
+        counts = {"skipped": self.skipped, "in_a_row": self.in_a_row, "norms": list(self.norms)}
+        return counts | {"losses": asdict(self.losses), "mix": self._mix}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.skipped, self.in_a_row = state["skipped"], state["in_a_row"]
         self.norms = deque(state["norms"], maxlen=self.config.spike_window)
+        self.losses, self._mix = LossLevel(**state.get("losses", {})), state.get("mix")
+
+    def close(self) -> None:
+        self._evidence.detach()

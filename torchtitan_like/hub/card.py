@@ -1,8 +1,9 @@
 """The model card: how to load an export, its final metrics, and the config that made it."""
 
 import json
+import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from torchtitan_like.snapshot.redact import redact
@@ -57,10 +58,11 @@ def model_card(
     step: int,
     tokens: int,
     config_toml: str,
-    records: Sequence[Mapping[str, Any]],
+    records: Iterable[Mapping[str, Any]],
     is_causal: bool,
     has_code: bool,
     base_model: str | None,
+    trouble: str = "",
 ) -> bytes:
     """`records` are the run's logged lines. With a `base_model`, the export is an adapter for it."""
     auto = "AutoModelForCausalLM" if is_causal else "AutoModelForMaskedLM"
@@ -68,11 +70,12 @@ def model_card(
         auto=auto, base=json.dumps(base_model), trust=", trust_remote_code=True" if has_code else ""
     )
     latest = {
-        name: f"{name} = {value:.6g}  (step {record['step']})"
+        name: f"{name} = {math.nan if value is None else value:.6g}  (step {record['step']})"
         for record in records
         for name, value in record.items()
-        if record["step"] <= step and _FIGURES.fullmatch(name) and isinstance(value, int | float)
+        if record["step"] <= step and _FIGURES.fullmatch(name) and isinstance(value, int | float | None)
     }
+    latest |= {"": f"The run was not healthy at this step: {trouble}."} if trouble else {}
     return _CARD.format(
         library="peft" if base_model else "transformers",
         pipeline="text-generation" if is_causal else "fill-mask",

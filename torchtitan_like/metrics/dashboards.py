@@ -2,13 +2,17 @@
 
 import html
 import os
+import socket
 import textwrap
+import time
 import uuid
 from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
 
 from torchtitan_like.config import JobConfig, to_dict
 from torchtitan_like.errors import RunError
-from torchtitan_like.metrics.records import Record
+from torchtitan_like.metrics.records import GrowingFile, Record
 
 _GIB = 2**30
 _TAGS = {  # A record's key: its tag and the factor to the tag's unit. Other keys are their own tags.
@@ -41,26 +45,38 @@ def tagged(record: Record, world_size: int) -> dict[str, float]:
 
 
 class TensorBoard:
-    def __init__(self, config: JobConfig, steps_done: int, world_size: int) -> None:
-        from torch.utils.tensorboard import SummaryWriter
+    """Writes the events itself. `SummaryWriter` has a thread for that, which dies of a full disk with a traceback."""
 
-        folder = Path(config.job.dump_folder) / config.metrics.save_tb_folder
-        self._writer = SummaryWriter(str(folder), purge_step=steps_done + 1, max_queue=1000, flush_secs=10)
-        self._world_size = world_size
+    def __init__(self, config: JobConfig, steps_done: int, world_size: int) -> None:
+        from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+        from tensorboard.summary.writer.record_writer import RecordWriter
+
+        # Files are read in the order of their names, and a restart may take less than a second.
+        name = f"events.out.tfevents.{time.time():.6f}.{socket.gethostname()}"
+        self._file = GrowingFile(Path(config.job.dump_folder) / config.metrics.save_tb_folder / name)
+        self._event, self._world_size = Event, world_size
+        self._writer = RecordWriter(SimpleNamespace(write=self._file.append))
+        self._add(file_version="brain.Event:2")
+        self._add(step=steps_done + 1, session_log=SessionLog(status=SessionLog.START))  # Hides the steps to be redone.
 
     def write(self, record: Record) -> None:
-        for tag, value in tagged(record, self._world_size).items():
-            self._writer.add_scalar(tag, value, record["step"])
+        values = [{"tag": tag, "simple_value": value} for tag, value in tagged(record, self._world_size).items()]
+        self._add(step=record["step"], summary={"value": values})
 
     def write_text(self, step: int, name: str, text: str) -> None:
+        from torch.utils.tensorboard import summary
+
         # TensorBoard renders Markdown, in which indented text stays as it is.
-        self._writer.add_text(name, textwrap.indent("\n".join(text.splitlines()), "    "), step)
+        self._add(step=step, summary=summary.text(name, textwrap.indent("\n".join(text.splitlines()), "    ")))
 
     def flush(self) -> None:
-        self._writer.flush()
+        """Every event is handed to the system as it is written."""
 
     def close(self) -> None:
-        self._writer.close()
+        self._file.close()
+
+    def _add(self, **fields: Any) -> None:
+        self._writer.write(self._event(wall_time=time.time(), **fields).SerializeToString())
 
 
 class WeightsAndBiases:
@@ -86,7 +102,7 @@ class WeightsAndBiases:
                 config=to_dict(config),
             )
         except wandb.Error as error:
-            raise RunError(f"metrics.enable_wandb: {error} (WANDB_MODE=offline needs no account)") from None
+            raise RunError(f"{error} (WANDB_MODE=offline needs no account)") from None
         self._run.define_metric("*", step_metric="step")
         self._html = wandb.Html
         self._world_size = world_size

@@ -1,16 +1,16 @@
 """The default metrics processor: it hands each record to the console, the run's file and the dashboards."""
 
-from contextlib import ExitStack
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Protocol
 
 from torchtitan_like.callback import TrainState
 from torchtitan_like.config import JobConfig
-from torchtitan_like.console import is_speaker, notice, printable
-from torchtitan_like.errors import require_extra
+from torchtitan_like.console import Dispensable, is_speaker, notice, printable
+from torchtitan_like.errors import ConfigError, require_extra
 from torchtitan_like.metrics.dashboards import TensorBoard, WeightsAndBiases
 from torchtitan_like.metrics.display import Display
-from torchtitan_like.metrics.records import Record, RecordFile
+from torchtitan_like.metrics.records import FILE_NAME, Record, RecordFile
 from torchtitan_like.runtime.dims import ParallelDims
 
 
@@ -30,18 +30,22 @@ class MetricsLogger:
         self.config, self.parallel_dims = job_config, parallel_dims
         self.display = Display(job_config.training.steps, colour=not job_config.metrics.disable_color_printing)
         self.sinks: list[Sink] = [self.display] if is_speaker() else []
+        self._guards: dict[Sink, Dispensable] = {}
 
     def open(self, steps_done: int) -> None:
-        """Continue the logs from a step, dropping what an earlier launch wrote after it."""
-        config = self.config
-        if self.parallel_dims.rank == 0:
-            self.sinks.append(RecordFile(Path(config.job.dump_folder), steps_done))
-            if config.metrics.enable_tensorboard:
-                self.sinks.append(TensorBoard(config, steps_done, self.parallel_dims.world_size))
-            if config.metrics.enable_wandb:
-                self.sinks.append(WeightsAndBiases(config, steps_done, self.parallel_dims.world_size))
+        """Continue the logs from a step, dropping what was written after it."""
+        config, folder = self.config, Path(self.config.job.dump_folder)
+        self.close()
         if is_speaker():
+            self.sinks.append(self.display)
             self.display.show_bar(steps_done)
+        if self.parallel_dims.rank == 0:
+            dashboard = config, steps_done, self.parallel_dims.world_size
+            self._add(f"Writing {folder / FILE_NAME}", lambda: RecordFile(folder, steps_done))
+            if config.metrics.enable_tensorboard:
+                self._add("Writing TensorBoard's events", lambda: TensorBoard(*dashboard))
+            if config.metrics.enable_wandb:
+                self._add("Logging to Weights & Biases", lambda: WeightsAndBiases(*dashboard))
 
     def should_log(self, step: int) -> bool:
         return step in (1, self.config.training.steps) or step % self.config.metrics.log_freq == 0
@@ -64,24 +68,36 @@ class MetricsLogger:
         self._write({"step": step}, figures)
 
     def log_text(self, step: int, name: str, text: str) -> None:
-        for sink in self.sinks:
-            sink.write_text(step, name, text)
+        self._each(lambda sink: sink.write_text(step, name, text))
 
     def flush(self) -> None:
         """Make what is logged outlast a crash of the host."""
-        for sink in self.sinks:
-            sink.flush()
+        self._each(lambda sink: sink.flush())
 
     def close(self) -> None:
-        with ExitStack() as closing:  # One that fails must not keep the others open.
-            while self.sinks:
-                closing.callback(self.sinks.pop().close)
+        self._each(lambda sink: sink.close())
+        self.sinks, self._guards = [], {}
+
+    def _add(self, what: str, build: Callable[[], Sink]) -> None:
+        guard = Dispensable(what)
+        try:
+            self.sinks.append(build())
+        except ConfigError:  # Such as a log of a later release, which this one would spoil.
+            raise
+        except Exception as error:
+            guard.report(error)
+        else:
+            self._guards[self.sinks[-1]] = guard
+
+    def _each(self, action: Callable[[Sink], None]) -> None:
+        for sink in self.sinks:
+            with self._guards.setdefault(sink, Dispensable("Logging")):
+                action(sink)
 
     def _write(self, record: Record, extra: Record | None) -> None:
         record |= {key: value for key, value in (extra or {}).items() if key not in record}
         plain = {key: value.tolist() if hasattr(value, "tolist") else value for key, value in record.items()}
-        for sink in self.sinks:
-            sink.write(plain)
+        self._each(lambda sink: sink.write(plain))
 
 
 def build_metrics_processor(

@@ -9,7 +9,7 @@ from torch.profiler import ProfilerActivity, profile
 
 from torchtitan_like.callback import Callback, StepResult, TrainState
 from torchtitan_like.config.metrics import Profiling
-from torchtitan_like.console import notice
+from torchtitan_like.console import Dispensable, notice
 from torchtitan_like.metrics.memory import snapshot
 from torchtitan_like.runtime import torch_private
 from torchtitan_like.runtime.device import kind_of
@@ -23,6 +23,7 @@ class Profiler(Callback):
         self._profile: Any = None
         self._tracing = False
         self._recording_gpu = False
+        self._guard = Dispensable("Profiling")
 
     def on_train_start(self, trainer: TrainState) -> None:
         every, steps = self.config.profile_freq, trainer.config.training.steps
@@ -33,6 +34,15 @@ class Profiler(Callback):
             self._recording_gpu = True
 
     def before_step(self, trainer: TrainState) -> None:
+        with self._guard:
+            self._start(trainer)
+
+    def after_step(self, trainer: TrainState, result: StepResult) -> None:
+        if trainer.step % self.config.profile_freq == 0:
+            with self._guard:
+                self._write(trainer)
+
+    def _start(self, trainer: TrainState) -> None:
         config = self.config
         steps_to_end = -trainer.step % config.profile_freq
         if self._profile is None and steps_to_end < config.profiler_active + config.profiler_warmup:
@@ -45,11 +55,8 @@ class Profiler(Callback):
             self._profile.start_trace()
             self._tracing = True
 
-    def after_step(self, trainer: TrainState, result: StepResult) -> None:
-        config = self.config
-        if trainer.step % config.profile_freq:
-            return
-        finished = self._stop()
+    def _write(self, trainer: TrainState) -> None:
+        config, finished = self.config, self._stop()
         with tempfile.TemporaryDirectory() as scratch:
             trace = Path(scratch) / "trace.json"
             if config.enable_profiling:
@@ -63,7 +70,8 @@ class Profiler(Callback):
 
     def close(self) -> None:
         if self._profile is not None:
-            self._stop()
+            with self._guard:
+                self._stop()
         if self._recording_gpu:
             torch_private.record_gpu_allocations(False)
             self._recording_gpu = False

@@ -7,10 +7,11 @@ from typing import Any
 import torch
 
 from torchtitan_like.callback import Callback, StepResult, TrainState
-from torchtitan_like.console import notice
+from torchtitan_like.console import Dispensable, notice
 from torchtitan_like.metrics.memory import peak_memory
 from torchtitan_like.metrics.peak import peak_flops
 from torchtitan_like.metrics.processor import MetricsLogger, log_figures
+from torchtitan_like.metrics.samples import losses_by_source, mixing_loader
 from torchtitan_like.model.flops import count_parameters, flops_per_token
 from torchtitan_like.model.info import blocks_of
 
@@ -23,6 +24,7 @@ class Reporter(Callback):
     def __init__(self) -> None:
         self._logger: MetricsLogger | None = None  # A spec's own processor has only the protocol's methods.
         self._flops: int | None = None  # So far, in the whole job.
+        self._guard = Dispensable("The spec's metrics processor")
 
     def on_train_start(self, trainer: TrainState) -> None:
         training = trainer.config.training
@@ -36,32 +38,43 @@ class Reporter(Callback):
         whole = self._flops + self._cost(trainer, trainer.step, training.steps)
         notice(f"{total:,} parameters{f' ({active:,} active)' * (active < total)}; the run takes {whole:.3g} FLOPs.")
         self._peak_flops = peak_flops(trainer.device, trainer.parallel_dims.compute_dtype)
-        if isinstance(trainer.metrics, MetricsLogger):
-            self._logger = trainer.metrics
-            self._logger.open(trainer.step)
         if trainer.parallel_dims.world_size > 1:
             for part in trainer.model_parts:
                 for block in blocks_of(part).values():
                     trainer.stopwatch.watch(block, "blocks")
+        self._open(trainer)
+
+    def _open(self, trainer: TrainState) -> None:
+        if isinstance(trainer.metrics, MetricsLogger):
+            self._logger = trainer.metrics
+            self._logger.open(trainer.step)
         trainer.stopwatch.take()
-        self._since = (trainer.step, trainer.tokens, self._flops, time.perf_counter())
+        self._since = (trainer.step, trainer.tokens, self._flops or 0, time.perf_counter())
+
+    def before_step(self, trainer: TrainState) -> None:
+        trainer.runner.wants_samples = mixing_loader(trainer) is not None and trainer.metrics.should_log(trainer.step)
 
     def after_step(self, trainer: TrainState, result: StepResult) -> None:
         self._flops = (self._flops or 0) + self._cost(trainer, trainer.step - 1, trainer.step)
         if self._logger:
             self._logger.display.advance(trainer.step)
-        if trainer.metrics.should_log(trainer.step):
+        if trainer.metrics.should_log(trainer.step) or result.skipped:
             losses = float(result.loss), float(result.max_rank_loss), float(result.grad_norm)
             terms = {f"loss/{name}": float(value) for name, value in result.terms.items()}
             totals = {"tokens": trainer.tokens, "flops": float(self._flops), **self._size}
             extra = {"lr": result.lr, **totals, **self._measure(trainer), **terms, **result.metrics}
-            trainer.metrics.log(trainer.step, *losses, extra_metrics=extra)
+            extra |= losses_by_source(trainer)
+            with self._guard:
+                trainer.metrics.log(trainer.step, *losses, extra_metrics=extra)
         elif result.metrics.keys() - result.routine:
             log_figures(trainer, result.metrics)
 
     def on_checkpoint(self, trainer: TrainState) -> None:
         if self._logger:
             self._logger.flush()
+
+    def on_rollback(self, trainer: TrainState) -> None:
+        self._open(trainer)
 
     def on_train_end(self, trainer: TrainState) -> None:
         if self._logger:

@@ -173,6 +173,12 @@ def blocks_of(model: nn.Module) -> dict[str, nn.Module]:
     return _members(model, [name])
 
 
+def hidden_of(value: Any) -> Tensor | None:
+    """The hidden state among a block's arguments or results."""
+    first = next(iter(value), None) if isinstance(value, tuple | list) else value
+    return first if isinstance(first, Tensor) and first.is_floating_point() else None
+
+
 def _members(model: nn.Module, lists: Iterable[str]) -> dict[str, nn.Module]:
     children = ((name, *child) for name in lists for child in (find_module(model, name) or Absent()).named_children())
     no_blocks = Absent | nn.ModuleList | nn.ModuleDict

@@ -37,8 +37,12 @@ def fused_loss(
     labels: Tensor,
     weights: Tensor | float,
     size: int | None = None,
+    note: Callable[[Tensor], None] | None = None,
 ) -> Tensor:
-    """The sum of `weights` times the cross-entropy of `head(hidden)`, where the head ends in `output`."""
+    """The sum of `weights` times the cross-entropy of `head(hidden)`, where the head ends in `output`.
+
+    `note` gets the terms of that sum.
+    """
     size, features = size or CHUNK_TOKENS["cpu"], _input_of(output, head, hidden)
     dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else features.dtype
     with torch.no_grad(), torch.autocast("cpu", enabled=False):
@@ -51,7 +55,9 @@ def fused_loss(
         for start in range(0, len(rows), size):
             chunk = slice(start, start + size)
             losses, errors = _losses_and_errors(rows[chunk], matrix, labels[chunk])
-            total += (losses * weights[chunk]).sum()
+            total += losses.mul_(weights[chunk]).sum()
+            if note:
+                note(losses)
             # The weights scale the narrow side of each product, which saves a pass over the logits.
             torch.mm(errors, matrix, out=row_gradient[chunk]).mul_(weights[chunk])
             if matrix_gradient is not None:

@@ -31,13 +31,16 @@ class CrossEntropy:
         self.token_losses = torch.compile(_token_losses) if compiled else _token_losses
 
     def __call__(self, logits: Tensor, labels: Tensor, weights: Tensor | None = None) -> Tensor:
+        return self.by_token(logits, labels, weights).sum()
+
+    def by_token(self, logits: Tensor, labels: Tensor, weights: Tensor | None = None) -> Tensor:
         z_loss = self.z_loss if logits.requires_grad else 0.0
         if _is_split(logits):
             log_totals, picked = _split_log_totals(logits, labels)
             losses = (log_totals - picked + z_loss * log_totals.square()) * (labels != IGNORE_INDEX)
         else:
             losses = self.token_losses(whole(logits), labels, z_loss)
-        return (losses if weights is None else losses * weights).sum()
+        return losses if weights is None else losses * weights
 
 
 class ZLoss:

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,6 +14,7 @@ from torchtitan_like.model.names import whole
 from torchtitan_like.objective.chunked import chunked_loss
 from torchtitan_like.objective.fused import ends_in_plain_linear, fused_loss
 from torchtitan_like.objective.losses import CrossEntropy
+from torchtitan_like.objective.tally import Tally
 from torchtitan_like.objective.terms import MAIN, LastStage, Term
 from torchtitan_like.runtime.device import DeviceKind, kind_of
 from torchtitan_like.runtime.torch_private import is_real
@@ -38,6 +40,7 @@ class Objective:
     def __post_init__(self) -> None:
         self.scales: dict[str, Tensor] = {}  # Of the other terms, which are left out while it is empty.
         self.totals: dict[str, Tensor | float] = defaultdict(float)  # This rank's part of each of those.
+        self.tally: Tally | None = None  # Gets the main term's scaled losses.
         self._plain_output: bool | None = None
 
     def __call__(self, predictions: Tensor, labels: Tensor, weights: Tensor | None = None) -> Tensor:
@@ -63,7 +66,8 @@ class Objective:
             hidden = last.split.gather(last.hidden[source])
             if may_chunk and MAIN in targets and last.split.size == 1 and self._fuses(head, output, hidden, targets):
                 weights = self.scale * targets[MAIN].get("weights", 1)
-                losses.append(fused_loss(head, output, hidden, targets[MAIN]["labels"], weights, self.chunk_tokens))  # type: ignore[arg-type]
+                labels, note = targets[MAIN]["labels"], self.tally.add if self.tally else None
+                losses.append(fused_loss(head, output, hidden, labels, weights, self.chunk_tokens, note))  # type: ignore[arg-type]
             else:
                 repeats = 1 if name == "head" else last.split.size
                 losses.append(self._through(head, hidden, targets, may_chunk and name not in self.unchunked, repeats))
@@ -103,14 +107,31 @@ class Objective:
         for name, given in targets.items():
             loss_fn = self.loss_fn if name == MAIN else self.terms[name].loss
             seen = predictions if getattr(loss_fn, "vocabulary_parallel", False) else whole(predictions)
-            loss = loss_fn(seen, given["labels"], **{key: x for key, x in given.items() if key != "labels"}).float()
             if name == MAIN:
-                losses.append(loss * self.scale)
+                losses.append(self._main(seen, given).float() * self.scale)
             else:
-                loss = loss * self.scales[name]
+                loss = _call(loss_fn, seen, given).float() * self.scales[name]
                 self.totals[name] += loss.detach()
                 losses.append((loss - loss.detach()) * (self.terms[name].weight / repeats))
         return sum(losses[1:], losses[0])
+
+    def _main(self, predictions: Tensor, given: dict[str, Tensor]) -> Tensor:
+        if self.tally and type(self.loss_fn) is CrossEntropy:
+            losses = _call(self.loss_fn.by_token, predictions, given)
+            self.tally.add(losses.detach() * self.scale)
+            return losses.sum()
+
+        def of_slice(at: tuple[slice, ...]) -> Tensor:
+            return _call(self.loss_fn, predictions[at], {key: x[at] for key, x in given.items()}) * self.scale
+
+        if self.tally and self.tally.calls_again:
+            with suppress(Exception):  # Some losses need a whole batch. The tally then stays short, and gives nothing.
+                self.tally.add_sums(of_slice, given["labels"])
+        return _call(self.loss_fn, predictions, given)
+
+
+def _call(loss_fn: Callable[..., Tensor], predictions: Tensor, given: dict[str, Tensor]) -> Tensor:
+    return loss_fn(predictions, given["labels"], **{key: x for key, x in given.items() if key != "labels"})
 
 
 _PLAIN = Term()

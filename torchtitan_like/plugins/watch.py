@@ -1,26 +1,32 @@
-"""Each layer's weight and gradient norms, in the metrics of every logged step."""
+"""Each layer's norms, update, activations and attention logits, in the metrics of every logged step."""
 
+import math
 from collections import defaultdict
+from contextlib import ExitStack
+from functools import partial
 from typing import Any, Literal
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from torchtitan_like.callback import Callback, StepResult, TrainState
 from torchtitan_like.config.section import Section
-from torchtitan_like.model.info import blocks_of
-from torchtitan_like.model.names import local, named_parameters
+from torchtitan_like.metrics.norms import squared_norms
+from torchtitan_like.model.info import blocks_of, hidden_of
+from torchtitan_like.model.names import local, named_parameters, plain_name
 from torchtitan_like.plugins.contract import Plugin
+from torchtitan_like.plugins.logits import LogitProbe
 from torchtitan_like.plugins.registry import register_plugin
 
 
 class WatchSettings(Section):
     per: Literal["layer", "parameter"] = "layer"
-    """What gets its own figures. A layer is a block, or a module outside the blocks."""
+    """What gets its own norms and update. A layer is a block, or a module outside the blocks."""
 
 
 class Watch(Plugin):
-    """Logs each layer's weight and gradient norms."""
+    """Logs each layer's norms, update, activations and attention logits."""
 
     name = "watch"
     order = 50
@@ -30,46 +36,99 @@ class Watch(Plugin):
         self.settings = self.read_table("watch", WatchSettings)
 
     def callbacks(self, trainer: TrainState) -> list[Callback]:
-        return [Norms(trainer.blueprint, self.settings.per)]
+        return [Norms(trainer.blueprint, self.settings.per), Activations()]
 
 
 class Norms(Callback):
-    """Of the weights that a step used, and of their gradients before clipping."""
+    """Of the weights that a step used, of their gradients before clipping, and of the update over the weights."""
 
     def __init__(self, blueprint: nn.Module, per: str) -> None:
-        self.planned = dict(blueprint.named_parameters())
-        rows = {parameter: row for row, parameter in enumerate(self.planned.values())}
-        self.rows = {name: rows[p] for name, p in blueprint.named_parameters(remove_duplicate=False)}
-        blocks = list(blocks_of(blueprint))
-        self.groups = [name if per == "parameter" else _layer(name, blocks) for name in self.planned]
+        self.planned, blocks = dict(blueprint.named_parameters()), list(blocks_of(blueprint))
+        self.groups = {name: name if per == "parameter" else _layer(name, blocks) for name in self.planned}
+        self._before: dict[Tensor, Tensor] | None = None
 
     def before_update(self, trainer: TrainState, result: StepResult) -> None:
-        if not trainer.metrics.should_log(trainer.step):
-            return
-        table = torch.zeros(len(self.planned), 3, dtype=torch.float64, device=trainer.device)
-        for name, parameter in named_parameters(trainer.model_parts).items():
-            weight, row = local(parameter.detach()), table[self.rows[name]]
-            row[0], row[1] = weight.numel(), _squares(weight)
-            row[2] = 0.0 if parameter.grad is None else _squares(local(parameter.grad))
-        totals = trainer.parallel_dims.all_reduce(table, "world").tolist()
+        if trainer.metrics.should_log(trainer.step) or result.skipped:
+            weights = squared_norms(trainer, lambda parameter: parameter)
+            result.metrics |= self._by_group("weight_norm", weights, trained=False)
+            result.metrics |= self._by_group("grad_norm", squared_norms(trainer, lambda parameter: parameter.grad))
+            self._weights = self._by_group("update_ratio", weights)
+            trained = [p for p in named_parameters(trainer.model_parts).values() if p.requires_grad]
+            self._before = {parameter: local(parameter.detach()).clone() for parameter in trained}
 
-        squares: dict[str, float] = defaultdict(float)
-        for group, planned, (elements, weights, gradients) in zip(
-            self.groups, self.planned.values(), totals, strict=True
-        ):
-            share = planned.numel() / max(elements, 1)  # One over the number of copies, in whatever layout.
-            squares[f"weight_norm/{group}"] += weights * share
-            if planned.requires_grad:
-                squares[f"grad_norm/{group}"] += gradients * share
-        result.metrics |= {key: value**0.5 for key, value in squares.items()}
+    def after_step(self, trainer: TrainState, result: StepResult) -> None:
+        before, self._before = self._before, None
+        if before is not None:
+            changes = squared_norms(trainer, lambda p: before.pop(p).sub_(local(p.detach())) if p in before else None)
+            updates = self._by_group("update_ratio", changes)
+            result.metrics |= {key: size / self._weights[key] for key, size in updates.items() if self._weights[key]}
+
+    def _by_group(self, kind: str, squares: dict[str, float], trained: bool = True) -> dict[str, float]:
+        totals: dict[str, float] = defaultdict(float)
+        for name, parameter in self.planned.items():
+            if parameter.requires_grad or not trained:
+                totals[f"{kind}/{self.groups[name]}"] += squares[name]
+        return {key: math.sqrt(total) for key, total in totals.items()}
+
+
+class Activations(Callback):
+    """Of each block's output, over the global batch. Its hooks exist only during a logged step."""
+
+    def __init__(self) -> None:
+        self._hooks, self._logits, self._names = ExitStack(), LogitProbe(), list[str]()
+
+    def before_step(self, trainer: TrainState) -> None:
+        self._names = list(blocks_of(trainer.blueprint)) if trainer.metrics.should_log(trainer.step) else []
+        if not self._names:
+            return
+        self._sums = torch.zeros(len(self._names), 2, dtype=torch.float64, device=trainer.device)
+        self._peaks = torch.full((len(self._names), 2), -math.inf, device=trainer.device)
+        self._real: Tensor | None = None
+        for part in trainer.model_parts:
+            self._hooks.enter_context(part.register_forward_pre_hook(self._note_padding, with_kwargs=True))
+            self._logits.attach(part, self._hooks)
+            for name, block in blocks_of(part).items():
+                if plain_name(name) in self._names:
+                    measure = partial(self._measure, self._names.index(plain_name(name)))
+                    self._hooks.enter_context(block.register_forward_hook(measure, with_kwargs=True, prepend=True))
+
+    def _note_padding(self, part: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+        self._real = None if kwargs.get("sample_weights") is None else kwargs["sample_weights"] != 0
+
+    def _measure(self, row: int, block: nn.Module, args: Any, kwargs: dict[str, Any], output: Any) -> None:
+        """Runs before FSDP's hook, which lets go of the block's weights."""
+        if torch.compiler.is_compiling() or not block.training or (hidden := hidden_of(output)) is None:
+            return
+        hidden = local(hidden.detach())
+        hidden = hidden if self._real is None or len(self._real) != len(hidden) else hidden[self._real]
+        if hidden.numel():
+            self._sums[row, 0] += torch.linalg.vector_norm(hidden, dim=-1, dtype=torch.float32).double().square().sum()
+            self._sums[row, 1] += hidden.numel()
+            self._peaks[row, 0] = self._peaks[row, 0].maximum(hidden.abs().amax())
+        for logits in self._logits.largest(block, args, kwargs):
+            logits = logits if self._real is None or len(self._real) != len(logits) else logits[self._real]
+            self._peaks[row, 1] = torch.cat([logits, self._peaks[row, 1:]]).amax()
+
+    def before_update(self, trainer: TrainState, result: StepResult) -> None:
+        self.close()
+        if not self._names:
+            return
+        sums = trainer.parallel_dims.all_reduce(self._sums, "world").tolist()
+        self._peaks.nan_to_num_(math.inf, math.inf, -math.inf)  # A maximum over ranks may drop a NaN.
+        peaks = trainer.parallel_dims.all_reduce(self._peaks, "world", op=dist.ReduceOp.MAX).tolist()
+        for name, (squares, count), (largest, logit) in zip(self._names, sums, peaks, strict=True):
+            if count:
+                result.metrics[f"activation_rms/{name}"] = math.sqrt(squares / count)
+                result.metrics[f"activation_max/{name}"] = largest
+            if logit > -math.inf:
+                result.metrics[f"attention_logit_max/{name}"] = logit
+
+    def close(self) -> None:
+        self._hooks.close()
 
 
 def _layer(name: str, blocks: list[str]) -> str:
     return next((block for block in blocks if name.startswith(f"{block}.")), name.rpartition(".")[0] or name)
-
-
-def _squares(tensor: Tensor) -> Tensor:
-    return torch.linalg.vector_norm(tensor, dtype=torch.float64).square()
 
 
 register_plugin(Watch, configuration_and_paths=["watch"])

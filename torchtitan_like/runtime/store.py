@@ -72,6 +72,19 @@ class Location:
             return sorted(posixpath.basename(path) for path in paths - {self.path})
         return []
 
+    def files(self) -> dict[str, tuple[int, str]]:
+        """In one request: the size of each file in a folder, and a stamp that changes when it is written."""
+        with self._trying("list"), suppress(FileNotFoundError, NotADirectoryError):
+            listed = self.fs.ls(self.path, detail=True)
+            if self.is_local:  # Past any symbolic link.
+                listed = [self.fs.info(os.path.realpath(each["name"])) | {"name": each["name"]} for each in listed]
+            stamps = ("mtime", "ETag", "etag", "created")
+            return {
+                posixpath.basename(each["name"]): (each["size"], repr([each.get(key) for key in stamps]))
+                for each in listed
+            }
+        return {}
+
     def size(self) -> int | None:
         """A file's bytes, or None when there is no such file."""
         with self._trying("read"), suppress(FileNotFoundError, NotADirectoryError):

@@ -14,6 +14,7 @@ from typing import Any
 import psutil
 
 from torchtitan_like.callback import Callback, TrainState
+from torchtitan_like.console import Dispensable
 from torchtitan_like.runtime.device import kind_of
 from torchtitan_like.snapshot.redact import redact_command
 from torchtitan_like.snapshot.store import Snapshot, repositories
@@ -26,8 +27,11 @@ class Provenance(Callback):
     """Writes `provenance/launch-N.json`, and any uncommitted changes as a patch beside it."""
 
     def on_train_start(self, trainer: TrainState) -> None:
-        if trainer.parallel_dims.rank != 0 or trainer.step >= trainer.config.training.steps:
-            return
+        if trainer.parallel_dims.rank == 0 and trainer.step < trainer.config.training.steps:
+            with Dispensable("Recording the launch"):
+                self._write(trainer)
+
+    def _write(self, trainer: TrainState) -> None:
         folder = Path(trainer.config.job.dump_folder, "provenance")
         folder.mkdir(parents=True, exist_ok=True)
         earlier = [int(found[1]) for name in os.listdir(folder) if (found := re.match(r"launch-(\d+)\.", name))]

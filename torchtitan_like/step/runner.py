@@ -11,6 +11,8 @@ from torch import Tensor, nn
 from torchtitan_like.config import JobConfig
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.model.info import ModelInfo
+from torchtitan_like.objective.losses import CrossEntropy
+from torchtitan_like.objective.tally import Tally
 from torchtitan_like.objective.total import Objective
 from torchtitan_like.parallel.context import take_own_chunks
 from torchtitan_like.parallel.fsdp import fsdp_modules
@@ -48,6 +50,9 @@ class Runner:
         self.takes = {name for name in ("positions", "sample_weights") if self.infos[0].takes(name)}
         self.terms: dict[str, Tensor] = {}
         """After `accumulate`: the mean over the global batch of each term but the main one."""
+        self.wants_samples = False
+        """Whether a spec's own loss is to be called a second time, sample by sample. Ours needs no second call."""
+        self._latest: tuple[Batch, Tensor, Tally] | None = None
 
     def autocast(self) -> torch.autocast:
         """Mixed precision, unless FSDP already casts the weights as it gathers them."""
@@ -70,13 +75,37 @@ class Runner:
         objective.scale = scale
         objective.scales = dict.fromkeys(objective.terms, scale) | dict(zip(own_labels, scales, strict=True))
         try:
-            total = self._run_all((inputs, labels), train=True)
+            with self._tallying((inputs, labels), scale, self.wants_samples):
+                total = self._run_all((inputs, labels), train=True)
         finally:
             objective.scale, objective.scales = 1.0, {}
         own_terms = self._take_terms()
         losses, terms = self._sum_over("world", total, list(own_terms.values()))
         self.terms = dict(zip(own_terms, terms, strict=True))
         return losses.sum().float(), (losses / scale / counts.where(counts > 0, 1)).max().float()
+
+    def sample_losses(self, may_rerun: bool = False) -> Tensor:
+        """[rows, 2] of the latest `accumulate`: this rank's part of each sample's main loss, and of its count."""
+        if self._latest is None:
+            return torch.zeros(0, 2, dtype=torch.float64)
+        (inputs, labels), scale, tally = self._latest
+        if may_rerun and type(self.objective.loss_fn) is not CrossEntropy and not tally.calls_again:
+            with self.evaluating(), self._tallying((inputs, labels), torch.ones_like(scale), calls_again=True):
+                self._run_all((inputs, labels), train=False)
+            return self.sample_losses()
+        if (losses := tally.by_sample()) is None or self.dims.index("tp"):
+            return torch.zeros(0, 2, dtype=torch.float64)
+        counts = _rows(inputs.get("loss_denominator", labels != IGNORE_INDEX)).sum(1) * (self.dims.index("cp") == 0)
+        return torch.stack([losses / scale, counts.double()], 1)
+
+    @contextmanager
+    def _tallying(self, share: Batch, scale: Tensor, calls_again: bool) -> Iterator[None]:
+        self.objective.tally = Tally(len(share[1]), share[1][0].numel() // self.dims.cp, calls_again)
+        self._latest = share, scale, self.objective.tally
+        try:
+            yield
+        finally:
+            self.objective.tally = None
 
     def evaluate(self, share: Batch) -> Tensor:
         """The sum of the main loss over all ranks' shares."""

@@ -9,6 +9,7 @@ from torch import nn
 
 from torchtitan_like.callback import Callback, StepResult, TrainState
 from torchtitan_like.config import JobConfig
+from torchtitan_like.console import Dispensable
 from torchtitan_like.data import ValidationSet, open_validation_sets
 from torchtitan_like.data.batches import Transform
 from torchtitan_like.metrics import log_figures
@@ -55,7 +56,8 @@ class HeldOutLoss:
     def validate(self, model_parts: list[nn.Module], step: int) -> dict[str, float]:
         figures = dict(self.evaluate(model_parts))
         others = {key: value for key, value in figures.items() if key != "val_loss"}
-        self.metrics.log_validation(figures["val_loss"], step, extra_metrics=others)
+        with Dispensable("Logging a validation"):
+            self.metrics.log_validation(figures["val_loss"], step, extra_metrics=others)
         return figures
 
 

@@ -1,6 +1,7 @@
 """Writing a trained model as a folder that `transformers` or `peft` loads."""
 
 import json
+import math
 import os
 import tempfile
 from collections.abc import Callable
@@ -12,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from torchtitan_like.checkpoint import keys
 from torchtitan_like.config import to_toml
 from torchtitan_like.console import notice
 from torchtitan_like.engine.trained import TrainedModel
@@ -23,7 +25,7 @@ from torchtitan_like.hub.importing import differing_args, read_origin
 from torchtitan_like.hub.own_code import with_own_code
 from torchtitan_like.hub.shards import Parts, write_shards
 from torchtitan_like.inference.sampling import is_causal
-from torchtitan_like.metrics.records import FILE_NAME, read_records
+from torchtitan_like.metrics.records import FILE_NAME, each_record
 from torchtitan_like.plugins import AdapterBase, export_adapter
 from torchtitan_like.runtime.store import Location, StoreError
 
@@ -87,6 +89,7 @@ def plan_model(trained: TrainedModel, dtype: str = "float32", with_code: bool = 
 
     def read(name: str) -> Tensor:
         weight = trained.read(name)
+        _require_finite(trained, name, weight)
         if dtype == "float16" and weight.is_floating_point() and (weight.half().isinf() & ~weight.isinf()).any():
             raise ConfigError(f"--dtype float16 cannot hold the values of {name}; use bfloat16 or float32")
         return weight
@@ -113,6 +116,9 @@ def plan_adapter(trained: TrainedModel, base_model: str | None) -> Export:
             raise ConfigError(f"--adapter: {name} is not one tensor in transformers; export the merged model")
         return names[0]
 
+    for name in trained.checkpoint.weight_names:
+        if keys.WEIGHTS + name in trained.checkpoint.manifest.tensors:  # Those that were trained.
+            _require_finite(trained, name, trained.checkpoint.read_weight(name))
     ties = [names for names in exported_weights(trained.blueprint).values() if len(names) > 1]
     files = export_adapter(
         trained.checkpoint, AdapterBase(base_model or "", hf_name, is_causal(trained.blueprint), ties)
@@ -129,6 +135,17 @@ def _require_plain(trained: TrainedModel) -> None:
         raise ConfigError(
             f"the run's plugins made its model differ from {trained.config.model.name}, which is all that an export "
             "can describe; make the change in a spec, or give the plugin a final_weights method that undoes it"
+        )
+
+
+def _require_finite(trained: TrainedModel, name: str, weight: Tensor) -> None:
+    """A buffer, such as a mask, may be meant to be infinite."""
+    if not (weight.is_floating_point() and weight.numel()) or all(map(math.isfinite, weight.float().aminmax())):
+        return
+    if isinstance(trained.planned.get(name, nn.Parameter()), nn.Parameter) or weight.isnan().any():
+        raise ConfigError(
+            f"{name} is not finite in {trained.checkpoint.location}, so nothing is exported; give an earlier "
+            "step's folder, which `torchtitan-like checkpoints` lists"
         )
 
 
@@ -203,8 +220,9 @@ def _card(trained: TrainedModel, has_code: bool, base_model: str | None = None) 
         step=checkpoint.step,
         tokens=checkpoint.tokens,
         config_toml=to_toml(checkpoint.config),
-        records=read_records(folder.path) if folder.is_local and (folder / FILE_NAME).size() else [],
+        records=each_record(folder.path) if folder.is_local and (folder / FILE_NAME).size() else [],
         is_causal=is_causal(trained.blueprint),
         has_code=has_code,
         base_model=base_model,
+        trouble=checkpoint.run.standing.why,
     )

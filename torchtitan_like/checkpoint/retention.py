@@ -1,0 +1,59 @@
+"""Which checkpoints a run can go back to, and so which stay beside the newest few."""
+
+from bisect import bisect_right
+from collections.abc import Iterator
+from contextlib import suppress
+
+from torchtitan_like.checkpoint import catalog
+from torchtitan_like.checkpoint.manifest import DamagedError, Run, Standing, read_manifest
+from torchtitan_like.config.checkpoint import Checkpoint
+from torchtitan_like.console import notice
+from torchtitan_like.runtime.store import Location, StoreError
+
+
+def saved_runs(root: Location) -> Iterator[tuple[Location, Run]]:
+    """Newest first, each manifest read only when it is reached."""
+    for folder in catalog.step_folders(root):
+        with suppress(DamagedError):
+            yield folder.location, read_manifest(folder.location).run
+
+
+def healthy_steps(root: Location) -> Iterator[int]:
+    runs = (run for _, run in saved_runs(root))
+    return (run.step for run in runs if run.standing.verdict == "healthy" and not run.weights_only)
+
+
+def poisoned(root: Location, since: float = float("inf")) -> dict[Location, Standing]:
+    """The newest checkpoints, as far as they had diverged, or were doubtful in the trouble that began at `since`."""
+    found = {}
+    for location, run in saved_runs(root):
+        standing = run.standing
+        if standing.verdict == "diverged":
+            since = min(since, standing.since)
+        elif standing.verdict == "healthy" or run.step < since:
+            break
+        found[location] = standing
+    return found
+
+
+def retire(root: Location, settings: Checkpoint, newest: Run, way_back: int | None) -> None:
+    """On rank 0, after a save. A rollback would need a healthy step that is `way_back` at the latest."""
+    folders = []
+    try:
+        standing, kept = newest.standing, {newest.standing.best_step}
+        if standing.verdict != "healthy":
+            spoilt = poisoned(root)
+            sound = next((run.step for location, run in saved_runs(root) if location not in spoilt), None)
+            kept |= {sound, next(healthy_steps(root), None)}
+        if way_back is not None:
+            healthy = sorted(healthy_steps(root))
+            kept.update(healthy[max(0, bisect_right(healthy, way_back) - 1) :][:2])  # And the next to take its place.
+        names = {f"step-{step}" for step in kept}
+        folders = [folder for folder in catalog.to_retire(root, settings) if folder.name not in names]
+    except StoreError as error:
+        notice(f"Old checkpoints stay for now: {error}.")
+    for folder in folders:
+        try:
+            catalog.delete(folder)
+        except StoreError as error:
+            notice(f"{folder.name} stays for now: {error}.")

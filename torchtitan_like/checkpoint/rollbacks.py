@@ -1,0 +1,74 @@
+"""`rollbacks.json`: the batches that a run has decided to skip. They join `data.skip_steps` in every later launch."""
+
+from typing import Literal, Self
+
+from pydantic import BaseModel, ConfigDict, PositiveInt, ValidationError
+
+from torchtitan_like.checkpoint import catalog
+from torchtitan_like.checkpoint.manifest import Run
+from torchtitan_like.config import JobConfig
+from torchtitan_like.errors import ConfigError
+from torchtitan_like.runtime.store import Location
+
+FILE_NAME = "rollbacks.json"
+
+
+class Rollback(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+    at_step: PositiveInt
+    why: str
+    first_step: PositiveInt
+    """The first that gets another batch."""
+    batches: list[PositiveInt]
+    inherited: bool = False
+    """From the run that this one branches from."""
+
+
+class Rollbacks(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+    version: Literal[1] = 1
+    rollbacks: list[Rollback] = []
+
+    @classmethod
+    def of(cls, config: JobConfig) -> Self:
+        """A branch takes over its parent's, until it has a record of its own. No collective."""
+        settings = config.checkpoint
+        root = catalog.checkpoint_root(config.job.dump_folder, settings.folder)
+        record, is_branch = cls._read(root), settings.initial_load_path and not settings.initial_load_model_only
+        if not record.rollbacks and is_branch and not catalog.step_folders(root):
+            parent = Location.at(settings.initial_load_path or "")
+            record = cls._read(catalog.locate(str(settings.initial_load_path))[0]) if parent.names() else record
+            for rollback in record.rollbacks:
+                rollback.inherited = True
+        return record
+
+    @classmethod
+    def _read(cls, root: Location) -> Self:
+        file = root / FILE_NAME
+        try:
+            return cls() if file.size() is None else cls.model_validate_json(file.read().removeprefix(b"\xef\xbb\xbf"))
+        except ValidationError as error:
+            fault = error.errors()[0]
+            where = ".".join(map(str, fault["loc"]))
+            raise ConfigError(
+                f"{file} is not what the run wrote ({where}: {fault['msg']}); mend or remove it"
+            ) from None
+
+    def write(self, root: Location) -> None:
+        (root / FILE_NAME).write(self.model_dump_json().encode() + b"\n")
+
+    @property
+    def made(self) -> int:
+        return sum(not rollback.inherited for rollback in self.rollbacks)
+
+    def apply(self, config: JobConfig) -> bool:
+        """Whether that changed the config."""
+        new = {batch for rollback in self.rollbacks for batch in rollback.batches} - set(config.data.skip_steps)
+        if new:
+            config.data.skip_steps = sorted({*config.data.skip_steps, *new})
+        return bool(new)
+
+    def undo(self, run: Run) -> bool:
+        """Whether a saved state has trained on batches that were skipped afterwards."""
+        skipped = set(run.setting("data", "skip_steps") or ())
+        return any(run.step >= each.first_step and not skipped.issuperset(each.batches) for each in self.rollbacks)

@@ -1,0 +1,56 @@
+"""How a launch begins when it has no steps to resume: from another run's state, or not at all."""
+
+from torchtitan_like.callback import TrainState
+from torchtitan_like.checkpoint import catalog, changes, resume
+from torchtitan_like.checkpoint.manifest import Run
+from torchtitan_like.checkpoint.reader import SavedCheckpoint
+from torchtitan_like.checkpoint.restore import Restorer
+from torchtitan_like.config import to_dict
+from torchtitan_like.console import notice
+from torchtitan_like.errors import ConfigError
+from torchtitan_like.runtime.ranks import Ranks
+
+
+def announce_resume(saved: SavedCheckpoint, trainer: TrainState) -> None:
+    notice(f"Resumed from {saved.location}.")
+    another = "another run with --job.dump_folder NEW_FOLDER"
+    if trainer.config.checkpoint.initial_load_path not in (None, saved.run.setting("checkpoint", "initial_load_path")):
+        notice(f"checkpoint.initial_load_path is not used: this run has begun. To use it, start {another}.")
+    if saved.step >= trainer.config.training.steps:
+        extend = f"Extend it with --training.steps {2 * saved.step}, or start"
+        advice = "Its last checkpoint has only weights; start" if saved.run.weights_only else extend
+        notice(f"{trainer.run_folder.location} has already run {saved.step} steps. {advice} {another}.")
+
+
+def stay_finished(trainer: TrainState, step: int, ranks: Ranks) -> None:
+    text = (
+        f"{trainer.run_folder.location} has already run {step} steps, and has no checkpoint of the last. "
+        "Start another run with --job.dump_folder NEW_FOLDER, or delete this one"
+    )
+    if trainer.config.training.steps > step:
+        raise ConfigError(text)
+    folder, now = trainer.run_folder.location, Run(step=step, config=to_dict(trainer.stored_config))
+    if stored := ranks.first(lambda: catalog.stored_config(folder)):
+        changes.refuse_changes_to_finished(Run(step=step, config=stored), now, folder)
+    trainer.step = step
+    notice(f"{text}.")
+
+
+def load_initial(trainer: TrainState, ranks: Ranks) -> set[str]:
+    settings = trainer.config.checkpoint
+    if settings.initial_load_path is None and not settings.initial_load_model_only:
+        raise ConfigError("checkpoint.initial_load_model_only = false needs checkpoint.initial_load_path")
+    if settings.initial_load_path is None or settings.initial_load_in_hf:
+        return set()
+    saved = resume.choose_initial(settings.initial_load_path, ranks)
+    restorer = Restorer(trainer, saved, ranks)
+    if settings.initial_load_model_only:
+        notice(f"Starting from the weights of {saved.location}.")
+        return restorer.weights()
+    if saved.step >= trainer.config.training.steps:
+        raise ConfigError(
+            f"training.steps = {trainer.config.training.steps} leaves nothing to train: a branch goes on counting "
+            f"from step {saved.step} of {saved.location}; raise it"
+        )
+    notice(f"Branching from {saved.location}.")
+    return restorer.everything(is_own=False)

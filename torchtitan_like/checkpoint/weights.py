@@ -1,0 +1,69 @@
+"""What the weights themselves show before they are saved: whether they are finite, and their copies still equal."""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from torchtitan_like.callback import TrainState
+from torchtitan_like.faults.bad_steps import Health
+from torchtitan_like.metrics.norms import squared_norms
+from torchtitan_like.model.names import local, named_weights
+
+_DOUBTFUL_JUMP, _FATAL_JUMP = 1.5, 10  # Factors by which one step changes the weights' norm.
+_ROUNDING = 1e-4  # Of a weight's norm. Hosts with unlike processors may differ by less.
+
+
+def weight_norms(trainer: TrainState) -> dict[str, float]:
+    return squared_norms(trainer, lambda parameter: parameter, torch.float32)
+
+
+def health_of_weights(step: int, now: dict[str, float], before: dict[str, float] | None) -> Health:
+    """No loss has been computed from the latest update yet, so it is judged by what it did to the norm."""
+    if spoilt := [name for name, squares in now.items() if not math.isfinite(squares)]:
+        return Health("diverged", step, f"{spoilt[0]} is not finite, or nearly overflows")
+    old, new = math.sqrt(sum((before or now).values())), math.sqrt(sum(now.values()))
+    if not old > 0 or old / _DOUBTFUL_JUMP < new < old * _DOUBTFUL_JUMP:
+        return Health()
+    why = f"step {step} took the weights' norm from {old:.4g} to {new:.4g}"
+    return Health("diverged" if new > old * _FATAL_JUMP else "doubtful", step, why)
+
+
+def drifted_copies(trainer: TrainState) -> dict[str, bool]:
+    """The weights whose copies are not equal bit for bit, and whether each differs by more than rounding.
+
+    Every stage's copies must add up to a multiple of one of them, so one sum over all ranks settles all weights.
+    """
+    dims, planned = trainer.parallel_dims, named_weights([trainer.blueprint])
+    if dims.world_size == 1:
+        return {}
+    rows, first = {name: row for row, name in enumerate(planned)}, dims.index("pp") * dims.world_size // dims.pp
+    # For each weight and stage: over all copies, and over the first alone.
+    bits = torch.zeros(len(planned), dims.pp, 2, dtype=torch.int64, device=trainer.device)
+    sums = torch.zeros(len(planned), dims.pp, 2, 3, dtype=torch.float64, device=trainer.device)
+    for name, weight in named_weights(trainer.model_parts).items():
+        if name in rows and (part := local(weight.detach()).reshape(-1)).numel() and not part.is_complex():
+            place = rows[name], dims.index("pp"), slice(2 if _is_first_copy(weight, dims.rank, first) else 1)
+            word = {1: torch.int8, 2: torch.int16}.get(part.element_size(), torch.int32)
+            bits[place] = part.contiguous().view(word).sum(dtype=torch.int64)
+            values = part.double()
+            sums[place] = torch.stack([values.new_full((), part.numel()), values.sum(), values @ values])
+    bits, sums = dims.all_reduce(bits, "world").cpu(), dims.all_reduce(sums, "world").cpu()
+
+    one = sums[:, :, 1]
+    copies, holder = sums[:, :, 0, 0] / one[:, :, 0].clamp(min=1), one[:, :, 0].argmax(1)
+    index = torch.arange(len(planned))
+    differs = (bits[:, :, 0] != copies.long() * bits[index, holder, 1, None]).any(1)
+    wanted = one[index, holder]
+    gaps = (sums[:, :, 0] - copies[..., None] * wanted[:, None]).abs().amax(1)
+    is_close = (gaps[:, 1] <= _ROUNDING * wanted[:, 2].sqrt()) & (gaps[:, 2] <= _ROUNDING * wanted[:, 2])
+    return {name: not is_close[row] for name, row in rows.items() if differs[row]}
+
+
+def _is_first_copy(weight: Tensor, rank: int, first_of_stage: int) -> bool:
+    if not isinstance(weight, DTensor):
+        return rank == first_of_stage
+    mesh = weight.device_mesh
+    places = zip(mesh.get_coordinate() or (), weight.placements, strict=True)
+    return not any(place for place, how in places if how.is_replicate()) and first_of_stage in mesh.mesh

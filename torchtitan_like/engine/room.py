@@ -1,0 +1,50 @@
+"""Runs that are too large for their machine: refused where that is certain, and else ended in one line."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import psutil
+import torch
+from rich.filesize import decimal
+
+from torchtitan_like.engine.unsplit import UnsplitModel
+from torchtitan_like.errors import ConfigError, RunError
+from torchtitan_like.runtime.device import DeviceKind
+from torchtitan_like.runtime.layouts import Layout
+
+
+def require_room(run: UnsplitModel, layout: Layout, kind: DeviceKind) -> None:
+    """Counts only what this host's memory must hold whatever the optimizer, so it refuses no run that would fit."""
+    training = run.config.training
+    ranks, room = (
+        int(os.environ.get("LOCAL_WORLD_SIZE", "1")),
+        psutil.virtual_memory().total + psutil.swap_memory().total,
+    )
+    if not kind.is_accelerator or training.enable_cpu_offload:
+        parameters = list(run.blueprint.parameters())
+        whole = sum(parameter.nbytes * (1 + parameter.requires_grad) for parameter in parameters)
+        if (needed := whole * layout.dp_replicate * ranks // layout.world_size) > room:
+            raise ConfigError(
+                f"the model has {sum(p.numel() for p in parameters):,} parameters, whose weights and gradients need "
+                f"{decimal(needed)} on this host, which has {decimal(room)}; shrink model.args, or see `plan`"
+            )
+    samples = max([training.batch_size_at(1), *(each.global_batch_size for each in training.batch_size_schedule)])
+    if (needed := 16 * samples * training.seq_len * ranks // (layout.dp_replicate * layout.dp_shard)) > room:
+        raise ConfigError(
+            f"training.global_batch_size = {samples:,} counts samples of {training.seq_len:,} tokens, and one batch "
+            f"would take {decimal(needed)} on this host, which has {decimal(room)}; lower it"
+        )
+
+
+@contextmanager
+def explaining_lack_of_memory() -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if not (isinstance(error, torch.OutOfMemoryError | MemoryError) or "DefaultCPUAllocator" in str(error)):
+            raise
+        raise RunError(
+            "out of memory; lower training.local_batch_size, set activation_checkpoint.mode, or see `plan` for a "
+            f"layout that fits. {' '.join(str(error).split())}"
+        ) from error

@@ -1,0 +1,107 @@
+"""A block's largest attention logit, which no fused kernel gives away.
+
+The block is run again as far as its attention, uncompiled and without gradients, so the real pass is left as it is.
+"""
+
+import math
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from functools import partial
+from typing import Any, NoReturn
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from torchtitan_like.model.info import maskings_of
+from torchtitan_like.nn.attend import Mask
+from torchtitan_like.nn.masking import PassAttention
+from torchtitan_like.nn.sequence import SequenceSplit
+
+_QUERIES = 256  # At a time, since all logits of a long sequence would not fit.
+
+
+class _Reached(Exception):
+    """Leaves the block at its attention."""
+
+
+class LogitProbe(TorchFunctionMode):
+    """Sees attention through `context.attend` and through `scaled_dot_product_attention`."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._attend: PassAttention | None = None
+        self._found: list[Tensor] = []
+        self._without: set[nn.Module] = set()
+
+    def attach(self, model: nn.Module, hooks: ExitStack) -> None:
+        def note(masking: nn.Module, args: Any, attend: Any) -> None:
+            self._attend = attend if isinstance(attend, PassAttention) else None
+
+        for masking in maskings_of(model):
+            hooks.enter_context(masking.register_forward_hook(note))
+
+    def largest(self, block: nn.Module, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
+        """Tensors of [batch], of which the maximum counts; none for a block without attention."""
+        self._found, inner = [], getattr(block, "_orig_mod", block)
+        if block in self._without:
+            return []
+        with ExitStack() as stack:
+            if attend := self._attend:
+                stack.callback(setattr, attend, "by_window", attend.by_window)
+                attend.by_window = {window: partial(self._in_pass, attend, window) for window in attend.by_window}
+            for module in inner.modules():  # So that nothing is drawn or counted.
+                stack.callback(setattr, module, "training", module.training)
+                module.training = False
+            with suppress(_Reached), torch.no_grad(), self:
+                type(inner).forward(inner, *args, **kwargs)
+                self._without.add(block)
+        return self._found
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return (self._in_sdpa if function is F.scaled_dot_product_attention else function)(*args, **kwargs or {})
+
+    def _in_pass(
+        self, attend: PassAttention, window: int | None, q: Tensor, k: Tensor, v: Tensor, scale: float | None, **_: Any
+    ) -> NoReturn:
+        chunks = (attend.sequence.context_split or SequenceSplit()).ranges(k.shape[1])
+        for own, places in zip(q.chunk(len(chunks), dim=1), chunks, strict=True):
+
+            def sees(rows: slice, places: range = places) -> Tensor:
+                mask = Mask(
+                    places[rows], range(k.shape[1]), attend.masking.causal, window, attend.sequence.document_ids
+                )
+                return mask.dense(q.device)
+
+            self._measure(own.transpose(1, 2), k.transpose(1, 2), scale, sees)
+        raise _Reached
+
+    def _in_sdpa(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        attn_mask: Tensor | None = None,
+        dropout_p: float = 0.0,
+        is_causal: bool = False,
+        scale: float | None = None,
+        enable_gqa: bool = False,
+    ) -> NoReturn:
+        def sees(rows: slice) -> Tensor:
+            if attn_mask is None:
+                return Mask(range(query.shape[-2])[rows], range(key.shape[-2]), is_causal).dense(query.device)
+            mask = attn_mask.expand(*attn_mask.shape[:-2], query.shape[-2], -1)[..., rows, :]
+            return mask if mask.dtype == torch.bool else mask > -1e4
+
+        if query.ndim == 4:
+            self._measure(query, key, scale, sees)
+        raise _Reached
+
+    def _measure(self, q: Tensor, k: Tensor, scale: float | None, sees: Callable[[slice], Tensor]) -> None:
+        """Of [batch, heads, seq, dim] tensors."""
+        keys = k.repeat_interleave(q.shape[1] // k.shape[1], dim=1).mT.to(q.dtype)
+        for start in range(0, q.shape[2], _QUERIES):
+            rows = slice(start, start + _QUERIES)
+            logits = (q[:, :, rows] @ keys).masked_fill_(~sees(rows), -math.inf)
+            self._found.append(logits.flatten(1).amax(1).float() * (scale or q.shape[-1] ** -0.5))
