@@ -11,6 +11,7 @@ from typing import Any
 from torch import nn
 
 from torchtitan_like import protocols
+from torchtitan_like.config.training import Model
 from torchtitan_like.data import build_dataloader, build_tokenizer
 from torchtitan_like.errors import ConfigError, did_you_mean
 from torchtitan_like.metrics import build_metrics_processor
@@ -43,6 +44,8 @@ class TrainSpec:
     state_dict_adapter: protocols.BuildStateDictAdapter | None = None
     build_terms_fn: BuildTermsFn | None = None
     """The objective's terms beside the main loss, by name."""
+    build_args_fn: Callable[[Model], Any] | None = None
+    """Makes the args from `model.flavor` and `model.args`, where the flavors are not the table `model_args`."""
 
 
 _registered: dict[str, TrainSpec] = {}

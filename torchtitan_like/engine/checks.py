@@ -12,6 +12,7 @@ from torchtitan_like.data import build_dataloader
 from torchtitan_like.engine.objective import ObjectiveProbes
 from torchtitan_like.engine.unsplit import UnsplitModel
 from torchtitan_like.errors import ConfigError
+from torchtitan_like.model.contract import own_objection
 from torchtitan_like.model.info import accepts, is_causal
 from torchtitan_like.objective.losses import build_cross_entropy_loss
 from torchtitan_like.optim.scaling import ALGORITHMS
@@ -47,7 +48,8 @@ def model_problems(unsplit: UnsplitModel) -> Iterator[str]:
         elif not holds:
             yield f"model.name = {unsplit.config.model.name!r}: {probes.objection('causal')}"
     masks = unsplit.config.data.document_masking and accepts(model, "document_ids")
-    if masks and (objection := probes.objection("separate_documents")):
+    own = masks and own_objection(model, "document_masking", True, unsplit.config.training.seq_len)
+    if masks and (objection := own or probes.objection("separate_documents")):
         yield f"data.document_masking is true, but {objection}"
 
 

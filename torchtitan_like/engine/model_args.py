@@ -22,13 +22,20 @@ def find_flavor(spec: TrainSpec, config: JobConfig) -> str:
     )
 
 
-def resolve_model_args(spec: TrainSpec, config: JobConfig, tokenizer: Any) -> Any:
-    """The args that the model is built from. The flavor's name is written back to the config."""
-    config.model.flavor = find_flavor(spec, config)
-    args = override(spec.model_args[config.model.flavor], config.model.args, "model.args")
+def given_args(spec: TrainSpec, config: JobConfig) -> Any:
+    """The flavor with `[model.args]`. The flavor's name is written back to the config."""
     for key, value in config.model.args.items():
         if "layer" in key and isinstance(value, int) and value > MAX_LAYERS:  # Even an empty layer takes time to build.
             raise ConfigError(f"model.args.{key} = {value:,} is over the limit of {MAX_LAYERS:,} layers")
+    if spec.build_args_fn:
+        return spec.build_args_fn(config.model)
+    config.model.flavor = find_flavor(spec, config)
+    return override(spec.model_args[config.model.flavor], config.model.args, "model.args")
+
+
+def resolve_model_args(spec: TrainSpec, config: JobConfig, tokenizer: Any) -> Any:
+    """The args that the model is built from."""
+    args = given_args(spec, config)
     if "vocab_size" in fields_of(args):
         size = fields_of(args)["vocab_size"]
         if tokenizer is None and not size:

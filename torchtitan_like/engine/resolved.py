@@ -15,7 +15,7 @@ from torchtitan_like.config.torchtitan import refuse_lacking
 from torchtitan_like.console import quiet
 from torchtitan_like.engine.build import with_compile_decided
 from torchtitan_like.engine.checks import check_scaling, ignored_settings, model_problems, rules_of
-from torchtitan_like.engine.model_args import find_flavor, with_vocabulary
+from torchtitan_like.engine.model_args import given_args, with_vocabulary
 from torchtitan_like.engine.objective import ObjectiveProbes
 from torchtitan_like.engine.room import require_room
 from torchtitan_like.engine.unsplit import UnsplitModel, draft_model, find_spec
@@ -130,7 +130,7 @@ def _without_needless_tokenizer(spec: TrainSpec) -> TrainSpec:
     """The tokenizer is loaded only if the model takes its vocabulary from it."""
 
     def build(config: JobConfig) -> Any:
-        args = fields_of(spec.model_args[find_flavor(spec, config)]) | config.model.args
+        args = fields_of(given_args(spec, config))
         return None if args.get("vocab_size", 1) or not spec.build_tokenizer_fn else spec.build_tokenizer_fn(config)
 
     return replace(spec, build_tokenizer_fn=spec.build_tokenizer_fn and build)

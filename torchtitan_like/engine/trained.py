@@ -113,6 +113,8 @@ class TrainedModel:
 
     def _model_args(self) -> Any:
         """As they were in training, even if the flavor has been edited since."""
+        if self.spec.build_args_fn:  # What it read the flavor from may be gone.
+            self.config.model.args = dict(self.checkpoint.model_args)
         args = resolve_model_args(self.spec, self.config, self.tokenizer)
         then, now = self.checkpoint.run.model_args, model_args_record(args)
         changed = {name: value for name, value in self.checkpoint.model_args.items() if now.get(name) != then[name]}

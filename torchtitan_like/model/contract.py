@@ -45,6 +45,12 @@ class TrainableModel(Protocol):
     def generate(self, prompt: Tensor, max_new_tokens: int, pick: Callable[[Tensor], Tensor]) -> Tensor:
         """In place of sampling one token after another."""
 
+    parameter_roles: Mapping[str, str]
+    """By name, for weight decay and Muon, where module and shape mislead: `gain`, `head`, `matrix` or `other`."""
+
+    def objection(self, setting: str, value: int, seq_len: int) -> str | None:
+        """Why it cannot run with `document_masking`, or with a degree such as `tensor_parallel_degree`."""
+
     # These four may be on any module of the model.
     def flops_per_token(self, seq_len: int) -> int:
         """Forward and backward, of the module with all that it holds."""
@@ -86,3 +92,8 @@ def offered(owner: object, member: str, default: Any = None) -> Any:
     if member not in MEMBERS:
         raise KeyError(f"{member} is not in the contract")
     return getattr(owner, member, default)
+
+
+def own_objection(model: nn.Module, setting: str, value: int, seq_len: int) -> str | None:
+    objection = offered(model, "objection")
+    return objection(setting, value, seq_len) if objection else None

@@ -21,7 +21,7 @@ def count_parameters(blueprint: nn.Module) -> tuple[int, int]:
     total, idle = sum(parameter.numel() for parameter in blueprint.parameters()), 0
     for layer in mixtures_of(blueprint):
         in_experts = sum(parameter.numel() for parameter in layer.experts.parameters())
-        idle += in_experts * (layer.router.n_experts - layer.router.top_k) // layer.router.n_experts
+        idle += in_experts * (layer.n_experts - layer.top_k) // layer.n_experts
     return total, total - idle
 
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from torchtitan_like.model.contract import offered
 from torchtitan_like.model.names import plain_name
-from torchtitan_like.nn import AuxiliaryLoss, Experts, ExtraInput, Masking, MixtureOfExperts, Router, Sharding, Traits
+from torchtitan_like.nn import AuxiliaryLoss, Experts, ExtraInput, Masking, Mixture, Router, Sharding, Traits
 
 Role = Literal["embedding", "matrix", "expert", "head", "gain", "other"]
 _HEAD_NAMES = ("output", "lm_head", "head")
@@ -111,7 +111,8 @@ class ModelInfo:
     def roles(self) -> dict[str, Role]:
         """What each parameter is for. A `gain` may also be a bias, and `other` is for such as convolutions."""
         names = ((plain_name(name), parameter) for name, parameter in self.model.named_parameters())
-        return {name: self._role(name, parameter) for name, parameter in names}
+        declared = offered(self.model, "parameter_roles", {})
+        return {name: declared.get(name) or self._role(name, parameter) for name, parameter in names}
 
     def _role(self, name: str, parameter: Tensor) -> Role:
         module = self.modules.get(name.rpartition(".")[0])
@@ -233,8 +234,8 @@ def maskings_of(model: nn.Module) -> list[Masking]:
     return [m for name, m in model.named_modules() if isinstance(m, Masking) and not name.startswith(others)]
 
 
-def mixtures_of(model: nn.Module) -> list[MixtureOfExperts]:
-    return [module for module in model.modules() if isinstance(module, MixtureOfExperts)]
+def mixtures_of(model: nn.Module) -> list[Mixture]:
+    return [module for module in model.modules() if isinstance(module, Mixture)]
 
 
 def added_by_plugins(model: nn.Module) -> dict[str, nn.Parameter]:

@@ -62,7 +62,7 @@ def fill_buffers(blueprint: nn.Module, construct: Callable[[], nn.Module], seed:
 
     @cache
     def constructed() -> dict[str, Tensor]:
-        with seeded(derive_seed(seed, "constructor"), device), _parameters_on_meta(), _EmptyIsZero():
+        with seeded(derive_seed(seed, "constructor"), device), parameters_on_meta(), _EmptyIsZero():
             model = construct()
         return dict(model.named_buffers(remove_duplicate=False)) | _plain_tensors(model)
 
@@ -175,7 +175,7 @@ def _real_storage(parameter: nn.Parameter, device: torch.device) -> Iterator[Non
 
 
 @contextmanager
-def _parameters_on_meta() -> Iterator[None]:
+def parameters_on_meta() -> Iterator[None]:
     def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
         return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 

@@ -1,12 +1,12 @@
 """Blocks that models share, in single-device PyTorch. Exported models carry these files, which import only torch."""
 
 from torchtitan_like.nn.attention import Attention
-from torchtitan_like.nn.auxiliary import AuxiliaryLoss
+from torchtitan_like.nn.auxiliary import AuxiliaryLoss, BatchTotal
 from torchtitan_like.nn.context import Context, KVCache
 from torchtitan_like.nn.convolution import short_convolution
 from torchtitan_like.nn.decoder import Block, Decoder, DecoderArgs, Ends, layer_kinds
 from torchtitan_like.nn.delta import delta_rule
-from torchtitan_like.nn.experts import Experts, MixtureArgs, MixtureDecoder, MixtureOfExperts
+from torchtitan_like.nn.experts import Experts, Mixture, MixtureArgs, MixtureDecoder, MixtureOfExperts
 from torchtitan_like.nn.feed_forward import FeedForward
 from torchtitan_like.nn.masking import Masking
 from torchtitan_like.nn.norm import RMSNorm, ZeroCentredRMSNorm
@@ -19,6 +19,7 @@ __all__ = [
     "Attention",
     "AuxiliaryLoss",
     "AuxiliaryLossRouter",
+    "BatchTotal",
     "BiasRouter",
     "Block",
     "Context",
@@ -31,6 +32,7 @@ __all__ = [
     "KVCache",
     "Llama3Scaling",
     "Masking",
+    "Mixture",
     "MixtureArgs",
     "MixtureDecoder",
     "MixtureOfExperts",

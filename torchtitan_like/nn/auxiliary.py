@@ -21,6 +21,24 @@ class AuxiliaryLoss(nn.Module):
         return _Carry.apply(x, (losses.float().sum(1) * sample_weights).sum(), weight, self)
 
 
+class BatchTotal(nn.Module):
+    """A sum over the global batch that a term's gradient depends on. It costs each step a further forward pass.
+
+    It belongs outside the blocks, so that every pipeline stage has it. Each token must be added on one rank only.
+    """
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.size, self.is_open = size, False
+        self.value: Tensor | None = None  # [size], in float64.
+
+    def forward(self, part: Tensor) -> Tensor | None:
+        """The first pass adds up the parts, and the one that trains gets their total. Any other gets None."""
+        if self.is_open and self.value is not None:
+            self.value += part
+        return None if self.is_open else self.value
+
+
 class _Carry(torch.autograd.Function):
     """The term is counted on the way backward, which validation never takes and recomputation does not repeat."""
 

@@ -90,28 +90,41 @@ class Experts(nn.Module):
         return linear(F.silu(linear(rows, self.w1)) * linear(rows, self.w3), self.w2)
 
 
-class MixtureOfExperts(nn.Module):
+class Mixture(nn.Module):
+    """What expert parallel needs of a layer, which sends each token to `top_k` of `n_experts` through `route`."""
+
+    n_experts: int
+    top_k: int
+    experts: nn.Module
+    """Holds the parameters to be dealt out, and no others. Each is stacked by expert."""
+    dispatch: Callable[[Callable[[Tensor, Tensor], Tensor], Tensor, Tensor], Tensor] | None = None
+    """Set by expert parallel."""
+
+    def route(self, run: Callable[[Tensor, Tensor], Tensor], x: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
+        """The weighted sum of each token's experts. `run(rows, counts)` gets the rows for this rank's, sorted."""
+        choices, order = choices.flatten().sort(stable=True)
+        counts = choices.new_zeros(self.n_experts).scatter_add_(0, choices, torch.ones_like(choices))
+
+        rows = kernels_for(x.device).take_rows(x.flatten(0, -2), order // weights.shape[-1])
+        if not x.is_meta and torch.is_autocast_enabled(x.device.type):  # Autocast does not know `grouped_mm`.
+            rows = rows.to(torch.get_autocast_dtype(x.device.type))
+        rows = self.dispatch(run, rows, counts) if self.dispatch else run(rows, counts)
+        return (unsort(rows, order).view(*weights.shape, -1) * weights.to(rows.dtype)[..., None]).sum(-2)
+
+
+class MixtureOfExperts(Mixture):
     """A feed-forward layer: each token's routed experts, plus a shared one of width `shared_dim` if that is not 0."""
 
     def __init__(self, router: Router, dim: int, expert_dim: int, shared_dim: int = 0) -> None:
         super().__init__()
-        self.router = router
+        self.router, self.n_experts, self.top_k = router, router.n_experts, router.top_k
         self.experts = Experts(router.n_experts, dim, expert_dim)
         self.shared = FeedForward(dim, shared_dim) if shared_dim else None
         self.active_weights = dim * (router.n_experts + 3 * (router.top_k * expert_dim + shared_dim))
-        self.dispatch: Callable[[Experts, Tensor, Tensor], Tensor] | None = None  # Set by expert parallel.
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         weights, choices = self.router(x, context.sample_weights)
-        choices, order = choices.flatten().sort(stable=True)
-        counts = choices.new_zeros(self.router.n_experts).scatter_add_(0, choices, torch.ones_like(choices))
-
-        rows = kernels_for(x.device).take_rows(x.flatten(0, 1), order // self.router.top_k)
-        if not x.is_meta and torch.is_autocast_enabled(x.device.type):  # Autocast does not know `grouped_mm`.
-            rows = rows.to(torch.get_autocast_dtype(x.device.type))
-        rows = self.dispatch(self.experts, rows, counts) if self.dispatch else self.experts(rows, counts)
-
-        routed = (unsort(rows, order).view(*weights.shape, -1) * weights.to(rows.dtype)[..., None]).sum(2)
+        routed = self.route(self.experts, x, choices, weights)
         return routed if self.shared is None else routed + self.shared(x)
 
     def flops_per_token(self, seq_len: int) -> int:

@@ -10,7 +10,7 @@ from torch import nn
 
 from torchtitan_like.config import JobConfig
 from torchtitan_like.errors import ConfigError
-from torchtitan_like.model.contract import offered
+from torchtitan_like.model.contract import offered, own_objection
 from torchtitan_like.model.info import ModelInfo, accepts, blocks_of, find_module, maskings_of, mixtures_of, sharding_of
 from torchtitan_like.model.init import fill_buffers
 from torchtitan_like.model.passing import check_forward, hidden_width
@@ -58,8 +58,10 @@ class LayoutRules:
             "pp": self._pipeline,
             "ep": self._expert,
         }.items():
-            if getattr(layout, axis) > 1 and (problem := next(problems(layout), None)):
-                return f"parallelism.{KEYS[axis]} = {getattr(layout, axis)}{problem}"
+            if (degree := getattr(layout, axis)) > 1:
+                own = own_objection(self.model, KEYS[axis], degree, self.config.training.seq_len)
+                if problem := f", but {own}" if own else next(problems(layout), None):
+                    return f"parallelism.{KEYS[axis]} = {degree}{problem}"
         if not self.own_parallelize and self._scalars and uses_fsdp(ParallelDims(*layout), self.config):
             return f"{self._scalars[0]} is a scalar, which FSDP cannot shard; give it the shape (1,)"
         return self._samples(layout) or self.objective_problem(layout)
@@ -187,7 +189,7 @@ class LayoutRules:
                     yield f", but blocks share {name}, and only the embedding and the head can share across stages"
 
     def _expert(self, layout: Layout) -> Iterator[str]:
-        counts = [mixture.router.n_experts for mixture in mixtures_of(self.model)]
+        counts = [mixture.n_experts for mixture in mixtures_of(self.model)]
         if not counts and not self.own_parallelize:
             yield ", but the model has no experts"
         if counts and (count := math.gcd(*counts)) % layout.ep:
@@ -202,9 +204,8 @@ def _region_faults(info: ModelInfo, sharding: Sharding) -> Iterator[str]:
     if not isinstance(find_module(model, sharding.output), nn.Linear):
         yield ".output must name an nn.Linear"
     for entry in sharding.whole_sequence:
-        if not (found := info.in_blocks([entry])) or any(
-            f"{name}.".startswith(regions) or any(r.startswith(f"{name}.") for r in regions) for name in found
-        ):
+        whole = [f"{name}." for name in info.in_blocks([entry]) if name not in info.regions]  # Blocks may differ.
+        if not whole or any(name.startswith(r) or r.startswith(name) for name in whole for r in regions):
             yield f".whole_sequence names {entry!r}, which must be a module of a block that is not split"
     for name in info.per_head:
         if not name.startswith(regions):

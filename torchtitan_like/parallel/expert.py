@@ -4,6 +4,7 @@ Each rank of an expert-parallel group holds a run of the experts. It sends its t
 experts, and gets the results back, so an expert's gradient already covers the tokens of the whole group.
 """
 
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -27,7 +28,7 @@ def apply_expert_parallel(model: nn.Module, mesh: DeviceMesh) -> None:
         mixture.dispatch = partial(_dispatch, mesh)
 
 
-def _dispatch(mesh: DeviceMesh, experts: Experts, rows: Tensor, counts: Tensor) -> Tensor:
+def _dispatch(mesh: DeviceMesh, experts: Callable[[Tensor, Tensor], Tensor], rows: Tensor, counts: Tensor) -> Tensor:
     """`experts(rows, counts)`, wherever the experts are. Every rank takes part in full, even one that gets no rows."""
     group, sent = mesh.get_group(), counts.view(mesh.size(), -1)  # [rank, expert of that rank]
     received = torch.empty_like(sent)

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard, distribute_tensor
 
+from torchtitan_like.model.calls import Arguments, input_name, map_input, map_output
 from torchtitan_like.model.contract import offered
 from torchtitan_like.model.info import ModelInfo, find_module, maskings_of
 from torchtitan_like.nn import Sharding
@@ -29,10 +30,11 @@ def apply_tensor_parallel(model: nn.Module, sharding: Sharding, mesh: DeviceMesh
     (stage_of(model) or Stage(model)).split = split
     for masking in maskings_of(model):
         masking.tensor_split = split
-    leave = {name: partial(_leave_whole, split) for name in info.in_blocks(sharding.whole_sequence)}
-    for name, hook in (leave | dict.fromkeys(info.regions, partial(_leave_region, mesh))).items():
-        model.get_submodule(name).register_forward_pre_hook(partial(_enter_region, mesh))
-        model.get_submodule(name).register_forward_hook(hook)
+    leave: dict[str, Any] = dict.fromkeys(info.in_blocks(sharding.whole_sequence), split.own)
+    leave |= dict.fromkeys(info.regions, partial(collectives.sum_and_scatter_sequence, mesh=mesh))
+    for module, scatter in zip(map(model.get_submodule, leave), leave.values(), strict=True):
+        module.register_forward_pre_hook(partial(_enter, split.gather, input_name(module)), with_kwargs=True)
+        module.register_forward_hook(partial(_leave, scatter))
 
     embedding, output = find_module(model, sharding.embedding), find_module(model, sharding.output)
     kinds = dict.fromkeys([embedding, output, *info.in_blocks(sharding.column).values()], "column")
@@ -94,16 +96,12 @@ def _reading_local(cls: type, names: tuple[str, ...], bias_share: float) -> type
     return type(cls.__name__, (cls,), {name: read(name) for name in names})
 
 
-def _enter_region(mesh: DeviceMesh, module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
-    return (collectives.gather_sequence(args[0], mesh), *args[1:])
+def _enter(gather: Any, name: str, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+    return map_input(gather, name, args, kwargs)
 
 
-def _leave_region(mesh: DeviceMesh, module: nn.Module, args: tuple[Any, ...], output: Tensor) -> Tensor:
-    return collectives.sum_and_scatter_sequence(output, mesh)
-
-
-def _leave_whole(split: collectives.MeshSplit, module: nn.Module, args: tuple[Any, ...], output: Tensor) -> Tensor:
-    return split.own(output)
+def _leave(scatter: Any, module: nn.Module, args: tuple[Any, ...], output: Any) -> Any:
+    return map_output(scatter, output)
 
 
 def _embed_shard(embedding: nn.Embedding, start: int, mesh: DeviceMesh, tokens: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torchtitan_like.config import JobConfig
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.model.info import ModelInfo
+from torchtitan_like.nn import BatchTotal
 from torchtitan_like.objective.losses import CrossEntropy
 from torchtitan_like.objective.tally import Tally
 from torchtitan_like.objective.total import Objective
@@ -48,6 +49,7 @@ class Runner:
             self.rows = microbatch_rows(self.rows, job_config.training.seq_len, parallel_dims.kind)
         self.infos = [ModelInfo(part) for part in parts]
         self.takes = {name for name in ("positions", "sample_weights") if self.infos[0].takes(name)}
+        self.totals = [list(info.of_type(BatchTotal).values()) for info in self.infos]
         self.terms: dict[str, Tensor] = {}
         """After `accumulate`: the mean over the global batch of each term but the main one."""
         self.wants_samples = False
@@ -72,6 +74,7 @@ class Runner:
         if "sample_weights" in self.takes:
             inputs["sample_weights"] = real * scale
 
+        self._count_totals((inputs, labels))
         objective.scale = scale
         objective.scales = dict.fromkeys(objective.terms, scale) | dict(zip(own_labels, scales, strict=True))
         try:
@@ -79,6 +82,8 @@ class Runner:
                 total = self._run_all((inputs, labels), train=True)
         finally:
             objective.scale, objective.scales = 1.0, {}
+            for module in (module for of_part in self.totals for module in of_part):
+                module.value = None
         own_terms = self._take_terms()
         losses, terms = self._sum_over("world", total, list(own_terms.values()))
         self.terms = dict(zip(own_terms, terms, strict=True))
@@ -125,6 +130,21 @@ class Runner:
                 part.train(mode)
             for module in self.sharded:  # With no backward pass, FSDP would keep gathered weights that go stale.
                 module.reshard()
+
+    def _count_totals(self, share: Batch) -> None:
+        """Fill each `BatchTotal`, whose copies on this rank's stages share one tensor."""
+        values = [torch.zeros(module.size, dtype=torch.float64, device=self.dims.device) for module in self.totals[0]]
+        if not values:
+            return
+        copies = [pair for of_part in self.totals for pair in zip(of_part, values, strict=True)]
+        for module, value in copies:
+            module.value, module.is_open = value, True
+        with self.evaluating():
+            self._run_all(share, train=False)
+        for module, _ in copies:
+            module.is_open = False
+        for value in values:
+            self.dims.all_reduce(value, "world")
 
     def _padded(self, share: Batch) -> Batch:
         """On the device. A pipeline's schedule keeps its shapes, so it gets only whole passes."""

@@ -16,11 +16,13 @@ from torchtitan_like.trainer import Trainer
 
 _SHARED = {
     "AuxiliaryLoss",
+    "BatchTotal",
     "Ends",
     "Experts",
     "ExtraInput",
     "KVCache",
     "Masking",
+    "Mixture",
     "MixtureOfExperts",
     "Router",
     "Sharding",
@@ -68,7 +70,8 @@ if __name__ == "__main__":
 def assemble(config: JobConfig) -> str:
     """The source of the file. It registers its own copy of the spec, which its config names."""
     spec = engine.find_spec(config)
-    find_flavor(spec, config)
+    if not spec.build_args_fn:
+        find_flavor(spec, config)
 
     def copies(symbol: Symbol) -> bool:
         return symbol.module == Trainer.__module__ or (is_model_code(symbol.module) and symbol.name not in _SHARED)

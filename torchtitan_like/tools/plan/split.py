@@ -121,8 +121,8 @@ class ModelCosts:
         for kind in set(self.kinds.values()):
             linear, total = (flops_per_token(blocks[kind], None, length) for length in (0, seq_len))
             mixtures = mixtures_of(blocks[kind])
-            weights = sum(p.numel() / len(p) * m.router.top_k for m in mixtures for p in m.experts.parameters())
-            work[kind] = linear, total - linear, sum(m.router.top_k for m in mixtures), 6 * weights
+            weights = sum(p.numel() / len(p) * m.top_k for m in mixtures for p in m.experts.parameters())
+            work[kind] = linear, total - linear, sum(m.top_k for m in mixtures), 6 * weights
         in_blocks = embedding + sum(sum(work[kind][:2]) for kind in self.kinds.values())
         return work | {HEAD: (max(0, flops_per_token(self.model, None, seq_len) - in_blocks), 0, 0, 0)}
 
