@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from torchtitan_like.checkpoint.manifest import Run
+from torchtitan_like.config import JobConfig, to_dict
 from torchtitan_like.errors import ConfigError
 
 _RUN_SECTIONS = ("model", "training", "data", "optimizer", "lr_scheduler", "plugins")
@@ -30,10 +31,10 @@ def changed_model_args(old: Run, new: Run, only: set[str] | None = None) -> list
 
 
 def changed_settings(old: Run, new: Run) -> list[str]:
-    found = []
+    found, defaults = [], to_dict(JobConfig())  # An earlier release stored none of the keys that came later.
     for section in _RUN_SECTIONS:
         before, now = old.config.get(section), new.config.get(section, {})
-        before = before if isinstance(before, dict) else {}
+        before, now = (defaults.get(section, {}) | (each if isinstance(each, dict) else {}) for each in (before, now))
         found += _differences(before, now, (before.keys() | now.keys()) - _LAUNCH_KEYS, f"{section}.")
     return found
 

@@ -16,11 +16,11 @@ from torch import Tensor
 from torchtitan_like.checkpoint import catalog, keys, retention
 from torchtitan_like.checkpoint.codec import decode
 from torchtitan_like.checkpoint.manifest import DTYPES, DamagedError, Extent, Grid, file_name, read_manifest
-from torchtitan_like.checkpoint.tensor_file import OpenFile, check_file, offsets_of
+from torchtitan_like.checkpoint.tensor_file import OpenFile, check_file
 from torchtitan_like.config import JobConfig, config_from_dict
 from torchtitan_like.console import notice
 from torchtitan_like.errors import ConfigError, RunError
-from torchtitan_like.model.names import local
+from torchtitan_like.model.names import local, offsets_of
 from torchtitan_like.runtime.ranks import Ranks
 from torchtitan_like.runtime.store import Location
 

@@ -4,18 +4,13 @@ import errno
 import hashlib
 import json
 import math
-from collections.abc import Mapping
-from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor
 
 from torchtitan_like.checkpoint.manifest import DTYPE_NAMES, DamagedError, Extent, File
-from torchtitan_like.errors import ConfigError
 from torchtitan_like.runtime.store import Location, StoreError
-from torchtitan_like.runtime.torch_private import shard_offsets
 
 _PIECE = 16 * 2**20
 _MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
@@ -25,19 +20,6 @@ def raw_bytes(tensor: Tensor) -> memoryview:
     """A tensor's bytes: its own memory, if it is contiguous and on the CPU."""
     flat = tensor.detach().cpu().contiguous().view(-1)
     return flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy().data  # A length of 1 may have any stride.
-
-
-def offsets_of(tensors: Mapping[str, Tensor]) -> dict[str, Extent]:
-    """Where this rank's part of each tensor begins in the whole."""
-    find, offsets = cache(shard_offsets), {}  # For a strided shard, torch lists every index to find the first.
-    for key, tensor in tensors.items():
-        if not isinstance(tensor, DTensor):
-            offsets[key] = (0,) * tensor.ndim
-        elif any(placement.is_partial() for placement in tensor.placements):
-            raise ConfigError(f"{key} is a partial sum; redistribute it before it is saved")
-        else:
-            offsets[key] = find(tensor.shape, tensor.device_mesh, tensor.placements)
-    return offsets
 
 
 def write_file(target: Location, tensors: dict[str, Tensor]) -> File:

@@ -23,9 +23,9 @@ from torchtitan_like.checkpoint.manifest import (
     Run,
     file_name,
 )
-from torchtitan_like.checkpoint.tensor_file import offsets_of, write_file
+from torchtitan_like.checkpoint.tensor_file import write_file
 from torchtitan_like.errors import ConfigError, RunError
-from torchtitan_like.model.names import local
+from torchtitan_like.model.names import local, offsets_of
 from torchtitan_like.runtime.device import kind_of
 from torchtitan_like.runtime.ranks import Ranks
 from torchtitan_like.runtime.store import Location, StoreError

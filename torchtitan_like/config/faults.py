@@ -31,6 +31,8 @@ class Faults(Section):
     """So many steps in a row with a high loss are a lasting rise."""
     max_rollbacks: NonNegativeInt | None = None
     """After a lasting rise, go back and skip its batches up to so many times, then end the run. Unset: train on."""
+    audit_every: PositiveInt | None = None
+    """With `training.exact`, redo every so many steps' gradient on other ranks, and fail if a bit differs."""
 
 
 class Comm(Section):

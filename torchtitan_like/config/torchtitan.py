@@ -29,7 +29,6 @@ RENAMED = {
 }
 
 _BY_STAGE = "give parallelism.pipeline_parallel_stage_layers, or let the stages be balanced by cost"
-_REPEATABLE = "CPU runs always repeat; for GPUs, call torch.use_deterministic_algorithms in a file of job.imports"
 _EVEN_ROUTING = "only the dry run (COMM_MODE=fake_backend) routes evenly"
 _PLAN = "use `torchtitan-like plan`, or the dry run (COMM_MODE=fake_backend)"
 _LOADER = "data.num_workers is the loader's one setting; it pins memory on a GPU by itself"
@@ -49,12 +48,10 @@ LACKING: dict[str, tuple[Any, str]] = {
     "training.dtype": ("float32", "weights stay float32; training.mixed_precision_param sets the computation's"),
     "training.mixed_precision_reduce": ("float32", "gradients are always summed in float32"),
     "training.gc_debug": (False, "use profiling.enable_memory_snapshot"),
-    "training.deterministic": (False, _REPEATABLE),
     "training.debug_moe_force_load_balance": (False, _EVEN_ROUTING),
     "training.dataloader.persistent_workers": (False, _LOADER),
     "training.dataloader.pin_memory": (False, _LOADER),
     "training.dataloader.prefetch_factor": (2, _LOADER),
-    "debug.deterministic": (False, _REPEATABLE),
     "debug.moe_force_load_balance": (False, _EVEN_ROUTING),
     "parallelism.enable_compiled_autograd": (False, "compile.enable compiles each block's backward pass"),
     "parallelism.disable_loss_parallel": (False, "the split loss is the same loss; a spec's own gets whole logits"),
@@ -114,7 +111,8 @@ _OTHERS: dict[str, dict[str, Any]] = {
     "experimental": {"custom_import": str},
     "checkpoint": {"load_only": bool, "enable_ft_dataloader_checkpoints": bool},
     "validation": {"seq_len": int, "local_batch_size": int},
-    "debug": {"deterministic_warn_only": bool},
+    "training": {"deterministic": bool},
+    "debug": {"deterministic": bool, "deterministic_warn_only": bool},
     "parallelism": {"pipeline_parallel_expert_parallel_overlap": bool},
     "activation_checkpoint": {"memory_budget": float, "early_stop": bool, "preserve_rng_state": bool},
     "comm": {"save_traces_folder": str, "save_traces_file_prefix": str},
@@ -181,7 +179,7 @@ def translate(raw: dict[str, Any], schema: type[JobConfig]) -> Unhonoured:
         if look_up(raw, "validation.enable") is True and theirs.get(f"validation.{name}", ours) != ours:
             left[f"validation.{name}"] = (theirs[f"validation.{name}"], f"validation takes training.{name}")
     _honour(raw, theirs)
-    return left | _export_dtype(raw) | _converters(raw, theirs)
+    return left | _deterministic(raw, theirs) | _export_dtype(raw) | _converters(raw, theirs)
 
 
 def _honour(raw: dict[str, Any], theirs: Mapping[str, Any]) -> None:
@@ -196,6 +194,15 @@ def _honour(raw: dict[str, Any], theirs: Mapping[str, Any]) -> None:
         set_key(raw, "model.flavor", flavor.partition("_")[0])
         if look_up(raw, "data.document_masking") is None:
             set_key(raw, "data.document_masking", True)
+
+
+def _deterministic(raw: dict[str, Any], theirs: Mapping[str, Any]) -> Unhonoured:
+    if not (key := next((key for key in ("debug.deterministic", "training.deterministic") if theirs.get(key)), None)):
+        return {}
+    set_key(raw, "training.exact", True)
+    lenient = "debug.deterministic_warn_only"
+    advice = "training.exact stops at a kernel that is not deterministic"
+    return {key: (True, None), lenient: (True, advice)} if theirs.get(lenient) else {}
 
 
 def _export_dtype(raw: dict[str, Any]) -> Unhonoured:

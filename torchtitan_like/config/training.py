@@ -76,6 +76,8 @@ class Training(Section):
     """`auto` takes a GPU when there is one."""
     mixed_precision_param: Literal["auto", "float32", "bfloat16"] = "auto"
     """The precision of computation; `auto` takes bfloat16 where the hardware has it. Weights stay float32."""
+    exact: bool = False
+    """The same bits on any number of data ranks, pipeline stages and threads; on a GPU, deterministic kernels."""
     enable_cpu_offload: bool = False
     """Keep weights, gradients and optimizer state in host memory."""
     gc_freq: PositiveInt = 50
@@ -101,6 +103,10 @@ class Training(Section):
         """How many samples the first `steps` steps take."""
         stretches = itertools.pairwise([*self._stretches(), (steps + 1, 0)])
         return sum(size * max(0, min(end, steps + 1) - start) for (start, size), (end, _) in stretches)
+
+    def needs_fsdp(self) -> bool:
+        """Even on one rank. FSDP does the offloading, and rounds otherwise than autocast does."""
+        return self.enable_cpu_offload or (self.exact and self.mixed_precision_param == "bfloat16")
 
     def cost_after(self, steps: int, per_token: PerToken = lambda seq_len: 1) -> int:
         """The tokens of the first `steps` steps, or what those cost."""

@@ -25,20 +25,23 @@ from torchtitan_like.runtime import world
 from torchtitan_like.runtime.device import DeviceKind, compute_dtype
 from torchtitan_like.runtime.dims import ParallelDims
 from torchtitan_like.runtime.layouts import Layout
+from torchtitan_like.runtime.threads import on_threads
+from torchtitan_like.step.exact import runner_class
 from torchtitan_like.step.runner import Runner
 from torchtitan_like.train_spec import TrainSpec
 
 
 def with_compile_decided(config: JobConfig, unsplit: UnsplitModel, world_size: int, kind: DeviceKind) -> JobConfig:
     training, config = config.training, config.model_copy(deep=True)
+    ranks = 1 if training.exact else world_size  # There the choice is part of the run.
     flops = training.cost_after(training.steps, partial(flops_per_token, unsplit.blueprint, unsplit.model_args))
-    config.compile.enable = should_compile(config.compile.enable, flops / world_size, torch.device(kind.name))
+    config.compile.enable = should_compile(config.compile.enable, flops / ranks, torch.device(kind.name))
     return config
 
 
 def join(config: JobConfig, layout: Layout) -> ParallelDims:
     """Claim this rank's device, meet the other ranks, and build the mesh."""
-    dims, device = ParallelDims(**layout._asdict(), rank=world.rank()), world.join(config)
+    dims, device = ParallelDims(**layout._asdict(), rank=world.rank(), exact=config.training.exact), world.join(config)
     dims.connect(device, compute_dtype(config.training.mixed_precision_param, device))
     return dims
 
@@ -47,6 +50,8 @@ def build_runner(draft: UnsplitModel, dims: ParallelDims, storage: AbstractConte
     """The parameters are made inside `storage`, and left uninitialised."""
     spec, blueprint, model_args, probes = draft.spec, draft.blueprint, draft.model_args, draft.probes
     config = with_compile_decided(draft.config, draft, dims.world_size, dims.kind)
+    if config.training.exact and not dims.exact:
+        raise ConfigError("training.exact needs today's Trainer, and this one is an earlier release's; eject it again")
     objective = build_objective(draft, config, dims)
 
     model = copy.deepcopy(blueprint)
@@ -71,11 +76,12 @@ def build_runner(draft: UnsplitModel, dims: ParallelDims, storage: AbstractConte
     if not stage and not all(term.needs_only_predictions for term in objective.terms.values()):
         raise ConfigError("the spec's terms need its parallelize_fn to return the model itself, not a wrapper")
 
-    draft.fill_buffers(dims.device)
+    with _drawing(config):
+        draft.fill_buffers(dims.device)
     for part in parts:
         with storage or nullcontext():
             materialise(part.train(), blueprint, dims.device, config.training.enable_cpu_offload)
-    runner = Runner(parts, dims, config, objective, schedule, has_first, has_last)
+    runner = runner_class(dims)(parts, dims, config, objective, schedule, has_first, has_last)
     if (
         runner.rows < config.training.local_batch_size
         and not schedule
@@ -91,10 +97,18 @@ def fill_weights(draft: UnsplitModel, parts: list[nn.Module], device: torch.devi
         if name in draft.given and name not in loaded:
             copy_shard(parameter, draft.given[name].detach())
     seed, kept = draft.config.training.seed, loaded | set(draft.given)
-    initialise(parts, draft.blueprint, seed, device, skip=kept)
-    if draft.scaling:
-        draft.scaling.scale_weights({n: p for n, p in named_parameters(parts).items() if n not in kept}, seed, device)
+    with _drawing(draft.config):
+        initialise(parts, draft.blueprint, seed, device, skip=kept)
+        if draft.scaling:
+            draft.scaling.scale_weights(
+                {n: p for n, p in named_parameters(parts).items() if n not in kept}, seed, device
+            )
     draft.given.clear()
+
+
+def _drawing(config: JobConfig) -> AbstractContextManager[None]:
+    """`init_weights` may compute, as for an orthogonal matrix, with kernels that depend on the threads."""
+    return on_threads(1) if config.training.exact else nullcontext()
 
 
 def build_optimizers(draft: UnsplitModel, parts: list[nn.Module], dims: ParallelDims) -> Optimizers:

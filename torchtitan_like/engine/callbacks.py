@@ -10,6 +10,8 @@ from torchtitan_like.parallel.expert import balancing_callbacks
 from torchtitan_like.plugins import Plugin, plugin_callbacks
 from torchtitan_like.protocols import Validator
 from torchtitan_like.snapshot import Provenance
+from torchtitan_like.step.audit import Audit
+from torchtitan_like.step.exact import Exactness, ExactRunner
 from torchtitan_like.step.validation import ValidationCallback
 
 
@@ -17,7 +19,14 @@ def build_callbacks(
     trainer: TrainState, plugins: Sequence[Plugin], own: Sequence[Callback], validator: Validator | None
 ) -> list[Callback]:
     """Guards come first, so that the others see a skipped step."""
+    runner, every = trainer.runner, trainer.config.faults.audit_every
+    exact = (
+        [Exactness(trainer, runner), *([Audit(every, runner)] if every else [])]
+        if isinstance(runner, ExactRunner)
+        else []
+    )
     return [
+        *exact,
         *build_fault_callbacks(trainer.config),
         *balancing_callbacks(trainer.blueprint),
         Provenance(),

@@ -15,10 +15,12 @@ from torchtitan_like.errors import ConfigError
 from torchtitan_like.model.contract import own_objection
 from torchtitan_like.model.info import accepts, is_causal
 from torchtitan_like.objective.losses import build_cross_entropy_loss
+from torchtitan_like.optim import build_optimizers
 from torchtitan_like.optim.scaling import ALGORITHMS
 from torchtitan_like.parallel.checks import LayoutRules
 from torchtitan_like.parallel.parallelize import parallelize
 from torchtitan_like.parallel.pipeline import pipeline
+from torchtitan_like.plugins import layout_dependent_keys
 from torchtitan_like.train_spec import TrainSpec
 
 
@@ -61,6 +63,8 @@ def ignored_settings(spec: TrainSpec, blueprint: nn.Module, config: JobConfig) -
         yield f"validation.enable is true, but {name} has no build_validator_fn; set it to false"
     if config.training.z_loss and spec.build_loss_fn is not build_cross_entropy_loss:
         yield f"training.z_loss belongs to the default loss, and {name} has its own; set it to 0"
+    if config.faults.audit_every and not config.training.exact:
+        yield "faults.audit_every compares bits between ranks, which needs training.exact = true"
     if config.model.tokenizer and spec.build_tokenizer_fn is None:
         yield f"model.tokenizer is set, but {name} has no build_tokenizer_fn; remove it"
 
@@ -72,6 +76,23 @@ def check_scaling(unsplit: UnsplitModel, runs_model: bool) -> None:
             raise ConfigError(f"model.base_args has rules for AdamW and Muon, not {name}; change optimizer.name")
     if unsplit.scaling and runs_model:
         unsplit.scaling.factors.keys()  # Finding them probes the model.
+
+
+def inexact_settings(unsplit: UnsplitModel, given: JobConfig) -> Iterator[str]:
+    """What `training.exact` cannot answer for. `given` is the config before its units were decided."""
+    spec, name, unit = unsplit.spec, given.model.name, unsplit.config.training.local_batch_size
+    stock = {"parallelize_fn": parallelize, "pipelining_fn": pipeline, "build_optimizers_fn": build_optimizers}
+    for builder, ours in stock.items():
+        is_used = builder != "pipelining_fn" or given.parallelism.pipeline_parallel_degree > 1
+        if is_used and getattr(spec, builder) not in (ours, None):
+            yield f"training.exact cannot order the sums of {name}'s own {builder}; use the default one, or turn it off"
+    for key in layout_dependent_keys(given):
+        yield f"training.exact cannot hold with {key}, whose rounding depends on the layout; remove one of them"
+    if (size := given.parallelism.pipeline_parallel_microbatch_size) not in (None, unit):
+        yield (
+            f"parallelism.pipeline_parallel_microbatch_size = {size}, but training.exact takes units of {unit} samples "
+            "in every layout; remove it, and set training.local_batch_size"
+        )
 
 
 def check_settings(spec: TrainSpec, blueprint: nn.Module, config: JobConfig) -> None:

@@ -14,7 +14,7 @@ from torchtitan_like.config import JobConfig
 from torchtitan_like.config.torchtitan import refuse_lacking
 from torchtitan_like.console import quiet
 from torchtitan_like.engine.build import with_compile_decided
-from torchtitan_like.engine.checks import check_scaling, ignored_settings, model_problems, rules_of
+from torchtitan_like.engine.checks import check_scaling, ignored_settings, inexact_settings, model_problems, rules_of
 from torchtitan_like.engine.model_args import given_args, with_vocabulary
 from torchtitan_like.engine.objective import ObjectiveProbes
 from torchtitan_like.engine.room import require_room
@@ -28,6 +28,7 @@ from torchtitan_like.parallel.checks import LayoutRules
 from torchtitan_like.runtime.device import CPU, DeviceKind, compute_dtype, device_type, kind_of
 from torchtitan_like.runtime.dims import ParallelDims
 from torchtitan_like.runtime.layouts import Layout, wanted_layout
+from torchtitan_like.step.exact import with_units_decided
 from torchtitan_like.train_spec import TrainSpec
 
 
@@ -106,6 +107,11 @@ def resolve(
     final = final if planned else with_compile_decided(final, unsplit, world_size, kind)
     parts = unsplit.tokenizer, unsplit.model_args, unsplit.blueprint, unsplit.plugins, unsplit.given
     run = ResolvedRun(final, spec, *parts, stored, layout, world_size, kind, runs_model)
+    if final.training.exact:
+        separate = run.probes.trait("separate_samples").holds is not False
+        run = replace(run, config=with_units_decided(final, kind, separate))
+        for problem in inexact_settings(run, final):
+            refuse(ConfigError(problem))
 
     if trains_here:
         require_room(run, layout, kind)

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torchtitan_like.console import notice
 from torchtitan_like.nn.masking import Masking
 from torchtitan_like.runtime.device import cpp_compiler
+from torchtitan_like.runtime.threads import usable_threads
 
 _BLOCK = 64  # As in attention.cpp. A head's size must be a multiple of it.
 
@@ -58,7 +59,7 @@ def _run(name: str, scale: float, inputs: list[Tensor], outputs: tuple[Tensor, .
     batch, length, heads, dim = inputs[0].shape
     shape = (ctypes.c_int64 * 5)(batch, length, heads, inputs[1].shape[2], dim)
     pointers = [ctypes.c_void_p(tensor.data_ptr()) for tensor in (*inputs, *outputs)]
-    getattr(_library(), name)(shape, torch.get_num_threads(), ctypes.c_float(scale), *pointers)
+    getattr(_library(), name)(shape, usable_threads(), ctypes.c_float(scale), *pointers)
 
 
 def _forward_outputs(q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:

@@ -60,8 +60,10 @@ class TensorBoard:
         self._add(step=steps_done + 1, session_log=SessionLog(status=SessionLog.START))  # Hides the steps to be redone.
 
     def write(self, record: Record) -> None:
-        values = [{"tag": tag, "simple_value": value} for tag, value in tagged(record, self._world_size).items()]
-        self._add(step=record["step"], summary={"value": values})
+        scalars = tagged(record, self._world_size)
+        if "fingerprint" in scalars:  # A scalar would keep only 24 of its bits.
+            self.write_text(record["step"], "fingerprint", str(scalars.pop("fingerprint")))
+        self._add(step=record["step"], summary={"value": [{"tag": t, "simple_value": x} for t, x in scalars.items()]})
 
     def write_text(self, step: int, name: str, text: str) -> None:
         from torch.utils.tensorboard import summary

@@ -17,7 +17,7 @@ _FIGURES = {
 }
 _SECTIONS = ("data", "compute", "optimizer", "checkpoint")
 _FILES_ONLY = {"step", "max_rank_loss", "tokens", "tflops", "slowest_rank", "slowest_rank_ratio"}
-_FILES_ONLY |= {"flops", "parameters", "active_parameters"}
+_FILES_ONLY |= {"flops", "parameters", "active_parameters", "fingerprint"}
 _MOST_EXTRAS = 4  # A plugin may log a figure for every layer.
 
 

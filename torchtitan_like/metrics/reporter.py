@@ -12,6 +12,7 @@ from torchtitan_like.metrics.memory import peak_memory
 from torchtitan_like.metrics.peak import peak_flops
 from torchtitan_like.metrics.processor import MetricsLogger, log_figures
 from torchtitan_like.metrics.samples import losses_by_source, mixing_loader
+from torchtitan_like.model.fingerprint import Fingerprint
 from torchtitan_like.model.flops import count_parameters, flops_per_token
 from torchtitan_like.model.info import blocks_of
 
@@ -38,6 +39,7 @@ class Reporter(Callback):
         whole = self._flops + self._cost(trainer, trainer.step, training.steps)
         notice(f"{total:,} parameters{f' ({active:,} active)' * (active < total)}; the run takes {whole:.3g} FLOPs.")
         self._peak_flops = peak_flops(trainer.device, trainer.parallel_dims.compute_dtype)
+        self._fingerprint = Fingerprint(trainer.model_parts, trainer.blueprint, trainer.parallel_dims)
         if trainer.parallel_dims.world_size > 1:
             for part in trainer.model_parts:
                 for block in blocks_of(part).values():
@@ -62,7 +64,8 @@ class Reporter(Callback):
             losses = float(result.loss), float(result.max_rank_loss), float(result.grad_norm)
             terms = {f"loss/{name}": float(value) for name, value in result.terms.items()}
             totals = {"tokens": trainer.tokens, "flops": float(self._flops), **self._size}
-            extra = {"lr": result.lr, **totals, **self._measure(trainer), **terms, **result.metrics}
+            extra = {"lr": result.lr, **totals, "fingerprint": self._fingerprint()}
+            extra |= {**self._measure(trainer), **terms, **result.metrics}
             extra |= losses_by_source(trainer)
             with self._guard:
                 trainer.metrics.log(trainer.step, *losses, extra_metrics=extra)

@@ -1,9 +1,14 @@
 """A split model's tensors under the names that they have in the unsplit model."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from functools import cache
 
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
+
+from torchtitan_like.errors import ConfigError
+from torchtitan_like.runtime.dims import ParallelDims
+from torchtitan_like.runtime.torch_private import shard_offsets
 
 _WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")
 
@@ -26,6 +31,36 @@ def named_weights(parts: Iterable[nn.Module]) -> dict[str, Tensor]:
         persistent = {plain_name(name) for name in part.state_dict()}
         weights |= {plain_name(name): buffer for name, buffer in part.named_buffers() if plain_name(name) in persistent}
     return weights
+
+
+def first_names(model: nn.Module) -> dict[str, str]:
+    """For every name of a parameter or buffer, the first name of the same tensor."""
+    first: dict[Tensor, str] = {}
+    named = (*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False))
+    return {name: first.setdefault(tensor, name) for name, tensor in named}
+
+
+def offsets_of(tensors: Mapping[str, Tensor]) -> dict[str, tuple[int, ...]]:
+    """Where this rank's part of each tensor begins in the whole."""
+    find, offsets = cache(shard_offsets), {}  # For a strided shard, torch lists every index to find the first.
+    for key, tensor in tensors.items():
+        if not isinstance(tensor, DTensor):
+            offsets[key] = (0,) * tensor.ndim
+        elif any(placement.is_partial() for placement in tensor.placements):
+            raise ConfigError(f"{key} is a partial sum; redistribute it before it is saved")
+        else:
+            offsets[key] = find(tensor.shape, tensor.device_mesh, tensor.placements)
+    return offsets
+
+
+def is_first_copy(tensor: Tensor, dims: ParallelDims) -> bool:
+    """Of the ranks of a pipeline stage that hold the same part of a tensor, it is true on one."""
+    first_rank = dims.index("pp") * (dims.world_size // dims.pp)
+    if not isinstance(tensor, DTensor):
+        return dims.rank == first_rank
+    mesh = tensor.device_mesh
+    is_copy = any(p.is_replicate() and at for p, at in zip(tensor.placements, mesh.get_coordinate() or (), strict=True))
+    return not is_copy and int(mesh.mesh.min()) == first_rank
 
 
 def local(tensor: Tensor) -> Tensor:

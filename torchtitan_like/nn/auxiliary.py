@@ -50,5 +50,5 @@ class _Carry(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None, None]:
         if ctx.owner is not None:  # A zero-bubble schedule may come by twice.
-            ctx.owner.total, ctx.owner = ctx.owner.total + ctx.term, None
+            ctx.owner.total, ctx.owner = ctx.owner.total + ctx.term.double(), None
         return gradient, torch.full_like(ctx.term, ctx.weight), None, None

@@ -111,7 +111,7 @@ class Objective:
                 losses.append(self._main(seen, given).float() * self.scale)
             else:
                 loss = _call(loss_fn, seen, given).float() * self.scales[name]
-                self.totals[name] += loss.detach()
+                self.totals[name] += loss.detach().double()
                 losses.append((loss - loss.detach()) * (self.terms[name].weight / repeats))
         return sum(losses[1:], losses[0])
 

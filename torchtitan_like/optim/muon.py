@@ -2,7 +2,8 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -42,10 +43,16 @@ def batches(parameters: list[Tensor]) -> Iterator[list[Tensor]]:
         yield from (members[start : start + size] for start in range(0, len(members), size))
 
 
-def orthogonalise_shards(shards: Tensor, like: Tensor, steps: int) -> Tensor:
+def orthogonalise_shards(shards: Tensor, like: Tensor, steps: int, exact: bool = False) -> Tensor:
     """`orthogonalise` for a stack of this rank's shards of tensors that are sharded as `like` is. A collective."""
     axes = _axes(like) if isinstance(like, DTensor) else []
-    return _share_out(shards.flatten(0, -3), axes, steps).reshape(shards.shape)
+    work = partial(_one_by_one if exact else orthogonalise, steps=steps)
+    return _share_out(shards.flatten(0, -3), axes, work).reshape(shards.shape)
+
+
+def _one_by_one(matrices: Tensor, steps: int) -> Tensor:
+    """A kernel's order of sums follows the size of its batch and where it lies in memory, and those the layout."""
+    return torch.cat([matrices[:0], *(orthogonalise(matrix[None].clone(), steps) for matrix in matrices)])
 
 
 class _Axis(NamedTuple):
@@ -75,19 +82,19 @@ def _axes(tensor: DTensor) -> list[_Axis]:
     return axes[::-1]
 
 
-def _share_out(stack: Tensor, axes: list[_Axis], steps: int) -> Tensor:
+def _share_out(stack: Tensor, axes: list[_Axis], work: Callable[[Tensor], Tensor]) -> Tensor:
     """Trade pieces of all the matrices for all the pieces of a few, axis by axis; then trade the results back."""
     if not axes:
-        return orthogonalise(stack, steps)
+        return work(stack)
     (group, dim, lengths), *rest = axes
     shares = stack.tensor_split(group.size())
     own = shares[group.rank()]
     if dim is None:
-        results = [_share_out(own, rest, steps)] * group.size()
+        results = [_share_out(own, rest, work)] * group.size()
     else:
         shapes = [[*own.shape[:dim], length, *own.shape[3 + dim + 1 :]] for length in lengths]
         joined = torch.cat(_exchange(shares, shapes, group), dim)
-        results = list(_share_out(joined, rest, steps).split(list(lengths), dim))
+        results = list(_share_out(joined, rest, work).split(list(lengths), dim))
     return torch.cat(_exchange(results, [share.shape for share in shares], group))
 
 

@@ -1,9 +1,12 @@
 """One optimizer for every algorithm and layout. It works on local shards, which spares DTensor's slow dispatch."""
 
+import itertools
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.optim.adam import adam
 from torch.optim.sgd import sgd
@@ -20,13 +23,13 @@ Group = dict[str, Any]
 class ShardedOptimizer(torch.optim.Optimizer):
     """Each group names its algorithm. State has torch's keys, and is a scalar or sharded like its parameter.
 
-    Muon orthogonalises on `device` and in `dtype`.
+    Muon orthogonalises on `device` and in `dtype`; with `exact`, one matrix at a time.
     """
 
-    def __init__(self, groups: list[Group], device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(self, groups: list[Group], device: torch.device, dtype: torch.dtype, exact: bool = False) -> None:
         super().__init__([{"params": []}], defaults={})
         self.param_groups = groups  # torch's own check takes an empty group for one that lacks names.
-        self.device, self.dtype = device, dtype
+        self.device, self.dtype, self.exact = device, dtype, exact
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
@@ -41,32 +44,36 @@ class ShardedOptimizer(torch.optim.Optimizer):
             state = self.state[parameter]
             if "step" not in state or state["step"].device != weight.device:  # The fused kernel reads it there.
                 state["step"] = torch.tensor(float(state.get("step", 0)), device=weight.device)
-        adam(
-            weights,
-            _gradients(parameters),
-            self._buffers(parameters, "exp_avg"),
-            self._buffers(parameters, "exp_avg_sq"),
-            [],
-            [self.state[parameter]["step"] for parameter in parameters],
-            fused=True,
-            decoupled_weight_decay=group["name"] == "AdamW",
-            amsgrad=False,
-            maximize=False,
-            **{key: group[key] for key in ("lr", "beta1", "beta2", "eps", "weight_decay")},
-        )
+        moments = self._buffers(parameters, "exp_avg"), self._buffers(parameters, "exp_avg_sq")
+        with _in_whole_vectors(weights, _gradients(parameters), *moments) as (weights, gradients, means, squares):
+            adam(
+                weights,
+                gradients,
+                means,
+                squares,
+                [],
+                [self.state[parameter]["step"] for parameter in parameters],
+                fused=True,
+                decoupled_weight_decay=group["name"] == "AdamW",
+                amsgrad=False,
+                maximize=False,
+                **{key: group[key] for key in ("lr", "beta1", "beta2", "eps", "weight_decay")},
+            )
 
     def _sgd(self, group: Group, parameters: list[Tensor]) -> None:
         buffers: list[Any] = self._buffers(parameters, "momentum_buffer") if group["momentum"] else []
-        sgd(
-            [local(parameter) for parameter in parameters],
-            _gradients(parameters),
-            buffers or [None] * len(parameters),
-            fused=True,
-            dampening=0.0,
-            nesterov=False,
-            maximize=False,
-            **{key: group[key] for key in ("lr", "momentum", "weight_decay")},
-        )
+        weights = [local(parameter) for parameter in parameters]
+        with _in_whole_vectors(weights, _gradients(parameters), buffers) as (weights, gradients, buffers):
+            sgd(
+                weights,
+                gradients,
+                buffers or [None] * len(parameters),
+                fused=True,
+                dampening=0.0,
+                nesterov=False,
+                maximize=False,
+                **{key: group[key] for key in ("lr", "momentum", "weight_decay")},
+            )
 
     def _muon(self, group: Group, parameters: list[Tensor]) -> None:
         for batch in muon.batches(parameters):
@@ -74,7 +81,8 @@ class ShardedOptimizer(torch.optim.Optimizer):
             for gradient, mean in zip(_gradients(batch), self._buffers(batch, "momentum_buffer"), strict=True):
                 mean.lerp_(gradient, 1 - group["momentum"])
                 directions.append(gradient.lerp(mean, group["momentum"]).to(self.device, self.dtype))  # Nesterov.
-            updates = muon.orthogonalise_shards(torch.stack(directions), batch[0], group["newton_schulz_steps"])
+            steps = group["newton_schulz_steps"]
+            updates = muon.orthogonalise_shards(torch.stack(directions), batch[0], steps, self.exact)
             rate = group["lr"] * muon.adamw_scale(batch[0].shape)
             for weight, update in zip(map(local, batch), updates, strict=True):
                 weight.mul_(1 - group["lr"] * group["weight_decay"]).sub_(update.to(weight.device), alpha=rate)
@@ -91,6 +99,16 @@ def _gradients(parameters: list[Any]) -> list[Tensor]:
     """The fused kernels walk raw memory, so a gradient laid out unlike its weight would update the wrong elements."""
     pairs = ((local(parameter), local(parameter.grad)) for parameter in parameters)
     return [g if g.stride() == weight.stride() else torch.empty_like(weight).copy_(g) for weight, g in pairs]
+
+
+@contextmanager
+def _in_whole_vectors(*lists: list[Tensor]) -> Iterator[Any]:
+    """A CPU's fused kernels round the elements after the last whole vector otherwise, and shards end anywhere."""
+    padded = [[F.pad(x.flatten(), (0, -x.numel() % 16)) if x.numel() % 16 else x for x in each] for each in lists]
+    yield padded
+    for x, longer in zip(itertools.chain(*lists), itertools.chain(*padded), strict=True):
+        if longer is not x:
+            x.copy_(longer[: x.numel()].view_as(x))
 
 
 class OptimizersContainer:
@@ -115,4 +133,5 @@ def build_optimizers(
     model_parts: Sequence[nn.Module], config: Optimizer, parallel_dims: ParallelDims
 ) -> OptimizersContainer:
     groups = parameter_groups(model_parts, config, parallel_dims)
-    return OptimizersContainer([ShardedOptimizer(groups, parallel_dims.device, parallel_dims.compute_dtype)])
+    dims = parallel_dims
+    return OptimizersContainer([ShardedOptimizer(groups, dims.device, dims.compute_dtype, dims.exact)])

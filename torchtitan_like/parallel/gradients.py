@@ -9,7 +9,8 @@ from torch.distributed.tensor import DTensor
 
 from torchtitan_like.console import notice
 from torchtitan_like.errors import RunError
-from torchtitan_like.model.names import local, named_parameters
+from torchtitan_like.model.names import first_names, is_first_copy, local, named_parameters
+from torchtitan_like.parallel.exact import exact_norm
 from torchtitan_like.runtime.device import kind_of
 from torchtitan_like.runtime.dims import ParallelDims
 from torchtitan_like.runtime.torch_private import foreach_norm, foreach_scale, is_real
@@ -45,6 +46,9 @@ class Gradients:
             self._check_copies_agree()
 
     def norm(self) -> Tensor:
+        if self.dims.exact:
+            counted = (p.grad for name, p in self.parameters.items() if self.stages[name][0] == self.dims.index("pp"))
+            return exact_norm([local(g) for g in counted if g is not None and is_first_copy(g, self.dims)], self.dims)
         total = (self._squares() * self.shares).sum()
         return self.dims.all_reduce(total, "world").sqrt().float()
 
@@ -71,9 +75,8 @@ class Gradients:
 
     def _stages_holding(self, blueprint: nn.Module) -> dict[str, list[int]]:
         """For each parameter, the pipeline ranks that have it, under any of its names."""
-        first_names = {parameter: name for name, parameter in blueprint.named_parameters()}
-        same = {name: first_names[p] for name, p in blueprint.named_parameters(remove_duplicate=False)}
-        order = {name: index for index, name in enumerate(first_names.values())}
+        same = first_names(blueprint)
+        order = {name: index for index, name in enumerate(dict.fromkeys(same.values()))}
         self.parameters = dict(sorted(self.parameters.items(), key=lambda item: order.get(same.get(item[0], ""), -1)))
         held: list[set[str]] = [set()] * self.dims.pp
         own = {same.get(name, name) for name in self.parameters}

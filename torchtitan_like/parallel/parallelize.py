@@ -31,9 +31,8 @@ def parallelize(model: nn.Module, parallel_dims: ParallelDims, job_config: JobCo
     if compiled and not kind.is_accelerator and parallel_dims.compute_dtype == torch.float32:
         use_own_attention(model)
     blocks = ModelInfo(model).all_blocks or ({} if has_head(model) else {"": model})  # A stage may have only the head.
-    wrap_blocks(
-        blocks, job_config.activation_checkpoint, compiled and not mixtures_of(model), kind.recomputes_elementwise
-    )
+    whole = compiled and not mixtures_of(model)
+    wrap_blocks(blocks, job_config.activation_checkpoint, whole, kind.recomputes_elementwise, parallel_dims.exact)
     if compiled and mixtures_of(model):
         for block in blocks.values():
             compile_around_experts(block)

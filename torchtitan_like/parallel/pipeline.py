@@ -61,9 +61,9 @@ def pipeline(
     width, name = hidden_width(model), config.pipeline_parallel_schedule
     check_forward(model, width)
     defers = defers_weight_gradients(name, job_config.compile.enable is True, job_config.activation_checkpoint.mode)
-    whole_backward = name == "InterleavedZeroBubble" and not defers
+    whole_backward = name == "InterleavedZeroBubble" and (dims.exact or not defers)
     if whole_backward:
-        notice("With compile or activation checkpointing, weight gradients cannot be put off to fill the bubble.")
+        notice("With compile, recomputation or training.exact, weight gradients cannot fill the bubble.")
 
     stages = []
     for index in range(dims.index("pp"), len(layers), dims.pp):

@@ -61,14 +61,21 @@ def _on_local_parameters(forward: Callable[..., Any], block: nn.Module, *args: A
         return forward(block, *args, **kwargs)
 
 
-def wrap_blocks(blocks: dict[str, nn.Module], config: ActivationCheckpoint, compiled: bool, on_cpu: bool) -> None:
-    """Alike blocks share one compiled graph. `on_cpu` is `DeviceKind.recomputes_elementwise`."""
+def wrap_blocks(
+    blocks: dict[str, nn.Module], config: ActivationCheckpoint, compiled: bool, on_cpu: bool, exact: bool = False
+) -> None:
+    """Alike blocks share one compiled graph. `on_cpu` is `DeviceKind.recomputes_elementwise`.
+
+    With `exact`, a recomputed block runs that same graph twice, since a graph that recomputes is fused otherwise.
+    """
     keep_costly = partial(_keep_costly, partial(create_selective_checkpoint_contexts, [*costly_ops(), OPERATOR]))
     ways: dict[str, Callable[..., Any]] = {"none": _keep_all, "selective": keep_costly, "full": _keep_input}
     for index, block in enumerate(blocks.values()):
         forward = ways[recomputation(config.mode, config.selective_ac_option, index)]
         if compiled:
+            twice, forward = exact and forward is not _keep_all, _keep_all if exact else forward
             forward = _keep_products if on_cpu and forward is _keep_all else forward
             forward = partial(_on_local_parameters, torch.compile(forward, dynamic=False))
+            forward = partial(checkpoint, forward, use_reentrant=False) if twice else forward
         if forward is not _keep_all:
             vars(block)["forward"] = partial(forward, block)

@@ -15,7 +15,7 @@ from torchtitan_like.runtime.layouts import divisors
 
 def uses_fsdp(dims: ParallelDims, config: JobConfig) -> bool:
     experts_are_copied = dims.ep > 1 and dims.size("efsdp") > 1
-    return dims.size("loss") > 1 or experts_are_copied or config.training.enable_cpu_offload
+    return dims.size("loss") > 1 or experts_are_copied or config.training.needs_fsdp()
 
 
 def reshards(config: Parallelism, pp: int) -> bool:
@@ -40,11 +40,11 @@ def defers_weight_gradients(schedule: str, compiled: bool, recompute: str) -> bo
     return schedule == "InterleavedZeroBubble" and not compiled and recompute == "none"
 
 
-def microbatch_rows(rows: int, seq_len: int, kind: DeviceKind = CPU) -> int:
+def microbatch_rows(rows: int, seq_len: int, kind: DeviceKind = CPU, threads: int | None = None) -> int:
     """The size of the equal parts in which a rank without FSDP or a pipeline takes `local_batch_size` rows."""
     if kind.microbatch_tokens is None:
         return rows
-    most = kind.microbatch_tokens * max(1, torch.get_num_threads() // 4)
+    most = kind.microbatch_tokens * max(1, (threads or torch.get_num_threads()) // 4)
     return max((part for part in divisors(rows) if part * seq_len <= most), default=1)
 
 
@@ -97,7 +97,7 @@ def plan_microbatches(config: JobConfig, data_ranks: int, pp: int) -> Microbatch
     largest = max(1, min(config.training.local_batch_size, share // (4 * pp)))
     size = config.parallelism.pipeline_parallel_microbatch_size
     size = size or next(size for size in range(largest, 0, -1) if share % size == 0)
-    number = -(-share // size)
+    number = max(-(-share // size), pp if config.training.exact else 1)  # Units cannot shrink, so padding fills in.
     while is_interleaved(config.parallelism) and number % max(1, number // pp):  # torch needs rounds of equal length.
         number += 1
     return Microbatches(size, number)

@@ -1,5 +1,6 @@
 """`Stage`: what a model's `forward` begins and ends with on this rank."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -41,6 +42,7 @@ class Stage:
         self.split: SequenceSplit = earlier.split if earlier else SequenceSplit()  # Set by tensor parallel.
         self.takes_ends, self.may_chunk = info.takes("ends"), _may_chunk(info, self.split)
         self.output = find_module(model, info.sharding.output) if info.sharding else None
+        self.after_embedding: Callable[[Tensor], Tensor] | None = None  # Set by `training.exact`.
         self.calls: list[_StageEnds] = []
         vars(model)["stage"] = self
         if earlier is None:
@@ -65,7 +67,10 @@ class _StageEnds(Ends):
     shadowed: dict[str, Any] = field(default_factory=dict)
 
     def enter(self, embed: Any, *args: Any, **kwargs: Any) -> Tensor:
-        return self.stage.split.own(embed(*args, **kwargs)) if self.stage.first else self.received
+        if not self.stage.first:
+            return self.received
+        hidden = self.stage.split.own(embed(*args, **kwargs))
+        return self.stage.after_embedding(hidden) if self.stage.after_embedding else hidden
 
     def leave(self, head: Any, hidden: Tensor, context: Any = None) -> Tensor:
         stage = self.stage
@@ -93,7 +98,8 @@ def _before_forward(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, A
     if stage.takes_ends:
         kwargs["ends"] = ends
     else:  # This `forward` calls `embed` and `head` itself, so for the one call those lead through the ends.
-        ways = {"head": ends.leave} | ({} if stage.first and stage.split.size == 1 else {"embed": ends.enter})
+        embeds_plainly = stage.first and stage.split.size == 1 and not stage.after_embedding
+        ways = {"head": ends.leave} | ({} if embeds_plainly else {"embed": ends.enter})
         ends.shadowed = {name: vars(model).get(name) for name in ways}
         vars(model).update({name: partial(way, getattr(model, name)) for name, way in ways.items()})
     return (tokens, *args[1:]), kwargs

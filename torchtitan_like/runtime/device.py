@@ -9,11 +9,14 @@ import sysconfig
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import torch
+import torch.utils.deterministic
 
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.runtime.cores import THREADS_CHOSEN, usable_cores
+from torchtitan_like.runtime.threads import as_on_one_thread
 from torchtitan_like.seeding import derive_seed
 
 # Huge pages make fresh memory far cheaper to touch. torch reads this once, at its first allocation.
@@ -117,6 +120,31 @@ def compute_dtype(setting: str, device: torch.device) -> torch.dtype:
 
 def has_float8(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 9)
+
+
+def device_name(device: torch.device) -> str:
+    """What decides which kernels run."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    return f"{torch.cpu.get_capabilities().get('cpu_name', 'CPU')} ({torch.backends.cpu.get_cpu_capability()})"
+
+
+@contextmanager
+def repeatable(device: torch.device) -> Iterator[None]:
+    """For a while, kernels give the same bits for the same tensors, whatever the threads and their timing."""
+    settings: Any = torch.utils.deterministic
+    was_on, filled = torch.are_deterministic_algorithms_enabled(), settings.fill_uninitialized_memory
+    if device.type == "cuda":
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True)
+        settings.fill_uninitialized_memory = False  # It would cost a pass over every new tensor.
+    try:
+        with as_on_one_thread():
+            yield
+    finally:
+        if device.type == "cuda":
+            torch.use_deterministic_algorithms(was_on)
+            settings.fill_uninitialized_memory = filled
 
 
 def random_state(device: torch.device) -> torch.Tensor:

@@ -17,14 +17,16 @@ from torchtitan_like.runtime.device import CPU, DeviceKind, kind_of
 from torchtitan_like.runtime.layouts import Layout, degree_problem, resolve_layout
 from torchtitan_like.runtime.torch_private import view_mesh
 
-# The same ranks seen five ways, slowest axis first. `batch` ranks read different samples, `loss` ranks hold different
-# tokens, `fsdp` ranks share a copy of the weights, and `efsdp` ranks share a copy of one group of experts.
+# The same ranks seen six ways, slowest axis first. `batch` ranks read different samples, `loss` ranks hold different
+# tokens, `fsdp` ranks share a copy of the weights, and `efsdp` ranks share a copy of one group of experts,
+# for which `eloss` ranks hold different tokens.
 _VIEWS = (
     ("world",),
     ("pp", "dp_replicate", "fsdp", "tp"),
     ("pp", "batch", "cp", "tp"),
     ("pp", "loss", "tp"),
     ("pp", "dp_replicate", "efsdp", "ep"),
+    ("pp", "eloss", "ep"),
 )
 
 
@@ -49,6 +51,8 @@ class ParallelDims:
     world_size: int = 0
     """0: the product of the degrees. If it is given, a `dp_shard` of -1 takes the ranks that are left."""
     rank: int = field(default=0, kw_only=True)
+    exact: bool = field(default=False, kw_only=True)
+    """Whether sums over ranks must not depend on the layout, as `training.exact` asks."""
 
     dp_enabled, dp_cp_enabled, fsdp_enabled = map(_enabled, ("batch", "loss", "fsdp"))
     dp_replicate_enabled, dp_shard_enabled = map(_enabled, ("dp_replicate", "dp_shard"))
@@ -92,6 +96,7 @@ class ParallelDims:
             "fsdp": self.dp_shard * self.cp,
             "loss": self.dp_replicate * self.dp_shard * self.cp,
             "efsdp": self.dp_shard * self.cp * self.tp // self.ep,
+            "eloss": self.world_size // self.pp // self.ep,
             "world": self.world_size,
         }
         return derived.get(axis) or getattr(self, axis)
@@ -120,7 +125,8 @@ class ParallelDims:
         for view in _VIEWS:
             spans = {self.span(axis) for built in self._meshes for axis in built}
             has_new_groups = "fsdp" in view or not spans.issuperset(map(self.span, view))
-            if self.ep > 1 if "ep" in view else has_new_groups:
+            for_experts = self.ep > 1 and ("efsdp" in view or (self.exact and has_new_groups))
+            if for_experts if "ep" in view else has_new_groups:
                 sizes = tuple((axis, self.size(axis)) for axis in view)
                 self._meshes[view] = _mesh(dist.group.WORLD, device.type, sizes)
         self.world_mesh = self._meshes["world",]

@@ -33,6 +33,10 @@ class Layout(NamedTuple):
     def __str__(self) -> str:
         return ",".join(f"{axis}={degree}" for axis, degree in self._asdict().items() if degree != 1) or "one process"
 
+    def fewest_ranks(self) -> "Layout":
+        """The smallest layout in which `training.exact` gives the same bits as in this one."""
+        return Layout(1, self.ep // math.gcd(self.ep, self.cp * self.tp), self.cp, self.tp, 1, self.ep)
+
     def overrides(self) -> dict[str, int]:
         """The config keys that select this layout."""
         return {f"parallelism.{KEYS[axis]}": degree for axis, degree in self._asdict().items()}
@@ -90,7 +94,7 @@ def wanted_layout(config: Parallelism, world_size: int | None = None) -> Layout:
     if layout.dp_shard != -1:
         return layout
     if world_size is None:
-        return layout._replace(dp_shard=layout.ep // math.gcd(layout.ep, layout.cp * layout.tp))
+        return layout._replace(dp_shard=layout.fewest_ranks().dp_shard)
     return layout._replace(dp_shard=max(1, world_size // -layout.world_size))
 
 

@@ -1,7 +1,7 @@
 """Training's every use of torch's private interfaces. A new torch version has this to check, and tools/plan/fake.py."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -54,6 +54,13 @@ def foreach_norm(tensors: list[Tensor]) -> list[Tensor]:
 
 def foreach_scale(tensors: list[Tensor], factor: Tensor) -> None:
     torch._foreach_mul_(tensors, factor)
+
+
+def compiling_for_one_thread() -> AbstractContextManager[Any]:
+    """torch 2.11's cache would otherwise give code that was compiled for more."""
+    from torch._inductor import config
+
+    return config.patch({"cpp.threads": 1})
 
 
 def costly_ops() -> list[Any]:

@@ -58,7 +58,7 @@ def join(config: JobConfig) -> torch.device:
             if has_several_hosts():
                 _prepare_network(store)
             dist.init_process_group(backend, store=store, rank=rank(), world_size=size(), timeout=timeout)
-        elif config.training.enable_cpu_offload:  # Offloading is FSDP's work, and FSDP needs a group.
+        elif config.training.needs_fsdp():  # Which needs a group.
             dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
     return device
 

@@ -35,6 +35,14 @@ def denominator(batch: Batch) -> Tensor:
     return inputs.get("loss_denominator", labels != IGNORE_INDEX).sum(dtype=torch.float64)
 
 
+def real_rows(batch: Batch) -> Tensor:
+    """For each sample, whether it counts in the loss."""
+    inputs, labels = batch
+    if "loss_denominator" in inputs:
+        return inputs["loss_denominator"] != 0
+    return (labels != IGNORE_INDEX).reshape(len(labels), -1).any(1)
+
+
 def each_tensor(batch: Batch, change: Callable[[Tensor], Tensor]) -> Batch:
     return {key: change(tensor) for key, tensor in batch[0].items()}, change(batch[1])
 

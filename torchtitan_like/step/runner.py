@@ -22,7 +22,7 @@ from torchtitan_like.parallel.rules import microbatch_rows
 from torchtitan_like.parallel.stage import LABELS, stage_of
 from torchtitan_like.protocols import IGNORE_INDEX, Batch, PipelineSchedule
 from torchtitan_like.runtime.dims import ParallelDims
-from torchtitan_like.step.batches import denominator, each_tensor, pad_rows, split_rows
+from torchtitan_like.step.batches import denominator, each_tensor, pad_rows, real_rows, split_rows
 
 
 def _rows(x: Tensor) -> Tensor:
@@ -64,7 +64,7 @@ class Runner:
     def accumulate(self, share: Batch) -> tuple[Tensor, Tensor]:
         """Add this share's part of the gradient. Returns the global batch's mean loss, and the highest of any rank."""
         objective, (inputs, labels) = self.objective, self._padded(share)
-        real = inputs["loss_denominator"] != 0 if "loss_denominator" in inputs else _rows(labels != IGNORE_INDEX).any(1)
+        real = real_rows((inputs, labels))
         own_labels = {name: term.labels((inputs, labels)) for name, term in objective.terms.items() if term.labels}
         for name, given in own_labels.items():  # Padding differs between layouts, and must count in none.
             inputs[LABELS + name] = _rows(given).where(real[:, None], IGNORE_INDEX).view_as(given)
@@ -86,7 +86,7 @@ class Runner:
                 module.value = None
         own_terms = self._take_terms()
         losses, terms = self._sum_over("world", total, list(own_terms.values()))
-        self.terms = dict(zip(own_terms, terms, strict=True))
+        self.terms = {name: x / objective.auxiliary.get(name, 1) for name, x in zip(own_terms, terms, strict=True)}
         return losses.sum().float(), (losses / scale / counts.where(counts > 0, 1)).max().float()
 
     def sample_losses(self, may_rerun: bool = False) -> Tensor:
@@ -97,7 +97,7 @@ class Runner:
         if may_rerun and type(self.objective.loss_fn) is not CrossEntropy and not tally.calls_again:
             with self.evaluating(), self._tallying((inputs, labels), torch.ones_like(scale), calls_again=True):
                 self._run_all((inputs, labels), train=False)
-            return self.sample_losses()
+            _, scale, tally = self._latest
         if (losses := tally.by_sample()) is None or self.dims.index("tp"):
             return torch.zeros(0, 2, dtype=torch.float64)
         counts = _rows(inputs.get("loss_denominator", labels != IGNORE_INDEX)).sum(1) * (self.dims.index("cp") == 0)
@@ -167,7 +167,7 @@ class Runner:
         terms |= dict.fromkeys(objective.auxiliary, 0.0)
         for module in (module for info in self.infos for module in info.auxiliary_losses.values()):
             if module.name in objective.auxiliary:
-                terms[module.name] += module.total / objective.auxiliary[module.name]
+                terms[module.name] += module.total
             module.total = 0.0
         return terms
 

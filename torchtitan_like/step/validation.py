@@ -16,6 +16,7 @@ from torchtitan_like.metrics import log_figures
 from torchtitan_like.protocols import LossFunction, MetricsProcessor, PipelineSchedule, Validator
 from torchtitan_like.runtime.dims import ParallelDims
 from torchtitan_like.step.batches import denominator
+from torchtitan_like.step.exact import runner_class
 from torchtitan_like.step.runner import Runner
 
 
@@ -78,7 +79,8 @@ def build_validator(
     sets = open_validation_sets(job_config, tokenizer)
 
     def evaluate(parts: list[nn.Module]) -> dict[str, float]:
-        runner = Runner(parts, parallel_dims, job_config, loss_fn, pp_schedule, pp_has_first_stage, pp_has_last_stage)
+        stages = pp_schedule, pp_has_first_stage, pp_has_last_stage
+        runner = runner_class(parallel_dims)(parts, parallel_dims, job_config, loss_fn, *stages)
         return evaluate_sets(runner, sets, parallel_dims, transform)
 
     return HeldOutLoss(job_config.validation.freq, evaluate, metrics_processor)

@@ -58,7 +58,7 @@ def dry_run(job: PlannedJob, rank: int = 0) -> Memory:
     config.compile.enable = False
     left_out = _shorten_pipeline(job, config)
     with fake.fake_world(job.world_size, rank), fake.kernels_of(job.device_type):
-        dims = ParallelDims(**job.layout._asdict(), rank=rank)
+        dims = ParallelDims(**job.layout._asdict(), rank=rank, exact=config.training.exact)
         dims.connect(torch.device("cpu"), job.dtype, job.draft.kind)
         trainer = _DryTrainer(replace(job.draft, config=config), dims, mode)
         schedule = trainer.runner.schedule
