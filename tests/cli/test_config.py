@@ -27,3 +27,12 @@ def test_a_sound_config_has_no_mark_unless_the_ranks_do_not_suit_it(cli, tmp_pat
     assert marked(cli("config", file)[1]) == []
     assert marked(cli("config", file, "--nproc", 3)[1]) == ["tensor_parallel_degree"]
     assert marked(cli("config", file, "--model.args.n_layer", 3)[1]) == ["n_layer"]
+
+
+def test_each_axis_and_each_missing_file_gets_its_own_mark(cli, tmp_path):
+    settings = {"parallelism.tensor_parallel_degree": 4, "parallelism.context_parallel_degree": 3}
+    settings |= {"training.dataset_path": str(tmp_path / "no.txt"), "checkpoint.initial_load_path": "no_run"}
+    settings |= {"validation.enable": True, "validation.sources": [{"path": str(tmp_path / "nor.txt")}]}
+    expected = {"tensor_parallel_degree", "context_parallel_degree", "dataset_path", "initial_load_path", "sources"}
+    found = marked(cli("config", tiny_file(tmp_path, settings))[1])
+    assert {name.strip("[]").rpartition(".")[2] for name in found} == expected

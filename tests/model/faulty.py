@@ -1,15 +1,18 @@
 """Llamas with one oddity each, as `model.name = "quirky"` with the oddity's name as the flavor."""
 
 from dataclasses import dataclass, replace
+from functools import partial
+from types import SimpleNamespace
 
 import torch
 import torch.nn.functional as F
 from torch import nn
 
-from torchtitan_like import TrainSpec, Traits, register_train_spec
+from torchtitan_like import Sharding, TrainSpec, Traits, register_train_spec
+from torchtitan_like.data import build_dataloader
 from torchtitan_like.models.llama3.model import Llama, LlamaArgs
 from torchtitan_like.models.qwen3.model import Qwen3, Qwen3Args
-from torchtitan_like.nn import AuxiliaryLoss, Block, Masking
+from torchtitan_like.nn import AuxiliaryLoss, Block, Context, Masking
 
 
 def before(x, count=1):
@@ -29,6 +32,10 @@ MIXERS = {
     "rolling": lambda x, context: x.roll(1, dims=0),
     "detached": lambda x, context: before(x.detach()),
     "gathering": lambda x, context: context.sequence.own(context.sequence.gather(x).cumsum(1), like=x) / 4,
+    "distant": lambda x, context: before(x, 600),
+    "stashing": lambda x, context: vars(context).setdefault("first", x),
+    "whole_tokens": lambda x, context: x * context.tokens[..., None].cos(),
+    "dropping": lambda x, context: F.dropout(x - x.mean(0), 0.1),
     "unprobeable": lambda x, context: x if context.sample_weights is not None else 1 / 0,
 }
 
@@ -75,6 +82,8 @@ class Odd(Llama):
         super().__init__(args)
         if args.oddity in MIXERS:
             self.layers[-1] = MixingBlock(args, self.layers[-1])
+        if args.oddity == "stashing":
+            self.layers[0] = MixingBlock(args, self.layers[0])
         self.masking = {"window_in_forward": WindowInForward, "window_in_build": WindowInBuild}.get(
             args.oddity, Masking
         )()
@@ -86,6 +95,79 @@ class Odd(Llama):
 
     def head(self, hidden):
         return super().head(hidden + before(hidden) if self.args.oddity == "neighbour" else hidden).tanh()
+
+
+class Sixth(Llama):
+    """Its blocks differ only in a setting, which the flavor says how to keep, or in what `forward` gives them."""
+
+    class Block(Block):
+        def forward(self, x, context, mixes=False):
+            return super().forward(x + before(x) if mixes or KEPT[self.oddity][1](self._setting) else x, context)
+
+    def __init__(self, args):
+        super().__init__(args)
+        for number, block in enumerate(self.layers):
+            block.__class__, block.oddity = self.Block, args.oddity
+            block._setting = KEPT[args.oddity][0](number == 5)
+
+    def forward(self, tokens, positions=None):
+        positions = torch.arange(tokens.shape[1])[None] if positions is None else positions
+        hidden, context = self.embed(tokens), Context(tokens, *self.rotary(positions), self.masking(tokens))
+        for number, block in enumerate(self.layers):
+            hidden = block(hidden, context, number == 5 and self.args.oddity == "argument")
+        return self.head(hidden)
+
+
+KEPT = {
+    "object": (lambda mixes: SimpleNamespace(table={"mixes": mixes}), lambda kept: kept.table["mixes"]),
+    "closure": (lambda mixes: lambda: mixes, lambda kept: kept()),
+    "argument": (lambda mixes: None, bool),
+}
+
+
+class Plain(nn.Module):
+    """With a recurrent layer, no `ends`, and a `head` that takes more than the hidden state."""
+
+    sharding = Sharding(after=())
+
+    def __init__(self, args):
+        super().__init__()
+        self.oddity, self.layers = args.oddity, nn.ModuleList(self.Block(args.dim) for _ in range(2))
+        self.tok_embeddings, self.output = nn.Embedding(args.vocab_size, args.dim), nn.Linear(args.dim, args.vocab_size)
+
+    class Block(nn.GRU):
+        def __init__(self, dim):
+            super().__init__(dim, dim, batch_first=True)
+
+        def forward(self, x):
+            return x + super().forward(x)[0]
+
+    def init_weights(self):
+        for parameter in self.parameters():
+            nn.init.normal_(parameter, std=0.2)
+
+    def embed(self, tokens):
+        return self.tok_embeddings(tokens)
+
+    def head(self, hidden, temperature=1.0):
+        return self.output(hidden + (self.tok_embeddings.weight[0] if self.oddity == "borrowing" else 0)) / temperature
+
+    def forward(self, tokens):
+        hidden = self.embed(tokens)
+        for block in [*self.layers] * (1 + (self.oddity == "looped")):
+            hidden = block(hidden)
+        return self.head(hidden, 3.0).tanh() if self.oddity == "capped" else self.head(hidden, 3.0)
+
+
+class Remembering(Plain):
+    def __init__(self, args):
+        super().__init__(args)
+        self.register_buffer("mean", torch.zeros(args.dim))
+
+    def embed(self, tokens):
+        hidden = super().embed(tokens) - self.mean
+        self.mean += hidden.detach().mean((0, 1)) / 2
+        return hidden
 
 
 class Whole(Odd):
@@ -127,6 +209,24 @@ def by_sample(logits, labels):
     return F.cross_entropy(logits.mT, labels, reduction="none").sum(1).add(1).log().sum()
 
 
+def with_loss(loss, **more):
+    return TrainSpec(Llama, PLAIN, build_loss_fn=lambda *_, **__: loss, **more)
+
+
+def token_losses(logits, labels):
+    return F.cross_entropy(logits.mT, labels, reduction="none")
+
+
+def late_tokens(logits, labels):
+    return token_losses(logits, labels)[:, 100:].sum()
+
+
+def in_pairs(reduce):
+    """Labels [rows, seq, 2], which no probe can make up."""
+    loader = partial(build_dataloader, transform=lambda inputs, y, _: (inputs, torch.stack([y, y.roll(1)], dim=-1)))
+    return with_loss(lambda x, y: reduce(sum(token_losses(x, y[:, :, k]) for k in (0, 1))), build_dataloader_fn=loader)
+
+
 FLAVORS = {name: Args(oddity=name) for name in [*MIXERS, "neighbour", "window_in_forward", "window_in_build"]}
 PLAIN = {"plain": LlamaArgs()}
 for name, spec in {
@@ -135,7 +235,14 @@ for name, spec in {
     "declared": TrainSpec(Declared, FLAVORS),
     "scaled": TrainSpec(Scaled, {"moe": Qwen3Args(n_experts=4, expert_dim=16)}),
     "penalised": TrainSpec(Penalised, PLAIN),
-    "mean": TrainSpec(Llama, PLAIN, build_loss_fn=lambda *_, **__: lambda x, y: F.cross_entropy(x.mT, y)),
-    "by_sample": TrainSpec(Llama, PLAIN, build_loss_fn=lambda *_, **__: by_sample),
+    "sixth": TrainSpec(Sixth, {name: Args(oddity=name) for name in KEPT}),
+    "gru": TrainSpec(Plain, {name: Args(oddity=name) for name in ("plain", "looped", "borrowing", "capped")}),
+    "remembering": TrainSpec(Remembering, {"plain": Args()}),
+    "mean": with_loss(lambda x, y: F.cross_entropy(x.mT, y)),
+    "mean_of_each": with_loss(lambda x, y: token_losses(x, y).mean(1).sum()),
+    "by_sample": with_loss(by_sample),
+    "late_tokens": with_loss(late_tokens),
+    "pairs": in_pairs(torch.sum),
+    "mean_of_pairs": in_pairs(torch.mean),
 }.items():
     register_train_spec(name, spec)

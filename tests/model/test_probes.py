@@ -2,6 +2,7 @@
 
 import copy
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,10 +11,13 @@ import torch.nn.functional as F
 from tests.model import faulty
 from tests.tiny import tiny_config
 from torchtitan_like import Callback, ConfigError, Trainer, TrainSpec, load_config, resolve
+from torchtitan_like.inference.sampling import Sampling, generate
 from torchtitan_like.runtime.device import CUDA
 from torchtitan_like.runtime.layouts import parse_layout
+from torchtitan_like.tools.verify import verify
 
 MASKED = {"data.document_masking": True}
+SIXTH = {"model.name": "sixth", "model.args.n_layers": 6}
 MIXER = r"layers\.1\.mixer \(Mixer\)"
 
 
@@ -38,6 +42,17 @@ def odd(folder, flavor, layout="dp_shard=1", settings=None):
         ("unprobeable", "pp=1", MASKED, r"Traits\(separate_documents=True\)"),
         ("plain", "pp=1", {"model.name": "mean"}, 'build_loss_fn is not a sum.*reduction="sum"'),
         ("plain", "cp=2", {"model.name": "by_sample"}, "is not a sum over positions"),
+        ("plain", "cp=2", {"model.name": "late_tokens", "training.seq_len": 256}, "is not a sum over positions"),
+        ("plain", "pp=1", {"model.name": "mean_of_each"}, "is not a sum over each sample's tokens"),
+        ("distant", "cp=2", {"training.seq_len": 1024, "model.args.vocab_size": 10**5}, f"{MIXER} mixes positions"),
+        ("whole_tokens", "tp=2", {}, "Odd, which then raises .* needs more than the slice"),
+        ("dropping", "dp_shard=2", {"model.name": "declared"}, f"{MIXER} lets the samples"),
+        ("plain", "dp_shard=2", {"model.name": "remembering"}, "Remembering lets the samples"),
+        *((name, "tp=2", SIXTH, r"layers\.5 \(Block\) needs more") for name in faulty.KEPT),
+        ("stashing", "pp=2", {}, r"layers\.1 \(MixingBlock\) needs a module of another stage"),
+        ("borrowing", "pp=2", {"model.name": "gru"}, "Plain.head needs a module of another stage"),
+        ("looped", "pp=2", {"model.name": "gru"}, "once and in order, but layers.0"),
+        ("capped", "pp=1", {"model.name": "gru"}, r"must return self.head\(hidden\) as it is"),
     ],
 )
 def test_what_would_be_wrong_is_refused_with_its_module(tmp_path, flavor, layout, settings, message):
@@ -53,6 +68,8 @@ def test_what_would_be_wrong_is_refused_with_its_module(tmp_path, flavor, layout
         ("gathering", "cp=2,tp=2", {}),
         ("window_in_build", "cp=2", MASKED),
         ("neighbour", "tp=2", {}),
+        ("stashing", "tp=2,cp=2", MASKED),
+        ("plain", "pp=2", {"model.name": "gru"}),
         ("peeking", "pp=1", {"model.name": "declared"}),
         ("unprobeable", "pp=1", {"model.name": "declared"} | MASKED),
     ],
@@ -78,6 +95,7 @@ def test_a_fault_in_the_last_of_126_blocks_of_405b_is_found(tmp_path):
 def test_the_largest_shipped_models_have_every_trait(name):
     probes = resolve(load_config(name), planned=CUDA).probes
     traits = [["causal"], ["separate_documents"], ["tokenwise_head"], ["tensor_parallel"], ["context_parallel", True]]
+    traits += [["pipeline_parallel"]]
     assert [probes.trait(*trait) for trait in traits] == [(True, "")] * len(traits)
 
 
@@ -126,6 +144,40 @@ def test_a_head_or_loss_that_reads_other_positions_is_right_past_one_chunk(tmp_p
 
     flavor = "neighbour" if name == "quirky" else "plain"
     assert_equals_plain(odd(tmp_path, flavor, settings=LONG | {"model.name": name}), objective)
+
+
+def test_a_recurrent_layer_of_torch_and_a_head_with_further_arguments_train_as_written(tmp_path):
+    def objective(model, inputs, labels):
+        loss = F.cross_entropy(model(inputs["input"]).mT, labels)
+        return loss, {"loss": loss}
+
+    assert_equals_plain(odd(tmp_path, "plain", settings={"model.name": "gru", "training.steps": 1}), objective)
+
+
+def test_a_loss_with_labels_of_its_own_shape_is_checked_on_the_first_batch(tmp_path, capsys):
+    Trainer(odd(tmp_path / "sum", "plain", settings={"model.name": "pairs"})).train()
+    assert "could not" not in capsys.readouterr().err
+    with pytest.raises(ConfigError, match="is not a sum over the samples"):
+        Trainer(odd(tmp_path / "mean", "plain", settings={"model.name": "mean_of_pairs"})).train()
+
+
+@pytest.mark.parametrize(("flavor", "caches"), [("gathering", True), ("recurrent", False), ("counting", False)])
+@torch.no_grad()
+def test_generation_uses_the_cache_only_where_that_gives_the_same_text(tmp_path, capsys, flavor, caches):
+    run = resolve(odd(tmp_path, flavor))
+    model, ids = run.spec.model_cls(run.model_args), [1, 2, 3]
+    for parameter in model.parameters():
+        parameter.copy_(torch.randn(parameter.shape, generator=torch.Generator().manual_seed(parameter.numel())))
+    for _ in range(12):
+        ids.append(int(model(torch.tensor([ids]))[0, -1].argmax()))
+    numbers = SimpleNamespace(vocab_size=run.model_args.vocab_size, decode=lambda ids: "".join(f" {id}" for id in ids))
+    assert generate(model, numbers, ids[:3], 12, Sampling(temperature=0)) == numbers.decode(ids[3:])
+    assert ("without the cache" not in capsys.readouterr().err) == caches
+
+
+def test_verify_probes_at_the_length_that_it_shrinks(tmp_path):
+    with pytest.raises(ConfigError, match=f"{MIXER} mixes positions"):
+        next(verify(odd(tmp_path, "distant", settings={"training.seq_len": 1024}), [parse_layout("cp=2")]))
 
 
 def test_a_constant_in_a_buffer_keeps_its_value(tmp_path):

@@ -67,6 +67,8 @@ def test_the_examples_give_the_run_of_one_process(tmp_path, layouts):
         cases["zero bubble"] = "pp=2", shared | models["penalised"] | zero_bubble
         whole = {"model.name": "whole", "model.flavor": "recurrent", "data.document_masking": False}
         cases["whole sequence"] = "tp=2", shared | whole
+        recurrent = shared | {"model.name": "gru", "data.document_masking": False}
+        cases |= {f"recurrent {axes}": (axes, recurrent) for axes in ("dp_shard=2", "pp=2")}
     assert_same(check_layouts(tmp_path, cases))
 
 

@@ -65,8 +65,8 @@ def test_the_coordinate_check_passes_only_with_the_scaling(tmp_path, cli, optimi
 
 
 def ends_of(model):
-    probes, found = Probes(model, 16, lambda model: None), set()
-    return probes.verdict(lambda: found.update(branch_ends(probes.twin))).detail or found
+    probes, found = Probes(model, 16), set()
+    return probes.verdict(lambda twin: found.update(branch_ends(twin))).detail or found
 
 
 def test_the_branches_of_a_mixture_end_in_its_experts_and_its_shared_layer(tmp_path):

@@ -31,16 +31,22 @@ def main(arguments: Sequence[str]) -> int:
 
 
 def _refusals(config: JobConfig, world_size: int | None) -> list[str]:
-    from torchtitan_like.engine import resolve
+    from torchtitan_like.engine import find_spec, resolve
+    from torchtitan_like.engine.checks import missing_inputs
 
     errors: list[ConfigError] = []
-    try:
-        with quiet():
-            resolve(config, world_size, refuse=errors.append)
-    except ConfigError as error:
-        errors.append(error)
+    for check in (
+        lambda: resolve(config, world_size, refuse=errors.append),
+        lambda: errors.extend(map(ConfigError, missing_inputs(find_spec(config), config))),
+    ):
+        try:
+            with quiet():
+                check()
+        except ConfigError as error:
+            errors.append(error)
     # One error may list a setting on each line.
-    return [part for error in errors for part in re.findall(r"(?m)^  (\w+\.[\w.]+ = .*)", str(error)) or [str(error)]]
+    texts = dict.fromkeys(map(str, errors))
+    return [part for text in texts for part in re.findall(r"(?m)^  (\w+\.[\w.]+ = .*)", text) or [text]]
 
 
 def _marked(toml: str, refusals: list[str]) -> str:

@@ -1,25 +1,32 @@
 """Whether a config asks anything of its spec and model that they cannot do."""
 
+import os
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 from torch import nn
 
+from torchtitan_like.checkpoint import resumed_run
 from torchtitan_like.config import JobConfig
+from torchtitan_like.config.data import Source
 from torchtitan_like.console import notice
 from torchtitan_like.data import build_dataloader
+from torchtitan_like.data.files import is_remote, list_files
+from torchtitan_like.data.plan import weight_phases
+from torchtitan_like.data.sources import training_sources, validation_sources
 from torchtitan_like.engine.objective import ObjectiveProbes
 from torchtitan_like.engine.unsplit import UnsplitModel
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.model.contract import own_objection
-from torchtitan_like.model.info import accepts, is_causal
+from torchtitan_like.model.info import accepts, is_causal, required_inputs
 from torchtitan_like.objective.losses import build_cross_entropy_loss
 from torchtitan_like.optim import build_optimizers
 from torchtitan_like.optim.scaling import ALGORITHMS
 from torchtitan_like.parallel.checks import LayoutRules
 from torchtitan_like.parallel.parallelize import parallelize
 from torchtitan_like.parallel.pipeline import pipeline
+from torchtitan_like.parallel.stage import must_return_head
 from torchtitan_like.plugins import layout_dependent_keys
 from torchtitan_like.train_spec import TrainSpec
 
@@ -43,12 +50,24 @@ def rules_of(unsplit: UnsplitModel) -> LayoutRules:
 
 def model_problems(unsplit: UnsplitModel) -> Iterator[str]:
     """What the run relies on in every layout, and the model does not do."""
-    probes, model = unsplit.probes, unsplit.blueprint
-    if unsplit.spec.build_dataloader_fn is build_dataloader and is_causal(model):  # Each label is the next token.
-        if (holds := probes.trait("causal").holds) is None:
-            notice(f"{probes.objection('causal')}.")
-        elif not holds:
-            yield f"model.name = {unsplit.config.model.name!r}: {probes.objection('causal')}"
+    probes, model, name = unsplit.probes, unsplit.blueprint, unsplit.config.model.name
+    labels_are_next_tokens = unsplit.spec.build_dataloader_fn is build_dataloader
+    given = ("sample_weights", *(("positions", "document_ids") if unsplit.config.data.document_masking else ()))
+    for argument in required_inputs(model):
+        if argument in ("ends", "cache") or (labels_are_next_tokens and argument not in given):
+            default = "Ends()" if argument == "ends" else "None"
+            yield f"model.name = {name!r}: {probes.info.name}.forward does not always get `{argument}`; add ={default}"
+            return
+    if probes.info.auxiliary_losses and not accepts(model, "sample_weights"):
+        yield f"model.name = {name!r}: its AuxiliaryLoss needs {probes.info.name}.forward to take `sample_weights`"
+    if is_causal(model) and (objection := probes.objection("causal")):
+        if labels_are_next_tokens and probes.trait("causal").holds is False:
+            yield f"model.name = {name!r}: {objection}"
+        elif labels_are_next_tokens or probes.trait("causal").holds is False:
+            notice(f"{objection}.")
+    ends_in_head = probes.info.has_head and unsplit.spec.parallelize_fn is parallelize
+    if ends_in_head and (twin := probes.twin()) and twin.predictions is not twin.of_head:
+        yield f"model.name = {name!r}: {must_return_head(model)}"
     masks = unsplit.config.data.document_masking and accepts(model, "document_ids")
     own = masks and own_objection(model, "document_masking", True, unsplit.config.training.seq_len)
     if masks and (objection := own or probes.objection("separate_documents")):
@@ -93,6 +112,36 @@ def inexact_settings(unsplit: UnsplitModel, given: JobConfig) -> Iterator[str]:
             f"parallelism.pipeline_parallel_microbatch_size = {size}, but training.exact takes units of {unit} samples "
             "in every layout; remove it, and set training.local_batch_size"
         )
+
+
+def missing_inputs(spec: TrainSpec, config: JobConfig) -> Iterator[str]:
+    """What training finds only as it opens the data and its first weights, as far as local folders show it."""
+    settings, path = config.checkpoint, config.checkpoint.initial_load_path
+    if not settings.initial_load_in_hf and resumed_run(config) is None:
+        if path is None and not settings.initial_load_model_only:
+            yield "checkpoint.initial_load_model_only = false needs checkpoint.initial_load_path"
+        if path and "://" not in path and not os.path.exists(os.path.expanduser(path)):
+            yield f"checkpoint.initial_load_path = {path!r} does not exist"
+    if getattr(spec.build_dataloader_fn, "func", spec.build_dataloader_fn) is not build_dataloader:
+        return
+    weight_phases(config)
+    for key, source in _local_sources(config):
+        try:
+            list_files(source, key.startswith("validation"))
+        except ConfigError as error:
+            yield f"{key}: {error}"
+
+
+def _local_sources(config: JobConfig) -> Iterator[tuple[str, Source]]:
+    """Each with the key that gives it."""
+    separate = validation_sources(config) if config.validation.enable else {}
+    for table, listing, sources in (
+        ("training", "data", training_sources(config)),
+        ("validation", "validation", separate),
+    ):
+        short = f"{table}.dataset_path" if getattr(config, table).dataset_path else f"{table}.dataset"
+        key = f"{listing}.sources" if getattr(config, listing).sources else short
+        yield from ((key, source) for source in sources.values() if not is_remote(source.path))
 
 
 def check_settings(spec: TrainSpec, blueprint: nn.Module, config: JobConfig) -> None:

@@ -2,26 +2,32 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import cached_property, partial
+from typing import Any
+
+from torch import Tensor
 
 from torchtitan_like.config import JobConfig
 from torchtitan_like.console import notice
+from torchtitan_like.data import build_dataloader
 from torchtitan_like.engine.unsplit import UnsplitModel
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.model.info import ModelInfo
-from torchtitan_like.model.probes import Verdict
 from torchtitan_like.objective.losses import CrossEntropy, ZLoss, build_cross_entropy_loss
-from torchtitan_like.objective.probe import is_sum
+from torchtitan_like.objective.probe import POSITIONS, SAMPLES, is_mean_of_positions, is_sum, made_up_labels
 from torchtitan_like.objective.terms import MAIN, Term
 from torchtitan_like.objective.total import Objective
 from torchtitan_like.parallel.pipeline import pipeline
+from torchtitan_like.runtime.device import seeded
 from torchtitan_like.runtime.dims import ParallelDims
 from torchtitan_like.runtime.layouts import Layout
 
 
 def build_objective(unsplit: UnsplitModel, config: JobConfig, dims: ParallelDims) -> Objective:
-    objective = _unchecked(unsplit, config, dims)
-    objective.unchunked = frozenset(head for head, _ in ObjectiveProbes(unsplit).not_tokenwise())
+    objective, probes = _unchecked(unsplit, config, dims), ObjectiveProbes(unsplit)
+    objective.unchunked = frozenset(head for head, _ in probes.not_tokenwise())
+    objective.first_call_checks = probes.first_call_checks(dims)
     return objective
 
 
@@ -66,30 +72,60 @@ class ObjectiveProbes:
         except Exception:  # It may need the mesh, which does not exist yet.
             self.terms = {MAIN: Term(None)}
 
-    def _sums(self, name: str, dim: int) -> Verdict:
+    def _holds(self, name: str, check: Callable[..., bool]) -> bool | None:
+        """`check(loss_fn, predictions, given)`, or None if the loss does not take the labels that are made up."""
         term = self.terms[name]
-        if type(term.loss) in (CrossEntropy, ZLoss):
-            return Verdict(True)
-        return self.probes.verdict(lambda: None if is_sum(term.loss, self.probes.predictions(term.head), dim) else name)
+        return self.probes.of_predictions(term.head, lambda x: check(term.loss, x, made_up_labels(term.loss, x))).holds
+
+    @cached_property
+    def _sums(self) -> dict[tuple[str, int], bool | None]:
+        return {
+            (name, dim): type(term.loss) in (CrossEntropy, ZLoss) or self._holds(name, partial(is_sum, dim=dim))
+            for name, term in self.terms.items()
+            for dim in (SAMPLES, POSITIONS)
+        }
 
     def check(self) -> None:
+        """Only a loader of the spec's own can give the `loss_denominator` that a mean over each sample needs."""
         for name in self.terms:
-            holds, detail = self._sums(name, dim=0)
-            if holds is False:
-                raise ConfigError(
-                    f"{self._title(name)} is not a sum over the samples, and the trainer divides it by the count of "
-                    'tokens in the global batch; return the sum, as with reduction="sum"'
-                )
-            if holds is None and self.terms[name].extras is None:
-                notice(f"{self._title(name)} must be a sum over tokens, which could not be checked ({detail}).")
+            if self._sums[name, SAMPLES] is False:
+                raise self._no_sum(name, "the samples")
+            counts_tokens = self.unsplit.spec.build_dataloader_fn is build_dataloader and not self.terms[name].labels
+            if counts_tokens and self._sums[name, POSITIONS] is False and self._holds(name, is_mean_of_positions):
+                raise self._no_sum(name, "each sample's tokens")
+
+    def first_call_checks(self, dims: ParallelDims) -> dict[str, Callable[..., None]]:
+        """A loss that the probe could not call is tried on the first labels that it really gets."""
+
+        def check(name: str, loss_fn: Any, predictions: Any, given: dict[str, Tensor]) -> None:
+            is_cut = dims.cp > 1 or self.terms[name].extras is not None
+            for dim, over in [(SAMPLES, "the samples"), (POSITIONS, "positions, which are cut")][: 1 + is_cut]:
+                try:
+                    with seeded(0, dims.device):
+                        holds = is_sum(loss_fn, predictions, given, dim)
+                except Exception as error:
+                    notice(
+                        f"{self._title(name)} must be a sum over {over}; that could not be checked ({error!s:.200})."
+                    )
+                    return
+                if not holds:
+                    raise self._no_sum(name, over)
+
+        return {name: partial(check, name) for (name, _), holds in self._sums.items() if holds is None}
+
+    def _no_sum(self, name: str, over: str) -> ConfigError:
+        return ConfigError(
+            f"{self._title(name)} is not a sum over {over}, and the trainer divides it by the count of tokens in the "
+            'global batch; return the sum, as with reduction="sum"'
+        )
 
     def not_tokenwise(self) -> Iterator[tuple[str, str | None]]:
         """Each head that must get whole sequences, and the reason, unless that is only a lack of knowledge."""
-        for name, term in self.terms.items() if self.probes.info.has_head else ():
-            holds, detail = self.probes.head(term.head)
+        for name, term in self.terms.items():
+            holds, detail = self.probes.head(term.head) if self.probes.info.has_head else (True, "")
             if not holds:
                 yield term.head, None if holds is None else f"{detail} reads other positions than its own"
-            holds = self._sums(name, dim=1).holds
+            holds = self._sums[name, POSITIONS]
             if holds is False or (holds is None and term.extras is None):  # Extras are cut by token, so it takes that.
                 yield term.head, None if holds is None else f"{self._title(name)} is not a sum over positions"
 

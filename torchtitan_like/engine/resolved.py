@@ -45,7 +45,7 @@ class ResolvedRun(UnsplitModel):
 
     @cached_property
     def probes(self) -> Probes:
-        return super().probes if self.runs_model else NoProbes(self.blueprint, 0, lambda model: None)
+        return super().probes if self.runs_model else NoProbes(self.blueprint, 0)
 
     @cached_property
     def rules(self) -> LayoutRules:
@@ -127,6 +127,8 @@ def resolve(
     if planned is None:
         with checking():
             run.rules.check(layout, world_size)
+        for problem in list(run.rules.problems(layout, world_size))[1:] if refuse is not _stop else ():
+            refuse(ConfigError(problem))
         with checking():
             hub.check_import(unsplit.config, spec, run.model_args, run.blueprint)
     return run

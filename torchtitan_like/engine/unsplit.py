@@ -15,7 +15,7 @@ from torchtitan_like.console import notice, quiet
 from torchtitan_like.engine.length import length_needs_model, settle_length
 from torchtitan_like.engine.model_args import resolve_model_args
 from torchtitan_like.errors import ConfigError
-from torchtitan_like.model.args import fields_of
+from torchtitan_like.model.args import fields_of, narrowed, override
 from torchtitan_like.model.contract import offered
 from torchtitan_like.model.init import fill_buffers
 from torchtitan_like.model.probes import Probes
@@ -55,11 +55,19 @@ class UnsplitModel:
     @cached_property
     def probes(self) -> Probes:
         """Without the plugins whose rounding depends on the batch, which would show as a leak."""
-        exact, probed = [plugin for plugin in self.plugins if not plugin.depends_on_layout], self
-        if exact != self.plugins:
-            with quiet():
-                probed = apply_plugins(self.config, self.spec, self.tokenizer, self.model_args, exact)
-        return Probes(probed.blueprint, self.config.training.seq_len, partial(probed.fill_buffers, CPU_DEVICE))
+        exact = [plugin for plugin in self.plugins if not plugin.depends_on_layout]
+        probes = (self if exact == self.plugins else self._rebuilt(self.model_args, exact))._own_probes()
+        if narrow := narrowed(self.model_args):
+            probes.narrow = lambda: self._rebuilt(override(self.model_args, narrow, "model.args"), [])._own_probes()
+        return probes
+
+    def _rebuilt(self, model_args: Any, plugins: list[Plugin]) -> "UnsplitModel":
+        with quiet():
+            return apply_plugins(self.config, self.spec, self.tokenizer, model_args, plugins)
+
+    def _own_probes(self) -> Probes:
+        vocabulary = fields_of(self.model_args).get("vocab_size") or getattr(self.tokenizer, "vocab_size", None)
+        return Probes(self.blueprint, self.config.training.seq_len, partial(self.fill_buffers, CPU_DEVICE), vocabulary)
 
     @cached_property
     def scaling(self) -> Scaling | None:

@@ -4,17 +4,21 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
 
+from torchtitan_like.console import notice
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.model.contract import offered
 from torchtitan_like.model.info import accepts, is_causal
+from torchtitan_like.model.probes import Probes
 from torchtitan_like.nn import KVCache
 
 Pick = Callable[[Tensor], Tensor]
 """Logits [..., vocabulary] to sampled ids [...]."""
+_CACHES: WeakKeyDictionary[nn.Module, tuple[int, bool]] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -115,6 +119,16 @@ def generate(
     return min([text, *(text.partition(stop)[0] for stop in stops if stop)], key=len)
 
 
+def _may_cache(model: nn.Module, length: int) -> bool:
+    """Whether the model has a cache, and predicts the same with it. The answer is kept for as many tokens."""
+    checked, holds = _CACHES.get(model, (0, accepts(model, "cache")))
+    if holds and checked < length:
+        if objection := Probes(model, checked := max(16, 2 * length)).objection("cached_generation"):
+            notice(f"Generating without the cache, which is slow: {objection}.")
+        _CACHES[model] = checked, (holds := not objection)
+    return holds
+
+
 @torch.no_grad()
 def _next_ids(
     model: nn.Module, prompt: list[int], count: int, pick: Pick, window: int | None, slide: bool
@@ -124,7 +138,7 @@ def _next_ids(
     if sampler := offered(model, "generate"):
         yield from sampler(torch.tensor([prompt], device=device), count, pick)[0, -count:].tolist()
         return
-    cache, unseen = KVCache() if accepts(model, "cache") else None, ids[-window:]
+    cache, unseen = KVCache() if _may_cache(model, min(window, len(ids) + count)) else None, ids[-window:]
     for _ in range(count):
         if cache is not None and cache.length + len(unseen) > window:  # Keys cannot slide, so begin anew from half.
             cache, unseen = None if slide else KVCache(), ids[-max(1, window // 2) :]

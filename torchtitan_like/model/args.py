@@ -12,6 +12,7 @@ from pydantic import ConfigDict, PydanticUserError, TypeAdapter, ValidationError
 from torchtitan_like.config.keys import type_name
 from torchtitan_like.config.section import alternatives, as_meant
 from torchtitan_like.errors import ConfigError, did_you_mean
+from torchtitan_like.model.contract import offered
 
 
 def fields_of(args: Any) -> dict[str, Any]:
@@ -20,6 +21,14 @@ def fields_of(args: Any) -> dict[str, Any]:
     if dataclasses.is_dataclass(args):
         return {field.name: getattr(args, field.name) for field in dataclasses.fields(args) if field.init}
     return {name: value for name, value in getattr(args, "__dict__", {}).items() if not name.startswith("_")}
+
+
+def narrowed(args: Any) -> dict[str, int]:
+    """The changes that leave a model few features, and all of its blocks."""
+    limits = {"dim": 32, "n_heads": 2, "n_kv_heads": 2, "head_dim": 16, "ffn_dim": 32, "vocab_size": 64}
+    limits, fields = limits | offered(args, "laptop_limits", {}), fields_of(args)
+    is_wide = (name for name, most in limits.items() if isinstance(fields.get(name), int) and fields[name] > most)
+    return {name: limits[name] for name in is_wide if "layers" not in name}
 
 
 def override(args: Any, values: Mapping[str, Any], prefix: str) -> Any:

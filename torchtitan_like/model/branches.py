@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from torchtitan_like.model.thin import FewRows
 from torchtitan_like.model.twin import Twin, differ
 
 
@@ -19,11 +20,11 @@ def branch_ends(twin: Twin) -> set[str]:
     def keep(name: str, _: nn.Module, args: Any, kwargs: Any) -> None:
         calls[name] = (args[0].clone(), *args[1:]), kwargs
 
-    with twin.evaluating(), ExitStack() as hooks:
+    with ExitStack() as hooks:
         for name in set(twin.info.kinds(count_numbers=False).values()):
             hooks.enter_context(twin.info.blocks[name].register_forward_pre_hook(partial(keep, name), with_kwargs=True))
         twin.run(twin.inputs)
-        hooks.close()
+    with FewRows():
         return {end for name, call in calls.items() for end in _ends(name, twin.info.blocks[name], *call)}
 
 

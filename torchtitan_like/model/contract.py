@@ -70,7 +70,7 @@ class ModelArgs(Protocol):
     vocab_size: int
     """0 takes the tokenizer's."""
     laptop_limits: Mapping[str, int]
-    """The most that `verify` leaves of further fields when it shrinks the model."""
+    """The most that `verify` and the probes leave of further fields when they shrink the model."""
 
     def update_from_config(self, job_config: Any) -> None: ...
     def complete(self) -> None:

@@ -2,9 +2,9 @@
 
 import copy
 import inspect
-import re
 from collections.abc import Collection, Iterable, Mapping
-from functools import cached_property
+from functools import cached_property, partial
+from types import ModuleType
 from typing import Any, Literal
 
 from torch import Tensor, nn
@@ -15,6 +15,7 @@ from torchtitan_like.nn import AuxiliaryLoss, Experts, ExtraInput, Masking, Mixt
 
 Role = Literal["embedding", "matrix", "expert", "head", "gain", "other"]
 _HEAD_NAMES = ("output", "lm_head", "head")
+_OF_EVERY_MODULE = frozenset(vars(nn.Module()))
 
 
 class ModelInfo:
@@ -58,6 +59,11 @@ class ModelInfo:
         rows = self.in_blocks(self.sharding.row if self.sharding else ())
         return list(dict.fromkeys(name.rpartition(".")[0] for name in rows))
 
+    @property
+    def whole_sequence(self) -> list[str]:
+        """All that get the whole sequence from tensor parallel, split by features or not."""
+        return [*self.regions, *self.in_blocks(self.sharding.whole_sequence if self.sharding else ())]
+
     @cached_property
     def per_head(self) -> set[str]:
         """The parameters that `sharding.per_head` names, by themselves or by their module."""
@@ -80,7 +86,8 @@ class ModelInfo:
         Without `count_numbers`, a setting that only repeats a block's number makes no difference.
         """
         first: dict[Any, str] = {}
-        outlines = {name: _outline(block) for name, block in self.blocks.items()}
+        known: dict[int, str] = {}
+        outlines = {name: _outline(block, known) for name, block in self.blocks.items()}
         numbers = [{key for key, value in each.items() if value == repr(n)} for n, each in enumerate(outlines.values())]
         left_out = set() if count_numbers or not numbers else set.intersection(*numbers)
         return {
@@ -98,6 +105,13 @@ class ModelInfo:
     def last_stage(self) -> tuple[str, ...]:
         sharding = self.sharding or Sharding()
         return _outermost([sharding.output, *sharding.after, *sharding.later_blocks])
+
+    @property
+    def last_stage_with_ties(self) -> tuple[str, ...]:
+        """Keeping a tied embedding too gives the shared weight one name on both stages."""
+        tied = set(self.model.get_submodule((self.sharding or Sharding()).output).parameters())
+        shared = (name for name in self.first_stage if tied & set(self.model.get_submodule(name).parameters()))
+        return (*self.last_stage, *shared)
 
     @property
     def routers(self) -> dict[str, Router]:
@@ -190,19 +204,34 @@ def _outermost(names: list[str]) -> tuple[str, ...]:
     return tuple(name for name in dict.fromkeys(names) if not any(name.startswith(f"{other}.") for other in names))
 
 
-def _outline(block: nn.Module) -> dict[str, Any]:
+def _outline(block: nn.Module, known: dict[int, str]) -> dict[str, Any]:
     outline: dict[str, Any] = {name: (p.shape, p.requires_grad) for name, p in block.named_parameters()}
     for name, module in block.named_modules():
-        settings = ((key, value) for key, value in vars(module).items() if not key.startswith("_"))
+        settings = {key: value for key, value in vars(module).items() if key not in _OF_EVERY_MODULE}
         outline[name] = type(module)
-        outline |= {f"{name}.{key}": _brief(value) for key, value in settings}
+        for key, value in (settings | dict(module.named_buffers(recurse=False))).items():
+            outline[f"{name}.{key}"] = known.get(id(value)) or known.setdefault(id(value), brief(value))
     return outline
 
 
-def _brief(value: Any) -> str:
-    if isinstance(value, int | float | str | tuple | list | None):
-        return re.sub(r" at 0x\w+", "", repr(value))
-    return getattr(value, "__qualname__", type(value).__qualname__)
+def brief(value: Any, depth: int = 4) -> str:
+    """A setting as text, in which two that are alike read the same, whatever objects or closures hold their values."""
+    if isinstance(value, Tensor):
+        has_few_values = value.numel() <= 256 and type(value) is Tensor and not value.is_meta
+        return str(value.tolist() if has_few_values else value.shape if value.is_meta else id(value))
+    if isinstance(value, nn.Module | type | ModuleType) or not depth:
+        return getattr(value, "__name__", type(value).__qualname__)
+    if isinstance(value, Mapping | list | tuple):
+        return str([brief(each, depth - 1) for each in (value.items() if isinstance(value, Mapping) else value)])
+    if inspect.isfunction(value):
+        cells = [cell.cell_contents for cell in value.__closure__ or ()]
+        return f"{id(value.__code__)}{brief([*cells, *(value.__defaults__ or ())], depth)}"
+    if isinstance(value, partial):
+        return brief([value.func, *value.args, *value.keywords.values()], depth)
+    if inspect.ismethod(value):
+        return value.__qualname__
+    held = getattr(value, "__dict__", None)
+    return f"{type(value).__qualname__}{brief([*held.values()], depth)}" if held else repr(value).partition(" at 0x")[0]
 
 
 def without(model: nn.Module, names: Collection[str]) -> nn.Module:
@@ -214,6 +243,12 @@ def accepts(model: nn.Module, argument: str) -> bool:
     """Whether the model's `forward` names an argument; `**kwargs` might swallow it unread."""
     inner = getattr(model, "_orig_mod", model)
     return argument in inspect.signature(type(inner).forward).parameters
+
+
+def required_inputs(model: nn.Module) -> list[str]:
+    """The arguments of `forward`, after the tokens, that have no default."""
+    _, *arguments = inspect.signature(model.forward).parameters.values()
+    return [a.name for a in arguments if a.default is a.empty and a.kind not in (a.VAR_KEYWORD, a.VAR_POSITIONAL)]
 
 
 def has_head(model: nn.Module) -> bool:

@@ -19,7 +19,7 @@ from torchtitan_like.errors import ConfigError
 from torchtitan_like.model.contract import offered
 from torchtitan_like.model.names import local, named_parameters, plain_name
 from torchtitan_like.runtime.device import seed_generators, seeded
-from torchtitan_like.runtime.torch_private import stored_parameter
+from torchtitan_like.runtime.torch_private import forget_weak_references, stored_parameter
 from torchtitan_like.seeding import derive_seed
 
 
@@ -103,6 +103,7 @@ def initialise(
     parts: list[nn.Module], blueprint: nn.Module, seed: int, device: torch.device, skip: Collection[str] = ()
 ) -> None:
     """Draw every parameter of this rank that is not in `skip`. Beyond its shards, a rank holds one parameter."""
+    forget_weak_references(blueprint)
     planned = dict(blueprint.named_parameters(remove_duplicate=False))
     first_names = {parameter: name for name, parameter in blueprint.named_parameters()}
     for name, parameter in named_parameters(parts).items():

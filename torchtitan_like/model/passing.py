@@ -1,6 +1,8 @@
-"""How `forward` passes the hidden state along, seen on the meta device with no block in the model."""
+"""How `forward` passes the hidden state along: from `embed`, through the blocks, to `head`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -8,26 +10,93 @@ import torch
 from torch import Tensor, nn
 
 from torchtitan_like.errors import ConfigError
-from torchtitan_like.model.info import ModelInfo, without
+from torchtitan_like.model.contract import offered
+from torchtitan_like.model.info import ModelInfo, accepts, required_inputs, without
+from torchtitan_like.nn import Ends
+
+Inputs = dict[str, Tensor]
+Enter = Callable[[Callable[[], Tensor]], Tensor]
+Leave = Callable[[Callable[[Tensor], Tensor], Tensor], Tensor]
+
+
+@contextmanager
+def shadowing(owner: nn.Module, **attributes: Any) -> Iterator[None]:
+    """For a while, hide some of a module's methods or class attributes."""
+    before = {name: vars(owner)[name] for name in attributes if name in vars(owner)}
+    vars(owner).update(attributes)
+    try:
+        yield
+    finally:
+        for name in attributes:
+            del vars(owner)[name]
+        vars(owner).update(before)
+
+
+@contextmanager
+def through(model: nn.Module, ends: Ends, enters: bool) -> Iterator[dict[str, Ends]]:
+    """Gives the argument that leads a call of `forward` through `ends`.
+
+    If `forward` takes none, `head` leads there meanwhile, and with `enters` so does `embed`.
+    """
+    if accepts(model, "ends"):
+        yield {"ends": ends}
+        return
+    embed, head = offered(model, "embed"), offered(model, "head")
+
+    def leave(hidden: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        return ends.leave(lambda each: head(each, *args, **kwargs), hidden)
+
+    with shadowing(model, head=leave, **({"embed": partial(ends.enter, embed)} if enters else {})):
+        yield {}
+
+
+@dataclass
+class _GivenEnds(Ends):
+    on_enter: Enter | None
+    on_leave: Leave
+
+    def enter(self, embed: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+        return self.on_enter(partial(embed, *args, **kwargs)) if self.on_enter else embed(*args, **kwargs)
+
+    def leave(self, head: Callable[[Tensor], Tensor], hidden: Tensor, context: Any = None) -> Tensor:
+        return self.on_leave(head, hidden)
+
+
+def call(model: nn.Module, inputs: Inputs, enter: Enter | None = None, leave: Leave | None = None) -> Any:
+    """One pass, in which `enter(embed)` and `leave(head, hidden)` may take the place of the ends."""
+    with ExitStack() as stack:
+        ends = stack.enter_context(through(model, _GivenEnds(enter, leave), enter is not None)) if leave else {}
+        return model(inputs["input"], **{name: x for name, x in inputs.items() if name != "input"}, **ends)
+
+
+def made_up_inputs(info: ModelInfo, tokens: Tensor) -> Inputs:
+    """Random ones of all that `forward` needs. One that is not declared is taken for an id that each token has."""
+    inputs = dict.fromkeys(required_inputs(info.model), tokens % 2) | {"input": tokens}
+    if "positions" in inputs:
+        inputs["positions"] = torch.arange(tokens.shape[1], device=tokens.device).expand_as(tokens)
+    for name, (shape, dtype) in info.extra_inputs.items():
+        inputs[name] = torch.rand(len(tokens), *shape, device=tokens.device).to(dtype)
+    return inputs
 
 
 def hidden_width(model: nn.Module) -> int:
     """The last dimension of what `embed` gives."""
-    return _run(without(model, ModelInfo(model).blocks), head=lambda hidden: hidden).shape[-1]
+    return _on_meta(without(model, ModelInfo(model).blocks), None, lambda head, hidden: hidden).shape[-1]
 
 
 def check_forward(model: nn.Module, width: int) -> None:
     """Every pipeline stage runs `forward`, so what it does to the hidden state itself would be done in each."""
     info = ModelInfo(model)
     part = without(model, {*info.blocks, *info.first_stage, *info.last_stage})
-    states = [torch.empty(1, 2, width, device="meta", requires_grad=True)]
+    states, to_come = [torch.empty(1, 2, width, device="meta", requires_grad=True)], iter([*info.blocks, "head"])
 
     def receive(name: str, hidden: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         others = [value for other in (*args, *kwargs.values()) for value in _members(other)]
-        if hidden is not states[-1] or any(getattr(other, "requires_grad", False) for other in others):
+        gets_more = any(getattr(other, "requires_grad", False) for other in others)
+        if gets_more or hidden is not states[-1] or name not in to_come:  # `in` uses up the names so far.
             raise ConfigError(
-                f"pipeline parallel needs {info.name}.forward to hand the hidden state on untouched and "
-                f"once, but {name} gets more or something else; move that work into embed, a block or head"
+                f"pipeline parallel needs {info.name}.forward to hand the hidden state on untouched, to each block "
+                f"once and in order, but {name} gets more or something else; move that work into embed, a block or head"
             )
         states.append(hidden.clone())
         return states[-1]
@@ -35,14 +104,20 @@ def check_forward(model: nn.Module, width: int) -> None:
     for name in info.blocks:
         vars(part.get_submodule(name))["forward"] = partial(receive, name)
     with torch.enable_grad():
-        _run(part, embed=lambda *args, **kwargs: states[0], head=partial(receive, "head"))
+        _on_meta(part, lambda embed: states[0], lambda head, hidden: receive("head", hidden))
 
 
-def _run(copy: nn.Module, **methods: Callable[..., Tensor]) -> Tensor:
-    vars(copy).update(methods)
-    extra = ModelInfo(copy).extra_inputs
-    inputs = {name: torch.zeros(1, *shape, dtype=dtype, device="meta") for name, (shape, dtype) in extra.items()}
-    return copy(torch.zeros(1, 2, dtype=torch.long, device="meta"), **inputs)
+def _on_meta(part: nn.Module, enter: Enter | None, leave: Leave) -> Tensor:
+    tokens = torch.zeros(1, 2, dtype=torch.long, device="meta")
+    try:
+        return call(part, made_up_inputs(ModelInfo(part), tokens), enter, leave)
+    except ConfigError:
+        raise
+    except Exception as error:
+        raise ConfigError(
+            f"pipeline parallel needs {type(part).__name__}.forward to run on the meta device, where other stages' "
+            f"blocks only return their first argument, but it raises {type(error).__name__}: {error!s:.200}"
+        ) from error
 
 
 def _members(value: Any) -> list[Any]:

@@ -1,11 +1,11 @@
-"""What a model does with positions, samples and documents, found by running its twin.
+"""`Probes`: what a model does with positions, samples and documents, as it declares or as its twins show.
 
-Each probe runs it twice, in ways that must agree on some outputs. They agree to 1e-6, or differ by 1e-3 and more.
+One twin has the model's real shapes, and so takes only short sequences. For what begins further on, another is narrow
+and skips the work of attention, and its sequences are as long as the run's.
 """
 
 import copy
 from collections.abc import Callable
-from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
@@ -13,13 +13,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from torchtitan_like.model import traits
 from torchtitan_like.model.info import ModelInfo
-from torchtitan_like.model.twin import CPU_DEVICE, Inputs, Twin, differ, twin_of
+from torchtitan_like.model.twin import CPU_DEVICE, Twin
+from torchtitan_like.nn.attend import Attend, Mask
 from torchtitan_like.nn.kernels import CPUKernels, on_cpu_tensors
-from torchtitan_like.nn.sequence import SequenceSplit
 from torchtitan_like.runtime.device import seeded
 
-_MOST_ELEMENTS = 2**22  # In the widest activation of one sample.
+_MOST_ELEMENTS = 2**22  # In the widest activation of one of the short twin's samples.
+_MOST_WORK = 2**26  # The long twin's sequences double until a pass takes more.
+
+Probe = Callable[..., str | None]
 
 
 class Verdict(NamedTuple):
@@ -29,27 +33,21 @@ class Verdict(NamedTuple):
     """The module at fault, or why the probe could not run."""
 
 
-_FAULTS = {
-    "causal": "{where} lets a token see later ones, and so its own label; mend it, or declare `traits = "
-    "Traits(causal=False)` if that is meant",
-    "separate_samples": "{where} lets the samples of a microbatch affect each other, as a batch norm does; make it act "
-    "on each sample alone",
-    "separate_documents": "{where} reads across the boundaries between documents; let it read other positions through "
-    "`context.attend` or `context.sequence`",
-    "context_parallel": "{where} mixes positions outside attention, or counts them itself; let it read other positions "
-    "through `context.attend` or `context.sequence`, and its own from `positions`",
-    "tensor_parallel": "{where} needs more than the slice of the sequence that it would get; name it in "
-    "`sharding.whole_sequence`, or let it read other positions through `context.sequence`",
-}
-
-
+@dataclass
 class Probes:
-    """`fill_buffers` gives the buffers of a copy of the blueprint their values."""
+    model: nn.Module
+    seq_len: int
+    fill_buffers: Callable[[nn.Module], None] = lambda model: None
+    """Gives the buffers of a copy of a blueprint their values."""
+    vocabulary: int | None = None
+    narrow: Callable[[], "Probes"] | None = None
+    """Those of the same model with few features."""
+    _verdicts: dict[Any, Verdict] = field(default_factory=dict)
+    _twins: dict[bool, Twin | Exception] = field(default_factory=dict)
 
-    def __init__(self, model: nn.Module, seq_len: int, fill_buffers: Callable[[nn.Module], None]) -> None:
-        self.info, self.seq_len, self._fill_buffers = ModelInfo(model), seq_len, fill_buffers
-        self._verdicts: dict[tuple[Any, ...], Verdict] = {}
-        self._twin: Twin | Exception | None = None
+    def __post_init__(self) -> None:
+        self.info = ModelInfo(self.model)
+        self.vocabulary = self.vocabulary or _vocabulary_of(self.info)
 
     def objection(self, trait: str, *options: Any) -> str | None:
         """Why a run cannot rely on a trait, and the fix."""
@@ -59,153 +57,116 @@ class Probes:
                 f"{self.info.name} could not be probed ({detail}); if `{trait}` holds of it (see docs/contract.md), "
                 f"declare `traits = Traits({trait}=True)`"
             )
-        return None if holds else _FAULTS[trait].format(where=detail)
+        return None if holds else traits.FAULTS[trait].format(detail)
 
     def trait(self, name: str, *options: Any) -> Verdict:
         """One of `Traits`, as declared or else as found."""
         if (declared := getattr(self.info.traits, name)) is not None:
             return Verdict(declared, f"{self.info.name} (by its `traits`)")
-        return self.verdict(getattr(self, f"_{name}"), *options)
+        return self.verdict(getattr(traits, name), *options)
 
     def head(self, name: str) -> Verdict:
         """Whether the model's method or module of this name acts on each token alone."""
-        return self.trait("tokenwise_head") if name == "head" else self.verdict(self._tokenwise_head, name)
+        return self.trait("tokenwise_head") if name == "head" else self.verdict(traits.tokenwise_head, name)
 
-    def predictions(self, head: str) -> Tensor:
-        """The twin's, or logits that are made up if it cannot run."""
-        if self.verdict(self._runs).holds:
-            with self.twin.evaluating():
-                return (
-                    self.twin.predictions if head == "head" else getattr(self.twin.model, head)(self.twin.last_hidden())
-                )
-        return torch.randn(2, 8, next((m.num_embeddings for m in self.info.of_type(nn.Embedding).values()), 256))
+    def of_predictions(self, head: str, holds: Callable[[Any], bool]) -> Verdict:
+        """Of those that a head gives, or of made-up logits if the twin cannot run."""
 
-    def windows(self) -> set[int | None]:
-        """Those with which blocks call `context.attend`."""
-        return self.twin.windows if self.verdict(self._runs).holds else set()
+        def probe(twin: Twin) -> str | None:
+            return None if holds(twin.predictions if head == "head" else twin.apply_head(head, twin.hidden)) else head
 
-    def _runs(self) -> None:
-        self.twin.predictions.isfinite()
+        if self.twin():
+            return self.verdict(probe)
+        return self._attempt(lambda: None if holds(torch.randn(2, 8, self.vocabulary or 1)) else head)
 
-    def verdict(self, probe: Callable[..., str | None], *options: Any) -> Verdict:
+    def twin(self) -> Twin | None:
+        """The short one, if it runs."""
+        self._attempt(partial(self._fault, lambda twin: None, (), long=False))
+        return twin if isinstance(twin := self._twins.get(False), Twin) else None
+
+    def verdict(self, probe: Probe, *options: Any) -> Verdict:
         if (probe, options) not in self._verdicts:
-            try:
-                with seeded(0, CPU_DEVICE), torch.no_grad(), on_cpu_tensors(CPUKernels()):  # Also inside a dry run.
-                    fault = probe(*options)
-                self._verdicts[probe, options] = Verdict(fault is None, fault or "")
-            except Exception as error:
-                self._verdicts[probe, options] = Verdict(None, f"{type(error).__name__}: {error!s:.200}")
+            verdict = self._attempt(partial(self._fault, probe, options, long=False))
+            if verdict.holds and (far := self._attempt(partial(self._fault, probe, options, long=True))).holds is False:
+                verdict = far
+            self._verdicts[probe, options] = verdict
         return self._verdicts[probe, options]
 
-    @property
-    def twin(self) -> Twin:
-        """A failure to build it is remembered too."""
-        if self._twin is None:
-            try:
-                self._twin = self._build_twin()
-            except Exception as error:
-                self._twin = error
-        if isinstance(self._twin, Exception):
-            raise self._twin
-        return self._twin
+    def _attempt(self, find_fault: Callable[[], str | None]) -> Verdict:
+        try:
+            with seeded(0, CPU_DEVICE), torch.no_grad(), on_cpu_tensors(CPUKernels()):  # Also inside a dry run.
+                fault = find_fault()
+        except Exception as error:
+            return Verdict(None, f"{type(error).__name__}: {error!s:.200}")
+        return Verdict(fault is None, fault or "")
 
-    def _build_twin(self) -> Twin:
-        model = self.info.model
+    def _fault(self, probe: Probe, options: tuple[Any, ...], long: bool) -> str | None:
+        """A fault shows on a second batch too, unlike a tie between experts that rounding decided."""
+        with on_cpu_tensors(_OwnKeyKernels() if long else CPUKernels()):
+            twin = self._built(long)
+            return probe(twin, *options) and probe(twin.draw_batch(twin.places.shape[1]), *options)
+
+    def _built(self, long: bool) -> Twin:
+        """A failure to build it is remembered too."""
+        if long not in self._twins:
+            try:
+                with seeded(1, CPU_DEVICE):
+                    self._twins[long] = self._long_twin() if long else self._short_twin()
+            except Exception as error:
+                self._twins[long] = error
+        if isinstance(twin := self._twins[long], Exception):
+            raise twin
+        return twin
+
+    def _new_twin(self) -> Twin:
+        model = self.model
         held = (value for module in model.modules() for value in vars(module).values() if isinstance(value, Tensor))
         if any(tensor.is_meta for tensor in (*model.buffers(), *held)):
-            self._fill_buffers(model := copy.deepcopy(model))
-        with seeded(0, CPU_DEVICE):
-            twin = twin_of(model)
-            widest = max(max(parameter.shape, default=1) for parameter in twin.parameters())
-            try:
-                return Twin(twin, max(4, min(self.seq_len, 512, max(32, _MOST_ELEMENTS // widest)) // 4 * 4))
-            except Exception:  # It may take only sequences of the run's length.
-                if self.seq_len * widest > 16 * _MOST_ELEMENTS:
-                    raise
-                return Twin(twin, self.seq_len)
+            self.fill_buffers(model := copy.deepcopy(model))
+        return Twin(model, self.vocabulary or 1)
 
-    def _causal(self) -> str | None:
-        return self.twin.reach(self.twin.inputs, changed=self.twin.late)
+    def _short_twin(self) -> Twin:
+        twin, widest = self._new_twin(), max(max(each.shape, default=1) for each in self.model.parameters())
+        try:
+            return twin.draw_batch(max(4, min(self.seq_len, 512, max(32, _MOST_ELEMENTS // widest)) // 4 * 4))
+        except Exception:  # It may take only sequences of the run's length.
+            if self.seq_len * widest > 16 * _MOST_ELEMENTS:
+                raise
+            return twin.draw_batch(self.seq_len)
 
-    def _separate_documents(self) -> str | None:
-        twin = self.twin
-        return twin.reach(twin.packed(), changed=~twin.late)
-
-    def _separate_samples(self) -> str | None:
-        twin = self.twin
-        return twin.reach(twin.inputs, changed=torch.tensor([[True], [False]]).expand_as(twin.late))
-
-    def _tokenwise_head(self, name: str = "head") -> str | None:
-        twin = self.twin
-        head, hidden = getattr(twin.model, name), twin.last_hidden()
-        with twin.evaluating():
-            whole, parts = head(hidden), [head(part[None]) for part in hidden.flatten(0, 1).tensor_split(3)]
-        return f"{self.info.name}.{name}" if differ(torch.cat(parts, dim=1)[0], whole.flatten(0, 1)) else None
-
-    def _context_parallel(self, documents: bool) -> str | None:
-        """One rank runs the real code, and gets the other's parts from a pass over the whole sequence."""
-        twin, split = self.twin, _Replay(0, 2, balanced=True)
-        inputs = twin.packed() if documents else twin.inputs | {"positions": twin.places}
-        own = {name: x if name in self.info.extra_inputs else split.own(x) for name, x in inputs.items()}
-
-        def run(inputs: Inputs, split: SequenceSplit) -> Tensor:
-            with twin.split_by("context_split", split):
-                return twin.run(inputs)
-
-        with twin.evaluating():
-            return twin.compare(lambda: run(inputs, split.recorder()), lambda: run(own, split), split.own)
-
-    def _tensor_parallel(self) -> str | None:
-        """Likewise, with every feature on this rank. `embed` and `head` get the whole sequence anyway."""
-        twin, split, info = self.twin, _Replay(1, 2), self.twin.info
-        whole = [*info.regions, *info.in_blocks(info.sharding.whole_sequence if info.sharding else ())]
-        first, *_ = blocks = list(info.blocks.values())
-
-        def enter(split: _Replay, _: nn.Module, args: Any) -> Any:
-            args, split.paused = (split.gather(args[0]), *args[1:]), True
-            return args
-
-        def leave(split: _Replay, _: nn.Module, args: Any, output: Tensor) -> Tensor:
-            split.paused = False
-            return split.own(output)
-
-        def run(split: _Replay) -> Tensor:
-            with ExitStack() as hooks:
-                hooks.enter_context(twin.split_by("tensor_split", split))
-                hooks.enter_context(first.register_forward_pre_hook(lambda _, args: (split.own(args[0]), *args[1:])))
-                for module in map(twin.model.get_submodule, whole):
-                    hooks.enter_context(module.register_forward_pre_hook(partial(enter, split)))
-                    hooks.enter_context(module.register_forward_hook(partial(leave, split)))
-                split.paused = True  # Until the first block.
-                hooks.enter_context(first.register_forward_pre_hook(lambda *_: setattr(split, "paused", False)))
-                return twin.output_of(blocks[-1])
-
-        with twin.evaluating():
-            return twin.compare(lambda: run(split.recorder()), lambda: run(split), split.own)
+    def _long_twin(self) -> Twin:
+        length, most = self._built(long=False).places.shape[1], self.seq_len // 4 * 4
+        if length >= most:
+            raise ValueError("the short twin takes whole sequences")
+        twin = (self.narrow() if self.narrow else self)._new_twin()
+        while twin.draw_batch(length := min(2 * length, most)).work < _MOST_WORK and length < most:
+            pass
+        return twin
 
 
 class NoProbes(Probes):
     """Takes every trait for granted, for a process that must not run the model."""
 
-    def verdict(self, probe: Callable[..., str | None], *options: Any) -> Verdict:
+    def _attempt(self, find_fault: Callable[[], str | None]) -> Verdict:
         return Verdict(True)
 
 
-@dataclass
-class _Replay(SequenceSplit):
-    """With one rank it records what is gathered, and with two it takes the other's part from that record."""
+def _vocabulary_of(info: ModelInfo) -> int:
+    """Ids that the token embedding has, as far as one can tell which that is."""
+    embeddings = info.of_type(nn.Embedding)
+    if info.sharding and info.sharding.embedding in embeddings:
+        return embeddings[info.sharding.embedding].num_embeddings
+    return min(256, max((module.num_embeddings for module in embeddings.values()), default=256))
 
-    record: list[Tensor] = field(default_factory=list)
-    paused: bool = False
 
-    def recorder(self) -> "_Replay":
-        self.record.clear()
-        return _Replay(record=self.record)
+class _OwnKeyKernels(CPUKernels):
+    def attention(self, mask: Mask, device: torch.device) -> Attend:
+        return _OwnKey(first_key=mask.queries.start)
 
-    def gather(self, x: Tensor) -> Tensor:
-        if self.size > 1:
-            whole = self.record.pop(0)
-            return whole.index_copy(1, self.own(torch.arange(whole.shape[1])[None])[0], x)
-        if not self.paused:
-            self.record.append(x)
-        return x
+
+class _OwnKey(Attend):
+    """Each query meets only the key at its own position."""
+
+    def fused(self, q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> Tensor:
+        k, v = (x[:, : q.shape[1]].repeat_interleave(q.shape[2] // x.shape[2], dim=2) for x in (k, v))
+        return v * (q * k).mean(-1, keepdim=True).sigmoid()

@@ -16,6 +16,8 @@ class AuxiliaryLoss(nn.Module):
 
     def forward(self, x: Tensor, losses: Tensor, sample_weights: Tensor | None, weight: float = 1.0) -> Tensor:
         """Returns `x`, which must go on to the output, since it carries the gradient of `losses` [batch, seq]."""
+        if losses.ndim != 2 or (x.ndim > 2 and losses.shape != x.shape[:2]):
+            raise ValueError(f"{self.name} needs a loss for each token, [batch, seq], and gets {[*losses.shape]}")
         if sample_weights is None or not losses.requires_grad:
             return x
         return _Carry.apply(x, (losses.float().sum(1) * sample_weights).sum(), weight, self)

@@ -1,5 +1,6 @@
 """The frame that transformer models share: embed, blocks, head."""
 
+import inspect
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -134,13 +135,15 @@ class Decoder(nn.Module):
         ends: Ends = _WHOLE_MODEL,
         **extra_inputs: Tensor,
     ) -> Tensor:
-        """`embed` gets any extra inputs by name, and with them the `positions`, to know where they belong."""
+        """`embed` gets any extra inputs by name, and the `positions` if it names them."""
         past = cache.length if cache else 0
         if positions is None:
             positions = torch.arange(past, past + tokens.shape[1], device=tokens.device)[None]
         cos, sin = self.rotary(positions)
         context = Context(tokens, cos, sin, self.masking(tokens, document_ids, past), cache, sample_weights)
-        hidden = ends.enter(self.embed, tokens, **({"positions": positions, **extra_inputs} if extra_inputs else {}))
+        if "positions" in inspect.signature(self.embed).parameters:
+            extra_inputs["positions"] = positions
+        hidden = ends.enter(self.embed, tokens, **extra_inputs)
         for block in self.layers:  # Those of other pipeline stages hand the hidden state on untouched.
             hidden = block(hidden, context)
         if cache:

@@ -54,6 +54,10 @@ class Traits:
     """Blocks are right on a slice of the sequence, outside the modules to which `Sharding` gives all of it."""
     tokenwise_head: bool | None = None
     """`head` acts on each token alone."""
+    pipeline_parallel: bool | None = None
+    """`embed`, the blocks and `head` hand each other nothing but the hidden state."""
+    cached_generation: bool | None = None
+    """Fed a token at a time with a `cache`, it predicts as from the whole sequence."""
 
 
 class ExtraInput(NamedTuple):

@@ -1,23 +1,47 @@
 """Whether a loss is a sum, found by giving it a batch whole and in parts."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from torchtitan_like.protocols import IGNORE_INDEX
 
+SAMPLES, POSITIONS = 0, 1
 
-def is_sum(loss_fn: Any, predictions: Tensor, dim: int) -> bool:
-    """Over the samples (`dim` 0) or the positions (1) of predictions [2, seq, classes]."""
-    predictions = predictions[:, :8].clone().requires_grad_()
-    labels = torch.randint(predictions.shape[-1], predictions.shape[:2])
-    with torch.enable_grad():
-        try:
-            labels[0, 1] = IGNORE_INDEX  # Unequal counts, as a mean of each part would show.
-            total = loss_fn(predictions, labels)
-        except (IndexError, RuntimeError):  # A spec whose loader ignores no label needs no loss that can.
-            total = loss_fn(predictions, labels.clamp_(min=0))
-        pairs = zip(predictions.tensor_split([1], dim), labels.tensor_split([1], dim), strict=True)
-        parts = sum(loss_fn(part.contiguous(), own.contiguous()) for part, own in pairs)
-    return bool(torch.isclose(total.float(), torch.as_tensor(parts).float(), rtol=1e-3))
+
+def is_sum(loss_fn: Any, predictions: Any, given: dict[str, Tensor], dim: int) -> bool:
+    """Over the samples or the positions. `given` has the `labels`, and what else the loss gets by name."""
+    if len(given["labels"]) == 1 and dim == SAMPLES:
+        predictions, given = tree_map_only(Tensor, lambda x: torch.cat([x, x]), (predictions, given))
+    loss_of, before = partial(_loss_of, loss_fn, predictions, given), torch.get_rng_state()
+    whole, count = loss_of(lambda x: x), min(3, given["labels"].shape[dim])
+    parts = sum(loss_of(lambda x, n=n: x.tensor_split(count, dim)[n]) for n in range(count))  # type: ignore[misc]
+    tolerance = 1e-3 if torch.equal(before, torch.get_rng_state()) else 0.2  # It may sample.
+    return not abs(whole - parts) > tolerance * abs(whole)  # A NaN, as from a batch with no label, shows nothing.
+
+
+def is_mean_of_positions(loss_fn: Any, predictions: Any, given: dict[str, Tensor]) -> bool:
+    loss_of = partial(_loss_of, loss_fn, predictions, given)
+    return abs(loss_of(lambda x: torch.cat([x, x], POSITIONS)) / loss_of(lambda x: x) - 1) < 1e-3
+
+
+def made_up_labels(loss_fn: Any, logits: Tensor) -> dict[str, Tensor]:
+    """With one that is ignored, if the loss can take that, since a mean of each part shows in unequal counts."""
+    given = {"labels": torch.randint(logits.shape[-1], logits.shape[:-1])}
+    try:
+        given["labels"][0, 1] = IGNORE_INDEX
+        _loss_of(loss_fn, logits, given, lambda x: x)
+    except (IndexError, RuntimeError):
+        given["labels"].clamp_(min=0)
+    return given
+
+
+def _loss_of(loss_fn: Any, predictions: Any, given: dict[str, Tensor], change: Callable[[Tensor], Tensor]) -> float:
+    predictions, given = tree_map_only(Tensor, lambda x: change(x.detach()).clone(), (predictions, given))
+    with torch.enable_grad():  # As in training.
+        tree_map_only(Tensor, lambda x: x.requires_grad_(x.is_floating_point()), predictions)
+        return float(loss_fn(predictions, given.pop("labels"), **given).detach())

@@ -1,5 +1,6 @@
 """`Objective`: the main loss and the other terms, from the hidden state to one number to go backward from."""
 
+import inspect
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from torchtitan_like.errors import ConfigError
 from torchtitan_like.model.names import whole
 from torchtitan_like.objective.chunked import chunked_loss
 from torchtitan_like.objective.fused import ends_in_plain_linear, fused_loss
@@ -36,6 +38,8 @@ class Objective:
     unchunked: frozenset[str] = frozenset()
     """The heads that get whole sequences, since they or their losses are not known to take each token alone."""
     chunk_tokens: int | None = None
+    first_call_checks: dict[str, Callable[..., None]] = field(default_factory=dict)
+    """By term. Each gets the loss, its predictions and its targets, once."""
 
     def __post_init__(self) -> None:
         self.scales: dict[str, Tensor] = {}  # Of the other terms, which are left out while it is empty.
@@ -107,6 +111,10 @@ class Objective:
         for name, given in targets.items():
             loss_fn = self.loss_fn if name == MAIN else self.terms[name].loss
             seen = predictions if getattr(loss_fn, "vocabulary_parallel", False) else whole(predictions)
+            if "weights" in given and not _takes_weights(loss_fn):
+                raise ConfigError("the batch has loss_weights, so the spec's losses must take them as `weights`")
+            if name in self.first_call_checks and is_real(given["labels"]):
+                self.first_call_checks.pop(name)(loss_fn, seen, given)
             if name == MAIN:
                 losses.append(self._main(seen, given).float() * self.scale)
             else:
@@ -132,6 +140,11 @@ class Objective:
 
 def _call(loss_fn: Callable[..., Tensor], predictions: Tensor, given: dict[str, Tensor]) -> Tensor:
     return loss_fn(predictions, given["labels"], **{key: x for key, x in given.items() if key != "labels"})
+
+
+def _takes_weights(loss_fn: Any) -> bool:
+    arguments = inspect.signature(loss_fn).parameters
+    return "weights" in arguments or any(each.kind is each.VAR_KEYWORD for each in arguments.values())
 
 
 _PLAIN = Term()

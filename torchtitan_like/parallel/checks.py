@@ -50,21 +50,23 @@ class LayoutRules:
         return self.probes or Probes(self.model, self.config.training.seq_len, fill)
 
     def problem(self, layout: Layout, world_size: int | None = None) -> str | None:
+        return next(self.problems(layout, world_size), None)
+
+    def problems(self, layout: Layout, world_size: int | None = None) -> Iterator[str]:
+        """The first of each axis, and those of the whole."""
         if problem := degree_problem(layout, world_size or layout.world_size):
-            return problem
-        for axis, problems in {
-            "tp": self._tensor,
-            "cp": self._context,
-            "pp": self._pipeline,
-            "ep": self._expert,
-        }.items():
+            yield problem
+            return
+        axes = {"tp": self._tensor, "cp": self._context, "pp": self._pipeline, "ep": self._expert}
+        for axis, problems in axes.items():
             if (degree := getattr(layout, axis)) > 1:
                 own = own_objection(self.model, KEYS[axis], degree, self.config.training.seq_len)
                 if problem := f", but {own}" if own else next(problems(layout), None):
-                    return f"parallelism.{KEYS[axis]} = {degree}{problem}"
+                    yield f"parallelism.{KEYS[axis]} = {degree}{problem}"
         if not self.own_parallelize and self._scalars and uses_fsdp(ParallelDims(*layout), self.config):
-            return f"{self._scalars[0]} is a scalar, which FSDP cannot shard; give it the shape (1,)"
-        return self._samples(layout) or self.objective_problem(layout)
+            yield f"{self._scalars[0]} is a scalar, which FSDP cannot shard; give it the shape (1,)"
+        if problem := self._samples(layout) or self.objective_problem(layout):
+            yield problem
 
     def _samples(self, layout: Layout) -> str | None:
         training = self.config.training
@@ -113,8 +115,7 @@ class LayoutRules:
         if (seq_len := self.config.training.seq_len) % (layout.tp * layout.cp):
             yield f" splits the sequence, so training.seq_len = {seq_len} must be a multiple of {layout.tp * layout.cp}"
         if not self.own_parallelize:
-            whole = [*self.info.regions, *self.info.in_blocks(sharding.whole_sequence if sharding else ())]
-            yield from self._repeated_losses(tuple(f"{name}." for name in whole))
+            yield from self._repeated_losses(tuple(f"{name}." for name in self.info.whole_sequence))
             if objection := self._probes.objection("tensor_parallel"):
                 yield f", but {objection}"
 
@@ -167,6 +168,8 @@ class LayoutRules:
             yield f" needs {layout.pp} microbatches and would get {number}; raise training.global_batch_size to {least}"
         if self._forward_fault:
             yield f": {self._forward_fault}"
+        if self._probes.trait("pipeline_parallel").holds is False:
+            yield f", but {self._probes.objection('pipeline_parallel')}"
 
     @cached_property
     def _forward_fault(self) -> str | None:

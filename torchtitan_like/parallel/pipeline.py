@@ -112,9 +112,7 @@ def cut_stage(model: nn.Module, layers: list[int], index: int) -> nn.Module:
     """A copy of the model with the same names, in which other stages' modules hold nothing."""
     info, start = ModelInfo(model), sum(layers[:index])
     keep = {*list(info.blocks)[start : start + layers[index]], *(info.first_stage if index == 0 else ())}
-    if index == len(layers) - 1:  # Keeping a tied embedding too gives the shared weight one name on both stages.
-        tied = set(model.get_submodule(_sharding(model).output).parameters())
-        keep |= {*info.last_stage, *(n for n in info.first_stage if tied & set(model.get_submodule(n).parameters()))}
+    keep.update(info.last_stage_with_ties if index == len(layers) - 1 else ())
     return without(model, {*info.blocks, *info.first_stage, *info.last_stage} - keep)
 
 

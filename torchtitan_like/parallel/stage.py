@@ -1,8 +1,8 @@
 """`Stage`: what a model's `forward` begins and ends with on this rank."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 import torch
@@ -11,7 +11,8 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
 from torchtitan_like.errors import ConfigError
-from torchtitan_like.model.info import ModelInfo, find_module
+from torchtitan_like.model.info import ModelInfo, accepts, find_module
+from torchtitan_like.model.passing import through
 from torchtitan_like.nn import Ends
 from torchtitan_like.nn.sequence import SequenceSplit
 from torchtitan_like.objective.terms import MAIN, LastStage
@@ -40,7 +41,7 @@ class Stage:
         self.objective = loss_fn if isinstance(loss_fn, Objective) else Objective(loss_fn)
         self.first, self.last, self.dtype = first, last, dtype
         self.split: SequenceSplit = earlier.split if earlier else SequenceSplit()  # Set by tensor parallel.
-        self.takes_ends, self.may_chunk = info.takes("ends"), _may_chunk(info, self.split)
+        self.may_chunk = _may_chunk(info, self.split)
         self.output = find_module(model, info.sharding.output) if info.sharding else None
         self.after_embedding: Callable[[Tensor], Tensor] | None = None  # Set by `training.exact`.
         self.calls: list[_StageEnds] = []
@@ -64,7 +65,7 @@ class _StageEnds(Ends):
     labels: dict[str, Tensor]
     weights: Tensor | None
     result: Tensor | None = None
-    shadowed: dict[str, Any] = field(default_factory=dict)
+    undo: ExitStack = field(default_factory=ExitStack)
 
     def enter(self, embed: Any, *args: Any, **kwargs: Any) -> Tensor:
         if not self.stage.first:
@@ -95,25 +96,21 @@ def _before_forward(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, A
     labels = {key.partition("/")[2]: value for key, value in given.items() if value is not None}
     ends = _StageEnds(stage, model, args[0] if args else tokens, {"input": tokens, **kwargs}, labels, weights)
     stage.calls.append(ends)
-    if stage.takes_ends:
-        kwargs["ends"] = ends
-    else:  # This `forward` calls `embed` and `head` itself, so for the one call those lead through the ends.
-        embeds_plainly = stage.first and stage.split.size == 1 and not stage.after_embedding
-        ways = {"head": ends.leave} | ({} if embeds_plainly else {"embed": ends.enter})
-        ends.shadowed = {name: vars(model).get(name) for name in ways}
-        vars(model).update({name: partial(way, getattr(model, name)) for name, way in ways.items()})
-    return (tokens, *args[1:]), kwargs
+    enters = not stage.first or stage.split.size > 1 or stage.after_embedding is not None
+    return (tokens, *args[1:]), kwargs | ends.undo.enter_context(through(model, ends, enters))
 
 
 def _after_forward(model: nn.Module, args: Any, output: Any) -> None:
     """After an error it runs too, with no output."""
-    calls = vars(model)["stage"].calls
-    ends = calls.pop() if calls else None
-    for name, before in ends.shadowed.items() if ends else ():
-        vars(model).pop(name) if before is None else vars(model).update({name: before})
-    if ends and output is not None and output is not ends.result:
-        call = "ends.leave(self.head, hidden)" if ends.stage.takes_ends else "self.head(hidden)"
-        raise ConfigError(f"{type(model).__name__}.forward must return {call} as it is; move the rest into head")
+    if calls := vars(model)["stage"].calls:
+        (ends := calls.pop()).undo.close()
+        if output is not None and output is not ends.result:
+            raise ConfigError(must_return_head(model))
+
+
+def must_return_head(model: nn.Module) -> str:
+    call = "ends.leave(self.head, hidden)" if accepts(model, "ends") else "self.head(hidden)"
+    return f"{type(model).__name__}.forward must return {call} as it is; move the rest into head"
 
 
 def _may_chunk(info: ModelInfo, split: SequenceSplit) -> bool:

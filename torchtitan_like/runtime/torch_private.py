@@ -104,6 +104,13 @@ def has_hooks(module: nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks or module._backward_hooks)
 
 
+def forget_weak_references(model: nn.Module) -> None:
+    """torch's recurrent layers keep some to their weights, which `swap_tensors` then refuses."""
+    for module in model.modules():
+        if isinstance(module, nn.RNNBase):
+            module._flat_weight_refs = [None] * len(module._flat_weight_refs)
+
+
 def is_real(tensor: Tensor) -> bool:
     """False for the tensors of a dry run, which have shapes but no values."""
     return not (tensor.is_meta or isinstance(tensor, torch._subclasses.FakeTensor))

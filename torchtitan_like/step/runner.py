@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from torchtitan_like.config import JobConfig
+from torchtitan_like.console import notice
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.model.info import ModelInfo
 from torchtitan_like.nn import BatchTotal
@@ -50,6 +51,7 @@ class Runner:
         self.infos = [ModelInfo(part) for part in parts]
         self.takes = {name for name in ("positions", "sample_weights") if self.infos[0].takes(name)}
         self.totals = [list(info.of_type(BatchTotal).values()) for info in self.infos]
+        self._idle: set[str] = set()
         self.terms: dict[str, Tensor] = {}
         """After `accumulate`: the mean over the global batch of each term but the main one."""
         self.wants_samples = False
@@ -166,6 +168,9 @@ class Runner:
         terms = {name: objective.totals.pop(name, 0.0) * (self.dims.index("tp") == 0) for name in objective.terms}
         terms |= dict.fromkeys(objective.auxiliary, 0.0)
         for module in (module for info in self.infos for module in info.auxiliary_losses.values()):
+            if not isinstance(module.total, Tensor) and module.name not in self._idle:
+                self._idle.add(module.name)
+                notice(f"An AuxiliaryLoss {module.name} added nothing. It needs sample_weights, and its result used.")
             if module.name in objective.auxiliary:
                 terms[module.name] += module.total
             module.total = 0.0

@@ -22,9 +22,9 @@ def verify(config: JobConfig, layouts: Sequence[Layout] = ()) -> Iterator[tuple[
     """Check the given layouts, or by default each axis alone and the config's own combination."""
     with tempfile.TemporaryDirectory(prefix="verify-") as temporary:
         folder = Path(temporary)
-        config = laptop_config(config, layouts, folder / "unused")
+        config, seq_len = laptop_config(config, layouts, folder / "unused"), config.training.seq_len
         required = layouts or [own_layout(config)]
-        layouts = choose_layouts(config, layouts)
+        layouts = choose_layouts(config, layouts, seq_len)
         routes = ModelInfo(look_at(config).blueprint).routers
         checked = False
         for index, (layout, findings) in enumerate(_check(config, layouts, folder / "first")):

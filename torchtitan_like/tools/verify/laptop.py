@@ -127,9 +127,12 @@ def _with_inputs_at_hand(config: JobConfig, folder: Path) -> JobConfig:
     return config
 
 
-def choose_layouts(config: JobConfig, asked: Sequence[Layout]) -> list[Layout]:
-    """A layout that was asked for, or that the config sets, must work. Other axes may be beyond the model."""
-    run, own = look_at(config), own_layout(config)
+def choose_layouts(config: JobConfig, asked: Sequence[Layout], seq_len: int | None = None) -> list[Layout]:
+    """A layout that was asked for, or that the config sets, must work. Other axes may be beyond the model.
+
+    The model is probed at `seq_len`, the length from before it was shrunk.
+    """
+    run, own = look_at(_changed(config, {"training.seq_len": seq_len} if seq_len else {})), own_layout(config)
     if not asked and own != wanted_layout(config.parallelism):
         notice(f"The config's own combination is checked as {own}.")
     chosen = []

@@ -33,4 +33,5 @@ def longest_span(run: engine.ResolvedRun, seq_len: int) -> int:
     """Below `seq_len`, of those that the modules keep and those that they give to `context.attend`."""
     modules = ModelInfo(run.blueprint).modules.values()
     kept = [value for module in modules for name, value in vars(module).items() if _NAME.search(name)]
-    return max((span for span in (*kept, *run.probes.windows()) if type(span) is int and span < seq_len), default=0)
+    windows = twin.windows if (twin := run.probes.twin()) else ()
+    return max((span for span in (*kept, *windows) if type(span) is int and span < seq_len), default=0)
