@@ -28,6 +28,7 @@ _HOMES = {
     "load_config": "config",
     "register_plugin": "plugins",
     "register_train_spec": "train_spec",
+    "score": "inference.likelihood",
     "tune": "tools.sweep",
 }
 __all__ = list(_HOMES)
@@ -39,6 +40,7 @@ if TYPE_CHECKING:
     from .config import load_config as load_config
     from .engine import resolve as resolve
     from .errors import ConfigError as ConfigError
+    from .inference.likelihood import score as score
     from .nn.sharding import Sharding as Sharding
     from .nn.sharding import Traits as Traits
     from .objective.terms import Term as Term

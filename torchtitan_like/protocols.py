@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from torch import Tensor, device, nn
 from torch.optim import Optimizer
@@ -20,6 +20,15 @@ Batch = tuple[dict[str, Tensor], Tensor]
 Two optional keys belong to the loss: `loss_weights` [rows, seq] scales each token's loss, and `loss_denominator`
 [rows] is what each sample adds to the denominator, in place of its count of labels. Other keys go to `forward`.
 """
+Pair = tuple[Sequence[int], Sequence[int]]
+"""The ids of a context, and those of a continuation."""
+
+
+class Score(NamedTuple):
+    log_probability: float
+    """Of the whole continuation, in nats."""
+    is_greedy: bool
+    """Whether each of its tokens is the likeliest."""
 
 
 class Tokenizer(Protocol):

@@ -14,7 +14,7 @@ _FOR_TASKS = ("training.seq_len", "training.local_batch_size")
 _FOR_LOSS = (
     *_FOR_TASKS,
     *(f"training.{key}" for key in ("global_batch_size", "mixed_precision_param")),
-    *(f"validation.{key}" for key in ("dataset", "dataset_path", "sources", "fraction", "steps")),
+    *(f"validation.{key}" for key in ("dataset", "dataset_path", "sources", "fraction", "steps", "tasks")),
     *(f"data.{key}" for key in ("sources", "document_masking", "chat_template", "on_error", "cache_folder")),
 )
 
@@ -43,6 +43,8 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     has_new_data = any(key.startswith(("validation.dataset_path", "validation.sources")) for key in keys)
     if has_new_data and "validation.steps" not in keys:
         options.overrides.append("--validation.steps=-1")
+    if has_new_data and not any(key.startswith("validation.tasks") for key in keys):
+        options.overrides.append("--validation.tasks=[]")
     for name in ("include_path", "limit", "num_fewshot"):
         if getattr(options, name) is not None and not options.tasks:
             parser.error(f"--{name.replace('_', '-')} needs --tasks")

@@ -1,5 +1,6 @@
 """`[data]` and `[validation]`."""
 
+import os
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, field_validator, model_validator
@@ -94,8 +95,40 @@ class Data(Section):
         return self
 
 
+class Task(Section):
+    """One entry of `[[validation.tasks]]`."""
+
+    path: UserPath | None = None
+    """A local file of multiple-choice or cloze questions."""
+    name: str | None = None
+    """With `path`, what the log calls the task (unset: the file's name). Without, a task of lm-evaluation-harness."""
+    limit: PositiveInt | None = None
+    """Score only the first so many questions."""
+    fields: dict[Literal["context", "choices", "answer"], str] | None = None
+    """What the file calls a question's fields, such as `{ context = "goal" }`."""
+    delimiter: str | None = None
+    """What comes between a file's context and an answer. Unset: a space, unless there is white space already."""
+    include_path: UserPath | None = None
+    """A folder of your own task files for the harness."""
+    num_fewshot: NonNegativeInt | None = None
+    """Solved examples in each of the harness's prompts. Unset: the task's."""
+
+    @model_validator(mode="after")
+    def _check_kind(self) -> Self:
+        if not (self.path or self.name):
+            raise ValueError("give a file as path, or a task of lm-evaluation-harness as name")
+        for key in ("include_path", "num_fewshot") if self.path else ("fields", "delimiter"):
+            if getattr(self, key) is not None:
+                raise ValueError(f"{key} is for a task {'without' if self.path else 'with'} a path; remove it")
+        return self
+
+    @property
+    def title(self) -> str:
+        return self.name or os.path.basename(self.path or "").lstrip(".").partition(".")[0]
+
+
 class Validation(Section):
-    """Loss on held-out data."""
+    """Loss on held-out data, and scores on tasks."""
 
     enable: bool = False
     """Validate during the run and at its end."""
@@ -111,6 +144,8 @@ class Validation(Section):
     """Steps between validations."""
     steps: int = -1
     """Global batches per validation; -1 takes all of the data."""
+    tasks: list[Task] = []
+    """Questions that each validation scores by likelihood."""
 
     @field_validator("steps")
     @classmethod
@@ -125,4 +160,6 @@ class Validation(Section):
             raise ValueError("fraction holds out training documents, but a separate set is given too; keep one")
         if any(source.weight is not None for source in self.sources):
             raise ValueError("sources take no weight, because every validation token counts once; remove it")
+        if len({task.title for task in self.tasks}) < len(self.tasks):
+            raise ValueError("two tasks have the same name; give each its own")
         return self

@@ -18,7 +18,7 @@ from torchtitan_like.data.sources import training_sources, validation_sources
 from torchtitan_like.engine.objective import ObjectiveProbes
 from torchtitan_like.engine.unsplit import UnsplitModel
 from torchtitan_like.errors import ConfigError
-from torchtitan_like.model.contract import own_objection
+from torchtitan_like.model.contract import offered, own_objection
 from torchtitan_like.model.info import accepts, is_causal, required_inputs
 from torchtitan_like.objective.losses import build_cross_entropy_loss
 from torchtitan_like.optim import build_optimizers
@@ -80,6 +80,11 @@ def ignored_settings(spec: TrainSpec, blueprint: nn.Module, config: JobConfig) -
         yield f"data.document_masking needs {type(blueprint).__name__}.forward to take `document_ids`"
     if config.validation.enable and spec.build_validator_fn is None:
         yield f"validation.enable is true, but {name} has no build_validator_fn; set it to false"
+    if config.validation.tasks and not config.validation.enable:
+        yield "validation.tasks are scored at each validation; set validation.enable = true, or validation.tasks = []"
+    takes_text = spec.build_tokenizer_fn and is_causal(blueprint) and not offered(blueprint, "extra_inputs")
+    if config.validation.tasks and not takes_text:
+        yield f"validation.tasks need a causal model with a tokenizer and no other inputs, which {name} is not"
     if config.training.z_loss and spec.build_loss_fn is not build_cross_entropy_loss:
         yield f"training.z_loss belongs to the default loss, and {name} has its own; set it to 0"
     if config.faults.audit_every and not config.training.exact:

@@ -29,6 +29,7 @@ from torchtitan_like.runtime.device import CPU, DeviceKind, compute_dtype, devic
 from torchtitan_like.runtime.dims import ParallelDims
 from torchtitan_like.runtime.layouts import Layout, wanted_layout
 from torchtitan_like.step.exact import with_units_decided
+from torchtitan_like.step.tasks import open_tasks
 from torchtitan_like.train_spec import TrainSpec
 
 
@@ -129,6 +130,9 @@ def resolve(
             run.rules.check(layout, world_size)
         for problem in list(run.rules.problems(layout, world_size))[1:] if refuse is not _stop else ():
             refuse(ConfigError(problem))
+        with checking():  # The harness's tasks may have to be downloaded, so they wait for the run's start.
+            files = [task for task in final.validation.tasks if task.path and run.tokenizer]
+            open_tasks(files, run.tokenizer, final.training.seq_len)
         with checking():
             hub.check_import(unsplit.config, spec, run.model_args, run.blueprint)
     return run

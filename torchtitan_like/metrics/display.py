@@ -35,7 +35,8 @@ def format_line(record: Record, steps: int) -> str:
     extras = [key for key in record if key not in shown and not key.endswith(("_seconds", "_memory_bytes"))]
     # A lone validation set's own figure, `val_loss/NAME`, only repeats `val_loss`.
     extras = [key for key in extras if "/" not in key or record[key] != record.get(key.partition("/")[0])]
-    parts += [f"{key} {record[key]:.5g}" for key in extras if isinstance(record[key], int | float)][:_MOST_EXTRAS]
+    most = _MOST_EXTRAS if "loss" in record else 3 * _MOST_EXTRAS
+    parts += [f"{key} {record[key]:.5g}" for key in extras if isinstance(record[key], int | float)][:most]
     return "  ".join(parts)
 
 

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from torchtitan_like.config import JobConfig
 from torchtitan_like.console import notice
 from torchtitan_like.errors import ConfigError
-from torchtitan_like.model.info import ModelInfo
 from torchtitan_like.nn import BatchTotal
+from torchtitan_like.model.info import ModelInfo, is_causal
 from torchtitan_like.objective.losses import CrossEntropy
 from torchtitan_like.objective.tally import Tally
 from torchtitan_like.objective.total import Objective
@@ -21,9 +21,10 @@ from torchtitan_like.parallel.fsdp import fsdp_modules
 from torchtitan_like.parallel.pipeline import Pipeline
 from torchtitan_like.parallel.rules import microbatch_rows
 from torchtitan_like.parallel.stage import LABELS, stage_of
-from torchtitan_like.protocols import IGNORE_INDEX, Batch, PipelineSchedule
+from torchtitan_like.protocols import IGNORE_INDEX, Batch, Pair, PipelineSchedule, Score
 from torchtitan_like.runtime.dims import ParallelDims
 from torchtitan_like.step.batches import denominator, each_tensor, pad_rows, real_rows, split_rows
+from torchtitan_like.step.scoring import Scoreboard
 
 
 def _rows(x: Tensor) -> Tensor:
@@ -44,7 +45,7 @@ class Runner:
         self.parts, self.dims, self.schedule = parts, parallel_dims, pp_schedule
         self.has_first_stage, self.has_last_stage = has_first_stage, has_last_stage
         self.objective = loss_fn if isinstance(loss_fn, Objective) else Objective(loss_fn)
-        self.sharded = fsdp_modules(parts)
+        self.sharded, self.is_compiled = fsdp_modules(parts), job_config.compile.enable is True
         self.rows = pp_schedule.rows if isinstance(pp_schedule, Pipeline) else job_config.training.local_batch_size
         if pp_schedule is None and not self.sharded:
             self.rows = microbatch_rows(self.rows, job_config.training.seq_len, parallel_dims.kind)
@@ -118,6 +119,20 @@ class Runner:
         """The sum of the main loss over all ranks' shares."""
         with self.evaluating():
             return self.dims.all_reduce(self._run_all(self._padded(share), train=False), "world")
+
+    def score(self, pairs: Sequence[Pair], window: int) -> list[Score]:
+        """All ranks give the same pairs, and the data ranks divide them. The model sees `window` tokens at most."""
+        if not is_causal(self.parts[0]) or self.infos[0].extra_inputs:
+            raise ConfigError(f"scoring needs a causal model that takes only tokens, which {self.infos[0].name} is not")
+        board, loss_fn = Scoreboard(pairs, window, self.dims), self.objective.loss_fn
+        self.objective.loss_fn = board
+        try:
+            with self.evaluating():
+                for share in board.shares(self.rows, fixed_length=self.is_compiled or self.schedule is not None):
+                    self._run_all(self._padded(share), train=False)
+        finally:
+            self.objective.loss_fn = loss_fn
+        return board.scores()
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:

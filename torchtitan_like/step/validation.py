@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,10 +15,12 @@ from torchtitan_like.data import ValidationSet, open_validation_sets
 from torchtitan_like.data.batches import Transform
 from torchtitan_like.metrics import log_figures
 from torchtitan_like.protocols import LossFunction, MetricsProcessor, PipelineSchedule, Validator
+from torchtitan_like.runtime import world
 from torchtitan_like.runtime.dims import ParallelDims
 from torchtitan_like.step.batches import denominator
 from torchtitan_like.step.exact import runner_class
 from torchtitan_like.step.runner import Runner
+from torchtitan_like.step.tasks import OpenTask, open_tasks, task_figures
 
 
 def evaluate_sets(
@@ -87,17 +90,25 @@ def build_validator(
 
 
 class ValidationCallback(Callback):
-    """Runs a spec's validator when it asks to, and after the last step."""
+    """Runs a spec's validator and the tasks when the validator asks to, and after the last step."""
 
     def __init__(self, validator: Validator) -> None:
         self.validator = validator
+        self.tasks: list[OpenTask] = []
+
+    def on_train_start(self, trainer: TrainState) -> None:
+        config = trainer.config
+        if config.validation.tasks and trainer.step < config.training.steps:
+            self.tasks = open_tasks(config.validation.tasks, trainer.tokenizer, config.training.seq_len)
+            world.wait_for_all()  # Fetching a task's data may take longer than a collective would wait.
 
     def after_step(self, trainer: TrainState, result: StepResult) -> None:
         if self.validator.should_validate(trainer.step) or trainer.step == trainer.config.training.steps:
             trainer.call("before_validation")
             with trainer.stopwatch("validation"):
                 metrics = dict(self.validator.validate(trainer.model_parts, trainer.step) or {})
-            logged = set(metrics)
+                logged, window = set(metrics), trainer.config.training.seq_len
+                metrics |= task_figures(self.tasks, partial(trainer.runner.score, window=window), window)
             trainer.call("on_validation", metrics)
             if added := {key: value for key, value in metrics.items() if key not in logged}:
                 log_figures(trainer, added)

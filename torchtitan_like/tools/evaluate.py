@@ -1,6 +1,7 @@
 """A trained model's loss on any data, measured by its spec's own validator in one process."""
 
 import math
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from torchtitan_like.parallel.stage import Stage
 from torchtitan_like.runtime.device import claim_device, compute_dtype
 from torchtitan_like.runtime.dims import ParallelDims
 from torchtitan_like.step.runner import Runner
+from torchtitan_like.step.tasks import open_tasks, task_figures
 
 
 class _Figures:
@@ -33,7 +35,7 @@ class _Figures:
 
 
 def evaluate(trained: TrainedModel) -> dict[str, float]:
-    """`loss`, `perplexity` and `bits_per_byte` on the run's validation data; for several sets, also by `/NAME`."""
+    """`loss`, `perplexity` and `bits_per_byte` on the run's validation data; by `/NAME` for sets and tasks."""
     spec, config = trained.spec, engine.with_vocabulary(trained.config.model_copy(deep=True), trained.model_args)
     config.validation.enable, config.compile.enable = True, False
     device, dims = claim_device(config.training.device), ParallelDims()
@@ -45,6 +47,8 @@ def evaluate(trained: TrainedModel) -> dict[str, float]:
     validator = engine.build_validator(spec, config, trained.tokenizer, runner, metrics)
     if validator is None:
         raise ConfigError(f"{config.model.name} has no build_validator_fn to measure a loss with")
+    window = config.training.seq_len
+    tasks = open_tasks(config.validation.tasks, trained.tokenizer, window)
     with torch.no_grad():
         reported = validator.validate([model], trained.checkpoint.step) or metrics.reported
     is_one_set = sum(name.startswith("val_loss/") for name in reported) == 1
@@ -54,4 +58,5 @@ def evaluate(trained: TrainedModel) -> dict[str, float]:
             figures[name.removeprefix("val_")] = float(value)
             if name.partition("/")[0] == "val_loss":
                 figures[name.replace("val_loss", "perplexity", 1)] = math.exp(value) if value < 700 else math.inf
-    return figures
+    scores = task_figures(tasks, partial(runner.score, window=window), window)
+    return figures | {name.removeprefix("val_"): value for name, value in scores.items()}

@@ -1,6 +1,5 @@
 """Running lm-evaluation-harness tasks on a trained model. This module needs the `eval` extra."""
 
-import os
 import sys
 from collections.abc import Sequence
 from contextlib import redirect_stdout
@@ -8,30 +7,21 @@ from typing import Any
 
 import lm_eval
 import torch
-from lm_eval.api.model import TemplateLM
 from lm_eval.models.utils import normalize_gen_kwargs
-from lm_eval.tasks import TaskManager
-from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 from torch import Tensor, nn
 
 from torchtitan_like.engine.trained import TrainedModel
-from torchtitan_like.errors import ConfigError, RunError, did_you_mean
-from torchtitan_like.inference.sampling import Sampling, generate, is_causal, prompt_ids, text_ids
+from torchtitan_like.errors import ConfigError, RunError
+from torchtitan_like.inference.harness import LikelihoodModel, find_tasks, reported
+from torchtitan_like.inference.sampling import Sampling, generate, is_causal, prompt_ids
 
 
-class HarnessModel(TemplateLM):
+class HarnessModel(LikelihoodModel):
     """Any causal model as the harness wants it. It sees the last `window` tokens of a request."""
 
     def __init__(self, model: nn.Module, tokenizer: Any, window: int, batch_size: int) -> None:
-        super().__init__()
-        self.model, self.encoder, self.window, self.rows = model, tokenizer, window, batch_size
-
-    @property
-    def eot_token_id(self) -> int:
-        return prompt_ids(self.encoder, "")[0]
-
-    def tok_encode(self, string: str, add_special_tokens: bool | None = None, **options: Any) -> list[int]:
-        return text_ids(self.encoder, string) if add_special_tokens is False else prompt_ids(self.encoder, string)
+        super().__init__(tokenizer, window)
+        self.model, self.rows = model, batch_size
 
     @torch.no_grad()
     def _loglikelihood_tokens(self, requests: list[Any], **options: Any) -> list[tuple[float, bool]]:
@@ -48,15 +38,6 @@ class HarnessModel(TemplateLM):
                     raise ConfigError(f"an answer has {count} tokens; raise --training.seq_len from {self.window}")
                 answers[place] = _score(logits[end - count : end], row[end - count + 1 : end + 1])
         return [answers[place] for place in range(len(rows))]
-
-    def loglikelihood_rolling(self, requests: list[Any], disable_tqdm: bool = False) -> list[float]:
-        totals = []
-        for request in requests:
-            ids = text_ids(self.encoder, request.args[0])
-            windows = get_rolling_token_windows(ids, self.eot_token_id, self.window, 1)
-            scores = self._loglikelihood_tokens([(None, *make_disjoint_window(window)) for window in windows])
-            totals.append(sum(score for score, _ in scores))
-        return totals
 
     def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
         texts = []
@@ -75,19 +56,6 @@ def _score(logits: Tensor, wanted: Tensor) -> tuple[float, bool]:
     return -float(loss), bool((logits.argmax(-1) == wanted).all())
 
 
-def find_tasks(names: Sequence[str], folder: str | None) -> TaskManager:
-    """The harness's own tasks take seconds to index, so they are read only if the folder does not have them all."""
-    if folder is not None and not os.path.isdir(folder):
-        raise ConfigError(f"--include-path: {folder} is not a folder")
-    manager = TaskManager(include_path=folder, include_defaults=False)
-    if not set(names) <= set(manager.all_tasks):
-        manager = TaskManager(include_path=folder)
-    for name in names:
-        if name not in manager.all_tasks:
-            raise ConfigError(f"--tasks: lm-eval has no task {name!r}{did_you_mean(name, manager.all_tasks)}")
-    return manager
-
-
 def run_tasks(
     trained: TrainedModel, device: torch.device, names: Sequence[str], folder: str | None, **options: Any
 ) -> dict[str, float]:
@@ -101,9 +69,4 @@ def run_tasks(
             report = lm_eval.simple_evaluate(model, tasks=list(names), task_manager=manager, **options)
     except OSError as error:
         raise RunError(f"lm-eval could not read a task's data: {error}") from None
-    return {
-        f"{task}/{name.removesuffix(',none')}": float(value)
-        for task, figures in report["results"].items()
-        for name, value in figures.items()
-        if "," in name and not isinstance(value, str)
-    }
+    return {f"{task}/{metric}": value for task, metric, value in reported(report)}

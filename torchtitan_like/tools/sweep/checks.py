@@ -17,7 +17,7 @@ from torchtitan_like.tools.sweep.settings import ARM, SEED, SweepFile
 from torchtitan_like.tools.sweep.space import Range, Space, parse_dimension
 
 LOWER_IS_BETTER = ("val_loss", "val_bits_per_byte", "loss", "grad_norm", "peak_memory_bytes", "step_seconds")
-HIGHER_IS_BETTER = ("tokens_per_second", "mfu", "tflops")
+HIGHER_IS_BETTER = ("tokens_per_second", "mfu", "tflops", "val_acc", "val_acc_norm")
 MAX_COMPANIONS = 64
 """How many combinations of the other keys' values are tried before one key's value counts as impossible."""
 

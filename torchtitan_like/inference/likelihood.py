@@ -1,0 +1,24 @@
+"""How likely a model in training finds some text, in any layout."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torchtitan_like.callback import TrainState
+from torchtitan_like.inference.sampling import prompt_ids, text_ids
+from torchtitan_like.protocols import Pair, Score
+
+Scorer = Callable[[Sequence[Pair]], list[Score]]
+
+
+def score(trainer: TrainState, pairs: Sequence[tuple[str, str] | Pair]) -> list[Score]:
+    """For each context and its continuation, as text or as ids. All ranks call it with the same, and get the same."""
+    ids: list[Any] = [encode_pair(trainer.tokenizer, *pair) if isinstance(pair[0], str) else pair for pair in pairs]
+    return trainer.runner.score(ids, trainer.config.training.seq_len)
+
+
+def encode_pair(tokenizer: Any, context: str, continuation: str) -> Pair:
+    """As lm-evaluation-harness does: together, with the white space between them in the continuation."""
+    if not context.strip():
+        return prompt_ids(tokenizer, ""), text_ids(tokenizer, context + continuation)
+    start = prompt_ids(tokenizer, context.rstrip())
+    return start, prompt_ids(tokenizer, context + continuation)[len(start) :]

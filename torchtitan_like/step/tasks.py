@@ -1,0 +1,61 @@
+"""`[[validation.tasks]]`: accuracy, and the right answers' bits per byte."""
+
+import math
+import statistics
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+from torchtitan_like.config.data import Task
+from torchtitan_like.data.questions import read_questions
+from torchtitan_like.errors import ConfigError, require_extra
+from torchtitan_like.inference.likelihood import Scorer, encode_pair
+
+
+class OpenTask(Protocol):
+    def figures(self, scorer: Scorer, window: int) -> dict[str, float]:
+        """Each as `METRIC/TASK`."""
+
+
+def open_tasks(tasks: Sequence[Task], tokenizer: Any, window: int) -> list[OpenTask]:
+    """`window` is the shortest that they will be scored with."""
+    return [FileTask(task, tokenizer, window) if task.path else _of_harness(task, tokenizer, window) for task in tasks]
+
+
+def task_figures(tasks: Sequence[OpenTask], scorer: Scorer, window: int) -> dict[str, float]:
+    """All ranks call it together."""
+    return {f"val_{name}": value for task in tasks for name, value in task.figures(scorer, window).items()}
+
+
+def _of_harness(task: Task, tokenizer: Any, window: int) -> OpenTask:
+    require_extra("lm_eval", "eval", f"validation.tasks: {task.name}, which has no path,")
+    from torchtitan_like.inference.harness import HarnessTask
+
+    return HarnessTask(task, tokenizer, window)
+
+
+class FileTask:
+    def __init__(self, task: Task, tokenizer: Any, window: int) -> None:
+        self.name, self.questions, self.pairs, self.right_bytes = task.title, read_questions(task), [], 0
+        for line, context, choices, right in self.questions:
+            for place, choice in enumerate(choices):
+                is_apart = not context or context[-1].isspace() or choice[0].isspace()
+                ending = (" " * (not is_apart) if task.delimiter is None else task.delimiter) + choice
+                self.pairs.append(encode_pair(tokenizer, context, ending))
+                self.right_bytes += len((context[len(context.rstrip()) :] + ending).encode()) * (place == right)
+                if not 0 < (count := len(self.pairs[-1][1])) <= window:
+                    fix = f"raise training.seq_len from {window}" if count else "give the task a delimiter"
+                    raise ConfigError(f"{task.path}, line {line}: an answer has {count} tokens of its own; {fix}")
+
+    def figures(self, scorer: Scorer, window: int) -> dict[str, float]:
+        """A cloze answer is right if greedy decoding would write it."""
+        scores, nats, hits = iter(scorer(self.pairs)), 0.0, []
+        for _, _, choices, right in self.questions:
+            own = [next(scores) for _ in choices]
+            sums = [each.log_probability for each in own]
+            means = [total / len(choice) for total, choice in zip(sums, choices, strict=True)]
+            chosen = {"acc": sums.index(max(sums)) == right, "acc_norm": means.index(max(means)) == right}
+            hits.append(chosen if len(choices) > 1 else {"acc": own[0].is_greedy})
+            nats -= sums[right]
+        found = {metric: statistics.fmean(hit[metric] for hit in hits) for metric in hits[0]}
+        found["answer_bits_per_byte"] = nats / math.log(2) / self.right_bytes
+        return {f"{metric}/{self.name}": value for metric, value in found.items()}
