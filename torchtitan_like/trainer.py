@@ -71,7 +71,7 @@ class Trainer:
             self.lr_schedulers.step()
             self.optimizers.zero_grad()
 
-        self.tokens += batch_size * training.seq_len
+        self.tokens += batch_size * training.seq_len_at(self.step)
         return result
 
     def call(self, hook: str, *arguments: Any) -> None:
@@ -94,6 +94,7 @@ class Trainer:
         self.dataloader = spec.build_dataloader_fn(
             dp_world_size=dims.size("batch"), dp_rank=dims.index("batch"), tokenizer=self.tokenizer, job_config=config
         )
+        engine.check_loader(config, self.dataloader)
         engine.world.wait_for_all()  # Preparing data may take longer than any collective would wait.
 
         self.runner = engine.build_runner(run, dims)

@@ -104,13 +104,6 @@ def test_an_unset_global_batch_is_kept_from_the_first_launch(tmp_path, capfd):
         ({"training.seq_len": 8}, "seq_len"),
         ({"training.seed": 1}, "seed"),
         ({"training.global_batch_size": 2}, "batch"),
-        (
-            {
-                "checkpoint.exclude_from_loading": ["dataloader"],
-                "training.batch_size_schedule": [{"step": 8, "global_batch_size": 2}],
-            },
-            "would restart training.batch_size_schedule",
-        ),
         ({"checkpoint.folder": "elsewhere"}, "this run has some in checkpoint"),
         ({"checkpoint.load_step": 3}, "its steps are: 2, 4, 6"),
     ],

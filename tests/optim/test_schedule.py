@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from torchtitan_like.config.optim import LRScheduler
-from torchtitan_like.optim import build_lr_schedulers
+from torchtitan_like.optim import Schedule, build_lr_schedulers
 
 
 def build(steps, lr=1.0, **settings):
@@ -73,3 +73,12 @@ def test_a_resume_that_leaves_the_rate_alone_is_silent(capsys):
 def test_a_resume_takes_a_changed_rate_from_the_config(capsys):
     assert resumed_rate(10, 10, lr=0.1) == 0.05
     assert "from 0.5 to 0.05" in capsys.readouterr().err
+
+
+def test_a_restart_ends_the_schedule_before_it_and_warms_up_from_there():
+    restart = {"step": 7, "lr_scale": 0.6, "warmup_steps": 2, "min_lr_factor": 0.0}
+    config = LRScheduler(warmup_steps=2, decay_ratio=0.34, min_lr_factor=0.2, restarts=[restart])
+    rates = [Schedule.from_config(config, 12).factor(step) for step in range(1, 14)]
+    assert rates == pytest.approx([0.5, 1, 1, 1, 1, 0.6, 0.6, 0.6, 0.6, 0.6, 0.6, 0.3, 0])
+    config.restarts[0].lr_scale = 1.0
+    assert [Schedule.from_config(config, 12).factor(step) for step in (6, 7, 8)] == pytest.approx([0.6, 0.8, 1])

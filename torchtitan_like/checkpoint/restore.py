@@ -50,13 +50,20 @@ class Restorer:
         done = (is_own and run.setting("checkpoint", "exclude_from_loading")) or []
         afresh = [part for part in trainer.config.checkpoint.exclude_from_loading if part not in done]
         self._refuse(changes.conflicts(run, self.now, same_model=is_own, same_optimizer="optimizer" not in afresh))
-        if "dataloader" in afresh and not run.dataloader_ranks and trainer.config.training.batch_size_schedule:
+        go_on_from = getattr(trainer.dataloader, "go_on_from", None)  # Ours, which a branch may change.
+        if (
+            "dataloader" in afresh
+            and not (run.dataloader_ranks or go_on_from)
+            and trainer.config.training.batch_size_schedule
+        ):
             raise ConfigError(
                 "checkpoint.exclude_from_loading = dataloader would restart training.batch_size_schedule for the "
                 "data but not for the run; remove one of them"
             )
         trainer.step, trainer.tokens = run.step, run.tokens
-        if not run.weights_only and "dataloader" not in afresh:
+        if go_on_from and not run.weights_only:
+            self.ranks.gather(lambda: go_on_from(run, is_own))
+        elif not run.weights_only and "dataloader" not in afresh:
             self.ranks.gather(lambda: self._load_dataloader(has_steps_left))
         loaded = self._load_weights(optional=set() if is_own else _added_by_plugins(trainer))
         if not run.weights_only:

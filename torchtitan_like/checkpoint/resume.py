@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 
 from torchtitan_like.checkpoint import catalog, retention
@@ -31,12 +31,17 @@ def readable_runs(locations: list[Location]) -> Iterator[Run]:
 
 def resumed_run(config: JobConfig) -> Run | None:
     """The record in the newest readable manifest of this run, or of the run that it branches from. No collective."""
+    return next((run for run, _ in saved_runs(config)), None)
+
+
+def saved_runs(config: JobConfig) -> Iterator[tuple[Run, bool]]:
+    """All those records, newest first, and for each whether it is the run's own."""
     settings = config.checkpoint
     folders = catalog.step_folders(catalog.checkpoint_root(config.job.dump_folder, settings.folder))
-    run = next(readable_runs([folder.location for folder in folders]), None)
-    if run is None and settings.initial_load_path and not settings.initial_load_model_only:
-        return next(readable_runs(_initial_candidates(settings.initial_load_path)), None)
-    return run
+    yield from ((run, True) for run in readable_runs([folder.location for folder in folders]))
+    if settings.initial_load_path and not settings.initial_load_model_only:
+        with suppress(ConfigError) if folders else nullcontext():  # A run that has begun does not need its parent.
+            yield from ((run, False) for run in readable_runs(_initial_candidates(settings.initial_load_path)))
 
 
 def _initial_candidates(path: str) -> list[Location]:

@@ -1,11 +1,12 @@
 """`peek`: show the global batch of any step."""
 
 import json
+import os
 import sys
 from collections.abc import Sequence
 
 from torchtitan_like.cli.parser import Parser, positive_int
-from torchtitan_like.config import load_config
+from torchtitan_like.config import load_config, shipped_configs
 from torchtitan_like.errors import ConfigError
 
 MAX_STEP = 10**12
@@ -19,7 +20,9 @@ def main(arguments: Sequence[str]) -> int:
     options = parser.parse(arguments)
     if options.step > MAX_STEP:
         raise ConfigError(f"--step must be at most {MAX_STEP:,}")
-    config = load_config(options.config, options.overrides)
+    stored = os.path.join(os.path.expanduser(options.config or ""), "config.toml")
+    is_run = options.config and os.path.isfile(stored) and options.config not in shipped_configs()
+    config = load_config(stored if is_run else options.config, options.overrides)
 
     from torchtitan_like.tools.peek import as_text, peek
 

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, field_validator, model_validator
 
-from torchtitan_like.config.section import Section, UserPath
+from torchtitan_like.config.section import Section, UserPath, require_rising
 
 Format = Literal["auto", "text", "lines", "jsonl", "csv", "parquet", "arrow", "chat", "ids", "uint16", "uint32"]
 FieldName = Literal[
@@ -87,9 +87,7 @@ class Data(Section):
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:
-        steps = [change.step for change in self.weight_schedule]
-        if steps != sorted(set(steps)):
-            raise ValueError(f"weight_schedule has the steps {steps}; list each once, in rising order")
+        require_rising("weight_schedule", self.weight_schedule)
         if len({source.weight is None for source in self.sources}) > 1:
             raise ValueError("only some sources have a weight; give each one, or none to mix them by size")
         return self

@@ -1,10 +1,10 @@
 """`[optimizer]` and `[lr_scheduler]`."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from torchtitan_like.config.section import Section
+from torchtitan_like.config.section import Section, require_rising
 
 Algorithm = Literal["AdamW", "Adam", "SGD", "Muon"]
 Decay = Annotated[float, Field(ge=0, lt=1)]
@@ -57,6 +57,23 @@ class Optimizer(Section):
     """Other settings for the parameters whose names match a pattern."""
 
 
+class Restart(Section):
+    """One entry of `[[lr_scheduler.restarts]]`. The decay's keys default to those of `[lr_scheduler]`."""
+
+    step: Annotated[int, Field(ge=2)]
+    """The first step of a new warmup, stable and decay. The one before it ends there."""
+    lr_scale: PositiveFloat = 1.0
+    """Its peak, as a share of `optimizer.lr`."""
+    warmup_steps: NonNegativeInt = 0
+    """Steps from the rate before it to that peak."""
+    decay_ratio: Fraction | None = None
+    """The share of its own steps in which the rate decays."""
+    decay_type: Literal["linear", "cosine", "sqrt"] | None = None
+    """The shape of its decay."""
+    min_lr_factor: Fraction | None = None
+    """Where its decay ends, as a share of its peak."""
+
+
 class LRScheduler(Section):
     """Warmup, stable, decay."""
 
@@ -70,3 +87,10 @@ class LRScheduler(Section):
     """Where the decay ends, as a share of the peak."""
     total_steps: PositiveInt | None = None
     """The schedule's length, so that changing `training.steps` does not move the rate. Unset: `training.steps`."""
+    restarts: list[Restart] = []
+    """Later stages, each with a schedule of its own."""
+
+    @model_validator(mode="after")
+    def _check_restarts(self) -> Self:
+        require_rising("restarts", self.restarts)
+        return self

@@ -1,6 +1,6 @@
 """`JobConfig`: every section of a config file."""
 
-from typing import Any
+from typing import Any, Self
 
 from pydantic import Field, PrivateAttr
 
@@ -42,6 +42,11 @@ class JobConfig(Section):
     def unhonoured(self) -> dict[str, tuple[Any, str | None]]:
         """What a torchtitan file switches on and we lack, by key. The config keeps it until training refuses it."""
         return self._unhonoured
+
+    def at_length(self, seq_len: int) -> Self:
+        """With one sequence length in the place of a schedule of them. The other sections are shared, not copied."""
+        training = self.training.model_copy(update={"seq_len": seq_len, "seq_len_schedule": []})
+        return self.model_copy(update={"training": training}) if self.training.seq_len_schedule else self
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """A schema with outside sections is made at run time, so another process cannot find it by name."""

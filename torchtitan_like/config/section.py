@@ -56,6 +56,11 @@ def _require_storable(value: Any, path: tuple[Any, ...] = ()) -> None:
         _require_storable(item, (*path, key))
 
 
+def require_rising(name: str, changes: list[Any]) -> None:
+    if (steps := [change.step for change in changes]) != sorted(set(steps)):
+        raise ValueError(f"{name} has the steps {steps}; list each once, in rising order")
+
+
 class Section(BaseModel):
     """A table of settings. Each is declared once: its type, its default, and its meaning as the docstring below it.
 

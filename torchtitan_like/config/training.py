@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
-from torchtitan_like.config.section import Section, UserPath
+from torchtitan_like.config.section import Section, UserPath, require_rising
 
 LENGTHS = ("steps", "tokens", "flops", "tokens_per_parameter")
 """The keys of `[training]` that each give the run's length."""
@@ -41,6 +41,15 @@ class BatchSizeChange(Section):
     """Samples per step from then on."""
 
 
+class SeqLenChange(Section):
+    """One entry of `[[training.seq_len_schedule]]`."""
+
+    step: Annotated[int, Field(ge=2)]
+    """The first step with the new length."""
+    seq_len: PositiveInt
+    """Tokens per sample from then on."""
+
+
 class Training(Section):
     """How long to train, on what, in which batches and precision."""
 
@@ -62,6 +71,8 @@ class Training(Section):
     """Samples per step over all ranks. Unset: local batch x data ranks at the first launch, kept on resume."""
     batch_size_schedule: list[BatchSizeChange] = []
     """Later changes of the global batch size (ramp-up)."""
+    seq_len_schedule: list[SeqLenChange] = []
+    """Later changes of the sequence length. Each goes on with text that the run has not seen."""
     max_norm: NonNegativeFloat = 1.0
     """Clip the whole model's gradient norm to this; 0 turns clipping off."""
     z_loss: NonNegativeFloat = 0.0
@@ -85,9 +96,8 @@ class Training(Section):
 
     @model_validator(mode="after")
     def _check_schedule(self) -> Self:
-        steps = [change.step for change in self.batch_size_schedule]
-        if steps != sorted(set(steps)):
-            raise ValueError(f"batch_size_schedule has the steps {steps}; list each once, in rising order")
+        require_rising("batch_size_schedule", self.batch_size_schedule)
+        require_rising("seq_len_schedule", self.seq_len_schedule)
         return self
 
     def _stretches(self) -> list[tuple[int, int]]:
@@ -98,6 +108,19 @@ class Training(Section):
     def batch_size_at(self, step: int) -> int:
         """The global batch size of a step, counted from 1."""
         return [size for start, size in self._stretches() if start <= step][-1]
+
+    @property
+    def seq_lens(self) -> list[tuple[int, int]]:
+        """(first step, sequence length) for each stretch of the run."""
+        return [(1, self.seq_len), *((change.step, change.seq_len) for change in self.seq_len_schedule)]
+
+    @property
+    def lengths(self) -> list[int]:
+        """Every sequence length, shortest first."""
+        return sorted({seq_len for _, seq_len in self.seq_lens})
+
+    def seq_len_at(self, step: int) -> int:
+        return [seq_len for start, seq_len in self.seq_lens if start <= max(1, step)][-1]
 
     def samples_after(self, steps: int) -> int:
         """How many samples the first `steps` steps take."""
@@ -110,7 +133,11 @@ class Training(Section):
 
     def cost_after(self, steps: int, per_token: PerToken = lambda seq_len: 1) -> int:
         """The tokens of the first `steps` steps, or what those cost."""
-        return self.samples_after(steps) * self.seq_len * per_token(self.seq_len)
+        starts = [(min(step - 1, steps), seq_len) for step, seq_len in self.seq_lens]
+        return sum(
+            (self.samples_after(end) - self.samples_after(start)) * seq_len * per_token(seq_len)
+            for (start, seq_len), (end, _) in itertools.pairwise([*starts, (steps, 0)])
+        )
 
     def steps_for(self, budget: float, done: tuple[int, int], per_token: PerToken = lambda seq_len: 1) -> int:
         """The fewest steps that spend a budget. `done` is a step and the cost until then, which a branch inherits."""

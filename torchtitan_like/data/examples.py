@@ -2,6 +2,7 @@
 
 import bisect
 from collections import defaultdict
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -38,7 +39,8 @@ class ExampleSamples:
     """No example is cut. Several share a sample only when document masking keeps them from seeing each other."""
 
     def __init__(self, stream: Stream, bounds: np.ndarray, seq_len: int, packed: bool) -> None:
-        self.stream, self._bounds = stream, bounds
+        self.stream, self.seq_len, self._packed, self._offered = stream, seq_len, packed, bounds
+        self._bounds = bounds = bounds[np.diff(bounds)[:, 0] <= seq_len + 1]
         lengths = np.diff(bounds)[:, 0].tolist()
         self._samples = pack(lengths, seq_len + 1) if packed else [[example] for example in range(len(lengths))]
         self.tokens: int = sum(lengths)
@@ -46,6 +48,16 @@ class ExampleSamples:
 
     def __len__(self) -> int:
         return len(self._samples)
+
+    def at_length(self, seq_len: int, without: Sequence[int] = ()) -> "ExampleSamples":
+        """Packed anew, but for the examples that begin at these places."""
+        return ExampleSamples(self.stream, self._offered[~np.isin(self._offered[:, 0], without)], seq_len, self._packed)
+
+    def places(self, chosen: np.ndarray) -> list[int]:
+        """Where the examples of the chosen samples begin."""
+        return self._bounds[
+            [example for index in np.flatnonzero(chosen) for example in self._samples[index]], 0
+        ].tolist()
 
     def sample(self, index: int, with_starts: bool) -> Sample:
         bounds = self._bounds[self._samples[index]].tolist()
@@ -81,9 +93,7 @@ def split_examples(
         )
     if not fits.any():
         raise ConfigError("; ".join([f"{name} has no example to train on", *problems, *report(name, stream.parts)]))
-    training, validation = (
-        ExampleSamples(stream, bounds[fits & (is_held == side)], seq_len, packed) for side in (0, 1)
-    )
+    training, validation = (ExampleSamples(stream, bounds[is_held == side], seq_len, packed) for side in (0, 1))
     samples = len(training) + len(validation)
     filled = f"{lengths[fits].sum() / (samples * (seq_len + 1)):.0%} full"
     advice = "" if packed else "; data.document_masking = true would pack them"

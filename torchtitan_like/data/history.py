@@ -10,12 +10,13 @@ from torchtitan_like.data.tokenizer import digest
 from torchtitan_like.errors import ConfigError
 
 _FIXES = {
+    "training.seq_len": "change it for later steps in training.seq_len_schedule",
     "training.global_batch_size": "change it for later steps in training.batch_size_schedule",
     "the sources' shares": "change them for later steps in data.weight_schedule",
     "data.skip_steps": "skip only batches that are still to come",
 }
 _MAX_ENTRIES = 256
-_NEW_RUN = "start a new run in another job.dump_folder (from these weights, with checkpoint.initial_load_path)"
+_NEW_RUN = "start a new run in another job.dump_folder (from this one, with checkpoint.initial_load_path)"
 
 
 def describe_past(corpus: Corpus, steps: int) -> dict[str, Any]:
@@ -24,8 +25,9 @@ def describe_past(corpus: Corpus, steps: int) -> dict[str, Any]:
     phases = [(step, weights) for step, weights in corpus.phases if step <= steps]
     used = sorted({source for _, weights in phases for source, weight in enumerate(weights) if weight})
     sizes = [(1, training.batch_size_at(1)), *((c.step, c.global_batch_size) for c in training.batch_size_schedule)]
+    lengths = [f"{seq_len} from step {step}" for step, seq_len in training.seq_lens if step <= steps]
     settings = {
-        "training.seq_len": training.seq_len,
+        "training.seq_len": ", ".join(lengths) if len(lengths) > 1 else training.seq_len,
         "training.seed": training.seed,
         "data.shuffle": corpus.config.data.shuffle,
         "training.global_batch_size": ", ".join(f"{size} from step {step}" for step, size in sizes if step <= steps),
@@ -34,19 +36,24 @@ def describe_past(corpus: Corpus, steps: int) -> dict[str, Any]:
         ],
         "the sources' shares": ", ".join(f"{_shares(weights, used)} from step {step}" for step, weights in phases),
     }
-    sources = {
-        str(source): {
-            "name": corpus.names[source],
-            "fingerprint": corpus.opened[source].training.fingerprint,
-            "tokens": corpus.opened[source].training.tokens,
-            "samples": len(corpus.opened[source].training),
-            "max_tokens": corpus.sources[corpus.names[source]].max_tokens,
-            "fraction": corpus.opened[source].fraction,
-            "files": _files(corpus.opened[source].stream),
-        }
-        for source in used
-    }
+    sources = {str(source): describe_source(corpus, source, steps) for source in used}
     return {"settings": settings if steps else {}, "sources": sources}
+
+
+def describe_source(corpus: Corpus, source: int, steps: int) -> dict[str, Any]:
+    opened = corpus.opened[source]
+    return {
+        "name": corpus.names[source],
+        "fingerprint": opened.training.fingerprint,
+        "tokens": opened.training.tokens,
+        "samples": len(opened.training),
+        "max_tokens": corpus.sources[corpus.names[source]].max_tokens,
+        "fraction": opened.fraction,
+        "files": _files(opened.stream),
+        "seq_len": corpus.config.training.seq_len,
+        "key": corpus.key(source),
+        "legs": [list(leg) for leg in corpus.legs(source, steps)],
+    }
 
 
 def _shares(weights: list[float], used: list[int]) -> str:
@@ -55,7 +62,12 @@ def _shares(weights: list[float], used: list[int]) -> str:
 
 
 def check_past(saved: dict[str, Any], corpus: Corpus, steps: int) -> None:
-    """Data counts by its tokens, so it may move or be renamed."""
+    for change, fix in past_changes(saved, corpus, steps):
+        raise ConfigError(f"resuming would rewrite the data of steps 1 to {steps}: {change}. Put it back, or {fix}")
+
+
+def past_changes(saved: dict[str, Any], corpus: Corpus, steps: int) -> list[tuple[str, str]]:
+    """Each with its fix. Data counts by its tokens, so it may move or be renamed."""
     now = describe_past(corpus, steps)
     changes = [
         (f"{key} was {value} and is now {now['settings'].get(key)}", _FIXES.get(key, _NEW_RUN))
@@ -63,7 +75,7 @@ def check_past(saved: dict[str, Any], corpus: Corpus, steps: int) -> None:
         if now["settings"].get(key) != value
     ]
     of_sources = [
-        _source_change(was, now["sources"][number], corpus.opened[int(number)].stream)
+        source_change(was, now["sources"][number], corpus.opened[int(number)].stream)
         for number, was in saved["sources"].items()
         if number in now["sources"] and was["fingerprint"] != now["sources"][number]["fingerprint"]
     ]
@@ -72,12 +84,10 @@ def check_past(saved: dict[str, Any], corpus: Corpus, steps: int) -> None:
         fix = "add a source at the end of data.sources with weight 0, and raise that in data.weight_schedule"
         of_sources.append((f"the sources were {before} and are now {after}", fix))
     # A changed seed or length also changes what the sources give, and changed sources their shares: name the cause.
-    causes = [change for change in changes if not change[0].startswith("the sources'")] + of_sources + changes
-    for change, fix in causes:
-        raise ConfigError(f"resuming would rewrite the data of steps 1 to {steps}: {change}. Put it back, or {fix}")
+    return [change for change in changes if not change[0].startswith("the sources'")] + of_sources + changes
 
 
-def _source_change(was: dict[str, Any], now: dict[str, Any], stream: Stream | None) -> tuple[str, str]:
+def source_change(was: dict[str, Any], now: dict[str, Any], stream: Stream | None) -> tuple[str, str]:
     if was["max_tokens"] != now["max_tokens"]:
         return f"max_tokens of {was['name']} was {was['max_tokens']} and is now {now['max_tokens']}", _NEW_RUN
     if was["fraction"] != now["fraction"]:

@@ -8,6 +8,7 @@ import sys
 import threading
 import warnings
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,19 +16,21 @@ import torch
 from torch.utils.data import Dataset, get_worker_info
 from torchdata.stateful_dataloader import StatefulDataLoader
 
+from torchtitan_like.checkpoint.manifest import Run
 from torchtitan_like.config import JobConfig
 from torchtitan_like.config.faults import STOP_SIGNALS
 from torchtitan_like.console import notice
 from torchtitan_like.data.batches import Transform, collate, share_of, transformed
+from torchtitan_like.data.branching import branch_remarks, follow_handover
 from torchtitan_like.data.corpus import Corpus
 from torchtitan_like.data.history import check_past, describe_past
-from torchtitan_like.data.plan import follows_first_rules
+from torchtitan_like.data.plan import Handover, find_handover, follows_first_rules, is_our_state, origin_in
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.protocols import Batch
 from torchtitan_like.runtime.device import device_type
 from torchtitan_like.seeding import derive_seed
 
-VERSION = 1
+VERSION = 2
 
 
 @dataclass
@@ -48,7 +51,7 @@ class Shares(Dataset[Batch]):
             if get_worker_info() is None:
                 raise
             return ()  # type: ignore[return-value]  # The rank then meets it too, without a worker's traceback.
-        batch = collate(samples, rows, config.training.seq_len, config.data.document_masking)
+        batch = collate(samples, rows, config.training.seq_len_at(step), config.data.document_masking)
         if self.transform is None:
             return batch
         return transformed(batch, self.transform, [derive_seed(config.training.seed, "sample", i) for i in indices])
@@ -87,6 +90,8 @@ def _end_only_with_the_rank(worker_id: int) -> None:
 class Loader(StatefulDataLoader[Batch]):
     """Its state is our own count of steps: torchdata's would not load with another number of workers."""
 
+    follows_seq_len_schedule = True
+
     def __init__(self, shares: Shares, num_workers: int, pin_memory: bool) -> None:
         self._shares, self.corpus, self.position = shares, shares.corpus, Position()
         forks = num_workers and sys.platform == "linux"  # Any other start would have to pickle a spec's transform.
@@ -123,19 +128,39 @@ class Loader(StatefulDataLoader[Batch]):
             "steps": steps,
             "samples": self.corpus.steps.end(steps),
             "past": describe_past(self.corpus, steps),
+            "origin": self.corpus.origin and self.corpus.origin._asdict(),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if not state.keys() >= {"version", "steps", "past"}:
+        if not is_our_state(state):
             raise ConfigError("the checkpoint's data position is another loader's; resume with the spec that saved it")
-        if state["version"] > VERSION:
-            raise ConfigError(f"the data position has format {state['version']}, and this version reads {VERSION}")
-        if follows_first_rules(state) != self.corpus.by_first_rules:  # A state from elsewhere than the run's folder.
-            corpus = Corpus(self.corpus.config, self.corpus.encoder, follows_first_rules(state))
-            notice(corpus.summary())
-            self.corpus = self._shares.corpus = corpus
-        check_past(state["past"], self.corpus, state["steps"])
+        with self._reopened(state):
+            self.corpus.follow(origin_in(state))
+            check_past(state["past"], self.corpus, state["steps"])
         self.position.steps = state["steps"]
+
+    def go_on_from(self, run: Run, is_own: bool) -> None:
+        """As `load_state_dict`, but a branch may differ in anything, and the data may start over."""
+        saved = Handover.of(run, self.corpus.config, is_own)
+        if saved.state or saved.afresh:
+            with self._reopened(saved.kept):
+                begins = follow_handover(self.corpus, saved, is_own)
+            if begins:
+                self.position.steps = run.step
+                return
+        self.load_state_dict(saved.state)
+
+    @contextmanager
+    def _reopened(self, state: dict[str, Any]) -> Iterator[None]:
+        """A state may come from elsewhere than the manifest that the corpus was opened by."""
+        _require_known(state)
+        before = self.corpus, self.corpus.origin
+        if follows_first_rules(state) != self.corpus.by_first_rules:
+            corpus = Corpus(self.corpus.config, self.corpus.encoder, follows_first_rules(state))
+            self.corpus = self._shares.corpus = corpus
+        yield
+        if (self.corpus, self.corpus.origin) != before:
+            _announce(self.corpus)
 
     # What follows is `TracesSamples`.
     @property
@@ -150,14 +175,13 @@ class Loader(StatefulDataLoader[Batch]):
         config = self.corpus.config
         weights = [weights for step, weights in self.corpus.phases if step <= max(1, self.position.steps)][-1]
         mix = {name: weight for name, weight in zip(self.corpus.names, weights, strict=True) if weight}
-        return [config.training.seq_len, mix] if config.data.shuffle else None
+        return [config.training.seq_len_at(self.position.steps), mix] if config.data.shuffle else None
 
     def source_of(self, index: int) -> int:
         return self.corpus.locate(index)[0]
 
     def origin_of(self, index: int) -> dict[str, Any]:
-        source, number = self.corpus.locate(index)
-        samples = self.corpus.opened[source].training
+        source, samples, number = self.corpus.find(index)
         origins = [each for each in samples.origins(number) if each.start < len(self.corpus.sample(index).tokens) - 1]
         return {"source": self.corpus.names[source], "documents": [f"{each.path}:{each.line}" for each in origins]}
 
@@ -165,9 +189,17 @@ class Loader(StatefulDataLoader[Batch]):
         return [self.corpus.steps.batch_number(self.position.steps - back) for back in reversed(range(count))]
 
     def skip(self, batches: list[int]) -> None:
-        config = self.corpus.config.model_copy(deep=True)
-        config.data.skip_steps = batches
-        self.corpus = self._shares.corpus = Corpus(config, self.corpus.encoder, self.corpus.by_first_rules)
+        self.corpus.config.data.skip_steps = list(batches)
+        self.corpus.follow(self.corpus.origin)
+
+
+def _require_known(state: dict[str, Any]) -> None:
+    if state.get("version", VERSION) > VERSION:
+        raise ConfigError(f"the data position has format {state['version']}, and this version reads {VERSION}")
+
+
+def _announce(corpus: Corpus) -> None:
+    notice("\n".join([corpus.summary(), *branch_remarks(corpus)]))
 
 
 def build_dataloader(
@@ -177,7 +209,11 @@ def build_dataloader(
     config = job_config.model_copy(deep=True)
     config.training.settle(dp_world_size)
     corpus = Corpus(config, tokenizer)
-    notice(corpus.summary())
+    saved, is_own = find_handover(config)
+    if saved and (saved.state or saved.afresh):
+        _require_known(saved.kept)
+        follow_handover(corpus, saved, is_own)
+    _announce(corpus)
     on_gpu = device_type(config.training.device) == "cuda"
     num_workers = int(on_gpu) if config.data.num_workers is None else config.data.num_workers
     return Loader(Shares(corpus, dp_world_size, dp_rank, transform), num_workers, pin_memory=on_gpu)

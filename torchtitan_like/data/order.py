@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from fractions import Fraction
 from functools import lru_cache
 
+import numpy as np
+
 from torchtitan_like.config.training import Training
 from torchtitan_like.seeding import derive_seed
 
@@ -37,6 +39,20 @@ def permute(index: int, size: int, key: int) -> int:
         index = high << low_bits | low
         if index < size:
             return index
+
+
+def unpermute(values: np.ndarray, size: int, key: int) -> np.ndarray:
+    """The indices at which `permute` gives these values."""
+    low_bits, low_mask, rounds = _network(size, key)
+    indices, outside = values.astype(np.uint64), np.arange(len(values))
+    while len(outside):
+        high, low = indices[outside] >> low_bits, indices[outside] & low_mask
+        for round_key, mask in reversed(rounds):
+            value = (high + round_key) * 0xBF58476D1CE4E5B9
+            high, low = low - ((value ^ value >> 29) * 0x94D049BB133111EB >> 32) & mask, high
+        indices[outside] = high << low_bits | low
+        outside = outside[indices[outside] >= size]
+    return indices.astype(np.int64)
 
 
 class Mix:
@@ -108,15 +124,20 @@ class Mix:
 
 
 class Steps:
-    """Which samples each step takes, given the batch sizes and the batches that are jumped over."""
+    """Which samples each step takes, given the batch sizes and the batches that are jumped over.
 
-    def __init__(self, training: Training, skip_steps: Sequence[int]) -> None:
+    The order begins `after` some step, as a branch's does.
+    """
+
+    def __init__(self, training: Training, skip_steps: Sequence[int], after: int = 0) -> None:
         self._training = training
         self.jumps = [batch - earlier for earlier, batch in enumerate(sorted(set(skip_steps)))]
         """For each skipped batch, the step that would have taken it."""
         self._jumped = [0]
         for step in self.jumps:
             self._jumped.append(self._jumped[-1] + training.batch_size_at(step))
+        self._first = 0
+        self._first = self.end(after)
 
     def batch_number(self, step: int) -> int:
         """The step that takes this step's batch in a run without skips."""
@@ -124,7 +145,7 @@ class Steps:
 
     def end(self, step: int) -> int:
         """The position in the order after `step` steps."""
-        return self._training.samples_after(step) + self._jumped[self.batch_number(step) - step]
+        return self._training.samples_after(step) + self._jumped[self.batch_number(step) - step] - self._first
 
     def samples(self, step: int) -> range:
         end = self.end(step)
@@ -165,3 +186,9 @@ def visit(count: int, size: int, source: int, seed: int | None) -> int:
     """Which of a source's `size` samples follows `count` earlier ones. Without a seed they come in order."""
     epoch, place = divmod(count, size)
     return place if seed is None else permute(place, size, _epoch_key(seed, source, epoch))
+
+
+def visited(numbers: np.ndarray, count: int, size: int, source: int, seed: int | None) -> np.ndarray:
+    """For each of these samples, whether it is among the first `count` that `visit` gives."""
+    is_in_order = seed is None or count >= size
+    return (numbers if is_in_order else unpermute(numbers, size, _epoch_key(seed, source, 0))) < count

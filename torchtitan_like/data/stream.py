@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import copy
 from array import array
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -39,6 +40,7 @@ class Samples(Protocol):
     @property
     def fingerprint(self) -> str: ...
     def __len__(self) -> int: ...
+    def at_length(self, seq_len: int) -> Samples: ...
     def sample(self, index: int, with_starts: bool) -> Sample: ...
     def origins(self, index: int) -> list[Origin]: ...
 
@@ -168,8 +170,17 @@ class PackedSamples:
     def __len__(self) -> int:
         return self._samples
 
+    def at_length(self, seq_len: int) -> PackedSamples:
+        """The same text, cut anew into whole samples."""
+        other = copy.copy(self)
+        other.seq_len, other._samples = seq_len, max(0, self.tokens - 1) // seq_len
+        return other
+
+    def start_of(self, index: int) -> int:
+        return index * self.seq_len
+
     def _spans(self, index: int) -> list[tuple[int, Shard, int, int]]:
-        start, spans = index * self.seq_len, []
+        start, spans = self.start_of(index), []
         stop = min(start + self.seq_len + 1, self.tokens)
         if len(self._firsts) == 1:  # Nothing is held out from the middle.
             return self.stream.spans(self._firsts[0] + start, self._firsts[0] + stop)

@@ -52,20 +52,24 @@ class ValidationSet:
             yield batch, text_bytes
 
 
-def open_validation_sets(job_config: JobConfig, tokenizer: Any, path: str | None = None) -> list[ValidationSet]:
+def open_validation_sets(
+    job_config: JobConfig, tokenizer: Any, path: str | None = None, seq_len: int | None = None
+) -> list[ValidationSet]:
     """The sets that the config validates on, or the one at `path`. `validation.steps` limits them together."""
     config, encoder = job_config.model_copy(deep=True), as_encoder(tokenizer)
     if path is not None:
         settings = config.validation
         config.validation = type(settings)(dataset_path=path, steps=settings.steps)
+    sources, config = limited_sources(config), config.at_length(seq_len or config.training.seq_len)
     limit = config.validation.steps * config.training.batch_size_at(1) if config.validation.steps > 0 else None
     first = path is None and resumes_first_rules(config)
     if separate := validation_sources(config):
         opened = {name: _open_separate(name, each, encoder, config, limit, first) for name, each in separate.items()}
         _report_overlaps(opened, encoder, config)
     else:
-        sources = limited_sources(config).items()
-        opened = {name: open_source(name, each, encoder, config, by_first_rules=first) for name, each in sources}
+        opened = {
+            name: open_source(name, each, encoder, config, by_first_rules=first) for name, each in sources.items()
+        }
     opened = {name: source for name, source in opened.items() if separate or source.fraction}
     if not opened:
         raise ConfigError("this run holds nothing out, so there is no validation data; set validation.dataset_path")

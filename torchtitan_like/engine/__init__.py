@@ -3,7 +3,7 @@
 from torchtitan_like.checkpoint import Checkpointer, RunFolder
 from torchtitan_like.engine.build import build_optimizers, build_runner, build_validator, fill_weights, join
 from torchtitan_like.engine.callbacks import build_callbacks
-from torchtitan_like.engine.checks import check_settings, layout_rules
+from torchtitan_like.engine.checks import check_loader, check_settings, layout_rules
 from torchtitan_like.engine.model_args import resolve_model_args, with_vocabulary
 from torchtitan_like.engine.resolved import ResolvedRun, resolve
 from torchtitan_like.engine.unsplit import UnsplitModel, apply_plugins, build_blueprint, draft_model, find_spec
@@ -30,6 +30,7 @@ __all__ = [
     "build_optimizers",
     "build_runner",
     "build_validator",
+    "check_loader",
     "check_settings",
     "draft_model",
     "fill_weights",

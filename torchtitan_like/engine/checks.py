@@ -85,12 +85,23 @@ def ignored_settings(spec: TrainSpec, blueprint: nn.Module, config: JobConfig) -
     takes_text = spec.build_tokenizer_fn and is_causal(blueprint) and not offered(blueprint, "extra_inputs")
     if config.validation.tasks and not takes_text:
         yield f"validation.tasks need a causal model with a tokenizer and no other inputs, which {name} is not"
+    has_own_pipeline = config.parallelism.pipeline_parallel_degree > 1 and spec.pipelining_fn is not pipeline
+    if config.training.seq_len_schedule and has_own_pipeline:
+        yield f"training.seq_len_schedule: {name} has its own pipelining_fn, whose stages keep their first shapes"
     if config.training.z_loss and spec.build_loss_fn is not build_cross_entropy_loss:
         yield f"training.z_loss belongs to the default loss, and {name} has its own; set it to 0"
     if config.faults.audit_every and not config.training.exact:
         yield "faults.audit_every compares bits between ranks, which needs training.exact = true"
     if config.model.tokenizer and spec.build_tokenizer_fn is None:
         yield f"model.tokenizer is set, but {name} has no build_tokenizer_fn; remove it"
+
+
+def check_loader(config: JobConfig, loader: Any) -> None:
+    if config.training.seq_len_schedule and not getattr(loader, "follows_seq_len_schedule", False):
+        raise ConfigError(
+            f"training.seq_len_schedule: {config.model.name} has its own dataloader, which would ignore it; remove it, "
+            "or let the loader follow `training.seq_len_at(step)` and have `follows_seq_len_schedule = True`"
+        )
 
 
 def check_scaling(unsplit: UnsplitModel, runs_model: bool) -> None:
@@ -151,7 +162,7 @@ def _local_sources(config: JobConfig) -> Iterator[tuple[str, Source]]:
 
 def check_settings(spec: TrainSpec, blueprint: nn.Module, config: JobConfig) -> None:
     """Refuse settings that this spec would ignore, or the loop of release 0.1.0, whose ejected files call this."""
-    if config.model.base_args:
-        raise ConfigError("this file's copy of the loop predates model.base_args; eject it again")
+    if config.model.base_args or config.training.seq_len_schedule:
+        raise ConfigError("this file's loop predates model.base_args and training.seq_len_schedule; eject it again")
     for problem in ignored_settings(spec, blueprint, config):
         raise ConfigError(problem)

@@ -49,7 +49,7 @@ def resolve_model_args(spec: TrainSpec, config: JobConfig, tokenizer: Any) -> An
             )
     try:
         if update := offered(args, "update_from_config"):
-            update(config)
+            update(config.at_length(config.training.lengths[-1]))
         if complete := offered(args, "complete"):
             complete()
     except ValueError as error:

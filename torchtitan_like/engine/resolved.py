@@ -132,7 +132,7 @@ def resolve(
             refuse(ConfigError(problem))
         with checking():  # The harness's tasks may have to be downloaded, so they wait for the run's start.
             files = [task for task in final.validation.tasks if task.path and run.tokenizer]
-            open_tasks(files, run.tokenizer, final.training.seq_len)
+            open_tasks(files, run.tokenizer, final.training.lengths[0])
         with checking():
             hub.check_import(unsplit.config, spec, run.model_args, run.blueprint)
     return run

@@ -47,7 +47,9 @@ class TrainedModel:
         overrides: Sequence[str] = (),
     ) -> None:
         self.checkpoint = open_verified(run) if isinstance(run, Location) else open_checkpoint(run)
-        self.config = config = load_config(to_dict(self.checkpoint.config), overrides, run_code=False)
+        stored = self.checkpoint.config
+        stored = stored.at_length(stored.training.seq_len_at(self.checkpoint.step))
+        self.config = config = load_config(to_dict(stored), overrides, run_code=False)
         self.run_folder = _run_folder(run if isinstance(run, Location) else Location.at(run), self.checkpoint.location)
         if imports is None:
             for source in config.job.imports:

@@ -67,7 +67,8 @@ class UnsplitModel:
 
     def _own_probes(self) -> Probes:
         vocabulary = fields_of(self.model_args).get("vocab_size") or getattr(self.tokenizer, "vocab_size", None)
-        return Probes(self.blueprint, self.config.training.seq_len, partial(self.fill_buffers, CPU_DEVICE), vocabulary)
+        longest = self.config.training.lengths[-1]
+        return Probes(self.blueprint, longest, partial(self.fill_buffers, CPU_DEVICE), vocabulary)
 
     @cached_property
     def scaling(self) -> Scaling | None:

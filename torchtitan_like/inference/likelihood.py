@@ -13,7 +13,7 @@ Scorer = Callable[[Sequence[Pair]], list[Score]]
 def score(trainer: TrainState, pairs: Sequence[tuple[str, str] | Pair]) -> list[Score]:
     """For each context and its continuation, as text or as ids. All ranks call it with the same, and get the same."""
     ids: list[Any] = [encode_pair(trainer.tokenizer, *pair) if isinstance(pair[0], str) else pair for pair in pairs]
-    return trainer.runner.score(ids, trainer.config.training.seq_len)
+    return trainer.runner.score(ids, trainer.config.training.seq_len_at(trainer.step))
 
 
 def encode_pair(tokenizer: Any, context: str, continuation: str) -> Pair:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any, Self
 
 from torch import Tensor
@@ -25,20 +26,33 @@ class Schedule:
     decay_steps: int
     decay_type: str
     floor: float
+    restarts: tuple[tuple[int, float, "Schedule"], ...] = ()
+    """The first step, the peak and the schedule of each later stage."""
 
     @classmethod
     def from_config(cls, config: LRScheduler, steps: int) -> Self:
         """Where the run is too short for both, the warmup goes before the decay, so that the peak is reached."""
         total = config.total_steps or steps
-        warmup = min(config.warmup_steps, total)
-        decay = total if config.decay_ratio is None else round(total * config.decay_ratio)
-        return cls(total, warmup, min(decay, total - warmup), config.decay_type, config.min_lr_factor)
+        restarts = [restart for restart in config.restarts if restart.step <= total]
+        length, *later = (end - start for start, end in pairwise([1, *(each.step for each in restarts), total + 1]))
+        stages = []
+        for restart, own_length in zip(restarts, later, strict=True):
+            own = restart.model_dump(exclude={"step", "lr_scale"}, exclude_none=True)
+            stage = config.model_copy(update=own | {"total_steps": own_length, "restarts": []})
+            stages.append((restart.step, restart.lr_scale, cls.from_config(stage, own_length)))
+        warmup = min(config.warmup_steps, length)
+        decay = length if config.decay_ratio is None else round(length * config.decay_ratio)
+        return cls(total, warmup, min(decay, length - warmup), config.decay_type, config.min_lr_factor, tuple(stages))
 
     def factor(self, step: int) -> float:
         """The share of the peak rate at a step, counted from 1. The floor comes just after the last step."""
+        for first, peak, stage in reversed(self.restarts):
+            if (own := step - first + 1) > 0:
+                before = self.factor(first - 1) if own <= stage.warmup_steps else 0
+                return before + (peak - before) * stage.factor(own)
         if step <= self.warmup_steps:
             return step / self.warmup_steps
-        decayed = step - 1 - (self.total_steps - self.decay_steps)
+        decayed = step - 1 - ((self.restarts[0][0] - 1 if self.restarts else self.total_steps) - self.decay_steps)
         if decayed <= 0 or self.decay_steps == 0:
             return 1.0
         return self.floor + (1 - self.floor) * _DECAYS[self.decay_type](min(1, decayed / self.decay_steps))
@@ -90,7 +104,7 @@ def build_lr_schedulers(optimizers: Iterable[Optimizer], config: LRScheduler, st
     schedule = Schedule.from_config(config, steps)
     if schedule.warmup_steps < config.warmup_steps:
         notice(
-            f"lr_scheduler.warmup_steps = {config.warmup_steps} is cut to the schedule's {schedule.total_steps} steps."
+            f"lr_scheduler.warmup_steps = {config.warmup_steps} is cut to the schedule's {schedule.warmup_steps} steps."
         )
     if schedule.factor(steps) == 0:
         notice(

@@ -112,7 +112,7 @@ class LayoutRules:
                 if count % layout.tp:
                     fits = [str(d) for d in divisors(count) if all(other % d == 0 for other in counts.values())]
                     yield f" does not divide the model's {name} = {count}; use {' or '.join(fits)}"
-        if (seq_len := self.config.training.seq_len) % (layout.tp * layout.cp):
+        for seq_len in (each for each in self.config.training.lengths if each % (layout.tp * layout.cp)):
             yield f" splits the sequence, so training.seq_len = {seq_len} must be a multiple of {layout.tp * layout.cp}"
         if not self.own_parallelize:
             yield from self._repeated_losses(tuple(f"{name}." for name in self.info.whole_sequence))
@@ -137,7 +137,7 @@ class LayoutRules:
             yield f", but {name} mixes positions outside attention (its sharding says context_parallel=False)"
         if not accepts(self.model, "positions") or not maskings_of(self.model):
             yield f" needs {name}.forward to take `positions`, and to attend through torchtitan_like.nn.Masking"
-        if (seq_len := self.config.training.seq_len) % (2 * layout.cp):
+        for seq_len in (each for each in self.config.training.lengths if each % (2 * layout.cp)):
             yield f" cuts each sequence in {2 * layout.cp}, which must divide training.seq_len = {seq_len}"
         yield from self._repeated_losses()
         if objection := self._probes.objection("context_parallel", self.config.data.document_masking):

@@ -72,8 +72,9 @@ class SampleWriter(Callback):
     def _show(self, trainer: TrainState, model: nn.Module) -> None:
         settings, training = self.settings, trainer.config.training
         sampling = Sampling(settings.temperature, settings.top_k, settings.top_p, training.seed)
+        window = training.seq_len_at(trainer.step)
         for number, prompt in enumerate(settings.prompts, 1):
-            text = generate(model, trainer.tokenizer, prompt, settings.max_new_tokens, sampling, training.seq_len)
+            text = generate(model, trainer.tokenizer, prompt, settings.max_new_tokens, sampling, window)
             log_text(trainer, f"sample {number}", prompt + text)
 
 

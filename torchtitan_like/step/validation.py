@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -10,7 +11,7 @@ from torch import nn
 
 from torchtitan_like.callback import Callback, StepResult, TrainState
 from torchtitan_like.config import JobConfig
-from torchtitan_like.console import Dispensable
+from torchtitan_like.console import Dispensable, quiet
 from torchtitan_like.data import ValidationSet, open_validation_sets
 from torchtitan_like.data.batches import Transform
 from torchtitan_like.metrics import log_figures
@@ -53,11 +54,13 @@ class HeldOutLoss:
         self, freq: int, evaluate: Callable[[list[nn.Module]], Mapping[str, float]], metrics: MetricsProcessor
     ) -> None:
         self.freq, self.evaluate, self.metrics = freq, evaluate, metrics
+        self.step = 0
 
     def should_validate(self, step: int) -> bool:
         return step % self.freq == 0
 
     def validate(self, model_parts: list[nn.Module], step: int) -> dict[str, float]:
+        self.step = step
         figures = dict(self.evaluate(model_parts))
         others = {key: value for key, value in figures.items() if key != "val_loss"}
         with Dispensable("Logging a validation"):
@@ -79,14 +82,18 @@ def build_validator(
     **_: Any,
 ) -> HeldOutLoss:
     """The other arguments of `BuildValidatorFn` serve validators that call the model themselves, without `Runner`."""
-    sets = open_validation_sets(job_config, tokenizer)
+    training, sets = job_config.training, dict[int, list[ValidationSet]]()
+    for seq_len in dict.fromkeys(seq_len for _, seq_len in training.seq_lens):
+        with quiet() if sets else nullcontext():
+            sets[seq_len] = open_validation_sets(job_config, tokenizer, seq_len=seq_len)
 
     def evaluate(parts: list[nn.Module]) -> dict[str, float]:
         stages = pp_schedule, pp_has_first_stage, pp_has_last_stage
         runner = runner_class(parallel_dims)(parts, parallel_dims, job_config, loss_fn, *stages)
-        return evaluate_sets(runner, sets, parallel_dims, transform)
+        return evaluate_sets(runner, sets[training.seq_len_at(validator.step)], parallel_dims, transform)
 
-    return HeldOutLoss(job_config.validation.freq, evaluate, metrics_processor)
+    validator = HeldOutLoss(job_config.validation.freq, evaluate, metrics_processor)
+    return validator
 
 
 class ValidationCallback(Callback):
@@ -99,7 +106,7 @@ class ValidationCallback(Callback):
     def on_train_start(self, trainer: TrainState) -> None:
         config = trainer.config
         if config.validation.tasks and trainer.step < config.training.steps:
-            self.tasks = open_tasks(config.validation.tasks, trainer.tokenizer, config.training.seq_len)
+            self.tasks = open_tasks(config.validation.tasks, trainer.tokenizer, config.training.lengths[0])
             world.wait_for_all()  # Fetching a task's data may take longer than a collective would wait.
 
     def after_step(self, trainer: TrainState, result: StepResult) -> None:
@@ -107,7 +114,7 @@ class ValidationCallback(Callback):
             trainer.call("before_validation")
             with trainer.stopwatch("validation"):
                 metrics = dict(self.validator.validate(trainer.model_parts, trainer.step) or {})
-                logged, window = set(metrics), trainer.config.training.seq_len
+                logged, window = set(metrics), trainer.config.training.seq_len_at(trainer.step)
                 metrics |= task_figures(self.tasks, partial(trainer.runner.score, window=window), window)
             trainer.call("on_validation", metrics)
             if added := {key: value for key, value in metrics.items() if key not in logged}:

@@ -97,6 +97,7 @@ def _short_run(config: JobConfig, shape: dict[str, Any], steps: int) -> JobConfi
         "training.steps": steps,
         "training.global_batch_size": training.local_batch_size,
         "training.batch_size_schedule": [],
+        "training.seq_len_schedule": [],
         "training.mixed_precision_param": "float32",
     }
     return load_config(to_dict(config), dict.fromkeys(_LEFT_OUT) | short | shape)

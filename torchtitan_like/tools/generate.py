@@ -62,7 +62,8 @@ def sample_after_training(config: JobConfig) -> str | None:
             raise ConfigError("the model may be too large for one process; try `torchtitan-like generate`")
         prompt = _PROMPTS.get(corpus or "", "" if getattr(trained.tokenizer, "bos_id", None) is not None else "\n")
         sampling = Sampling(top_p=0.95, seed=training.seed)
-        text = continue_prompt(trained, prompt, config.job.sample_tokens, sampling, training.seq_len, training.device)
+        window = trained.config.training.seq_len
+        text = continue_prompt(trained, prompt, config.job.sample_tokens, sampling, window, training.device)
         return printable(text)
     except ConfigError as error:  # The run itself has succeeded.
         notice(f"There is no sample: {error}.")

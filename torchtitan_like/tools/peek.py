@@ -2,16 +2,19 @@
 
 import itertools
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torchtitan_like import engine, hub
 from torchtitan_like.checkpoint import settle_config
-from torchtitan_like.config import JobConfig
+from torchtitan_like.config import JobConfig, config_from_dict
 from torchtitan_like.console import notice, printable
 from torchtitan_like.data import open_validation_sets
+from torchtitan_like.data.corpus import Corpus
 from torchtitan_like.data.loader import Loader
+from torchtitan_like.data.plan import find_handover, follows_first_rules
 from torchtitan_like.engine.length import length_needs_model
+from torchtitan_like.errors import ConfigError
 from torchtitan_like.protocols import Batch, DataLoader
 from torchtitan_like.step.batches import take_share
 from torchtitan_like.train_spec import TrainSpec
@@ -57,8 +60,8 @@ def prepare(config: JobConfig) -> dict[str, int]:
 
 def peek(config: JobConfig, step: int) -> dict[str, Any]:
     """A step's global batch as JSON values, with each sample's documents under `samples`."""
-    data = open_data(config)
-    inputs, labels = _batch(data, step)
+    data, own_step = _as_of(open_data(config), step)
+    inputs, labels = _batch(data, own_step)
     rows = inputs.pop("input").tolist()
     found = {"step": step, "inputs": rows, "labels": labels.tolist()}
     found |= {key: tensor.tolist() for key, tensor in inputs.items()}
@@ -68,21 +71,48 @@ def peek(config: JobConfig, step: int) -> dict[str, Any]:
         ]
         return found | {"samples": [{"documents": [document]} for document in documents]}
     corpus, samples = data.loader.corpus, []
-    for row, index in zip(rows, corpus.steps.samples(step), strict=True):
-        source, number = corpus.locate(index)
+    for row, index in zip(rows, corpus.steps.samples(own_step), strict=True):
+        source, cut, number = corpus.find(index)
         opened, sample = corpus.opened[source], corpus.sample(index)
         length, tokenizer = len(sample.tokens) - 1, data.tokenizer if opened.decodable else None  # Padding follows.
         # An example's last token is only a label, and the one that teaches the model to stop.
         ids, trained = row[:length], None if sample.trained is None else sample.trained.tolist()
         ids += [] if trained is None else [int(sample.tokens[-1])]
-        origins = [origin for origin in opened.training.origins(number) if origin.start < length]
+        origins = [origin for origin in cut.origins(number) if origin.start < length]
         documents = []
         for origin, end in zip(origins, [origin.start for origin in origins[1:]] + [len(ids)], strict=True):
             spans = _spans(ids[origin.start : end], tokenizer, trained and trained[origin.start : end])
             text = _text(row[origin.start : min(end, length)], tokenizer)
             documents.append({**origin._asdict(), "text": text, "spans": spans})
         samples.append({"index": index, "source": corpus.names[source], "documents": documents})
-    return found | {"batch": corpus.steps.batch_number(step), "samples": samples}
+    return found | {"batch": corpus.steps.batch_number(own_step) + step - own_step, "samples": samples}
+
+
+def _as_of(data: OpenData, step: int) -> tuple[OpenData, int]:
+    """The data of the run that took a step, which may be one that this one branches from, and its count of the step."""
+    saved, is_own = find_handover(data.config)
+    while isinstance(data.loader, Loader) and (origin := data.loader.corpus.origin) and step <= origin.step:
+        if not origin.state:
+            raise ConfigError(f"--step {step} was taken by another loader, before the data started over")
+        saved, config = origin._replace(afresh=False), config_from_dict(origin.config, run_code=False)
+        config.data.cache_folder = data.config.data.cache_folder
+        config = engine.with_vocabulary(config, data.config.model.args)
+        corpus = Corpus(config, data.tokenizer, follows_first_rules(saved.state), saved)
+        loader = Loader(replace(data.loader.dataset, corpus=corpus), num_workers=0, pin_memory=False)
+        loader.load_state_dict(saved.state)  # It notices if the files have changed since.
+        data = replace(data, config=config, loader=loader)
+    if not isinstance(data.loader, Loader):
+        restart = saved.step if saved and saved.afresh else 0
+        if not restart and is_own and "dataloader" in data.config.checkpoint.exclude_from_loading:
+            raise ConfigError("the spec's own loader has started over at some step, and only it knows at which")
+    else:  # Release 0.1.0 counted anew when the data started over.
+        is_continued = saved and saved.kept and data.loader.corpus.origin != saved
+        restart = saved.step - saved.state["steps"] if saved and is_continued else 0
+    if step <= restart:
+        raise ConfigError(
+            f"--step {step}: the data started over after step {restart}, and the run keeps nothing earlier"
+        )
+    return data, step - restart
 
 
 def _spans(ids: list[int], tokenizer: Any, trained: list[bool] | None = None) -> list[dict[str, Any]]:

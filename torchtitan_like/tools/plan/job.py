@@ -1,11 +1,13 @@
 """A config as a job of some size on some kind of device, resolved without its data, tokenizer or hardware."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
 from torchtitan_like import engine
 from torchtitan_like.config import JobConfig
+from torchtitan_like.config.training import SeqLenChange
+from torchtitan_like.console import notice
 from torchtitan_like.runtime.device import kind_of
 from torchtitan_like.runtime.layouts import Layout
 from torchtitan_like.train_spec import TrainSpec
@@ -35,4 +37,9 @@ class PlannedJob:
 
 def draft_job(config: JobConfig, world_size: int, device_type: str = "cuda") -> PlannedJob:
     run = engine.resolve(config, world_size, planned=kind_of(device_type))
+    if len((training := run.config.training).lengths) > 1:
+        notice(f"This is for the longest sequences of training.seq_len_schedule, {training.lengths[-1]:,} tokens.")
+        late = [SeqLenChange(step=2**62 + n, seq_len=each) for n, each in enumerate(training.lengths)]  # For the rules.
+        training = training.model_copy(update={"seq_len": training.lengths[-1], "seq_len_schedule": late})
+        run = replace(run, config=run.config.model_copy(update={"training": training}))
     return PlannedJob(run, world_size, run.layout, device_type, run.dtype)

@@ -46,6 +46,7 @@ def laptop_config(config: JobConfig, layouts: Sequence[Layout], folder: Path) ->
     """Float32 and SGD, with nothing that reads or writes the real run. Each reduction is announced."""
     layouts = layouts or [*_SINGLE_AXES, own_layout(config)]
     config = _with_inputs_at_hand(config, folder)
+    shorter, config = config.training.lengths[:-1], config.at_length(config.training.lengths[-1])
     if rounded := layout_dependent_keys(config):
         notice(f"These checks leave out {', '.join(rounded)}, whose rounding depends on the layout.")
         config = _changed(config, dict.fromkeys(rounded))
@@ -71,6 +72,8 @@ def laptop_config(config: JobConfig, layouts: Sequence[Layout], folder: Path) ->
     if shown := [f"{key} = {value}" for key, value in changes.items() if value is not None]:
         notice(f"Shrunk for these checks ({parameters:,} parameters as configured): {', '.join(shown)}.")
 
+    longest, unit = changes.get("training.seq_len", config.training.seq_len), _length_unit(layouts)
+    shorter = sorted({each if each < longest else max(1, longest // 2 // unit) * unit for each in shorter})
     ranks = max(layout.world_size for layout in layouts)
     on_gpus = config.training.device != "cpu" and torch.cuda.device_count() >= ranks
     reset = (
@@ -88,9 +91,10 @@ def laptop_config(config: JobConfig, layouts: Sequence[Layout], folder: Path) ->
             "metrics": {"enable_tensorboard": False},
             "optimizer": {"name": "SGD", "lr": 0.05},
             "lr_scheduler": {"warmup_steps": 1},
-            "training.steps": STEPS,
+            "training.steps": max(STEPS, len(shorter) + 1),
             "training.global_batch_size": config.training.batch_size_at(1),
             "training.batch_size_schedule": [],
+            "training.seq_len_schedule": [{"step": step, "seq_len": each} for step, each in enumerate(shorter, 2)],
             "training.mixed_precision_param": "float32",
             "training.device": "cuda" if on_gpus else "cpu",
         }
@@ -179,10 +183,14 @@ def own_layout(config: JobConfig) -> Layout:
     return layout
 
 
+def _length_unit(layouts: Sequence[Layout]) -> int:
+    return math.lcm(*(2 * layout.cp * layout.tp for layout in layouts))
+
+
 def _batch_changes(config: JobConfig, layouts: Sequence[Layout]) -> dict[str, Any]:
     training, changes = config.training, dict[str, Any]()
     if training.seq_len > MAX_SEQ_LEN:
-        step = math.lcm(*(2 * layout.cp * layout.tp for layout in layouts))
+        step = _length_unit(layouts)
         changes["training.seq_len"] = max(step, MAX_SEQ_LEN // 2 // step * step)
     least = max(layout.pp * layout.dp_replicate * layout.dp_shard for layout in layouts)
     if not least <= training.batch_size_at(1) <= MAX_BATCH:
