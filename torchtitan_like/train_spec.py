@@ -75,6 +75,11 @@ def _loaders() -> dict[str, Callable[[], Any]]:
     return loaders
 
 
+def shipped_families() -> list[str]:
+    """The specs in `models/`."""
+    return [module.name for module in pkgutil.iter_modules(import_module("torchtitan_like.models").__path__) if module.ispkg]
+
+
 def train_spec_names() -> list[str]:
     return list(_loaders())
 

@@ -22,7 +22,7 @@ _FOR_LOSS = (
 def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     parser = Parser("eval", overrides=True)
     parser.epilog = f"These settings of the run may be overridden: {', '.join(_FOR_LOSS)}"
-    add_run(parser)
+    add_run(parser, or_imported=True)
     add = parser.add_argument
     add("--data", metavar="PATH", help="a file, folder, glob or URL, read whole (default: the run's validation data)")
     add(
@@ -58,11 +58,11 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
 def main(arguments: Sequence[str]) -> int:
     options = _parse(arguments)
 
-    from torchtitan_like.engine.trained import TrainedModel
+    from torchtitan_like.engine.imported import open_model
     from torchtitan_like.runtime.device import claim_device
     from torchtitan_like.tools.evaluate import evaluate
 
-    trained = TrainedModel(options.run, options.imports, [*options.overrides, f"--training.device={options.device}"])
+    trained = open_model(options.run, options.imports, [*options.overrides, f"--training.device={options.device}"])
     figures = evaluate(trained) if options.wants_loss else {}
     if options.tasks:
         from torchtitan_like.tools.harness import run_tasks
@@ -71,7 +71,7 @@ def main(arguments: Sequence[str]) -> int:
         figures |= run_tasks(trained, claim_device(options.device), options.tasks, options.include_path, **limits)
     if options.json:
         finite = {name: value if math.isfinite(value) else None for name, value in figures.items()}
-        print(json.dumps({"step": trained.checkpoint.step, **finite}))
+        print(json.dumps({"step": trained.step, **finite}))
     else:
         width = max(map(len, figures), default=0)
         print(*(f"{name:<{width}}  {value:.6g}" for name, value in figures.items()), sep="\n")

@@ -14,9 +14,10 @@ def add_imports(parser: Parser) -> None:
     )
 
 
-def add_run(parser: Parser, device: bool = True) -> None:
+def add_run(parser: Parser, device: bool = True, *, or_imported: bool = False) -> None:
     """The arguments of every command that uses a trained model."""
-    parser.add_argument("run", help="a dump folder or one checkpoint, as a path or URL")
+    imported = "; or a Hugging Face folder or hub id" * or_imported
+    parser.add_argument("run", help=f"a dump folder or one checkpoint, as a path or URL{imported}")
     add_imports(parser)
     if device:
         parser.add_argument("--device", choices=("auto", "cpu", "cuda"), default="auto", help="default: a GPU if any")
@@ -24,7 +25,7 @@ def add_run(parser: Parser, device: bool = True) -> None:
 
 def main(arguments: Sequence[str]) -> int:
     parser = Parser("generate")
-    add_run(parser)
+    add_run(parser, or_imported=True)
     add = parser.add_argument
     add("--prompt", default="", metavar="TEXT", help="the text to continue (default: start a new document)")
     add("--max-new-tokens", type=positive_int, default=200, metavar="N", help="stop after so many (default: 200)")
@@ -36,12 +37,12 @@ def main(arguments: Sequence[str]) -> int:
     add("--window", type=positive_int, metavar="N", help="the most tokens that the model sees at once")
     options = parser.parse(arguments)
 
-    from torchtitan_like.engine.trained import TrainedModel
+    from torchtitan_like.engine.imported import open_model
     from torchtitan_like.tools.generate import Sampling, continue_prompt
 
     sampling = Sampling(options.temperature, options.top_k, options.top_p, options.seed)
     prompt = options.prompt.encode(errors="replace").decode()  # A shell can pass bytes that are no UTF-8.
-    trained = TrainedModel(options.run, options.imports)
+    trained = open_model(options.run, options.imports)
     if options.window and hasattr(trained.blueprint, "generate"):
         raise ConfigError(f"--window: {trained.config.model.name} has its own sampler, which takes none; leave it out")
     count = options.max_new_tokens

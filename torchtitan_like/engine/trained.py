@@ -47,8 +47,8 @@ class TrainedModel:
         overrides: Sequence[str] = (),
     ) -> None:
         self.checkpoint = open_verified(run) if isinstance(run, Location) else open_checkpoint(run)
-        stored = self.checkpoint.config
-        stored = stored.at_length(stored.training.seq_len_at(self.checkpoint.step))
+        stored, self.step = self.checkpoint.config, self.checkpoint.step
+        stored = stored.at_length(stored.training.seq_len_at(self.step))
         self.config = config = load_config(to_dict(stored), overrides, run_code=False)
         self.run_folder = _run_folder(run if isinstance(run, Location) else Location.at(run), self.checkpoint.location)
         if imports is None:
@@ -104,14 +104,8 @@ class TrainedModel:
                 config.data.chat_template = None
         tokenizer = as_trained(build(config), self.checkpoint.run.tokenizer) if build else None
         if isinstance(tokenizer, Encoder):
-            tokenizer.stop_ids = list(dict.fromkeys([*tokenizer.stop_ids, *self._imported_stops(tokenizer)]))
+            tokenizer.stop_ids = stops_of(tokenizer, read_origin(self.checkpoint.location.parent)[GENERATION_CONFIG])
         return tokenizer
-
-    def _imported_stops(self, tokenizer: Encoder) -> list[int]:
-        """The ids at which the model that the run imported stopped, unless they are another tokenizer's."""
-        ends = read_origin(self.checkpoint.location.parent)[GENERATION_CONFIG].get("eos_token_id")
-        ends = [end for end in (ends if isinstance(ends, list) else [ends]) if isinstance(end, int)]
-        return ends if set(ends) & set(tokenizer.stop_ids) else []
 
     def _model_args(self) -> Any:
         """As they were in training, even if the flavor has been edited since."""
@@ -121,6 +115,13 @@ class TrainedModel:
         then, now = self.checkpoint.run.model_args, model_args_record(args)
         changed = {name: value for name, value in self.checkpoint.model_args.items() if now.get(name) != then[name]}
         return override(args, changed, "model.args") if changed else args
+
+
+def stops_of(tokenizer: Encoder, generation_config: dict[str, Any]) -> list[int]:
+    """With the ids at which an imported model stopped, unless they are another tokenizer's."""
+    ends = generation_config.get("eos_token_id")
+    ends = [end for end in (ends if isinstance(ends, list) else [ends]) if isinstance(end, int)]
+    return list(dict.fromkeys([*tokenizer.stop_ids, *(ends if set(ends) & set(tokenizer.stop_ids) else [])]))
 
 
 def _outline(model: nn.Module) -> dict[str, Any]:

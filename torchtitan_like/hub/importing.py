@@ -5,7 +5,7 @@ import dataclasses
 import json
 import os
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -116,9 +116,7 @@ def import_weights(trainer: TrainState) -> set[str]:
         sources = _match_tensors(files, adapter, trainer.blueprint)
         weights = {name: weight for name, weight in named_weights(trainer.model_parts).items() if name in sources}
         for name, weight in weights.items():
-            converted = adapter.from_hf({theirs: files.read(theirs) for theirs in sources[name]})
-            whole = converted[name] if name in converted else next(iter(converted.values()))  # Or by a tied name.
-            copy_shard(weight, vocabulary.grown(whole, weight.shape))
+            copy_shard(weight, _converted(files, adapter, name, sources[name], weight.shape))
         if is_speaker():
             for remark in vocabulary.remarks(files, sources, trainer.blueprint, trainer.tokenizer):
                 notice(remark)
@@ -127,6 +125,28 @@ def import_weights(trainer: TrainState) -> set[str]:
             (checkpointer.root / ORIGIN).write(json.dumps(origin).encode())
     notice(f"Starting from the weights of {files.place}.")
     return set(weights)
+
+
+def weight_reader(config: JobConfig, spec: Spec, model_args: Any, blueprint: nn.Module) -> Callable[[str], Tensor]:
+    """What gives each whole weight of the imported model, by our name."""
+    files, planned = ModelFiles(config.checkpoint.initial_load_path or ""), named_weights([blueprint])
+    adapter = _adapter(files, spec, config)(model_args, config.model.hf_assets_path)
+    sources = _match_tensors(files, adapter, blueprint)
+
+    def read(name: str) -> Tensor:
+        if name in sources:
+            return _converted(files, adapter, name, sources[name], planned[name].shape)
+        if (buffer := named_weights([blueprint])[name]).is_meta:  # One that the files lack keeps its initial value.
+            raise ConfigError(f"{files.place} has no {name}; start a run from it, which draws that")
+        return buffer
+
+    return read
+
+
+def _converted(files: ModelFiles, adapter: Any, name: str, sources: list[str], shape: torch.Size) -> Tensor:
+    converted = adapter.from_hf({theirs: files.read(theirs) for theirs in sources})
+    whole = converted[name] if name in converted else next(iter(converted.values()))  # Or by a tied name.
+    return vocabulary.grown(whole, shape)
 
 
 def read_origin(checkpoints: Location) -> dict[str, Any]:

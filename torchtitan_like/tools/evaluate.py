@@ -7,6 +7,9 @@ from typing import Any
 import torch
 
 from torchtitan_like import engine
+from torchtitan_like.config import JobConfig
+from torchtitan_like.data.sources import validation_sources
+from torchtitan_like.engine.imported import ImportedModel
 from torchtitan_like.engine.objective import build_objective
 from torchtitan_like.engine.trained import TrainedModel
 from torchtitan_like.errors import ConfigError
@@ -36,21 +39,29 @@ class _Figures:
 
 def evaluate(trained: TrainedModel) -> dict[str, float]:
     """`loss`, `perplexity` and `bits_per_byte` on the run's validation data; by `/NAME` for sets and tasks."""
-    spec, config = trained.spec, engine.with_vocabulary(trained.config.model_copy(deep=True), trained.model_args)
+    config = engine.with_vocabulary(trained.config.model_copy(deep=True), trained.model_args)
     config.validation.enable, config.compile.enable = True, False
+    has_data = not isinstance(trained, ImportedModel) or validation_sources(config)
+    if not (has_data or config.validation.tasks):
+        raise ConfigError("a Hugging Face model has no validation data of its own; give --data or --tasks")
     device, dims = claim_device(config.training.device), ParallelDims()
     dims.connect(device, compute_dtype(config.training.mixed_precision_param, device))
     objective, model = build_objective(trained.unsplit, config, dims), trained.build(device)
     if has_head(model):
         Stage(model, objective)  # The chunked loss, which never holds all of the logits.
-    metrics, runner = _Figures(), Runner([model], dims, config, objective)
-    validator = engine.build_validator(spec, config, trained.tokenizer, runner, metrics)
+    runner, window = Runner([model], dims, config, objective), config.training.seq_len
+    tasks = open_tasks(config.validation.tasks, trained.tokenizer, window)
+    scores = task_figures(tasks, partial(runner.score, window=window), window)
+    scores = {name.removeprefix("val_"): value for name, value in scores.items()}
+    return (_losses(trained, config, runner) if has_data else {}) | scores
+
+
+def _losses(trained: TrainedModel, config: JobConfig, runner: Runner) -> dict[str, float]:
+    validator = engine.build_validator(trained.spec, config, trained.tokenizer, runner, metrics := _Figures())
     if validator is None:
         raise ConfigError(f"{config.model.name} has no build_validator_fn to measure a loss with")
-    window = config.training.seq_len
-    tasks = open_tasks(config.validation.tasks, trained.tokenizer, window)
     with torch.no_grad():
-        reported = validator.validate([model], trained.checkpoint.step) or metrics.reported
+        reported = validator.validate(runner.parts, trained.step) or metrics.reported
     is_one_set = sum(name.startswith("val_loss/") for name in reported) == 1
     figures = {}
     for name, value in reported.items():
@@ -58,5 +69,4 @@ def evaluate(trained: TrainedModel) -> dict[str, float]:
             figures[name.removeprefix("val_")] = float(value)
             if name.partition("/")[0] == "val_loss":
                 figures[name.replace("val_loss", "perplexity", 1)] = math.exp(value) if value < 700 else math.inf
-    scores = task_figures(tasks, partial(runner.score, window=window), window)
-    return figures | {name.removeprefix("val_"): value for name, value in scores.items()}
+    return figures

@@ -10,6 +10,7 @@ from torch import nn
 from torchtitan_like.config import JobConfig
 from torchtitan_like.console import notice, printable
 from torchtitan_like.data.chat import ChatEncoder
+from torchtitan_like.engine.imported import open_model
 from torchtitan_like.engine.trained import TrainedModel
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.inference.sampling import Sampling, generate, prompt_ids
@@ -25,8 +26,8 @@ _LARGEST_SAMPLED = 2e9  # Parameters. One rank of a finished job must not try to
 def load_model(
     run: str | os.PathLike[str], device: str = "auto", imports: Sequence[str] | None = None
 ) -> tuple[nn.Module, Any]:
-    """The whole model of a run or a checkpoint, in evaluation mode, and its tokenizer."""
-    trained = TrainedModel(run, imports)
+    """The whole model of a run, a checkpoint or a Hugging Face folder or id, in evaluation mode, and its tokenizer."""
+    trained = open_model(run, imports)
     return trained.build(torch.device(device_type(device))), trained.tokenizer
 
 

@@ -1,0 +1,80 @@
+"""A Hugging Face model in the place of a run, for `generate` and `eval`."""
+
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+from torch import Tensor
+
+from torchtitan_like.checkpoint.catalog import RUN_CONFIG
+from torchtitan_like.config import load_config
+from torchtitan_like.config.imports import import_all
+from torchtitan_like.console import notice
+from torchtitan_like.data.tokenizer import Encoder
+from torchtitan_like.engine.trained import TrainedModel, stops_of
+from torchtitan_like.engine.unsplit import draft_model
+from torchtitan_like.errors import ConfigError
+from torchtitan_like.hub.adapter import OWN_MODEL_TYPE, TableAdapter
+from torchtitan_like.hub.files import CONFIG, GENERATION_CONFIG, ModelFiles
+from torchtitan_like.hub.importing import weight_reader
+from torchtitan_like.model.names import named_weights
+from torchtitan_like.train_spec import get_train_spec, shipped_families, train_spec_names
+
+ANY_FAMILY = "transformers"
+_LONGEST, _TOKENS_AT_ONCE = 2048, 4096
+
+
+def open_model(
+    place: str | os.PathLike[str], imports: Sequence[str] | None = None, overrides: Sequence[str] = ()
+) -> TrainedModel:
+    """A run or a checkpoint; or else a Hugging Face folder or hub id."""
+    path = os.path.expanduser(place)
+    has_config = os.path.isfile(os.path.join(path, CONFIG)) and not os.path.exists(os.path.join(path, RUN_CONFIG))
+    files = None
+    with suppress(ConfigError):
+        files = ModelFiles(path) if has_config or not os.path.exists(path) else None
+    return ImportedModel(files, imports, overrides) if files else TrainedModel(place, imports, overrides)
+
+
+class ImportedModel(TrainedModel):
+    """It has no checkpoint and no data of its own. Code in its folder is never run."""
+
+    def __init__(self, files: ModelFiles, imports: Sequence[str] | None, overrides: Sequence[str]) -> None:
+        import_all(imports or [])
+        theirs = files.read_json(CONFIG, required=True)
+        positions = (theirs.get(key) for key in ("max_position_embeddings", "n_positions"))
+        seq_len = min(_LONGEST, next((each for each in positions if type(each) is int and each > 0), _LONGEST))
+        tables = {
+            "job": {"dump_folder": os.devnull, "imports": list(imports or [])},  # So that no run is taken for its own.
+            "model": {"name": _spec_name(theirs, files.place)},
+            "training": {"seq_len": seq_len, "local_batch_size": min(8, _TOKENS_AT_ONCE // seq_len)},
+            "checkpoint": {"initial_load_path": files.place, "initial_load_in_hf": True},
+        }
+        self.config, self.step = load_config(tables, overrides), 0
+        self.unsplit = unsplit = draft_model(self.config)
+        self.spec, self.tokenizer, self.model_args = unsplit.spec, unsplit.tokenizer, unsplit.model_args
+        self.blueprint, self.planned = unsplit.blueprint, named_weights([unsplit.blueprint])
+        self._read = weight_reader(self.config, self.spec, self.model_args, self.blueprint)
+        if isinstance(self.tokenizer, Encoder):
+            self.tokenizer.stop_ids = stops_of(self.tokenizer, files.read_json(GENERATION_CONFIG))
+        notice(f"Reading {files.place} as {self.config.model.name}.")
+
+    def read(self, name: str) -> Tensor:
+        return self._read(name)
+
+
+def _spec_name(theirs: dict[str, Any], place: str) -> str:
+    if theirs.get("model_type") == OWN_MODEL_TYPE:  # An export with its own code names the model's class.
+        wanted = str(theirs.get("architectures")).removeprefix("['").rpartition("For")[0]
+        for name in (name for name in train_spec_names() if name != ANY_FAMILY):
+            if getattr(get_train_spec(name).model_cls, "__name__", None) == wanted:
+                return name
+        raise ConfigError(f"{place} was exported from a {wanted:.80}, which no spec has; name its code with --imports")
+    for name in (name for name in shipped_families() if name != ANY_FAMILY):
+        adapter = get_train_spec(name).state_dict_adapter
+        if isinstance(adapter, type) and issubclass(adapter, TableAdapter):
+            with suppress(ConfigError):
+                adapter.args_from_hf(theirs)
+                return name
+    return ANY_FAMILY
