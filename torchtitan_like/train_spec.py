@@ -77,7 +77,9 @@ def _loaders() -> dict[str, Callable[[], Any]]:
 
 def shipped_families() -> list[str]:
     """The specs in `models/`."""
-    return [module.name for module in pkgutil.iter_modules(import_module("torchtitan_like.models").__path__) if module.ispkg]
+    return [
+        module.name for module in pkgutil.iter_modules(import_module("torchtitan_like.models").__path__) if module.ispkg
+    ]
 
 
 def train_spec_names() -> list[str]:

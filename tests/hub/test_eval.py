@@ -108,7 +108,9 @@ def test_a_hugging_face_folder_is_measured_and_continued_like_a_run(imported, cl
     (tmp_path / "held.txt").write_text("the loss falls é\n" * 3)
     options = ["--data", tmp_path / "held.txt", "--training.seq_len", 16]
     assert figures(cli, folder, *options) == pytest.approx(figures(cli, run, *options) | {"step": 0}, rel=1e-5)
-    texts = [cli("generate", place, "--prompt", "the", "--max-new-tokens", 6, "--temperature", 0) for place in (folder, run)]
+    texts = [
+        cli("generate", place, "--prompt", "the", "--max-new-tokens", 6, "--temperature", 0) for place in (folder, run)
+    ]
     assert texts[0][:2] == texts[1][:2] and "as llama3" in texts[0][2]
     status, _, error = cli("eval", folder)
     assert status == 2 and "give --data or --tasks" in error

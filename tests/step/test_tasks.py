@@ -16,7 +16,9 @@ QUESTIONS = [
     {"question": "rank and", "choices": ["W", "é"], "answer": 0},
     {"question": "falls on", "choices": ["every step", "VV"], "answer": 0},
 ]
-CLOZE = [{"context": word[:-1], "answer": word[-1]} for word in ("on the", "the step", "and", "a rank", "every", "ranQ")]
+CLOZE = [
+    {"context": word[:-1], "answer": word[-1]} for word in ("on the", "the step", "and", "a rank", "every", "ranQ")
+]
 HARNESS = """
 task: {name}
 dataset_path: json

@@ -68,6 +68,9 @@ def model_problems(unsplit: UnsplitModel) -> Iterator[str]:
     ends_in_head = probes.info.has_head and unsplit.spec.parallelize_fn is parallelize
     if ends_in_head and (twin := probes.twin()) and twin.predictions is not twin.of_head:
         yield f"model.name = {name!r}: {must_return_head(model)}"
+    for seq_len in unsplit.config.training.lengths if unsplit.config.training.seq_len_schedule else ():
+        if failure := probes.fails_at(seq_len):
+            yield f"training.seq_len_schedule: the model cannot take {seq_len} tokens ({failure})"
     masks = unsplit.config.data.document_masking and accepts(model, "document_ids")
     own = masks and own_objection(model, "document_masking", True, unsplit.config.training.seq_len)
     if masks and (objection := own or probes.objection("separate_documents")):

@@ -1,6 +1,7 @@
 """A Hugging Face model in the place of a run, for `generate` and `eval`."""
 
 import os
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
@@ -66,9 +67,9 @@ class ImportedModel(TrainedModel):
 
 def _spec_name(theirs: dict[str, Any], place: str) -> str:
     if theirs.get("model_type") == OWN_MODEL_TYPE:  # An export with its own code names the model's class.
-        wanted = str(theirs.get("architectures")).removeprefix("['").rpartition("For")[0]
+        wanted = "".join(re.findall(r"Exported(\w*)For", str(theirs.get("architectures")))[:1])
         for name in (name for name in train_spec_names() if name != ANY_FAMILY):
-            if getattr(get_train_spec(name).model_cls, "__name__", None) == wanted:
+            if getattr(get_train_spec(name).model_cls, "__name__", "").removesuffix("Model") == wanted:
                 return name
         raise ConfigError(f"{place} was exported from a {wanted:.80}, which no spec has; name its code with --imports")
     for name in (name for name in shipped_families() if name != ANY_FAMILY):

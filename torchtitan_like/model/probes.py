@@ -79,6 +79,12 @@ class Probes:
             return self.verdict(probe)
         return self._attempt(lambda: None if holds(torch.randn(2, 8, self.vocabulary or 1)) else head)
 
+    def fails_at(self, length: int) -> str | None:
+        """Why the model, which runs at some length, does not at this one. Very long ones are not tried."""
+        if not self.twin() or length * max(length, self.vocabulary or 1) > 16 * _MOST_ELEMENTS:
+            return None
+        return self._attempt(lambda: None if self._new_twin().draw_batch(length) else "").detail or None
+
     def twin(self) -> Twin | None:
         """The short one, if it runs."""
         self._attempt(partial(self._fault, lambda twin: None, (), long=False))

@@ -1,6 +1,6 @@
 """The default `pipelining_fn`, on torch's schedules."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -34,12 +34,24 @@ class Pipeline:
     schedule: Any
     rows: int
     """The samples that one pass takes."""
+    length: int = 0
+    """The tokens of each that this rank gets."""
+    schedule_for: Callable[[int], Any] | None = None
 
     def step(self, *args: Tensor, **kwargs: Any) -> None:
-        self.schedule.step(*args, **kwargs)
+        self._fitting(kwargs).step(*args, **kwargs)
 
     def eval(self, *args: Tensor, **kwargs: Any) -> None:
-        self.schedule.eval(*args, **kwargs)
+        self._fitting(kwargs).eval(*args, **kwargs)
+
+    def _fitting(self, inputs: dict[str, Any]) -> Any:
+        """torch's schedule keeps its first shapes, so another length needs another one around the same parts."""
+        if (
+            self.schedule_for
+            and (length := inputs["tokens"].shape[1] if "tokens" in inputs else self.length) != self.length
+        ):
+            self.schedule, self.length = self.schedule_for(length), length
+        return self.schedule
 
 
 def pipeline(
@@ -52,8 +64,6 @@ def pipeline(
     loss_fn: LossFunction,
 ) -> tuple[Pipeline, list[nn.Module], bool, bool]:
     """Stage i runs on pipeline rank i modulo the degree."""
-    from torch.distributed import pipelining  # Slow to import, and most runs never need it.
-
     dims, config, seq_len = parallel_dims, job_config.parallelism, job_config.training.seq_len
     layers = stage_layers(model, job_config, dims.pp)
     size, number = plan_microbatches(job_config, dims.size("batch"), dims.pp)
@@ -65,15 +75,36 @@ def pipeline(
     if whole_backward:
         notice("With compile, recomputation or training.exact, weight gradients cannot fill the bubble.")
 
-    stages = []
+    parts = {}
     for index in range(dims.index("pp"), len(layers), dims.pp):
-        part = parallelize_fn(cut_stage(model, layers, index), dims, job_config)
+        part = parts[index] = parallelize_fn(cut_stage(model, layers, index), dims, job_config)
         dtype = dims.compute_dtype if fsdp_modules([part]) else torch.float32  # Autocast leaves the residual alone.
-        first, last = index == 0, index == len(layers) - 1
-        Stage(part, loss_fn, first, last, dtype)
+        Stage(part, loss_fn, index == 0, index == len(layers) - 1, dtype)
+    schedule_for = partial(_schedule, parts, layers, (size, number), width, whole_backward, job_config, dims, device)
+    first = Pipeline(schedule_for(seq_len // dims.cp), size * number, seq_len // dims.cp, schedule_for)
+    return first, list(parts.values()), 0 in parts, len(layers) - 1 in parts
+
+
+def _schedule(
+    parts: dict[int, nn.Module],
+    layers: list[int],
+    microbatches: tuple[int, int],
+    width: int,
+    whole_backward: bool,
+    job_config: JobConfig,
+    dims: ParallelDims,
+    device: torch.device,
+    length: int,
+) -> Any:
+    from torch.distributed import pipelining  # Slow to import, and most runs never need it.
+
+    config, (size, number), stages = job_config.parallelism, microbatches, []
+    name = config.pipeline_parallel_schedule
+    for index, part in parts.items():
+        first, last, dtype = index == 0, index == len(layers) - 1, vars(part)["stage"].dtype
         # Stated shapes spare a trial pass, which torch would repeat around each validation.
-        tokens = torch.empty(size, seq_len // dims.cp, dtype=torch.long, device="meta")
-        hidden = torch.empty(size, seq_len // dims.cp // dims.tp, width, dtype=dtype, device="meta", requires_grad=True)
+        tokens = torch.empty(size, length, dtype=torch.long, device="meta")
+        hidden = torch.empty(size, length // dims.tp, width, dtype=dtype, device="meta", requires_grad=True)
         loss = torch.empty((), device="meta", requires_grad=True)
         # torch cannot put off the gradient of a weight that is used again further on, as later blocks use the head's.
         reuses = name == "InterleavedZeroBubble" and ModelInfo(part).later_blocks
@@ -92,7 +123,7 @@ def pipeline(
     schedule = getattr(pipelining, f"Schedule{name}")(
         stages if is_interleaved(config) else stages[0], number, loss_fn=lambda loss, _: loss.clone(), scale_grads=False
     )
-    return Pipeline(schedule, size * number), [s.submod for s in stages], stages[0].is_first, stages[-1].is_last
+    return schedule
 
 
 def stage_layers(model: nn.Module, config: JobConfig, pp: int) -> list[int]:

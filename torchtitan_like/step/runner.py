@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from torchtitan_like.config import JobConfig
 from torchtitan_like.console import notice
 from torchtitan_like.errors import ConfigError
-from torchtitan_like.nn import BatchTotal
 from torchtitan_like.model.info import ModelInfo, is_causal
+from torchtitan_like.nn import BatchTotal
 from torchtitan_like.objective.losses import CrossEntropy
 from torchtitan_like.objective.tally import Tally
 from torchtitan_like.objective.total import Objective
