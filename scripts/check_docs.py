@@ -52,7 +52,7 @@ RULES = [
     Rule(r"tutorial.md: .*Ctrl-C", interrupt_at=r"step +60/", prints="Stopped at step"),
     Rule(r"tutorial.md: .*--nproc 2", prints="Resumed from"),
     Rule(r"tutorial.md: .*--chat", prints="The break statement."),
-    Rule(r"tutorial.md: "),
+    Rule(r"tutorial.md: |research.md: torchtitan"),
     Rule(r"sbatch |RDZV_ENDPOINT=", left_out="needs a cluster"),
     Rule(r"COMM_MODE=fake_backend"),
     Rule(r"--push", left_out="needs credentials"),

@@ -89,7 +89,7 @@ def test_snippets_load(page, tmp_path, monkeypatch):
         elif example.language == "toml":
             path, tables = tmp_path / (example.file or "snippet.toml").replace("/", "_"), tomllib.loads(example.text)
             path.write_text(example.text, encoding="utf-8")
-            if "space" in tables:
+            if "space" in tables or "arms" in tables:
                 parse_space(load_sweep(str(path)))
             elif "my-gpu" in tables:
                 monkeypatch.setenv("TORCHTITAN_LIKE_GPUS", str(path))
