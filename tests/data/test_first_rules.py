@@ -1,11 +1,11 @@
 import json
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 
 from tests.data.corpora import loader_for, take
 from tests.data.first_rules import CASES, config_of, hashed
+from torchtitan_like.checkpoint.manifest import Run
 
 RECORDED = json.loads(Path(__file__).with_name("first_rules.json").read_text())
 
@@ -14,7 +14,8 @@ RECORDED = json.loads(Path(__file__).with_name("first_rules.json").read_text())
 def test_a_run_of_the_release_keeps_its_batches_through_two_resumes_and_says_so(tmp_path, monkeypatch, capsys, case):
     config, state, batches = config_of(case, tmp_path), RECORDED[case]["state"], []
     for steps in (1, 2):
-        monkeypatch.setattr("torchtitan_like.data.plan.resumed_run", lambda _, s=state: SimpleNamespace(dataloader=s))
+        saved = Run(step=state["steps"], config=config.model_dump(mode="json"), dataloader=state)
+        monkeypatch.setattr("torchtitan_like.data.plan.saved_runs", lambda _, run=saved: [(run, True)])
         loader = loader_for(config)
         loader.load_state_dict(state)
         batches += take([loader], steps)

@@ -128,7 +128,7 @@ class Runner:
         self.objective.loss_fn = board
         try:
             with self.evaluating():
-                for share in board.shares(self.rows, fixed_length=self.is_compiled or self.schedule is not None):
+                for share in board.shares(self.rows, self.is_compiled or self.dims.exact or self.schedule is not None):
                     self._run_all(self._padded(share), train=False)
         finally:
             self.objective.loss_fn = loss_fn

@@ -36,10 +36,11 @@ class Scoreboard:
         ids = [[*context, *continuation][-self.window - 1 :] for context, continuation in self.pairs]
         order = sorted((n for n in range(len(ids)) if len(self.pairs[n][1])), key=lambda number: -len(ids[number]))
         for first in range(0, len(order), rows * ranks):
+            start = first + rows * self.dims.index("batch")
             longest = self.window if fixed_length else -(-(len(ids[order[first]]) - 1) // multiple) * multiple
             tokens = torch.zeros(rows, min(longest, self.window), dtype=torch.long)
             labels = torch.full_like(tokens, IGNORE_INDEX)
-            for row, number in enumerate(order[first : first + rows * ranks][self.dims.index("batch") :: ranks]):
+            for row, number in enumerate(order[start : start + rows]):
                 own, end, count = torch.tensor(ids[number]), len(ids[number]) - 1, len(self.pairs[number][1])
                 tokens[row, :end], labels[row, end - count : end] = own[:-1], own[-count:] + number * _IDS
             yield {"input": tokens}, labels
