@@ -14,7 +14,7 @@ def test_every_key_that_train_would_refuse_is_marked_and_the_rest_is_the_same_co
         "optimizer.groups": [{"pattern": "x"}],
         "training.dtype": "bfloat16",
     }
-    settings |= {"model.converters": ["mx"], "job.dump_folder": "s3://bucket/run"}
+    settings |= {"model.converters": ["mx"], "job.dump_folder": "memory://bucket/run"}
     file = tiny_file(tmp_path, settings)
     status, printed, error = cli("config", file)
     expected = ["dump_folder", "converters", "dtype", "groups", "tensor_parallel_degree"]

@@ -136,10 +136,11 @@ def inexact_settings(unsplit: UnsplitModel, given: JobConfig) -> Iterator[str]:
 def missing_inputs(spec: TrainSpec, config: JobConfig) -> Iterator[str]:
     """What training finds only as it opens the data and its first weights, as far as local folders show it."""
     settings, path = config.checkpoint, config.checkpoint.initial_load_path
-    if not settings.initial_load_in_hf and resumed_run(config) is None:
+    is_local = not any("://" in (place or "") for place in (config.job.dump_folder, settings.folder, path))
+    if is_local and not settings.initial_load_in_hf and resumed_run(config) is None:
         if path is None and not settings.initial_load_model_only:
             yield "checkpoint.initial_load_model_only = false needs checkpoint.initial_load_path"
-        if path and "://" not in path and not os.path.exists(os.path.expanduser(path)):
+        if path and not os.path.exists(os.path.expanduser(path)):
             yield f"checkpoint.initial_load_path = {path!r} does not exist"
     if getattr(spec.build_dataloader_fn, "func", spec.build_dataloader_fn) is not build_dataloader:
         return

@@ -21,7 +21,7 @@ def branch_ends(twin: Twin) -> set[str]:
         calls[name] = (args[0].clone(), *args[1:]), kwargs
 
     with ExitStack() as hooks:
-        for name in set(twin.info.kinds(count_numbers=False).values()):
+        for name in filter(twin.runs.get, twin.info.blocks):
             hooks.enter_context(twin.info.blocks[name].register_forward_pre_hook(partial(keep, name), with_kwargs=True))
         twin.run(twin.inputs)
     with FewRows():
