@@ -30,6 +30,7 @@ def capture(trainer: TrainState, weights_only: bool = False) -> tuple[dict[str, 
         config=to_dict(trainer.stored_config),
         model_args=model_args_record(trainer.model_args),
         tokenizer=tokenizer_fingerprint(trainer.tokenizer),
+        precision="bfloat16" if trainer.parallel_dims.compute_dtype == torch.bfloat16 else "float32",
         weights_only=weights_only,
     )
     if not weights_only:

@@ -115,6 +115,8 @@ class Run(_Record):
     model_args: dict[str, Any] = {}
     tokenizer: str | None = None
     """The tokenizer's fingerprint."""
+    precision: Literal["float32", "bfloat16"] | None = None
+    """What the run computed in, which a setting of `auto` does not tell."""
     weights_only: bool = False
     lr_scheduler: Any = None
     dataloader: Any = None
@@ -158,10 +160,14 @@ class Manifest(_Record):
 
     @property
     def checksum(self) -> str:
-        return _checksum(self.model_dump())
+        return _checksum(self._body())
 
     def to_bytes(self) -> bytes:
-        return json.dumps({"format_version": FORMAT_VERSION, "checksum": self.checksum, **self.model_dump()}).encode()
+        return json.dumps({"format_version": FORMAT_VERSION, "checksum": self.checksum, **self._body()}).encode()
+
+    def _body(self) -> dict[str, Any]:
+        """Without the key that earlier manifests lack, so that they keep their checksums."""
+        return self.model_dump(exclude=None if self.run.precision else {"run": {"precision"}})
 
 
 def file_name(rank: int) -> str:

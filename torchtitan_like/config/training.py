@@ -86,7 +86,7 @@ class Training(Section):
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """`auto` takes a GPU when there is one."""
     mixed_precision_param: Literal["auto", "float32", "bfloat16"] = "auto"
-    """The precision of computation; `auto` takes bfloat16 where the hardware has it. Weights stay float32."""
+    """The precision of computation; weights stay float32. `auto`: bfloat16 where it is faster, kept on resume."""
     exact: bool = False
     """The same bits on any number of data ranks, pipeline stages and threads; on a GPU, deterministic kernels."""
     enable_cpu_offload: bool = False

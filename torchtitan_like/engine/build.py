@@ -12,7 +12,8 @@ from torchtitan_like.config import JobConfig
 from torchtitan_like.engine.objective import build_objective
 from torchtitan_like.engine.unsplit import UnsplitModel
 from torchtitan_like.errors import ConfigError
-from torchtitan_like.model.flops import flops_per_token
+from torchtitan_like.kernels.own import kernels_for_steps
+from torchtitan_like.model.flops import flops_per_token, width_of
 from torchtitan_like.model.info import has_head
 from torchtitan_like.model.init import copy_shard, initialise, materialise
 from torchtitan_like.model.names import named_parameters
@@ -82,6 +83,8 @@ def build_runner(draft: UnsplitModel, dims: ParallelDims, storage: AbstractConte
         with storage or nullcontext():
             materialise(part.train(), blueprint, dims.device, config.training.enable_cpu_offload)
     runner = runner_class(dims)(parts, dims, config, objective, schedule, has_first, has_last)
+    if storage is None and not dims.kind.is_accelerator:
+        runner.kernels = kernels_for_steps(width_of(blueprint), config.compile.enable is True)
     if (
         runner.rows < config.training.local_batch_size
         and not schedule

@@ -10,6 +10,7 @@ import torch
 
 from torchtitan_like import hub
 from torchtitan_like.checkpoint import settle_config
+from torchtitan_like.checkpoint.resume import resumed_run
 from torchtitan_like.config import JobConfig
 from torchtitan_like.config.torchtitan import refuse_lacking
 from torchtitan_like.console import quiet
@@ -17,6 +18,7 @@ from torchtitan_like.engine.build import with_compile_decided
 from torchtitan_like.engine.checks import check_scaling, ignored_settings, inexact_settings, model_problems, rules_of
 from torchtitan_like.engine.model_args import given_args, with_vocabulary
 from torchtitan_like.engine.objective import ObjectiveProbes
+from torchtitan_like.engine.precision import with_precision_decided
 from torchtitan_like.engine.room import require_room
 from torchtitan_like.engine.unsplit import UnsplitModel, draft_model, find_spec
 from torchtitan_like.errors import ConfigError, require_extra
@@ -35,7 +37,7 @@ from torchtitan_like.train_spec import TrainSpec
 
 @dataclass(frozen=True)
 class ResolvedRun(UnsplitModel):
-    """Its `config` has the plugins' changes, the batch size, the steps, the vocabulary and whether to compile."""
+    """Its `config` has the plugins' changes, the batch size, steps, vocabulary, precision and whether to compile."""
 
     stored_config: JobConfig
     """What the run records: the given config with the batch size, the steps and an imported shape filled in."""
@@ -89,6 +91,7 @@ def resolve(
     stored, kind = config.model_copy(deep=True), planned or CPU
     layout = wanted_layout(stored.parallelism, world_size)
     world_size, data_ranks = world_size or layout.world_size, layout.dp_replicate * layout.dp_shard
+    resumed = None
     if planned is None:
         with checking():
             refuse_lacking(stored)
@@ -96,6 +99,7 @@ def resolve(
             kind = kind_of(device_type(stored.training.device))
         with checking():
             settle_config(stored, data_ranks)
+            resumed = resumed_run(stored) if stored.training.mixed_precision_param == "auto" else None
         with checking():
             if stored.metrics.enable_wandb:
                 require_extra("wandb", "wandb", "metrics.enable_wandb")
@@ -105,6 +109,7 @@ def resolve(
     unsplit = draft_model(stored, _without_needless_tokenizer(spec) if planned else spec)
     unsplit.config.training.settle(data_ranks)  # A plugin may have given the length in tokens.
     final = with_vocabulary(unsplit.config, unsplit.model_args)
+    final = with_precision_decided(final, unsplit.blueprint, kind, resumed)
     final = final if planned else with_compile_decided(final, unsplit, world_size, kind)
     parts = unsplit.tokenizer, unsplit.model_args, unsplit.blueprint, unsplit.plugins, unsplit.given
     run = ResolvedRun(final, spec, *parts, stored, layout, world_size, kind, runs_model)

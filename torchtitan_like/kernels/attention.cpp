@@ -1,178 +1,206 @@
-// Causal attention in float32 on a CPU, by blocks of 64 queries and 64 keys that stay in the caches.
+// Attention by blocks of 64 queries and 64 keys that stay in the caches. Blocks that the mask hides are skipped.
 //
 // Scores are held as [key, query], so that a vector spans queries and the softmax never sums across one. They are in
 // base 2. One thread does a whole head, so the result does not depend on the number of threads.
 
-#include <algorithm>
-#include <cmath>
-#include <cstdint>
 #include <vector>
 
-#if defined(__AVX512F__)
-constexpr int64_t LANES = 16, TILE = 4;  // A tile of 4 rows by TILE vectors takes half of the registers.
-#elif defined(__AVX__)
-constexpr int64_t LANES = 8, TILE = 2;
-#elif defined(__aarch64__)
-constexpr int64_t LANES = 4, TILE = 4;
-#else
-constexpr int64_t LANES = 4, TILE = 2;
-#endif
-constexpr int64_t BLOCK = 64, VECTORS = BLOCK / LANES;
-constexpr float LOG2_E = 1.44269504089f;
-
-typedef float Vector __attribute__((vector_size(4 * LANES), may_alias));
-typedef uint32_t Bits __attribute__((vector_size(4 * LANES)));
-struct Shape { int64_t batch, length, heads, kv_heads, dim; };  // Tensors are [batch, length, heads, dim].
+#include "tiles.h"
 
 namespace {
 
-struct Matrix {  // Zeros at first. Its columns are a multiple of BLOCK.
-    struct alignas(64) Line { float values[BLOCK]; };
-    int64_t columns;
-    std::vector<Line> lines;
-    Matrix(int64_t rows, int64_t columns) : columns(columns), lines(rows * columns / BLOCK) {}
-    float* row(int64_t index) { return reinterpret_cast<float*>(lines.data()) + index * columns; }
-    Vector* vectors(int64_t index = 0) { return reinterpret_cast<Vector*>(row(index)); }
-    void clear() { std::fill(lines.begin(), lines.end(), Line{}); }
-};
+constexpr int64_t BLOCK = 64;
 
-// out[rows, b.columns] = or += a[rows, depth] b[depth, b.columns], where a[i, k] is at a[i * down + k * across].
-template <bool ADD> [[gnu::noinline]]  // Inlined, it would share its registers with the softmax's constants.
-void multiply(float* out, int64_t rows, const float* a, int64_t down, int64_t across, Matrix& b, int64_t depth) {
-    const int64_t width = b.columns / LANES;
-    const Vector* right = b.vectors();
-    for (int64_t column = 0; column < width; column += TILE)
-        for (int64_t row = 0; row < rows; row += 4) {
-            Vector sums[4][TILE] = {};
-            for (int64_t k = 0; k < depth; k++)
-                for (int64_t i = 0; i < 4; i++)
-                    for (int64_t j = 0; j < TILE; j++)
-                        sums[i][j] += a[(row + i) * down + k * across] * right[k * width + column + j];
-            Vector* tile = reinterpret_cast<Vector*>(out) + row * width + column;
-            for (int64_t i = 0; i < 4; i++)
-                for (int64_t j = 0; j < TILE; j++)
-                    tile[i * width + j] = ADD ? tile[i * width + j] + sums[i][j] : sums[i][j];
+// Query i is at key i + offset. It sees the keys that are from `least` to `most` behind it, in its own document.
+struct Mask {
+    int64_t offset, least, most, queries, keys;
+    const int64_t* ids;  // Of the keys, or null.
+    std::vector<std::pair<int64_t, int64_t>> key_ids;  // The lowest and the highest of each block.
+
+    std::pair<int64_t, int64_t> id_range(int64_t first, int64_t end) const {
+        if (!ids) return {0, 0};
+        const auto [low, high] = std::minmax_element(ids + first, ids + std::min(first + BLOCK, end));
+        return {*low, *high};
+    }
+
+    // Visits each block of keys of which a block of queries may see some, and says whether they all see all of it.
+    template <class Visit> void each_block(int64_t query, Visit visit) {
+        for (int64_t key = key_ids.size() * BLOCK; key < keys; key += BLOCK) key_ids.push_back(id_range(key, keys));
+        const auto [low, high] = id_range(query + offset, queries + offset);
+        for (int64_t key = 0; key < keys; key += BLOCK) {
+            const int64_t behind = query + offset - key;
+            const auto [key_low, key_high] = key_ids[key / BLOCK];
+            if (behind + BLOCK <= least || behind - BLOCK >= most || key_high < low || high < key_low) continue;
+            const bool within = behind - BLOCK + 1 >= least && behind + BLOCK - 1 <= most && key + BLOCK <= keys;
+            visit(key, within && key_low == high && key_high == low);
         }
-}
-
-// 2^x for x up to 0, by a Taylor series. It is 0 below 2^-64, which keeps slow subnormal numbers out of the products.
-inline Vector power_of_2(Vector x) {
-    const Vector rounded = x + 12582912.f, f = x - (rounded - 12582912.f);  // The sum's low bits hold round(x).
-    Vector series = f * 1.52527338e-5f + 1.54035304e-4f;
-    for (float term : {1.33335581e-3f, 9.61812911e-3f, 5.55041087e-2f, 2.40226507e-1f, 6.93147181e-1f, 1.f})
-        series = series * f + term;
-    return x < -64.f ? Vector{} : series * (Vector)(((Bits)rounded + 127) << 23);
-}
-
-// One head of one sequence, whose rows are `stride` apart.
-struct Head {
-    float* data;
-    int64_t stride, length, dim;
-    Head(float* tensor, const Shape& s, int64_t sequence, int64_t head, int64_t heads)
-        : data(tensor + (sequence * s.length * heads + head) * s.dim), stride(heads * s.dim), length(s.length),
-          dim(s.dim) {}
-
-    template <class Visit>
-    void each(int64_t first, int64_t count, Visit visit) const {
-        for (int64_t i = 0; i < std::min(count, length - first); i++)
-            for (int64_t d = 0; d < dim; d++) visit(i, d, data[(first + i) * stride + d]);
     }
-    Matrix rows(int64_t first, int64_t count) const {  // With zeros past the end.
-        Matrix copy((count + BLOCK - 1) / BLOCK * BLOCK, dim);
-        each(first, count, [&](int64_t i, int64_t d, float value) { copy.row(i)[d] = value; });
-        return copy;
-    }
-    Matrix columns(int64_t first, float scale) const {  // One block, transposed.
-        Matrix copy(dim, BLOCK);
-        each(first, BLOCK, [&](int64_t i, int64_t d, float value) { copy.row(d)[i] = value * scale; });
-        return copy;
+
+    void hide(const Matrix& scores, int64_t key, int64_t query) const {
+        const int64_t count = std::min(BLOCK, queries - query);
+        for (int64_t i = 0; i < BLOCK; i++) {
+            const int64_t level = key + i - query - offset, end = key + i < keys ? BLOCK : 0;
+            const int32_t first = std::clamp(level + least, {}, end), past = std::clamp(level + most + 1, {}, end);
+            float* row = scores[i];
+            for (int32_t j = 0; j < BLOCK; j++) row[j] = (j >= first) & (j < past) ? row[j] : -INFINITY;
+            if (ids && end)
+                for (int64_t j = 0; j < count; j++) row[j] = ids[query + offset + j] == ids[key + i] ? row[j] : -INFINITY;
+        }
     }
 };
 
-inline void score(Matrix& scores, Matrix& keys, int64_t key, Matrix& queries, int64_t query) {
-    multiply<false>(scores.row(0), BLOCK, keys.row(key), keys.columns, 1, queries, keys.columns);
-    for (int64_t i = 0; key == query && i < BLOCK; i++) std::fill_n(scores.row(i), i, -INFINITY);
+// Two keys' values for a vector of queries go into a right factor.
+template <bool PAIRS> INLINE void put_right(const Matrix& factor, int64_t key, int64_t query, Vector first, Vector second) {
+    if constexpr (PAIRS) at(factor[key / 2] + query) = zip(first, second);
+    else at(factor[key] + query) = first, at(factor[key + 1] + query) = second;
 }
 
-void forward_head(Head q, Head k, Head v, Head out, float* log_totals, float scale) {
-    Matrix keys = k.rows(0, k.length), values = v.rows(0, v.length), scores(BLOCK, BLOCK);
-    for (int64_t query = 0; query < q.length; query += BLOCK) {
-        Matrix queries = q.columns(query, scale * LOG2_E), sums(q.dim, BLOCK), peaks(1, BLOCK), totals(1, BLOCK);
-        std::fill_n(peaks.row(0), BLOCK, -INFINITY);
-        for (int64_t key = 0; key <= query; key += BLOCK) {
-            score(scores, keys, key, queries, query);
-            for (int64_t j = 0; j < VECTORS; j++) {
-                Vector peak = peaks.vectors()[j], total = {};
-                for (int64_t i = 0; i < BLOCK; i++) peak = scores.vectors(i)[j] > peak ? scores.vectors(i)[j] : peak;
-                for (int64_t i = 0; i < BLOCK; i++)
-                    total += scores.vectors(i)[j] = power_of_2(scores.vectors(i)[j] - peak);
-                const Vector shrink = power_of_2(peaks.vectors()[j] - peak);
-                for (int64_t d = 0; d < q.dim; d++) sums.vectors(d)[j] *= shrink;
-                totals.vectors()[j] = totals.vectors()[j] * shrink + total;
-                peaks.vectors()[j] = peak;
-            }
-            multiply<true>(sums.row(0), q.dim, values.row(key), 1, q.dim, scores, BLOCK);
+// A key's values for a vector of queries go into a left factor.
+template <bool PAIRS> INLINE void put_left(const Matrix& factor, int64_t key, int64_t query, Vector values) {
+    if constexpr (PAIRS) *reinterpret_cast<Halves*>(factor[key] + query / 2) = narrow(values);
+    else at(factor[key] + query) = values;
+}
+
+// A sequence's [length, dim] as the left factors [dim, block] of its blocks, one under the other.
+template <bool PAIRS> Matrix turned_blocks(View whole) {
+    const int64_t height = round_up(whole.columns, 16);
+    Matrix copy(parts(whole.rows, BLOCK) * height, depth_of<PAIRS>(BLOCK));
+    for (int64_t row = 0; row < whole.rows; row += BLOCK)
+        pack<PAIRS, false>(copy[row / BLOCK * height], copy.stride, whole.part(row, BLOCK).turned());
+    return copy;
+}
+
+// As a factor with room for whole blocks, which are zero past its end.
+template <bool PAIRS, bool RIGHT> Matrix padded(View from, int64_t rows, int64_t columns) {
+    Matrix copy(RIGHT ? depth_of<PAIRS>(rows) : rows, RIGHT ? columns : depth_of<PAIRS>(columns));
+    if (from.rows < rows || from.columns < columns) copy.fill(0);
+    pack<PAIRS, RIGHT>(copy[0], copy.stride, from);
+    return copy;
+}
+
+// out[query, d] = sums[d, query] * factors[query]
+void write_turned(View out, const Matrix& sums, const float* factors) {
+    for (int64_t query = 0; query < out.rows; query += LANES)
+        for (int64_t d = 0; d < out.columns; d += LANES) {
+            Vector square[LANES];
+            UNROLLED for (int64_t i = 0; i < LANES; i++) square[i] = load(sums[d + i] + query) * load(factors + query);
+            transpose(square);
+            for (int64_t i = 0; i < LANES; i++) out.set(query + i, d, square[i]);
         }
-        out.each(query, BLOCK, [&](int64_t i, int64_t d, float& value) { value = sums.row(d)[i] / totals.row(0)[i]; });
-        for (int64_t i = 0; i < std::min(BLOCK, q.length - query); i++)
-            log_totals[query + i] = peaks.row(0)[i] + std::log2(totals.row(0)[i]);
-    }
 }
 
-void backward_head(Head q, Head k, Head v, Head d_out, const float* log_totals, const float* dots, float scale,
-                   Head d_q, Head d_k, Head d_v) {
-    Matrix keys = k.rows(0, k.length), values = v.rows(0, v.length), d_keys = keys, d_values = values;
-    Matrix scores(BLOCK, BLOCK), d_scores(BLOCK, BLOCK);
-    d_keys.clear(), d_values.clear();
-    for (int64_t query = 0; query < q.length; query += BLOCK) {
-        Matrix queries = q.columns(query, scale * LOG2_E), errors = d_out.columns(query, 1), d_queries(q.dim, BLOCK);
-        Matrix query_rows = q.rows(query, BLOCK), error_rows = d_out.rows(query, BLOCK), shifts(2, BLOCK);
-        std::copy_n(log_totals + query, std::min(BLOCK, q.length - query), shifts.row(0));
-        std::copy_n(dots + query, std::min(BLOCK, q.length - query), shifts.row(1));
-        for (int64_t key = 0; key <= query; key += BLOCK) {
-            score(scores, keys, key, queries, query);
-            multiply<false>(d_scores.row(0), BLOCK, values.row(key), q.dim, 1, errors, q.dim);
-            for (int64_t i = 0; i < BLOCK; i++)
-                for (int64_t j = 0; j < VECTORS; j++) {
-                    const Vector share = scores.vectors(i)[j] = power_of_2(scores.vectors(i)[j] - shifts.vectors(0)[j]);
-                    d_scores.vectors(i)[j] = share * (d_scores.vectors(i)[j] - shifts.vectors(1)[j]);
+template <bool PAIRS> void forward_head(View q, View k, View v, View out, float* log_totals, float sink, float scale, Mask mask) {
+    const Matrix keys = padded<PAIRS, false>(k, round_up(k.rows, BLOCK), k.columns), values = turned_blocks<PAIRS>(v);
+    const Matrix scores(BLOCK, BLOCK), shares(BLOCK, BLOCK), sums(v.columns, BLOCK);
+    const float rate = scale * LOG2_E;
+    for (int64_t query = 0; query < q.rows; query += BLOCK) {
+        const Matrix queries = padded<PAIRS, true>(q.part(query, BLOCK).turned(), q.columns, BLOCK);
+        float peaks[BLOCK], totals[BLOCK];
+        std::fill_n(peaks, BLOCK, std::max(sink * LOG2_E, -1e30f)), std::fill_n(totals, BLOCK, sink != -INFINITY);
+        sums.fill(0);
+        mask.each_block(query, [&](int64_t key, bool sees_all) {
+            multiply<PAIRS, false>(from(scores), from(keys, key), from(queries), BLOCK, BLOCK, keys.columns);
+            if (!sees_all) mask.hide(scores, key, query);
+            for (int64_t j = 0; j < BLOCK; j += LANES) {
+                auto higher = [](Vector a, Vector b) { return a > b ? a : b; };
+                Vector peak = at(scores[0] + j), total = {};
+                for (int64_t i = 0; i < BLOCK; i += 2) peak = higher(higher(at(scores[i] + j), at(scores[i + 1] + j)), peak);
+                peak = higher(peak * rate, at(peaks + j));
+                for (int64_t i = 0; i < BLOCK; i += 2) {
+                    const Vector first = power_of_2(at(scores[i] + j) * rate - peak);
+                    const Vector second = power_of_2(at(scores[i + 1] + j) * rate - peak);
+                    put_right<PAIRS>(shares, i, j, first, second);
+                    total += first + second;
                 }
-            multiply<true>(d_values.row(key), BLOCK, scores.row(0), BLOCK, 1, error_rows, BLOCK);
-            multiply<true>(d_keys.row(key), BLOCK, d_scores.row(0), BLOCK, 1, query_rows, BLOCK);
-            multiply<true>(d_queries.row(0), q.dim, keys.row(key), 1, q.dim, d_scores, BLOCK);
-        }
-        d_q.each(query, BLOCK, [&](int64_t i, int64_t d, float& value) { value = d_queries.row(d)[i] * scale; });
+                const Vector shrink = power_of_2(at(peaks + j) - peak);
+                for (int64_t d = 0; d < v.columns; d++) at(sums[d] + j) *= shrink;
+                at(totals + j) = at(totals + j) * shrink + total, at(peaks + j) = peak;
+            }
+            multiply<PAIRS, true>(from(sums), from(values, key / BLOCK * round_up(v.columns, 16)), from(shares), v.columns,
+                                  BLOCK, depth_of<PAIRS>(std::min(BLOCK, k.rows - key)));
+        });
+        for (int64_t i = 0; i < std::min(BLOCK, q.rows - query); i++) log_totals[query + i] = peaks[i] + std::log2(totals[i]);
+        for (float& total : totals) total = 1 / total;
+        write_turned(out.part(query, BLOCK), sums, totals);
     }
-    d_k.each(0, k.length, [&](int64_t i, int64_t d, float& value) { value = d_keys.row(i)[d] * scale; });
-    d_v.each(0, v.length, [&](int64_t i, int64_t d, float& value) { value = d_values.row(i)[d]; });
 }
 
-template <class Work>
-void each_head(const Shape& s, int threads, Work work) {
+template <bool PAIRS>
+void backward_head(View q, View k, View v, View d_out, View d_q, View d_k, View d_v, const float* log_totals,
+                   const float* dots, float scale, Mask mask) {
+    const int64_t length = round_up(k.rows, BLOCK);
+    const Matrix keys = padded<PAIRS, false>(k, length, k.columns), values = padded<PAIRS, false>(v, length, v.columns);
+    const Matrix turned_keys = turned_blocks<PAIRS>(k), d_keys(length, k.columns), d_values(length, v.columns);
+    const Matrix scores(BLOCK, BLOCK), d_scores(BLOCK, BLOCK), d_queries(q.columns, BLOCK), d_right(BLOCK, BLOCK);
+    const Matrix shares(BLOCK, depth_of<PAIRS>(BLOCK)), d_left(BLOCK, depth_of<PAIRS>(BLOCK));
+    const float rate = scale * LOG2_E;
+    float scales[BLOCK];
+    d_keys.fill(0), d_values.fill(0), std::fill_n(scales, BLOCK, scale);
+    for (int64_t query = 0; query < q.rows; query += BLOCK) {
+        const View own = q.part(query, BLOCK), own_errors = d_out.part(query, BLOCK);
+        const Matrix queries = padded<PAIRS, true>(own.turned(), q.columns, BLOCK), query_rows = right_factor<PAIRS>(own);
+        const Matrix errors = padded<PAIRS, true>(own_errors.turned(), v.columns, BLOCK);
+        const Matrix error_rows = right_factor<PAIRS>(own_errors);
+        float shifts[BLOCK] = {}, means[BLOCK] = {};
+        std::copy_n(log_totals + query, own.rows, shifts), std::copy_n(dots + query, own.rows, means);
+        d_queries.fill(0);
+        mask.each_block(query, [&](int64_t key, bool sees_all) {
+            multiply<PAIRS, false>(from(scores), from(keys, key), from(queries), BLOCK, BLOCK, keys.columns);
+            if (!sees_all) mask.hide(scores, key, query);
+            multiply<PAIRS, false>(from(d_scores), from(values, key), from(errors), BLOCK, BLOCK, values.columns);
+            for (int64_t j = 0; j < BLOCK; j += LANES) {
+                const Vector shift = at(shifts + j), mean = at(means + j);
+                auto gradient = [&](int64_t i) __attribute__((always_inline)) {
+                    const Vector share = power_of_2(at(scores[i] + j) * rate - shift);
+                    const Vector d_score = share * (at(d_scores[i] + j) - mean);
+                    put_left<PAIRS>(shares, i, j, share), put_left<PAIRS>(d_left, i, j, d_score);
+                    return d_score;
+                };
+                for (int64_t i = 0; i < BLOCK; i += 2) put_right<PAIRS>(d_right, i, j, gradient(i), gradient(i + 1));
+            }
+            multiply<PAIRS, true>(from(d_values, key), from(shares), from(error_rows), BLOCK, v.columns, error_rows.rows);
+            multiply<PAIRS, true>(from(d_keys, key), from(d_left), from(query_rows), BLOCK, k.columns, query_rows.rows);
+            multiply<PAIRS, true>(from(d_queries), from(turned_keys, key / BLOCK * round_up(k.columns, 16)), from(d_right),
+                                  k.columns, BLOCK, depth_of<PAIRS>(std::min(BLOCK, k.rows - key)));
+        });
+        write_turned(d_q.part(query, BLOCK), d_queries, scales);
+    }
+    for (int64_t key = 0; key < k.rows; key++) {
+        for (int64_t d = 0; d < k.columns; d += LANES) d_k.set(key, d, at(d_keys[key] + d) * scale);
+        for (int64_t d = 0; d < v.columns; d += LANES) d_v.set(key, d, at(d_values[key] + d));
+    }
+}
+
+template <class Work> void each_head(int threads, Tensor* q, Tensor* k, Tensor* ids, const int64_t* reach, Work work) {
+    const int64_t heads = q->sizes[2];
 #pragma omp parallel for schedule(dynamic) num_threads(threads)
-    for (int64_t task = 0; task < s.batch * s.heads; task++) {
-        const int64_t sequence = task / s.heads, head = task % s.heads;
-        work([&](float* tensor) { return Head(tensor, s, sequence, head, s.heads); },
-             [&](float* tensor) { return Head(tensor, s, sequence, head / (s.heads / s.kv_heads), s.kv_heads); },
-             task * s.length);
+    for (int64_t task = 0; task < q->sizes[0] * heads; task++) {
+        const int64_t sequence = task / heads, head = task % heads;
+        const int64_t* own_ids = ids ? (int64_t*)ids->data + sequence * ids->strides[0] : nullptr;
+        with_pairs(q->itemsize == 2, [&](auto pairs) {
+            work(pairs, [&](Tensor* tensor) { return tensor->head(sequence, head / (heads / tensor->sizes[2])); }, task,
+                 Mask{reach[0], reach[1], reach[2], q->sizes[1], k->sizes[1], own_ids, {}});
+        });
     }
 }
 
 }  // namespace
 
-// log_totals is [batch, heads, length].
-extern "C" void forward(const Shape* shape, int threads, float scale, float* q, float* k, float* v, float* out,
-                        float* log_totals) {
-    each_head(*shape, threads, [&](auto own, auto shared, int64_t row) {
-        forward_head(own(q), shared(k), shared(v), own(out), log_totals + row, scale);
+// Tensors are [batch, length, heads, dim], log_totals is [batch, heads, length], and `reach` is the start of a Mask.
+extern "C" void attend(int threads, Tensor* out, Tensor* log_totals, Tensor* q, Tensor* k, Tensor* v, Tensor* ids,
+                       Tensor* sinks, const int64_t* reach, double scale) {
+    each_head(threads, q, k, ids, reach, [&](auto pairs, auto of, int64_t task, Mask mask) {
+        const float sink = sinks ? reinterpret_cast<float*>(sinks->data)[task % q->sizes[2]] : -INFINITY;
+        forward_head<pairs>(of(q), of(k), of(v), of(out), (float*)log_totals->data + task * q->sizes[1], sink, scale, mask);
     });
 }
 
 // dots, laid out like log_totals, holds each row of out times its gradient. d_k and d_v have a head for each of q's.
-extern "C" void backward(const Shape* shape, int threads, float scale, float* q, float* k, float* v, float* d_out,
-                         float* log_totals, float* dots, float* d_q, float* d_k, float* d_v) {
-    each_head(*shape, threads, [&](auto own, auto shared, int64_t row) {
-        backward_head(own(q), shared(k), shared(v), own(d_out), log_totals + row, dots + row, scale, own(d_q), own(d_k),
-                      own(d_v));
+extern "C" void attend_backward(int threads, Tensor* d_q, Tensor* d_k, Tensor* d_v, Tensor* q, Tensor* k, Tensor* v,
+                                Tensor* ids, Tensor* d_out, Tensor* log_totals, Tensor* dots, const int64_t* reach,
+                                double scale) {
+    each_head(threads, q, k, ids, reach, [&](auto pairs, auto of, int64_t task, Mask mask) {
+        backward_head<pairs>(of(q), of(k), of(v), of(d_out), of(d_q), of(d_k), of(d_v),
+                             (float*)log_totals->data + task * q->sizes[1], (float*)dots->data + task * q->sizes[1], scale, mask);
     });
 }

@@ -1,103 +1,98 @@
-"""Causal attention for compiled float32 runs on a CPU: builds attention.cpp, and presents it as a torch operator."""
+"""attention.cpp as a torch operator."""
 
-import ctypes
-import subprocess
-import tempfile
-from collections.abc import Callable
-from functools import cache
-from pathlib import Path
+import math
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from torchtitan_like.console import notice
-from torchtitan_like.nn.masking import Masking
-from torchtitan_like.runtime.device import cpp_compiler
-from torchtitan_like.runtime.threads import usable_threads
+from torchtitan_like.kernels.library import DTYPES, by_rows, call
+from torchtitan_like.nn.attend import Mask
+from torchtitan_like.nn.kernels import CPUKernels
 
-_BLOCK = 64  # As in attention.cpp. A head's size must be a multiple of it.
-
-
-def use_own_attention(model: nn.Module) -> None:
-    """For the plain causal mask. Other masks, context parallel and other head sizes stay with torch's kernel."""
-    for module in model.modules():
-        if type(module) is Masking and module.causal and _library() is not None:
-            module.causal_kernel = _OwnAttend
+_ENDLESS = 2**40
 
 
-class _OwnAttend:
-    def __init__(self, stock: Callable[..., Tensor]) -> None:
-        self.stock = stock
+@dataclass
+class OwnAttend:
+    """Like `Attend`. The mask's keys begin at 0."""
 
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor, scale: float | None = None, **sinks: Tensor) -> Tensor:
-        alike = k.shape == v.shape and (q.shape[:2], q.shape[3]) == (k.shape[:2], k.shape[3])
-        plain = all(x.dtype == torch.float32 for x in (q, k, v))
-        if sinks or not (alike and plain) or q.shape[3] % _BLOCK or q.shape[2] % k.shape[2]:
-            return self.stock(q, k, v, scale, **sinks)
-        return causal_attention(q, k, v, q.shape[3] ** -0.5 if scale is None else scale)[0]
+    mask: Mask
 
+    def __call__(
+        self, q: Tensor, k: Tensor, v: Tensor, scale: float | None = None, sinks: Tensor | None = None
+    ) -> Tensor:
+        mask, scale = self.mask, q.shape[3] ** -0.5 if scale is None else scale
+        if not (v.dtype in DTYPES and scale > 0 and self._fits(q, k, v)):
+            return CPUKernels().attention(mask, q.device)(q, k, v, scale, sinks)
+        dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else v.dtype
+        most = (mask.window or _ENDLESS) - 1
+        reach = [mask.queries.start, 0 if mask.causal else -most, most]
+        ids = None if mask.document_ids is None else mask.document_ids.long().expand(len(q), -1)
+        sinks = None if sinks is None else sinks.float().expand(q.shape[2])
+        return attention(q.to(dtype), k.to(dtype), v.to(dtype), ids, sinks, reach, float(scale))[0]
 
-@cache
-def _library() -> ctypes.CDLL | None:
-    """Built by each process for the CPU that it is on. That takes a second or two, and leaves no cache to go stale."""
-    # Tuned for Zen, GCC loads a vector anew for each product that uses it, and the kernel takes 40% longer.
-    tuning = ["-O3", "-march=native", "-mtune=generic", "-ffp-contract=fast"]
-    flags = ["-std=c++17", *tuning, "-fopenmp", "-shared", "-fPIC"]
-    with tempfile.TemporaryDirectory() as folder:
-        command = [cpp_compiler(), *flags, str(Path(__file__).with_suffix(".cpp")), "-o", f"{folder}/attention.so"]
-        try:
-            subprocess.run(command, check=True, capture_output=True)
-            return ctypes.CDLL(f"{folder}/attention.so")
-        except (OSError, subprocess.CalledProcessError):
-            notice(f"Using torch's slower attention kernel, since {command[0]} could not build ours with OpenMP.")
-            return None
-
-
-def _run(name: str, scale: float, inputs: list[Tensor], outputs: tuple[Tensor, ...]) -> None:
-    inputs = [tensor.contiguous() for tensor in inputs]
-    batch, length, heads, dim = inputs[0].shape
-    shape = (ctypes.c_int64 * 5)(batch, length, heads, inputs[1].shape[2], dim)
-    pointers = [ctypes.c_void_p(tensor.data_ptr()) for tensor in (*inputs, *outputs)]
-    getattr(_library(), name)(shape, usable_threads(), ctypes.c_float(scale), *pointers)
+    def _fits(self, q: Tensor, k: Tensor, v: Tensor) -> bool:
+        """The kernel reads memory by these shapes, and does not broadcast."""
+        ids, queries, keys = self.mask.document_ids, self.mask.queries, self.mask.keys
+        lengths = (q.shape[1], k.shape[1]) == (queries.stop - queries.start, keys.stop)
+        alike = k.shape[:3] == v.shape[:3] and (len(q), q.shape[3]) == (len(k), k.shape[3])
+        return lengths and alike and q.shape[2] % k.shape[2] == 0 and (ids is None or ids.shape[1] >= keys.stop)
 
 
-def _forward_outputs(q: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-    return q.new_empty(q.shape), q.new_empty(q.shape[0], q.shape[2], q.shape[1])
+def _forward_outputs(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    batch, length, heads, _dim = q.shape
+    return q.new_empty(batch, length, heads, v.shape[3]), q.new_empty(batch, heads, length, dtype=torch.float32)
 
 
-def _backward_outputs(q: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
-    return q.new_empty(q.shape), q.new_empty(q.shape), q.new_empty(q.shape)
+def _backward_outputs(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
+    by_head = *k.shape[:2], q.shape[2]
+    return q.new_empty(q.shape), q.new_empty(*by_head, k.shape[3]), q.new_empty(*by_head, v.shape[3])
 
 
-@torch.library.custom_op("torchtitan_like::causal_attention", mutates_args=(), device_types="cpu")
-def causal_attention(q: Tensor, k: Tensor, v: Tensor, scale: float) -> tuple[Tensor, Tensor]:
-    """Over [batch, seq, heads, dim]. Returns the result, and what the backward pass needs of each softmax."""
-    _run("forward", scale, [q, k, v], outputs := _forward_outputs(q))
+@torch.library.custom_op("torchtitan_like::attention", mutates_args=(), device_types="cpu")
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, ids: Tensor | None, sinks: Tensor | None, reach: list[int], scale: float
+) -> tuple[Tensor, Tensor]:
+    """Over [batch, seq, heads, dim]. Returns the result, and the logarithm in base 2 of each softmax's denominator."""
+    outputs, inputs = _forward_outputs(q, k, v), (x if x is None else by_rows(x) for x in (q, k, v, ids, sinks))
+    call("attend", *outputs, *inputs, list(reach), scale)
     return outputs
 
 
-@torch.library.custom_op("torchtitan_like::causal_attention_backward", mutates_args=(), device_types="cpu")
+@torch.library.custom_op("torchtitan_like::attention_backward", mutates_args=(), device_types="cpu")
 def _gradients_by_head(
-    q: Tensor, k: Tensor, v: Tensor, gradient: Tensor, log_totals: Tensor, dots: Tensor, scale: float
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    ids: Tensor | None,
+    gradient: Tensor,
+    log_totals: Tensor,
+    dots: Tensor,
+    reach: list[int],
+    scale: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    _run("backward", scale, [q, k, v, gradient, log_totals, dots], outputs := _backward_outputs(q))
+    outputs, inputs = _backward_outputs(q, k, v), (x if x is None else by_rows(x) for x in (q, k, v, ids, gradient))
+    call("attend_backward", *outputs, *inputs, log_totals.contiguous(), dots.contiguous(), list(reach), scale)
     return outputs
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    *tensors, ctx.scale = inputs
+    *tensors, ctx.reach, ctx.scale = inputs
     ctx.save_for_backward(*tensors, *output)
 
 
 def _backward(ctx: Any, gradient: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-    q, k, v, out, log_totals = ctx.saved_tensors
-    dots = (out * gradient).sum(-1).transpose(1, 2)
-    for_q, *shared = _gradients_by_head(q, k, v, gradient, log_totals, dots, ctx.scale)
-    return for_q, *(by_head.unflatten(2, (k.shape[2], -1)).sum(3) for by_head in shared), None
+    q, k, v, ids, sinks, out, log_totals = ctx.saved_tensors
+    dots = (out.float() * gradient).sum(-1).transpose(1, 2)
+    for_q, *shared = _gradients_by_head(q, k, v, ids, gradient, log_totals, dots, ctx.reach, ctx.scale)
+    if k.shape[2] < q.shape[2]:
+        shared = [by_head.unflatten(2, (k.shape[2], -1)).sum(3) for by_head in shared]
+    for_sinks = None if sinks is None else -((sinks[:, None] / math.log(2) - log_totals).exp2() * dots).sum((0, 2))
+    return for_q, *shared, None, for_sinks, None, None
 
 
-causal_attention.register_fake(_forward_outputs)
+attention.register_fake(_forward_outputs)
 _gradients_by_head.register_fake(_backward_outputs)
-causal_attention.register_autograd(_backward, setup_context=_save)
-OPERATOR = torch.ops.torchtitan_like.causal_attention.default
+attention.register_autograd(_backward, setup_context=_save)

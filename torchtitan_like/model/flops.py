@@ -1,5 +1,6 @@
 """The arithmetic that training needs for one token: forward and backward, with nothing recomputed."""
 
+from collections import Counter
 from typing import Any
 
 from torch import nn
@@ -23,6 +24,14 @@ def count_parameters(blueprint: nn.Module) -> tuple[int, int]:
         in_experts = sum(parameter.numel() for parameter in layer.experts.parameters())
         idle += in_experts * (layer.n_experts - layer.top_k) // layer.n_experts
     return total, total - idle
+
+
+def width_of(blueprint: nn.Module) -> int:
+    """The length that the most weights have as a side of their matrix: a transformer's `dim`."""
+    weights: Counter[int] = Counter()
+    for parameter in blueprint.parameters():
+        weights.update(dict.fromkeys(parameter.shape[-2:] if parameter.ndim >= 2 else (), parameter.numel()))
+    return min(weights, key=lambda side: (-weights[side], side), default=0)
 
 
 def module_flops(module: nn.Module, seq_len: int) -> int:

@@ -41,6 +41,10 @@ class Kernels:
         blocks = build(mask.rule(), mask.rows, None, len(mask.queries), len(mask.keys), device=device)
         return self.attend(mask=blocks, flex=flex, first_key=mask.keys.start)
 
+    def any_attention(self, mask: Mask) -> Callable[..., Tensor] | None:
+        """A kernel that skips all that a mask hides by itself, where the trainer has put one."""
+        return None
+
     def query_chunks(self, length: int, window: int | None, documents: bool) -> int:
         """Into how many equal chunks to cut so many causal queries."""
         return 1

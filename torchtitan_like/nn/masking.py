@@ -19,8 +19,6 @@ class Masking(nn.Module):
     """Set by context parallel."""
     tensor_split: SequenceSplit | None = None
     """Set by tensor parallel."""
-    causal_kernel: Callable[[Callable[..., Tensor]], Callable[..., Tensor]] | None = None
-    """Set where the trainer has a faster kernel for the plain causal mask. It is given the one to fall back on."""
 
     def __init__(self, causal: bool = True, windows: Iterable[int | None] = (None,)) -> None:
         super().__init__()
@@ -78,11 +76,16 @@ class PassAttention:
         length, options = self.sequence.length * split.size, {} if window is None else {"window": window}
         chunks: list[tuple[int, Callable[..., Tensor]]] = []
         for own in split.ranges(length):
+            queries = range(self.past + own.start, self.past + own.stop)
+            mask = Mask(
+                queries, range(queries.stop if masking.causal else self.past + length), masking.causal, window, ids
+            )
+            if type(masking).build is Masking.build and (whole := kernels_for(self.device).any_attention(mask)):
+                chunks.append((mask.keys.stop, whole))
+                continue
             count = kernels_for(self.device).query_chunks(len(own), window, ids is not None)
             size = len(own) // count if masking.causal and not self.past else len(own)
-            for start in range(self.past + own.start, self.past + own.stop, size):
+            for start in range(queries.start, queries.stop, size):
                 end = start + size if masking.causal else self.past + length
                 chunks.append((end, masking.build(range(start, start + size), end, ids, self.device, **options)))
-        attend = AttendInChunks(chunks) if len(chunks) > 1 else chunks[0][1]
-        is_plain = ids is None and window is None and not self.past and split.size == 1
-        return masking.causal_kernel(attend) if masking.causal_kernel and is_plain else attend
+        return AttendInChunks(chunks) if len(chunks) > 1 else chunks[0][1]

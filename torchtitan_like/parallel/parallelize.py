@@ -1,10 +1,8 @@
 """The default `parallelize_fn`."""
 
-import torch
 from torch import nn
 
 from torchtitan_like.config import JobConfig
-from torchtitan_like.kernels.attention import use_own_attention
 from torchtitan_like.model.info import ModelInfo, has_head, mixtures_of, sharding_of
 from torchtitan_like.parallel.context import apply_context_parallel
 from torchtitan_like.parallel.expert import apply_expert_parallel, compile_around_experts
@@ -28,8 +26,6 @@ def parallelize(model: nn.Module, parallel_dims: ParallelDims, job_config: JobCo
         apply_context_parallel(model, parallel_dims.get_mesh("cp"))
     compiled = job_config.compile.enable is True and "model" in job_config.compile.components
     kind = parallel_dims.kind
-    if compiled and not kind.is_accelerator and parallel_dims.compute_dtype == torch.float32:
-        use_own_attention(model)
     blocks = ModelInfo(model).all_blocks or ({} if has_head(model) else {"": model})  # A stage may have only the head.
     whole = compiled and not mixtures_of(model)
     wrap_blocks(blocks, job_config.activation_checkpoint, whole, kind.recomputes_elementwise, parallel_dims.exact)

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 
 from torchtitan_like.config.parallelism import ActivationCheckpoint
 from torchtitan_like.console import notice
-from torchtitan_like.kernels.attention import OPERATOR
+from torchtitan_like.kernels.own import COSTLY_OPERATORS
 from torchtitan_like.parallel.rules import recomputation
 from torchtitan_like.runtime import world
 from torchtitan_like.runtime.cache import cache_root
@@ -68,7 +68,8 @@ def wrap_blocks(
 
     With `exact`, a recomputed block runs that same graph twice, since a graph that recomputes is fused otherwise.
     """
-    keep_costly = partial(_keep_costly, partial(create_selective_checkpoint_contexts, [*costly_ops(), OPERATOR]))
+    costly = [*costly_ops(), *COSTLY_OPERATORS]
+    keep_costly = partial(_keep_costly, partial(create_selective_checkpoint_contexts, costly))
     ways: dict[str, Callable[..., Any]] = {"none": _keep_all, "selective": keep_costly, "full": _keep_input}
     for index, block in enumerate(blocks.values()):
         forward = ways[recomputation(config.mode, config.selective_ac_option, index)]

@@ -42,6 +42,8 @@ class DeviceKind:
     """Compiled blocks redo elementwise results in the backward pass's fused loops, instead of keeping them."""
 
 
+WIDE = 384
+"""From this width on, matrix products take most of a CPU's step, so faster ones repay the casts to bfloat16."""
 CPU_TOKENS = 1024
 CPU = DeviceKind("cpu", False, "gloo", CPU_TOKENS, CPU_TOKENS, 1e14, fuses_loss=True, recomputes_elementwise=True)
 CUDA = DeviceKind("cuda", True, "cpu:gloo,cuda:nccl", 4096, None, 2e17, fuses_loss=False, recomputes_elementwise=False)
@@ -104,18 +106,36 @@ def cpp_compiler() -> str:
     return os.environ.get("CXX", "clang++" if platform.system() == "Darwin" else "g++")
 
 
-def compute_dtype(setting: str, device: torch.device) -> torch.dtype:
-    """`auto` goes by what the device has, never by timing. Without AMX a CPU is far slower in bfloat16.
+def compute_dtype(setting: str, device: torch.device, width: int | None = None) -> torch.dtype:
+    """`auto` goes by what the device has and by the model's `width`, never by timing.
 
-    A GPU that is only planned for is taken to have it.
+    Without a width it is the choice of release 0.1, whose runs did not record theirs: on a CPU, only AMX counted.
+    A GPU that is only planned for is taken to have bfloat16.
     """
     if setting != "auto":
         return getattr(torch, setting)
     if device.type == "cuda":
         native = not torch.cuda.is_available() or torch.cuda.is_bf16_supported(including_emulation=False)
-    else:
+    elif width is None:
         native = torch.cpu.get_capabilities().get("amx_bf16", False)
+    else:
+        native = width >= WIDE and bool(bfloat16_instructions())
     return torch.bfloat16 if native else torch.float32
+
+
+def bfloat16_instructions() -> list[str]:
+    """This CPU's instruction sets for bfloat16 products, which torch reaches through oneDNN."""
+    found = instruction_sets() if torch.backends.mkldnn.is_available() else []
+    return [name for name in ("amx_bf16", "avx512_bf16", "bf16", "sve_bf16") if name in found]
+
+
+def instruction_sets() -> list[str]:
+    return sorted(name for name, value in torch.cpu.get_capabilities().items() if value is True)
+
+
+def libraries_lag() -> bool:
+    """On AMD's processors with AVX-512, MKL reaches half of our products' rate, and oneDNN less than all of it."""
+    return "AMD" in torch.cpu.get_capabilities().get("cpu_name", "") and "avx512_bf16" in instruction_sets()
 
 
 def has_float8(device: torch.device) -> bool:

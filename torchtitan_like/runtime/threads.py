@@ -6,7 +6,7 @@ scalar tail. So torch keeps one thread, and the costly kernels get the others wh
 
 import threading
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
@@ -48,18 +48,30 @@ def as_on_one_thread() -> Iterator[None]:
     if (count := torch.get_num_threads()) == 1:
         yield
         return
-    library = torch.library.Library("aten", "IMPL")  # Its kernels last for as long as it does.
-    with ThreadPoolExecutor(count, initializer=torch.set_num_threads, initargs=(1,)) as pool, on_threads(1):
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # About replacing a kernel.
-            for name in (*_TRIED, *_ALWAYS_SAME):
-                library.impl(name, _Chooser(name, count, pool), "CPU", with_keyset=True)
+    with (
+        ThreadPoolExecutor(count, initializer=torch.set_num_threads, initargs=(1,)) as pool,
+        on_threads(1),
+        replaced_kernels({name: _Chooser(name, count, pool) for name in (*_TRIED, *_ALWAYS_SAME)}),
+    ):
         _held_back = count
         try:
             yield
         finally:
             _held_back = 0
-            del library
+
+
+@contextmanager
+def replaced_kernels(kernels: Mapping[str, Kernel]) -> Iterator[None]:
+    """For a while, these are aten's operators on the CPU. Each gets the dispatch keys before its arguments."""
+    library = torch.library.Library("aten", "IMPL")  # Its kernels last for as long as it does.
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # About replacing a kernel.
+            for name, kernel in kernels.items():
+                library.impl(name, kernel, "CPU", with_keyset=True, allow_override=True)
+        yield
+    finally:
+        del library
 
 
 class _Chooser:

@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import itertools
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from functools import cached_property, partial
 from typing import Any
 
@@ -21,7 +21,7 @@ from torchtitan_like.parallel.exact import OrderedSum, deal_rows
 from torchtitan_like.parallel.rules import microbatch_rows
 from torchtitan_like.parallel.stage import stage_of
 from torchtitan_like.protocols import IGNORE_INDEX, Batch
-from torchtitan_like.runtime.device import DeviceKind, compute_dtype, device_name, repeatable, seed_generators
+from torchtitan_like.runtime.device import DeviceKind, device_name, repeatable, seed_generators
 from torchtitan_like.runtime.dims import ParallelDims
 from torchtitan_like.runtime.torch_private import compiling_for_one_thread, is_real
 from torchtitan_like.seeding import derive_seed
@@ -39,8 +39,6 @@ def with_units_decided(config: JobConfig, kind: DeviceKind, separate_samples: bo
     unit = min(training.local_batch_size, largest)
     training.local_batch_size = microbatch_rows(unit, training.seq_len, kind, threads=1) if separate_samples else unit
     config.parallelism.pipeline_parallel_microbatch_size = training.local_batch_size
-    dtype = compute_dtype(training.mixed_precision_param, torch.device(kind.name))
-    training.mixed_precision_param = "bfloat16" if dtype == torch.bfloat16 else "float32"
     if config.compile.enable is True and (recomputing.mode, recomputing.selective_ac_option) == ("selective", "op"):
         notice("With training.exact, compiled blocks are recomputed in full, since a part would compile to other code.")
         recomputing.mode = "full"
@@ -238,6 +236,7 @@ class Exactness(Callback):
             "parallelism.context_parallel_degree": dims.cp,
             "parallelism.expert_parallel_degree": dims.ep,
             "training.enable_cpu_offload": config.training.enable_cpu_offload and dims.kind.is_accelerator,
+            "whether our C++ kernels are in use": runner.kernels is not nullcontext,
             "the device": device_name(dims.device),
             "torch's version": str(torch.__version__),
         }

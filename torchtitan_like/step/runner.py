@@ -1,7 +1,7 @@
 """Forward and backward over one rank's share of a batch. Pipelining or not is hidden here."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -57,6 +57,8 @@ class Runner:
         """After `accumulate`: the mean over the global batch of each term but the main one."""
         self.wants_samples = False
         """Whether a spec's own loss is to be called a second time, sample by sample. Ours needs no second call."""
+        self.kernels: Callable[[], AbstractContextManager[None]] = nullcontext
+        """Entered for all forward and backward passes."""
         self._latest: tuple[Batch, Tensor, Tally] | None = None
 
     def autocast(self) -> torch.autocast:
@@ -193,6 +195,10 @@ class Runner:
 
     def _run_all(self, share: Batch, train: bool) -> Tensor:
         """This rank's part of the main loss."""
+        with self.kernels():
+            return self._run_microbatches(share, train)
+
+    def _run_microbatches(self, share: Batch, train: bool) -> Tensor:
         microbatches = split_rows(self._own_tokens(share), self.rows)
         total = torch.zeros((), dtype=torch.float64, device=self.dims.device)
         for microbatch in microbatches:

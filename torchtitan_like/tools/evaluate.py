@@ -13,6 +13,7 @@ from torchtitan_like.engine.imported import ImportedModel
 from torchtitan_like.engine.objective import build_objective
 from torchtitan_like.engine.trained import TrainedModel
 from torchtitan_like.errors import ConfigError
+from torchtitan_like.model.flops import width_of
 from torchtitan_like.model.info import has_head
 from torchtitan_like.parallel.stage import Stage
 from torchtitan_like.runtime.device import claim_device, compute_dtype
@@ -45,7 +46,7 @@ def evaluate(trained: TrainedModel) -> dict[str, float]:
     if not (has_data or config.validation.tasks):
         raise ConfigError("a Hugging Face model has no validation data of its own; give --data or --tasks")
     device, dims = claim_device(config.training.device), ParallelDims()
-    dims.connect(device, compute_dtype(config.training.mixed_precision_param, device))
+    dims.connect(device, compute_dtype(config.training.mixed_precision_param, device, width_of(trained.blueprint)))
     objective, model = build_objective(trained.unsplit, config, dims), trained.build(device)
     if has_head(model):
         Stage(model, objective)  # The chunked loss, which never holds all of the logits.

@@ -1,0 +1,66 @@
+"""Building this folder's C++ for the CPU at hand, and calling it."""
+
+import contextlib
+import ctypes
+import hashlib
+import os
+import shutil
+import subprocess
+import tempfile
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchtitan_like.console import notice
+from torchtitan_like.runtime.cache import cache_root
+from torchtitan_like.runtime.device import cpp_compiler, instruction_sets
+from torchtitan_like.runtime.threads import usable_threads
+
+DTYPES = (torch.float32, torch.bfloat16)
+# Tuned for Zen, GCC loads a vector anew for each product that uses it, and the kernels take 40% longer.
+FLAGS = ("-std=c++17", "-O3", "-march=native", "-mtune=generic", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC")
+
+
+@cache
+def library() -> ctypes.CDLL | None:
+    """Kept in the cache folder, under a digest of all that it depends on."""
+    sources = sorted(path for path in Path(__file__).parent.iterdir() if path.suffix in (".cpp", ".h"))
+    recipe = repr([cpp_compiler(), FLAGS, instruction_sets(), *(path.read_bytes() for path in sources)])
+    kept = cache_root() / "kernels" / f"{hashlib.sha256(recipe.encode()).hexdigest()[:32]}.so"
+    with contextlib.suppress(OSError):
+        return ctypes.CDLL(str(kept))
+    with tempfile.TemporaryDirectory() as folder:
+        built = f"{folder}/kernels.so"
+        command = [cpp_compiler(), *FLAGS, *(str(path) for path in sources if path.suffix == ".cpp"), "-o", built]
+        try:
+            subprocess.run(command, check=True, capture_output=True)
+            loaded = ctypes.CDLL(built)
+        except (OSError, subprocess.CalledProcessError):
+            notice(f"Using torch's slower CPU kernels, since {command[0]} could not build ours with OpenMP.")
+            return None
+        with contextlib.suppress(OSError):  # A read-only cache only costs the build.
+            kept.parent.mkdir(parents=True, exist_ok=True)
+            os.replace(shutil.copy(built, kept.with_suffix(f".{Path(folder).name}")), kept)
+        return loaded
+
+
+def call(name: str, *arguments: Tensor | list[int] | float | None) -> None:
+    """The function also gets the number of threads, first."""
+    getattr(library(), name)(usable_threads(), *map(_as_c, arguments))
+
+
+def by_rows(x: Tensor) -> Tensor:
+    """With the last dimension's elements side by side."""
+    return x if x.stride(-1) == 1 else x.clone(memory_format=torch.contiguous_format)
+
+
+def _as_c(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        unused = [1] * (4 - value.ndim)
+        value = [value.data_ptr(), value.itemsize, *value.shape, *unused, *value.stride(), *unused]
+    if isinstance(value, list):
+        return (ctypes.c_int64 * len(value))(*value)
+    return value if value is None else ctypes.c_double(value) if isinstance(value, float) else ctypes.c_int64(value)
