@@ -13,7 +13,7 @@ from torchtitan_like.runtime.layouts import parse_layout
 
 SCHEDULE, SPLIT = "parallelism.pipeline_parallel_schedule", "parallelism.pipeline_parallel_stage_layers"
 FULL, SELECTIVE = {"activation_checkpoint.mode": "full"}, {"activation_checkpoint.mode": "selective"}
-MUON = {"optimizer.name": "Muon"}
+MUON, NARROW = {"optimizer.name": "Muon"}, {"optimizer.state_dtype": "bfloat16"}
 DENSE = AWKWARD | {
     "training.z_loss": 0.01,
     "validation.enable": True,
@@ -35,6 +35,8 @@ def test_data_ranks_and_stages_give_the_bits_of_one_process(tmp_path):
         "zero bubble": ("pp=2", DENSE | {SCHEDULE: "InterleavedZeroBubble"}),
         "experts": ("dp_replicate=2", EXPERTS | FULL),
         "experts in stages": ("pp=2", EXPERTS | {SCHEDULE: "GPipe", SPLIT: [3, 0]}),
+        "bfloat16 state": ("dp_shard=2", AWKWARD | MUON | NARROW),
+        "bfloat16 state of a tied weight": ("pp=2", AWKWARD | NARROW),
         "lora": ("dp_shard=2", lora),
         "dropout": ("dp_shard=2", NOISY),
         "dropout in stages": ("pp=2", NOISY | FULL | {SPLIT: [0, 2]}),
@@ -47,7 +49,7 @@ def test_data_ranks_and_stages_give_the_bits_of_one_process(tmp_path):
 def test_two_axes_give_the_bits_of_the_fewest_ranks_at_their_degrees(tmp_path):
     cases = {
         "stages": ("dp_shard=2,pp=2", AWKWARD | DEEPSEEK | MUON | BFLOAT16),
-        "tensor": ("dp_shard=2,tp=2", AWKWARD),
+        "tensor": ("dp_shard=2,tp=2", AWKWARD | NARROW),
         "experts": ("dp_replicate=2,dp_shard=2,ep=2", EXPERTS),
     }
     assert check_exact(tmp_path, cases) == {}

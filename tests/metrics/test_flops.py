@@ -14,6 +14,7 @@ from torchtitan_like.metrics import flops_per_token, peak
 from torchtitan_like.metrics.gpus import gpu_named, gpu_of_device
 from torchtitan_like.models.llama3.model import Llama, LlamaArgs
 from torchtitan_like.nn.norm import RMSNorm
+from torchtitan_like.runtime.threads import on_threads
 from torchtitan_like.trainer import Trainer
 
 CPU = torch.device("cpu")
@@ -50,19 +51,24 @@ def test_args_that_count_for_themselves_are_believed():
     assert flops_per_token(nn.Linear(2, 2), args, 3) == 21
 
 
-def test_mfu_on_a_cpu_is_against_the_best_of_the_last_measurements(tmp_path, monkeypatch):
+def test_mfu_on_a_cpu_is_against_the_best_rate_of_a_core_and_never_above_one(tmp_path, monkeypatch):
     monkeypatch.setenv("TORCHTITAN_LIKE_CACHE", str(tmp_path / "cache"))
-    rates = iter([1e9, 9e9, 2e9, 3e9, 2e9, 1e9, 4e9])
-    monkeypatch.setattr(peak, "matmul_rate", lambda *_, **__: next(rates))
-    assert [peak.peak_flops(CPU, torch.float32) for _ in range(7)] == [1e9] + [9e9] * 6
-    for age, expected in ((3600, 9e9), (-3600, 4e9)):  # Another host's clock may be ahead.
+    monkeypatch.setattr(peak.psutil, "cpu_count", lambda logical: 2)
+    rates = iter([1e11, 9e11, 2e11, 3e11, 2e11, 1e11, 1e12])
+    monkeypatch.setattr(peak, "matmul_rate", lambda *_, **__: next(rates) * torch.get_num_threads() ** 0.5)
+    with on_threads(3):
+        assert [peak.peak_flops(CPU, torch.float32) for _ in range(7)] == [2e11] + [18e11] * 6
+    for age, expected in ((3600, 9e11), (-3600, 1e12)):  # Another host's clock may be ahead.
         (file,) = (tmp_path / "cache").glob("matmul-rate-*/*")
         os.utime(file, (time.time() - age,) * 2)
         assert peak.peak_flops(CPU, torch.float32) == expected
     trainer = Trainer(config := tiny_config(tmp_path))
     trainer.train()
     flops = flops_per_token(trainer.blueprint, trainer.model_args, 16)
-    assert logged(config, "mfu") == pytest.approx([flops * n / 4e9 for n in logged(config, "tokens_per_second")])
+    assert logged(config, "mfu") == pytest.approx([flops * n / 1e12 for n in logged(config, "tokens_per_second")])
+    file.write_text("1.0 " * 5)
+    Trainer(config := tiny_config(tmp_path, run="faster")).train()
+    assert max(logged(config, "mfu")) == 1
 
 
 @pytest.mark.parametrize(

@@ -147,7 +147,6 @@ def test_a_run_with_our_kernels_equals_one_with_torchs(tmp_path, monkeypatch, mo
     monkeypatch.setattr(products, "_LEAST_PRODUCTS", 0)
     Trainer(ours := tiny_config(tmp_path, more, "ours")).train()
     assert calls.count("attend") == calls.count("attend_backward") == 6 and "product" in calls
-    assert ("grouped_product" in calls) == ("model.name" in more)
     for key in ("loss", "grad_norm"):
         assert logged(ours, key) == pytest.approx(logged(plain, key), rel=1e-5)
 

@@ -17,6 +17,7 @@ from torchtitan_like.model.flops import flops_per_token, width_of
 from torchtitan_like.model.info import has_head
 from torchtitan_like.model.init import copy_shard, initialise, materialise
 from torchtitan_like.model.names import named_parameters
+from torchtitan_like.optim.optimizer import ShardedOptimizer
 from torchtitan_like.parallel.context import apply_context_parallel
 from torchtitan_like.parallel.fsdp import sum_gradients
 from torchtitan_like.parallel.recompute import should_compile
@@ -116,6 +117,9 @@ def _drawing(config: JobConfig) -> AbstractContextManager[None]:
 
 def build_optimizers(draft: UnsplitModel, parts: list[nn.Module], dims: ParallelDims) -> Optimizers:
     optimizers = draft.spec.build_optimizers_fn(parts, draft.config.optimizer, dims)
+    for optimizer in optimizers:
+        if isinstance(optimizer, ShardedOptimizer):
+            optimizer.seed = draft.config.training.seed
     if draft.scaling:
         draft.scaling.scale_optimizers(optimizers, named_parameters(parts))
     return optimizers

@@ -7,37 +7,42 @@ import re
 import time
 from collections.abc import Callable
 
+import psutil
 import torch
 import torch.nn.functional as F
 
 from torchtitan_like.metrics.gpus import gpu_of_device
 from torchtitan_like.runtime.cache import cache_root
-from torchtitan_like.runtime.device import compute_dtype, kind_of
+from torchtitan_like.runtime.device import bfloat16_instructions, device_name, kind_of
+from torchtitan_like.runtime.threads import on_threads, usable_threads
 
 _KEPT = 5
 _FRESH_SECONDS = 600
 
 
 def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
-    """FLOP/s of one rank: the dense bfloat16 peak of a GPU in the table, else the best of the last few measurements.
+    """FLOP/s of one rank: the dense bfloat16 peak of a GPU in the table, else the best rate ever measured here.
 
-    Other programs can only lower a measurement, so one that they disturbed counts only until there is another.
+    On a CPU that is one thread's rate by its own clock, which other programs hardly lower, times the rank's cores.
     """
-    on_gpu = kind_of(device).is_accelerator
-    name = torch.cuda.get_device_name(device) if on_gpu else torch.cpu.get_capabilities().get("cpu_name", "cpu")
-    if on_gpu and (gpu := gpu_of_device(name)):
-        return gpu.bf16_tflops * 1e12
-    threads = torch.get_num_threads()
-    path = cache_root() / "matmul-rate-v2" / re.sub(r"\W+", "-", f"{name} {threads} {dtype} {torch.__version__}")
+    if kind_of(device).is_accelerator:
+        gpu = gpu_of_device(device_name(device))
+        return gpu.bf16_tflops * 1e12 if gpu else _best_rate(device, dtype, 4096)
+    cores = min(usable_threads(), psutil.cpu_count(logical=False) or usable_threads())
+    is_native = dtype == torch.float32 or bfloat16_instructions()  # Emulated, one large product can take seconds.
+    with on_threads(1):
+        return cores * _best_rate(device, dtype, 1024 if is_native else 256)
+
+
+def _best_rate(device: torch.device, dtype: torch.dtype, size: int) -> float:
+    name = f"{device_name(device)} {' '.join(bfloat16_instructions())} {dtype} {torch.__version__}"
+    path = cache_root() / "matmul-rate-v3" / re.sub(r"\W+", "-", name)
     rates: list[float] = []
     with contextlib.suppress(OSError, ValueError):
         rates = [rate for rate in map(float, path.read_text().split()) if 0 < rate < math.inf]
         if len(rates) >= _KEPT and abs(time.time() - path.stat().st_mtime) < _FRESH_SECONDS:
             return max(rates)
-    size = 4096 if on_gpu else 1024 if threads <= 4 else 2048
-    if not on_gpu and dtype not in (torch.float32, compute_dtype("auto", device)):
-        size = 256  # Emulated, one large product can take seconds.
-    rates = [*rates, matmul_rate(device, dtype, size, seconds=0.1)][-_KEPT:]
+    rates = sorted([*rates, matmul_rate(device, dtype, size, seconds=0.1)])[-_KEPT:]
     with contextlib.suppress(OSError):  # A read-only cache only costs the measurement.
         path.parent.mkdir(parents=True, exist_ok=True)
         own = path.with_suffix(f".{os.getpid()}")

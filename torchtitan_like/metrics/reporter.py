@@ -100,6 +100,7 @@ class Reporter(Callback):
         steps, tokens, work, elapsed = (now - then for now, then in zip(self._since, before, strict=True))
         elapsed -= seconds["validation"]
         flops = work / elapsed / trainer.parallel_dims.world_size
+        self._peak_flops = max(self._peak_flops, flops)  # The run is a measurement too.
         return {
             "tokens_per_second": tokens / elapsed,
             "tflops": flops / 1e12,

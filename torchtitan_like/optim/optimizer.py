@@ -15,7 +15,9 @@ from torchtitan_like.config.optim import Optimizer
 from torchtitan_like.model.names import local
 from torchtitan_like.optim import muon
 from torchtitan_like.optim.groups import parameter_groups
+from torchtitan_like.optim.rounding import round_into
 from torchtitan_like.runtime.dims import ParallelDims
+from torchtitan_like.seeding import derive_seed
 
 Group = dict[str, Any]
 
@@ -30,13 +32,18 @@ class ShardedOptimizer(torch.optim.Optimizer):
         super().__init__([{"params": []}], defaults={})
         self.param_groups = groups  # torch's own check takes an empty group for one that lacks names.
         self.device, self.dtype, self.exact = device, dtype, exact
+        self.seed = 0
+        """Of the rounding of bfloat16 state. The trainer sets the run's."""
+        self._widened: list[tuple[Tensor, str, Tensor]] = []
 
     @torch.no_grad()
     def step(self) -> None:  # type: ignore[override]
         rules = {"AdamW": self._adam, "Adam": self._adam, "SGD": self._sgd, "Muon": self._muon}
         for group in self.param_groups:
-            if parameters := [parameter for parameter in group["params"] if parameter.grad is not None]:
-                rules[group["name"]](group, parameters)
+            parameters = [parameter for parameter in group["params"] if parameter.grad is not None]
+            for batch in _batches(group, parameters):
+                rules[group["name"]](group, batch)
+                self._round_state()
 
     def _adam(self, group: Group, parameters: list[Tensor]) -> None:
         weights = [local(parameter) for parameter in parameters]
@@ -44,7 +51,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
             state = self.state[parameter]
             if "step" not in state or state["step"].device != weight.device:  # The fused kernel reads it there.
                 state["step"] = torch.tensor(float(state.get("step", 0)), device=weight.device)
-        moments = self._buffers(parameters, "exp_avg"), self._buffers(parameters, "exp_avg_sq")
+        moments = (self._buffers(group, parameters, key) for key in ("exp_avg", "exp_avg_sq"))
         with _in_whole_vectors(weights, _gradients(parameters), *moments) as (weights, gradients, means, squares):
             adam(
                 weights,
@@ -61,7 +68,7 @@ class ShardedOptimizer(torch.optim.Optimizer):
             )
 
     def _sgd(self, group: Group, parameters: list[Tensor]) -> None:
-        buffers: list[Any] = self._buffers(parameters, "momentum_buffer") if group["momentum"] else []
+        buffers: list[Any] = self._buffers(group, parameters, "momentum_buffer") if group["momentum"] else []
         weights = [local(parameter) for parameter in parameters]
         with _in_whole_vectors(weights, _gradients(parameters), buffers) as (weights, gradients, buffers):
             sgd(
@@ -75,24 +82,46 @@ class ShardedOptimizer(torch.optim.Optimizer):
                 **{key: group[key] for key in ("lr", "momentum", "weight_decay")},
             )
 
-    def _muon(self, group: Group, parameters: list[Tensor]) -> None:
-        for batch in muon.batches(parameters):
-            directions = []
-            for gradient, mean in zip(_gradients(batch), self._buffers(batch, "momentum_buffer"), strict=True):
-                mean.lerp_(gradient, 1 - group["momentum"])
-                directions.append(gradient.lerp(mean, group["momentum"]).to(self.device, self.dtype))  # Nesterov.
-            steps = group["newton_schulz_steps"]
-            updates = muon.orthogonalise_shards(torch.stack(directions), batch[0], steps, self.exact)
-            rate = group["lr"] * muon.adamw_scale(batch[0].shape)
-            for weight, update in zip(map(local, batch), updates, strict=True):
-                weight.mul_(1 - group["lr"] * group["weight_decay"]).sub_(update.to(weight.device), alpha=rate)
+    def _muon(self, group: Group, batch: list[Tensor]) -> None:
+        directions = []
+        for gradient, mean in zip(_gradients(batch), self._buffers(group, batch, "momentum_buffer"), strict=True):
+            mean.lerp_(gradient, 1 - group["momentum"])
+            directions.append(gradient.lerp(mean, group["momentum"]).to(self.device, self.dtype))  # Nesterov.
+        updates = muon.orthogonalise_shards(torch.stack(directions), batch[0], group["newton_schulz_steps"], self.exact)
+        rate = group["lr"] * muon.adamw_scale(batch[0].shape)
+        for weight, update in zip(map(local, batch), updates, strict=True):
+            weight.mul_(1 - group["lr"] * group["weight_decay"]).sub_(update.to(weight.device), alpha=rate)
 
-    def _buffers(self, parameters: list[Tensor], key: str) -> list[Tensor]:
-        """This rank's part of one kind of state, which starts at zero."""
+    def _buffers(self, group: Group, parameters: list[Tensor], key: str) -> list[Tensor]:
+        """This rank's part of one kind of state, which starts at zero, in the precision of the weights."""
+        buffers = []
         for parameter in parameters:
-            if key not in self.state[parameter]:
-                self.state[parameter][key] = torch.zeros_like(parameter)
-        return [local(self.state[parameter][key]) for parameter in parameters]
+            state, dtype = self.state[parameter], torch.bfloat16 if _is_narrow(group) else parameter.dtype
+            state[key] = state[key].to(dtype) if key in state else torch.zeros_like(parameter, dtype=dtype)
+            buffers.append(local(state[key]).to(parameter.dtype))
+            if dtype != parameter.dtype:
+                self._widened.append((parameter, key, buffers[-1]))
+        return buffers
+
+    def _round_state(self) -> None:
+        """The draws do not follow the parameter's name, which differs between the stages that share a tied one."""
+        for state in (self.state[parameter] for parameter in {parameter for parameter, _, _ in self._widened}):
+            state["roundings"] = state.get("roundings", 0) + 1
+        while self._widened:
+            parameter, key, values = self._widened.pop()
+            state = self.state[parameter]
+            round_into(state[key], values.float(), derive_seed(self.seed, key, state["roundings"]))
+
+
+def _is_narrow(group: Group) -> bool:
+    return group.get("state_dtype") == "bfloat16"
+
+
+def _batches(group: Group, parameters: list[Tensor]) -> Iterable[list[Tensor]]:
+    """Those that are updated together. Their state is in float32 meanwhile."""
+    if group["name"] == "Muon":
+        return muon.batches(parameters)
+    return [[parameter] for parameter in parameters] if _is_narrow(group) or not parameters else [parameters]
 
 
 def _gradients(parameters: list[Any]) -> list[Tensor]:

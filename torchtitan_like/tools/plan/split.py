@@ -88,7 +88,9 @@ class ModelCosts:
         self.units = cache(self._units)
         self.experts = {p for mixture in mixtures_of(self.model) for p in mixture.experts.parameters()}
         groups = parameter_groups([self.model], self.config.optimizer, ParallelDims())
-        self.states = {p: 2 if "Adam" in g["name"] else bool(g["momentum"]) for g in groups for p in g["params"]}
+        size = 0.5 if self.config.optimizer.state_dtype == "bfloat16" else 1  # Of one number, against a float32.
+        numbers = {p: 2 if "Adam" in g["name"] else bool(g["momentum"]) for g in groups for p in g["params"]}
+        self.states = {parameter: size * count for parameter, count in numbers.items()}
         self._layers: dict[int, tuple[int, ...]] = {}
 
     def layers(self, config: JobConfig, pp: int, stages: int) -> tuple[int, ...]:
