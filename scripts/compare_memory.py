@@ -44,6 +44,15 @@ CASES: list[tuple[str, str, dict[str, Any]]] = [
     ("cp=2,tp=2", "selective", {"training.seq_len": 1024, "training.global_batch_size": 2}),
     ("dp_shard=4", "none", {"plugins.lora.rank": 8}),
     ("dp_shard=2,pp=2", "none", {SCHEDULE: "InterleavedZeroBubble", "optimizer.name": "Muon"}),
+    ("dp_shard=1", "none", {"model.name": "gpt_oss"}),
+    ("dp_shard=2,cp=2", "none", {"model.name": "qwen3_next"}),
+    ("dp_shard=1", "none", {"model.name": "deepseek_v3", "model.flavor": "tiny", "model.args.mtp_layers": 2}),
+    ("dp_shard=2,pp=2", "none", {"model.name": "deepseek_v3", "model.flavor": "tiny", "model.args.mtp_layers": 1}),
+    (
+        "dp_shard=4",
+        "none",
+        {"distillation.teacher": "sample-teacher", "model.args.vocab_size": 0, "model.args.dim": 32},
+    ),
 ]
 
 
@@ -71,7 +80,10 @@ def measure(configs: list[JobConfig]) -> list[int]:
     for config in configs:
         live = LiveTensors()
         trainer = Trainer(config, [watcher := PeakOfStep(live)])
-        for part in trainer.model_parts:
+        for part in [
+            *trainer.model_parts,
+            *(p for each in trainer.runner.teachers.values() for p in each.runner.parts),
+        ]:
             for parameter in part.parameters():
                 live.add(parameter)
         with live:

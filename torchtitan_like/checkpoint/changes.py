@@ -7,7 +7,7 @@ from torchtitan_like.checkpoint.manifest import Run
 from torchtitan_like.config import JobConfig, to_dict
 from torchtitan_like.errors import ConfigError
 
-_RUN_SECTIONS = ("model", "training", "data", "optimizer", "lr_scheduler", "plugins")
+_RUN_SECTIONS = ("model", "training", "data", "optimizer", "lr_scheduler", "distillation", "plugins")
 _LAUNCH_KEYS = {"local_batch_size", "max_minutes", "device", "enable_cpu_offload", "gc_freq", "cache_folder"}
 _FREE_ARGS = {"max_seq_len"}
 _HEAD_ARGS = {"n_heads", "n_kv_heads", "head_dim"}  # They change what a weight means, and may leave its shape.

@@ -6,6 +6,7 @@ from pydantic import Field, PrivateAttr
 
 from torchtitan_like.config.checkpoint import Checkpoint
 from torchtitan_like.config.data import Data, Validation
+from torchtitan_like.config.distillation import Distillation
 from torchtitan_like.config.faults import Comm, Faults
 from torchtitan_like.config.job import Job
 from torchtitan_like.config.metrics import Metrics, Profiling
@@ -22,6 +23,7 @@ class JobConfig(Section):
     model: Model = Field(default_factory=Model)
     training: Training = Field(default_factory=Training)
     data: Data = Field(default_factory=Data)
+    distillation: Distillation = Field(default_factory=Distillation)
     optimizer: Optimizer = Field(default_factory=Optimizer)
     lr_scheduler: LRScheduler = Field(default_factory=LRScheduler)
     parallelism: Parallelism = Field(default_factory=Parallelism)

@@ -9,7 +9,9 @@ import torch
 from torch import nn
 
 from torchtitan_like.config import JobConfig
+from torchtitan_like.console import quiet
 from torchtitan_like.engine.objective import build_objective
+from torchtitan_like.engine.teachers import Teacher, find_teachers
 from torchtitan_like.engine.unsplit import UnsplitModel
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.kernels.own import kernels_for_steps
@@ -17,10 +19,13 @@ from torchtitan_like.model.flops import flops_per_token, width_of
 from torchtitan_like.model.info import has_head
 from torchtitan_like.model.init import copy_shard, initialise, materialise
 from torchtitan_like.model.names import named_parameters
+from torchtitan_like.objective.teaching import Recording
+from torchtitan_like.objective.total import Objective
 from torchtitan_like.optim.optimizer import ShardedOptimizer
 from torchtitan_like.parallel.context import apply_context_parallel
 from torchtitan_like.parallel.fsdp import sum_gradients
 from torchtitan_like.parallel.recompute import should_compile
+from torchtitan_like.parallel.rules import uses_fsdp
 from torchtitan_like.parallel.stage import Stage, stage_of
 from torchtitan_like.protocols import MetricsProcessor, Optimizers, Validator
 from torchtitan_like.runtime import world
@@ -30,6 +35,7 @@ from torchtitan_like.runtime.layouts import Layout
 from torchtitan_like.runtime.threads import on_threads
 from torchtitan_like.step.exact import runner_class
 from torchtitan_like.step.runner import Runner
+from torchtitan_like.step.teacher import RunningTeacher
 from torchtitan_like.train_spec import TrainSpec
 
 
@@ -49,13 +55,41 @@ def join(config: JobConfig, layout: Layout) -> ParallelDims:
 
 
 def build_runner(draft: UnsplitModel, dims: ParallelDims, storage: AbstractContextManager[Any] | None = None) -> Runner:
-    """The parameters are made inside `storage`, and left uninitialised."""
-    spec, blueprint, model_args, probes = draft.spec, draft.blueprint, draft.model_args, draft.probes
+    """The parameters are made inside `storage`, and left uninitialised. Without one, teachers get their weights."""
     config = with_compile_decided(draft.config, draft, dims.world_size, dims.kind)
     if config.training.exact and not dims.exact:
         raise ConfigError("training.exact needs today's Trainer, and this one is an earlier release's; eject it again")
     objective = build_objective(draft, config, dims)
+    runner = _split(draft, config, dims, objective, storage)
+    if taught := [name for name, term in objective.terms.items() if term.teacher]:
+        teachers = getattr(draft, "teachers", None) or find_teachers(draft)
+        for name in taught:
+            runner.teachers[name] = _build_teacher(teachers[name], config, dims, storage)
+            objective.teachers[name] = runner.teachers[name].recording
+    return runner
 
+
+def _build_teacher(
+    teacher: Teacher, student: JobConfig, dims: ParallelDims, storage: AbstractContextManager[Any] | None
+) -> RunningTeacher:
+    """Where FSDP would cast the weights for every use, they are kept cast."""
+    draft = teacher.beside(student, dims.compute_dtype if uses_fsdp(dims, student) else torch.float32)
+    recording = Recording(is_tokenwise=has_head(draft.blueprint) and bool(teacher.unsplit.probes.head("head").holds))
+    with quiet():
+        runner = _split(draft, draft.config, dims, recording, storage)
+    recording.autocast = runner.autocast
+    checksum = "" if storage else teacher.load([part.eval() for part in runner.parts], dims)
+    return RunningTeacher(runner, recording, (teacher.place, checksum))
+
+
+def _split(
+    draft: UnsplitModel,
+    config: JobConfig,
+    dims: ParallelDims,
+    objective: Objective,
+    storage: AbstractContextManager[Any] | None,
+) -> Runner:
+    spec, blueprint, model_args, probes = draft.spec, draft.blueprint, draft.model_args, draft.probes
     model = copy.deepcopy(blueprint)
     schedule, has_first, has_last = None, True, True
     if dims.pp > 1 and spec.pipelining_fn is not None:

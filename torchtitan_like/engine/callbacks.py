@@ -12,6 +12,7 @@ from torchtitan_like.protocols import Validator
 from torchtitan_like.snapshot import Provenance
 from torchtitan_like.step.audit import Audit
 from torchtitan_like.step.exact import Exactness, ExactRunner
+from torchtitan_like.step.teacher import SameTeachers
 from torchtitan_like.step.validation import ValidationCallback
 
 
@@ -25,10 +26,12 @@ def build_callbacks(
         if isinstance(runner, ExactRunner)
         else []
     )
+    teachers = getattr(trainer.runner, "teachers", None)
     return [
         *exact,
         *build_fault_callbacks(trainer.config),
         *balancing_callbacks(trainer.blueprint),
+        *([SameTeachers(teachers)] if teachers else []),
         Provenance(),
         *plugin_callbacks(plugins, trainer),
         *own,

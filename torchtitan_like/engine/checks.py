@@ -95,6 +95,8 @@ def ignored_settings(spec: TrainSpec, blueprint: nn.Module, config: JobConfig) -
         yield f"training.z_loss belongs to the default loss, and {name} has its own; set it to 0"
     if config.faults.audit_every and not config.training.exact:
         yield "faults.audit_every compares bits between ranks, which needs training.exact = true"
+    if not config.distillation.teacher and (unread := config.distillation.model_dump(exclude_defaults=True)):
+        yield f"distillation.{min(unread)} has no effect without distillation.teacher; set that, or remove this"
     if config.model.tokenizer and spec.build_tokenizer_fn is None:
         yield f"model.tokenizer is set, but {name} has no build_tokenizer_fn; remove it"
 

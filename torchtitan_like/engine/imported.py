@@ -2,8 +2,9 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import cached_property
 from typing import Any
 
 from torch import Tensor
@@ -56,13 +57,17 @@ class ImportedModel(TrainedModel):
         self.unsplit = unsplit = draft_model(self.config)
         self.spec, self.tokenizer, self.model_args = unsplit.spec, unsplit.tokenizer, unsplit.model_args
         self.blueprint, self.planned = unsplit.blueprint, named_weights([unsplit.blueprint])
-        self._read = weight_reader(self.config, self.spec, self.model_args, self.blueprint)
         if isinstance(self.tokenizer, Encoder):
             self.tokenizer.stop_ids = stops_of(self.tokenizer, files.read_json(GENERATION_CONFIG))
         notice(f"Reading {files.place} as {self.config.model.name}.")
 
+    @cached_property
+    def reader(self) -> Callable[[str], Tensor]:
+        """Making it fetches the weights, and checks their names and shapes."""
+        return weight_reader(self.config, self.spec, self.model_args, self.blueprint)
+
     def read(self, name: str) -> Tensor:
-        return self._read(name)
+        return self.reader(name)
 
 
 def _spec_name(theirs: dict[str, Any], place: str) -> str:

@@ -16,6 +16,7 @@ from torchtitan_like.errors import ConfigError
 from torchtitan_like.model.info import ModelInfo
 from torchtitan_like.objective.losses import CrossEntropy, ZLoss, build_cross_entropy_loss
 from torchtitan_like.objective.probe import POSITIONS, SAMPLES, is_mean_of_positions, is_sum, made_up_labels
+from torchtitan_like.objective.teaching import Divergence
 from torchtitan_like.objective.terms import MAIN, Term
 from torchtitan_like.objective.total import Objective
 from torchtitan_like.parallel.pipeline import pipeline
@@ -34,8 +35,11 @@ def build_objective(unsplit: UnsplitModel, config: JobConfig, dims: ParallelDims
 def _unchecked(unsplit: UnsplitModel, config: JobConfig, dims: ParallelDims) -> Objective:
     spec, z_loss, info = unsplit.spec, config.training.z_loss, ModelInfo(unsplit.blueprint)
     terms = dict(spec.build_terms_fn(config, dims, unsplit.model_args)) if spec.build_terms_fn else {}
+    taught = config.distillation
     auxiliary = Counter(module.name for module in info.auxiliary_losses.values())
-    for name, count in Counter([*terms, *auxiliary, *["z"] * bool(z_loss)]).items():
+    for name, count in Counter(
+        [*terms, *auxiliary, *["z"] * bool(z_loss), *["distill"] * bool(taught.teacher)]
+    ).items():
         if count > 1 or not re.fullmatch(r"\w+", name):
             raise ConfigError(
                 f"{config.model.name} has a term named {name!r}; give each its own name, of letters, digits and _"
@@ -53,8 +57,12 @@ def _unchecked(unsplit: UnsplitModel, config: JobConfig, dims: ParallelDims) -> 
     if z_loss and spec.build_loss_fn is build_cross_entropy_loss:
         terms["z"] = Term(ZLoss(config.compile.enable is True and "loss" in config.compile.components), z_loss)
         config = config.model_copy(update={"training": config.training.model_copy(update={"z_loss": 0.0})})
-    loss_fn = spec.build_loss_fn(config, parallel_dims=dims)
-    return Objective(loss_fn, terms=terms, auxiliary=dict(auxiliary), chunk_tokens=dims.kind.loss_chunk_tokens)
+    if taught.teacher:
+        terms["distill"] = Term(Divergence(taught.temperature), taught.weight, teacher=taught.teacher)
+    loss_fn, weight = spec.build_loss_fn(config, parallel_dims=dims), 1 - taught.weight if taught.teacher else 1
+    return Objective(
+        loss_fn, terms=terms, auxiliary=dict(auxiliary), chunk_tokens=dims.kind.loss_chunk_tokens, weight=weight
+    )
 
 
 class ObjectiveProbes:
@@ -71,6 +79,10 @@ class ObjectiveProbes:
             raise
         except Exception:  # It may need the mesh, which does not exist yet.
             self.terms = {MAIN: Term(None)}
+            if teacher := config.distillation.teacher:
+                self.terms["distill"] = Term(Divergence(), teacher=teacher)
+        self.teachers = {name: term.teacher for name, term in self.terms.items() if term.teacher}
+        self.terms = {name: term.self_taught() for name, term in self.terms.items()}
 
     def _holds(self, name: str, check: Callable[..., bool]) -> bool | None:
         """`check(loss_fn, predictions, given)`, or None if the loss does not take the labels that are made up."""
@@ -98,8 +110,7 @@ class ObjectiveProbes:
         """A loss that the probe could not call is tried on the first labels that it really gets."""
 
         def check(name: str, loss_fn: Any, predictions: Any, given: dict[str, Tensor]) -> None:
-            is_cut = dims.cp > 1 or self.terms[name].extras is not None
-            for dim, over in [(SAMPLES, "the samples"), (POSITIONS, "positions, which are cut")][: 1 + is_cut]:
+            for dim, over in [(SAMPLES, "the samples"), (POSITIONS, "positions, which are cut")][: 1 + (dims.cp > 1)]:
                 try:
                     with seeded(0, dims.device):
                         holds = is_sum(loss_fn, predictions, given, dim)
@@ -126,13 +137,13 @@ class ObjectiveProbes:
             if not holds:
                 yield term.head, None if holds is None else f"{detail} reads other positions than its own"
             holds = self._sums[name, POSITIONS]
-            if holds is False or (holds is None and term.extras is None):  # Extras are cut by token, so it takes that.
+            if not holds:
                 yield term.head, None if holds is None else f"{self._title(name)} is not a sum over positions"
 
     def problem(self, layout: Layout) -> str | None:
         if layout.cp > 1 and (reason := next((reason for _, reason in self.not_tokenwise() if reason), None)):
             return f"parallelism.context_parallel_degree = {layout.cp} cuts each sequence, but {reason}"
-        beyond = [name for name, term in self.terms.items() if not term.needs_only_predictions]
+        beyond = [name for name, term in self.terms.items() if not term.needs_only_predictions or name in self.teachers]
         if layout.pp > 1 and beyond and self.unsplit.spec.pipelining_fn is not pipeline:
             return f"parallelism.pipeline_parallel_degree = {layout.pp}: the term {beyond[0]} needs our pipelining_fn"
         return None

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -20,6 +20,7 @@ from torchtitan_like.engine.model_args import given_args, with_vocabulary
 from torchtitan_like.engine.objective import ObjectiveProbes
 from torchtitan_like.engine.precision import with_precision_decided
 from torchtitan_like.engine.room import require_room
+from torchtitan_like.engine.teachers import Teacher, find_teachers
 from torchtitan_like.engine.unsplit import UnsplitModel, draft_model, find_spec
 from torchtitan_like.errors import ConfigError, require_extra
 from torchtitan_like.model.args import fields_of
@@ -45,6 +46,8 @@ class ResolvedRun(UnsplitModel):
     world_size: int
     kind: DeviceKind
     runs_model: bool = True
+    teachers: dict[str, Teacher] = field(default_factory=dict)
+    """By term."""
 
     @cached_property
     def probes(self) -> Probes:
@@ -52,7 +55,8 @@ class ResolvedRun(UnsplitModel):
 
     @cached_property
     def rules(self) -> LayoutRules:
-        return rules_of(self)
+        teachers = {each.place: rules_of(each.beside(self.config)) for each in self.teachers.values()}
+        return replace(rules_of(self), teachers=teachers)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -125,6 +129,7 @@ def resolve(
         refuse(ConfigError(problem))
     with checking():
         ObjectiveProbes(run).check()
+        run.teachers.update(find_teachers(run, needs_weights=planned is None) if runs_model else {})
     if spec.build_optimizers_fn is build_optimizers:
         with checking(), quiet():
             parameter_groups([run.blueprint], final.optimizer, ParallelDims())

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from torchtitan_like.checkpoint import catalog, open_checkpoint
 from torchtitan_like.checkpoint.capture import model_args_record
-from torchtitan_like.checkpoint.reader import open_verified
+from torchtitan_like.checkpoint.reader import SavedCheckpoint, open_verified
 from torchtitan_like.config import load_config, to_dict
 from torchtitan_like.console import notice
 from torchtitan_like.data import build_tokenizer
@@ -37,7 +37,8 @@ _IMPORTS_HINT = "name the code to load with --imports FILE_OR_MODULE"
 class TrainedModel:
     """A checkpoint with its spec, tokenizer and blueprint. Weights are read when asked for, one at a time.
 
-    `imports` takes the place of the run's own `job.imports`. `overrides` are flags, as for `train`.
+    `imports` takes the place of the run's own `job.imports`. `overrides` are flags, as for `train`. A given
+    `checkpoint` of the run is the caller's to verify.
     """
 
     def __init__(
@@ -45,8 +46,9 @@ class TrainedModel:
         run: str | os.PathLike[str] | Location,
         imports: Sequence[str] | None = None,
         overrides: Sequence[str] = (),
+        checkpoint: SavedCheckpoint | None = None,
     ) -> None:
-        self.checkpoint = open_verified(run) if isinstance(run, Location) else open_checkpoint(run)
+        self.checkpoint = checkpoint or (open_verified(run) if isinstance(run, Location) else open_checkpoint(run))
         stored, self.step = self.checkpoint.config, self.checkpoint.step
         stored = stored.at_length(stored.training.seq_len_at(self.step))
         self.config = config = load_config(to_dict(stored), overrides, run_code=False)

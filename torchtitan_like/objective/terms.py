@@ -1,7 +1,7 @@
 """`Term`: what a spec adds to the main loss."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 from torch import Tensor, nn
@@ -51,12 +51,21 @@ class Term:
     """[rows, seq, ...] from whole samples, each by itself. Unset: the batch's labels, `loss_weights` and count."""
     hidden: Callable[[LastStage], Tensor] | None = None
     """The head's input. Unset: the last block's output."""
-    extras: Callable[[LastStage], Mapping[str, Tensor]] | None = None
-    """Further [rows, seq, ...] tensors without gradients, which `loss` gets by name and cut like the labels."""
+    teacher: str | None = None
+    """A run or a Hugging Face model, which is sharded but not trained or saved. `loss` gets its predictions by name."""
 
     @property
     def needs_only_predictions(self) -> bool:
-        return self.head == "head" and not (self.labels or self.hidden or self.extras)
+        return self.head == "head" and not (self.labels or self.hidden)
+
+    def self_taught(self) -> "Term":
+        """For probes and plans: the model's own predictions, reversed in sign, stand in for the teacher's."""
+
+        def loss(predictions: Tensor, labels: Tensor, **given: Tensor) -> Tensor:
+            return self.loss(predictions, labels, teacher=-predictions.detach(), **given)
+
+        vars(loss)["vocabulary_parallel"] = getattr(self.loss, "vocabulary_parallel", False)
+        return replace(self, loss=loss, teacher=None) if self.teacher else self
 
 
 class BuildTermsFn(Protocol):

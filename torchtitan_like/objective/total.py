@@ -40,17 +40,20 @@ class Objective:
     chunk_tokens: int | None = None
     first_call_checks: dict[str, Callable[..., None]] = field(default_factory=dict)
     """By term. Each gets the loss, its predictions and its targets, once."""
+    weight: float = 1.0
+    """Of the main term's gradient."""
 
     def __post_init__(self) -> None:
         self.scales: dict[str, Tensor] = {}  # Of the other terms, which are left out while it is empty.
         self.totals: dict[str, Tensor | float] = defaultdict(float)  # This rank's part of each of those.
         self.tally: Tally | None = None  # Gets the main term's scaled losses.
+        self.teachers: dict[str, Any] = {}  # The `Recording` of each term that has a teacher.
         self._plain_output: bool | None = None
 
     def __call__(self, predictions: Tensor, labels: Tensor, weights: Tensor | None = None) -> Tensor:
         """From the predictions, for a model without `head`, and for a spec's own pipeline or validator."""
         given = {"labels": labels} | ({} if weights is None else {"weights": weights})
-        return self._weigh(predictions, dict.fromkeys([MAIN, *self.scales], given))
+        return self._weigh(predictions, {name: given | self._taught(name) for name in [MAIN, *self.scales]})
 
     def of(self, last: LastStage, output: nn.Module | None, may_chunk: bool = True) -> Tensor:
         """From the hidden state. Terms that read the same head share its predictions."""
@@ -61,8 +64,7 @@ class Objective:
                 given["weights"] = last.weights
             if term.hidden:
                 last.hidden[name] = term.hidden(last)
-            given |= {key: x.detach() for key, x in term.extras(last).items()} if term.extras else {}
-            groups[term.head, name if term.hidden else MAIN][name] = given
+            groups[term.head, name if term.hidden else MAIN][name] = given | self._taught(name)
 
         losses = []
         for (name, source), targets in groups.items():
@@ -81,6 +83,9 @@ class Objective:
         """Whether, in training, plain cross-entropy is all that reads the model's own predictions."""
         shared = any(term.head == "head" and not term.hidden for term in self.terms.values())
         return kind.fuses_loss and type(self.loss_fn) is CrossEntropy and not self.loss_fn.z_loss and not shared
+
+    def _taught(self, name: str) -> dict[str, Tensor]:
+        return {"teacher": self.teachers[name].take()} if name in self.teachers else {}
 
     def _fuses(
         self, head: Callable[[Tensor], Tensor], output: nn.Module | None, hidden: Tensor, targets: Targets
@@ -110,13 +115,17 @@ class Objective:
         repeats, losses = 1 if isinstance(predictions, DTensor) else repeats, []
         for name, given in targets.items():
             loss_fn = self.loss_fn if name == MAIN else self.terms[name].loss
-            seen = predictions if getattr(loss_fn, "vocabulary_parallel", False) else whole(predictions)
+            view = (lambda x: x) if getattr(loss_fn, "vocabulary_parallel", False) else whole
+            seen = view(predictions)
+            if "teacher" in given:
+                given = given | {"teacher": view(self.teachers[name].predict(given["teacher"]))}
             if "weights" in given and not _takes_weights(loss_fn):
                 raise ConfigError("the batch has loss_weights, so the spec's losses must take them as `weights`")
             if name in self.first_call_checks and is_real(given["labels"]):
                 self.first_call_checks.pop(name)(loss_fn, seen, given)
             if name == MAIN:
-                losses.append(self._main(seen, given).float() * self.scale)
+                loss = self._main(seen, given).float() * self.scale
+                losses.append(loss if self.weight == 1 else loss.detach() + (loss - loss.detach()) * self.weight)
             else:
                 loss = _call(loss_fn, seen, given).float() * self.scales[name]
                 self.totals[name] += loss.detach().double()

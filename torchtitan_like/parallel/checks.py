@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -39,6 +39,7 @@ class LayoutRules:
     can_pipeline: bool = True
     probes: Probes | None = None
     objective_problem: Callable[[Layout], str | None] = lambda layout: None
+    teachers: Mapping[str, "LayoutRules"] = field(default_factory=dict)
 
     @cached_property
     def info(self) -> ModelInfo:
@@ -67,6 +68,19 @@ class LayoutRules:
             yield f"{self._scalars[0]} is a scalar, which FSDP cannot shard; give it the shape (1,)"
         if problem := self._samples(layout) or self.objective_problem(layout):
             yield problem
+        yield from self._teachers(layout)
+
+    def _teachers(self, layout: Layout) -> Iterator[str]:
+        """A teacher takes the student's layout, but balances its own stages, and need have no experts."""
+        for place, rules in self.teachers.items():
+            config = self.config.model_copy(deep=True)
+            config.parallelism.pipeline_parallel_stage_layers = None
+            if layout.pp > 1 and rules.own_pipeline:
+                yield f"the teacher {place} needs our pipelining_fn for parallelism.pipeline_parallel_degree"
+            if problem := replace(rules, config=config).problem(
+                layout if mixtures_of(rules.model) else layout._replace(ep=1)
+            ):
+                yield f"in the teacher {place}, {problem}"
 
     def _samples(self, layout: Layout) -> str | None:
         training = self.config.training
@@ -91,11 +105,11 @@ class LayoutRules:
         if sharding is None or not (offered(self.model, "embed") and offered(self.model, "head")):
             yield f", but {name} {_ADD_SHARDING}"
             return
-        for field in ("blocks", "embedding", "output", *fields):
-            entries = getattr(sharding, field)
+        for part in ("blocks", "embedding", "output", *fields):
+            entries = getattr(sharding, part)
             for entry in [entries] if isinstance(entries, str) else entries:
                 if find_module(self.model, entry) is None:
-                    yield f", but {name}.sharding.{field} names {entry!r}, which the model does not have"
+                    yield f", but {name}.sharding.{part} names {entry!r}, which the model does not have"
 
     def _tensor(self, layout: Layout) -> Iterator[str]:
         if not self.own_parallelize:

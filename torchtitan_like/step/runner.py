@@ -53,6 +53,7 @@ class Runner:
         self.takes = {name for name in ("positions", "sample_weights") if self.infos[0].takes(name)}
         self.totals = [list(info.of_type(BatchTotal).values()) for info in self.infos]
         self._idle: set[str] = set()
+        self.teachers: dict[str, Any] = {}  # The `RunningTeacher` of each term that has one.
         self.terms: dict[str, Tensor] = {}
         """After `accumulate`: the mean over the global batch of each term but the main one."""
         self.wants_samples = False
@@ -202,13 +203,18 @@ class Runner:
         microbatches = split_rows(self._own_tokens(share), self.rows)
         total = torch.zeros((), dtype=torch.float64, device=self.dims.device)
         for microbatch in microbatches:
-            if self.schedule is not None:
-                total += self._run_schedule(self.schedule, microbatch, train)
-                continue
-            for module in self.sharded if self.dims.dp_replicate > 1 else ():  # Replicas need only meet once a step.
-                module.set_requires_all_reduce(microbatch is microbatches[-1], recurse=False)
-            total += self._run_model(microbatch, train)
+            for module in self.sharded if self.dims.dp_replicate > 1 and self.schedule is None else ():
+                module.set_requires_all_reduce(microbatch is microbatches[-1], recurse=False)  # Once a step will do.
+            total += self.run(microbatch, train)
         return total * (self.dims.index("tp") == 0)
+
+    def run(self, batch: Batch, train: bool) -> Tensor | float:
+        """One microbatch of this rank's own tokens, or one pass of a pipeline."""
+        for teacher in self.teachers.values() if train else ():
+            teacher.run(batch)
+        return (
+            self._run_model(batch, train) if self.schedule is None else self._run_schedule(self.schedule, batch, train)
+        )
 
     def _own_tokens(self, share: Batch) -> Batch:
         """What `forward` and the loss get: under context parallel, this rank's chunks of each sequence."""

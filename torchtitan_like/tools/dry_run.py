@@ -62,8 +62,10 @@ def dry_run(job: PlannedJob, rank: int = 0) -> Memory:
         dims.connect(torch.device("cpu"), job.dtype, job.draft.kind)
         trainer = _DryTrainer(replace(job.draft, config=config), dims, mode)
         schedule = trainer.runner.schedule
-        if schedule is not None:
-            fake.skip_shape_vote(schedule.schedule if isinstance(schedule, Pipeline) else schedule)
+        for each in filter(
+            None, [schedule, *(teacher.runner.schedule for teacher in trainer.runner.teachers.values())]
+        ):
+            fake.skip_shape_vote(each.schedule if isinstance(each, Pipeline) else each)
         with mode:
             memory = trainer.measure_step()
     buffers = left_out * fake.bytes_kept(schedule.schedule) if isinstance(schedule, Pipeline) else 0
@@ -111,7 +113,8 @@ class _DryTrainer(Trainer):
             parameter.grad = torch.empty_like(parameter)
         self.optimizers.step()
         self.optimizers.zero_grad()
-        parameters = list(named_parameters(runner.parts).values())
+        models = [runner, *(teacher.runner for teacher in runner.teachers.values())]
+        parameters = [parameter for each in models for parameter in named_parameters(each.parts).values()]
         state = fake.tensors_in([list(optimizer.state.values()) for optimizer in self.optimizers])
 
         # Further microbatches repeat the second.

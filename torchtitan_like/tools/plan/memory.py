@@ -170,14 +170,28 @@ def _first_block(stage: list[Stretch]) -> float:
 
 
 def _cost(split: Split, run: Stretch, rows: int) -> _Cost:
-    cost = _traced_cost(run.unit, rows, run.recompute, split.hidden)
     if run.unit.name != HEAD or not split.costs.chunks_loss:
-        return cost
+        return _traced_cost(run.unit, rows, run.recompute, split.hidden)
+    costs = [
+        _head_cost(split, run, rows, fused=split.costs.fuses_loss and not n) for n in range(split.costs.head_passes)
+    ]
+    held = sum(cost.held for cost in costs)  # Each pass through the head may have its peak beside what the others hold.
+    return _Cost(held, costs[0].casts, *(max(held - cost.held + cost[way] for cost in costs) for way in (2, 3, 4)))
+
+
+def _head_cost(split: Split, run: Stretch, rows: int, fused: bool) -> _Cost:
+    """Of one pass. The trace has them all."""
+
+    def traced(rows: float) -> _Cost:
+        cost = _traced_cost(run.unit, rows, "none", split.hidden)
+        others = cost.held * (1 - 1 / split.costs.head_passes)
+        return _Cost(cost.held - others, cost.casts, *(peak - others for peak in cost[2:]))
+
     job, tokens = split.job, rows * split.tokens_per_row
     chunk, hidden = min(tokens, split.costs.kind.loss_chunk_tokens), rows * split.hidden * split.dims.tp
     sums, narrow = FLOAT32 * run.unit.weights.trained, job.dtype.itemsize * run.unit.weights.trained
     vocabulary = fields_of(job.draft.model_args).get("vocab_size")
-    if split.costs.fuses_loss and split.dims.tp == 1 and vocabulary:  # It needs values, so no trace shows it.
+    if fused and split.dims.tp == 1 and vocabulary:  # It needs values, so no trace shows it.
         # In bfloat16, the logits and the weight's gradient exist in both precisions; so does an autocast weight.
         casts = job.dtype.itemsize < FLOAT32
         logits = (FLOAT32 + casts * job.dtype.itemsize) * chunk * vocabulary
@@ -185,8 +199,8 @@ def _cost(split: Split, run: Stretch, rows: int) -> _Cost:
         backward = sums + 3 * hidden + narrow * (casts and split.sharded)
         return _Cost(sums + hidden, 0, forward, backward, backward)
     if chunk == tokens:
-        return cost
-    inner = _traced_cost(run.unit, chunk / split.tokens_per_row, "none", split.hidden)
+        return traced(rows)
+    inner = traced(chunk / split.tokens_per_row)
     forward = sums + hidden * (1 + (split.dims.tp > 1)) + max(inner.forward, inner.backward)
     backward = sums + hidden + (hidden + sums + narrow * (narrow < sums)) * split.costs.kind.is_accelerator
     return _Cost(sums + hidden, 0, forward, backward, backward)

@@ -19,6 +19,7 @@ from torchtitan_like.tools.plan.job import draft_job
 from torchtitan_like.tools.plan.memory import Memory, peak_memory
 from torchtitan_like.tools.plan.speed import Clock, Efficiency, Speed
 from torchtitan_like.tools.plan.split import ModelCosts, Setting, Split
+from torchtitan_like.tools.plan.teachers import TeacherCosts
 
 USABLE = 0.9
 """The share of a GPU's memory for tensors. The rest is for its context, NCCL and the allocator's gaps."""
@@ -68,6 +69,7 @@ class Planner:
             raise ConfigError("plugins.float8 is on, but this --gpu has no float8_tflops; add --plugins.float8 false")
         self.job = draft_job(config, gpus, "cpu" if str(gpu).lower() == "cpu" else "cuda")
         self.config, self.costs = self.job.draft.config, ModelCosts(self.job)
+        self.teachers = [TeacherCosts(teacher, self.job) for teacher in self.job.draft.teachers.values()]
         self._trial = self.config.model_copy(deep=True)
         draft = self.job.draft
         self.rules = replace(draft.rules, config=self._trial, own_parallelize=False, own_pipeline=False)
@@ -96,19 +98,31 @@ class Planner:
         limit = USABLE * self.gpu.memory_gib * 2**30
         # Memory rises with the rows, and falls with recomputation, so the last setting of each schedule is its leanest.
         leanest = {setting.schedule: setting for setting in choices}.values()
-        memories = {setting: peak_memory(split, setting) for setting in leanest}
+        memories = {setting: self._memory(split, setting) for setting in leanest}
         chosen = min(memories, key=lambda setting: memories[setting][0].total)
         if memories[chosen][0].total <= limit:
-            for chosen in sorted(choices, key=lambda setting: clock.step(setting).step_seconds):
-                memories[chosen] = memories.get(chosen) or peak_memory(split, chosen)
+            for chosen in sorted(choices, key=lambda setting: self._speed(clock, setting).step_seconds):
+                memories[chosen] = memories.get(chosen) or self._memory(split, chosen)
                 if memories[chosen][0].total <= limit:
                     break
-        (memory, stage), speed, training = memories[chosen], clock.step(chosen), self.config.training
+        (memory, stage), speed, training = memories[chosen], self._speed(clock, chosen), self.config.training
         rate = training.batch_size_at(1) * training.seq_len / speed.step_seconds
         days = training.samples_after(training.steps) * training.seq_len / rate / 86_400
         batch = {"training.global_batch_size": training.global_batch_size} if self.sets_batch else {}
         overrides = layout.overrides() | choices[chosen] | batch
         return Candidate(layout, overrides, chosen, memory, stage, memory.total <= limit, speed, rate, days)
+
+    def _memory(self, split: Split, setting: Setting) -> tuple[Memory, int]:
+        memory, stage = peak_memory(split, setting)
+        for teacher in self.teachers:
+            memory = teacher.memory(split, setting, memory)
+        return memory, stage
+
+    def _speed(self, clock: Clock, setting: Setting) -> Speed:
+        speed = clock.step(setting)
+        for teacher in self.teachers:
+            speed = teacher.speed(clock, setting, speed)
+        return speed
 
     def _problem(self, layout: Layout) -> str | None:
         return replace(self.rules, config=self.config).problem(layout, self.job.world_size)

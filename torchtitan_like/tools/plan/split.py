@@ -77,12 +77,13 @@ class ModelCosts:
 
     def __init__(self, job: PlannedJob) -> None:
         self.job, self.model, self.config = job, job.draft.blueprint, job.draft.config
-        self.kinds = block_kinds(self.model)
+        self.kinds, self.later = block_kinds(self.model), tuple(ModelInfo(self.model).later_blocks)
         self.short = one_of_each_kind(self.model)
         self.info, self.kind, eager = ModelInfo(self.model), kind_of(job.device_type), self.config.model_copy(deep=True)
         eager.compile.enable = False
         objective = build_objective(job.draft, eager, ParallelDims())
         self.chunks_loss = self.info.has_head and "head" not in objective.unchunked
+        self.head_passes = len({("head", None), *((term.head, term.hidden) for term in objective.terms.values())})
         self.fuses_loss = objective.is_fusable(self.kind)
         self.trace = cache(self._trace)
         self.units = cache(self._units)
@@ -102,30 +103,33 @@ class ModelCosts:
     def members(self) -> dict[str, dict[str, nn.Parameter]]:
         """Each unit's parameters. One that the embedding and the head share is in both."""
         members: dict[str, dict[str, nn.Parameter]] = {EMBED: {}, HEAD: {}}
-        for kind in set(self.kinds.values()):
+        for kind in {*self.kinds.values(), *self.later}:
             members[kind] = dict(self.model.get_submodule(kind).named_parameters(prefix=kind))
-        inside = tuple(f"{name}." for name in self.kinds)
+        inside = tuple(f"{name}." for name in (*self.kinds, *self.later))
         first = tuple(
             f"{name}." for name in (self.info.first_stage if self.info.sharding else self.info.of_type(nn.Embedding))
         )
+        both = tuple(f"{name}." for name in self.info.last_stage if name in self.info.first_stage)
         for name, parameter in self.model.named_parameters(remove_duplicate=False):
             if not name.startswith(inside):
                 members[EMBED if name.startswith(first) else HEAD][name] = parameter
+            if name.startswith(both):
+                members[HEAD][name] = parameter
         return members
 
     @cached_property
     def work(self) -> dict[str, tuple[float, float, int, float]]:
         """For one token in each unit: the last four fields of `Segment`."""
-        seq_len, blocks = self.config.training.seq_len, blocks_of(self.model)
+        seq_len, blocks = self.config.training.seq_len, blocks_of(self.model) | self.info.later_blocks
         first = (self.model.get_submodule(name) for name in self.info.first_stage if self.info.sharding)
         embedding = sum(module_flops(module, seq_len) for module in first)
         work: dict[str, tuple[float, float, int, float]] = {EMBED: (embedding, 0, 0, 0)}
-        for kind in set(self.kinds.values()):
+        for kind in {*self.kinds.values(), *self.later}:
             linear, total = (flops_per_token(blocks[kind], None, length) for length in (0, seq_len))
             mixtures = mixtures_of(blocks[kind])
             weights = sum(p.numel() / len(p) * m.top_k for m in mixtures for p in m.experts.parameters())
             work[kind] = linear, total - linear, sum(m.top_k for m in mixtures), 6 * weights
-        in_blocks = embedding + sum(sum(work[kind][:2]) for kind in self.kinds.values())
+        in_blocks = embedding + sum(sum(work[kind][:2]) for kind in (*self.kinds.values(), *self.later))
         return work | {HEAD: (max(0, flops_per_token(self.model, None, seq_len) - in_blocks), 0, 0, 0)}
 
     def _trace(self, tp: int, cp: int, autocast: bool) -> Trace:
@@ -152,18 +156,18 @@ class ModelCosts:
 
         units = {}
         for name, members in self.members.items():
-            weights = weigh(members.items())
+            weights = weigh({p: (member, p) for member, p in members.items()}.values())  # A tied weight counts once.
             sizes = [(traced.shapes[member].numel(), p in self.experts) for member, p in members.items()]
             kept_share = sum(size / ep**split for size, split in sizes) / sum(size for size, _ in sizes) if sizes else 1
             forward, backward = traced.passes[name, "forward"], traced.passes[name, "backward"]
             units[name] = Segment(name, forward, backward, weights, kept_share, *self.work[name])
         embedded = set(self.members[EMBED].values())
-        return units, weigh((name, p) for name, p in self.members[HEAD].items() if p in embedded)
+        return units, weigh({p: (name, p) for name, p in self.members[HEAD].items() if p in embedded}.values())
 
 
 class Split:
     def __init__(self, costs: ModelCosts, layout: Layout) -> None:
-        self.costs, self.job, self.config = costs, costs.job, costs.config
+        self.costs, self.job, self.config, self.layout = costs, costs.job, costs.config, layout
         self.dims = dims = ParallelDims(**layout._asdict())
         self.sharded = uses_fsdp(dims, self.config)
         self.reshards = self.sharded and reshards(self.config.parallelism, dims.pp)
@@ -174,7 +178,9 @@ class Split:
 
     def ranks(self, setting: Setting) -> dict[int, list[list[Stretch]]]:
         """The stages of each pipeline rank, but for one like an earlier rank, which has more in flight."""
-        plans = _ranks(tuple(self.costs.kinds.values()), setting.layers, self.dims.pp, setting.recompute, setting.every)
+        kinds, layers = (*self.costs.kinds.values(), *self.costs.later), list(setting.layers)
+        layers[-1] += len(self.costs.later)
+        plans = _ranks(kinds, tuple(layers), self.dims.pp, setting.recompute, setting.every)
         return {
             rank: [[Stretch(self.units[name], *rest) for name, *rest in stage] for stage in stages]
             for stages, rank in plans.items()

@@ -81,6 +81,7 @@ def trace(job: PlannedJob, short: nn.Module, tp: int, cp: int, autocast: bool) -
         if cp > 1:
             apply_context_parallel(model, dims.get_mesh("cp"))
         objective = build_objective(job.draft, config, dims)
+        objective.terms = {name: term.self_taught() for name, term in objective.terms.items()}
         objective.scales = dict.fromkeys(objective.terms, torch.ones(()))
         if has_head(model):
             Stage(model, objective).may_chunk = False  # `memory.py` works out the chunks from the whole.
@@ -133,7 +134,7 @@ class _Recorder(fake.LiveTensors):
     def watch(self, model: nn.Module) -> None:
         for tensor in (*model.parameters(), *model.buffers()):
             self.add(tensor)
-        for name, block in blocks_of(model).items():
+        for name, block in (blocks_of(model) | ModelInfo(model).later_blocks).items():
             block.register_forward_pre_hook(partial(self._enter, name))
             block.register_forward_hook(partial(self._leave, name))
 

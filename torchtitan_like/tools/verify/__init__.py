@@ -14,6 +14,7 @@ from torchtitan_like.runtime.layouts import Layout
 from torchtitan_like.tools.verify.findings import Findings
 from torchtitan_like.tools.verify.laptop import choose_layouts, in_layout, laptop_config, look_at, own_layout
 from torchtitan_like.tools.verify.runs import compare, record
+from torchtitan_like.tools.verify.teacher import with_teacher, without_teacher
 
 __all__ = ["Findings", "verify"]
 
@@ -22,7 +23,8 @@ def verify(config: JobConfig, layouts: Sequence[Layout] = ()) -> Iterator[tuple[
     """Check the given layouts, or by default each axis alone and the config's own combination."""
     with tempfile.TemporaryDirectory(prefix="verify-") as temporary:
         folder = Path(temporary)
-        config, seq_len = laptop_config(config, layouts, folder / "unused"), config.training.seq_len
+        small, seq_len = laptop_config(without_teacher(config), layouts, folder / "unused"), config.training.seq_len
+        config = with_teacher(small, config, folder / "teacher")
         required = layouts or [own_layout(config)]
         layouts = choose_layouts(config, layouts, seq_len)
         routes = ModelInfo(look_at(config).blueprint).routers

@@ -1,0 +1,163 @@
+"""The frozen models that a run's terms name: finding one, checking it against the student, and reading its weights."""
+
+import copy
+import hashlib
+import os
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from torchtitan_like.checkpoint.manifest import DamagedError
+from torchtitan_like.checkpoint.reader import SavedCheckpoint, checkpoints_at, with_warnings
+from torchtitan_like.config import JobConfig
+from torchtitan_like.console import notice, quiet
+from torchtitan_like.data.tokenizer import as_encoder
+from torchtitan_like.engine.imported import ImportedModel
+from torchtitan_like.engine.objective import ObjectiveProbes
+from torchtitan_like.engine.trained import TrainedModel
+from torchtitan_like.engine.unsplit import UnsplitModel
+from torchtitan_like.errors import ConfigError
+from torchtitan_like.hub.files import CONFIG, ModelFiles
+from torchtitan_like.model.args import fields_of
+from torchtitan_like.model.info import ModelInfo, accepts, is_causal, without
+from torchtitan_like.model.init import copy_shard
+from torchtitan_like.model.names import named_weights
+from torchtitan_like.runtime.dims import ParallelDims
+from torchtitan_like.runtime.ranks import Ranks
+
+NAMED = {"sample-teacher": str(Path(__file__).parents[1] / "train_configs" / "sample_teacher")}
+
+
+@dataclass(frozen=True)
+class Teacher:
+    place: str
+    unsplit: UnsplitModel
+    load: Callable[[list[nn.Module], ParallelDims], str]
+    """Fills this rank's shards, and returns a checksum of the source. All ranks call it together."""
+
+    def beside(self, student: JobConfig, dtype: torch.dtype = torch.float32) -> UnsplitModel:
+        """As it runs: frozen, in the student's layout, and without the blocks that only its own terms needed."""
+        model = self.unsplit.blueprint
+        model = without(model, ModelInfo(model).later_blocks).requires_grad_(False)
+        for parameter in model.parameters():
+            parameter.data = parameter.data.to(dtype) if parameter.is_floating_point() else parameter.data
+        return replace(self.unsplit, config=_like_student(self.unsplit.config, student), blueprint=model)
+
+
+def find_teachers(student: UnsplitModel, needs_weights: bool = True) -> dict[str, Teacher]:
+    """By term. Reading no more than headers, it refuses a teacher that does not suit the student."""
+    teachers = {}
+    for name, place in ObjectiveProbes(student).teachers.items():
+        key = "distillation.teacher" if name == "distill" else f"the teacher of the term {name}"
+        try:
+            path = place if os.path.exists(place) else NAMED.get(place, place)
+            is_run = "://" in path or (os.path.isdir(path) and not os.path.isfile(os.path.join(path, CONFIG)))
+            found = _of_run(path, student.config) if is_run else _of_hub(path, student.config, needs_weights)
+            teachers[name] = replace(found, place=place)
+            _check(found.unsplit, student)
+        except (ConfigError, DamagedError) as error:
+            raise ConfigError(
+                f"{key} = {place!r}: {str(error).replace('checkpoint.initial_load_path: ', '')}"
+            ) from None
+    return teachers
+
+
+def _like_student(config: JobConfig, student: JobConfig) -> JobConfig:
+    shared = {name: copy.deepcopy(getattr(student, name)) for name in ("training", "data", "parallelism", "compile")}
+    config = config.model_copy(update=shared | {"activation_checkpoint": JobConfig().activation_checkpoint})
+    config.parallelism.pipeline_parallel_stage_layers = None
+    return config
+
+
+def _of_run(place: str, student: JobConfig) -> Teacher:
+    trained = TrainedModel(place, checkpoint=with_warnings(SavedCheckpoint(checkpoints_at(place)[0]), place))
+    if (length := trained.config.training.seq_len) < (longest := student.training.lengths[-1]):
+        if failure := trained.unsplit.probes.fails_at(longest):
+            raise ConfigError(f"it cannot take {longest} tokens ({failure}); set training.seq_len = {length}")
+        notice(f"The teacher was trained on {length} tokens at a time, and will get {longest}.")
+
+    def load(parts: list[nn.Module], dims: ParallelDims) -> str:
+        saved, ranks = trained.checkpoint, Ranks(dims)
+        with closing(ranks):
+            if ranks.anywhere([ranks.first(lambda: saved.step) != saved.step])[0]:
+                raise ConfigError(f"the teacher {place} is still being trained; name one of its step-N folders")
+            try:
+                ranks.gather(lambda: saved.verify(ranks.rank, ranks.size))
+            except DamagedError as error:
+                raise ConfigError(
+                    f"the teacher {saved.location} is damaged: {error}; name another checkpoint"
+                ) from None
+        _fill(parts, trained)
+        return f"step {saved.step}, checksum {saved.manifest.checksum:.12}"
+
+    return Teacher(place, replace(trained.unsplit, config=_like_student(trained.config, student)), load)
+
+
+def _of_hub(place: str, student: JobConfig, needs_weights: bool) -> Teacher:
+    files = ModelFiles(place)
+    with quiet():
+        imported = ImportedModel(files, None, [f"--training.seq_len={student.training.lengths[-1]}"])
+    if needs_weights:
+        _ = imported.reader
+
+    def load(parts: list[nn.Module], dims: ParallelDims) -> str:
+        _fill(parts, imported)
+        names = sorted(files.tensors)  # A sample tells two models apart, and costs no second pass over the files.
+        sample = [files.read(name).flatten()[:256].tolist() for name in names[:: len(names) // 16 + 1]]
+        return f"checksum {hashlib.sha256(repr(sample).encode()).hexdigest():.12}"
+
+    config = _like_student(imported.config, student)
+    tokenizer = imported.tokenizer if config.model.tokenizer else None
+    return Teacher(place, replace(imported.unsplit, config=config, tokenizer=tokenizer), load)
+
+
+@torch.no_grad()
+def _fill(parts: list[nn.Module], source: TrainedModel) -> None:
+    for name, weight in named_weights(parts).items():
+        copy_shard(weight, source.read(name))
+
+
+def _check(teacher: UnsplitModel, student: UnsplitModel) -> None:
+    _check_vocabulary(teacher, student)
+    if is_causal(teacher.blueprint) != is_causal(student.blueprint):
+        raise ConfigError("only one of the teacher and the student is causal, so they do not predict the same tokens")
+    if missing := ModelInfo(teacher.blueprint).extra_inputs.keys() - ModelInfo(student.blueprint).extra_inputs.keys():
+        raise ConfigError(f"it needs the input {min(missing)}, which the student's batches do not have")
+    if student.config.data.document_masking:
+        if not accepts(teacher.blueprint, "document_ids"):
+            raise ConfigError("data.document_masking is true, but the teacher's forward takes no `document_ids`")
+        if accepts(teacher.blueprint, "positions") and not accepts(student.blueprint, "positions"):
+            raise ConfigError("under data.document_masking it needs `positions`, so the student must take them too")
+        if objection := teacher.probes.objection("separate_documents"):
+            raise ConfigError(f"data.document_masking is true, but in the teacher {objection}")
+
+
+def _check_vocabulary(teacher: UnsplitModel, student: UnsplitModel) -> None:
+    """Special tokens may have other names, as they have in a base model and its chat model."""
+    theirs, ours = as_encoder(teacher.tokenizer), as_encoder(student.tokenizer)
+    if theirs and ours and theirs.fingerprint != ours.fingerprint:
+        sizes = theirs.vocab_size, ours.vocab_size
+        special = [{*each.added_tokens.values(), *range(each.vocab_size, max(sizes))} for each in (theirs, ours)]
+        for id in sorted(set(range(max(sizes))) - (special[0] & special[1])):
+            one, other = (each.decode([id]) if id < each.vocab_size else None for each in (theirs, ours))
+            if one != other:
+                raise ConfigError(
+                    f"it has another vocabulary: token {id} is {one!r} to the teacher and {other!r} to the student; "
+                    "set model.tokenizer to the teacher's"
+                )
+    if (size := _vocabulary(teacher)) != _vocabulary(student):
+        raise ConfigError(
+            f"it has another vocabulary: {size} tokens, and the student has {_vocabulary(student)}; "
+            f"give the student the teacher's tokenizer, and model.args.vocab_size = {size}"
+        )
+    if ours and not theirs:
+        notice("The teacher has no tokenizer, so only the size of its vocabulary was compared with the student's.")
+
+
+def _vocabulary(unsplit: UnsplitModel) -> int | None:
+    embeddings = ModelInfo(unsplit.blueprint).of_type(nn.Embedding).values()
+    return fields_of(unsplit.model_args).get("vocab_size") or next((m.num_embeddings for m in embeddings), None)
