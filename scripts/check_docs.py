@@ -63,6 +63,7 @@ RULES = [
     Rule(r"parallelism.md: class ", left_out="is a fragment"),
     Rule(r"tensorboard --logdir", interrupt_at="http://localhost"),
     Rule(r"plot .*outputs/speedrun", before=f"torchtitan-like train speedrun {SHORT}"),
+    Rule(r"replay outputs/exact", prints="matches the record"),
     Rule(r"train speedrun +#", add=SHORT),
     Rule(r"(train|run_train\.sh)\b.*my\.toml|my\.toml.*run_train", add='--job.dump_folder "$(mktemp -d outputs/XXX)"'),
     Rule(r"train \S*(_debug|config\.toml)", add=SHORT),

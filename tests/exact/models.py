@@ -7,6 +7,7 @@ from torch.utils.checkpoint import checkpoint
 
 from tests import specs
 from torchtitan_like import TrainSpec, register_train_spec
+from torchtitan_like.runtime import world
 
 
 class NoisyLayer(specs.Layer):
@@ -81,6 +82,13 @@ class WideResidual(specs.Described):
         return super().head(hidden.to(self.final.weight.dtype))
 
 
-for model in (Noisy, Skips, Counting, Reentrant, WideResidual):
+class Rounds(specs.Bigram):
+    """The same function on every rank, rounded in another way."""
+
+    def forward(self, tokens):
+        return super().forward(tokens) * (1 + 2 * world.rank()) / (1 + 2 * world.rank())
+
+
+for model in (Noisy, Skips, Counting, Reentrant, WideResidual, Rounds):
     register_train_spec(model.__name__.lower(), TrainSpec(model, specs.flavors))
 register_train_spec("rank_stream", TrainSpec(specs.Bigram, specs.flavors, build_dataloader_fn=specs.RankStream))

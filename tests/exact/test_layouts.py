@@ -61,6 +61,19 @@ def test_no_kernel_depends_on_the_threads(tmp_path):
     assert check_exact(tmp_path, {name: ("", each | {THREADS: 3}) for name, each in models.items()}) == {}
 
 
+def test_the_kernels_that_a_model_of_real_width_gets_are_exact_too(tmp_path):
+    """Libraries, and our own defaults, choose other kernels for large matrices, and cut their sums by the threads."""
+    shape = {"dim": 384, "n_layers": 1, "n_heads": 6, "ffn_dim": 1000, "vocab_size": 2001}
+    real = EXACT | {f"model.args.{name}": size for name, size in shape.items()} | {"training.steps": 1}
+    real |= {"training.seq_len": 330, "training.global_batch_size": 5, "training.local_batch_size": 2}
+    experts = real | QWEN3_MOE | BFLOAT16 | {"model.args.expert_dim": 136, "data.document_masking": True}
+    models = {"float32": real, "bfloat16": real | BFLOAT16 | MUON, "experts": experts}
+    cases = {f"{name} on threads": ("", each | {THREADS: 3}) for name, each in models.items()}
+    cases["float32 on ranks"] = "dp_shard=2", real | SELECTIVE
+    cases["experts in stages"] = "pp=2", experts | FULL | {SPLIT: [1, 0]}
+    assert check_exact(tmp_path, cases) == {}
+
+
 def _until(config, step):
     Trainer(config, [StopAfter(step)]).train()
 

@@ -17,6 +17,7 @@ COMMANDS = {
     "peek": "show the global batch of any step",
     "tokenizer": "train a BPE tokenizer",
     "verify": "check that every layout gives the run of one process",
+    "replay": "take a step of an exact run again, and compare it with the log",
     "plan": "rank layouts by memory and estimated speed",
     "checkpoints": "list and check a run's checkpoints",
     "average": "make a run from the mean of checkpoints",

@@ -31,16 +31,19 @@ def main(arguments: Sequence[str]) -> int:
 
     from torchtitan_like.tools.verify import verify
 
-    faults = []
+    faults, against = [], []
     for index, (layout, findings) in enumerate(verify(config, layouts)):
         if index == 0:
             print(_row("layout", "result", _COLUMNS))
         result = "same" if findings.same else "FAILED" if findings.error else "DIFFERS"
         print(_row(str(layout), result, [_cell(findings, check) for check in _COLUMNS]), flush=True)
         faults += [f"{layout}: {findings.error}"] if findings.error else []
+        other = findings.same_bits_as or "one process"
         for check, (size, where) in findings.failures.items():
-            faults.append(f"{layout}: {check}: {where} differs from one process by {size:.1e}")
-    print("", *faults or ["Every layout gives the run of one process (largest relative differences shown)."], sep="\n")
+            faults.append(f"{layout}: {check}: {where} differs from {other} by {size:.1e}")
+        against += [f"{layout} has the same bits as {other}."] if findings.same_bits_as else []
+    sound = ["Every layout gives the run of one process (largest relative differences shown).", *against]
+    print("", *faults or sound, sep="\n")
     return 1 if faults else 0
 
 

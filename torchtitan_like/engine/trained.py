@@ -55,7 +55,7 @@ class TrainedModel:
         self.run_folder = _run_folder(run if isinstance(run, Location) else Location.at(run), self.checkpoint.location)
         if imports is None:
             for source in config.job.imports:
-                _check_import(source, self.run_folder)
+                check_import(source, self.run_folder)
         else:
             config.job.imports = list(imports)
         try:
@@ -150,7 +150,7 @@ def _run_folder(given: Location, checkpoint: Location) -> Location:
     return checkpoint.parent if given == checkpoint and (checkpoint.parent / catalog.TOKENIZER).names() else given
 
 
-def _check_import(source: str, run_folder: Location) -> None:
+def check_import(source: str, run_folder: Location) -> None:
     """A stored config may name code that this machine already had, never code that came with the run."""
     place = Path(source)
     if not (source.lower().endswith(".py") or os.sep in source):

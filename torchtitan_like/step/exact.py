@@ -242,6 +242,12 @@ class Exactness(Callback):
         }
 
     def on_train_start(self, trainer: TrainState) -> None:
+        training, ranks = trainer.config.training, trainer.parallel_dims.size("batch")
+        if (units := -(-training.batch_size_at(trainer.step + 1) // self.runner.unit_rows)) % ranks:
+            notice(
+                f"training.exact deals whole units of {self.runner.unit_rows} samples. A batch has {units}, so "
+                f"{-units % ranks} of the {ranks} data ranks work on padding in its last round."
+            )
         state: Any = getattr(trainer.dataloader, "state_dict", dict)()
         if trainer.parallel_dims.size("batch") > 1 and not (
             isinstance(state, dict) and state.get("layout_independent")
@@ -264,6 +270,9 @@ class Exactness(Callback):
         return dict(self.conditions)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        both = [(key, state.get(key), now) for key, now in self.conditions.items()]
-        if changed := [f"{key} from {old} to {now}" for key, old, now in both if old != now and None not in (old, now)]:
+        if changed := self.changes_since(state):
             notice(f"From here the bits will differ from an unbroken run's. Changed: {'; '.join(changed)}.")
+
+    def changes_since(self, state: dict[str, Any]) -> list[str]:
+        both = [(key, state.get(key), now) for key, now in self.conditions.items()]
+        return [f"{key} from {old} to {now}" for key, old, now in both if old != now and None not in (old, now)]

@@ -4,6 +4,8 @@ import math
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from torchtitan_like.runtime.layouts import Layout
+
 TOLERANCES = {
     "initial weights": 0.0,
     "batches": 0.0,
@@ -26,19 +28,22 @@ class Findings:
     """For each check that was made, the largest relative difference."""
     error: str | None = None
     """Why the layout did not run to its end."""
+    same_bits_as: Layout | None = None
+    """Under `training.exact`, the layout that was compared with, and with no tolerance. Else that was one process."""
 
     def add(self, check: str, size: float, where: str) -> None:
         size = math.inf if math.isnan(size) else size
         if check not in self.worst or size > self.worst[check].size:
             self.worst[check] = Difference(size, where)
 
-    def merge(self, other: "Findings") -> None:
-        for check, difference in other.worst.items():
+    def merge(self, other: "Findings", *more: "Findings") -> None:
+        for check, difference in (item for each in (other, *more) for item in each.worst.items()):
             self.add(check, *difference)
 
     @property
     def failures(self) -> dict[str, Difference]:
-        return {check: found for check, found in self.worst.items() if found.size > TOLERANCES[check]}
+        allowed = dict.fromkeys(TOLERANCES, 0.0) if self.same_bits_as else TOLERANCES
+        return {check: found for check, found in self.worst.items() if found.size > allowed[check]}
 
     @property
     def same(self) -> bool:

@@ -42,12 +42,12 @@ _SINGLE_AXES = [
 ]
 
 
-def laptop_config(config: JobConfig, layouts: Sequence[Layout], folder: Path) -> JobConfig:
-    """Float32 and SGD, with nothing that reads or writes the real run. Each reduction is announced."""
+def laptop_config(config: JobConfig, layouts: Sequence[Layout], folder: Path, bitwise: bool = False) -> JobConfig:
+    """With nothing that reads or writes the real run, and unless `bitwise`, `in_float32`. Each reduction is said."""
     layouts = layouts or [*_SINGLE_AXES, own_layout(config)]
     config = _with_inputs_at_hand(config, folder)
     shorter, config = config.training.lengths[:-1], config.at_length(config.training.lengths[-1])
-    if rounded := layout_dependent_keys(config):
+    if not bitwise and (rounded := layout_dependent_keys(config)):
         notice(f"These checks leave out {', '.join(rounded)}, whose rounding depends on the layout.")
         config = _changed(config, dict.fromkeys(rounded))
     run = look_at(config)
@@ -84,22 +84,27 @@ def laptop_config(config: JobConfig, layouts: Sequence[Layout], folder: Path) ->
         "training.max_minutes",
         *(f"training.{key}" for key in LENGTHS),
     )
-    return _changed(
+    config = _changed(
         config,
         dict.fromkeys(reset)
         | {
             "metrics": {"enable_tensorboard": False},
-            "optimizer": {"name": "SGD", "lr": 0.05},
             "lr_scheduler": {"warmup_steps": 1},
             "training.steps": max(STEPS, len(shorter) + 1),
             "training.global_batch_size": config.training.batch_size_at(1),
             "training.batch_size_schedule": [],
             "training.seq_len_schedule": [{"step": step, "seq_len": each} for step, each in enumerate(shorter, 2)],
-            "training.mixed_precision_param": "float32",
+            "training.mixed_precision_param": run.config.training.mixed_precision_param,  # Shrinking may change `auto`.
             "training.device": "cuda" if on_gpus else "cpu",
         }
         | changes,
     )
+    return config if bitwise else in_float32(config)
+
+
+def in_float32(config: JobConfig) -> JobConfig:
+    """For a comparison to rounding. It takes SGD, because Adam hides a gradient's wrong scale."""
+    return _changed(config, {"optimizer": {"name": "SGD", "lr": 0.05}, "training.mixed_precision_param": "float32"})
 
 
 def look_at(config: JobConfig) -> engine.ResolvedRun:
@@ -198,6 +203,10 @@ def _batch_changes(config: JobConfig, layouts: Sequence[Layout]) -> dict[str, An
         changes["training.global_batch_size"] = size
         changes["training.local_batch_size"] = math.gcd(size, training.local_batch_size)
         changes["parallelism.pipeline_parallel_microbatch_size"] = None
+    unit = max(1, changes.get("training.global_batch_size", training.batch_size_at(1)) // 4)
+    if training.exact and unit < changes.get("training.local_batch_size", training.local_batch_size):
+        # Two units add up alike in either order.
+        changes |= {"training.local_batch_size": unit, "parallelism.pipeline_parallel_microbatch_size": None}
     return changes
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
@@ -30,12 +31,15 @@ from torchtitan_like.trainer import Trainer
 GRADIENT_FLOOR = 1e-2
 
 
-def record(config: JobConfig, folder: Path) -> list[str]:
-    """Run in one process, and leave in `folder` what other runs must match. Returns what the user should know."""
-    recorder = _Recorder(folder)
+def record(config: JobConfig, folder: Path, bitwise: bool = False) -> list[str]:
+    """Run, and leave in `folder` what other runs must match. Returns what the user should know.
+
+    A `bitwise` check leaves dropout and the loader as they are, since `training.exact` answers for them.
+    """
+    recorder = _Recorder(folder, bitwise)
     _train(config, _spec(config), recorder)
     notes = ["Dropout is off in these checks: its random draws depend on the layout."] if recorder.had_dropout else []
-    if recorder.drew:
+    if recorder.drew and not bitwise:
         notes.append(
             "The model draws random numbers in a step, and they depend on the layout, so expect differences. "
             "Turn its dropout or noise off for this check, with --model.args.KEY 0."
@@ -47,12 +51,14 @@ def record(config: JobConfig, folder: Path) -> list[str]:
     return notes
 
 
-def compare(config: JobConfig, folder: Path, stop: int | None = None, floor: float = GRADIENT_FLOOR) -> Findings:
+def compare(
+    config: JobConfig, folder: Path, stop: int | None = None, floor: float = GRADIENT_FLOOR, bitwise: bool = False
+) -> Findings:
     """Run, or resume, until step `stop`, and compare all that this rank sees with the record."""
     spec = _spec(config)
     if (folder / "replay").exists():
         spec.build_dataloader_fn = lambda *, dp_world_size, dp_rank, **_: _Replay(folder, dp_world_size, dp_rank)
-    comparer = _Comparer(folder, stop, floor)
+    comparer = _Comparer(folder, stop, floor, bitwise)
     _train(config, spec, comparer)
     return comparer.findings
 
@@ -67,13 +73,13 @@ def _spec(config: JobConfig) -> TrainSpec:
     )
 
 
-def _train(config: JobConfig, spec: TrainSpec, watcher: Callback) -> None:
+def _train(config: JobConfig, spec: TrainSpec, watcher: "_Watcher") -> None:
     # Gathering a weight that is split along two axes makes every rank warn that it could be done faster.
     logging.getLogger("torch.distributed.tensor._redistribute").setLevel(logging.ERROR)
     speaker, os.environ["LOG_RANK"] = os.environ.get("LOG_RANK", ""), "none"
     try:
         trainer = Trainer(config, [watcher], spec)
-        if not isinstance(watcher, _Recorder):  # Chunks that end inside sequences, however short those are.
+        if isinstance(watcher, _Comparer) and not watcher.bitwise:  # Chunks that end inside sequences, however short.
             trainer.runner.objective.chunk_tokens = 3 * config.training.seq_len // 2 - 1
         trainer.train()
     finally:
@@ -97,8 +103,8 @@ class _Watcher(Callback):
 
     name = "verify"
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self, folder: Path, bitwise: bool) -> None:
+        self.folder, self.bitwise = folder, bitwise
         self.had_dropout = self.drew = False
 
     def see(self, trainer: TrainState, kind: str, tensors: dict[str, Tensor]) -> None:
@@ -108,7 +114,7 @@ class _Watcher(Callback):
         return self.folder / f"{kind}-{step}.safetensors"
 
     def on_train_start(self, trainer: TrainState) -> None:
-        for module in (module for part in trainer.model_parts for module in part.modules()):
+        for module in (module for part in trainer.model_parts for module in part.modules() if not self.bitwise):
             self.had_dropout |= _stop_dropout(module)
         accumulate = trainer.runner.accumulate
 
@@ -142,16 +148,22 @@ class _Recorder(_Watcher):
     def see(self, trainer: TrainState, kind: str, tensors: dict[str, Tensor]) -> None:
         if kind == "result" and not all(value.isfinite() for value in tensors.values()):
             raise RunError(f"the loss or gradient of step {trainer.step} is not finite even in one process")
-        save_file({name: t.cpu().contiguous().clone() for name, t in tensors.items()}, self.path(kind, trainer.step))
+        dims, tensors = trainer.parallel_dims, {name: t.cpu().contiguous().clone() for name, t in tensors.items()}
+        if kind == "batch" and dims.size("batch") > 1:
+            shares: list[Any] = [None] * dims.size("batch")
+            dist.all_gather_object(shares, tensors, dims.get_mesh("batch").get_group())
+            tensors = {name: torch.cat([share[name] for share in shares]) for name in tensors}
+        if dims.rank == 0:
+            save_file(tensors, self.path(kind, trainer.step))
 
     def on_train_end(self, trainer: TrainState) -> None:
-        if not trainer.dataloader.state_dict().get("layout_independent"):
+        if not self.bitwise and not trainer.dataloader.state_dict().get("layout_independent"):
             (self.folder / "replay").touch()
 
 
 class _Comparer(_Watcher):
-    def __init__(self, folder: Path, stop: int | None, floor: float) -> None:
-        super().__init__(folder)
+    def __init__(self, folder: Path, stop: int | None, floor: float, bitwise: bool) -> None:
+        super().__init__(folder, bitwise)
         self.stop, self.floor, self.findings = stop, floor, Findings()
         self.resumed = False
 
