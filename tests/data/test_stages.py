@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.faults.test_divergence import Poison
 from tests.tiny import logged, tiny_config
 from torchtitan_like import Callback, Trainer, load_config
 from torchtitan_like.checkpoint import open_checkpoint
@@ -37,21 +38,24 @@ def branch(folder, parent):
     return {"checkpoint.initial_load_path": str(folder / parent), "checkpoint.initial_load_model_only": False}
 
 
-def train(config, stop_at=None):
+def train(config, stop_at=None, callbacks=()):
     """What the model was given, by step."""
     taken = {}
 
     class Witness(Callback):
         def on_train_start(self, trainer):
             def note(_, args):
-                taken.setdefault(trainer.step, []).extend(args[0].tolist())
+                taken[trainer.step] += args[0].tolist()
 
             trainer.model_parts[0].tok_embeddings.register_forward_pre_hook(note)
+
+        def before_step(self, trainer):
+            taken[trainer.step] = []
 
         def after_step(self, trainer, result):
             trainer.stop_reason = "asked" if trainer.step == stop_at else None
 
-    Trainer(config, [Witness()]).train()
+    Trainer(config, [Witness(), *callbacks]).train()
     return taken
 
 
@@ -132,6 +136,22 @@ def test_a_scheduled_change_is_the_same_run_as_a_branch(tmp_path, capsys):
     assert "b has no unseen sample of 64 tokens left at step" in said
     with pytest.raises(ConfigError, match="training.seq_len was 4, 64 from step 5|4 from step 1, 64 from step 5"):
         Trainer(staged(tmp_path, "scheduled", common | {"training.steps": 9}))
+
+
+@pytest.mark.parametrize("is_branch", [False, True])
+def test_a_rollback_near_a_change_of_length_skips_the_bad_batch_and_repeats_nothing(tmp_path, cli, is_branch):
+    settings, taken = {"training.steps": 14, "faults.max_rollbacks": 1, "faults.rise_steps": 3}, {}
+    if is_branch:
+        taken = train(staged(tmp_path, "parent", {"training.steps": 7}))
+        settings |= {"training.seq_len": 6, **branch(tmp_path, "parent")}
+    else:
+        settings["training.seq_len_schedule"] = [{"step": 8, "seq_len": 6}]
+    taken |= train(config := staged(tmp_path, "run", settings), stop_at=13, callbacks=[Poison({8})])
+    taken |= train(config)
+    assert open_checkpoint(tmp_path / "run").config.data.skip_steps == [*range(8 if is_branch else 6, 12)]
+    assert len(set(tokens_of(taken))) == logged(config, "tokens")[-1] == 7 * 16 + 7 * 24
+    for step in (6, 7, 8, 14):
+        assert json.loads(cli("peek", tmp_path / "run", "--step", step, "--json")[1])["inputs"] == taken[step]
 
 
 def test_peek_knows_where_the_data_started_over(tmp_path, cli):

@@ -38,7 +38,7 @@ def bits(config):
         key: hashlib.sha256(saved.read(key).flatten().view(torch.uint8).numpy()).hexdigest() for key in saved.index
     }
     for record in read_records(config.job.dump_folder):
-        kept = ("loss", "val_loss", "grad_norm", "fingerprint", "expert_load")
+        kept = ("loss", "val_", "grad_norm", "fingerprint", "expert_load")
         found |= {f"{key} of step {record['step']}": value for key, value in record.items() if key.startswith(kept)}
     return found
 

@@ -6,6 +6,7 @@ import torch
 from tests.exact.runs import AWKWARD, BFLOAT16, EXACT, THREADS, check_exact, differences, train_all
 from tests.families import DEEPSEEK, QWEN3_MOE
 from tests.plugins.runs import StopAfter
+from tests.step.test_tasks import write_tasks
 from tests.tiny import tiny_config
 from torchtitan_like import Trainer
 from torchtitan_like.launch.spawn import run_ranks
@@ -79,7 +80,8 @@ def _until(config, step):
 
 
 def test_a_run_that_moves_between_layouts_ends_like_an_unbroken_one(tmp_path):
-    settings = AWKWARD | BFLOAT16 | {"training.steps": 3}
+    settings = DENSE | BFLOAT16 | {"training.steps": 3, "training.seq_len_schedule": [{"step": 2, "seq_len": 24}]}
+    settings |= {"validation.freq": 1, "validation.tasks": write_tasks(tmp_path)}
     unbroken = tiny_config(tmp_path, settings, "unbroken")
     run_ranks(1, train_all, [(unbroken, 1)])
     for step, layout in enumerate(map(parse_layout, ["dp_shard=3", "pp=2", "dp_shard=1"]), 1):

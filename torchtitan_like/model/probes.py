@@ -83,7 +83,11 @@ class Probes:
         """Why the model, which runs at some length, does not at this one. Very long ones are not tried."""
         if not self.twin() or length * max(length, self.vocabulary or 1) > 16 * _MOST_ELEMENTS:
             return None
-        return self._attempt(lambda: None if self._new_twin().draw_batch(length) else "").detail or None
+
+        def run() -> None:
+            self._new_twin().draw_batch(length)
+
+        return self._attempt(run).detail or None
 
     def twin(self) -> Twin | None:
         """The short one, if it runs."""
