@@ -45,13 +45,12 @@ COMMON = {
     "metrics.log_freq": 100,
     "metrics.enable_tensorboard": False,
 }
+BASE = 32
+ONE_HEAD = COMMON | {"model.args.n_heads": 1, "lr_scheduler.warmup_steps": 50}  # Many small heads are slow on a CPU.
 
 
 def width(dim: int, table: str = "args") -> dict[str, Any]:
     return {f"model.{table}.dim": dim, f"model.{table}.n_heads": dim // 8}
-
-
-SCALED = width(32, "base_args")
 
 
 def trained(folder: Path, settings: dict[str, Any], config: Any = "debug") -> float:
@@ -64,14 +63,15 @@ def trained(folder: Path, settings: dict[str, Any], config: Any = "debug") -> fl
 
 
 def transfer(out: Path) -> None:
-    rates, widths = [2.0**power for power in range(-10, -3)], (32, 64, 128, 256)
+    rates, widths = [2.0**power for power in range(-10, -3)], (16, 32, 64, 128)
     short = COMMON | {"training.steps": 200, "validation.steps": 32, "checkpoint.enable": False}
-    figure = Figure(figsize=(9, 3.6), layout="constrained")
+    figure = Figure(figsize=(8, 3), layout="constrained")
     rows = [["scaling", "width", *(f"{rate:.2g}" for rate in rates), "best"]]
     for axes, mode in zip(figure.subplots(1, 2, sharey=True), ("on", "off"), strict=True):
         for dim in widths:
-            is_scaled = mode == "on" and dim != widths[0]  # At the base shape, both are one run.
-            settings, name = short | width(dim) | (SCALED if is_scaled else {}), f"{dim}{'-scaled' * is_scaled}"
+            is_scaled = mode == "on" and dim != BASE  # At the base shape, both are one run.
+            settings = short | width(dim) | (width(BASE, "base_args") if is_scaled else {})
+            name = f"{dim}{'-scaled' * is_scaled}"
             losses = [trained(out / f"transfer/{name}/{rate}", settings | {"optimizer.lr": rate}) for rate in rates]
             best = rates[losses.index(min(losses))]
             rows.append([mode, str(dim), *(f"{loss:.3f}" for loss in losses), f"{best:.2g}"])
@@ -80,17 +80,17 @@ def transfer(out: Path) -> None:
         axes.set(title=f"scaling {mode}", xlabel="optimizer.lr", xscale="log")
     figure.axes[0].set(ylabel="val_loss")
     figure.axes[0].legend()
-    figure.savefig(out / "transfer.png", dpi=100)
+    figure.savefig(out / "transfer.png", dpi=80)
     print(aligned(rows))
 
 
 def ladder(out: Path, rate: float) -> None:
     folder = out / "ladder"
     folder.mkdir(exist_ok=True)
-    settings = COMMON | SCALED | {"optimizer.lr": rate, "training.tokens_per_parameter": 20}
+    settings = ONE_HEAD | {"optimizer.name": "Muon", "optimizer.lr": rate, "training.tokens_per_parameter": 20}
     (folder / "config.toml").write_text(to_toml(load_config("debug", settings)))
-    arms = {f"width-{dim}": width(dim) for dim in (24, 32, 40, 48, 64)}
-    sweep = {"config": "config.toml", "folder": "sweep", "seeds": 2, "arms": arms, "predict": width(96)}
+    arms = {f"width-{dim}": {"model.args.dim": dim} for dim in (24, 32, 40, 48, 56)}
+    sweep = {"config": "config.toml", "folder": "sweep", "arms": arms, "predict": {"model.args.dim": 84}}
     (folder / "ladder.toml").write_text(tomli_w.dumps(sweep))
     with chdir(folder):  # A sweep copies the working directory.
         if cli.main(["sweep", "ladder.toml"]):
@@ -105,8 +105,8 @@ def ladder(out: Path, rate: float) -> None:
 
 
 def averaging(out: Path, rate: float) -> None:
-    steps, cooldown = 2000, 400
-    settings = COMMON | SCALED | width(64) | {"optimizer.lr": rate, "training.steps": steps}
+    steps, cooldown = 1600, 320
+    settings = ONE_HEAD | {"model.args.dim": BASE, "optimizer.lr": rate, "training.steps": steps}
     constant = {"lr_scheduler.decay_ratio": 0.0, "checkpoint.interval": cooldown // 8}
     losses: dict[str, dict[int, float]] = {}
     for seed in range(3):
@@ -132,7 +132,7 @@ def averaging(out: Path, rate: float) -> None:
         gap, (low, high), _ = difference(by_seed, losses["a cooldown"])
         rows.append([name, f"{statistics.fmean(by_seed.values()):.4f}", f"{gap:+.4f}", f"{low:+.4f} to {high:+.4f}"])
         axes.scatter(list(by_seed.values()), [name] * len(by_seed), c=[f"C{seed}" for seed in by_seed])
-    figure.savefig(out / "averaging.png", dpi=100)
+    figure.savefig(out / "averaging.png", dpi=80)
     print(aligned(rows))
 
 
@@ -140,7 +140,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("experiment", choices=("transfer", "ladder", "averaging"))
     parser.add_argument("--out", type=Path, default=Path("outputs/research"))
-    parser.add_argument("--lr", type=float, default=2.0**-7, help="at the base shape, for ladder and averaging")
+    parser.add_argument("--lr", type=float, default=2.0**-7, help="for ladder and averaging")
     options = parser.parse_args()
     out = options.out.absolute()
     out.mkdir(parents=True, exist_ok=True)

@@ -78,6 +78,8 @@ def test_the_scores_are_those_of_the_harness_on_the_exported_model(tmp_path, cli
             None,
         ),
         ("a.CSV", 'context;choices;answer\nWhy?;"[""no"", ""yes""]";b\n', None),
+        ("a.csv", "Question,A,B,C,Answer\nWhy?,no,yes,,B\n", None),
+        ("a.csv", "question,sol1,sol2,label\nWhy?,no,yes,1\n", {"choices": ["sol1", "sol2"]}),
         (
             "a.jsonl",
             '{"q": "Why?", "choices": ["no", "yes"], "answer": "yes", "label": 0}',
@@ -98,6 +100,7 @@ def test_a_question_means_the_same_however_it_is_written(tmp_path, name, text, f
         ({"question": "a", "choices": ["1", "0"], "answer": "1"}, "could be a choice or a choice's number"),
         ({"q": "a", "choices": ["b", "c"], "answer": 0}, "no context among 'q'"),
         ({"question": "a", "choices": ["b" * 16, "c"], "answer": 0}, "line 2: an answer has 17 tokens"),
+        ({"question": "a", "option1": "b", "option2": "c", "answer": 1}, "line 2: no choices among"),
         ({"text": "no choices"}, "only some of the questions have choices"),
     ],
 )

@@ -102,8 +102,8 @@ class Task(Section):
     """With `path`, what the log calls the task (unset: the file's name). Without, a task of lm-evaluation-harness."""
     limit: PositiveInt | None = None
     """Score only the first so many questions."""
-    fields: dict[Literal["context", "choices", "answer"], str] | None = None
-    """What the file calls a question's fields, such as `{ context = "goal" }`."""
+    fields: dict[Literal["context", "choices", "answer"], str | list[str]] | None = None
+    """What the file calls a question's fields, such as `{ context = "goal", choices = ["sol1", "sol2"] }`."""
     delimiter: str | None = None
     """What comes between a file's context and an answer. Unset: a space, unless there is white space already."""
     include_path: UserPath | None = None

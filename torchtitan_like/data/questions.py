@@ -3,6 +3,7 @@
 import itertools
 import re
 from contextlib import closing
+from string import ascii_uppercase
 from typing import Any, NamedTuple
 
 from torchtitan_like.config.data import Task
@@ -49,9 +50,11 @@ def _question(line: int, record: Record, task: Task) -> Question:
     if context is answer is None and isinstance(text := value_of(record, "text"), str):  # As in LAMBADA.
         context, _, answer = text.rstrip().rpartition(" ")
     if context is None or answer is None:
-        missing = "context" if context is None else "answer"
-        raise ValueError(f"no {missing} among {list_fields(record)}; name its field in the task's `fields`")
-    choices = parsed(choices)
+        missing, filled = "context" if context is None else "answer", [k for k, v in record.items() if v is not None]
+        raise ValueError(f"no {missing} among {list_fields(filled)}; fill it in, or name it in the task's `fields`")
+    choices = _lettered(record) if choices is None else parsed(choices)
+    if choices is None and not task.fields and len(_text(answer).strip()) == 1 and _are_numbered(record):
+        raise ValueError(f"no choices among {list_fields(record)}; list their fields in the task's `fields.choices`")
     labels = choices.get("label") if isinstance(choices, dict) else None  # As in ARC.
     choices = choices.get("text", choices) if isinstance(choices, dict) else choices
     if choices is not None and not (isinstance(choices, list) and len(choices) > 1):
@@ -62,11 +65,26 @@ def _question(line: int, record: Record, task: Task) -> Question:
     return Question(line, texts[0], texts[1:], _right(answer, texts[1:], labels) if choices else 0)
 
 
+def _lettered(record: Record) -> list[Any] | None:
+    """The fields A, B and so on, as in MMLU. A table's last may be empty."""
+    values = list(itertools.takewhile(lambda value: value is not None, (value_of(record, x) for x in ascii_uppercase)))
+    while values[-1:] == [""]:
+        values.pop()
+    return values if len(values) > 1 else None
+
+
+def _are_numbered(record: Record) -> bool:
+    """Whether two fields differ only in their last character. Whether such choices count from 0 or 1 is not known."""
+    stems = [str(name)[:-1] for name in record]
+    return len(set(stems)) < len(stems)
+
+
 def _field(record: Record, usual: str, task: Task) -> Any:
-    if name := next((name for key, name in (task.fields or {}).items() if key == usual), None):
-        if value_of(record, name) is None:
-            raise ValueError(f"no field {name!r}; its fields are {list_fields(record)}")
-        return value_of(record, name)
+    if named := next((name for key, name in (task.fields or {}).items() if key == usual), None):
+        for name in [named] if isinstance(named, str) else named:
+            if value_of(record, name) is None:
+                raise ValueError(f"no field {name!r}; its fields are {list_fields(record)}")
+        return value_of(record, named) if isinstance(named, str) else [value_of(record, name) for name in named]
     found = {name: value for name in _USUAL_NAMES[usual] if (value := value_of(record, name)) is not None}
     if len(found) > 1:
         raise ValueError(f"the {usual} could be {' or '.join(found)}; choose one in the task's `fields`")
