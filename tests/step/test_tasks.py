@@ -3,6 +3,7 @@ import math
 
 import pytest
 
+from tests.hub.test_tokens import save_tokenizer
 from tests.tiny import logged, tiny_config
 from torchtitan_like import Trainer, engine
 from torchtitan_like.config.data import Task
@@ -40,19 +41,35 @@ def write_tasks(folder):
     return [{"path": str(folder / "choice.jsonl")}, {"path": str(folder / "cloze.jsonl"), "delimiter": ""}]
 
 
-def test_the_scores_are_those_of_the_harness_on_the_exported_model(tmp_path, cli):
+def harness_on_the_export(folder, cli, tasks):
     import lm_eval
     from lm_eval.models.huggingface import HFLM
     from lm_eval.tasks import TaskManager
 
+    assert cli("export", folder / "run", folder / "export")[0] == 0
+    manager = TaskManager(include_path=str(folder), include_defaults=False)
+    model = HFLM(str(folder / "export"), device="cpu", dtype="float32")
+    return lm_eval.simple_evaluate(model, tasks=tasks, task_manager=manager, bootstrap_iters=0)
+
+
+def test_a_tokenizer_with_a_bos_scores_whole_texts_as_the_harness_does(tmp_path, cli):
+    write_tasks(tmp_path)
+    kind = "output_type: loglikelihood_rolling\ndoc_to_text: ''\ndoc_to_target: question\n"
+    text = HARNESS.format(name="whole", folder=tmp_path, file="choice") + kind
+    (tmp_path / "whole.yaml").write_text(text + "metric_list: [{metric: bits_per_byte}]")
+    validation = {"enable": True, "steps": 1, "tasks": [{"name": "whole", "include_path": str(tmp_path)}]}
+    config = tiny_config(tmp_path, {"validation": validation, "model.tokenizer": str(save_tokenizer(tmp_path / "bos"))})
+    Trainer(config).train()
+    expected = harness_on_the_export(tmp_path, cli, ["whole"])["results"]["whole"]["bits_per_byte,none"]
+    assert logged(config, "val_bits_per_byte/whole") == pytest.approx([expected], rel=1e-5)
+
+
+def test_the_scores_are_those_of_the_harness_on_the_exported_model(tmp_path, cli):
     tasks = write_tasks(tmp_path) + [{"name": f"h_{name}", "include_path": str(tmp_path)} for name in KINDS]
     validation = {"enable": True, "freq": 20, "steps": 1, "tasks": tasks}
     config = tiny_config(tmp_path, {"validation": validation, "training.steps": 40, "optimizer.lr": 0.01})
     Trainer(config).train()
-    assert cli("export", tmp_path / "run", tmp_path / "export")[0] == 0
-    manager = TaskManager(include_path=str(tmp_path), include_defaults=False)
-    model = HFLM(str(tmp_path / "export"), device="cpu", dtype="float32")
-    report = lm_eval.simple_evaluate(model, tasks=["h_choice", "h_cloze"], task_manager=manager, bootstrap_iters=0)
+    report = harness_on_the_export(tmp_path, cli, ["h_choice", "h_cloze"])
 
     for name, metric in (("choice", "acc"), ("choice", "acc_norm"), ("cloze", "acc")):
         expected = report["results"][f"h_{name}"][f"{metric},none"]

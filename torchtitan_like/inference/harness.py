@@ -45,7 +45,7 @@ class LikelihoodModel(TemplateLM):
     def loglikelihood_rolling(self, requests: list[Any], disable_tqdm: bool = False) -> list[float]:
         windows, totals = [], [0.0] * len(requests)
         for number, request in enumerate(requests):
-            ids = text_ids(self.encoder, request.args[0])
+            ids = self.tok_encode(request.args[0])  # With any BOS, as the harness does, though its window adds one.
             own = get_rolling_token_windows(ids, self.eot_token_id, self.window, 1)
             windows += [(number, *make_disjoint_window(window)) for window in own]
         for (number, *_), (total, _) in zip(windows, self._loglikelihood_tokens(windows), strict=True):
