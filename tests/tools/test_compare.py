@@ -70,6 +70,27 @@ def test_an_unfair_comparison_gets_a_warning(tmp_path, cli, other, warning):
     )
 
 
+MIX = {"training.dataset_path": None, "data.sources": [{"path": "a", "weight": 1.0}, {"path": "b", "weight": 1.0}]}
+
+
+@pytest.mark.parametrize(
+    ("both", "second", "warns"),
+    [
+        ({}, {"training.dataset_path": "other.txt"}, True),
+        ({"validation.dataset_path": "held.txt"}, {"training.dataset_path": "other.txt"}, False),
+        (MIX, {"data.sources": [{"path": "a", "weight": 3.0}, {"path": "b", "weight": 1.0}]}, False),
+        (MIX, {"data.sources": [{"path": "a"}]}, True),
+        ({"validation.steps": 2}, {"training.global_batch_size": 8}, True),
+        ({}, {"training.global_batch_size": 8}, False),
+        ({}, {"training.seq_len": 8}, True),
+    ],
+)
+def test_losses_on_other_text_get_a_warning(tmp_path, cli, both, second, warns):
+    runs = write_runs(tmp_path, "a", [2.0], both) + write_runs(tmp_path, "b", [2.1], both | second)
+    status, _, err = cli("compare", *runs)
+    assert status == 0 and (f"{next(iter(second))} differs, so val_loss" in err) == warns
+
+
 def test_an_unknown_metric_or_setting_is_refused(tmp_path, cli):
     runs = write_runs(tmp_path, "a", PLAIN)
     for command in (["compare"], ["plot", "-o", tmp_path / "plot.png"]):

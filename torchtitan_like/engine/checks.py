@@ -72,7 +72,7 @@ def model_problems(unsplit: UnsplitModel) -> Iterator[str]:
         if failure := probes.fails_at(seq_len):
             yield f"training.seq_len_schedule: the model cannot take {seq_len} tokens ({failure})"
     masks = unsplit.config.data.document_masking and accepts(model, "document_ids")
-    own = masks and own_objection(model, "document_masking", True, unsplit.config.training.seq_len)
+    own = masks and own_objection(model, "document_masking", True, unsplit.config.training.lengths[-1])
     if masks and (objection := own or probes.objection("separate_documents")):
         yield f"data.document_masking is true, but {objection}"
 

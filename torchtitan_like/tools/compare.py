@@ -14,7 +14,8 @@ from torchtitan_like.tools.table import aligned
 VERSION = 1
 _TOTALS = ("parameters", "active_parameters", "tokens", "flops")
 _EQUAL_BUDGETS = 0.01
-_MEASURE = ("model.tokenizer", "validation.dataset", "validation.sources", "validation.fraction", "validation.steps")
+_TRAINING_DATA = ("training.dataset", "data.sources")
+_VALIDATION_DATA = ("validation.dataset", "validation.sources")
 Report = dict[str, Any]
 
 
@@ -81,10 +82,30 @@ def _unequal(groups: list[Group], metric: str) -> Iterator[str]:
     if max(spent) - min(spent) > max(_EQUAL_BUDGETS * max(spent), min(rounding, 0.1 * max(spent))):
         amounts = f"{min(spent):.3g} to {max(spent):.3g} {'FLOPs' if key == 'flops' else key}"
         yield f"the budgets are unequal, from {amounts}; give all runs the same training.flops"
-    differing = [key for key in groups[0].settings if key.startswith(_MEASURE)]
-    differing = [key for key in differing if ("loss" in metric if key == _MEASURE[0] else metric.startswith("val_"))]
-    if differing:
-        yield f"{differing[0]} differs, so {metric} does not measure the same thing in all groups"
+    for key, fix in _yardsticks(runs[0].settings, metric).items():
+        for name in (name for name in groups[0].settings if name.startswith(key)):
+            values = [group.settings[name] for group in groups]
+            if name == "data.sources" and metric.startswith("val_"):  # What is held out does not follow the weights.
+                values = [[source | {"weight": None} for source in value or ()] for value in values]
+            if any(value != values[0] for value in values):
+                yield f"{name} differs, so {metric} does not measure the same thing in all groups; {fix}"
+                return
+
+
+def _yardsticks(settings: dict[str, Any], metric: str) -> dict[str, str]:
+    """The settings that decide what a figure is measured on, each with the way to a fair one."""
+    kind, again = metric.partition("/")[0], "run `eval` on each with the same setting"
+    found = {"model.tokenizer": "compare val_bits_per_byte"} if "loss" in kind else {}
+    if kind == "loss":
+        return found | dict.fromkeys((*_TRAINING_DATA, "training.seq_len"), "validate all on the same data")
+    if kind not in ("val_loss", "val_bits_per_byte"):
+        return found | ({"validation.tasks": again} if kind.startswith("val_") else {})
+    found |= dict.fromkeys((*_VALIDATION_DATA, "validation.fraction", "validation.steps", "training.seq_len"), again)
+    if not any(key.startswith(_VALIDATION_DATA) for key in settings):
+        found |= dict.fromkeys(_TRAINING_DATA, "give all the same validation.dataset_path")
+    if settings.get("validation.steps", -1) > 0:
+        found["training.global_batch_size"] = "validation.steps counts batches, so set it to -1"
+    return found
 
 
 def as_text(report: Report) -> str:
