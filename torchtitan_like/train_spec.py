@@ -91,7 +91,8 @@ def get_train_spec(name: str) -> TrainSpec:
     loaders = _loaders()
     if name not in loaders:
         known = ", ".join(loaders)
-        raise ConfigError(f"model.name = {name!r} is not a known spec ({known}){did_you_mean(name, loaders)}")
+        hint = did_you_mean(name, loaders) or '; "transformers" trains any family of that library'
+        raise ConfigError(f"model.name = {name!r} is not a known spec ({known}){hint}")
     found = loaders[name]()
     found = getattr(found, "get_train_spec", found)  # An entry point may name the module, the function or the spec.
     spec = found() if callable(found) else found

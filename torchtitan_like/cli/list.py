@@ -19,7 +19,7 @@ def main(arguments: Sequence[str]) -> int:
     print("Specs (model.name) and their flavors (model.flavor):")
     for name in train_spec_names():
         try:
-            flavors = ", ".join(get_train_spec(name).model_args)
+            flavors = ", ".join(get_train_spec(name).model_args) or "a folder or hub id"
         except Exception as error:  # One broken model must not hide the others.
             flavors = f"fails to load: {type(error).__name__}: {error}"
         print(f"  {name:<18} {flavors}")

@@ -156,7 +156,7 @@ class TableAdapter:
         if config.get("model_type") not in list(cls.architectures):
             raise ConfigError(
                 f"model_type = {json.dumps(config.get('model_type'))} is not {' or '.join(cls.architectures)}; "
-                "set model.name to the spec of that family (`torchtitan-like list` shows them)"
+                'set model.name = "transformers", which takes any family, or the spec of that one'
             )
         given = cls.defaults | {key: value for key, value in config.items() if value is not None}
         for key, only in (_ALWAYS_FIXED | cls.fixed).items():

@@ -89,7 +89,9 @@ def check_import(config: JobConfig, spec: Spec, model_args: Any, blueprint: nn.M
     if not config.checkpoint.initial_load_in_hf or resumed_run(config):
         return
     with _source(config) as files:
-        for name, (ours, theirs) in differing_args(model_args, _their_args(files, spec, config) or {}).items():
+        settings = getattr(_adapter(files, spec, config), "settings_from_hf", None)
+        imported = settings(files.read_json(CONFIG)) if settings else _their_args(files, spec, config) or {}
+        for name, (ours, theirs) in differing_args(model_args, imported).items():
             if name not in config.model.args and not (name == "vocab_size" and ours > theirs):
                 raise ConfigError(
                     f"{files.place} has {name} = {theirs}, and model.flavor = {config.model.flavor!r} has {ours}. "
@@ -193,8 +195,8 @@ def _their_args(files: ModelFiles, spec: Spec, config: JobConfig) -> dict[str, A
 def _args_from_tensors(files: ModelFiles, spec: Spec, config: JobConfig, args: dict[str, Any]) -> dict[str, Any]:
     """A spec may borrow the adapter of a family whose args have more fields than its own."""
     read = getattr(_adapter(files, spec, config), "args_from_tensors", None)
-    found, fields = read(args, files.tensor_names) if read else {}, fields_of(next(iter(spec.model_args.values())))
-    return {name: value for name, value in found.items() if name in fields}
+    found, flavor = read(args, files.tensor_names) if read else {}, next(iter(spec.model_args.values()), None)
+    return {name: value for name, value in found.items() if name in fields_of(flavor)}
 
 
 def _merged(imported: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
@@ -237,8 +239,14 @@ def _match_tensors(files: ModelFiles, adapter: Any, blueprint: nn.Module) -> dic
     expected: set[str] = set()
     weights = exported_weights(blueprint)
     empty = {name: torch.empty_like(weight, device="meta") for weight, names in weights.items() for name in names}
+    shapes = {name: torch.empty(tensor.shape, device="meta") for name, tensor in stored.items()}
+    known = adapter.spellings(shapes) if hasattr(adapter, "spellings") else {}
+
+    def spelled(name: str) -> dict[str, Tensor]:
+        return known.get(name) or adapter.to_hf({each: empty[each] for each in stored_with(adapter, name)})
+
     for weight, names in weights.items():
-        spellings = [adapter.to_hf({each: empty[each] for each in stored_with(adapter, name)}) for name in names]
+        spellings = [spelled(name) for name in names]
         present = [parts for parts in spellings if parts.keys() & stored.keys()] or spellings[:1]
         for parts in present:
             expected.update(parts)

@@ -27,14 +27,20 @@ _PRELOAD = ["torch._dynamo", "torch.distributed.pipelining", "torchtitan_like.tr
 
 
 def run_ranks(
-    size: int, function: Callable[..., Result], *arguments: Any, device: str = "cpu", timeout: float = 600
+    size: int,
+    function: Callable[..., Result],
+    *arguments: Any,
+    device: str = "cpu",
+    timeout: float = 600,
+    from_here: bool = False,
 ) -> list[Result]:
     """Call an importable `function(*arguments)` on each of `size` joined ranks, and return their results in order.
 
     Results should hold no tensors, which would be shared with a process that is gone; use numpy arrays or files.
-    The first rank to fail ends them all, and its error is raised here.
+    The first rank to fail ends them all, and its error is raised here. Ranks `from_here` are forks of this process,
+    which must have neither threads at work nor a GPU.
     """
-    context = multiprocessing.get_context("forkserver")
+    context: Any = multiprocessing.get_context("fork" if from_here else "forkserver")
     context.set_forkserver_preload(_PRELOAD)
     with tempfile.TemporaryDirectory() as folder:
         pipes = [context.Pipe(duplex=False) for _ in range(size)]

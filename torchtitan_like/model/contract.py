@@ -45,6 +45,9 @@ class TrainableModel(Protocol):
     def generate(self, prompt: Tensor, max_new_tokens: int, pick: Callable[[Tensor], Tensor]) -> Tensor:
         """In place of sampling one token after another."""
 
+    max_positions: int | None
+    """The longest sequence that it can take, which generation keeps to."""
+
     parameter_roles: Mapping[str, str]
     """By name, for weight decay and Muon, where module and shape mislead: `gain`, `head`, `matrix` or `other`."""
 

@@ -35,8 +35,8 @@ def thin_copy(model: nn.Module) -> tuple[nn.Module, dict[str, bool]]:
     for name, kind in kinds.items():
         made[kind] += 1
         for own, first in zip(info.blocks[name].parameters(), info.blocks[kind].parameters(), strict=True):
-            values[id(own)] = values[id(first)] if made[kind] > 2 else _random(own)
-    values |= {id(parameter): _random(parameter) for parameter in model.parameters() if id(parameter) not in values}
+            values[id(own)] = values[id(first)] if made[kind] > 2 else random_like(own)
+    values |= {id(parameter): random_like(parameter) for parameter in model.parameters() if id(parameter) not in values}
     values |= {id(buffer): buffer.to("cpu", copy=True) for buffer in model.buffers()}
     thin, runs = copy.deepcopy(model, values), dict[str, bool]()
 
@@ -54,7 +54,7 @@ def thin_copy(model: nn.Module) -> tuple[nn.Module, dict[str, bool]]:
     return thin, runs
 
 
-def _random(like: Tensor) -> nn.Parameter:
+def random_like(like: Tensor) -> nn.Parameter:
     if not like.is_floating_point():
         values = torch.zeros((), dtype=like.dtype).expand(like.shape)
     elif like.ndim < 2:

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from torchtitan_like.model.calls import input_name, map_input, map_output
 from torchtitan_like.model.passing import Inputs, shadowing
 from torchtitan_like.model.thin import FewRows
 from torchtitan_like.model.twin import Twin, Unsteady, differ
@@ -74,16 +75,18 @@ def tensor_parallel(twin: Twin) -> str | None:
     """Likewise, with every feature on this rank. `embed`, `head` and some modules get the whole sequence."""
     split = _Replay(1, 2)
 
-    def on_whole(split: _Replay, function: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
-        args, split.paused = (*map(split.gather, args[:1]), *args[1:]), True
+    def on_whole(split: _Replay, name: str | None, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        args, kwargs = map_input(split.gather, name, args, kwargs) if name else (args, kwargs)
+        split.paused = True
         whole, split.paused = function(*args, **kwargs), False
-        return split.own(whole)
+        return map_output(split.own, whole)
 
     def run(split: _Replay) -> Tensor:
         with twin.masking_with(tensor_split=split), ExitStack() as stack:
             for module in map(twin.model.get_submodule, twin.info.whole_sequence):
-                stack.enter_context(shadowing(module, forward=partial(on_whole, split, module.forward)))
-            return twin.run(twin.inputs, enter=partial(on_whole, split), leave=lambda head, hidden: hidden)
+                forward = partial(on_whole, split, input_name(module), module.forward)
+                stack.enter_context(shadowing(module, forward=forward))
+            return twin.run(twin.inputs, enter=partial(on_whole, split, None), leave=lambda head, hidden: hidden)
 
     return twin.compare(lambda: run(split.recorder()), lambda: run(split), split.own)
 

@@ -183,6 +183,8 @@ def _complete_configs(trained: TrainedModel, own: dict[str, Any]) -> tuple[dict[
     origin = read_origin(trained.checkpoint.location.parent)
     ids = {f"{kind}_token_id": getattr(trained.tokenizer, f"{kind}_id", None) for kind in ("bos", "eos")}
     generation = _generation_config(trained) | ({"use_cache": False} if "auto_map" in own else {})
+    if "transformers_version" in own:  # The library wrote it whole, and a further key might override one of its own.
+        return own, generation
     lengths = [trained.config.training.seq_len, origin[CONFIG].get("max_position_embeddings") or 0]
     scaling = own.get("rope_scaling") or {}
     before = origin[CONFIG].get("rope_scaling") or origin[CONFIG].get("rope_parameters") or {}

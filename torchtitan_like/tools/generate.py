@@ -14,6 +14,7 @@ from torchtitan_like.engine.imported import open_model
 from torchtitan_like.engine.trained import TrainedModel
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.inference.sampling import Sampling, generate, prompt_ids
+from torchtitan_like.model.contract import offered
 from torchtitan_like.model.info import accepts
 from torchtitan_like.runtime.device import device_type
 
@@ -48,7 +49,8 @@ def continue_prompt(
     else:
         start = prompt_ids(trained.tokenizer, prompt)
     # A model without a cache may have no positions past those that it trained on.
-    window = window or (None if accepts(trained.blueprint, "cache") else trained.config.training.seq_len)
+    most = offered(trained.blueprint, "max_positions")
+    window = window or (most if accepts(trained.blueprint, "cache") else trained.config.training.seq_len)
     model = trained.build(torch.device(device_type(device)))
     return ("" if chat else prompt) + generate(model, trained.tokenizer, start, max_new_tokens, sampling, window)
 

@@ -1,0 +1,163 @@
+"""The model's args: the fields of a config.json, with those of `[model.args]` over them."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any, ClassVar
+
+from torchtitan_like.config import JobConfig
+from torchtitan_like.config.training import Model
+from torchtitan_like.console import notice
+from torchtitan_like.errors import ConfigError, did_you_mean
+from torchtitan_like.hub.files import CONFIG, ModelFiles
+from torchtitan_like.models.transformers.library import check_type, cleaned, dropout_rates, read_config
+from torchtitan_like.models.transformers.survey import survey_of
+
+_RANDOM = re.compile("drop|jitter|noise")
+_DEPTHS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers")
+
+
+class TransformersArgs:
+    """Each key of config.json is an attribute. A checkpoint records them all, and so needs the file no more."""
+
+    config_json: str
+    """The file as it was read."""
+    vocab_size: int
+    active_rates: list[str]
+    """The dropout and noise rates that `[model.args]` sets. Those of the file alone count as 0."""
+
+    laptop_limits: ClassVar[dict[str, int]] = {
+        **dict.fromkeys(("num_hidden_layers", "num_key_value_heads", "num_experts_per_tok"), 4),
+        **dict.fromkeys(("intermediate_size", "moe_intermediate_size", "shared_expert_intermediate_size"), 64),
+        **dict.fromkeys(("num_experts", "num_local_experts", "n_routed_experts"), 16),
+        **{"hidden_size": 128, "num_attention_heads": 4},
+    }
+
+    def text(self) -> str:
+        """The config.json of the model to train."""
+        own, file = TransformersArgs.__annotations__, json.loads(self.config_json)
+        table = _fitted({key: value for key, value in vars(self).items() if key not in own}, file)
+        inner = table["text_config"] if isinstance(table.get("text_config"), dict) else table
+        if self.vocab_size and self.vocab_size != inner.get("vocab_size"):
+            inner["vocab_size"] = self.vocab_size
+            if self.vocab_size < _vocabulary(read_config(self.config_json)):
+                config = read_config(json.dumps(table)).get_text_config(decoder=True)
+                ids = {key: value for key, value in vars(config).items() if key.endswith("_token_id")}
+                inner |= {key: None for key, value in ids.items() if type(value) is int and value >= self.vocab_size}
+        return json.dumps(table, sort_keys=True)
+
+    def complete(self) -> None:
+        if self.vocab_size < 0:
+            raise ValueError(f"vocab_size = {self.vocab_size} must be more than 0, or 0 for the tokenizer's")
+        for name in (name for name in self.active_rates if "layerdrop" in name):
+            raise ValueError(f"{name} would let each rank skip other layers; set it to 0")
+
+    def update_from_config(self, job_config: JobConfig) -> None:
+        if self.vocab_size < 0 or "active_rates" in job_config.model.args:  # The args of a finished run have it.
+            return
+        survey, config = survey_of(self.text()), read_config(self.text())
+        if problem := survey.problem(job_config.training.seq_len):
+            raise ValueError(problem)
+        if off := [name for _, name in dropout_rates(config) if name not in self.active_rates]:
+            notice(f"Dropout is off ({', '.join(dict.fromkeys(off))}); --model.args.{off[0]} RATE turns one on.")
+        if self.active_rates:
+            notice(f"With {', '.join(self.active_rates)}, the run depends on the layout, since each rank draws anew.")
+        elif survey.draws:
+            notice("The model's training mode adds noise that would depend on the layout, so it stays in eval mode.")
+        if survey.balance:
+            notice("The router loss needs the whole batch's expert loads, so each step has one more forward pass.")
+        elif survey.experts and hasattr(config.get_text_config(), "output_router_logits"):
+            notice("Nothing balances the experts; --model.args.output_router_logits true adds the router loss.")
+
+
+def build_args(model: Model) -> TransformersArgs:
+    changes = dict(model.args)
+    text, rates = changes.pop("config_json", None) or _read_flavor(model.flavor), changes.pop("active_rates", None)
+    try:
+        file = cleaned(json.loads(text))
+    except (ValueError, TypeError, AttributeError):
+        raise ConfigError("model.args.config_json must be the text of a config.json") from None
+    check_type(file)
+    config, size = read_config(json.dumps(file)), changes.pop("vocab_size", None)
+    changes = {config.attribute_map.get(key, key) if key not in file else key: x for key, x in changes.items()}
+    table = _merged(file, changes, config.to_dict(), "model.args")
+    if changes:
+        config = read_config(json.dumps(_fitted(table, file)))
+        _check_effects(config, table, file)
+    if size is not None and type(size) is not int:
+        raise ConfigError(f"model.args.vocab_size = {size!r}: expected a whole number")
+    args = TransformersArgs()
+    vars(args).update(table, config_json=json.dumps(file, sort_keys=True))
+    args.vocab_size = _vocabulary(config) if size is None else size
+    args.active_rates = sorted(set(_rates(changes))) if rates is None else rates
+    return args
+
+
+def _read_flavor(flavor: str | None) -> str:
+    if flavor is None:
+        raise ConfigError(
+            f'model.name = "transformers" needs model.flavor, a folder or a hub id with a {CONFIG}, or else '
+            "checkpoint.initial_load_in_hf"
+        )
+    try:
+        table = ModelFiles(flavor.removesuffix(CONFIG) or ".").read_json(CONFIG, required=True)
+        check_type(table)
+    except ConfigError as error:
+        raise ConfigError(f"model.flavor: {error}") from None
+    return json.dumps(table)
+
+
+def _vocabulary(config: Any) -> int:
+    return getattr(config.get_text_config(decoder=True), "vocab_size", 0)
+
+
+def _merged(table: Mapping[str, Any], changes: Mapping[str, Any], known: Mapping[str, Any], at: str) -> dict[str, Any]:
+    """`known` has every field of the config class, with the value that the file gives it."""
+    merged, known = dict(table), cleaned({**table, **known})
+    for key, value in changes.items():
+        if key not in known and at.endswith(("args", "config")):
+            hint = "; set rope_parameters.rope_theta" if key == "rope_theta" else did_you_mean(key, known)
+            raise ConfigError(f"{at}.{key} is not a field of this model's config{hint}")
+        current = known.get(key)
+        if isinstance(value, Mapping) and isinstance(current, dict):
+            value = _merged(table.get(key) or current, value, current, f"{at}.{key}")
+        elif type(value) is int and type(current) is float:
+            value = float(value)
+        elif isinstance(value, str) and value.lower() == "none" and not isinstance(current, str):  # TOML has no null.
+            value = None
+        merged[key] = value
+    return merged
+
+
+def _fitted(table: dict[str, Any], file: Mapping[str, Any]) -> dict[str, Any]:
+    """With another number of layers, the file's lists that have an entry for each are cut, or repeated."""
+    before, now = next(((file[key], table[key]) for key in _DEPTHS if key in file), (0, 0))
+    fitted = dict(table)
+    for key, value in table.items():
+        if isinstance(value, dict) and isinstance(file.get(key), dict):
+            fitted[key] = _fitted(value, file[key])
+        elif isinstance(value, list) and "layer" in key and value == file.get(key) and len(value) == before:
+            fitted[key] = [value[index % before] for index in range(now)] if before and type(now) is int else value
+    return fitted
+
+
+def _check_effects(config: Any, table: dict[str, Any], file: Mapping[str, Any]) -> None:
+    """A config class may let another key overrule one, without a word."""
+    for key in [key for key, value in table.items() if value != file.get(key) and value != getattr(config, key, None)]:
+        without = {name: value for name, value in table.items() if name != key} | {
+            k: file[k] for k in file.keys() & {key}
+        }
+        try:
+            is_idle = read_config(json.dumps(_fitted(without, file))).to_dict() == config.to_dict()
+        except ConfigError:
+            continue
+        if is_idle and not isinstance(table[key], dict):
+            raise ConfigError(f"model.args.{key} has no effect, since {config.model_type} derives it from other keys")
+
+
+def _rates(changes: Mapping[str, Any]) -> Iterator[str]:
+    for key, value in changes.items():
+        if isinstance(value, Mapping):
+            yield from _rates(value)
+        elif _RANDOM.search(key) and isinstance(value, float) and value > 0:
+            yield key
