@@ -1,13 +1,14 @@
-"""Kill a run again and again, and check that it still ends where an unbroken run does.
+"""Break a run again and again, and check that it still ends where an unbroken run does.
 
-    python scripts/chaos.py [--kills 50] [--seed 0] [--layouts changing|same|both]
+    python scripts/chaos.py [--faults 1000 | --kills 50] [--seed 0] [--layouts changing|same|both|alone]
 
-Each launch gets a SIGKILL during start-up, a step, a save or retention. To hit windows that last a millisecond, the
-victim counts the file operations of that phase, and at a random one sets a short random fuse.
+--faults  A job with copies in memory runs under the launcher, and is struck from outside: see storm.py. Changing
+          layouts use training.exact. With both, each gets half of the faults. Alone is a single rank, and the cheapest.
+--kills   A job that has only its disk gets a SIGKILL during start-up, a step, a save or retention. To hit windows that
+          last a millisecond, the victim counts the file operations of that phase, and at one sets a short random fuse.
 """
 
 import argparse
-import json
 import os
 import random
 import re
@@ -23,6 +24,10 @@ from typing import Any
 
 import torch
 
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+from scripts import storm
+from scripts.live_job import ENDLESS, TINY, LiveJob, logged_steps, write_corpus
 from torchtitan_like import JobConfig, Trainer, load_config
 from torchtitan_like.callback import Callback
 from torchtitan_like.checkpoint import open_checkpoint
@@ -32,19 +37,20 @@ from torchtitan_like.runtime import world
 from torchtitan_like.runtime.layouts import Layout, parse_layout
 
 LAYOUTS = ["dp_shard=1", "dp_shard=2", "dp_shard=3", "dp_replicate=2", "tp=2", "pp=2", "cp=2", "dp_shard=2,tp=2"]
-SAME_LAYOUT = "dp_shard=2"
+EXACT_LAYOUTS = ["dp_shard=1", "dp_shard=2", "dp_shard=3", "dp_replicate=2", "pp=2"]
+EXACT = {"training.exact": True, "training.local_batch_size": 2, "faults.audit_every": 5}
+FIXED: dict[str, list[str | None]] = {
+    "changing": [None],
+    "same": ["dp_shard=2"],
+    "both": [None, "dp_shard=2"],
+    "alone": ["dp_shard=1"],
+}
 TOLERANCE = 1e-4  # Relative, for each parameter.
 SETTINGS = {
-    "model.args": {"dim": 32, "n_layers": 2, "n_heads": 4, "n_kv_heads": 2, "ffn_dim": 48},
-    "training.seq_len": 16,
-    "training.global_batch_size": 6,
-    "training.device": "cpu",
-    "training.mixed_precision_param": "float32",
+    **TINY,
     "checkpoint.interval": 2,
     "checkpoint.keep_latest_k": 1,  # So that one wrong deletion loses the run.
-    "compile.enable": False,
     "validation.enable": False,
-    "metrics.log_freq": 1,
     "metrics.enable_tensorboard": False,
 }
 # For each phase, about how many events it has in a launch, and the longest fuse in seconds.
@@ -111,10 +117,10 @@ def train(config: JobConfig, killer: Killer | None) -> None:
     Trainer(config, [killer] if killer else []).train()
 
 
-def launch(run: Path, steps: int, layout: Layout, killer: Killer | None = None) -> None:
+def launch(run: Path, steps: int, layout: Layout, killer: Killer | None = None, settings: Any = None) -> None:
     places = {"job.dump_folder": str(run), "training.dataset_path": str(run.parent / "corpus.txt")}
-    config = load_config("debug", {**SETTINGS, **places, **layout.overrides(), "training.steps": steps})
-    run_ranks(layout.world_size, train, config, killer)
+    own = {**SETTINGS, **(settings or {}), **places, **layout.overrides(), "training.steps": steps}
+    run_ranks(layout.world_size, train, load_config({}, own), killer, timeout=7200)
 
 
 def newest_checkpoint(run: Path) -> int:
@@ -149,35 +155,58 @@ def worst_difference(run: Path, reference: Path) -> float:
     return torch.stack([(got - wanted).norm() / wanted.norm() for got, wanted in pairs]).max().item()
 
 
-def survives(folder: Path, same_layout: bool, kills: int, seed: int) -> bool:
+def survives(folder: Path, fixed: str | None, kills: int, seed: int) -> bool:
     draw, steps, killed = random.Random(seed), 2 * kills + MOST_STEPS, folder / "killed"
-    (folder / "corpus.txt").write_text(" ".join(str(number**2) for number in range(1000)))
-    layouts = [parse_layout(text) for text in ([SAME_LAYOUT] if same_layout else LAYOUTS)]
+    write_corpus(folder / "corpus.txt")
+    layouts = [parse_layout(text) for text in ([fixed] if fixed else LAYOUTS)]
     launch(folder / "unbroken", steps, layouts[0])
     phases = kill_repeatedly(killed, steps, layouts, kills, draw)
     launch(killed, steps, draw.choice(layouts))
 
     difference = worst_difference(killed, folder / "unbroken")
-    lines = map(json.loads, (killed / "metrics.jsonl").read_text().splitlines())
-    each_once = [line["step"] for line in lines if "loss" in line] == list(range(1, steps + 1))
+    each_once = [step for step, *_ in logged_steps(killed)] == list(range(1, steps + 1))
     print(
-        f"{'same layout' if same_layout else 'changing layouts'}: {kills} kills in {steps} steps "
+        f"{fixed or 'changing layouts'}: {kills} kills in {steps} steps "
         f"({', '.join(f'{phases[phase]} {phase}' for phase in PHASES)}); no restart failed; worst relative difference "
         f"of a weight {difference:.2g}; metrics.jsonl {'has' if each_once else 'DOES NOT have'} every step once"
     )
-    return each_once and difference <= (0 if same_layout else TOLERANCE)
+    return each_once and difference <= (0 if fixed else TOLERANCE)
+
+
+def weathers(folder: Path, fixed: str | None, faults: int, seed: int) -> bool:
+    layouts = [parse_layout(text) for text in ([fixed] if fixed else EXACT_LAYOUTS)]
+    settings = {"lr_scheduler.total_steps": ENDLESS["training.steps"], **({} if fixed else EXACT)}
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as memory:
+        job = LiveJob(folder, "struck", ENDLESS | settings | storm.SETTINGS | {"checkpoint.memory_folder": memory})
+        counts = storm.Storm(job, Path(memory), layouts, random.Random(seed)).rage(faults)
+    steps, unbroken = newest_checkpoint(job.run), folder / "unbroken"
+    launch(unbroken, steps, layouts[0], settings=settings | {"checkpoint.interval": steps})
+    difference, same_log = worst_difference(job.run, unbroken), logged_steps(job.run) == logged_steps(unbroken)
+    print(
+        f"{fixed or 'changing layouts'}: {counts.total()} faults in {steps} steps "
+        f"({', '.join(f'{counts[kind]} {kind}' for kind in storm.KINDS)}); worst relative difference of a weight "
+        f"{difference:.2g}; metrics.jsonl {'has' if same_log else 'DOES NOT have'} every step once, with the unbroken "
+        "run's loss and fingerprint"
+    )
+    return same_log and difference == 0
 
 
 def main(arguments: list[str]) -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--kills", type=int, default=50)
+    amount = parser.add_mutually_exclusive_group()
+    amount.add_argument("--faults", type=int)
+    amount.add_argument("--kills", type=int, default=50)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--layouts", choices=["changing", "same", "both"], default="both")
+    parser.add_argument("--layouts", choices=FIXED, default="both")
     options = parser.parse_args(arguments)
-    for same_layout in {"changing": [False], "same": [True], "both": [False, True]}[options.layouts]:
+    halves = FIXED[options.layouts]
+    for half, fixed in enumerate(halves):
         folder = Path(tempfile.mkdtemp(prefix="chaos-"))
         try:
-            passed = survives(folder, same_layout, options.kills, options.seed)
+            if options.faults:
+                passed = weathers(folder, fixed, (options.faults + half) // len(halves), options.seed)
+            else:
+                passed = survives(folder, fixed, options.kills, options.seed)
         except (ConfigError, RunError) as error:
             passed = False
             print(f"error: {error}", file=sys.stderr)

@@ -141,7 +141,7 @@ class Callback:
         """Validation has ended. What is added to `metrics` is logged too."""
 
     def on_checkpoint(self, trainer: TrainState) -> None:
-        """The state of `trainer.step` is about to be saved."""
+        """The state of `trainer.step` is about to be saved, or copied to memory."""
 
     def on_rollback(self, trainer: TrainState) -> None:
         """The run has gone back to `trainer.step`, and every state is that of its checkpoint."""

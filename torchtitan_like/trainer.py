@@ -87,6 +87,7 @@ class Trainer:
     def _build(self, run: engine.ResolvedRun) -> None:
         """Join the other ranks and build each part of the run through the spec."""
         config, spec = self.config, self.spec
+        engine.warm_up(run)
         self.parallel_dims = dims = engine.join(config, run.layout)
         self.device, self.run_folder = dims.device, engine.RunFolder(config, dims)
         self._resources.callback(self.run_folder.close)

@@ -51,6 +51,39 @@ def test_a_job_comes_back_from_a_killed_rank_and_saves_when_told_to_stop(tmp_pat
     assert logged(tiny_config(tmp_path)) == unbroken[:5]
 
 
+def test_a_spare_as_on_a_gpu_waits_with_its_data_open_and_its_device_unclaimed(tmp_path, cli, monkeypatch):
+    hooks = """
+    from torchtitan_like.data import opening
+    from torchtitan_like.runtime import tether, world
+
+    for module, name in [(opening, "_prepared"), (tether, "wait_for_turn"), (world, "claim_device")] * ATTEMPT:
+        def noting(*arguments, call=getattr(module, name), name=name, **options):
+            with (HERE / "calls").open("a") as file:
+                print(name, file=file)
+            return call(*arguments, **options)
+        setattr(module, name, noting)
+
+    def before_step(self, trainer):
+        if (ATTEMPT, trainer.step) == (0, 3):
+            while not (HERE / "calls").exists() or "wait_for_turn" not in (HERE / "calls").read_text():
+                time.sleep(0.05)
+            with (HERE / "calls").open("a") as file:
+                print("stop", file=file)
+            os.kill(os.getpid(), signal.SIGSTOP)
+    """
+    (memory := tmp_path / "memory").mkdir()
+    settings = {"checkpoint.memory_interval": 1, "checkpoint.memory_folder": str(memory), "comm.heartbeat_seconds": 1}
+    monkeypatch.chdir(CHECKOUT)
+    monkeypatch.setenv("MAX_RESTARTS", "1")
+    monkeypatch.setattr("torchtitan_like.launch.processes.ForkServer", lambda *_: None)
+    config = tiny_file(tmp_path, settings | with_hooks(tmp_path, hooks))
+    status, _, err = cli("train", config, "--from-environment", "--nproc", 1)
+    assert status == 0, err
+    assert "sent no heartbeat for 1 s" in err and "Resumed from step-2 in memory" in err
+    assert (tmp_path / "calls").read_text().split() == ["_prepared", "wait_for_turn", "stop", "claim_device"]
+    assert list(memory.iterdir()) == []
+
+
 def test_an_error_on_one_rank_is_shown_and_not_its_peers_complaints(tmp_path, cli, monkeypatch):
     hooks = """
     def before_step(self, trainer):

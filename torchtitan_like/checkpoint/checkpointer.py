@@ -1,44 +1,45 @@
 """`Checkpointer`: the callback that restores a run at its start, saves it as it goes, and takes it back."""
 
-import copy
 import math
 import time
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from torch import nn
 
 from torchtitan_like.callback import Callback, StepResult, TrainState
-from torchtitan_like.checkpoint import catalog, resume, retention, start
+from torchtitan_like.checkpoint import catalog, keys, memory, resume, retention, start
 from torchtitan_like.checkpoint.capture import capture, weight_tensors
+from torchtitan_like.checkpoint.health import DriftError, bad_steps_of, judge, weight_norms
 from torchtitan_like.checkpoint.manifest import STANDING, Standing
 from torchtitan_like.checkpoint.reader import SavedCheckpoint
 from torchtitan_like.checkpoint.restore import Restorer
-from torchtitan_like.checkpoint.rollbacks import Rollback, Rollbacks
+from torchtitan_like.checkpoint.rewinder import Rewinder
 from torchtitan_like.checkpoint.saver import Saver
-from torchtitan_like.checkpoint.weights import drifted_copies, health_of_weights, weight_norms
 from torchtitan_like.config import JobConfig
 from torchtitan_like.console import Dispensable, notice
 from torchtitan_like.errors import ConfigError, RunError
-from torchtitan_like.faults.bad_steps import BadSteps, Health
+from torchtitan_like.faults.bad_steps import Health
 from torchtitan_like.metrics import records
-from torchtitan_like.model.names import named_weights
-from torchtitan_like.protocols import TracesSamples
+from torchtitan_like.runtime import world
 from torchtitan_like.runtime.dims import ParallelDims
 from torchtitan_like.runtime.ranks import Ranks
+from torchtitan_like.runtime.store import StoreError
 
 
 class Checkpointer(Callback):
     name = STANDING
 
     def __init__(self, config: JobConfig, parallel_dims: ParallelDims) -> None:
-        self.settings, self._faults = config.checkpoint, config.faults
+        self.settings = config.checkpoint
         self.root = catalog.checkpoint_root(config.job.dump_folder, self.settings.folder)
-        self.resumed = False  # From a checkpoint of this run.
+        self.resumed = False  # From a checkpoint of this run, or a copy in memory.
         self.already_finished = False  # An earlier launch ran the last step. Unless `resumed`, its weights are gone.
         self._ranks = Ranks(parallel_dims)
         self._saver = Saver(self.settings, self.root, parallel_dims, self._ranks)
-        self._rollbacks = Rollbacks()
-        self._first_step, self._last_save_time = 0, time.monotonic()
+        self._rewinder = Rewinder(config.faults, self.root, self._ranks)
+        self._copies: memory.MemoryCopies | None = None
+        self._first_step, self._last_save_time, self._has_ended = 0, time.monotonic(), False
+        self._is_overdue = False  # A kill cut a save short, and the run went on from memory.
         # Of the present step:
         self._is_due, self._val_loss = False, math.inf
         self._norms_before: dict[str, float] | None = None
@@ -51,43 +52,50 @@ class Checkpointer(Callback):
 
     @property
     def may_roll_back(self) -> bool:
-        return self._rollbacks.made < (self._faults.max_rollbacks or 0)
+        return self._rewinder.has_some_left
 
     def restore(self, trainer: TrainState) -> set[str]:
         """Load what the run starts from, if anything, and return the names of the weights that were loaded."""
-        if self._faults.max_rollbacks:
-            if not isinstance(trainer.dataloader, TracesSamples):
-                raise ConfigError("faults.max_rollbacks needs the default dataloader, to skip batches; set it to 0")
-            self._unstepped = copy.deepcopy((trainer.lr_schedulers.state_dict(), [g["lr"] for g in _groups(trainer)]))
-        self._rollbacks = self._ranks.first(lambda: Rollbacks.of(trainer.config))
-        self._skip_batches(trainer)
-        choice = resume.choose_own(self.root, self.settings.load_step, self._ranks, self._rollbacks)
+        settings, steps, loaded = self.settings, trainer.config.training.steps, set()
+        self._rewinder.begin(trainer)
+        if settings.memory_interval:
+            self._copies = memory.MemoryCopies(settings.memory_folder, self.root, self._ranks, steps)
+        choice = resume.choose_own(self.root, settings.load_step, self._ranks, self._rewinder.record, self._copies)
         finished = self._ranks.first(trainer.run_folder.finished_step)
-        steps, loaded = trainer.config.training.steps, set()
-        ran_on_unsaved = choice.saved and not self.settings.enable and choice.saved.step < steps == finished
+        ran_on_unsaved = choice.saved and not settings.enable and choice.saved.step < steps == finished
         if finished is not None and (choice.saved is None or ran_on_unsaved):
             start.stay_finished(trainer, finished, self._ranks)
         elif choice.saved:
-            loaded, self.resumed = self._resume(trainer, choice.saved), True
+            loaded, self.resumed, self._saver.saved = self._resume(trainer, choice.saved), True, choice.on_disk
+            self._is_overdue = (self.saved_step or 0) < trainer.step - trainer.step % settings.interval
             start.announce_resume(choice.saved, trainer)
         else:
             loaded = start.load_initial(trainer, self._ranks)
-        self._clear_the_way(trainer, choice.in_the_way)
         self._first_step, self.already_finished = trainer.step, trainer.step >= steps
+        if not self.already_finished and (choice.saved is None or choice.saved.run is choice.on_disk):
+            self._forget_copies()
+        self._clear_the_way(trainer, choice.in_the_way)
         return loaded
 
     def on_train_start(self, trainer: TrainState) -> None:
         if self.already_finished:
             return
-        if self.settings.enable and not self.resumed:  # State that cannot be saved is refused now, not hours in.
+        if (self.settings.enable or self._copies) and not self.resumed:  # What cannot be saved is refused now.
             self._ranks.gather(lambda: len(self._saver.stager.view(capture(trainer)[0]).blocks))
+        if self._copies:
+            self._copies.memory.require_room(self._bytes_to_copy(trainer, self._copies))
         self._ranks.first(lambda: self._record_start(trainer))
         if self.may_roll_back and self._ranks.first(lambda: next(retention.healthy_steps(self.root), None)) is None:
             self.save(trainer)
+        if self._copies and self._copies.memory.peers and self.resumed:  # A lost host has left some files only once.
+            self._copy(trainer, self._copies)
         self._last_save_time = time.monotonic()
 
     def before_update(self, trainer: TrainState, result: StepResult) -> None:
-        self._is_due = self.settings.enable and (trainer.step % self.settings.interval == 0 or self._is_time())
+        if self._copies:
+            self._copies.wait()  # So that no step is done before the other host has the copy before it.
+        is_due = trainer.step % self.settings.interval == 0 or self._is_overdue
+        self._is_due, self._is_overdue = self.settings.enable and (is_due or self._is_time()), False
         self._norms_before = weight_norms(trainer) if self._is_due or _is_last(trainer) else None
         self._val_loss, self._final = math.inf, None
 
@@ -98,33 +106,29 @@ class Checkpointer(Callback):
             self._val_loss = self._ranks.first(lambda: float(metrics["val_loss"]))
 
     def after_step(self, trainer: TrainState, result: StepResult) -> None:
-        is_over = trainer.step >= trainer.config.training.steps
-        if _bad_steps(trainer).is_beyond_hope() or (is_over and self.may_roll_back and self._has_diverged(trainer)):
-            self._roll_back(trainer) if self.may_roll_back else self.give_up(trainer)
-        elif self.settings.enable and (_is_last(trainer) or self._is_due or self._is_best() or self._is_time()):
+        may_redo_end = trainer.step >= trainer.config.training.steps and self.may_roll_back
+        if bad_steps_of(trainer).is_beyond_hope() or (may_redo_end and self._judge(trainer).verdict == "diverged"):
+            self._roll_back(trainer)
+            return
+        if self.settings.enable and (_is_last(trainer) or self._is_due or self._is_best() or self._is_time()):
             self.save(trainer, is_last=_is_last(trainer))
+        if self._copies and trainer.step % (self.settings.memory_interval or 1) == 0 and not _is_last(trainer):
+            self._copy(trainer, self._copies)
 
     def on_train_end(self, trainer: TrainState) -> None:
-        if trainer.step == self._first_step:
-            return
-        self.wait()
-        if self.settings.enable and self.saved_step != trainer.step:
-            self.save(trainer, is_last=True)
-        if (health := self._final or self._judge(trainer)).verdict == "diverged":
-            raise RunError(f"the run ends diverged, at step {trainer.step}: {health.why}. {self._advice()}")
-        if trainer.step >= trainer.config.training.steps:
-            if health.verdict == "doubtful":
-                notice(f"The run ends in doubt: {health.why}.")
-            self._ranks.first(lambda: self._record_finish(trainer))
+        if trainer.step != self._first_step:
+            self._finish(trainer)
+        self._has_ended = True
 
     def close(self) -> None:
         self._saver.close()
         self._ranks.close()
+        if self._copies:
+            self._copies.close(release=self._has_ended or not world.may_restart())
 
     def save(self, trainer: TrainState, is_last: bool = False) -> None:
         """Save `trainer.step`, on all ranks together."""
         with trainer.stopwatch("checkpoint"):
-            self.wait()
             health = self._judge(trainer)
         trainer.call("on_checkpoint")
         if self.saved_step != trainer.step:
@@ -132,7 +136,7 @@ class Checkpointer(Callback):
                 weights_only = self.settings.last_save_model_only and trainer.step >= trainer.config.training.steps
                 tensors, run = capture(trainer, weights_only)
                 run.callbacks[STANDING] = self._standing(trainer.step, health).model_dump()
-                self._saver.save(tensors, run, trainer.tokenizer, is_last, self._way_back(trainer))
+                self._saver.save(tensors, run, trainer.tokenizer, is_last, self._rewinder.way_back(trainer))
         self._last_save_time, self._final = time.monotonic(), health if is_last else None
 
     def wait(self) -> None:
@@ -141,39 +145,39 @@ class Checkpointer(Callback):
 
     def give_up(self, trainer: TrainState) -> NoReturn:
         """End a run that will not recover, on all ranks together. A restart then begins before the trouble."""
-        health = self._judge(trainer)
+        health, made = self._judge(trainer), self._rewinder.record.made
         spoilt = self._ranks.first(lambda: retention.poisoned(self.root, health.since))
         doubts = {location.name: "diverged" for location, run in spoilt.items() if run.verdict == "doubtful"}
         self._ranks.first(lambda: resume.clear_the_way(self.root, doubts, None))
-        spent = f" It has used all {self._rollbacks.made} of faults.max_rollbacks." * bool(self._rollbacks.made)
-        raise RunError(f"step {trainer.step}: the run has diverged: {health.why}.{spent} {self._advice()}")
+        spent = f". It has used all {made} of faults.max_rollbacks" * bool(made)
+        self._fail(f"step {trainer.step}: the run has diverged: {health.why}{spent}")
+
+    def _finish(self, trainer: TrainState) -> None:
+        self.wait()
+        if self.settings.enable and self.saved_step != trainer.step:
+            self.save(trainer, is_last=True)
+        if (health := self._final or self._judge(trainer)).verdict == "diverged":
+            self._fail(f"the run ends diverged, at step {trainer.step}: {health.why}")
+        if trainer.step >= trainer.config.training.steps:
+            if health.verdict == "doubtful":
+                notice(f"The run ends in doubt: {health.why}.")
+            self._ranks.first(lambda: _record_finish(trainer))
+        if self._copies:
+            self._copies.wait()
+            self._ranks.first(lambda: memory.disown(self.root))
 
     def _judge(self, trainer: TrainState) -> Health:
-        """By the losses and by the weights. Copies that differ would make a model that no rank had."""
         self.wait()
-        planned = named_weights([trainer.blueprint])
-        of_steps = _bad_steps(trainer).health(trainer.step, trainer.step >= trainer.config.training.steps)
-        of_weights = health_of_weights(trainer.step, weight_norms(trainer), self._norms_before)
-        health = max(of_steps, of_weights, key=lambda each: (each.verdict == "diverged", each.verdict != "healthy"))
-        drifted = {} if health.verdict == "diverged" else drifted_copies(trainer)
-        for name in (name for name, is_far in drifted.items() if is_far and isinstance(planned[name], nn.Parameter)):
-            raise RunError(
-                f"step {trainer.step} is not saved: the ranks' copies of {name} have drifted apart. A callback or the "
-                f"spec changes weights on some ranks only, or a device is faulty. {self._advice(diverged=False)}"
-            )
-        if drifted:
-            notice(f"The ranks' copies of {next(iter(drifted))} are not equal, and a checkpoint holds one of them.")
-        return health
+        try:
+            return judge(trainer, self._norms_before)
+        except DriftError as error:
+            self._fail(str(error), cure="")
 
-    def _has_diverged(self, trainer: TrainState) -> bool:
-        return self._judge(trainer).verdict == "diverged"
-
-    def _advice(self, diverged: bool = True) -> str:
+    def _fail(self, text: str, cure: str = ", and lower optimizer.lr or set data.skip_steps") -> NoReturn:
+        self._forget_copies()
         step = self._ranks.first(lambda: next(retention.healthy_steps(self.root), None))
-        cure = ", and lower optimizer.lr, or skip batches with data.skip_steps (see bad_steps.jsonl)" * diverged
-        if step is None:
-            return f"There is no healthy checkpoint, so start over{cure}"
-        return f"Step {step} is the last healthy checkpoint: go back with --checkpoint.load_step {step}{cure}"
+        way = f"Step {step} is the last healthy checkpoint: go back with --checkpoint.load_step {step}"
+        raise RunError(f"{text}. {'There is no healthy checkpoint, so start over' if step is None else way}{cure}")
 
     def _standing(self, step: int, health: Health) -> Standing:
         best = self._saver.saved.standing if self._saver.saved and self.settings.keep_best else Standing()
@@ -191,53 +195,54 @@ class Checkpointer(Callback):
         minutes = self.settings.interval_minutes
         return bool(minutes and self._ranks.anywhere([time.monotonic() - self._last_save_time >= 60 * minutes])[0])
 
-    def _way_back(self, trainer: TrainState) -> int | None:
-        """The last step that a rollback would leave as it is. It follows from the losses, not from what is saved."""
-        if not self.may_roll_back:
-            return None
-        earlier = [rollback.first_step - 1 for rollback in self._rollbacks.rollbacks if not rollback.inherited]
-        return max(0, _bad_steps(trainer).losses.calm_step - self._faults.rise_steps, *earlier)
+    def _copy(self, trainer: TrainState, copies: memory.MemoryCopies) -> None:
+        """It is judged by the losses alone, since judging the weights would cost as much as copying them."""
+        trainer.call("on_checkpoint")
+        with trainer.stopwatch("checkpoint"):
+            tensors, run = capture(trainer)
+            run.callbacks[STANDING] = bad_steps_of(trainer).health(trainer.step, is_last=False)._asdict()
+            try:
+                own = self._saver.frozen.leave_out(tensors, run) if self.settings.enable else tensors
+                copies.copy(self._saver.stager.view(own), run)
+            except StoreError as error:
+                copies.guard.report(error)
+
+    def _bytes_to_copy(self, trainer: TrainState, copies: memory.MemoryCopies) -> int:
+        """Before its first step, an optimizer is taken to keep two tensors for each weight, and SGD one."""
+        tensors = capture(trainer)[0]
+        has_state = any(key.startswith(keys.OPTIMIZER) for key in tensors)
+        trained = 1 if has_state else 2 if trainer.config.optimizer.name == "SGD" else 3
+        frozen = int(not self.settings.enable)
+        times = {
+            key: trained if t.requires_grad else frozen for key, t in tensors.items() if isinstance(t, nn.Parameter)
+        }
+        mine = copies.writer.share(self._saver.stager.view(tensors))
+        return sum(part.nbytes * times.get(key, 1) for key, part in mine.items())
+
+    def _forget_copies(self) -> None:
+        """Also those of an earlier job that made some, which a later one would take for newer."""
+        if self._copies:
+            self._copies.start_afresh()
+        else:
+            self._ranks.first(lambda: memory.disown(self.root))
 
     def _roll_back(self, trainer: TrainState) -> None:
-        health, step, loader = self._judge(trainer), trainer.step, trainer.dataloader
-        healthy = self._ranks.first(lambda: list(retention.healthy_steps(self.root)))
-        if not healthy or not isinstance(loader, TracesSamples):
+        if not self._rewinder.decide(trainer, self._judge(trainer).why):
             self.give_up(trainer)
-        kept = max(self._way_back(trainer) or 0, min(healthy))
-        rollback = Rollback(
-            at_step=step, why=health.why, first_step=kept + 1, batches=loader.latest_batches(step - kept)
-        )
-        self._rollbacks.rollbacks.append(rollback)
-        self._ranks.first(lambda: self._rollbacks.write(self.root))  # From here on, a restart would do the rest.
-        self._skip_batches(trainer)
-        choice = resume.choose_own(self.root, -1, self._ranks, self._rollbacks)
+        self._forget_copies()
+        choice = resume.choose_own(self.root, -1, self._ranks, self._rewinder.record)
         if choice.saved is None:
             self.give_up(trainer)
-        notice(
-            f"step {step}: {health.why}. Rollback {self._rollbacks.made} of {self._faults.max_rollbacks}: going back "
-            f"to step {choice.saved.step}, and skipping the batches that steps {kept + 1} to {step} took."
-        )
-        for optimizer in trainer.optimizers:
-            optimizer.state.clear()
-        state, rates = copy.deepcopy(self._unstepped)
-        trainer.lr_schedulers.load_state_dict(state)
-        for group, rate in zip(_groups(trainer), rates, strict=True):
-            group["lr"] = rate
         self._resume(trainer, choice.saved)
+        self._saver.saved, self._norms_before = choice.on_disk, None
+        notice(f"Resumed from {choice.saved.location}.")
         self._clear_the_way(trainer, choice.in_the_way, goes_back=True)
         self._ranks.first(lambda: self._record_start(trainer))
-        self._norms_before = None
         trainer.call("on_rollback")
-
-    def _skip_batches(self, trainer: TrainState) -> None:
-        self._rollbacks.apply(trainer.stored_config)
-        if self._rollbacks.apply(trainer.config) and isinstance(trainer.dataloader, TracesSamples):
-            trainer.dataloader.skip(trainer.config.data.skip_steps)
 
     def _resume(self, trainer: TrainState, saved: SavedCheckpoint) -> set[str]:
         loaded = Restorer(trainer, saved, self._ranks).everything(is_own=True)
         self._saver.frozen.adopt(saved, weight_tensors(trainer))
-        self._saver.saved = saved.run
         return loaded
 
     def _clear_the_way(self, trainer: TrainState, in_the_way: dict[str, str], goes_back: bool = False) -> None:
@@ -249,26 +254,14 @@ class Checkpointer(Callback):
             trainer.run_folder.record_start(trainer.stored_config)
         if self.settings.enable:
             self._saver.store_tokenizer(trainer.tokenizer, replace=not self.resumed)
-            if self._rollbacks.rollbacks and not self.resumed:
-                self._rollbacks.write(self.root)
+            if self._rewinder.record.rollbacks and not self.resumed:
+                self._rewinder.record.write(self.root)
 
-    def _record_finish(self, trainer: TrainState) -> None:
-        with Dispensable("Marking the run as finished"):
-            trainer.run_folder.record_finish(trainer.step)
+
+def _record_finish(trainer: TrainState) -> None:
+    with Dispensable("Marking the run as finished"):
+        trainer.run_folder.record_finish(trainer.step)
 
 
 def _is_last(trainer: TrainState) -> bool:
     return trainer.step >= trainer.config.training.steps or trainer.stop_reason is not None
-
-
-def _groups(trainer: TrainState) -> list[dict[str, Any]]:
-    return [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
-
-
-def _bad_steps(trainer: TrainState) -> BadSteps:
-    """An ejected loop may have done away with it, and is then judged by its weights alone."""
-    found = next((callback for callback in trainer.callbacks if isinstance(callback, BadSteps)), None)
-    if found is None:
-        found = BadSteps(trainer.config.faults)
-        found.losses.calm_step = trainer.step
-    return found

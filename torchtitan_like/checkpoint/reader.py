@@ -31,20 +31,21 @@ Slices = tuple[slice, ...]
 class SavedCheckpoint:
     """A read-only view of one checkpoint, whatever layout saved it. `open_checkpoint` gives a verified one."""
 
-    def __init__(self, location: Location) -> None:
-        self.location = location
+    def __init__(self, location: Location, root: Location | None = None) -> None:
+        """`root` is the run's checkpoint folder, if the checkpoint is not in it."""
+        self.location, root = location, root or location.parent
         self.manifest = read_manifest(location)
         self.run = self.manifest.run
         self.step, self.tokens = self.run.step, self.run.tokens
         self._folders = [(location, self.manifest)]
         if frozen := self.run.frozen:
             try:
-                manifest = read_manifest(location.parent / frozen.folder)
+                manifest = read_manifest(root / frozen.folder)
             except DamagedError as error:
                 raise DamagedError(f"it needs the folder {frozen.folder} beside it, whose {error}") from None
             if manifest.checksum != frozen.checksum:
                 raise DamagedError(f"{frozen.folder} holds other weights than those it was saved with")
-            self._folders.append((location.parent / frozen.folder, manifest))
+            self._folders.append((root / frozen.folder, manifest))
         self.index: dict[str, tuple[Location, torch.dtype, Grid]] = {
             key: (folder, DTYPES[entry.dtype], manifest.grids[entry.grid])
             for folder, manifest in self._folders

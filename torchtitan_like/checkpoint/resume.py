@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from torchtitan_like.checkpoint import catalog, retention
 from torchtitan_like.checkpoint.manifest import DamagedError, Run, read_manifest
+from torchtitan_like.checkpoint.memory import MemoryCopies
 from torchtitan_like.checkpoint.reader import SavedCheckpoint, checkpoints_at, first_good, open_together, with_warnings
 from torchtitan_like.checkpoint.rollbacks import Rollbacks
 from torchtitan_like.config import JobConfig
@@ -21,6 +22,8 @@ class Choice:
     saved: SavedCheckpoint | None = None
     in_the_way: dict[str, str] = field(default_factory=dict)
     """The folders to set aside once the checkpoint has loaded, each with the reason."""
+    on_disk: Run | None = None
+    """Of `saved`, or if that is a copy in memory, of the newest checkpoint."""
 
 
 def readable_runs(locations: list[Location]) -> Iterator[Run]:
@@ -81,12 +84,25 @@ def _survey(root: Location, load_step: int, rollbacks: Rollbacks) -> tuple[list[
     return [location.name for location in steps.values() if location.name not in in_the_way], in_the_way
 
 
-def choose_own(root: Location, load_step: int, ranks: Ranks, rollbacks: Rollbacks | None = None) -> Choice:
-    names, in_the_way = ranks.first(lambda: _survey(root, load_step, rollbacks or Rollbacks()))
+def choose_own(
+    root: Location, load_step: int, ranks: Ranks, rollbacks: Rollbacks | None = None, memory: MemoryCopies | None = None
+) -> Choice:
+    record = rollbacks or Rollbacks()
+    names, in_the_way = ranks.first(lambda: _survey(root, load_step, record))
+    if memory:
+        on_disk = ranks.first(lambda: next(readable_runs([root / name for name in names]), None))
+
+        def is_wanted(run: Run) -> bool:
+            went_back = load_step in (-1, run.setting("checkpoint", "load_step"))
+            is_sound = run.standing.verdict != "diverged" and not record.undo(run)
+            return went_back and is_sound and run.step >= (on_disk.step if on_disk else 0)
+
+        if copy := memory.newest(is_wanted):
+            return Choice(copy, in_the_way, on_disk)
     if not names:
         return Choice(None, in_the_way)
     saved, damaged = first_good([root / name for name in names], lambda location: open_together(location, ranks))
-    return Choice(saved, in_the_way | {location.name: "damaged" for location in damaged})
+    return Choice(saved, in_the_way | {location.name: "damaged" for location in damaged}, saved.run)
 
 
 def choose_initial(path: str, ranks: Ranks) -> SavedCheckpoint:

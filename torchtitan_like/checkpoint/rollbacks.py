@@ -44,9 +44,11 @@ class Rollbacks(BaseModel):
 
     @classmethod
     def _read(cls, root: Location) -> Self:
+        if FILE_NAME not in root.names():
+            return cls()
         file = root / FILE_NAME
         try:
-            return cls() if file.size() is None else cls.model_validate_json(file.read().removeprefix(b"\xef\xbb\xbf"))
+            return cls.model_validate_json(file.read().removeprefix(b"\xef\xbb\xbf"))
         except ValidationError as error:
             fault = error.errors()[0]
             where = ".".join(map(str, fault["loc"]))

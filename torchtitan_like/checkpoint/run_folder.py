@@ -68,7 +68,7 @@ class RunFolder:
                 ranks.first(lambda: self._lock(self.location, "job.dump_folder"))
                 ranks.first(lambda: _check_not_left_behind(config))
                 _check_same_batch_size(config.training.global_batch_size, ranks)
-                if config.checkpoint.enable:
+                if config.checkpoint.enable or config.checkpoint.memory_interval:
                     root = catalog.checkpoint_root(config.job.dump_folder, config.checkpoint.folder)
                     is_inside = Path(root.path).resolve().is_relative_to(Path(self.location.path).resolve())
                     if root.is_local and not is_inside:

@@ -22,7 +22,8 @@ def raw_bytes(tensor: Tensor) -> memoryview:
     return flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy().data  # A length of 1 may have any stride.
 
 
-def write_file(target: Location, tensors: dict[str, Tensor]) -> File:
+def lay_out(tensors: dict[str, Tensor]) -> tuple[bytes, list[Tensor]]:
+    """A file's header, and the tensors in the order in which they follow it."""
     ordered = sorted(tensors.items(), key=lambda item: -item[1].element_size())  # Keeps every tensor aligned.
     header, end = {}, 0
     for key, tensor in ordered:
@@ -30,17 +31,20 @@ def write_file(target: Location, tensors: dict[str, Tensor]) -> File:
         header[key] = {"dtype": DTYPE_NAMES[tensor.dtype], "shape": list(tensor.shape), "data_offsets": [start, end]}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
-    text = len(text).to_bytes(8, "little") + text
+    return len(text).to_bytes(8, "little") + text, [tensor for _, tensor in ordered]
 
+
+def write_file(target: Location, tensors: dict[str, Tensor]) -> File:
+    text, ordered = lay_out(tensors)
     digest = hashlib.sha256(text)
     with target.writing() as file:
         file.write(text)
-        for _, tensor in ordered:
+        for tensor in ordered:
             data = raw_bytes(tensor)
             for start in range(0, len(data), _PIECE):
                 digest.update(data[start : start + _PIECE])
                 file.write(data[start : start + _PIECE])
-    return File(name=target.name, size=len(text) + end, sha256=digest.hexdigest())
+    return File(name=target.name, size=len(text) + sum(each.nbytes for each in ordered), sha256=digest.hexdigest())
 
 
 def check_file(folder: Location, record: File) -> None:

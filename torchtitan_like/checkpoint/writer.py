@@ -187,14 +187,22 @@ class Writer:
         self._plan = Plan([], [], {})  # Only rank 0 has it.
         self._my_keys: list[str] = []
 
-    def write(self, folder: Location, snapshot: Staged, run: Run) -> str:
-        """Returns the manifest's checksum. A failure is raised on every rank, and takes its own files away."""
+    def share(self, snapshot: Staged) -> dict[str, Tensor]:
+        """The blocks that this rank writes."""
         ranks = self.ranks
         if ranks.anywhere([snapshot.blocks != self._planned])[0]:
             offers = ranks.reduce(lambda: offer(ranks.rank, snapshot.stage, snapshot.blocks), merge_offers)
             ranks.first(lambda: self._replan(offers))
             self._my_keys, self._planned = ranks.scatter(self._plan.keys_by_rank), snapshot.blocks
-        mine = {key: snapshot.data[key] for key in self._my_keys}
+        return {key: snapshot.data[key] for key in self._my_keys}
+
+    def manifest(self, run: Run, files: list[File]) -> Manifest:
+        """On rank 0."""
+        return Manifest(run=run, files=files, grids=self._plan.grids, tensors=self._plan.tensors)
+
+    def write(self, folder: Location, snapshot: Staged, run: Run) -> str:
+        """Returns the manifest's checksum. A failure is raised on every rank, and takes its own files away."""
+        ranks, mine = self.ranks, self.share(snapshot)
         ranks.first(lambda: _begin(folder))
         try:
             files = ranks.gather(lambda: write_file(folder / file_name(ranks.rank), mine) if mine else None)
@@ -209,7 +217,7 @@ class Writer:
         self._plan = plan_writing(offers, self.ranks.size)
 
     def _commit(self, folder: Location, run: Run, files: list[File]) -> str:
-        manifest = Manifest(run=run, files=files, grids=self._plan.grids, tensors=self._plan.tensors)
+        manifest = self.manifest(run, files)
         folder.sync_folder()
         (folder / MANIFEST).write(manifest.to_bytes())
         folder.parent.sync_folder()

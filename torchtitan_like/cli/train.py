@@ -18,6 +18,7 @@ from torchtitan_like.config.overrides import split_flags
 from torchtitan_like.config.torchtitan import refuse_lacking
 from torchtitan_like.errors import ConfigError, RunError
 from torchtitan_like.launch.settings import TRAIN_MODULE, Launch, read_launch, variable_set
+from torchtitan_like.runtime import tether
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -27,7 +28,7 @@ def main(arguments: Sequence[str]) -> int:
         signal.signal(signal.SIGINT, signal.SIG_DFL)  # Until training starts, end without a traceback per rank.
         from torchtitan_like.faults.failure import reporting_failure
 
-        with reporting_failure():
+        with reporting_failure(), tether.standing_by():
             return _start(arguments, is_rank=True)
 
 
@@ -86,7 +87,8 @@ def _launch(launch: Launch, config: JobConfig | None, options: argparse.Namespac
     if config and launch.nproc == 1 and not launch.rendezvous and not launch.max_restarts:
         return train_and_report(config)
     try:
-        launch_ranks(launch, [*(["--job.config_file", options.config] if options.config else []), *options.overrides])
+        arguments = [*(["--job.config_file", options.config] if options.config else []), *options.overrides]
+        launch_ranks(launch, arguments, config.training.device if config else "auto")
     except (ConfigError, RunError) as error:
         if launch.speaks:
             raise

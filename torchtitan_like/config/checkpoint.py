@@ -18,6 +18,10 @@ class Checkpoint(Section):
     """Steps between checkpoints. The last step is always saved."""
     interval_minutes: PositiveFloat | None = None
     """Also save when so long has passed since the last save."""
+    memory_interval: PositiveInt | None = None
+    """Steps between copies of the state in host memory, from which a restart resumes. Unset: no copies."""
+    memory_folder: UserPath = "/dev/shm"
+    """Where each host keeps those copies: a file system in its own memory."""
     async_mode: Literal["disabled", "async", "async_with_pinned_mem"] = "async"
     """`async` copies the state to host memory and writes it while training goes on; pinning speeds a GPU's copy."""
     max_failed_saves: PositiveInt = 3
@@ -47,6 +51,8 @@ class Checkpoint(Section):
     def _nothing_is_ignored(self) -> Self:
         if self.export_dtype != "float32" and not self.last_save_model_only:
             raise ValueError("export_dtype needs last_save_model_only = true; or convert later with `export --dtype`")
+        if self.memory_folder != "/dev/shm" and self.memory_interval is None:
+            raise ValueError("memory_folder needs memory_interval")
         if self.initial_load_in_hf and not self.initial_load_model_only:
             raise ValueError("a Hugging Face model has only weights; leave initial_load_model_only = true")
         return self

@@ -42,3 +42,5 @@ class Comm(Section):
     """How long ranks wait for each other to start, and how long the first step, which compiles, may take."""
     train_timeout_seconds: Seconds = 600
     """End the job, with every rank's stack, when a rank makes no progress for so long after the first step."""
+    heartbeat_seconds: Seconds = 5
+    """The launcher takes a rank for dead that is silent and idle for so long, and a host after three times that."""

@@ -21,6 +21,7 @@ from torchtitan_like.data.stream import PackedSamples, Samples, Stream, compleme
 from torchtitan_like.data.tokenizer import Encoder
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.runtime.cache import cache_root
+from torchtitan_like.runtime.tether import kept_by_spares
 
 DEFAULT_FRACTION = 0.01
 DEFAULT_HELD_OUT_TOKENS = 10**7
@@ -78,6 +79,7 @@ def cached_stream(source: Source, encoder: Encoder | None, config: JobConfig, by
     return None
 
 
+@kept_by_spares
 def open_source(
     name: str,
     source: Source,

@@ -6,6 +6,7 @@ from torchtitan_like.engine.callbacks import build_callbacks
 from torchtitan_like.engine.checks import check_loader, check_settings, layout_rules
 from torchtitan_like.engine.model_args import resolve_model_args, with_vocabulary
 from torchtitan_like.engine.resolved import ResolvedRun, resolve
+from torchtitan_like.engine.standby import warm_up
 from torchtitan_like.engine.unsplit import UnsplitModel, apply_plugins, build_blueprint, draft_model, find_spec
 from torchtitan_like.hub import import_weights
 from torchtitan_like.metrics import build_metrics_processor
@@ -43,6 +44,7 @@ __all__ = [
     "resolve_model_args",
     "seed_step",
     "take_share",
+    "warm_up",
     "with_vocabulary",
     "world",
 ]

@@ -19,6 +19,7 @@ from torchtitan_like.callback import Callback, StepResult, TrainState
 from torchtitan_like.config.faults import Comm
 from torchtitan_like.faults.failure import Failure, end_rank
 from torchtitan_like.faults.recorder import save_collectives
+from torchtitan_like.runtime import tether
 
 _GATHER_SECONDS = 10  # How long the first rank to give up waits for the others' stacks.
 _AXES = ("world", "pp", "dp_replicate", "fsdp", "tp", "batch", "cp", "loss")
@@ -40,6 +41,7 @@ class Watchdog(Callback):
         self._longer = self._limit = max(self._usual, _Limit(config.init_timeout_seconds, "comm.init_timeout_seconds"))
         self._tick = min(1.0, self._usual.seconds / 4)
         self._stalled = 0.0  # Counted in ticks and not by the clock, so that a suspended job is not taken for hung.
+        self._has_stepped = False
         self._closed = threading.Event()
         self._cleanup = ExitStack()
 
@@ -62,9 +64,12 @@ class Watchdog(Callback):
         self._cleanup.callback(thread.join)
 
     def before_step(self, trainer: TrainState) -> None:
-        self._stalled = 0.0
+        self._allow(self._usual if self._has_stepped else self._longer)
 
     def after_step(self, trainer: TrainState, result: StepResult) -> None:
+        if not self._has_stepped:
+            self._has_stepped = True
+            tether.tell(has_stepped=True)  # The data is prepared and the blocks are compiled, so spares may start.
         self._allow(self._usual)
 
     def on_checkpoint(self, trainer: TrainState) -> None:

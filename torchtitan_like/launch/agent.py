@@ -4,15 +4,13 @@ The rendezvous, the numbering of ranks and the restart loop are torch's. Its sto
 into a save, restart after a config error, leave ranks behind when it is killed, and bury the error under a summary.
 """
 
-import os
 import signal
 import socket
-import subprocess
 import sys
 import time
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from datetime import timedelta
+from typing import Any
 
 import torch.distributed as dist
 from torch.distributed.elastic.agent.server import RunResult, SimpleElasticAgent, WorkerGroup, WorkerSpec, WorkerState
@@ -21,10 +19,12 @@ from torch.distributed.elastic.rendezvous import RendezvousHandler
 from torchtitan_like.config.faults import LAUNCHER_REPORTS, STOP_SIGNALS
 from torchtitan_like.faults.failure import Failure
 from torchtitan_like.faults.signals import StopSignals, signal_name
-from torchtitan_like.runtime.parent import ending_with_parent
+from torchtitan_like.launch.other_hosts import OtherHosts
+from torchtitan_like.launch.processes import Processes, RankProcess, wait_for_an_end
 from torchtitan_like.runtime.world import attempt_store
 
 LOOPBACK = "127.0.0.1"
+_ATTEMPT = "TORCHELASTIC_RESTART_COUNT"
 
 
 class Restarts:
@@ -53,15 +53,18 @@ class Agent(SimpleElasticAgent):
         nproc: int,
         rendezvous: RendezvousHandler,
         restarts: Restarts,
+        processes: Processes | None = None,
     ) -> None:
-        super().__init__(WorkerSpec("trainer", nproc, rendezvous, entrypoint=command[0], max_restarts=sys.maxsize))
-        self.command, self.environment, self.restarts = command, environment, restarts
-        self.ranks: dict[int, subprocess.Popen[bytes]] = {}
+        options: dict[str, Any] = {"entrypoint": command[0], "max_restarts": sys.maxsize, "monitor_interval": 1e-3}
+        super().__init__(WorkerSpec("trainer", nproc, rendezvous, **options))
+        self.processes, self.restarts = processes or Processes(command, environment), restarts
+        self.ranks: dict[int, RankProcess] = {}
         self.signals = StopSignals()
         self.store: dist.Store = dist.HashStore()  # Each attempt opens its own.
+        self._others: OtherHosts | None = None
 
     def _start_workers(self, worker_group: WorkerGroup) -> dict[int, int]:
-        shared = {**self.environment, **self._open_store(worker_group), LAUNCHER_REPORTS: "1"}
+        way_in, attempt = self._open_store(worker_group)
         self.restarts.is_due = False
         self.signals.install()  # Not earlier: with no ranks to save, a signal may simply end the launcher.
         for worker in worker_group.workers:
@@ -74,17 +77,14 @@ class Agent(SimpleElasticAgent):
                 "GROUP_WORLD_SIZE": worker_group.group_world_size,
                 "TORCHELASTIC_RUN_ID": worker_group.spec.rdzv_handler.get_run_id(),
                 "TORCHELASTIC_MAX_RESTARTS": self.restarts.allowed,
+                _ATTEMPT: attempt,
+                LAUNCHER_REPORTS: 1,
             }
-            self.ranks[worker.global_rank] = subprocess.Popen(
-                self.command,
-                env=shared | {name: str(value) for name, value in variables.items()},
-                start_new_session=True,
-                preexec_fn=ending_with_parent(signal.SIGKILL),
-            )
+            self.ranks[worker.global_rank] = self.processes.start({k: str(v) for k, v in variables.items()}, way_in)
         return {worker.local_rank: self.ranks[worker.global_rank].pid for worker in worker_group.workers}
 
-    def _open_store(self, group: WorkerGroup) -> dict[str, str]:
-        """A new store for each attempt, kept by the first host, and the variables that lead ranks to it."""
+    def _open_store(self, group: WorkerGroup) -> tuple[dict[str, str], int]:
+        """A new store for each attempt, kept by the first host: the variables that lead to it, and the attempt."""
         assert group.store is not None and group.master_addr is not None
         if group.group_rank == 0:
             listener = socket.create_server((LOOPBACK, 0)) if group.master_addr == LOOPBACK else None
@@ -95,12 +95,10 @@ class Agent(SimpleElasticAgent):
         if group.group_rank != 0:
             store = dist.TCPStore(group.master_addr, port, timeout=timedelta(seconds=60))
         self.store = attempt_store(store, attempt)
-        return {
-            "MASTER_ADDR": group.master_addr,
-            "MASTER_PORT": str(port),
-            "TORCHELASTIC_USE_AGENT_STORE": "True",
-            "TORCHELASTIC_RESTART_COUNT": str(attempt),
-        }
+        if group.group_world_size != 1:
+            self._others = OtherHosts(self.store, group.group_rank or 0, group.group_world_size or 1)
+        place = {"MASTER_ADDR": group.master_addr, "MASTER_PORT": str(port), "TORCHELASTIC_USE_AGENT_STORE": "True"}
+        return place, attempt
 
     def _monitor_workers(self, worker_group: WorkerGroup) -> RunResult:
         if not self.signals.received:
@@ -115,9 +113,13 @@ class Agent(SimpleElasticAgent):
     def _look_at_ranks(self, worker_group: WorkerGroup) -> RunResult:
         statuses = {rank: process.poll() for rank, process in self.ranks.items()}
         if all(status == 0 for status in statuses.values()):
+            if self._others:
+                self._others.say_goodbye()
             self._shutdown()
             return RunResult(WorkerState.SUCCEEDED, dict.fromkeys(statuses))
         if not (failure := self._failure(statuses)):
+            self._get_ready()
+            wait_for_an_end(self.ranks.values(), 0.2)
             return RunResult(WorkerState.HEALTHY)
         self._shutdown()
         if worker_group.group_rank == 0 and worker_group.group_world_size != 1:
@@ -125,16 +127,29 @@ class Agent(SimpleElasticAgent):
         self.restarts.spend_on(failure._replace(final=True) if self.signals.received else failure)
         return RunResult(WorkerState.FAILED)
 
+    def _get_ready(self) -> None:
+        """For a restart. Spares start once training has, since by then they find all that they need in the caches."""
+        may_restart = self.restarts.used < self.restarts.allowed and not self.signals.received
+        for rank in self.ranks.values():
+            self.processes.hold_memory(rank)
+            if may_restart and rank.news.get("has_stepped"):
+                self.processes.prepare_for({**rank.variables, _ATTEMPT: str(int(rank.variables[_ATTEMPT]) + 1)})
+
     def _failure(self, statuses: Mapping[int, int | None]) -> Failure | None:
         """The job's first failure, on any host."""
         ended = sorted((status, rank) for rank, status in statuses.items() if status)
-        seen_here = _exit_failure(*ended[0]) if ended else None
-        try:
-            if seen_here:
-                seen_here.claim(self.store)
-            return Failure.first(self.store)
-        except dist.DistError:
-            return seen_here or Failure("the job's first host is gone")
+        stopped = [rank for rank, process in self.ranks.items() if statuses[rank] is None and process.has_stopped()]
+        seen_here, patience = _exit_failure(*ended[0]) if ended else None, max(p.patience for p in self.ranks.values())
+        if stopped and not seen_here:
+            seen_here = Failure(
+                f"rank {stopped[0]} on {socket.gethostname()} has stopped: it was idle and sent no heartbeat for "
+                f"{patience:g} s (comm.heartbeat_seconds)"
+            )
+        if self._others:
+            return self._others.first_failure(seen_here, 3 * patience)
+        if seen_here:
+            seen_here.claim(self.store)
+        return Failure.first(self.store)
 
     def _stop_workers(self, worker_group: WorkerGroup) -> None:
         self._shutdown()
@@ -144,11 +159,14 @@ class Agent(SimpleElasticAgent):
     def _shutdown(self, death_sig: signal.Signals = signal.SIGKILL, timeout: int = 30) -> None:
         """Always by SIGKILL: the job is broken, so no step can be finished, and a checkpoint survives any kill."""
         for process in self.ranks.values():
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(process.pid, signal.SIGKILL)  # With its data workers and compilers.
+            process.kill()
         while self.ranks:
-            with suppress(subprocess.TimeoutExpired):
-                self.ranks.popitem()[1].wait(timeout)
+            process = self.ranks.popitem()[1]
+            process.close(timeout)
+            self.processes.hold_memory(process)
+        if self._others:
+            self._others.close()
+            self._others = None
         self.signals.restore()
 
 

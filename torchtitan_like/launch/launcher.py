@@ -5,7 +5,7 @@ import os
 import socket
 import sys
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import replace
 
 import psutil
@@ -26,7 +26,8 @@ from torchtitan_like.config import JobConfig
 from torchtitan_like.errors import ConfigError, RunError
 from torchtitan_like.faults.failure import Failure
 from torchtitan_like.launch.agent import LOOPBACK, Agent, Restarts
-from torchtitan_like.launch.settings import Launch, check_log_rank, variable_set
+from torchtitan_like.launch.processes import Processes
+from torchtitan_like.launch.settings import TRAIN_MODULE, Launch, check_log_rank, variable_set
 from torchtitan_like.runtime.cores import THREADS_CHOSEN, usable_cores
 from torchtitan_like.runtime.device import device_type
 from torchtitan_like.runtime.layouts import resolve_layout
@@ -61,7 +62,7 @@ def _check_layouts(config: JobConfig, host_counts: range, nproc: int) -> None:
             raise ConfigError(f"NNODES lets the job run on {hosts} of its hosts, and then {error}") from None
 
 
-def launch_ranks(launch: Launch, arguments: Sequence[str]) -> None:
+def launch_ranks(launch: Launch, arguments: Sequence[str], device: str = "auto") -> None:
     """Run this host's ranks of a settled launch to their end, or raise the job's first failure."""
     nproc = launch.nproc or 1
     command = [sys.executable, "-u", *_program(launch.train_file), *arguments]
@@ -73,20 +74,24 @@ def launch_ranks(launch: Launch, arguments: Sequence[str]) -> None:
     }
     allow_many_connections()
     restarts = Restarts(launch.max_restarts, launch.speaks)
+    is_ours = launch.train_file == TRAIN_MODULE
+    # CUDA does not survive a fork, so there every rank and spare is a new interpreter.
+    forks = is_ours and sys.platform == "linux" and device_type(device) == "cpu"
+    processes = Processes(command, environment, spares=is_ours, forks=forks)
     # Without this variable torch keeps the first attempt's master address, even when that host has gone.
-    with variable_set("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", "1"):
-        while not _run_agent(launch, command, environment, nproc, restarts):
+    with variable_set("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", "1"), closing(processes):
+        while not _run_agent(launch, processes, nproc, restarts):
             if not restarts.is_due:  # One lost host fails the ranks and then the rendezvous, and counts once.
                 restarts.spend_on(Failure(f"no answer from RDZV_ENDPOINT {_endpoint(launch)}; does its launcher run?"))
             restarts.is_due = False
 
 
-def _run_agent(launch: Launch, command: list[str], environment: dict[str, str], nproc: int, restarts: Restarts) -> bool:
+def _run_agent(launch: Launch, processes: Processes, nproc: int, restarts: Restarts) -> bool:
     """Whether the job ran to its end. False: the rendezvous was lost, and may yet be opened again."""
     try:
         rendezvous = _meet(launch)
         try:
-            Agent(command, environment, nproc, rendezvous, restarts).run()
+            Agent(processes.command, processes.environment, nproc, rendezvous, restarts, processes).run()
         finally:
             rendezvous.shutdown()
     except (RendezvousConnectionError, dist.DistError):

@@ -40,7 +40,8 @@ def _best_rate(device: torch.device, dtype: torch.dtype, size: int) -> float:
     rates: list[float] = []
     with contextlib.suppress(OSError, ValueError):
         rates = [rate for rate in map(float, path.read_text().split()) if 0 < rate < math.inf]
-        if len(rates) >= _KEPT and abs(time.time() - path.stat().st_mtime) < _FRESH_SECONDS:
+        is_restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
+        if is_restart or (len(rates) >= _KEPT and abs(time.time() - path.stat().st_mtime) < _FRESH_SECONDS):
             return max(rates)
     rates = sorted([*rates, matmul_rate(device, dtype, size, seconds=0.1)])[-_KEPT:]
     with contextlib.suppress(OSError):  # A read-only cache only costs the measurement.

@@ -12,6 +12,7 @@ from torchtitan_like.metrics.memory import peak_memory
 from torchtitan_like.metrics.peak import peak_flops
 from torchtitan_like.metrics.processor import MetricsLogger, log_figures
 from torchtitan_like.metrics.samples import losses_by_source, mixing_loader
+from torchtitan_like.metrics.stragglers import Stragglers
 from torchtitan_like.model.fingerprint import Fingerprint
 from torchtitan_like.model.flops import count_parameters, flops_per_token
 from torchtitan_like.model.info import blocks_of
@@ -44,6 +45,7 @@ class Reporter(Callback):
             for part in trainer.model_parts:
                 for block in blocks_of(part).values():
                     trainer.stopwatch.watch(block, "blocks")
+        self._stragglers = Stragglers(trainer.parallel_dims)
         self._open(trainer)
 
     def _open(self, trainer: TrainState) -> None:
@@ -107,20 +109,20 @@ class Reporter(Callback):
             "mfu": flops / self._peak_flops,
             "step_seconds": elapsed / steps,
             **{f"{section}_seconds": seconds[section] / steps for section in SECTIONS},
-            **_compare_ranks(trainer, seconds["data"] + seconds["blocks"] + seconds["optimizer"]),
+            **self._compare_ranks(trainer, seconds["data"] + seconds["blocks"] + seconds["optimizer"], elapsed),
         }
 
-
-def _compare_ranks(trainer: TrainState, own_seconds: float) -> dict[str, float]:
-    """The highest memory of any rank, and the slowest by the time in which it waited for no other."""
-    dims = trainer.parallel_dims
-    table = torch.zeros(dims.world_size, 3, dtype=torch.float64)
-    table[dims.rank] = table.new_tensor([*peak_memory(trainer.device), own_seconds])
-    used, reserved, seconds = dims.all_reduce(table.to(trainer.device), "world").cpu().T
-    figures: dict[str, float] = {"peak_memory_bytes": int(used.max()), "reserved_memory_bytes": int(reserved.max())}
-    if dims.world_size > 1:
-        figures |= {
-            "slowest_rank": int(seconds.argmax()),
-            "slowest_rank_ratio": float(seconds.max() / seconds.median()),
-        }
-    return figures
+    def _compare_ranks(self, trainer: TrainState, own_seconds: float, elapsed: float) -> dict[str, float]:
+        """The highest memory of any rank, and the slowest by the time in which it waited for no other."""
+        dims = trainer.parallel_dims
+        table = torch.zeros(dims.world_size, 4, dtype=torch.float64)
+        table[dims.rank] = table.new_tensor([*peak_memory(trainer.device), own_seconds, elapsed])
+        used, reserved, seconds, whole = dims.all_reduce(table.to(trainer.device), "world").cpu().T
+        figures: dict[str, float] = {"peak_memory_bytes": int(used.max()), "reserved_memory_bytes": int(reserved.max())}
+        if dims.world_size > 1:
+            self._stragglers.note(seconds.contiguous(), float(whole.median()))
+            figures |= {
+                "slowest_rank": int(seconds.argmax()),
+                "slowest_rank_ratio": float(seconds.max() / seconds.median()),
+            }
+        return figures

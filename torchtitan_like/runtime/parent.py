@@ -18,11 +18,11 @@ _PR_SET_PDEATHSIG = 1
 _BEHIND_STAND_IN = "TORCHTITAN_LIKE_BEHIND_STAND_IN"  # The rank's process id. In the environment, to survive an exec.
 
 
-def ending_with_parent(number: signal.Signals) -> Callable[[], None] | None:
-    """For a child of this process to call, so that it gets that signal when this process ends."""
+def ending_with_parent(number: signal.Signals, parent: int | None = None) -> Callable[[], None] | None:
+    """For a child of this process, or of `parent`, to call, so that it gets that signal when its parent ends."""
     if sys.platform != "linux":
         return None
-    prctl, parent = ctypes.CDLL(None).prctl, os.getpid()
+    prctl, parent = ctypes.CDLL(None).prctl, parent or os.getpid()
 
     def in_child() -> None:
         prctl(_PR_SET_PDEATHSIG, int(number))

@@ -15,6 +15,8 @@ import torch
 import torch.distributed as dist
 
 from torchtitan_like.config import JobConfig
+from torchtitan_like.config.faults import LAUNCHER_REPORTS
+from torchtitan_like.runtime import tether
 from torchtitan_like.runtime.device import claim_device, kind_of
 
 _patient_groups: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()  # By the default group that each belongs to.
@@ -33,6 +35,12 @@ def has_several_hosts() -> bool:
     return size() > int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
 
 
+def may_restart() -> bool:
+    """Whether the job may go on after this process has failed. Our launcher restarts for reasons of its own too."""
+    used, allowed = (os.environ.get(f"TORCHELASTIC_{name}") for name in ("RESTART_COUNT", "MAX_RESTARTS"))
+    return LAUNCHER_REPORTS in os.environ or (int(used) < int(allowed) if used and allowed else size() > 1)
+
+
 def launcher_store(seconds: float) -> dist.Store | None:
     """A new connection to the store that torchrun keeps for the job, if it keeps one."""
     if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
@@ -49,6 +57,8 @@ def attempt_store(store: dist.Store, attempt: int | str) -> dist.Store:
 
 def join(config: JobConfig) -> torch.device:
     """Claim this rank's device and join the process group, unless the caller has, or there is nobody to join."""
+    tether.wait_for_turn()  # Before the device, whose memory a spare must leave to the rank.
+    tether.start_heartbeat(config.comm.heartbeat_seconds)
     device = claim_device(config.training.device)
     if not dist.is_initialized():
         backend = kind_of(device).backend

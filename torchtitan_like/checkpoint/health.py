@@ -1,13 +1,15 @@
-"""What the weights themselves show before they are saved: whether they are finite, and their copies still equal."""
+"""Judging a state before it is saved: by the losses so far, by the weights, and by whether their copies agree."""
 
 import math
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from torchtitan_like.callback import TrainState
-from torchtitan_like.faults.bad_steps import Health
+from torchtitan_like.console import notice
+from torchtitan_like.errors import RunError
+from torchtitan_like.faults.bad_steps import BadSteps, Health
 from torchtitan_like.metrics.norms import squared_norms
 from torchtitan_like.model.names import local, named_weights
 
@@ -15,11 +17,41 @@ _DOUBTFUL_JUMP, _FATAL_JUMP = 1.5, 10  # Factors by which one step changes the w
 _ROUNDING = 1e-4  # Of a weight's norm. Hosts with unlike processors may differ by less.
 
 
+class DriftError(RunError):
+    """A checkpoint would hold a model that no rank had."""
+
+
+def bad_steps_of(trainer: TrainState) -> BadSteps:
+    """An ejected loop may have done away with it, and is then judged by its weights alone."""
+    found = next((callback for callback in trainer.callbacks if isinstance(callback, BadSteps)), None)
+    if found is None:
+        found = BadSteps(trainer.config.faults)
+        found.losses.calm_step = trainer.step
+    return found
+
+
+def judge(trainer: TrainState, norms_before: dict[str, float] | None) -> Health:
+    """On all ranks together."""
+    planned = named_weights([trainer.blueprint])
+    of_steps = bad_steps_of(trainer).health(trainer.step, trainer.step >= trainer.config.training.steps)
+    of_weights = _health_of_weights(trainer.step, weight_norms(trainer), norms_before)
+    health = max(of_steps, of_weights, key=lambda each: (each.verdict == "diverged", each.verdict != "healthy"))
+    drifted = {} if health.verdict == "diverged" else _drifted_copies(trainer)
+    for name in (name for name, is_far in drifted.items() if is_far and isinstance(planned[name], nn.Parameter)):
+        raise DriftError(
+            f"step {trainer.step} is not saved: the ranks' copies of {name} have drifted apart. A callback or the "
+            "spec changes weights on some ranks only, or a device is faulty"
+        )
+    if drifted:
+        notice(f"The ranks' copies of {next(iter(drifted))} are not equal, and a checkpoint holds one of them.")
+    return health
+
+
 def weight_norms(trainer: TrainState) -> dict[str, float]:
     return squared_norms(trainer, lambda parameter: parameter, torch.float32)
 
 
-def health_of_weights(step: int, now: dict[str, float], before: dict[str, float] | None) -> Health:
+def _health_of_weights(step: int, now: dict[str, float], before: dict[str, float] | None) -> Health:
     """No loss has been computed from the latest update yet, so it is judged by what it did to the norm."""
     if spoilt := [name for name, squares in now.items() if not math.isfinite(squares)]:
         return Health("diverged", step, f"{spoilt[0]} is not finite, or nearly overflows")
@@ -30,7 +62,7 @@ def health_of_weights(step: int, now: dict[str, float], before: dict[str, float]
     return Health("diverged" if new > old * _FATAL_JUMP else "doubtful", step, why)
 
 
-def drifted_copies(trainer: TrainState) -> dict[str, bool]:
+def _drifted_copies(trainer: TrainState) -> dict[str, bool]:
     """The weights whose copies are not equal bit for bit, and whether each differs by more than rounding.
 
     Every stage's copies must add up to a multiple of one of them, so one sum over all ranks settles all weights.

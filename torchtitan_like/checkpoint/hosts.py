@@ -1,0 +1,104 @@
+"""`HostMemory`: the run's folder in this host's memory, and which ranks and hosts there are around it."""
+
+import hashlib
+import os
+import secrets
+import shutil
+import socket
+from collections import defaultdict
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+from rich.filesize import decimal
+
+from torchtitan_like.checkpoint.peers import Peer, PeerServer
+from torchtitan_like.errors import ConfigError
+from torchtitan_like.runtime import held, tether
+from torchtitan_like.runtime.ranks import Ranks
+from torchtitan_like.runtime.store import Location
+
+
+class _Place(NamedTuple):
+    host: int
+    hosts: int
+    here: list[int]
+    """The ranks on this host."""
+    guests: list[int]
+    """Those of the host before it, whose files it holds too."""
+
+
+class HostMemory:
+    """All ranks build it together. Ranks are on one host if they see the same folder, whatever their launchers."""
+
+    def __init__(self, memory_folder: str, root: Location, ranks: Ranks) -> None:
+        prefix = f"torchtitan_like-{os.geteuid()}-"
+        self.folder = Path(memory_folder).absolute() / (prefix + hashlib.sha256(str(root).encode()).hexdigest()[:16])
+        self._ranks = ranks
+        self._hold: int | None = None
+        self._server: PeerServer | None = None
+        self._places = _places(ranks.gather(self._enter))  # Only rank 0 has all.
+        self.host, hosts, self.here, self.guests = ranks.scatter(self._places)
+        self.is_first = ranks.rank == self.here[0]
+        if self.is_first:
+            for left in set(self.folder.parent.glob(f"{prefix}*")) - {self.folder}:
+                held.reclaim(str(left))
+            self._server = PeerServer(self.folder) if hosts > 1 else None
+        peers = ranks.gather(lambda: self._server and self._server.peer)
+        self.peers: list[Peer] = ranks.first(lambda: [peer for peer in peers if peer])
+
+    @property
+    def next_host(self) -> Peer | None:
+        return self.peers[(self.host + 1) % len(self.peers)] if self.peers else None
+
+    def require_room(self, own_bytes: int) -> None:
+        """For two copies of each file: the newest stays whole while the next is written."""
+        sizes = self._ranks.gather(lambda: own_bytes)
+        hosts = {place.host: place for place in self._places}
+        totals = {host: sum(sizes[rank] for rank in place.here + place.guests) for host, place in hosts.items()}
+        needed = 2 * self._ranks.scatter([totals[place.host] for place in self._places])
+
+        def check() -> None:
+            taken = sum(file.stat().st_size for file in self.folder.glob("*/*"))
+            room = taken + min(shutil.disk_usage(self.folder).free, psutil.virtual_memory().available)
+            if needed > room:
+                raise ConfigError(
+                    f"checkpoint.memory_interval needs {decimal(needed)} in {self.folder.parent} on "
+                    f"{socket.gethostname()}, which has room for {decimal(room)}; enlarge it (in Docker, with "
+                    "--shm-size), set checkpoint.memory_folder, or unset checkpoint.memory_interval"
+                )
+
+        self._ranks.gather(lambda: check() if self.is_first else None)
+
+    def close(self, release: bool) -> None:
+        if self._server:
+            self._server.close()
+        if release:
+            shutil.rmtree(self.folder, ignore_errors=True)
+        if self._hold is not None:
+            os.close(self._hold)
+        self._server = self._hold = None
+
+    def _enter(self) -> str:
+        """The name that the first rank to come gave this host's folder."""
+        try:
+            self._hold = held.hold(str(self.folder))
+            tether.tell(memory=str(self.folder))
+            with suppress(FileExistsError):
+                os.symlink(secrets.token_hex(8), self.folder / "host")
+            return os.readlink(self.folder / "host")
+        except OSError as error:
+            raise ConfigError(f"checkpoint.memory_folder: cannot use {self.folder.parent}: {error}") from None
+
+
+def _places(names: list[str]) -> list[_Place]:
+    by_name = defaultdict(list)
+    for rank, name in enumerate(names):
+        by_name[name].append(rank)
+    hosts = list(by_name.values())
+    places = {
+        name: _Place(host, len(hosts), hosts[host], hosts[host - 1] if len(hosts) > 1 else [])
+        for host, name in enumerate(by_name)
+    }
+    return [places[name] for name in names]

@@ -1,0 +1,25 @@
+"""What a spare does while it waits to become a rank: all of a start that needs no other rank, lock or device."""
+
+import torch
+
+from torchtitan_like.data import build_dataloader, open_validation_sets
+from torchtitan_like.engine.resolved import ResolvedRun
+from torchtitan_like.runtime import tether
+from torchtitan_like.step.validation import build_validator
+
+
+def warm_up(run: ResolvedRun) -> None:
+    if not tether.is_spare():
+        return
+    config = run.config
+    if getattr(run.spec.build_dataloader_fn, "func", run.spec.build_dataloader_fn) is build_dataloader:
+        build_dataloader(dp_world_size=1, dp_rank=0, tokenizer=run.tokenizer, job_config=config)
+    if config.validation.enable and run.spec.build_validator_fn is build_validator:
+        open_validation_sets(config, run.tokenizer)
+    if config.compile.enable:
+        _load_compiler()
+
+
+def _load_compiler() -> None:
+    """Its first use imports it, hashes its source, and tries out the C++ compiler."""
+    torch.compile(lambda x: x.sin().sum(), dynamic=False)(torch.ones(64, device="cpu", requires_grad=True)).backward()
