@@ -112,6 +112,15 @@ class StepResult:
     """The objective's terms beside `loss`, unweighted."""
     routine: set[str] = field(default_factory=set)
     """The keys of `metrics` that every step has, and that are wanted only on logged steps."""
+    _read: dict[str, float] = field(default_factory=dict, init=False, repr=False)
+
+    def read(self, **others: Tensor) -> dict[str, float]:
+        """`loss`, `grad_norm` and any other scalars, by name. The host waits for the device only for new ones."""
+        if others or not self._read:
+            scalars = {"loss": self.loss, "grad_norm": self.grad_norm, **others}
+            values = torch.stack([x.to(self.loss.device).float() for x in scalars.values()]).tolist()
+            self._read |= zip(scalars, values, strict=True)
+        return self._read
 
 
 class Callback:

@@ -99,12 +99,17 @@ class LatentAttention(nn.Module):
         q = self.wq_b(self.q_norm(self.wq_a(x))) if args.q_lora_rank else self.wq(x)
         q, q_rotary = _split_heads(q, args.head_dim, args.rope_dim)
         latent, k_rotary = self.wkv_a(x).split([args.kv_lora_rank, args.rope_dim], dim=-1)
-        k, v = _split_heads(self.wkv_b(self.kv_norm(latent)), args.head_dim, args.v_head_dim)
+        latent, k_rotary = self.kv_norm(latent), self._rotate(k_rotary[:, :, None], context)[:, :, 0]
+        options = {"gathered": True} if context.sequence.context_split else {}
+        if options:  # The latents are a small part of the keys and values that they give.
+            whole = context.sequence.gather(torch.cat([latent, k_rotary], dim=-1))
+            latent, k_rotary = whole.split([args.kv_lora_rank, args.rope_dim], dim=-1)
+        k, v = _split_heads(self.wkv_b(latent), args.head_dim, args.v_head_dim)
         q = torch.cat([q, self._rotate(q_rotary, context)], dim=-1)
-        k = torch.cat([k, self._rotate(k_rotary[:, :, None], context).expand(*k.shape[:-1], -1)], dim=-1)
+        k = torch.cat([k, k_rotary[:, :, None].expand(*k.shape[:-1], -1)], dim=-1)
         if context.cache is not None:
             k, v = context.cache.extend(self, k, v)
-        return self.wo(context.attend(q, k, v, self.scale).flatten(2))
+        return self.wo(context.attend(q, k, v, self.scale, **options).flatten(2))
 
     def _rotate(self, x: Tensor, context: Context) -> Tensor:
         """Published weights pair neighbouring features. Queries and keys are reordered alike, which no score shows."""

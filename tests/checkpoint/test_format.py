@@ -159,7 +159,7 @@ def test_a_thousand_ranks_write_each_block_once_and_share_their_grids():
         make_plan(offers[: shards - 1])
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.gpu
 @pytest.mark.parametrize("pin", [False, True])
 def test_a_snapshot_of_gpu_tensors_is_a_copy_in_host_memory(pin):
     tensor = torch.arange(10**6, device="cuda")

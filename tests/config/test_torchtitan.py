@@ -70,20 +70,21 @@ def test_two_spellings_that_differ_are_refused():
 
 def test_the_float8_converter_becomes_the_plugin(old):
     flags = ["--model.converters", "float8"]
-    with pytest.raises(ConfigError, match="float8.enable_fsdp_float8_all_gather = true: weights are gathered"):
-        torchtitan.refuse_lacking(config_from_dict(to_dict(load_config(old, flags))))
-    config = load_config(old, [*flags, "--float8.no-enable-fsdp-float8-all-gather", "--float8.emulate"])
+    lacking = load_config(old, [*flags, "--float8.force_recompute_fp8_weight_in_bwd"])
+    with pytest.raises(ConfigError, match="float8.force_recompute_fp8_weight_in_bwd = true: use activation"):
+        torchtitan.refuse_lacking(config_from_dict(to_dict(lacking)))
+    config = load_config(old, [*flags, "--float8.emulate"])
     torchtitan.refuse_lacking(config)
-    assert config.plugins == {"float8": {"filter_fqns": ["output", "wk"], "emulate": True}}
+    table = {"filter_fqns": ["output", "wk"], "emulate": True, "enable_fsdp_float8_all_gather": True}
+    assert config.plugins == {"float8": table}
 
 
 @pytest.mark.parametrize(
     "flags",
     [
-        "--parallelism.enable-async-tensor-parallel",
         "--parallelism.expert_tensor_parallel_degree 2",
         "--parallelism.pipeline_parallel_split_points layers.1,layers.2",
-        "--parallelism.pipeline_parallel_schedule ZBVZeroBubble",
+        "--parallelism.pipeline_parallel_schedule LoopedBFS",
         "--activation_checkpoint.mode memory_budget",
         "--model.converters quantize.linear.mx",
         "--validation.seq_len 64 --validation.enable",

@@ -245,7 +245,7 @@ def test_is_local_tells_whether_a_run_needs_the_network_or_missing_files(tmp_pat
     assert not is_local(tiny_config(tmp_path, {"validation.enable": True, "validation.dataset": "c4_validation"}))
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.gpu
 def test_batches_for_a_gpu_are_pinned_and_read_ahead(folder):
     loader = loader_for(mixed(folder, {"training.device": "cuda"}))
     inputs, labels = next(iter(loader))

@@ -101,6 +101,7 @@ def test_verify_shrinks_671b_and_resumes_it_across_expert_layouts(tmp_path, cli)
     assert "671,026,404,352 parameters" in err
 
 
+@pytest.mark.gpu
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 def test_expert_parallel_on_gpus(tmp_path, cli):
     config = tiny_file(tmp_path, DEEP | {"training.device": "cuda"})

@@ -6,7 +6,7 @@ import torch
 from tests.tiny import logged, tiny_config, tiny_file
 from torchtitan_like import Trainer
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+pytestmark = pytest.mark.gpu
 SETTINGS = {
     "training.device": "cuda",
     "training.seq_len": 256,

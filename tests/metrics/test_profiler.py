@@ -9,10 +9,9 @@ from torchtitan_like.metrics.memory import allocated_at_peak
 from torchtitan_like.trainer import Trainer
 
 PROFILING = {"enable_profiling": True, "enable_memory_snapshot": True, "profile_freq": 3, "profiler_active": 2}
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_profiling_writes_traces_and_snapshots_and_leaves_the_run_alone(tmp_path, device):
     settings = {"training.steps": 7, "training.device": device}  # The run ends in a warmup.
     plain, profiled = (

@@ -108,7 +108,8 @@ def test_documents_and_the_cache_with_either_kernel(kernels):
     torch.testing.assert_close(torch.cat(outputs, 1), stepwise(*given)[0])
 
 
-@pytest.mark.skipif(not torch.cuda.is_available() or not find_spec("fla"), reason="needs a GPU and fla")
+@pytest.mark.gpu
+@pytest.mark.skipif(not find_spec("fla"), reason="needs fla")
 def test_flash_linear_attention_gives_the_same():
     given, ids = inputs(150, width=60), documents(150)
     expected = results(lambda *x: stepwise(*x, ids)[0], [x.double() for x in given])

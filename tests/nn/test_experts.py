@@ -15,7 +15,7 @@ from torchtitan_like.nn import AuxiliaryLossRouter, BiasRouter, Context, Mixture
 from torchtitan_like.parallel.expert import load_figures
 from torchtitan_like.runtime.layouts import Layout
 
-GPU = pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))
+GPU = pytest.param("cuda", marks=pytest.mark.gpu)
 
 
 def randomised(module):

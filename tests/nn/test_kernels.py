@@ -6,8 +6,6 @@ import torch
 from torchtitan_like.nn import Masking
 from torchtitan_like.nn.norm import RMSNorm
 
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-
 
 def assert_same_values_and_gradients(actual, expected, inputs):
     direction = torch.randn_like(expected)
@@ -24,7 +22,7 @@ def test_rms_norm():
     assert_same_values_and_gradients(norm(x), expected, [x, norm.weight])
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("length", [6, 512])
 @pytest.mark.parametrize("causal", [True, False])
 @pytest.mark.parametrize("masked", [True, False])

@@ -11,7 +11,7 @@ from torchtitan_like.optim import build_optimizers
 from torchtitan_like.optim.muon import orthogonalise
 from torchtitan_like.runtime.dims import ParallelDims
 
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))]
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
 def build(model, dtype=torch.float32, **settings):

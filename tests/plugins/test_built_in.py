@@ -90,6 +90,7 @@ def test_float8_rounds_the_products_and_nothing_else(tmp_path, recipe):
     settings = FLOAT8 | {
         "plugins.float8.recipe_name": recipe,
         "plugins.float8.filter_fqns": ["wv"],
+        "plugins.float8.convert_output": True,
         "training.steps": 1,
     }
     (model,) = train(tmp_path, settings, callbacks=[rounded]).model_parts
@@ -121,7 +122,8 @@ def test_all_built_in_plugins_work_together_in_bfloat16(tmp_path):
         ({"plugins.sample.prompts": [3]}, "plugins.sample.prompts"),
         ({"plugins.watch.per": "layers"}, "did you mean layer"),
         ({"plugins.float8": True}, "plugins.float8.emulate must be true"),
-        ({"plugins.float8.enable_fsdp_float8_all_gather": True}, "enable_fsdp_float8_all_gather is not supported"),
+        ({"plugins.float8.precompute_float8_dynamic_scale_for_fsdp": True}, "needs enable_fsdp_float8_all_gather"),
+        ({"plugins.float8": {"enable_fsdp_float8_all_gather": True, "recipe_name": "rowwise"}}, "needs recipe_name"),
         (FLOAT8 | {"model.args.dim": 24}, "converts nothing"),
         (FLOAT8 | {"parallelism.tensor_parallel_degree": 2}, "must name wk"),
     ],

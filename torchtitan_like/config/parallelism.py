@@ -18,14 +18,18 @@ class Parallelism(Section):
     """Free gathered weights between forward and backward; `default` does so except in a pipeline."""
     tensor_parallel_degree: PositiveInt = 1
     """Ranks that split each matrix, with sequence parallel and a vocabulary-parallel loss."""
+    enable_async_tensor_parallel: bool = False
+    """Overlap tensor parallel's collectives with its matrix products, in compiled blocks on GPUs joined by NVLink."""
     context_parallel_degree: PositiveInt = 1
     """Ranks that split each sequence."""
     expert_parallel_degree: PositiveInt = 1
     """Ranks that split the experts, borrowed from the shard, context and tensor ranks."""
     pipeline_parallel_degree: PositiveInt = 1
     """Ranks that split the layers."""
-    pipeline_parallel_schedule: Literal["GPipe", "1F1B", "Interleaved1F1B", "InterleavedZeroBubble"] = "1F1B"
-    """The order of work in the pipeline. The interleaved ones give each rank two stages, or more by hand."""
+    pipeline_parallel_schedule: Literal[
+        "GPipe", "1F1B", "Interleaved1F1B", "InterleavedZeroBubble", "ZBVZeroBubble", "DualPipeV"
+    ] = "1F1B"
+    """The order of work in the pipeline. All but the first two give each rank several stages."""
     pipeline_parallel_microbatch_size: PositiveInt | None = None
     """Samples per pipeline microbatch. Unset: the largest that leaves four microbatches per pipeline rank."""
     pipeline_parallel_stage_layers: list[Annotated[int, Field(ge=0)]] | None = None
@@ -60,3 +64,5 @@ class Compile(Section):
     """`auto` compiles when the run has enough arithmetic to win back the time."""
     components: list[Literal["model", "loss"]] = ["model", "loss"]
     """What to compile."""
+    autotune: bool = False
+    """On a GPU, let compiled blocks time several kernels for flex attention and matrix products, for minutes."""

@@ -35,8 +35,7 @@ _LOADER = "data.num_workers is the loader's one setting; it pins memory on a GPU
 _VALIDATION_LOADER = "validation reads its tokens in the training process"
 _RECOMPUTE = "activation_checkpoint.mode and selective_ac_option are the settings for recomputation"
 _COMM_TRACES = "a hung job saves its last collectives, as many as TORCH_FR_BUFFER_SIZE says"
-_GATHER = "weights are gathered in bfloat16, and cast to float8 afterwards"
-_SCHEDULES = "use GPipe, 1F1B, Interleaved1F1B or InterleavedZeroBubble"
+_SCHEDULES = "use GPipe, 1F1B, Interleaved1F1B, InterleavedZeroBubble, ZBVZeroBubble or DualPipeV"
 
 # Key: (the value that asks for nothing, what to use instead).
 LACKING: dict[str, tuple[Any, str]] = {
@@ -55,7 +54,6 @@ LACKING: dict[str, tuple[Any, str]] = {
     "debug.moe_force_load_balance": (False, _EVEN_ROUTING),
     "parallelism.enable_compiled_autograd": (False, "compile.enable compiles each block's backward pass"),
     "parallelism.disable_loss_parallel": (False, "the split loss is the same loss; a spec's own gets whole logits"),
-    "parallelism.enable_async_tensor_parallel": (False, "plain tensor parallel gives the same run"),
     "parallelism.pipeline_parallel_split_points": ([], _BY_STAGE),
     "parallelism.module_fqns_per_model_part": ([], _BY_STAGE),
     "parallelism.pipeline_parallel_layers_per_stage": (0, _BY_STAGE),
@@ -89,19 +87,16 @@ LACKING: dict[str, tuple[Any, str]] = {
 # Values of our own keys: (those that we lack, in lower case; what to use instead).
 LACKING_VALUES = {
     "parallelism.pipeline_parallel_schedule": (
-        ("loopedbfs", "zbvzerobubble", "dualpipev", "pipelineschedulesingle", "pipelineschedulemulti"),
+        ("loopedbfs", "pipelineschedulesingle", "pipelineschedulemulti"),
         _SCHEDULES,
     ),
     "activation_checkpoint.mode": (("memory_budget",), "use selective or full; `plan` finds the least that fits"),
 }
 
 _FLOAT8_TABLES = ("float8", "quantize.linear.float8")  # Also the converter's names.
-_FLOAT8_LACKING = {
-    "enable_fsdp_float8_all_gather": _GATHER,
-    "precompute_float8_dynamic_scale_for_fsdp": _GATHER,
-    "force_recompute_fp8_weight_in_bwd": "use activation_checkpoint.mode",
-}
-_FLOAT8 = dict.fromkeys([*_FLOAT8_LACKING, "emulate"], bool) | {"recipe_name": str, "filter_fqns": list[str]}
+_FLOAT8_LACKING = {"force_recompute_fp8_weight_in_bwd": "use activation_checkpoint.mode"}
+_FLOAT8_FLAGS = ("emulate", "enable_fsdp_float8_all_gather", "precompute_float8_dynamic_scale_for_fsdp")
+_FLOAT8 = dict.fromkeys([*_FLOAT8_LACKING, *_FLOAT8_FLAGS], bool) | {"recipe_name": str, "filter_fqns": list[str]}
 _MX = {"recipe_name": str, "filter_fqns": list[str]}
 
 # By table, the type of each key that `translate` acts on, or that only tunes a feature which is off or refused.

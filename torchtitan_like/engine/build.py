@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
 
 from torchtitan_like.config import JobConfig
@@ -25,7 +26,7 @@ from torchtitan_like.optim.optimizer import ShardedOptimizer
 from torchtitan_like.parallel.context import apply_context_parallel
 from torchtitan_like.parallel.fsdp import sum_gradients
 from torchtitan_like.parallel.recompute import should_compile
-from torchtitan_like.parallel.rules import uses_fsdp
+from torchtitan_like.parallel.rules import casts_weights, uses_fsdp
 from torchtitan_like.parallel.stage import Stage, stage_of
 from torchtitan_like.protocols import MetricsProcessor, Optimizers, Validator
 from torchtitan_like.runtime import world
@@ -60,12 +61,14 @@ def build_runner(draft: UnsplitModel, dims: ParallelDims, storage: AbstractConte
     if config.training.exact and not dims.exact:
         raise ConfigError("training.exact needs today's Trainer, and this one is an earlier release's; eject it again")
     objective = build_objective(draft, config, dims)
+    taught = [name for name, term in objective.terms.items() if term.teacher]
+    teachers = (getattr(draft, "teachers", None) or find_teachers(draft)) if taught else {}
+    models = [draft.blueprint, *(teachers[name].unsplit.blueprint for name in taught)]
+    dims.casts_weights = dist.is_initialized() and all(casts_weights(dims.kind, dims.compute_dtype, m) for m in models)
     runner = _split(draft, config, dims, objective, storage)
-    if taught := [name for name, term in objective.terms.items() if term.teacher]:
-        teachers = getattr(draft, "teachers", None) or find_teachers(draft)
-        for name in taught:
-            runner.teachers[name] = _build_teacher(teachers[name], config, dims, storage)
-            objective.teachers[name] = runner.teachers[name].recording
+    for name in taught:
+        runner.teachers[name] = _build_teacher(teachers[name], config, dims, storage)
+        objective.teachers[name] = runner.teachers[name].recording
     return runner
 
 

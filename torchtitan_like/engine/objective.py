@@ -29,6 +29,8 @@ def build_objective(unsplit: UnsplitModel, config: JobConfig, dims: ParallelDims
     objective, probes = _unchecked(unsplit, config, dims), ObjectiveProbes(unsplit)
     objective.unchunked = frozenset(head for head, _ in probes.not_tokenwise())
     objective.first_call_checks = probes.first_call_checks(dims)
+    compiled = config.compile.enable is True and "loss" in config.compile.components
+    objective.compiles_head = compiled and not dims.kind.fuses_loss
     return objective
 
 

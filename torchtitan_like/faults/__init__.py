@@ -8,4 +8,4 @@ from torchtitan_like.faults.watchdog import Watchdog
 
 
 def build_fault_callbacks(config: JobConfig) -> list[Callback]:
-    return [Watchdog(config.comm), BadSteps(config.faults), Stopping(config.training.max_minutes)]
+    return [Watchdog(config.comm), Stopping(config.training.max_minutes), BadSteps(config.faults)]

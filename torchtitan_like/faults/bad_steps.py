@@ -6,8 +6,6 @@ from collections import deque
 from dataclasses import asdict
 from typing import Any, Literal, NamedTuple
 
-import torch
-
 from torchtitan_like.callback import Callback, StepResult, TrainState
 from torchtitan_like.config.faults import Faults
 from torchtitan_like.console import notice
@@ -47,7 +45,7 @@ class BadSteps(Callback):
         self._evidence.clear()
 
     def before_update(self, trainer: TrainState, result: StepResult) -> None:
-        loss, norm = torch.stack([result.loss.float(), result.grad_norm.float().to(result.loss.device)]).tolist()
+        loss, norm = result.read()["loss"], result.read()["grad_norm"]
         finite = math.isfinite(loss) and math.isfinite(norm)
         self.in_a_row = 0 if finite else self.in_a_row + 1
         problem = self._spike(norm) if finite else f"the loss is {loss:.4g} and the gradient norm is {norm:.4g}"

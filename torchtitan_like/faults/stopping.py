@@ -25,12 +25,14 @@ class Stopping(Callback):
         self.signals.install()
 
     def before_update(self, trainer: TrainState, result: StepResult) -> None:
-        """Asks here, where the host has just waited for the device anyway."""
+        """Asks here, and first, so that the answer comes with the step's one read of the device."""
         late = self.max_minutes is not None and time.time() - self.launched_at >= 60 * self.max_minutes
         cause = _OUT_OF_TIME if late else self.signals.received
         if trainer.parallel_dims.world_size > 1:
-            mine = torch.tensor(cause, device=trainer.device)
-            cause = int(trainer.parallel_dims.all_reduce(mine, "world", op=dist.ReduceOp.MAX))
+            mine = torch.full((), cause, device=trainer.device)
+            cause = int(
+                result.read(cause=trainer.parallel_dims.all_reduce(mine, "world", op=dist.ReduceOp.MAX))["cause"]
+            )
         if cause or trainer.step >= trainer.config.training.steps:
             outlive_stand_in()
         if cause and trainer.step < trainer.config.training.steps:

@@ -54,7 +54,7 @@ class TrainableModel(Protocol):
     def objection(self, setting: str, value: int, seq_len: int) -> str | None:
         """Why it cannot run with `document_masking`, or with a degree such as `tensor_parallel_degree`."""
 
-    # These four may be on any module of the model.
+    # These may be on any module of the model.
     def flops_per_token(self, seq_len: int) -> int:
         """Forward and backward, of the module with all that it holds."""
 
@@ -65,6 +65,10 @@ class TrainableModel(Protocol):
     """Their names, which the weights that a run starts from may lack."""
     split_dims: Mapping[str, Mapping[str, int]]
     """Of a linear with further parameters: where tensor parallel splits each, as a `column` and as a `row`."""
+    compile_options: Mapping[str, Any]
+    """What it needs of `torch.compile`."""
+    gathered_as: Callable[[Tensor], Tensor]
+    """Of a block's linear: wraps its weight in a tensor that has FSDP's `fsdp_pre_all_gather`."""
 
 
 class ModelArgs(Protocol):

@@ -6,7 +6,7 @@ own `init_weights` runs under a seed made from that parameter's name. Meta tenso
 
 import inspect
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any
 
@@ -18,6 +18,7 @@ from torch.overrides import TorchFunctionMode
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.model.contract import offered
 from torchtitan_like.model.names import local, named_parameters, plain_name
+from torchtitan_like.model.writes import NotPlainError, WriteRecorder, Writes
 from torchtitan_like.runtime.device import seed_generators, seeded
 from torchtitan_like.runtime.torch_private import forget_weak_references, stored_parameter
 from torchtitan_like.seeding import derive_seed
@@ -106,13 +107,19 @@ def initialise(
     forget_weak_references(blueprint)
     planned = dict(blueprint.named_parameters(remove_duplicate=False))
     first_names = {parameter: name for name, parameter in blueprint.named_parameters()}
-    for name, parameter in named_parameters(parts).items():
-        if name in skip:
-            continue
+    wanted = {name: parameter for name, parameter in named_parameters(parts).items() if name not in skip}
+    writes = _plain_writes(blueprint, seed, device) if wanted else None
+    for name, parameter in wanted.items():
         if name not in planned:
             raise ConfigError(f"the spec's parallelize_fn or pipelining_fn added or renamed {name}; keep the names")
         with _real_storage(planned[name], device):
-            _run_init(blueprint, derive_seed(seed, first_names[planned[name]]), device)
+            own_seed = derive_seed(seed, first_names[planned[name]])
+            if writes is None:
+                _run_init(blueprint, own_seed, device)
+            else:
+                with seeded(own_seed, device):
+                    for write in writes[planned[name]]:
+                        write(planned[name])
             # Read by name, because `init_weights` may have put a new parameter in the place of this one.
             drawn = _take_back(blueprint, planned, name)
             if drawn.is_meta or drawn.isnan().any():
@@ -145,10 +152,21 @@ def _take_back(blueprint: nn.Module, planned: dict[str, nn.Parameter], name: str
     return drawn
 
 
-def _run_init(blueprint: nn.Module, seed: int, device: torch.device, mix_seeds: bool = True) -> None:
+def _plain_writes(blueprint: nn.Module, seed: int, device: torch.device) -> Writes | None:
+    """What `init_weights` does to each parameter, if that is all it does. Then it need not run once for each."""
+    recorder = WriteRecorder(blueprint)
+    with suppress(NotPlainError):
+        _run_init(blueprint, derive_seed(seed, "trial"), device, recorder=recorder)
+        return recorder.writes
+    return None
+
+
+def _run_init(
+    blueprint: nn.Module, seed: int, device: torch.device, mix_seeds: bool = True, recorder: WriteRecorder | None = None
+) -> None:
     init_weights: Any = blueprint.init_weights
     takes_device = "buffer_device" in inspect.signature(init_weights).parameters
-    with torch.no_grad(), seeded(seed, device), _OneParameter(seed, device, mix_seeds):
+    with torch.no_grad(), seeded(seed, device), recorder or _OneParameter(seed, device, mix_seeds):
         try:
             init_weights(**({"buffer_device": device} if takes_device else {}))
         except RuntimeError as error:

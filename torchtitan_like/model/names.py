@@ -8,7 +8,7 @@ from torch.distributed.tensor import DTensor
 
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.runtime.dims import ParallelDims
-from torchtitan_like.runtime.torch_private import shard_offsets
+from torchtitan_like.runtime.torch_private import shard_offsets, unwrapped
 
 _WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")
 
@@ -65,7 +65,7 @@ def is_first_copy(tensor: Tensor, dims: ParallelDims) -> bool:
 
 def local(tensor: Tensor) -> Tensor:
     """This rank's part of a tensor, sharing its storage."""
-    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+    return unwrapped(tensor.to_local() if isinstance(tensor, DTensor) else tensor)
 
 
 def whole(tensor: Tensor) -> Tensor:

@@ -73,6 +73,10 @@ class Attend:
     def _flex(self, flex: Any, q: Tensor, k: Tensor, v: Tensor, scale: float | None, sinks: Tensor | None) -> Tensor:
         from torch.nn.attention.flex_attention import AuxRequest
 
+        if min(q.shape[-1], width := v.shape[-1]) < 16:  # The kernel takes no fewer features.
+            scale = scale or q.shape[-1] ** -0.5
+            q, k, v = (F.pad(x, (0, max(0, 16 - x.shape[-1]))) for x in (q, k, v))
+            return self._flex(flex, q, k, v, scale, sinks)[..., :width]
         q, k, v = (x.transpose(1, 2).to(v.dtype) for x in (q, k, v))
         options = {"block_mask": self.mask, "scale": scale, "enable_gqa": q.shape[1] > k.shape[1]}
         if sinks is None:

@@ -70,7 +70,7 @@ def grouped_linear(rows: Tensor, weight: Tensor, counts: Tensor, bias: Tensor | 
     weight = weight.to(rows.dtype)
     aligned = weight.shape[1] % 8 == weight.shape[2] % 8 == 0
     if aligned and len(rows) and kernels_for(rows.device).can_group(rows):
-        return F.grouped_mm(rows, weight.mT, offs=counts.cumsum(0, dtype=torch.int32))
+        return kernels_for(rows.device).grouped_product(rows, weight, counts)
     groups = rows.split(read_counts(counts, len(rows)))
     return torch.cat([F.linear(group, matrix) for group, matrix in zip(groups, weight.unbind(), strict=True)])
 
@@ -97,18 +97,28 @@ class Mixture(nn.Module):
     top_k: int
     experts: nn.Module
     """Holds the parameters to be dealt out, and no others. Each is stacked by expert."""
-    dispatch: Callable[[Callable[[Tensor, Tensor], Tensor], Tensor, Tensor], Tensor] | None = None
+    dispatch: Callable[..., Tensor] | None = None
     """Set by expert parallel."""
 
-    def route(self, run: Callable[[Tensor, Tensor], Tensor], x: Tensor, choices: Tensor, weights: Tensor) -> Tensor:
-        """The weighted sum of each token's experts. `run(rows, counts)` gets the rows for this rank's, sorted."""
+    def route(
+        self,
+        run: Callable[[Tensor, Tensor], Tensor],
+        x: Tensor,
+        choices: Tensor,
+        weights: Tensor,
+        meanwhile: Callable[[], object] | None = None,
+    ) -> Tensor:
+        """The weighted sum of each token's experts. `run(rows, counts)` gets the rows for this rank's, sorted.
+
+        Expert parallel calls `meanwhile` while the results travel back.
+        """
         choices, order = choices.flatten().sort(stable=True)
         counts = choices.new_zeros(self.n_experts).scatter_add_(0, choices, torch.ones_like(choices))
 
         rows = kernels_for(x.device).take_rows(x.flatten(0, -2), order // weights.shape[-1])
         if not x.is_meta and torch.is_autocast_enabled(x.device.type):  # Autocast does not know `grouped_mm`.
             rows = rows.to(torch.get_autocast_dtype(x.device.type))
-        rows = self.dispatch(run, rows, counts) if self.dispatch else run(rows, counts)
+        rows = self.dispatch(run, rows, counts, meanwhile) if self.dispatch else run(rows, counts)
         return (unsort(rows, order).view(*weights.shape, -1) * weights.to(rows.dtype)[..., None]).sum(-2)
 
 
@@ -124,8 +134,10 @@ class MixtureOfExperts(Mixture):
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         weights, choices = self.router(x, context.sample_weights)
-        routed = self.route(self.experts, x, choices, weights)
-        return routed if self.shared is None else routed + self.shared(x)
+        shared: list[Tensor] = []
+        meanwhile = None if (expert := self.shared) is None else lambda: shared.append(expert(x))
+        routed = self.route(self.experts, x, choices, weights, meanwhile)
+        return routed if self.shared is None else routed + (shared[0] if shared else self.shared(x))
 
     def flops_per_token(self, seq_len: int) -> int:
         return 6 * self.active_weights

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache
+from dataclasses import astuple, dataclass
+from functools import cache, lru_cache
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
@@ -19,10 +20,36 @@ def has_values(tensor: Tensor) -> bool:
     return tensor.untyped_storage().device.type != "meta"
 
 
+class _GPUAttend(Attend):
+    def fused(self, q: Tensor, k: Tensor, v: Tensor, scale: float | None) -> Tensor:
+        """In float32 or under a mask, shared keys would take the kernel that keeps all the scores."""
+        groups = q.shape[2] // k.shape[2]
+        if groups > 1 and (v.dtype == torch.float32 or self.mask is not None):
+            k, v = (x.repeat_interleave(groups, dim=2) for x in (k, v))
+        return super().fused(q, k, v, scale)
+
+
+@dataclass
+class _LastQueries(Attend):
+    """Causal attention for the last of the keys' positions, through the flash kernel if it takes the tensors."""
+
+    def __call__(
+        self, q: Tensor, k: Tensor, v: Tensor, scale: float | None = None, sinks: Tensor | None = None
+    ) -> Tensor:
+        width, padding = v.shape[-1], q.shape[-1] - v.shape[-1]
+        if v.dtype != torch.bfloat16 or sinks is not None or q.shape[-1] not in range(8, 193, 8) or padding < 0:
+            return super().__call__(q, k, v, scale, sinks)
+        k, v = k[:, self.first_key :], F.pad(v[:, self.first_key :], (0, padding))
+        # To this operator, causal means aligned at the end. `causal_lower_right` calls it, but cannot be compiled.
+        flash = torch.ops.aten._scaled_dot_product_flash_attention
+        out = flash(*(x.transpose(1, 2).to(v.dtype) for x in (q, k, v)), is_causal=True, scale=scale)[0]
+        return out.transpose(1, 2)[..., :width]
+
+
 class Kernels:
     """A GPU's choices."""
 
-    attend = Attend
+    attend: type[Attend] = _GPUAttend
 
     def attention(self, mask: Mask, device: torch.device) -> Attend:
         queries, keys = mask.queries, mask.keys
@@ -31,15 +58,21 @@ class Kernels:
                 return self.attend(first_key=keys.start)
             if len(queries) == len(keys):
                 return self.attend(is_causal=True, first_key=keys.start)
+            if queries.stop == keys.stop and self.has_flash(device):
+                return _LastQueries(**vars(self.masked_attention(mask, device)))
         return self.masked_attention(mask, device)
 
+    def has_flash(self, device: torch.device) -> bool:
+        return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
+
     def masked_attention(self, mask: Mask, device: torch.device) -> Attend:
-        """Flex attention skips masked blocks, but pays only on long sequences."""
-        if len(mask.queries) < 128 or device.type == "meta":
+        """Flex attention skips masked blocks, but is compiled for each length, and pays only on long sequences."""
+        queries, keys = len(mask.queries), len(mask.keys)
+        if queries < 128 or device.type == "meta" or (not torch.is_grad_enabled() and queries * keys <= 2048**2):
             return self.attend(mask=mask.dense(device), first_key=mask.keys.start)
-        build, flex = _compiled_flex()
-        blocks = build(mask.rule(), mask.rows, None, len(mask.queries), len(mask.keys), device=device)
-        return self.attend(mask=blocks, flex=flex, first_key=mask.keys.start)
+        is_fixed = mask.document_ids is None and torch.is_grad_enabled() and not torch.compiler.is_compiling()
+        blocks = _fixed_blocks(astuple(mask), device) if is_fixed else _blocks(mask, device)
+        return self.attend(mask=blocks, flex=_flex, first_key=mask.keys.start)
 
     def any_attention(self, mask: Mask) -> Callable[..., Tensor] | None:
         """A kernel that skips all that a mask hides by itself, where the trainer has put one."""
@@ -67,6 +100,9 @@ class Kernels:
         """flash-linear-attention's `chunk_gated_delta_rule`, if it is installed and takes these tensors."""
         fits = v.dtype == torch.bfloat16 and k.shape[-1] <= 256 and k.shape[-1] % 2 == v.shape[-1] % 2 == 0
         return _fla_delta_rule() if fits and v.is_cuda else None
+
+    def grouped_product(self, rows: Tensor, weight: Tensor, counts: Tensor) -> Tensor:
+        return _grouped_product(rows, _ZeroWhereIdle.apply(weight, counts), counts)
 
 
 class _CPUAttend(Attend):
@@ -107,6 +143,9 @@ class CPUKernels(Kernels):
     def take_rows(self, rows: Tensor, indices: Tensor) -> Tensor:
         return rows.index_select(0, indices)
 
+    def grouped_product(self, rows: Tensor, weight: Tensor, counts: Tensor) -> Tensor:
+        return _grouped_product(rows, weight, counts)
+
     def can_group(self, rows: Tensor) -> bool:
         """Its shape function does not take float32."""
         return super().can_group(rows) or (rows.dtype == torch.float32 and has_values(rows))
@@ -134,11 +173,53 @@ def _fla_delta_rule() -> Callable[..., Any] | None:
     return import_module("fla.ops.gated_delta_rule").chunk_gated_delta_rule if find_spec("fla") else None
 
 
-@cache
-def _compiled_flex() -> tuple[Callable[..., Any], Callable[..., Any]]:
-    from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+def _blocks(mask: Mask, device: torch.device) -> Any:
+    from torch.nn.attention.flex_attention import create_block_mask
 
-    return torch.compile(create_block_mask), torch.compile(flex_attention)
+    return _run_compiled(create_block_mask, mask.rule(), mask.rows, None, len(mask.queries), len(mask.keys), device)
+
+
+@lru_cache(maxsize=32)
+def _fixed_blocks(fields: tuple[Any, ...], device: torch.device) -> Any:
+    return _blocks(Mask(*fields), device)
+
+
+def _flex(*tensors: Tensor, **options: Any) -> Any:
+    from torch.nn.attention.flex_attention import flex_attention
+
+    return _run_compiled(flex_attention, *tensors, **options)
+
+
+def _run_compiled(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Each chunk and window has a version. Past torch's limit of 8 it would run eagerly, and keep all the scores."""
+    if torch.compiler.is_compiling():
+        return function(*args, **kwargs)
+    compiled = _compiled(function)
+    with torch._dynamo.config.patch(recompile_limit=128):
+        return compiled(*args, **kwargs)
+
+
+@cache
+def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """As one operator, whose result selective checkpointing can keep."""
+    return torch.compile(function, dynamic=False, options={"wrap_inductor_compiled_regions": True})
+
+
+def _grouped_product(rows: Tensor, weight: Tensor, counts: Tensor) -> Tensor:
+    return F.grouped_mm(rows, weight.mT, offs=counts.cumsum(0, dtype=torch.int32))
+
+
+class _ZeroWhereIdle(torch.autograd.Function):
+    """On Blackwell GPUs, `grouped_mm` leaves the gradient of an expert without rows unwritten."""
+
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, counts: Tensor) -> Tensor:
+        ctx.save_for_backward(counts)
+        return weight.view_as(weight)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient.where(ctx.saved_tensors[0][:, None, None] > 0, 0), None
 
 
 class _FewPasses(torch.autograd.Function):

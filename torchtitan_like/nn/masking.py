@@ -59,10 +59,14 @@ class PassAttention:
         scale: float | None = None,
         window: int | None = None,
         sinks: Tensor | None = None,
+        gathered: bool = False,
     ) -> Tensor:
-        """A query sees `window` keys, its own included. `sinks` [heads] are further scores in each softmax."""
+        """A query sees `window` keys, its own included. `sinks` [heads] are further scores in each softmax.
+
+        `gathered` says that the keys and values are those of the whole sequence already.
+        """
         width = v.shape[-1]
-        if split := self.sequence.context_split:
+        if (split := self.sequence.context_split) and not gathered:
             k, v = split.gather(torch.cat([k, v], dim=-1)).split([k.shape[-1], width], dim=-1)
         padding = kernels_for(self.device).value_width(k, v) - width
         attend = self.by_window[window] if window in self.by_window else self.plan(window)

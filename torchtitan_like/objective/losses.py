@@ -1,5 +1,6 @@
 """Cross-entropy and the z-loss, on whole logits or on those that are split by vocabulary."""
 
+from collections.abc import Callable
 from typing import TypeGuard
 
 import torch
@@ -29,6 +30,7 @@ class CrossEntropy:
     def __init__(self, z_loss: float = 0.0, compiled: bool = False) -> None:
         self.z_loss = z_loss
         self.token_losses = torch.compile(_token_losses) if compiled else _token_losses
+        self.own_sums = torch.compile(_own_sums) if compiled else _own_sums
 
     def __call__(self, logits: Tensor, labels: Tensor, weights: Tensor | None = None) -> Tensor:
         return self.by_token(logits, labels, weights).sum()
@@ -36,7 +38,7 @@ class CrossEntropy:
     def by_token(self, logits: Tensor, labels: Tensor, weights: Tensor | None = None) -> Tensor:
         z_loss = self.z_loss if logits.requires_grad else 0.0
         if _is_split(logits):
-            log_totals, picked = _split_log_totals(logits, labels)
+            log_totals, picked = _split_log_totals(logits, labels, self.own_sums)
             losses = (log_totals - picked + z_loss * log_totals.square()) * (labels != IGNORE_INDEX)
         else:
             losses = self.token_losses(whole(logits), labels, z_loss)
@@ -50,9 +52,12 @@ class ZLoss:
 
     def __init__(self, compiled: bool = False) -> None:
         self.log_totals = torch.compile(_log_totals) if compiled else _log_totals
+        self.own_sums = torch.compile(_own_sums) if compiled else _own_sums
 
     def __call__(self, logits: Tensor, labels: Tensor, weights: Tensor | None = None) -> Tensor:
-        log_totals = _split_log_totals(logits, labels)[0] if _is_split(logits) else self.log_totals(whole(logits))
+        log_totals = (
+            _split_log_totals(logits, labels, self.own_sums)[0] if _is_split(logits) else self.log_totals(whole(logits))
+        )
         return (log_totals.square() * (labels != IGNORE_INDEX) * (1 if weights is None else weights)).sum()
 
 
@@ -70,13 +75,16 @@ def _token_losses(logits: Tensor, labels: Tensor, z_loss: float) -> Tensor:
     return losses + z_loss * logits.logsumexp(-1).square() * (labels != IGNORE_INDEX) if z_loss else losses
 
 
-def _split_log_totals(logits: DTensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+def _split_log_totals(logits: DTensor, labels: Tensor, own_sums: Callable[..., Tensor]) -> tuple[Tensor, Tensor]:
     """Also each label's logit. Ranks exchange three numbers for each token, never the logits."""
-    mesh, own = logits.device_mesh, logits.to_local().float()
-    peak = own.detach().amax(-1)
+    mesh, own = logits.device_mesh, logits.to_local()
+    peak = own.detach().amax(-1).float()
     dist.all_reduce(peak, dist.ReduceOp.MAX, group=mesh.get_group())
-    ids = labels - shard_start(logits.shape[-1], mesh)
-    mine = (ids >= 0) & (ids < own.shape[-1])
-    picked = own.gather(-1, (ids * mine)[..., None])[..., 0] * mine
-    total, picked = sum_for_same_work(torch.stack([(own - peak[..., None]).exp_().sum(-1), picked]), mesh)
+    total, picked = sum_for_same_work(own_sums(own, peak, labels - shard_start(logits.shape[-1], mesh)), mesh)
     return total.log() + peak, picked
+
+
+def _own_sums(logits: Tensor, peak: Tensor, ids: Tensor) -> Tensor:
+    logits, mine = logits.float(), (ids >= 0) & (ids < logits.shape[-1])
+    picked = logits.gather(-1, (ids * mine)[..., None])[..., 0] * mine
+    return torch.stack([(logits - peak[..., None]).exp_().sum(-1), picked])

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -42,6 +43,7 @@ class Objective:
     """By term. Each gets the loss, its predictions and its targets, once."""
     weight: float = 1.0
     """Of the main term's gradient."""
+    compiles_head: bool = False
 
     def __post_init__(self) -> None:
         self.scales: dict[str, Tensor] = {}  # Of the other terms, which are left out while it is empty.
@@ -69,6 +71,8 @@ class Objective:
         losses = []
         for (name, source), targets in groups.items():
             head = last.head if name == "head" else getattr(last.model, name)
+            if self.compiles_head and may_chunk and last.split.size == 1:  # Else it has hooks that make collectives.
+                head = partial(_compiled_call(), head)
             hidden = last.split.gather(last.hidden[source])
             if may_chunk and MAIN in targets and last.split.size == 1 and self._fuses(head, output, hidden, targets):
                 weights = self.scale * targets[MAIN].get("weights", 1)
@@ -154,6 +158,11 @@ def _call(loss_fn: Callable[..., Tensor], predictions: Tensor, given: dict[str, 
 def _takes_weights(loss_fn: Any) -> bool:
     arguments = inspect.signature(loss_fn).parameters
     return "weights" in arguments or any(each.kind is each.VAR_KEYWORD for each in arguments.values())
+
+
+@cache
+def _compiled_call() -> Callable[..., Tensor]:
+    return torch.compile(lambda head, hidden: head(hidden), dynamic=False)
 
 
 _PLAIN = Term()

@@ -17,7 +17,14 @@ from torchtitan_like.model.passing import check_forward, hidden_width
 from torchtitan_like.model.probes import Probes
 from torchtitan_like.model.twin import CPU_DEVICE
 from torchtitan_like.nn import Sharding
-from torchtitan_like.parallel.rules import count_stages, is_interleaved, plan_microbatches, uses_fsdp
+from torchtitan_like.parallel.rules import (
+    count_stages,
+    is_interleaved,
+    is_v_shaped,
+    least_microbatches,
+    plan_microbatches,
+    uses_fsdp,
+)
 from torchtitan_like.runtime.dims import ParallelDims
 from torchtitan_like.runtime.layouts import KEYS, Layout, degree_problem, divisors, nearest_layouts
 
@@ -169,21 +176,31 @@ class LayoutRules:
         stages = count_stages(config, layout.pp)
         if by_hand and sum(by_hand) != n_layers:
             yield f": pipeline_parallel_stage_layers adds up to {sum(by_hand)}, but the model has {n_layers} layers"
-        if stages % layout.pp or (stages != layout.pp and not is_interleaved(config)):
-            wanted = f"a multiple of {layout.pp}" if is_interleaved(config) else layout.pp
+        fixed = layout.pp * (2 if is_v_shaped(schedule) else 1)
+        if stages % layout.pp or (stages != fixed and not is_interleaved(config)):
+            wanted = f"a multiple of {layout.pp}" if is_interleaved(config) else fixed
             yield f" with {schedule} needs {wanted} entries in pipeline_parallel_stage_layers, not {stages}"
         if not by_hand and stages > n_layers + 2:
             yield f" with {schedule} makes {stages} stages, too many for {n_layers} layers, an embedding and a head"
         size, number = plan_microbatches(self.config, layout.dp_replicate * layout.dp_shard, layout.pp)
         if size > self.config.training.local_batch_size:
             yield f": pipeline_parallel_microbatch_size = {size} is more than training.local_batch_size; lower it"
-        if number < layout.pp:
-            least = layout.pp * size * layout.dp_replicate * layout.dp_shard
-            yield f" needs {layout.pp} microbatches and would get {number}; raise training.global_batch_size to {least}"
+        if number < (needed := least_microbatches(schedule, layout.pp)):
+            least = needed * size * layout.dp_replicate * layout.dp_shard
+            yield f" needs {needed} microbatches and would get {number}; raise training.global_batch_size to {least}"
+        if is_v_shaped(schedule) and self._ends_share_weights():
+            yield f" with {schedule} would put two copies of the embedding on one rank; use InterleavedZeroBubble"
         if self._forward_fault:
             yield f": {self._forward_fault}"
         if self._probes.trait("pipeline_parallel").holds is False:
             yield f", but {self._probes.objection('pipeline_parallel')}"
+
+    def _ends_share_weights(self) -> bool:
+        first, last = (
+            {weight for name in names for weight in self.model.get_submodule(name).parameters()}
+            for names in (self.info.first_stage, self.info.last_stage)
+        )
+        return bool(first & last)
 
     @cached_property
     def _forward_fault(self) -> str | None:

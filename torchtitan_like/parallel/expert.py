@@ -6,9 +6,9 @@ experts, and gets the results back, so an expert's gradient already covers the t
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
@@ -16,8 +16,9 @@ from torchtitan_like.callback import Callback, StepResult, TrainState
 from torchtitan_like.model.info import ModelInfo, mixtures_of
 from torchtitan_like.nn import Experts, Router
 from torchtitan_like.nn.experts import has_values, read_counts, unsort
+from torchtitan_like.parallel.recompute import compile_forward
 from torchtitan_like.parallel.tensor import distribute_parameters
-from torchtitan_like.runtime.torch_private import all_to_all, group_name
+from torchtitan_like.runtime.torch_private import all_to_all, group_name, vary_first_dimension
 
 
 def apply_expert_parallel(model: nn.Module, mesh: DeviceMesh) -> None:
@@ -28,31 +29,49 @@ def apply_expert_parallel(model: nn.Module, mesh: DeviceMesh) -> None:
         mixture.dispatch = partial(_dispatch, mesh)
 
 
-def _dispatch(mesh: DeviceMesh, experts: Callable[[Tensor, Tensor], Tensor], rows: Tensor, counts: Tensor) -> Tensor:
+def _dispatch(
+    mesh: DeviceMesh,
+    experts: Callable[[Tensor, Tensor], Tensor],
+    rows: Tensor,
+    counts: Tensor,
+    meanwhile: Callable[[], object] | None = None,
+) -> Tensor:
     """`experts(rows, counts)`, wherever the experts are. Every rank takes part in full, even one that gets no rows."""
-    group, sent = mesh.get_group(), counts.view(mesh.size(), -1)  # [rank, expert of that rank]
-    received = torch.empty_like(sent)
-    dist.all_to_all_single(received, sent, group=group)
-    to_each, from_each = read_counts(sent.sum(1), len(rows)), read_counts(received.sum(1), len(rows))
-    rows = all_to_all(rows, to_each, from_each, group_name(mesh))
+    group, sent, one_each = group_name(mesh), counts.view(mesh.size(), -1), [1] * mesh.size()  # [rank, its expert]
+    received = all_to_all(sent, one_each, one_each, group)
+    totals = torch.stack([sent.sum(1), received.sum(1)]).to("cpu", copy=True)  # The layer's one wait for the device.
+    to_each, from_each = (read_counts(way, len(rows)) for way in totals)
+    rows = all_to_all(rows, to_each, from_each, group)
 
     # The rows arrive sorted by sender first, and by expert only within that.
     own = torch.arange(sent.shape[1], device=rows.device).repeat(mesh.size())
     order = own.repeat_interleave(received.flatten(), output_size=len(rows)).argsort(stable=True)
     rows = unsort(experts(rows.index_select(0, order), received.sum(0)), order)
-    return all_to_all(rows, from_each, to_each, group_name(mesh))
+    return all_to_all(rows, from_each, to_each, group, meanwhile)
 
 
-def compile_around_experts(module: nn.Module) -> None:
-    """Compile a block's attention and dense layers one by one.
+def compile_around_experts(module: nn.Module, options: dict[str, Any] | None = None, experts: bool = False) -> None:
+    """Compile a block's attention and dense layers one by one, and perhaps its `experts`, for any number of rows.
 
     Routing has shapes that depend on the data. Inside a checkpointed block, that would leave all of the block eager.
     """
+    options = {**(options or {}), "wrap_inductor_compiled_regions": True}  # So that selective checkpointing sees them.
     for child in module.children():
         if mixtures_of(child):
-            compile_around_experts(child)
-        elif not isinstance(child, Experts | Router) and list(child.children()):
-            vars(child)["forward"] = torch.compile(child.forward, dynamic=False)
+            compile_around_experts(child, options, experts)
+        elif isinstance(child, Experts):
+            if experts:
+                vars(child)["forward"] = partial(_on_any_rows, compile_forward(type(child).forward, options), child)
+        elif not isinstance(child, Router) and list(child.children()):
+            vars(child)["forward"] = torch.compile(child.forward, dynamic=False, options=options)
+
+
+def _on_any_rows(compiled: Callable[..., Tensor], experts: Experts, rows: Tensor, counts: Tensor) -> Tensor:
+    """Widths that `grouped_mm` refuses take a loop over the counts, which no graph holds."""
+    if len(rows) < 2 or any(size % 8 for size in experts.w1.shape[1:]):
+        return type(experts).forward(experts, rows, counts)
+    vary_first_dimension(rows)
+    return compiled(experts, rows, counts)
 
 
 def balancing_callbacks(blueprint: nn.Module) -> list[Callback]:
@@ -82,7 +101,8 @@ class LoadBalancing(Callback):
         for name, router in self.own.items():
             if not result.skipped and self.planned[name].weight.requires_grad:
                 router.rebalance(counts[name])
-        if has_values(table):
+        may_read = trainer.metrics.should_log(trainer.step) or not trainer.parallel_dims.kind.is_accelerator
+        if may_read and has_values(table):
             result.metrics |= (figures := load_figures(list(table.cpu().split(sizes))))
             result.routine |= figures.keys()
 

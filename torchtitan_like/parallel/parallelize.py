@@ -1,20 +1,28 @@
 """The default `parallelize_fn`."""
 
+from typing import Any
+
+import torch
 from torch import nn
 
 from torchtitan_like.config import JobConfig
+from torchtitan_like.console import notice
+from torchtitan_like.model.contract import offered
 from torchtitan_like.model.info import ModelInfo, has_head, mixtures_of, sharding_of
 from torchtitan_like.parallel.context import apply_context_parallel
 from torchtitan_like.parallel.expert import apply_expert_parallel, compile_around_experts
-from torchtitan_like.parallel.fsdp import apply_fsdp
+from torchtitan_like.parallel.fsdp import apply_fsdp, wrap_gathered_weights
 from torchtitan_like.parallel.recompute import wrap_blocks
 from torchtitan_like.parallel.rules import uses_fsdp
 from torchtitan_like.parallel.tensor import apply_tensor_parallel
 from torchtitan_like.runtime.dims import ParallelDims
+from torchtitan_like.runtime.torch_private import overlapping_options
 
 
 def parallelize(model: nn.Module, parallel_dims: ParallelDims, job_config: JobConfig) -> nn.Module:
     """Split a model, or one pipeline stage of it, that is still on the meta device."""
+    if parallel_dims.size("fsdp") > 1:
+        wrap_gathered_weights(model, parallel_dims)
     if parallel_dims.ep > 1:
         apply_expert_parallel(model, parallel_dims.get_mesh("ep"))
     if parallel_dims.tp > 1:
@@ -27,11 +35,29 @@ def parallelize(model: nn.Module, parallel_dims: ParallelDims, job_config: JobCo
     compiled = job_config.compile.enable is True and "model" in job_config.compile.components
     kind = parallel_dims.kind
     blocks = ModelInfo(model).all_blocks or ({} if has_head(model) else {"": model})  # A stage may have only the head.
-    whole = compiled and not mixtures_of(model)
-    wrap_blocks(blocks, job_config.activation_checkpoint, whole, kind.recomputes_elementwise, parallel_dims.exact)
+    options, whole = _compile_options(model, parallel_dims, job_config, compiled), compiled and not mixtures_of(model)
+    recompute = job_config.activation_checkpoint
+    wrap_blocks(blocks, recompute, whole, kind.recomputes_elementwise, parallel_dims.exact, options)
     if compiled and mixtures_of(model):
         for block in blocks.values():
-            compile_around_experts(block)
+            compile_around_experts(
+                block, options, kind.is_accelerator and parallel_dims.compute_dtype == torch.bfloat16
+            )
     if uses_fsdp(parallel_dims, job_config):
         apply_fsdp(model, parallel_dims, job_config)
     return model
+
+
+def _compile_options(model: nn.Module, dims: ParallelDims, config: JobConfig, compiled: bool) -> dict[str, Any]:
+    options = {key: x for module in model.modules() for key, x in offered(module, "compile_options", {}).items()}
+    overlaps = config.parallelism.enable_async_tensor_parallel and dims.tp > 1
+    if compiled and dims.kind.is_accelerator:
+        options |= overlapping_options(dims.get_mesh("tp")) if overlaps else {}
+        return options | ({"max_autotune": True} if config.compile.autotune else {})
+    for key, is_set in {
+        "parallelism.enable_async_tensor_parallel": overlaps,
+        "compile.autotune": config.compile.autotune,
+    }.items():
+        if is_set:
+            notice(f"{key} has no effect: it needs a GPU and compile.enable = true. The run is the same without it.")
+    return options

@@ -19,8 +19,9 @@ from torchtitan_like.parallel.rules import (
     balance,
     count_stages,
     defers_weight_gradients,
-    is_interleaved,
+    own_stages,
     plan_microbatches,
+    splits_backward,
 )
 from torchtitan_like.parallel.stage import Stage
 from torchtitan_like.protocols import LossFunction, ParallelizeFn
@@ -63,7 +64,6 @@ def pipeline(
     parallelize_fn: ParallelizeFn,
     loss_fn: LossFunction,
 ) -> tuple[Pipeline, list[nn.Module], bool, bool]:
-    """Stage i runs on pipeline rank i modulo the degree."""
     dims, config, seq_len = parallel_dims, job_config.parallelism, job_config.training.seq_len
     layers = stage_layers(model, job_config, dims.pp)
     size, number = plan_microbatches(job_config, dims.size("batch"), dims.pp)
@@ -71,12 +71,12 @@ def pipeline(
     width, name = hidden_width(model), config.pipeline_parallel_schedule
     check_forward(model, width)
     defers = defers_weight_gradients(name, job_config.compile.enable is True, job_config.activation_checkpoint.mode)
-    whole_backward = name == "InterleavedZeroBubble" and (dims.exact or not defers)
+    whole_backward = splits_backward(name) and (dims.exact or not defers)
     if whole_backward:
         notice("With compile, recomputation or training.exact, weight gradients cannot fill the bubble.")
 
     parts = {}
-    for index in range(dims.index("pp"), len(layers), dims.pp):
+    for index in own_stages(name, len(layers), dims.pp, dims.index("pp")):
         part = parts[index] = parallelize_fn(cut_stage(model, layers, index), dims, job_config)
         dtype = dims.compute_dtype if fsdp_modules([part]) else torch.float32  # Autocast leaves the residual alone.
         Stage(part, loss_fn, index == 0, index == len(layers) - 1, dtype)
@@ -107,7 +107,7 @@ def _schedule(
         hidden = torch.empty(size, length // dims.tp, width, dtype=dtype, device="meta", requires_grad=True)
         loss = torch.empty((), device="meta", requires_grad=True)
         # torch cannot put off the gradient of a weight that is used again further on, as later blocks use the head's.
-        reuses = name == "InterleavedZeroBubble" and ModelInfo(part).later_blocks
+        reuses = splits_backward(name) and ModelInfo(part).later_blocks
         stage = pipelining.PipelineStage(
             part,
             index,
@@ -119,11 +119,21 @@ def _schedule(
             dw_builder=(lambda: lambda: None) if whole_backward or reuses else None,
         )
         stages.append(stage)
+        for method in ("get_local_bwd_output", "set_local_bwd_input"):
+            setattr(stage, method, partial(_unless_evaluating, stage, getattr(stage, method)))
 
     schedule = getattr(pipelining, f"Schedule{name}")(
-        stages if is_interleaved(config) else stages[0], number, loss_fn=lambda loss, _: loss.clone(), scale_grads=False
+        stages[0] if name in ("GPipe", "1F1B") else stages,
+        number,
+        loss_fn=lambda loss, _: loss.clone(),
+        scale_grads=False,
     )
     return schedule
+
+
+def _unless_evaluating(stage: Any, method: Callable[..., Any], *args: Any) -> Any:
+    """Where a V turns, torch hands a gradient from stage to stage even in `eval`, and fails for lack of one."""
+    return method(*args) if stage.has_backward else None
 
 
 def stage_layers(model: nn.Module, config: JobConfig, pp: int) -> list[int]:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 from torchtitan_like.config.parallelism import ActivationCheckpoint
 from torchtitan_like.console import notice
@@ -17,7 +17,7 @@ from torchtitan_like.parallel.rules import recomputation
 from torchtitan_like.runtime import world
 from torchtitan_like.runtime.cache import cache_root
 from torchtitan_like.runtime.device import kind_of, missing_for_compile
-from torchtitan_like.runtime.torch_private import costly_ops, parameters_as_read
+from torchtitan_like.runtime.torch_private import allow_many_graphs, costly_ops, parameters_as_read, reads_counts
 
 
 def should_compile(setting: bool | str, flops_per_rank: float, device: torch.device) -> bool:
@@ -42,8 +42,9 @@ def _keep_all(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
 
 def _keep_products(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
     """Under any budget below 1, the compiler redoes elementwise results in the backward pass's fused loops."""
-    budget = torch.autograd.graph.region_activation_memory_budget  # It raises in code that the compiler gave up on.
-    with budget(0.99) if torch.compiler.is_compiling() else nullcontext():
+    budget = getattr(torch.autograd.graph, "region_activation_memory_budget", None)  # torch 2.11 lacks it.
+    # It raises in code that the compiler gave up on.
+    with budget(0.99) if budget and torch.compiler.is_compiling() else nullcontext():
         return type(block).forward(block, *args, **kwargs)
 
 
@@ -51,8 +52,24 @@ def _keep_input(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
     return checkpoint(_keep_all, block, *args, use_reentrant=False, **kwargs)
 
 
-def _keep_costly(contexts: Callable[[], Any], block: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    return checkpoint(_keep_all, block, *args, use_reentrant=False, context_fn=contexts, **kwargs)
+def _keep_costly(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    return checkpoint(_keep_all, block, *args, use_reentrant=False, context_fn=_selective_contexts, **kwargs)
+
+
+def _selective_contexts() -> Any:
+    costly = {*costly_ops(), *COSTLY_OPERATORS}
+
+    def policy(context: Any, operator: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
+        keeps = operator in costly or reads_counts(operator, args, kwargs)
+        return CheckpointPolicy.MUST_SAVE if keeps else CheckpointPolicy.PREFER_RECOMPUTE
+
+    return create_selective_checkpoint_contexts(policy)
+
+
+def compile_forward(forward: Callable[..., Any], options: dict[str, Any] | None) -> Callable[..., Any]:
+    """`forward` takes its module first. Alike modules share one graph."""
+    allow_many_graphs()
+    return partial(_on_local_parameters, torch.compile(forward, dynamic=False, options=options))
 
 
 def _on_local_parameters(forward: Callable[..., Any], block: nn.Module, *args: Any, **kwargs: Any) -> Any:
@@ -62,21 +79,24 @@ def _on_local_parameters(forward: Callable[..., Any], block: nn.Module, *args: A
 
 
 def wrap_blocks(
-    blocks: dict[str, nn.Module], config: ActivationCheckpoint, compiled: bool, on_cpu: bool, exact: bool = False
+    blocks: dict[str, nn.Module],
+    config: ActivationCheckpoint,
+    compiled: bool,
+    on_cpu: bool,
+    exact: bool = False,
+    options: dict[str, Any] | None = None,
 ) -> None:
-    """Alike blocks share one compiled graph. `on_cpu` is `DeviceKind.recomputes_elementwise`.
+    """`options` are torch.compile's. `on_cpu` is `DeviceKind.recomputes_elementwise`.
 
     With `exact`, a recomputed block runs that same graph twice, since a graph that recomputes is fused otherwise.
     """
-    costly = [*costly_ops(), *COSTLY_OPERATORS]
-    keep_costly = partial(_keep_costly, partial(create_selective_checkpoint_contexts, costly))
-    ways: dict[str, Callable[..., Any]] = {"none": _keep_all, "selective": keep_costly, "full": _keep_input}
+    ways: dict[str, Callable[..., Any]] = {"none": _keep_all, "selective": _keep_costly, "full": _keep_input}
     for index, block in enumerate(blocks.values()):
         forward = ways[recomputation(config.mode, config.selective_ac_option, index)]
         if compiled:
             twice, forward = exact and forward is not _keep_all, _keep_all if exact else forward
             forward = _keep_products if on_cpu and forward is _keep_all else forward
-            forward = partial(_on_local_parameters, torch.compile(forward, dynamic=False))
+            forward = compile_forward(forward, options)
             forward = partial(checkpoint, forward, use_reentrant=False) if twice else forward
         if forward is not _keep_all:
             vars(block)["forward"] = partial(forward, block)

@@ -5,17 +5,34 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
+from torch import nn
 
 from torchtitan_like.config import JobConfig
 from torchtitan_like.config.parallelism import Parallelism
+from torchtitan_like.model.info import sharding_of
 from torchtitan_like.runtime.device import CPU, DeviceKind
 from torchtitan_like.runtime.dims import ParallelDims
 from torchtitan_like.runtime.layouts import divisors
 
 
+def casts_weights(kind: DeviceKind, dtype: torch.dtype, blueprint: nn.Module) -> bool:
+    """Autocast would cast them for each microbatch, and keep and send the hidden state in float32."""
+    can_shard = sharding_of(blueprint) is not None and all(parameter.ndim for parameter in blueprint.parameters())
+    return kind.is_accelerator and dtype != torch.float32 and can_shard
+
+
+def _shards(dims: ParallelDims) -> bool:
+    return dims.size("fsdp") > 1 or (dims.ep > 1 and dims.size("efsdp") > 1)
+
+
 def uses_fsdp(dims: ParallelDims, config: JobConfig) -> bool:
-    experts_are_copied = dims.ep > 1 and dims.size("efsdp") > 1
-    return dims.size("loss") > 1 or experts_are_copied or config.training.needs_fsdp()
+    return _shards(dims) or dims.dp_replicate > 1 or dims.casts_weights or config.training.needs_fsdp()
+
+
+def keeps_casts(dims: ParallelDims, config: JobConfig) -> bool:
+    """Whether weights that need no gathering are cast once a step, and stay for all its microbatches."""
+    each_time = config.training.needs_fsdp() or config.parallelism.fsdp_reshard_after_forward == "always"
+    return dims.casts_weights and not _shards(dims) and not each_time
 
 
 def reshards(config: Parallelism, pp: int) -> bool:
@@ -35,9 +52,26 @@ def recomputation(mode: str, every: int | str, index: int) -> str:
     return mode
 
 
+def is_v_shaped(schedule: str) -> bool:
+    """Stages go out over the ranks and come back, so the first rank has the first and the last."""
+    return schedule in ("ZBVZeroBubble", "DualPipeV")
+
+
+def splits_backward(schedule: str) -> bool:
+    return schedule == "InterleavedZeroBubble" or is_v_shaped(schedule)
+
+
+def own_stages(schedule: str, stages: int, pp: int, rank: int) -> Sequence[int]:
+    return (rank, stages - 1 - rank) if is_v_shaped(schedule) and pp > 1 else range(rank, stages, pp)
+
+
+def least_microbatches(schedule: str, pp: int) -> int:
+    return 2 * pp if schedule == "DualPipeV" and pp > 1 else pp
+
+
 def defers_weight_gradients(schedule: str, compiled: bool, recompute: str) -> bool:
     """A compiled or recomputed block is one node of the graph, which cannot give its two kinds of gradient apart."""
-    return schedule == "InterleavedZeroBubble" and not compiled and recompute == "none"
+    return splits_backward(schedule) and not compiled and recompute == "none"
 
 
 def microbatch_rows(rows: int, seq_len: int, kind: DeviceKind = CPU, threads: int | None = None) -> int:
@@ -82,8 +116,8 @@ def is_interleaved(config: Parallelism) -> bool:
 
 
 def count_stages(config: Parallelism, pp: int) -> int:
-    by_hand = config.pipeline_parallel_stage_layers
-    return len(by_hand) if by_hand else pp * (2 if is_interleaved(config) else 1)
+    by_hand, has_two = config.pipeline_parallel_stage_layers, is_v_shaped(config.pipeline_parallel_schedule)
+    return len(by_hand) if by_hand else pp * (2 if has_two or is_interleaved(config) else 1)
 
 
 class Microbatches(NamedTuple):

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,9 +18,12 @@ from torchtitan_like.nn import Ends
 from torchtitan_like.nn.sequence import SequenceSplit
 from torchtitan_like.objective.terms import MAIN, LastStage
 from torchtitan_like.objective.total import Objective
+from torchtitan_like.runtime.torch_private import as_one_call
 
 LABELS = "labels/"
 """Before a term's name, the argument that holds its own labels."""
+OWN_GROUP = "is_own_fsdp_group"
+"""Marks an output layer that FSDP shards by itself, and that stays gathered for all of the loss."""
 
 
 class Stage:
@@ -74,19 +78,23 @@ class _StageEnds(Ends):
         return self.stage.after_embedding(hidden) if self.stage.after_embedding else hidden
 
     def leave(self, head: Any, hidden: Tensor, context: Any = None) -> Tensor:
-        stage = self.stage
+        stage, finish = self.stage, partial(self._finish, head, context)
         if not stage.last:
             # The schedule expects a new tensor that needs a gradient, even of a stage with all weights frozen.
             sent = hidden.to(stage.dtype, copy=True)
             self.result = sent if sent.requires_grad else sent.requires_grad_(torch.is_grad_enabled()).clone()
-        elif not self.labels:
-            self.result = head(stage.split.gather(hidden))
         else:
-            last = LastStage(
-                self.model, head, {MAIN: hidden}, context, self.inputs, self.labels, self.weights, stage.split
+            self.result = (
+                as_one_call(stage.output, finish, hidden) if hasattr(stage.output, OWN_GROUP) else finish(hidden)
             )
-            self.result = stage.objective.of(last, stage.output, stage.may_chunk)
         return self.result
+
+    def _finish(self, head: Any, context: Any, hidden: Tensor) -> Tensor:
+        stage = self.stage
+        if not self.labels:
+            return head(stage.split.gather(hidden))
+        last = LastStage(self.model, head, {MAIN: hidden}, context, self.inputs, self.labels, self.weights, stage.split)
+        return stage.objective.of(last, stage.output, stage.may_chunk)
 
 
 def _before_forward(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
@@ -116,7 +124,8 @@ def must_return_head(model: nn.Module) -> str:
 def _may_chunk(info: ModelInfo, split: SequenceSplit) -> bool:
     """Not if the head may hold collectives, as after a spec's own `parallelize_fn`: they expect one call per pass."""
     in_blocks = {module for block in info.all_blocks.values() for module in block.modules()}
-    if any(module is not info.model and module not in in_blocks for module in info.of_type(FSDPModule).values()):
+    sharded = set(info.of_type(FSDPModule).values()) - in_blocks - {info.model}
+    if not all(hasattr(module, OWN_GROUP) for module in sharded):
         return False
     meshes = [p.device_mesh for p in info.model.parameters() if isinstance(p, DTensor)]
     return split.size > 1 or not any("tp" in (mesh.mesh_dim_names or ()) for mesh in meshes)

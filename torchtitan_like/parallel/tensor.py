@@ -8,6 +8,7 @@ way it sees a part of the work, so the gradient of every parameter that is not s
 from functools import cache, partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard, distribute_tensor
@@ -32,8 +33,10 @@ def apply_tensor_parallel(model: nn.Module, sharding: Sharding, mesh: DeviceMesh
         masking.tensor_split = split
     leave: dict[str, Any] = dict.fromkeys(info.in_blocks(sharding.whole_sequence), split.own)
     leave |= dict.fromkeys(info.regions, partial(collectives.sum_and_scatter_sequence, mesh=mesh))
-    for module, scatter in zip(map(model.get_submodule, leave), leave.values(), strict=True):
-        module.register_forward_pre_hook(partial(_enter, split.gather, input_name(module)), with_kwargs=True)
+    for path, scatter in leave.items():
+        module = model.get_submodule(path)
+        gather = partial(_gather_as_multiplied, split) if path in info.regions else split.gather
+        module.register_forward_pre_hook(partial(_enter, gather, input_name(module)), with_kwargs=True)
         module.register_forward_hook(partial(_leave, scatter))
 
     embedding, output = find_module(model, sharding.embedding), find_module(model, sharding.output)
@@ -98,6 +101,12 @@ def _reading_local(cls: type, names: tuple[str, ...], bias_share: float) -> type
 
 def _enter(gather: Any, name: str, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
     return map_input(gather, name, args, kwargs)
+
+
+def _gather_as_multiplied(split: collectives.MeshSplit, x: Tensor) -> Tensor:
+    """Autocast would round it after the gather, which would then have sent twice the bytes."""
+    casts = not x.is_meta and torch.is_autocast_enabled(x.device.type)
+    return split.gather(x.to(torch.get_autocast_dtype(x.device.type)) if casts else x)
 
 
 def _leave(scatter: Any, module: nn.Module, args: tuple[Any, ...], output: Any) -> Any:

@@ -67,6 +67,7 @@ class ParallelDims:
             raise ConfigError(problem)
         self.world_size = self.layout.world_size
         self.device, self.compute_dtype, self.kind = torch.device("cpu"), torch.float32, CPU
+        self.casts_weights = False  # Whether FSDP is to cast the weights even where it has nothing to shard.
         self._meshes: dict[tuple[str, ...], DeviceMesh] = {}
 
     @classmethod

@@ -1,5 +1,6 @@
 """Training's every use of torch's private interfaces. A new torch version has this to check, and tools/plan/fake.py."""
 
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
@@ -18,12 +19,58 @@ def view_mesh(mesh: DeviceMesh, sizes: dict[str, int]) -> DeviceMesh:
     return mesh._unflatten(0, tuple(sizes.values()), tuple(sizes))
 
 
+def shards_on_two_meshes() -> bool:
+    """From torch 2.12 on."""
+    from torch.distributed.fsdp._fully_shard import _fsdp_common
+
+    return hasattr(_fsdp_common, "ShardPlacementResult")
+
+
 def shard_on_mesh(mesh: DeviceMesh) -> Callable[[Any], Any]:
     """Makes what a `shard_placement_fn` returns to put a parameter on another mesh than the rest of its FSDP module."""
     from torch.distributed.fsdp._fully_shard import _fsdp_common, _fsdp_init
 
     info: Any = _fsdp_init._get_mesh_info(mesh)
     return lambda placement: _fsdp_common.ShardPlacementResult(placement, info)
+
+
+def as_one_call(module: Any, work: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """To FSDP, `work(x)` is one call of a sharded module, however often it calls that. Its hooks expect one a pass."""
+    state, before, after = module._get_fsdp_state(), module._forward_pre_hooks, module._forward_hooks
+    (x,), _ = state._pre_forward(module, (x,), {})
+    module._forward_pre_hooks, module._forward_hooks = before.copy(), after.copy()
+    del module._forward_pre_hooks[state._pre_forward_hook_handle.id]
+    del module._forward_hooks[state._post_forward_hook_handle.id]
+    try:
+        return state._post_forward(module, (x,), work(x))
+    finally:
+        module._forward_pre_hooks, module._forward_hooks = before, after
+
+
+def unwrapped(tensor: Tensor) -> Tensor:
+    """Without the wrapper through which FSDP gathers a weight in another type."""
+    return getattr(tensor, "_tensor", tensor) if hasattr(tensor, "fsdp_pre_all_gather") else tensor
+
+
+def overlapping_options(mesh: DeviceMesh) -> dict[str, Any]:
+    """torch.compile's options for asynchronous tensor parallel, which passes over any group that is not enabled."""
+    from torch.distributed import _symmetric_memory
+
+    with warnings.catch_warnings(action="ignore", category=FutureWarning):  # Deprecated, but the compiler still asks.
+        getattr(_symmetric_memory, "enable_symm_mem_for_group", str)(group_name(mesh))
+    return {"_micro_pipeline_tp": True}
+
+
+def allow_many_graphs() -> None:
+    """Blocks share a function, with a graph for each kind, mode and batch. Past torch's 8, they would run eagerly."""
+    from torch._dynamo import config
+
+    config.recompile_limit = max(config.recompile_limit, 64)
+
+
+def vary_first_dimension(x: Tensor) -> None:
+    """One compiled graph will serve all of its sizes."""
+    torch._dynamo.mark_dynamic(x, 0)
 
 
 def shard_offsets(shape: torch.Size, mesh: DeviceMesh, placements: tuple[Placement, ...]) -> tuple[int, ...]:
@@ -64,18 +111,33 @@ def compiling_for_one_thread() -> AbstractContextManager[Any]:
 
 
 def costly_ops() -> list[Any]:
-    """The operators whose results selective checkpointing keeps: matrix products, attention and reductions."""
+    """The operators whose results selective checkpointing keeps: matrix products, attention and exchanges."""
+    from torch._higher_order_ops.flex_attention import flex_attention
+    from torch._higher_order_ops.wrap import inductor_compiled_code
+
     aten = torch.ops.aten
     return [
         aten.mm.default,
         aten.addmm.default,
         aten._grouped_mm.default,
+        aten._scaled_mm.default,
+        aten.max.default,  # float8's scale: one number, from a pass over a whole tensor.
+        aten.topk.default,  # A GPU may break a tie another way the second time.
         aten._scaled_dot_product_flash_attention_for_cpu.default,
         aten._scaled_dot_product_flash_attention.default,
         aten._scaled_dot_product_efficient_attention.default,
         aten._scaled_dot_product_cudnn_attention.default,
+        flex_attention,
+        inductor_compiled_code,
         torch.ops._c10d_functional.reduce_scatter_tensor.default,
+        torch.ops._c10d_functional.all_to_all_single.default,
     ]
+
+
+def reads_counts(operator: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    """Whether a call copies whole numbers to the host, which then waits for the device."""
+    is_copy = operator is torch.ops.aten._to_copy.default
+    return is_copy and kwargs.get("device") == torch.device("cpu") and args[0].dtype == torch.long
 
 
 def ddp_group(module: nn.Module) -> Any:
@@ -134,7 +196,11 @@ def all_reduce(x: Tensor, group: str) -> Tensor:
     return torch.ops._c10d_functional.wait_tensor(torch.ops._c10d_functional.all_reduce(x, "sum", group))
 
 
-def all_to_all(rows: Tensor, to_each: list[int], from_each: list[int], group: str) -> Tensor:
+def all_to_all(
+    rows: Tensor, to_each: list[int], from_each: list[int], group: str, meanwhile: Callable[[], object] | None = None
+) -> Tensor:
     """It has a gradient of its own."""
     arriving = torch.ops._c10d_functional.all_to_all_single(rows.contiguous(), from_each, to_each, group)
+    if meanwhile:
+        meanwhile()
     return torch.ops._c10d_functional.wait_tensor(arriving)

@@ -68,7 +68,7 @@ def join(config: JobConfig) -> torch.device:
             if has_several_hosts():
                 _prepare_network(store)
             dist.init_process_group(backend, store=store, rank=rank(), world_size=size(), timeout=timeout)
-        elif config.training.needs_fsdp():  # Which needs a group.
+        elif config.training.needs_fsdp() or kind_of(device).is_accelerator:  # FSDP needs a group, even to cast.
             dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
     return device
 

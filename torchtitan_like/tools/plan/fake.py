@@ -107,6 +107,8 @@ class _FusedAttend(Attend):
 
 def skip_shape_vote(schedule: Any) -> None:
     """Stages agree by message that all of their shapes are stated, and no answer would come here."""
+    if not hasattr(schedule, "_warmup_p2p"):  # torch 2.11 has no vote.
+        return
     from torch.distributed.pipelining._utils import InferenceMode
 
     def agree(stages: list[Any], *_: Any) -> None:
@@ -120,7 +122,7 @@ def bytes_kept(schedule: Any) -> int:
     """What a schedule that has run keeps for each microbatch until the step ends."""
     stages = getattr(schedule, "_stages", None) or [schedule._stage]
     infos = [info for stage in stages for by in (stage.args_recv_info, stage.grad_recv_info) for info in by.get(0, ())]
-    buffers = sum(info.buffer.nbytes for info in infos if not info.is_root_arg and info.buffer is not None)
+    buffers = sum(info.buffer.nbytes for info in infos if getattr(info, "buffer", None) is not None)
     if buffers or len(stages) == 1:
         return buffers
     # Later versions of torch free what they receive, but an interleaved schedule holds the gradients that it sends.

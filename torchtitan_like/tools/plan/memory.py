@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from torchtitan_like.model.args import fields_of
+from torchtitan_like.parallel.rules import is_v_shaped
 from torchtitan_like.tools.plan.split import Elements, Segment, Setting, Split, Stretch
 from torchtitan_like.tools.plan.trace import EMBED, HEAD
 
@@ -77,6 +78,8 @@ def _in_flight(setting: Setting, pp: int, rank: int) -> int:
     number, stages = setting.microbatches, len(setting.layers) // pp
     if pp == 1:
         return 1
+    if is_v_shaped(setting.schedule):
+        return min(2 * pp + (setting.schedule == "DualPipeV"), number * stages)
     if not setting.schedule.startswith("Interleaved"):
         return number if setting.schedule == "GPipe" else min(number, pp - rank)
     warmup = (stages - 1) * (number // max(1, number // pp))
@@ -170,8 +173,11 @@ def _first_block(stage: list[Stretch]) -> float:
 
 
 def _cost(split: Split, run: Stretch, rows: int) -> _Cost:
+    cost = _traced_cost(run.unit, rows, run.recompute, split.hidden)
+    if run.recompute == "selective" and split.dims.ep > 1:  # The rows that came and went, which no trace shows.
+        cost = cost._replace(held=cost.held + 2 * rows * split.hidden * run.unit.routed)
     if run.unit.name != HEAD or not split.costs.chunks_loss:
-        return _traced_cost(run.unit, rows, run.recompute, split.hidden)
+        return cost
     costs = [
         _head_cost(split, run, rows, fused=split.costs.fuses_loss and not n) for n in range(split.costs.head_passes)
     ]

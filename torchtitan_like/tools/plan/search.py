@@ -11,7 +11,13 @@ from torchtitan_like.config import JobConfig
 from torchtitan_like.engine import build_blueprint
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.metrics.gpus import GPU, gpu_named
-from torchtitan_like.parallel.rules import count_stages, microbatch_rows, plan_microbatches, uses_fsdp
+from torchtitan_like.parallel.rules import (
+    count_stages,
+    least_microbatches,
+    microbatch_rows,
+    plan_microbatches,
+    uses_fsdp,
+)
 from torchtitan_like.plugins.float8 import Float8
 from torchtitan_like.runtime.dims import ParallelDims
 from torchtitan_like.runtime.layouts import KEYS, Layout, all_layouts, divisors
@@ -174,7 +180,7 @@ class Planner:
                 rows, number = (
                     plan_microbatches(trial, data_ranks, pp) if pp > 1 else self._accumulate(layout, share, size)
                 )
-                for mode in modes if number >= pp and rows <= size else ():
+                for mode in modes if number >= least_microbatches(schedule, pp) and rows <= size else ():
                     every = config.activation_checkpoint.selective_ac_option
                     overrides = {_RECOMPUTE: mode, _BATCH: size} | ({_SCHEDULE: schedule} if pp > 1 else {})
                     yield Setting(rows, number, mode, every, schedule, layers), overrides

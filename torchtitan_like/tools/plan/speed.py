@@ -22,6 +22,8 @@ class Efficiency:
     float8: float = 0.32
     compiled_traffic: float = 0.29
     """The share of eager mode's memory traffic that is left after compiling."""
+    split_attention: float = 0.75
+    """The share of attention's rate that is left on the chunks of context parallel, which take other kernels."""
     memory: float = 0.8
     network: float = 0.7
     half_rate_tokens: int = 256
@@ -59,6 +61,7 @@ class Clock:
             gpu.bf16_tflops * 1e12 / (15 if (split.job.dtype, split.job.device_type) == (torch.float32, "cuda") else 1)
         )
         self.plain_rate, self.attention_rate = peak * efficiency.matmul, peak * efficiency.attention
+        self.attention_rate *= efficiency.split_attention if dims.cp > 1 else 1
         self.block_rate = (gpu.float8_tflops or 0) * 1e12 * efficiency.float8 if float8 else self.plain_rate
         self.spans = {axis: dims.span(axis) for axis in ("tp", "cp", "ep", "pp", "fsdp", "efsdp", "dp_replicate")}
 
@@ -115,7 +118,7 @@ class Clock:
         launches = (unit.forward.operators * (1 + again) + unit.backward.operators) * fused * rates.launch_seconds
 
         sent = {axis: rows * (forward[axis] * (1 + again) + backward[axis]) for axis in ("tp", "cp")}
-        sent["ep"] = rows * self.split.hidden * unit.routed * (4 + 2 * again) * (1 - 1 / dims.ep)
+        sent["ep"] = rows * self.split.hidden * unit.routed * (4 + 2 * all_again) * (1 - 1 / dims.ep)
         waiting = sum(self._transfer(axis, size, 4 + 2 * again) for axis, size in sent.items())
         return _Time(max(seconds, launches), waiting, sum(sent.values()))
 

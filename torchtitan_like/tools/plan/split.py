@@ -16,7 +16,15 @@ from torchtitan_like.model.flops import flops_per_token, module_flops
 from torchtitan_like.model.info import ModelInfo, blocks_of, mixtures_of
 from torchtitan_like.optim.groups import parameter_groups
 from torchtitan_like.parallel.pipeline import stage_layers
-from torchtitan_like.parallel.rules import expert_shard_dim, recomputation, reshards, uses_fsdp
+from torchtitan_like.parallel.rules import (
+    casts_weights,
+    expert_shard_dim,
+    keeps_casts,
+    own_stages,
+    recomputation,
+    reshards,
+    uses_fsdp,
+)
 from torchtitan_like.runtime.device import kind_of
 from torchtitan_like.runtime.dims import ParallelDims
 from torchtitan_like.runtime.layouts import Layout
@@ -85,6 +93,7 @@ class ModelCosts:
         self.chunks_loss = self.info.has_head and "head" not in objective.unchunked
         self.head_passes = len({("head", None), *((term.head, term.hidden) for term in objective.terms.values())})
         self.fuses_loss = objective.is_fusable(self.kind)
+        self.casts_weights = casts_weights(self.kind, job.dtype, self.model)
         self.trace = cache(self._trace)
         self.units = cache(self._units)
         self.experts = {p for mixture in mixtures_of(self.model) for p in mixture.experts.parameters()}
@@ -169,8 +178,11 @@ class Split:
     def __init__(self, costs: ModelCosts, layout: Layout) -> None:
         self.costs, self.job, self.config, self.layout = costs, costs.job, costs.config, layout
         self.dims = dims = ParallelDims(**layout._asdict())
+        dims.casts_weights = costs.casts_weights
         self.sharded = uses_fsdp(dims, self.config)
-        self.reshards = self.sharded and reshards(self.config.parallelism, dims.pp)
+        self.reshards = (
+            self.sharded and reshards(self.config.parallelism, dims.pp) and not keeps_casts(dims, self.config)
+        )
         autocast = not self.sharded and self.job.dtype != torch.float32
         self.units, self.tied = costs.units(dims.tp, dims.cp, dims.ep, dims.size("fsdp"), autocast)
         self.hidden = costs.trace(dims.tp, dims.cp, autocast).hidden
@@ -180,7 +192,7 @@ class Split:
         """The stages of each pipeline rank, but for one like an earlier rank, which has more in flight."""
         kinds, layers = (*self.costs.kinds.values(), *self.costs.later), list(setting.layers)
         layers[-1] += len(self.costs.later)
-        plans = _ranks(kinds, tuple(layers), self.dims.pp, setting.recompute, setting.every)
+        plans = _ranks(kinds, tuple(layers), self.dims.pp, setting.recompute, setting.every, setting.schedule)
         return {
             rank: [[Stretch(self.units[name], *rest) for name, *rest in stage] for stage in stages]
             for stages, rank in plans.items()
@@ -194,7 +206,9 @@ class Split:
 
 
 @cache
-def _ranks(kinds: tuple[str, ...], layers: tuple[int, ...], pp: int, mode: str, every: int | str) -> dict[tuple, int]:
+def _ranks(
+    kinds: tuple[str, ...], layers: tuple[int, ...], pp: int, mode: str, every: int | str, schedule: str
+) -> dict[tuple, int]:
     stages = []
     for number, (start, end) in enumerate(itertools.pairwise([0, *itertools.accumulate(layers)])):
         blocks = ((kind, recomputation(mode, every, index)) for index, kind in enumerate(kinds[start:end]))
@@ -202,4 +216,5 @@ def _ranks(kinds: tuple[str, ...], layers: tuple[int, ...], pp: int, mode: str, 
         stages.append(
             (*[(EMBED, "none", 1)] * (number == 0), *runs, *[(HEAD, "none", 1)] * (number == len(layers) - 1))
         )
-    return {tuple(stages[rank::pp]): rank for rank in reversed(range(pp))}
+    own = {rank: own_stages(schedule, len(stages), pp, rank) for rank in reversed(range(pp))}
+    return {tuple(stages[index] for index in indices): rank for rank, indices in own.items()}
