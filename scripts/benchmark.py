@@ -1,9 +1,10 @@
 """Throughput and memory of the trainer, beside a stock `transformers` loop and the hardware's limit.
 
 Every side lives in its own process and they take turns, one step each, so that a machine whose speed drifts treats
-all alike. Only ratios within one run mean anything.
+all alike. Only ratios within one run mean anything. Each shape's table is printed as soon as it is done.
 
-    python scripts/benchmark.py [--shape a b] [--sides ours eager compiled fsdp tp pp] [--device cuda]
+    python scripts/benchmark.py [--shape a b experts hybrid packed] [--sides ours eager compiled ...] [--device cuda]
+    python scripts/benchmark.py --shape a --profile
     python scripts/benchmark.py --start-up
 """
 
@@ -17,8 +18,10 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -27,116 +30,163 @@ import torch
 
 from torchtitan_like import Callback, JobConfig, Trainer, engine, get_train_spec
 from torchtitan_like.config import config_from_dict
-from torchtitan_like.metrics import flops_per_token, matmul_rate
+from torchtitan_like.config.overrides import set_key
+from torchtitan_like.kernels.own import LEAST_WIDTH, kernels_for_steps
+from torchtitan_like.metrics import flops_per_token
 from torchtitan_like.metrics.memory import peak_memory
+from torchtitan_like.metrics.peak import large_products
 from torchtitan_like.runtime.cores import usable_cores
-from torchtitan_like.runtime.device import compute_dtype
+from torchtitan_like.runtime.device import bfloat16_instructions, compute_dtype, device_name
 
 
 class Shape(NamedTuple):
-    dim: int
-    n_layers: int
-    n_heads: int
-    n_kv_heads: int
-    ffn_dim: int
-    vocab_size: int
-    tie_embeddings: bool
+    model: str
+    args: dict[str, Any]
     seq_len: int
     batch: int
+    document_len: int | None = None
 
 
+def sizes(*values: int, **more: Any) -> dict[str, Any]:
+    return dict(zip(("dim", "n_layers", "n_heads", "n_kv_heads", "vocab_size"), values, strict=True)) | more
+
+
+DELTA_NET = {"linear_key_heads": 4, "linear_value_heads": 8, "linear_key_dim": 128, "n_experts": 0}
 SHAPES = {
-    "a": Shape(512, 8, 8, 4, 1536, 32_768, False, seq_len=512, batch=8),
-    "b": Shape(576, 30, 9, 3, 1536, 49_152, True, seq_len=1024, batch=2),  # SmolLM2-135M
-    "tiny": Shape(32, 2, 4, 2, 64, 512, False, seq_len=32, batch=2),
+    "a": Shape("llama3", sizes(512, 8, 8, 4, 32_768), 512, 8),
+    "b": Shape("llama3", sizes(576, 30, 9, 3, 49_152, ffn_dim=1536, tie_embeddings=True), 1024, 2),  # SmolLM2-135M
+    "experts": Shape("qwen3", sizes(640, 6, 10, 2, 8000, n_experts=24, top_k=4, expert_dim=256), 512, 6),
+    "hybrid": Shape("qwen3_next", sizes(512, 8, 8, 2, 8000, **DELTA_NET), 1024, 2),
+    "packed": Shape("llama3", sizes(512, 8, 8, 4, 8000), 4096, 1, document_len=1000),
+    "tiny": Shape("llama3", sizes(32, 2, 4, 2, 512), 32, 2),
 }
 TWO_RANKS = {"fsdp": "data_parallel_shard_degree", "tp": "tensor_parallel_degree", "pp": "pipeline_parallel_degree"}
-PEERS = ("eager", "compiled")
-SIDES = ("ours", "ours-eager", *PEERS, *TWO_RANKS)
-WARMUP_ROUNDS = 2
+OURS: dict[str, dict[str, Any]] = {
+    "ours": {},
+    "ours-eager": {"compile.enable": False},
+    "ours-float32": {"training.mixed_precision_param": "float32"},
+    "ours-state": {"optimizer.state_dtype": "bfloat16"},
+    "ours-transformers": {"model.name": "transformers", "model.args": {}, "model.tokenizer": "bytes"},
+    **{side: {f"parallelism.{key}": 2} for side, key in TWO_RANKS.items()},
+}
+PEERS = ("eager", "compiled", "eager-float32", "compiled-float32")
+EOS = 256  # Of the default tokenizer.
+Report = dict[str, Any]
 
 
 def our_config(shape: Shape, side: str, device: str, folder: str) -> JobConfig:
     """The defaults, for a run long enough that `compile.enable = "auto"` compiles."""
-    args = {name: value for name, value in shape._asdict().items() if name not in ("seq_len", "batch")}
     training = {"steps": 10**6, "seq_len": shape.seq_len, "dataset_path": f"{folder}/tokens.npy", "device": device}
-    return config_from_dict(
-        {
-            "job": {"dump_folder": f"{folder}/{side}"},
-            "model": {"args": args},
-            "training": training | {"local_batch_size": shape.batch, "global_batch_size": shape.batch},
-            "parallelism": {TWO_RANKS[side]: 2} if side in TWO_RANKS else {},
-            "compile": {"enable": False} if side == "ours-eager" else {},
-            "checkpoint": {"enable": False},
-            "metrics": {"log_freq": 1},
-        }
-    )
+    raw = {
+        "job": {"dump_folder": f"{folder}/{side}"},
+        "model": {"name": shape.model, "flavor": "tiny" if shape.model != "llama3" else None, "args": dict(shape.args)},
+        "training": training | {"local_batch_size": shape.batch, "global_batch_size": shape.batch},
+        "data": {"document_masking": bool(shape.document_len)},
+        "checkpoint": {"enable": False},
+        "metrics": {"log_freq": 1},
+    }
+    for key, value in (OURS[side] | ({"model.flavor": folder} if side == "ours-transformers" else {})).items():
+        set_key(raw, key, value)
+    return config_from_dict(raw)
+
+
+def write_inputs(shape: Shape, folder: str) -> int:
+    """The tokens, and the peer's config.json. Returns the FLOPs of a token, without those that documents mask."""
+    tokens = np.random.default_rng(0).integers(EOS + 1, shape.args["vocab_size"], size=10**6, dtype=np.int32)
+    tokens[(length := shape.document_len or 10**5) - 1 :: length] = EOS
+    np.save(f"{folder}/tokens.npy", tokens)
+    spec: Any = get_train_spec(shape.model)
+    args = engine.resolve_model_args(spec, our_config(shape, "ours", "cpu", folder), None)
+    Path(folder, "config.json").write_text(json.dumps(spec.state_dict_adapter(args).hf_config()))
+    return flops_per_token(engine.build_blueprint(spec, args), args, shape.document_len or shape.seq_len)
+
+
+def best_dtype(device: torch.device) -> torch.dtype:
+    return compute_dtype("auto", device, width=sys.maxsize)
+
+
+def described(dtype: torch.dtype, compiled: object) -> str:
+    return f"{str(dtype).removeprefix('torch.')}, {'compiled' if compiled else 'eager'}"
 
 
 class Turns(Callback):
     """Waits for this side's turn before each step, and reports once everything between two steps is done."""
 
     def __init__(self, device: torch.device) -> None:
-        self.device, self.start = device, time.perf_counter()
+        self.device, self.start, self.busy = device, time.perf_counter(), time.thread_time()
 
-    def next(self, **figures: float) -> None:
+    def next(self, **figures: Any) -> float:
         if self.device.type == "cuda":
             torch.cuda.synchronize()
-        report = {"seconds": time.perf_counter() - self.start, "bytes": peak_memory(self.device)[0], **figures}
-        print(json.dumps(report), flush=True)
-        if not sys.stdin.readline():
+        report = {"seconds": time.perf_counter() - self.start, "busy": time.thread_time() - self.busy}
+        print(json.dumps(report | {"bytes": peak_memory(self.device)[0], **figures}), flush=True)
+        if not (line := sys.stdin.readline()):
             os._exit(0)
-        self.start = time.perf_counter()
+        self.start, self.busy = time.perf_counter(), time.thread_time()
+        return float(line)
 
     def before_step(self, trainer: Trainer) -> None:
-        self.next()
+        self.next(how=described(trainer.parallel_dims.compute_dtype, trainer.config.compile.enable))
 
 
-def peer_step(shape: Shape, device: torch.device, compiled: bool) -> Callable[[], None]:
-    from transformers import LlamaConfig, LlamaForCausalLM
+def run_peer(side: str, shape: Shape, turns: Turns, folder: str) -> None:
+    from transformers import AutoConfig, AutoModelForCausalLM
 
-    config = LlamaConfig(
-        hidden_size=shape.dim,
-        num_hidden_layers=shape.n_layers,
-        num_attention_heads=shape.n_heads,
-        num_key_value_heads=shape.n_kv_heads,
-        intermediate_size=shape.ffn_dim,
-        vocab_size=shape.vocab_size,
-        tie_word_embeddings=shape.tie_embeddings,
-        use_cache=False,
-    )
-    model = LlamaForCausalLM(config).to(device).train()
-    forward = torch.compile(model) if compiled else model
+    os.environ.pop("THP_MEM_ALLOC_ENABLE", None)  # Importing the trainer sets it, and a stock loop does not.
+    device, compiled = turns.device, side.startswith("compiled")
+    dtype = torch.float32 if side.endswith("float32") else best_dtype(device)
+    config = AutoConfig.from_pretrained(folder, use_cache=False)
+    model: Any = AutoModelForCausalLM.from_config(config, dtype=torch.float32).to(device).train()
+    if compiled:  # Layer by layer, as ours is, and the loss.
+        model.loss_function = torch.compile(model.loss_function)
+        for layer in model.model.layers:
+            layer.compile()
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
-
-    def step() -> None:
-        tokens = torch.randint(shape.vocab_size, (shape.batch, shape.seq_len), device=device)
-        with torch.autocast(device.type, torch.bfloat16, enabled=compute_dtype("auto", device) == torch.bfloat16):
-            loss = forward(input_ids=tokens, labels=tokens).loss
+    positions = torch.arange(shape.seq_len, device=device)[None] % (shape.document_len or shape.seq_len)
+    while True:
+        turns.next(how=described(dtype, compiled))
+        tokens = torch.randint(config.vocab_size, (shape.batch, shape.seq_len), device=device)
+        with torch.autocast(device.type, torch.bfloat16, enabled=dtype == torch.bfloat16):
+            loss = model(tokens, labels=tokens, **({"position_ids": positions} if shape.document_len else {})).loss
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
 
-    return step
+
+def run_limit(turns: Turns) -> None:
+    """Each turn is as long as asked, and repeats one large product: the fastest of torch's and ours."""
+    device, size = turns.device, 8192 if turns.device.type == "cuda" else 2048
+    products = large_products(device, best_dtype(device), size)
+    ours = kernels_for_steps(LEAST_WIDTH, compiled=False) if device.type == "cpu" else ExitStack
+
+    def rate(kernels: Callable[[], Any], product: Callable[[], Any], seconds: float) -> float:
+        count, began = 0, time.perf_counter()
+        with kernels():
+            while not count or time.perf_counter() - began < seconds:
+                product()
+                count += 1
+                if device.type == "cuda":
+                    torch.cuda.synchronize()
+        return count * 2 * size**3 / (time.perf_counter() - began)
+
+    ways = {"our product": partial(rate, ours, products["mm"])}
+    ways |= {f"torch's {name}": partial(rate, ExitStack, product) for name, product in products.items()}
+    turns.next()
+    name = max((way(0.15), name) for _ in range(4) for name, way in ways.items())[1]
+    seconds = turns.next()
+    while True:
+        seconds = turns.next(rate=ways[name](seconds), how=name)
 
 
-def work(side: str, shape: Shape, device_type: str, folder: str) -> None:
-    device = torch.device(device_type)
-    if side in PEERS:
-        os.environ.pop("THP_MEM_ALLOC_ENABLE", None)  # Importing the trainer sets it, and a stock loop does not.
-    turns = Turns(device)
+def work(side: str, shape: Shape, device: str, folder: str) -> None:
+    turns = Turns(torch.device(device))
     if side == "limit":
-        turns.next()
-        while True:
-            turns.next(rate=matmul_rate(device, compute_dtype("auto", device), seconds=0.4))
+        run_limit(turns)
     elif side in PEERS:
-        step = peer_step(shape, device, compiled=side == "compiled")
-        while True:
-            turns.next()
-            step()
+        run_peer(side, shape, turns, folder)
     else:
-        Trainer(our_config(shape, side, device_type, folder), [turns]).train()
+        Trainer(our_config(shape, side, device, folder), [turns]).train()
 
 
 def start(side: str, name: str, device: str, folder: str, stack: ExitStack) -> list[subprocess.Popen[str]]:
@@ -152,52 +202,80 @@ def start(side: str, name: str, device: str, folder: str, stack: ExitStack) -> l
     return [stack.enter_context(subprocess.Popen(command, env=environment | r, stderr=log, **pipes)) for r in ranks]
 
 
-def take_turn(side: str, ranks: list[Any], folder: str, go: bool = True) -> dict[str, float]:
-    for rank in ranks if go else ():
-        print(file=rank.stdin, flush=True)
-    reports = [next((json.loads(line) for line in rank.stdout if line.startswith("{")), {}) for rank in ranks]
+def take_turn(workers: dict[str, list[Any]], folder: str, side: str, seconds: float | None = 0) -> Report:
+    """With `seconds` None it only waits until the side is ready."""
+    for rank in workers[side] if seconds is not None else ():
+        print(seconds, file=rank.stdin, flush=True)
+    reports = [next((json.loads(line) for line in rank.stdout if line.startswith("{")), {}) for rank in workers[side]]
     if not all(reports):
         raise SystemExit(f"{side} failed:\n{Path(folder, f'{side}.log').read_text()[-3000:]}")
-    return {key: max(report[key] for report in reports) for key in reports[0]}
+    return {key: (statistics.mean if key == "busy" else max)(r[key] for r in reports) for key in reports[0]}
 
 
-def measure(name: str, sides: list[str], device: str, rounds: int) -> None:
-    shape = SHAPES[name]
+def measure(name: str, sides: list[str], device: str, rounds: int, other_rounds: int) -> None:
+    """The first side's step has the limit just before and after it. The others follow, in the first `other_rounds`."""
     with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
-        np.save(f"{folder}/tokens.npy", np.random.default_rng(0).integers(shape.vocab_size, size=10**6, dtype=np.int32))
+        flops = write_inputs(SHAPES[name], folder)
         workers = {side: start(side, name, device, folder, stack) for side in ["limit", *sides]}
-        for side, ranks in workers.items():
-            take_turn(side, ranks, folder, go=False)
-        turns = [
-            {s: take_turn(s, ranks, folder) for s, ranks in workers.items()} for _ in range(WARMUP_ROUNDS + rounds)
-        ]
-        spec = get_train_spec("llama3")
-        args = engine.resolve_model_args(spec, our_config(shape, "ours", device, folder), None)
-    flops = flops_per_token(engine.build_blueprint(spec, args), args, shape.seq_len)
-    report(name, sides, turns[WARMUP_ROUNDS:], flops)
+        turn = partial(take_turn, workers, folder)
+        for side in workers:
+            turn(side, None)
+        for side in workers:
+            turn(side)
+        results: list[dict[str, Report]] = []
+        own, after = turn(sides[0]), None
+        for index in range(rounds):
+            before, own = after or turn("limit", own["seconds"]), turn(sides[0])
+            after = turn("limit", own["seconds"])
+            seconds = SHAPES[name].seq_len * SHAPES[name].batch * flops * 2 / (before["rate"] + after["rate"])
+            others = {side: turn(side) for side in sides[1:] if index < other_rounds}
+            results.append({"limit": {"seconds": seconds, "how": after["how"]}, sides[0]: own, **others})
+            after = None if others else after
+    print(f"\n{name}: {SHAPES[name]}\n{flops / 1e6:.0f} MFLOP a token; medians (least to most)")
+    report(results, SHAPES[name].seq_len * SHAPES[name].batch)
 
 
-def report(name: str, sides: list[str], turns: list[dict[str, dict[str, float]]], flops: int) -> None:
-    tokens = SHAPES[name].seq_len * SHAPES[name].batch
-    speeds = {side: [tokens / turn[side]["seconds"] for turn in turns] for side in sides}
-    speeds["limit"] = [turn["limit"]["rate"] / flops for turn in turns]
-
-    def spread(values: list[float], form: str) -> str:
+def report(results: list[dict[str, Report]], tokens: int) -> None:
+    def spread(values: Iterable[float], form: str) -> str:
+        values = list(values)
         return f"{statistics.median(values):{form}} ({min(values):{form}} to {max(values):{form}})"
 
-    def ratio(side: str, other: str, form: str) -> str:
-        return spread([a / b for a, b in zip(speeds[side], speeds[other], strict=True)], form)
+    for side in results[0] if results else ():
+        first, rounds = list(results[0])[1], [each for each in results if side in each]
+        last, speeds = rounds[-1][side], spread((tokens / each[side]["seconds"] for each in rounds), ",.0f")
+        cells = [f"{side:<17}{last['how']:<20}{len(rounds)} rounds  {speeds + ' tokens/s':<36}"]
+        if side == first:
+            cells.append(f"{spread((r['limit']['seconds'] / r[side]['seconds'] for r in rounds), '.0%')} of the limit")
+        elif side != "limit":
+            cells.append(f"{spread((r[side]['seconds'] / r[first]['seconds'] for r in rounds), '.2f')} times as long")
+        if side in TWO_RANKS:  # The rest of the time is gloo's copies, and waiting.
+            cells.append(f"computing {spread((r[side]['busy'] / r[first]['seconds'] for r in rounds), '.2f')}")
+        print("  ".join(cells), f" {last['bytes'] / 2**30:.2f} GiB" if "bytes" in last else "", flush=True)
 
-    print(f"\nshape {name}: {SHAPES[name]}")
-    print(f"{flops / 1e6:.0f} MFLOP a token; medians (least to most) of {len(turns)} rounds")
-    print(f"{'side':<11}{'tokens/s':<28}{'of the limit':<22}{'ours / this':<22}peak memory of a process")
-    for side in ["limit", *sides]:
-        ours = ratio("ours", side, ".2f") if "ours" in sides and side not in ("limit", "ours") else ""
-        memory = "" if side == "limit" else f"{turns[-1][side]['bytes'] / 2**30:.2f} GiB"
-        print(
-            f"{side:<11}{spread(speeds[side], ',.0f'):<28}{ratio(side, 'limit', '.0%'):<22}{ours:<22}{memory}",
-            flush=True,
-        )
+
+class Profile(Callback):
+    """Prints the operators that take the most of the third step. A compiled block's own time is its fused loops."""
+
+    def before_step(self, trainer: Trainer) -> None:
+        if trainer.step == 3:
+            self.profiler = torch.profiler.profile()
+            self.profiler.start()
+            self.began = time.perf_counter()
+
+    def after_step(self, trainer: Trainer, result: object) -> None:
+        if trainer.step == 3:
+            whole, times = time.perf_counter() - self.began, Counter[str]()
+            self.profiler.stop()
+            for event in self.profiler.key_averages():
+                times[re.sub(r"## Call .*", "compiled loops", event.key)] += event.self_cpu_time_total
+            print(f"{whole:.2f} s", *(f"{t / 1e6 / whole:6.1%} {key}" for key, t in times.most_common(16)), sep="\n")
+            trainer.stop_reason = "profiled"
+
+
+def profile(name: str, side: str, device: str) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        write_inputs(SHAPES[name], folder)
+        Trainer(our_config(SHAPES[name], side, device, folder), [Profile()]).train()
 
 
 def start_up(rounds: int) -> None:
@@ -216,20 +294,25 @@ def start_up(rounds: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--shape", nargs="+", choices=SHAPES, default=["a", "b"])
-    parser.add_argument("--sides", nargs="+", choices=SIDES, default=["ours", *PEERS])
+    parser.add_argument("--shape", nargs="+", choices=SHAPES, default=[name for name in SHAPES if name != "tiny"])
+    parser.add_argument("--sides", nargs="+", choices=[*OURS, *PEERS], default=["ours", *PEERS])
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=9, help="of the first side; 0 only fills the compile caches")
+    parser.add_argument("--other-rounds", type=int, default=5, help="in how many of them the other sides take part")
+    parser.add_argument("--profile", action="store_true", help="say where the first side's step goes instead")
     parser.add_argument("--start-up", action="store_true", help="time the default config to its first step instead")
     parser.add_argument("--work", nargs=2, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.work:
-        work(options.work[0], SHAPES[options.shape[0]], options.device, options.work[1])
-    elif options.start_up:
-        start_up(options.rounds)
-    else:
-        for name in options.shape:
-            measure(name, options.sides, options.device, options.rounds)
+        return work(options.work[0], SHAPES[options.shape[0]], options.device, options.work[1])
+    if options.start_up:
+        return start_up(options.rounds)
+    print(device_name(torch.device(options.device)), *bfloat16_instructions(), f"torch {torch.__version__}", sep=", ")
+    for name in options.shape:
+        if options.profile:
+            profile(name, options.sides[0], options.device)
+        else:
+            measure(name, options.sides, options.device, options.rounds, options.other_rounds)
 
 
 if __name__ == "__main__":

@@ -33,3 +33,16 @@ def cli(capfd):
         return (status, *capfd.readouterr())
 
     return run
+
+
+@pytest.fixture(params=["torch", "c++"])
+def either_way(request):
+    """The test runs with torch's CPU kernels, and with ours."""
+    from torchtitan_like.kernels.library import library
+    from torchtitan_like.kernels.own import OwnKernels
+    from torchtitan_like.nn.kernels import CPUKernels, on_cpu_tensors
+
+    if request.param == "c++" and library() is None:
+        pytest.skip("needs a C++ compiler with OpenMP")
+    with on_cpu_tensors(OwnKernels() if request.param == "c++" else CPUKernels()):
+        yield

@@ -53,27 +53,27 @@ def assert_near(actual, expected, tolerance):
 
 
 @pytest.mark.parametrize(("length", "masked"), [(1, False), (20, True), (128, False), (150, True)])
-def test_the_delta_rule_and_its_gradients(length, masked):
+def test_the_delta_rule_and_its_gradients(either_way, length, masked):
     given, ids = inputs(length), documents(length) if masked else None
     expected = results(lambda *x: stepwise(*x, ids)[0], [x.double() for x in given])
     assert_near(results(lambda *x: delta_rule(*x, context_of(given[0], ids), ""), given), expected, 1e-5)
 
 
-def test_the_delta_rule_in_bfloat16():
+def test_the_delta_rule_in_bfloat16(either_way):
     given = inputs(128, width=32)
     expected = results(lambda *x: stepwise(*x)[0], [x.double() for x in given])
     narrow = [x.bfloat16() for x in given[:3]] + list(given[3:])
     assert_near(results(lambda *x: delta_rule(*x, context_of(given[0]), ""), narrow), expected, 2e-2)
 
 
-def test_heads_that_forget_at_once_still_get_the_small_gradient_of_their_decay():
+def test_heads_that_forget_at_once_still_get_the_small_gradient_of_their_decay(either_way):
     q, k, v, g, beta = inputs(70)
     given = q, k, v, g / 20 - 12, beta
     expected = results(lambda *x: stepwise(*x)[0], [x.double() for x in given])
     assert_near(results(lambda *x: delta_rule(*x, context_of(q), ""), given), expected, 1e-4)
 
 
-def test_nothing_at_all_passes_between_documents():
+def test_nothing_at_all_passes_between_documents(either_way):
     given, ids = [x.requires_grad_() for x in inputs(150, rates=(0, 0, 0, 0))], documents(150)
     delta_rule(*given, context_of(given[0], ids), "")[ids == 2].sum().backward()
     assert not any(x.grad[ids != 2].any() for x in given)
@@ -117,8 +117,8 @@ def test_flash_linear_attention_gives_the_same():
     assert_near(results(lambda *x: delta_rule(*x, context_of(ids.cuda(), ids.cuda()), ""), narrow), expected, 2e-2)
 
 
-@pytest.mark.parametrize(("length", "width"), [(2, 4), (70, 4), (70, 1)])
-def test_the_convolution_treats_each_document_as_torch_does(length, width):
+@pytest.mark.parametrize(("length", "width"), [(2, 4), (70, 4), (70, 3), (70, 1)])
+def test_the_convolution_treats_each_document_as_torch_does(either_way, length, width):
     ids, given = documents(length), [torch.randn(2, length, 3, 5), torch.randn(3, 5, width)]
 
     def plain(x, taps):

@@ -36,11 +36,22 @@ def test_the_chunked_loss_sees_one_chunk_of_logits_at_a_time(case):
     assert_equals_plain(loss, *case, z_loss=0.1)
 
 
-@pytest.mark.parametrize("sharpness", [1, 300])
-def test_the_fused_loss_holds_even_where_a_probability_underflows(case, sharpness):
+@pytest.mark.parametrize("sharpness", [1, 40, 300])
+def test_the_fused_loss_holds_even_where_a_probability_underflows(either_way, case, sharpness):
     head = case[0]
     head[1].weight.data *= sharpness
     assert_equals_plain(fused_loss(head, head[1], *case[1:]), *case)
+
+
+def test_the_fused_loss_in_bfloat16_and_with_a_label_out_of_range(either_way, case):
+    head, hidden, labels, weights = case
+    expected = (F.cross_entropy(head(hidden).mT, labels, reduction="none") * weights).sum()
+    with torch.autocast("cpu"):
+        loss = fused_loss(head, head[1], hidden, labels, weights)
+    actual, wanted = (torch.autograd.grad(value, head[1].weight)[0] for value in (loss, expected))
+    assert loss.item() == pytest.approx(expected.item(), rel=2**-8) and (actual - wanted).norm() < 2**-7 * wanted.norm()
+    with pytest.raises(RuntimeError, match="out of bounds"):
+        fused_loss(head, head[1], hidden, labels.clamp(min=11), weights)
 
 
 def test_only_a_head_that_ends_in_a_bare_linear_is_fused(case):

@@ -14,7 +14,7 @@ constexpr int64_t BLOCK = 64;
 // Query i is at key i + offset. It sees the keys that are from `least` to `most` behind it, in its own document.
 struct Mask {
     int64_t offset, least, most, queries, keys;
-    const int64_t* ids;  // Of the keys, or null.
+    const int64_t* ids;                                // Of the keys, or null.
     std::vector<std::pair<int64_t, int64_t>> key_ids;  // The lowest and the highest of each block.
 
     std::pair<int64_t, int64_t> id_range(int64_t first, int64_t end) const {
@@ -42,15 +42,19 @@ struct Mask {
             const int64_t level = key + i - query - offset, end = key + i < keys ? BLOCK : 0;
             const int32_t first = std::clamp(level + least, {}, end), past = std::clamp(level + most + 1, {}, end);
             float* row = scores[i];
+#pragma omp simd
             for (int32_t j = 0; j < BLOCK; j++) row[j] = (j >= first) & (j < past) ? row[j] : -INFINITY;
-            if (ids && end)
-                for (int64_t j = 0; j < count; j++) row[j] = ids[query + offset + j] == ids[key + i] ? row[j] : -INFINITY;
+            if (!ids || !end) continue;
+            const int64_t *of_queries = ids + query + offset, own = ids[key + i];
+#pragma omp simd
+            for (int64_t j = 0; j < count; j++) row[j] = of_queries[j] == own ? row[j] : -INFINITY;
         }
     }
 };
 
 // Two keys' values for a vector of queries go into a right factor.
-template <bool PAIRS> INLINE void put_right(const Matrix& factor, int64_t key, int64_t query, Vector first, Vector second) {
+template <bool PAIRS>
+INLINE void put_right(const Matrix& factor, int64_t key, int64_t query, Vector first, Vector second) {
     if constexpr (PAIRS) at(factor[key / 2] + query) = zip(first, second);
     else at(factor[key] + query) = first, at(factor[key + 1] + query) = second;
 }
@@ -73,7 +77,7 @@ template <bool PAIRS> Matrix turned_blocks(View whole) {
 // As a factor with room for whole blocks, which are zero past its end.
 template <bool PAIRS, bool RIGHT> Matrix padded(View from, int64_t rows, int64_t columns) {
     Matrix copy(RIGHT ? depth_of<PAIRS>(rows) : rows, RIGHT ? columns : depth_of<PAIRS>(columns));
-    if (from.rows < rows || from.columns < columns) copy.fill(0);
+    if (from.rows < rows || from.columns < columns) copy.clear();
     pack<PAIRS, RIGHT>(copy[0], copy.stride, from);
     return copy;
 }
@@ -83,7 +87,7 @@ void write_turned(View out, const Matrix& sums, const float* factors) {
     for (int64_t query = 0; query < out.rows; query += LANES)
         for (int64_t d = 0; d < out.columns; d += LANES) {
             Vector square[LANES];
-            UNROLLED for (int64_t i = 0; i < LANES; i++) square[i] = load(sums[d + i] + query) * load(factors + query);
+    UNROLLED for (int64_t i = 0; i < LANES; i++) square[i] = load(sums[d + i] + query) * load(factors + query);
             transpose(square);
             for (int64_t i = 0; i < LANES; i++) out.set(query + i, d, square[i]);
         }
@@ -97,12 +101,11 @@ template <bool PAIRS> void forward_head(View q, View k, View v, View out, float*
         const Matrix queries = padded<PAIRS, true>(q.part(query, BLOCK).turned(), q.columns, BLOCK);
         float peaks[BLOCK], totals[BLOCK];
         std::fill_n(peaks, BLOCK, std::max(sink * LOG2_E, -1e30f)), std::fill_n(totals, BLOCK, sink != -INFINITY);
-        sums.fill(0);
+        sums.clear();
         mask.each_block(query, [&](int64_t key, bool sees_all) {
             multiply<PAIRS, false>(from(scores), from(keys, key), from(queries), BLOCK, BLOCK, keys.columns);
             if (!sees_all) mask.hide(scores, key, query);
             for (int64_t j = 0; j < BLOCK; j += LANES) {
-                auto higher = [](Vector a, Vector b) { return a > b ? a : b; };
                 Vector peak = at(scores[0] + j), total = {};
                 for (int64_t i = 0; i < BLOCK; i += 2) peak = higher(higher(at(scores[i] + j), at(scores[i + 1] + j)), peak);
                 peak = higher(peak * rate, at(peaks + j));
@@ -135,7 +138,7 @@ void backward_head(View q, View k, View v, View d_out, View d_q, View d_k, View 
     const Matrix shares(BLOCK, depth_of<PAIRS>(BLOCK)), d_left(BLOCK, depth_of<PAIRS>(BLOCK));
     const float rate = scale * LOG2_E;
     float scales[BLOCK];
-    d_keys.fill(0), d_values.fill(0), std::fill_n(scales, BLOCK, scale);
+    d_keys.clear(), d_values.clear(), std::fill_n(scales, BLOCK, scale);
     for (int64_t query = 0; query < q.rows; query += BLOCK) {
         const View own = q.part(query, BLOCK), own_errors = d_out.part(query, BLOCK);
         const Matrix queries = padded<PAIRS, true>(own.turned(), q.columns, BLOCK), query_rows = right_factor<PAIRS>(own);
@@ -143,7 +146,7 @@ void backward_head(View q, View k, View v, View d_out, View d_q, View d_k, View 
         const Matrix error_rows = right_factor<PAIRS>(own_errors);
         float shifts[BLOCK] = {}, means[BLOCK] = {};
         std::copy_n(log_totals + query, own.rows, shifts), std::copy_n(dots + query, own.rows, means);
-        d_queries.fill(0);
+        d_queries.clear();
         mask.each_block(query, [&](int64_t key, bool sees_all) {
             multiply<PAIRS, false>(from(scores), from(keys, key), from(queries), BLOCK, BLOCK, keys.columns);
             if (!sees_all) mask.hide(scores, key, query);
@@ -171,17 +174,8 @@ void backward_head(View q, View k, View v, View d_out, View d_q, View d_k, View 
     }
 }
 
-template <class Work> void each_head(int threads, Tensor* q, Tensor* k, Tensor* ids, const int64_t* reach, Work work) {
-    const int64_t heads = q->sizes[2];
-#pragma omp parallel for schedule(dynamic) num_threads(threads)
-    for (int64_t task = 0; task < q->sizes[0] * heads; task++) {
-        const int64_t sequence = task / heads, head = task % heads;
-        const int64_t* own_ids = ids ? (int64_t*)ids->data + sequence * ids->strides[0] : nullptr;
-        with_pairs(q->itemsize == 2, [&](auto pairs) {
-            work(pairs, [&](Tensor* tensor) { return tensor->head(sequence, head / (heads / tensor->sizes[2])); }, task,
-                 Mask{reach[0], reach[1], reach[2], q->sizes[1], k->sizes[1], own_ids, {}});
-        });
-    }
+Mask mask_of(int64_t task, Tensor* q, Tensor* k, Tensor* ids, const int64_t* reach) {
+    return {reach[0], reach[1], reach[2], q->sizes[1], k->sizes[1], ids_of(ids, task / q->sizes[2]), {}};
 }
 
 }  // namespace
@@ -189,7 +183,8 @@ template <class Work> void each_head(int threads, Tensor* q, Tensor* k, Tensor* 
 // Tensors are [batch, length, heads, dim], log_totals is [batch, heads, length], and `reach` is the start of a Mask.
 extern "C" void attend(int threads, Tensor* out, Tensor* log_totals, Tensor* q, Tensor* k, Tensor* v, Tensor* ids,
                        Tensor* sinks, const int64_t* reach, double scale) {
-    each_head(threads, q, k, ids, reach, [&](auto pairs, auto of, int64_t task, Mask mask) {
+    each_head(threads, q, [&](auto pairs, auto of, int64_t task) {
+        const Mask mask = mask_of(task, q, k, ids, reach);
         const float sink = sinks ? reinterpret_cast<float*>(sinks->data)[task % q->sizes[2]] : -INFINITY;
         forward_head<pairs>(of(q), of(k), of(v), of(out), (float*)log_totals->data + task * q->sizes[1], sink, scale, mask);
     });
@@ -199,7 +194,8 @@ extern "C" void attend(int threads, Tensor* out, Tensor* log_totals, Tensor* q, 
 extern "C" void attend_backward(int threads, Tensor* d_q, Tensor* d_k, Tensor* d_v, Tensor* q, Tensor* k, Tensor* v,
                                 Tensor* ids, Tensor* d_out, Tensor* log_totals, Tensor* dots, const int64_t* reach,
                                 double scale) {
-    each_head(threads, q, k, ids, reach, [&](auto pairs, auto of, int64_t task, Mask mask) {
+    each_head(threads, q, [&](auto pairs, auto of, int64_t task) {
+        const Mask mask = mask_of(task, q, k, ids, reach);
         backward_head<pairs>(of(q), of(k), of(v), of(d_out), of(d_q), of(d_k), of(d_v),
                              (float*)log_totals->data + task * q->sizes[1], (float*)dots->data + task * q->sizes[1], scale, mask);
     });

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchtitan_like.kernels.library import DTYPES, by_rows, call
+from torchtitan_like.kernels.library import DTYPES, by_rows, call, shared_gradient
 from torchtitan_like.nn.attend import Mask
 from torchtitan_like.nn.kernels import CPUKernels
 
@@ -86,11 +86,9 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
 def _backward(ctx: Any, gradient: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
     q, k, v, ids, sinks, out, log_totals = ctx.saved_tensors
     dots = (out.float() * gradient).sum(-1).transpose(1, 2)
-    for_q, *shared = _gradients_by_head(q, k, v, ids, gradient, log_totals, dots, ctx.reach, ctx.scale)
-    if k.shape[2] < q.shape[2]:
-        shared = [by_head.unflatten(2, (k.shape[2], -1)).sum(3) for by_head in shared]
+    for_q, for_k, for_v = _gradients_by_head(q, k, v, ids, gradient, log_totals, dots, ctx.reach, ctx.scale)
     for_sinks = None if sinks is None else -((sinks[:, None] / math.log(2) - log_totals).exp2() * dots).sum((0, 2))
-    return for_q, *shared, None, for_sinks, None, None
+    return for_q, shared_gradient(for_k, k), shared_gradient(for_v, v), None, for_sinks, None, None
 
 
 attention.register_fake(_forward_outputs)

@@ -21,7 +21,7 @@ from torchtitan_like.runtime.threads import usable_threads
 
 DTYPES = (torch.float32, torch.bfloat16)
 # Tuned for Zen, GCC loads a vector anew for each product that uses it, and the kernels take 40% longer.
-FLAGS = ("-std=c++17", "-O3", "-march=native", "-mtune=generic", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC")
+FLAGS = ("-std=c++17", "-O2", "-march=native", "-mtune=generic", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC")
 
 
 @cache
@@ -34,7 +34,9 @@ def library() -> ctypes.CDLL | None:
         return ctypes.CDLL(str(kept))
     with tempfile.TemporaryDirectory() as folder:
         built = f"{folder}/kernels.so"
-        command = [cpp_compiler(), *FLAGS, *(str(path) for path in sources if path.suffix == ".cpp"), "-o", built]
+        # As one unit, so that what they share is compiled once.
+        Path(folder, "all.cpp").write_text("".join(f'#include "{path.name}"\n' for path in sources))
+        command = [cpp_compiler(), *FLAGS, f"-I{sources[0].parent}", f"{folder}/all.cpp", "-o", built]
         try:
             subprocess.run(command, check=True, capture_output=True)
             loaded = ctypes.CDLL(built)
@@ -55,6 +57,11 @@ def call(name: str, *arguments: Tensor | list[int] | float | None) -> None:
 def by_rows(x: Tensor) -> Tensor:
     """With the last dimension's elements side by side."""
     return x if x.stride(-1) == 1 else x.clone(memory_format=torch.contiguous_format)
+
+
+def shared_gradient(by_head: Tensor, shared: Tensor) -> Tensor:
+    """The kernels give a gradient for each head, also of a [batch, seq, heads, dim] whose heads serve several."""
+    return by_head if by_head.shape == shared.shape else by_head.unflatten(2, (shared.shape[2], -1)).sum(3)
 
 
 def _as_c(value: Any) -> Any:

@@ -3,13 +3,16 @@
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from torchtitan_like.kernels.attention import OwnAttend
+from torchtitan_like.kernels.delta import delta_rule
 from torchtitan_like.kernels.library import DTYPES, library
 from torchtitan_like.kernels.products import grouped_product, own_products
+from torchtitan_like.kernels.rows import convolve, softmax_at
 from torchtitan_like.nn.attend import Mask
 from torchtitan_like.nn.kernels import CPUKernels, kernels_for, on_cpu_tensors
 from torchtitan_like.runtime.device import libraries_lag
@@ -17,11 +20,15 @@ from torchtitan_like.runtime.device import libraries_lag
 COSTLY_OPERATORS = [torch.ops.torchtitan_like.attention.default, torch.ops.torchtitan_like.grouped_product.default]
 LEAST_WIDTH = 256
 """A narrower model's steps are too short to repay a build, or a call through Python for each product."""
+_REPLACEMENTS: dict[str, Any] = {"delta_rule": delta_rule, "convolve": convolve, "softmax_at": softmax_at}
 
 
 class OwnKernels(CPUKernels):
     def any_attention(self, mask: Mask) -> Callable[..., Tensor] | None:
         return OwnAttend(mask)
+
+    def replacement(self, name: str, like: Tensor) -> Callable[..., Tensor] | None:
+        return _REPLACEMENTS[name] if like.dtype in DTYPES else None
 
     def value_width(self, k: Tensor, v: Tensor) -> int:
         return v.shape[-1]

@@ -12,11 +12,13 @@ constexpr int64_t ROWS = 6, PANEL = TILE * LANES;
 constexpr int64_t DEPTH = 256, WIDTH = 512, HEIGHT = 96;  // Of the copies, in words. Together they fit a core's cache.
 constexpr int64_t TASK_ROWS = 1536;
 
-struct Task { View out, a, b, addend = {}; };
+struct Task {
+    View out, a, b, addend = {};
+};
 
 struct Finish {
     View earlier, out;  // The first has no data at the start of a sum.
-    INLINE void operator()(int64_t row, int64_t column, Vector sums) const {
+    [[gnu::noinline]] void operator()(int64_t row, int64_t column, Vector sums) const {
         if (row >= out.rows || column >= out.columns) return;
         out.set(row, column, earlier.data ? earlier.get(row, column) + sums : sums);
     }
@@ -49,8 +51,9 @@ template <bool PAIRS> void one_tile(Words a, Words b, int64_t depth, View earlie
 }
 
 template <bool PAIRS> void run(const Task& task) {
-    static thread_local Matrix left(HEIGHT, DEPTH + 16), right(WIDTH / PANEL * DEPTH, PANEL), wide(TASK_ROWS, WIDTH + 16);
-    const View out = task.out, partial = out.itemsize == 4 ? out : wide.view().part(0, out.rows, 0, out.columns);
+    static thread_local Matrix left(HEIGHT, DEPTH + 16), right(WIDTH / PANEL * DEPTH, PANEL),
+        wide(TASK_ROWS, WIDTH + 16);
+    const View out = task.out, partial = out.itemsize == 4 ? out : View(wide).part(0, out.rows, 0, out.columns);
     const int64_t length = task.a.columns, passes = std::max<int64_t>(1, parts(depth_of<PAIRS>(length), DEPTH));
     const int64_t step = round_up(parts(length, passes), LANES * (1 + PAIRS));
     for (int64_t pass = 0; pass < passes; pass++) {
@@ -61,7 +64,8 @@ template <bool PAIRS> void run(const Task& task) {
             for (int64_t row = top; row < std::min(top + HEIGHT, out.rows); row += ROWS)
                 for (int64_t column = 0; column < out.columns; column += PANEL)
                     one_tile<PAIRS>(from(left, row - top), from(right, column / PANEL * DEPTH), depth_of<PAIRS>(b.rows),
-                                    (pass ? partial : task.addend).part(row, ROWS, column, PANEL), to.part(row, ROWS, column, PANEL));
+                                    (pass ? partial : task.addend).part(row, ROWS, column, PANEL),
+                                    to.part(row, ROWS, column, PANEL));
         }
     }
 }
@@ -77,7 +81,8 @@ void cut(std::vector<Task>& tasks, Task whole, int threads) {
     for (int64_t row = 0; row < rows; row += height)
         for (int64_t column = 0; column < columns; column += width)
             tasks.push_back({whole.out.part(row, height, column, width), whole.a.part(row, height),
-                             whole.b.turned().part(column, width).turned(), whole.addend.part(row, height, column, width)});
+                             whole.b.turned().part(column, width).turned(),
+                             whole.addend.part(row, height, column, width)});
 }
 
 void run_all(const std::vector<Task>& tasks, bool bfloat16, int threads) {
@@ -103,7 +108,8 @@ extern "C" void grouped_product(int threads, Tensor* out, Tensor* a, Tensor* b, 
     for (int64_t group = 0, first = 0; group < groups; group++) {
         const int64_t count = reinterpret_cast<int64_t*>(counts->data)[group];
         auto own = [&](Tensor* tensor) { return tensor->matrix().part(first, count); };
-        cut(tasks, by_group ? Task{out->matrix(group), own(a).turned(), own(b)} : Task{own(out), own(a), b->matrix(group)},
+        cut(tasks,
+            by_group ? Task{out->matrix(group), own(a).turned(), own(b)} : Task{own(out), own(a), b->matrix(group)},
             parts(threads, groups));
         first += count;
     }

@@ -69,11 +69,12 @@ template <class Work> void with_pairs(bool bfloat16, Work work) {
 INLINE Vector power_of_2(Vector x) {
     const Vector rounded = x + 12582912.f, f = x - (rounded - 12582912.f);  // The sum's low bits hold round(x).
     Vector series = f * 1.52527338e-5f + 1.54035304e-4f;
-    for (float term : {1.33335581e-3f, 9.61812911e-3f, 5.55041087e-2f, 2.40226507e-1f, 6.93147181e-1f, 1.f})
+    UNROLLED for (float term : {1.33335581e-3f, 9.61812911e-3f, 5.55041087e-2f, 2.40226507e-1f, 6.93147181e-1f, 1.f})
         series = series * f + term;
     return x < -64.f ? Vector{} : series * (Vector)(((Bits)rounded + 127) << 23);
 }
 constexpr float LOG2_E = 1.44269504089f;
+INLINE Vector higher(Vector a, Vector b) { return a > b ? a : b; }
 
 // A matrix of float32 or bfloat16 in others' memory. `down` or `across` is 1, and in one that is written to, `across`.
 struct View {
@@ -83,8 +84,12 @@ struct View {
     char* place(int64_t row, int64_t column) const { return data + (row * down + column * across) * itemsize; }
     View turned() const { return {data, itemsize, columns, rows, across, down}; }
     View part(int64_t row, int64_t most_rows, int64_t column = 0, int64_t most_columns = INT64_MAX) const {
-        return {place(row, column), itemsize, std::min(most_rows, rows - row), std::min(most_columns, columns - column),
-                down, across};
+        return {place(row, column),
+                itemsize,
+                std::min(most_rows, rows - row),
+                std::min(most_columns, columns - column),
+                down,
+                across};
     }
     INLINE Vector get(int64_t row, int64_t column) const {  // With zeros past the last column.
         const char* from = place(row, column);
@@ -114,21 +119,33 @@ struct Tensor {
         return {data + index * strides[0] * itemsize, itemsize, sizes[1], sizes[2], strides[1], strides[2]};
     }
     View head(int64_t sequence, int64_t head) const {  // Of [batch, length, heads, dim].
-        return {data + (sequence * strides[0] + head * strides[2]) * itemsize, itemsize, sizes[1], sizes[3], strides[1], 1};
+        return {
+            data + (sequence * strides[0] + head * strides[2]) * itemsize, itemsize, sizes[1], sizes[3], strides[1], 1};
     }
 };
 
+inline const int64_t* ids_of(const Tensor* ids, int64_t sequence) {  // Of [batch, length], or null.
+    return ids ? (int64_t*)ids->data + sequence * ids->strides[0] : nullptr;
+}
+
 // Words of our own, not initialised, with room for whole vectors in both directions.
 struct Matrix {
-    struct alignas(64) Line { float values[16]; };
+    struct alignas(64) Line {
+        float values[16];
+    };
     int64_t rows, columns, stride;
     std::unique_ptr<Line[]> lines;
 
     Matrix(int64_t rows, int64_t columns)
-        : rows(rows), columns(columns), stride(round_up(columns, 16)), lines(new Line[round_up(rows, 16) * stride / 16]) {}
+        : rows(rows),
+          columns(columns),
+          stride(round_up(columns, 16)),
+          lines(new Line[round_up(rows, 16) * stride / 16]) {}
     float* operator[](int64_t row) const { return reinterpret_cast<float*>(lines.get()) + row * stride; }
-    View view() const { return {(char*)lines.get(), 4, rows, columns, stride, 1}; }
-    void fill(float value) const { std::fill_n((*this)[0], round_up(rows, 16) * stride, value); }
+    INLINE Vector operator()(int64_t row, int64_t column) const { return load((*this)[row] + column); }
+    operator View() const { return {(char*)lines.get(), 4, rows, columns, stride, 1}; }
+    View turned() const { return View(*this).turned(); }
+    void clear() const { std::memset(lines.get(), 0, round_up(rows, 16) * stride * 4); }
 };
 
 template <int HALF, size_t... LANE> INLINE Vector interleave(Vector a, Vector b, std::index_sequence<LANE...>) {
@@ -176,8 +193,8 @@ template <bool PAIRS, bool ZIP, bool TURN, class T>
             Vector square[LANES];
             UNROLLED for (int64_t i = 0; i < LANES; i++) {
                 square[i] = words<PAIRS, ZIP>(source + i * STEP * down, down);
-                for (int64_t line = 0; line < STEP; line++)
-                    for (int64_t ahead = 0; ahead < WIDTH; ahead += 64 / sizeof(T))
+                UNROLLED for (int64_t line = 0; line < STEP; line++)
+                    UNROLLED for (int64_t ahead = 0; ahead < WIDTH; ahead += 64 / sizeof(T))
                         __builtin_prefetch(source + (HEIGHT + i * STEP + line) * down + ahead, 0, 2);
             }
             int64_t to_row = row / HEIGHT * LANES, to_column = column / WIDTH * LANES;
@@ -256,3 +273,13 @@ void multiply(Words out, Words a, Words b, int64_t rows, int64_t columns, int64_
 }
 
 inline Words from(const Matrix& matrix, int64_t row = 0, int64_t column = 0) { return {matrix[row] + column, matrix.stride}; }
+
+// Gives each head of each sequence of `like` to one thread, with a way to find its part of a tensor.
+template <class Work> void each_head(int threads, const Tensor* like, Work work) {
+    const int64_t heads = like->sizes[2];
+#pragma omp parallel for schedule(dynamic) num_threads(threads)
+    for (int64_t task = 0; task < like->sizes[0] * heads; task++) {
+        auto of = [&](const Tensor* tensor) { return tensor->head(task / heads, task % heads / (heads / tensor->sizes[2])); };
+        with_pairs(like->itemsize == 2, [&](auto pairs) { work(pairs, of, task); });
+    }
+}

@@ -58,14 +58,20 @@ def matmul_rate(
 ) -> float:
     """The best FLOP/s of a large square matrix product, trying each of the device's backends for `seconds`."""
     size = size or (8192 if kind_of(device).is_accelerator else 2048)
+    products = large_products(device, dtype, size).values()
+    return 2 * size**3 / min(_best_time(product, device, seconds) for product in products)
+
+
+def large_products(device: torch.device, dtype: torch.dtype, size: int) -> dict[str, Callable[[], object]]:
+    """The same product of square matrices, through each of torch's ways."""
     left, right = torch.rand(2, size, size, device=device, generator=torch.Generator(device)).sub(0.5).to(dtype)
     out = torch.empty_like(left)
-    products = [lambda: torch.mm(left, right, out=out)]
+    products: dict[str, Callable[[], object]] = {"mm": lambda: torch.mm(left, right.T, out=out)}
     # torch sends float32 to its BLAS, which on some CPUs is far behind oneDNN. bfloat16 goes to oneDNN anyway.
     if not kind_of(device).is_accelerator and dtype == torch.float32 and torch.backends.mkldnn.is_available():
         inputs, weight = left.to_mkldnn(), right.to_mkldnn()
-        products.append(lambda: F.linear(inputs, weight))
-    return 2 * size**3 / min(_best_time(product, device, seconds) for product in products)
+        products["oneDNN"] = lambda: F.linear(inputs, weight)
+    return products
 
 
 def _best_time(product: Callable[[], object], device: torch.device, seconds: float) -> float:

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torchtitan_like.nn.context import Context
+from torchtitan_like.nn.kernels import kernels_for
 
 
 def short_convolution(x: Tensor, taps: Tensor, context: Context, owner: Hashable) -> Tensor:
@@ -20,7 +21,7 @@ def short_convolution(x: Tensor, taps: Tensor, context: Context, owner: Hashable
         x = torch.cat([context.cache.states.get(owner, x[:, :0]), x], dim=1)
         context.cache.states[owner] = x[:, max(0, x.shape[1] - reach) :].detach().clone()
     by_distance = taps.flip(-1).permute(2, 0, 1)[: x.shape[1]].to(x.dtype).contiguous()
-    out = _Convolution.apply(x, by_distance, ids)
+    out = (kernels_for(x.device).replacement("convolve", x) or _Convolution.apply)(x, by_distance, ids)
     return out if x.shape[1] == length else out[:, -length:]
 
 

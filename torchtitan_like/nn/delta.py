@@ -37,6 +37,8 @@ def delta_rule(
     """
     if (ids := context.sequence.document_ids) is not None:
         log_decay = log_decay.masked_fill(F.pad(ids[:, 1:] != ids[:, :-1], (1, 0))[..., None], _FORGOTTEN - 2)
+    if context.cache is None and (whole := kernels_for(v.device).replacement("delta_rule", v)):
+        return whole(q, k, v, log_decay, strength)
     state = None if context.cache is None else context.cache.states.get(owner)
     if library := kernels_for(v.device).delta_rule(k, v):
         q, k = (x.repeat_interleave(v.shape[2] // x.shape[2], dim=2) for x in (q, k))  # Not all its versions group.

@@ -96,6 +96,10 @@ class Kernels:
         """Whether `grouped_mm` takes these rows."""
         return rows.dtype == torch.bfloat16
 
+    def replacement(self, name: str, like: Tensor) -> Callable[..., Tensor] | None:
+        """One kernel for all of `delta_rule`, `convolve` or `softmax_at`, where the trainer has put one."""
+        return None
+
     def delta_rule(self, k: Tensor, v: Tensor) -> Callable[..., Any] | None:
         """flash-linear-attention's `chunk_gated_delta_rule`, if it is installed and takes these tensors."""
         fits = v.dtype == torch.bfloat16 and k.shape[-1] <= 256 and k.shape[-1] % 2 == v.shape[-1] % 2 == 0

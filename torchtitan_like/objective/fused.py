@@ -8,11 +8,10 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
+from torchtitan_like.nn.kernels import kernels_for
 from torchtitan_like.objective.chunked import CHUNK_TOKENS, KnownGradients
 from torchtitan_like.protocols import IGNORE_INDEX
 from torchtitan_like.runtime.torch_private import has_hooks
-
-_CACHED_LOGITS = 2**17  # So many stay in a core's cache while they are float32.
 
 
 def ends_in_plain_linear(head: Callable[[Tensor], Tensor], output: nn.Module | None, hidden: Tensor) -> bool:
@@ -88,17 +87,20 @@ def _losses_and_errors(rows: Tensor, matrix: Tensor, labels: Tensor) -> tuple[Te
     padded = rows.new_empty(len(rows), size + (16 - size) % 32)
     padded[:, size:] = -torch.inf
     torch.mm(rows, matrix.T, out=padded[:, :size])
-    right = rows.new_empty(len(rows), 1, dtype=torch.float32)
-    at_once = max(1, _CACHED_LOGITS // size) * torch.get_num_threads() if rows.dtype != torch.float32 else len(rows)
-    for part, own, found in zip(padded.split(at_once), labels.split(at_once), right.split(at_once), strict=True):
-        wide = part.float()
-        torch.gather(torch.softmax(wide, -1, out=wide), 1, own, out=found)
-        part.copy_(wide)
+    padded[:, :size].gather(1, labels)  # It refuses a label that is out of range, which the kernel would not.
+    right = (kernels_for(rows.device).replacement("softmax_at", padded) or _softmax_at)(padded, labels)
     losses = -right.log()
-    lost = right[:, 0] < 1e-30  # Too small for float32 to hold exactly; such tokens are rare, and done again.
+    lost = right[:, 0] < 1e-18  # Too small for the softmax to keep; such tokens are rare, and done again.
     if lost.any():
         losses[lost] = -(rows[lost] @ matrix.T).float().log_softmax(-1).gather(1, labels[lost])
     return losses, padded[:, :size].scatter_(1, labels, (right - 1).to(rows.dtype))
+
+
+def _softmax_at(logits: Tensor, labels: Tensor) -> Tensor:
+    """Turn logits into probabilities in place. Returns those at the labels, in float32."""
+    wide = logits.float()
+    logits.copy_(torch.softmax(wide, -1, out=wide))
+    return wide.gather(1, labels)
 
 
 def _accumulate(total: Tensor, left: Tensor, right: Tensor, first: bool) -> None:
