@@ -109,5 +109,7 @@ class DeepSeekV3Adapter(TableAdapter):
     def hf_config(self) -> dict[str, Any]:
         if not self.args.n_shared_experts:
             raise ConfigError("its DeepSeek-V3 always has a shared expert")
+        if getattr(self.args, "score_function", "sigmoid") != "sigmoid":
+            raise ConfigError("its DeepSeek-V3 scores experts by a sigmoid")
         extra = {"q_lora_rank": self.args.q_lora_rank or None, "num_nextn_predict_layers": self.depth}
         return super().hf_config() | extra

@@ -1,7 +1,7 @@
 """DeepSeek-V3: latent attention, shared and routed experts, and balancing by a bias instead of a loss."""
 
 from dataclasses import dataclass, replace
-from typing import ClassVar
+from typing import ClassVar, Literal
 
 import torch
 from torch import Tensor, nn
@@ -46,6 +46,7 @@ class DeepSeekV3Args(MixtureArgs):
     """Blocks for multi-token prediction, each of which predicts one token further ahead."""
     mtp_weight: float = 0.3
     """Of the mean of their losses."""
+    score_function: Literal["sigmoid", "softmax"] = "sigmoid"
 
     laptop_limits: ClassVar[dict[str, int]] = MixtureArgs.laptop_limits | {
         "rope_dim": 8,
@@ -127,10 +128,15 @@ def _split_heads(x: Tensor, *widths: int) -> tuple[Tensor, ...]:
     return x.unflatten(-1, (-1, sum(widths))).split(widths, dim=-1)
 
 
+class SoftmaxBiasRouter(BiasRouter):
+    def score(self, logits: Tensor) -> Tensor:
+        return logits.softmax(-1)
+
+
 def _feed_forward(args: DeepSeekV3Args, layer: int) -> nn.Module:
     if layer < args.n_dense_layers:
         return FeedForward(args.dim, args.ffn_dim)
-    router = BiasRouter(
+    router = (BiasRouter if args.score_function == "sigmoid" else SoftmaxBiasRouter)(
         args.dim,
         args.n_experts,
         args.top_k,

@@ -44,3 +44,5 @@ class Comm(Section):
     """End the job, with every rank's stack, when a rank makes no progress for so long after the first step."""
     heartbeat_seconds: Seconds = 5
     """The launcher takes a rank for dead that is silent and idle for so long, and a host after three times that."""
+    trace_buf_size: Annotated[int, Field(ge=0, le=10**7)] | None = None
+    """How many of its latest collectives a rank records for the report of a hang; 0 none. Unset: torch's number."""

@@ -11,7 +11,7 @@ import tomli
 import tomli_w
 from pydantic import BaseModel, ValidationError
 
-from torchtitan_like.config import outside, torchtitan
+from torchtitan_like.config import outside, ported, torchtitan
 from torchtitan_like.config.faults import LAUNCHER_REPORTS
 from torchtitan_like.config.keys import annotation_of, type_name, unknown_key
 from torchtitan_like.config.overrides import MAX_NESTING, set_key, split_flags
@@ -115,12 +115,15 @@ def load_config(
         raw = read_toml(path := find_config(DEFAULT_CONFIG if source is None else source))
         if not raw and LAUNCHER_REPORTS not in os.environ:
             notice(f"{path} has no settings, so the defaults apply.")
+    version = ported.torchtitan_version(raw)
     torchtitan.rename(raw)
     if not isinstance(overrides, Mapping):
         module = dict(given).get(outside.KEY, torchtitan.look_up(raw, outside.KEY))
         schema = _schema(module) if run_code else outside.untyped_schema(raw)
         given = [pair if pair[0] == outside.KEY else torchtitan.read_flag(schema, *pair) for pair in given]
     _apply(raw, dict(given))
+    if version:
+        ported.imply(raw, version)
     return config_from_dict(raw, run_code)
 
 

@@ -64,14 +64,21 @@ def _as_typed(kind: Any, value: Any) -> Any:
 
 
 def _fields_of(cls: type) -> Fields:
-    hints, fields = typing.get_type_hints(cls), dict[str, Any]()
+    fields: dict[str, Any] = {}
     for field in dataclasses.fields(cls):
-        default = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
-        if dataclasses.is_dataclass(kind := hints[field.name]) and isinstance(kind, type):
-            fields[field.name] = _with_defaults(_fields_of(kind), default)
-        else:
-            fields[field.name] = (kind, ... if default is dataclasses.MISSING else default)
+        kind, default = _declared(cls, field)
+        is_table = dataclasses.is_dataclass(kind) and isinstance(kind, type)
+        fields[field.name] = _with_defaults(_fields_of(kind), default) if is_table else (kind, default)
     return fields
+
+
+def _declared(cls: type, field: dataclasses.Field[Any]) -> tuple[Any, Any]:
+    """Its type and default. In a subclass of our `JobConfig`, pydantic has taken the default from the class."""
+    if issubclass(cls, BaseModel):
+        own = cls.model_fields[field.name]
+        return own.annotation, ... if own.is_required() else own.get_default(call_default_factory=True)
+    default = field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
+    return typing.get_type_hints(cls)[field.name], ... if default is dataclasses.MISSING else default
 
 
 def _with_defaults(fields: Fields, instance: Any) -> Fields:

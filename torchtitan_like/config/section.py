@@ -4,9 +4,12 @@ import math
 import os
 import re
 from types import UnionType
-from typing import Annotated, Any, Literal, Union, get_args, get_origin
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Union, get_args, get_origin
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationInfo, field_validator
+
+THEIR_KEYS = "_their_keys"
+"""Where a section keeps what `ported.show_their_keys` lets outside code read of it."""
 
 
 def _expand(path: str) -> str:
@@ -75,6 +78,12 @@ class Section(BaseModel):
         allow_inf_nan=False,
         protected_namespaces=(),
     )
+
+    if not TYPE_CHECKING:  # A type checker is to know only the fields.
+
+        def __getattr__(self, name: str) -> Any:
+            theirs = vars(self).get(THEIR_KEYS, {})
+            return theirs[name] if name in theirs else super().__getattr__(name)
 
     @field_validator("*", mode="before")
     @classmethod

@@ -34,7 +34,6 @@ _PLAN = "use `torchtitan-like plan`, or the dry run (COMM_MODE=fake_backend)"
 _LOADER = "data.num_workers is the loader's one setting; it pins memory on a GPU by itself"
 _VALIDATION_LOADER = "validation reads its tokens in the training process"
 _RECOMPUTE = "activation_checkpoint.mode and selective_ac_option are the settings for recomputation"
-_COMM_TRACES = "a hung job saves its last collectives, as many as TORCH_FR_BUFFER_SIZE says"
 _SCHEDULES = "use GPipe, 1F1B, Interleaved1F1B, InterleavedZeroBubble, ZBVZeroBubble or DualPipeV"
 
 # Key: (the value that asks for nothing, what to use instead).
@@ -74,7 +73,6 @@ LACKING: dict[str, tuple[Any, str]] = {
     "activation_checkpoint.debug": (False, "use torch.utils.checkpoint.set_checkpoint_debug_enabled"),
     "compile.backend": ("inductor", "compile.enable always uses inductor"),
     "comm.mode": ("default", "COMM_MODE=fake_backend ./run_train.sh makes a dry run"),
-    "comm.trace_buf_size": (20_000, _COMM_TRACES),
     "memory_estimation.enable": (False, _PLAN),
     "memory_estimation.enabled": (False, _PLAN),
     "fault_tolerance.enable": (False, "an elastic job (NNODES=MIN:MAX) goes on when a host is lost"),

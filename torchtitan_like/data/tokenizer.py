@@ -75,9 +75,11 @@ class Encoder(ABC):
     def fingerprint(self) -> str:
         return digest(self._identity(), self.bos_id, self.eos_id)
 
-    def encode(self, text: str) -> list[int]:
-        """The ids of the text alone, without BOS or EOS."""
-        return np.asarray(self.encode_batch([text])[0], dtype=np.int64).tolist()
+    def encode(self, text: str, *, add_bos: bool = False, add_eos: bool = False) -> list[int]:
+        """By default the ids of the text alone. A BOS is added only where the tokenizer has one of its own."""
+        ids = np.asarray(self.encode_batch([text])[0], dtype=np.int64).tolist()
+        bos = [self.bos_id] if add_bos and self.bos_id not in (None, self.eos_id) else []
+        return bos + ids + ([self.eos_id] if add_eos and self.eos_id is not None else [])
 
     @cached_property
     def special_tokens(self) -> dict[str, int]:

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import nn
 
 from torchtitan_like.config import JobConfig
+from torchtitan_like.config.ported import show_their_keys
 from torchtitan_like.console import quiet
 from torchtitan_like.engine.objective import build_objective
 from torchtitan_like.engine.teachers import Teacher, find_teachers
@@ -45,6 +46,7 @@ def with_compile_decided(config: JobConfig, unsplit: UnsplitModel, world_size: i
     ranks = 1 if training.exact else world_size  # There the choice is part of the run.
     flops = training.cost_after(training.steps, partial(flops_per_token, unsplit.blueprint, unsplit.model_args))
     config.compile.enable = should_compile(config.compile.enable, flops / ranks, torch.device(kind.name))
+    show_their_keys(config)
     return config
 
 

@@ -20,6 +20,7 @@ from torchtitan_like.engine.unsplit import UnsplitModel
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.model.contract import offered, own_objection
 from torchtitan_like.model.info import accepts, is_causal, required_inputs
+from torchtitan_like.model.ported import is_cut_by_name
 from torchtitan_like.objective.losses import build_cross_entropy_loss
 from torchtitan_like.optim import build_optimizers
 from torchtitan_like.optim.scaling import ALGORITHMS
@@ -126,6 +127,8 @@ def inexact_settings(unsplit: UnsplitModel, given: JobConfig) -> Iterator[str]:
         is_used = builder != "pipelining_fn" or given.parallelism.pipeline_parallel_degree > 1
         if is_used and getattr(spec, builder) not in (ours, None):
             yield f"training.exact cannot order the sums of {name}'s own {builder}; use the default one, or turn it off"
+    if given.parallelism.pipeline_parallel_degree > 1 and is_cut_by_name(unsplit.blueprint):
+        yield f"training.exact in a pipeline needs {name}'s model to have a `sharding`; add one, or turn it off"
     for key in layout_dependent_keys(given):
         yield f"training.exact cannot hold with {key}, whose rounding depends on the layout; remove one of them"
     if (size := given.parallelism.pipeline_parallel_microbatch_size) not in (None, unit):
@@ -133,6 +136,11 @@ def inexact_settings(unsplit: UnsplitModel, given: JobConfig) -> Iterator[str]:
             f"parallelism.pipeline_parallel_microbatch_size = {size}, but training.exact takes units of {unit} samples "
             "in every layout; remove it, and set training.local_batch_size"
         )
+
+
+def has_stock_loader(spec: TrainSpec) -> bool:
+    """Perhaps with a `transform`."""
+    return getattr(spec.build_dataloader_fn, "func", spec.build_dataloader_fn) is build_dataloader
 
 
 def missing_inputs(spec: TrainSpec, config: JobConfig) -> Iterator[str]:
@@ -144,7 +152,7 @@ def missing_inputs(spec: TrainSpec, config: JobConfig) -> Iterator[str]:
             yield "checkpoint.initial_load_model_only = false needs checkpoint.initial_load_path"
         if path and not os.path.exists(os.path.expanduser(path)):
             yield f"checkpoint.initial_load_path = {path!r} does not exist"
-    if getattr(spec.build_dataloader_fn, "func", spec.build_dataloader_fn) is not build_dataloader:
+    if not has_stock_loader(spec):
         return
     weight_phases(config)
     for key, source in _local_sources(config):

@@ -3,6 +3,7 @@
 from typing import Any
 
 from torchtitan_like.config import JobConfig
+from torchtitan_like.config.ported import show_their_keys
 from torchtitan_like.errors import ConfigError, did_you_mean
 from torchtitan_like.model.args import fields_of, override
 from torchtitan_like.model.contract import offered
@@ -36,6 +37,7 @@ def given_args(spec: TrainSpec, config: JobConfig) -> Any:
 def resolve_model_args(spec: TrainSpec, config: JobConfig, tokenizer: Any) -> Any:
     """The args that the model is built from."""
     args = given_args(spec, config)
+    show_their_keys(config)
     if "vocab_size" in fields_of(args):
         size = fields_of(args)["vocab_size"]
         if tokenizer is None and not size:

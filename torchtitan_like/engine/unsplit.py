@@ -18,6 +18,7 @@ from torchtitan_like.errors import ConfigError
 from torchtitan_like.model.args import fields_of, narrowed, override
 from torchtitan_like.model.contract import offered
 from torchtitan_like.model.init import fill_buffers
+from torchtitan_like.model.ported import supply_masks
 from torchtitan_like.model.probes import Probes
 from torchtitan_like.model.twin import CPU_DEVICE
 from torchtitan_like.optim.scaling import Scaling
@@ -138,6 +139,7 @@ def apply_plugins(
         else:
             model = build_blueprint(spec, model_args)
             own = {tensor for _, tensor in _tensors(model)}
+        supply_masks(model, model_args, tokenizer)
         for plugin in plugins:
             plugin.spec, plugin.model_args = spec, model_args
             if plugin.requires_augmentation:

@@ -54,6 +54,9 @@ class TrainableModel(Protocol):
     def objection(self, setting: str, value: int, seq_len: int) -> str | None:
         """Why it cannot run with `document_masking`, or with a degree such as `tensor_parallel_degree`."""
 
+    def get_attention_masks(self, input_batch: Tensor, tokenizer: Any, extra_inputs: Mapping[str, Tensor]) -> Any:
+        """torchtitan's: what `forward` gets as `attention_masks`, if the args' `attn_type` is flex or varlen."""
+
     # These may be on any module of the model.
     def flops_per_token(self, seq_len: int) -> int:
         """Forward and backward, of the module with all that it holds."""

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.model.contract import offered
 from torchtitan_like.model.info import ModelInfo, accepts, required_inputs, without
+from torchtitan_like.model.ported import is_cut_by_name
 from torchtitan_like.nn import Ends
 
 Inputs = dict[str, Tensor]
@@ -81,11 +82,15 @@ def made_up_inputs(info: ModelInfo, tokens: Tensor) -> Inputs:
 
 def hidden_width(model: nn.Module) -> int:
     """The last dimension of what `embed` gives."""
+    if is_cut_by_name(model):
+        return model.get_parameter("tok_embeddings.weight").shape[-1]
     return _on_meta(without(model, ModelInfo(model).blocks), None, lambda head, hidden: hidden).shape[-1]
 
 
 def check_forward(model: nn.Module, width: int) -> None:
     """Every pipeline stage runs `forward`, so what it does to the hidden state itself would be done in each."""
+    if is_cut_by_name(model):  # It has no ends to stop at, and so is left to the probe.
+        return
     info = ModelInfo(model)
     part = without(model, {*info.blocks, *info.first_stage, *info.last_stage})
     states, to_come = [torch.empty(1, 2, width, device="meta", requires_grad=True)], iter([*info.blocks, "head"])

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from torchtitan_like.model.calls import input_name, map_input, map_output
 from torchtitan_like.model.passing import Inputs, shadowing
+from torchtitan_like.model.ported import drop_tokens, is_cut_by_name, stage_members
 from torchtitan_like.model.thin import FewRows
 from torchtitan_like.model.twin import Twin, Unsteady, differ
 from torchtitan_like.nn import KVCache
@@ -93,6 +94,8 @@ def tensor_parallel(twin: Twin) -> str | None:
 
 def pipeline_parallel(twin: Twin) -> str | None:
     """With a stage for each block. Other tokens follow through each, and replace whatever its modules have kept."""
+    if is_cut_by_name(twin.model):
+        return _stages_by_name(twin)
     blocks = {name: block for name, block in twin.info.blocks.items() if twin.runs.get(name)}
     outputs: dict[nn.Module, Tensor] = {}
     with ExitStack() as hooks:
@@ -119,6 +122,22 @@ def pipeline_parallel(twin: Twin) -> str | None:
         if name != "embed" and differ(states[0], outputs[blocks[name]] if name in blocks else predictions):
             return where
     return None
+
+
+def _stages_by_name(twin: Twin) -> str | None:
+    fault = f"{twin.info.name}.forward, which must only skip the modules that are None,"
+    batches = [twin.inputs, twin.altered(twin.inputs, torch.ones_like(twin.late))]
+    states = [inputs["input"] for inputs in batches]
+    blocks = ([name] for name in twin.info.blocks if twin.runs.get(name))
+    with twin.model.register_forward_pre_hook(drop_tokens, with_kwargs=True):
+        for keep in [twin.info.first_stage, *blocks, twin.info.last_stage]:
+            given = [x | {"input": state, "tokens": x["input"]} for x, state in zip(batches, states, strict=True)]
+            try:
+                with shadowing(twin.model, **stage_members(twin.model, keep)):
+                    states = [twin.run(inputs) for inputs in given]
+            except (AttributeError, LookupError, TypeError, ValueError, RuntimeError):
+                return fault
+    return fault if differ(states[0], twin.predictions) else None
 
 
 def cached_generation(twin: Twin) -> str | None:

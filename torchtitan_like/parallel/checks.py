@@ -14,6 +14,7 @@ from torchtitan_like.model.contract import offered, own_objection
 from torchtitan_like.model.info import ModelInfo, accepts, blocks_of, find_module, maskings_of, mixtures_of, sharding_of
 from torchtitan_like.model.init import fill_buffers
 from torchtitan_like.model.passing import check_forward, hidden_width
+from torchtitan_like.model.ported import is_cut_by_name
 from torchtitan_like.model.probes import Probes
 from torchtitan_like.model.twin import CPU_DEVICE
 from torchtitan_like.nn import Sharding
@@ -169,7 +170,10 @@ class LayoutRules:
             yield ", but the spec's pipelining_fn is None"
         if self.own_pipeline:
             return
-        yield from self._table("before", "after", "towers", "later_blocks")
+        if not (by_name := is_cut_by_name(self.model)):
+            yield from self._table("before", "after", "towers", "later_blocks")
+        elif self.info.last_stage_with_ties != self.info.last_stage:
+            yield f", but {self.info.name} ties its head to its embedding, and {_ADD_SHARDING}"
         yield from self._unplaced_parameters()
         config, n_layers = self.config.parallelism, len(blocks_of(self.model))
         by_hand, schedule = config.pipeline_parallel_stage_layers, config.pipeline_parallel_schedule
@@ -192,7 +196,7 @@ class LayoutRules:
             yield f" with {schedule} would put two copies of the embedding on one rank; use InterleavedZeroBubble"
         if self._forward_fault:
             yield f": {self._forward_fault}"
-        if self._probes.trait("pipeline_parallel").holds is False:
+        if (holds := self._probes.trait("pipeline_parallel").holds) is False or (by_name and not holds):
             yield f", but {self._probes.objection('pipeline_parallel')}"
 
     def _ends_share_weights(self) -> bool:

@@ -13,6 +13,7 @@ from torchtitan_like.console import notice
 from torchtitan_like.model.flops import flops_per_token
 from torchtitan_like.model.info import ModelInfo, sharding_of, without
 from torchtitan_like.model.passing import check_forward, hidden_width
+from torchtitan_like.model.ported import is_cut_by_name, stage_members
 from torchtitan_like.nn import Sharding
 from torchtitan_like.parallel.fsdp import fsdp_modules
 from torchtitan_like.parallel.rules import (
@@ -23,7 +24,7 @@ from torchtitan_like.parallel.rules import (
     plan_microbatches,
     splits_backward,
 )
-from torchtitan_like.parallel.stage import Stage
+from torchtitan_like.parallel.stage import Stage, stage_by_name
 from torchtitan_like.protocols import LossFunction, ParallelizeFn
 from torchtitan_like.runtime.dims import ParallelDims
 
@@ -78,11 +79,17 @@ def pipeline(
     parts = {}
     for index in own_stages(name, len(layers), dims.pp, dims.index("pp")):
         part = parts[index] = parallelize_fn(cut_stage(model, layers, index), dims, job_config)
-        dtype = dims.compute_dtype if fsdp_modules([part]) else torch.float32  # Autocast leaves the residual alone.
-        Stage(part, loss_fn, index == 0, index == len(layers) - 1, dtype)
+        if is_cut_by_name(model):
+            stage_by_name(part, loss_fn, index == len(layers) - 1, _hidden_dtype(part, dims))
+        else:
+            Stage(part, loss_fn, index == 0, index == len(layers) - 1, _hidden_dtype(part, dims))
     schedule_for = partial(_schedule, parts, layers, (size, number), width, whole_backward, job_config, dims, device)
     first = Pipeline(schedule_for(seq_len // dims.cp), size * number, seq_len // dims.cp, schedule_for)
     return first, list(parts.values()), 0 in parts, len(layers) - 1 in parts
+
+
+def _hidden_dtype(part: nn.Module, dims: ParallelDims) -> torch.dtype:
+    return dims.compute_dtype if fsdp_modules([part]) else torch.float32  # Autocast leaves the residual alone.
 
 
 def _schedule(
@@ -101,7 +108,7 @@ def _schedule(
     config, (size, number), stages = job_config.parallelism, microbatches, []
     name = config.pipeline_parallel_schedule
     for index, part in parts.items():
-        first, last, dtype = index == 0, index == len(layers) - 1, vars(part)["stage"].dtype
+        first, last, dtype = index == 0, index == len(layers) - 1, _hidden_dtype(part, dims)
         # Stated shapes spare a trial pass, which torch would repeat around each validation.
         tokens = torch.empty(size, length, dtype=torch.long, device="meta")
         hidden = torch.empty(size, length // dims.tp, width, dtype=dtype, device="meta", requires_grad=True)
@@ -154,11 +161,14 @@ def cut_stage(model: nn.Module, layers: list[int], index: int) -> nn.Module:
     info, start = ModelInfo(model), sum(layers[:index])
     keep = {*list(info.blocks)[start : start + layers[index]], *(info.first_stage if index == 0 else ())}
     keep.update(info.last_stage_with_ties if index == len(layers) - 1 else ())
-    return without(model, {*info.blocks, *info.first_stage, *info.last_stage} - keep)
+    part = without(model, {*info.blocks, *info.first_stage, *info.last_stage} - keep)
+    for name, member in stage_members(part, keep).items() if is_cut_by_name(model) else ():
+        part.register_module(name, member)
+    return part
 
 
 def _sharding(model: nn.Module) -> Sharding:
-    sharding = sharding_of(model)
+    sharding = Sharding() if is_cut_by_name(model) else sharding_of(model)
     if sharding is None:
         raise ValueError(f"pipeline parallel needs {type(model).__name__}.sharding; see docs/parallelism.md")
     return sharding

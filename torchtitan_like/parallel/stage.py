@@ -14,6 +14,7 @@ from torch.distributed.tensor import DTensor
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.model.info import ModelInfo, accepts, find_module
 from torchtitan_like.model.passing import through
+from torchtitan_like.model.ported import drop_tokens
 from torchtitan_like.nn import Ends
 from torchtitan_like.nn.sequence import SequenceSplit
 from torchtitan_like.objective.terms import MAIN, LastStage
@@ -80,9 +81,7 @@ class _StageEnds(Ends):
     def leave(self, head: Any, hidden: Tensor, context: Any = None) -> Tensor:
         stage, finish = self.stage, partial(self._finish, head, context)
         if not stage.last:
-            # The schedule expects a new tensor that needs a gradient, even of a stage with all weights frozen.
-            sent = hidden.to(stage.dtype, copy=True)
-            self.result = sent if sent.requires_grad else sent.requires_grad_(torch.is_grad_enabled()).clone()
+            self.result = _to_send(hidden, stage.dtype)
         else:
             self.result = (
                 as_one_call(stage.output, finish, hidden) if hasattr(stage.output, OWN_GROUP) else finish(hidden)
@@ -95,6 +94,26 @@ class _StageEnds(Ends):
             return head(stage.split.gather(hidden))
         last = LastStage(self.model, head, {MAIN: hidden}, context, self.inputs, self.labels, self.weights, stage.split)
         return stage.objective.of(last, stage.output, stage.may_chunk)
+
+
+def _to_send(hidden: Tensor, dtype: torch.dtype) -> Tensor:
+    """The schedule expects a new tensor that needs a gradient, even of a stage with all weights frozen."""
+    sent = hidden.to(dtype, copy=True)
+    return sent if sent.requires_grad else sent.requires_grad_(torch.is_grad_enabled()).clone()
+
+
+def stage_by_name(part: nn.Module, loss_fn: Any, last: bool, dtype: torch.dtype) -> None:
+    """In place of `Stage`, for a part whose `forward` takes and gives the hidden state by itself."""
+    targets: list[Tensor] = []
+
+    def take_targets(_: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        kwargs = dict(kwargs)
+        targets[:] = [kwargs.pop(name) for name in ("labels", "loss_weights") if name in kwargs]
+        return args, kwargs
+
+    part.register_forward_pre_hook(take_targets, with_kwargs=True, prepend=True)  # Before FSDP rounds the weights.
+    part.register_forward_pre_hook(drop_tokens, with_kwargs=True)
+    part.register_forward_hook(lambda _, args, x: loss_fn(x, *targets) if last else _to_send(x, dtype))
 
 
 def _before_forward(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:

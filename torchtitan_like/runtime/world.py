@@ -62,6 +62,8 @@ def join(config: JobConfig) -> torch.device:
     device = claim_device(config.training.device)
     if not dist.is_initialized():
         backend = kind_of(device).backend
+        if config.comm.trace_buf_size is not None:
+            os.environ["TORCH_FR_BUFFER_SIZE"] = str(config.comm.trace_buf_size)
         if size() > 1:
             seconds = config.comm.init_timeout_seconds
             store, timeout = launcher_store(seconds), timedelta(seconds=seconds)

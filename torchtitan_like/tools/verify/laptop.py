@@ -13,6 +13,7 @@ from torchtitan_like.config import JobConfig, config_from_dict, to_dict
 from torchtitan_like.config.overrides import set_key
 from torchtitan_like.config.training import LENGTHS
 from torchtitan_like.console import notice, quiet
+from torchtitan_like.engine.checks import has_stock_loader
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.model.args import fields_of
 from torchtitan_like.model.contract import offered
@@ -56,9 +57,8 @@ def laptop_config(config: JobConfig, layouts: Sequence[Layout], folder: Path, bi
     changes, smaller = _batch_changes(config, layouts), {}
     if parameters > MAX_PARAMETERS:
         # Ready-made tokens need the whole vocabulary, and a spec's own loader may give any.
-        loader, build_tokenizer = run.spec.build_dataloader_fn, run.spec.build_tokenizer_fn
-        is_stock = getattr(loader, "func", loader) is data.build_dataloader
-        reads_text = is_stock and (config.model.tokenizer or not config.data.sources)
+        build_tokenizer = run.spec.build_tokenizer_fn
+        reads_text = has_stock_loader(run.spec) and (config.model.tokenizer or not config.data.sources)
         smaller = _shrink(run.model_args, build_tokenizer(config) if reads_text and build_tokenizer else None, layouts)
         changes |= {"parallelism.pipeline_parallel_stage_layers": None} if "n_layers" in smaller else {}
     if seq_len := changes.get("training.seq_len"):
@@ -118,11 +118,13 @@ def _with_inputs_at_hand(config: JobConfig, folder: Path) -> JobConfig:
     spec = engine.find_spec(config)
     job = {"imports": config.job.imports, "dump_folder": str(folder)}
     config = _changed(config, {"job": job, "validation": None, "checkpoint.folder": None})
-    if not data.is_local(config):
+    if not has_stock_loader(spec) and not config.data.sources:
+        notice("The spec has its own dataloader, which gets the config's data as it is.")
+    elif not data.is_local(config):
         notice("The config's data is remote or absent, so these checks use the embedded corpus.")
         keys = ("training.dataset_path", "training.dataset", "data.sources", "data.weight_schedule")
         config = _changed(config, dict.fromkeys(keys))
-    if config.training.dataset_path and not config.data.sources:
+    elif config.training.dataset_path and not config.data.sources:
         sources = [{"path": config.training.dataset_path}]
         config = _changed(config, {"training.dataset_path": None, "training.dataset": None, "data.sources": sources})
     for source in config.data.sources:

@@ -1,0 +1,117 @@
+"""What code and files that were written for torchtitan expect of a config: its attributes, and its flavors."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import reduce
+from types import SimpleNamespace
+from typing import Any
+
+from torchtitan_like.config.overrides import set_key
+from torchtitan_like.config.schema import JobConfig
+from torchtitan_like.config.section import THEIR_KEYS, Section
+from torchtitan_like.config.torchtitan import LACKING, RENAMED, TYPES, look_up
+from torchtitan_like.console import notice
+
+_OF_0_1 = ("checkpoint.enable_checkpoint", "training.compile")
+_SOFTMAX = {"score_function": "softmax", "normalise_top_k": False}
+_NO_BALANCING = {"aux_loss_weight": 0.0}
+# The args in which its flavors differ from ours, which follow the published models.
+_THEIR_ARGS: dict[tuple[str, str], dict[str, Any]] = {
+    ("llama3", "debugmodel"): {"rope_scaling": {"factor": 8.0}},
+    ("qwen3", "debugmodel_moe"): _NO_BALANCING,
+    ("qwen3", "30b-a3b"): _NO_BALANCING,
+    ("qwen3", "235b-a22b"): _NO_BALANCING | {"rope_theta": 5e6},
+    ("deepseek_v3", "debugmodel"): _SOFTMAX,
+    ("deepseek_v3", "16b"): _SOFTMAX | {"route_scale": 1.0},
+    ("deepseek_v3", "236b"): _SOFTMAX | {"route_scale": 16.0},
+    ("deepseek_v3", "671b"): {},
+}
+
+
+@dataclass
+class LoaderOptions:
+    """`training.dataloader`, which loaders hand on with `asdict`."""
+
+    num_workers: int = 0
+    persistent_workers: bool = False
+    pin_memory: bool = False
+    prefetch_factor: int | None = None
+
+
+def show_their_keys(config: JobConfig) -> None:
+    """Let builders read the renamed keys, and the lacking ones as switched off. None is stored, or can be set."""
+    values: dict[str, Any] = {key: kind() if kind in (bool, list[str]) else None for key, kind in TYPES.items()}
+    values |= {key: off for key, (off, _) in LACKING.items()}
+    values |= {old: reduce(_member, new.split("."), config) for old, new in RENAMED.items()}
+    values |= {f"validation.{name}": getattr(config.training, name) for name in ("seq_len", "local_batch_size")}
+    values["debug.deterministic"] = values["training.deterministic"] = config.training.exact
+    tables: dict[str, Any] = {}
+    for key, value in values.items():
+        set_key(tables, key, [value])  # In a list, since None would remove the key.
+    tables["training"]["dataloader"] = [LoaderOptions(config.data.num_workers or 0)]
+    tables["validation"]["dataloader"] = [LoaderOptions()]
+    _show(config, tables)
+
+
+def _member(owner: Any, name: str) -> Any:
+    return getattr(owner, name, None)
+
+
+def _show(section: Section, tables: Mapping[str, Any]) -> None:
+    vars(section)[THEIR_KEYS] = vars(_namespace(tables))
+    for name, own in section:
+        if isinstance(own, Section) and isinstance(tables.get(name), dict):
+            _show(own, tables[name])
+
+
+def _namespace(tables: Mapping[str, Any]) -> SimpleNamespace:
+    return SimpleNamespace(**{name: _namespace(x) if isinstance(x, dict) else x[0] for name, x in tables.items()})
+
+
+def torchtitan_version(raw: Mapping[str, Any]) -> str | None:
+    """That of a file with several keys that only torchtitan has, as each of its stock files does."""
+    if sum(look_up(raw, key) is not None for key in TYPES) < 2:
+        return None
+    return "0.1" if any(look_up(raw, key) is not None for key in _OF_0_1) else "0.2"
+
+
+def imply(raw: dict[str, Any], version: str) -> None:
+    """Write out what a torchtitan file means there without saying so. What the file or a flag sets stays."""
+    name = str(look_up(raw, "model.name") or "llama3")
+    flavor = str(look_up(raw, "model.flavor") or "debugmodel").lower().removesuffix("_attn")
+    flavor = flavor.removesuffix("_flex").removesuffix("_varlen")
+    implied: dict[str, Any] = {}
+    if name == "deepseek_v3" and flavor in ("16b", "236b", "671b"):
+        implied["data.document_masking"] = True
+    if not look_up(raw, "checkpoint.initial_load_in_hf"):  # Imported weights need the model that they come from.
+        args = _their_args(name, flavor, version, look_up(raw, "training.seq_len"))
+        implied |= {f"model.args.{key}": value for key, value in args.items()}
+    if look_up(raw, "validation.enable") is True:
+        implied["validation.freq"] = 10
+        if not any(look_up(raw, f"validation.{key}") for key in ("dataset_path", "sources", "fraction")):
+            implied["validation.dataset"] = "c4_validation"
+    implied = {key: value for key, value in implied.items() if look_up(raw, key) is None}
+
+    imports = look_up(raw, "job.imports") or look_up(raw, "experimental.custom_import")
+    if imports and (args := {key: implied.pop(key) for key in list(implied) if key.startswith("model.")}):
+        # The imported code may register another model under this name.
+        notice(f"If {name} is the built-in model here, set {_listed(args)} to make it torchtitan {version}'s.")
+    if implied:
+        notice(f"As in torchtitan {version}, this file also means {_listed(implied)}.")
+    for key, value in implied.items():
+        set_key(raw, key, value)
+
+
+def _their_args(name: str, flavor: str, version: str, seq_len: Any) -> dict[str, Any]:
+    if (name, version) == ("llama3", "0.1"):
+        return {"rope_scaling": "none"} if flavor in ("8b", "70b", "405b") else {}
+    if name != "deepseek_v3" or (name, flavor) not in _THEIR_ARGS:
+        return _THEIR_ARGS.get((name, flavor), {})
+    mscale = 0.7 if flavor in ("debugmodel", "16b") else 1.0
+    is_long = isinstance(seq_len, int | float) and seq_len > 4096
+    yarn = {"factor": 40.0, "mscale": mscale, "mscale_all_dim": mscale} if is_long else "none"
+    return _THEIR_ARGS[name, flavor] | {"norm_eps": 1e-5, "rope_scaling": yarn}
+
+
+def _listed(settings: Mapping[str, Any]) -> str:
+    return ", ".join(f"{key} = {str(value).lower()}" for key, value in settings.items())

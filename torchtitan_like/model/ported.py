@@ -1,0 +1,52 @@
+"""Two conventions of models that were written for torchtitan: stages by absent modules, and masks from outside."""
+
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from torch import nn
+
+from torchtitan_like.errors import ConfigError
+from torchtitan_like.model.args import fields_of
+from torchtitan_like.model.contract import offered
+from torchtitan_like.model.info import sharding_of
+
+_ENDS = ("tok_embeddings", "norm", "output")
+
+
+def is_cut_by_name(model: Any) -> bool:
+    """Without a `sharding`, these names promise a `forward` that skips whichever of them is None or left out."""
+    children = dict(model.named_children())
+    has_names = children.keys() >= {*_ENDS, "layers"} and isinstance(model.layers, nn.ModuleDict)
+    return has_names and isinstance(model.tok_embeddings, nn.Embedding) and sharding_of(model) is None
+
+
+def stage_members(model: Any, keep: Collection[str]) -> dict[str, nn.Module | None]:
+    """The attributes of a stage that has only the modules and blocks named in `keep`."""
+    layers = nn.ModuleDict({key: block for key, block in model.layers.items() if f"layers.{key}" in keep})
+    return {"layers": layers} | {name: None for name in _ENDS if name not in keep}
+
+
+def drop_tokens(model: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """A stage's last hook. The `tokens` that come beside the hidden state are only for the masks."""
+    return args, {name: value for name, value in kwargs.items() if name != "tokens"}
+
+
+def supply_masks(model: nn.Module, model_args: Any, tokenizer: Any) -> None:
+    """Have each call of the model, and of its copies, get `attention_masks`, if its args ask for them."""
+    fields = fields_of(model_args)
+    is_masked = fields.get("attn_type") in ("flex", "varlen") or fields.get("use_flex_attn")
+    if not (is_masked and offered(model, "get_attention_masks")):
+        return
+    if tokenizer is None:
+        raise ConfigError(f"{type(model).__name__}.get_attention_masks needs the spec to have a build_tokenizer_fn")
+
+    def add_masks(part: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        tokens = kwargs.get("tokens", args[0])
+        with torch.device(tokens.device):
+            masks = offered(part, "get_attention_masks")(
+                input_batch=tokens, tokenizer=tokenizer, extra_inputs=drop_tokens(part, args, kwargs)[1]
+            )
+        return args, kwargs | {"attention_masks": masks}
+
+    model.register_forward_pre_hook(add_masks, with_kwargs=True)
