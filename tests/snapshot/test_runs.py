@@ -41,14 +41,15 @@ def where_python_finds(snapshot, *modules):
 
 
 def test_the_package_its_models_and_named_modules_come_from_the_copy(project):
-    write(project, {"mine/__init__.py": "", "private/spec.py": "", ".gitignore": "private"})
-    snapshot = snapshot_of_run(tiny_config(".", {"job.imports": ["mine", "private/spec.py"]}))
+    write(project, {"mine/__init__.py": "", "private/spec.py": "", ".gitignore": "private", "big/config.json": ""})
+    settings = {"job.imports": ["mine", "private/spec.py"], "distillation.teacher": "big"}
+    snapshot = snapshot_of_run(tiny_config(".", settings))
     assert where_python_finds(snapshot, "torchtitan_like.models.llama3", "mine", "spec") == [
         ".outside/package/torchtitan_like/models/llama3/__init__.py",
         "mine/__init__.py",
         "private/spec.py",
     ]
-    assert "corpus.jsonl" not in snapshot.files
+    assert "corpus.jsonl" not in snapshot.files and "big/config.json" not in snapshot.files
 
 
 @pytest.mark.skipif(not (PACKAGE / "models").is_symlink(), reason="needs the checkout")

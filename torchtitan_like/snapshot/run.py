@@ -110,7 +110,8 @@ def _data_paths(config: JobConfig) -> Iterator[Path]:
     """What the run reads or writes in place, and so is not copied, unless it is also code."""
     data, checkpoint = config.data, config.checkpoint
     texts = [config.training.dataset_path, config.validation.dataset_path, *(source.path for source in data.sources)]
-    for text in filter(None, [*texts, data.cache_folder, checkpoint.initial_load_path, config.model.hf_assets_path]):
+    models = [checkpoint.initial_load_path, config.model.hf_assets_path, config.distillation.teacher]
+    for text in filter(None, [*texts, data.cache_folder, *models]):
         path = Path(text).resolve()
         if os.path.exists(path) and path.suffix != ".py" and not any(path.rglob("*.py")):
             yield path
