@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torchtitan_like.nn.kernels import kernels_for
 from torchtitan_like.objective.chunked import CHUNK_TOKENS, KnownGradients
 from torchtitan_like.protocols import IGNORE_INDEX
+from torchtitan_like.runtime.threads import on_threads, usable_threads
 from torchtitan_like.runtime.torch_private import has_hooks
 
 
@@ -52,7 +53,8 @@ def fused_loss(
         labels = labels.where(labels != IGNORE_INDEX, 0).reshape(-1, 1)
         total = torch.zeros((), dtype=torch.float32)
         row_gradient = torch.empty_like(rows)
-        matrix_gradient = torch.empty_like(matrix, dtype=torch.float32) if output.weight.requires_grad else None
+        summed_in = output.weight.dtype if len(rows) <= size else torch.float32  # One chunk has no sum to round.
+        matrix_gradient = torch.empty_like(matrix, dtype=summed_in) if output.weight.requires_grad else None
         for start in range(0, len(rows), size):
             chunk = slice(start, start + size)
             losses, errors = _losses_and_errors(rows[chunk], matrix, labels[chunk])
@@ -88,7 +90,8 @@ def _losses_and_errors(rows: Tensor, matrix: Tensor, labels: Tensor) -> tuple[Te
     padded[:, size:] = -torch.inf
     torch.mm(rows, matrix.T, out=padded[:, :size])
     padded[:, :size].gather(1, labels)  # It refuses a label that is out of range, which the kernel would not.
-    right = (kernels_for(rows.device).replacement("softmax_at", padded) or _softmax_at)(padded, labels)
+    with on_threads(usable_threads()):  # Each row's softmax is one thread's.
+        right = (kernels_for(rows.device).replacement("softmax_at", padded) or _softmax_at)(padded, labels)
     losses = -right.log()
     lost = right[:, 0] < 1e-18  # Too small for the softmax to keep; such tokens are rare, and done again.
     if lost.any():

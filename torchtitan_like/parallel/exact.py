@@ -132,9 +132,9 @@ class OrderedSum:
             self._queue(running, running.axis, gradient)
         else:
             # From +0, no sum is ever -0, so the zeros of a unit that is only padding change nothing.
-            running.total = torch.zeros_like(local(parameter)) if running.total is None else running.total
             with on_threads(usable_threads()):
-                running.total.add_(gradient.to(running.total.device))
+                running.total = torch.zeros_like(local(parameter)) if running.total is None else running.total
+            _add(running.total, gradient.to(running.total.device))
         running.units += 1
 
     def _queue(self, running: _RunningSum, axis: str, gradient: Tensor) -> None:
@@ -161,9 +161,8 @@ class OrderedSum:
             weight = local(next(iter(sizes)).parameter)
             totals = torch.cat([weight.new_zeros(n) if each.total is None else each.total for each, n in sizes.items()])
             terms = received.to(totals.device).unbind()
-            with on_threads(usable_threads()):
-                for term in (*terms[first:], *terms[:first]):
-                    totals.add_(term)
+            for term in (*terms[first:], *terms[:first]):
+                _add(totals, term)
             for running, total in zip(sizes, totals.split(list(sizes.values())), strict=True):
                 running.total = total
 
@@ -189,6 +188,14 @@ class OrderedSum:
             layout = {"shape": parameter.shape, "stride": parameter.stride()}
             total = DTensor.from_local(total, parameter.device_mesh, parameter.placements, **layout)  # type: ignore[arg-type]
         parameter.grad = total if parameter.grad is None else parameter.grad.add_(total)
+
+
+def _add(total: Tensor, term: Tensor) -> None:
+    """A CPU first makes a float32 copy of a bfloat16 term, so there it goes in pieces that stay in the cache."""
+    pieces = 1 if kind_of(total.device).is_accelerator else 1 + total.numel() // 2**18
+    with on_threads(usable_threads()):
+        for part, piece in zip(total.chunk(pieces), term.chunk(pieces), strict=True) if pieces > 1 else [(total, term)]:
+            part.add_(piece)
 
 
 def _cut(x: Tensor, dim: int, count: int) -> Tensor:

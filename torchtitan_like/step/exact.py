@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import itertools
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import cached_property, partial
 from typing import Any
 
@@ -23,6 +23,7 @@ from torchtitan_like.parallel.stage import stage_of
 from torchtitan_like.protocols import IGNORE_INDEX, Batch
 from torchtitan_like.runtime.device import DeviceKind, device_name, repeatable, seed_generators
 from torchtitan_like.runtime.dims import ParallelDims
+from torchtitan_like.runtime.threads import on_threads, usable_threads
 from torchtitan_like.runtime.torch_private import compiling_for_one_thread, is_real
 from torchtitan_like.seeding import derive_seed
 from torchtitan_like.step.batches import each_tensor, real_rows
@@ -53,6 +54,8 @@ class ExactRunner(Runner):
     def __init__(self, parts: list[nn.Module], parallel_dims: ParallelDims, job_config: JobConfig, *rest: Any) -> None:
         super().__init__(parts, parallel_dims, job_config, *rest)
         self.seed, self.unit_rows = job_config.training.seed, job_config.training.local_batch_size
+        as_usual = job_config.parallelism.fsdp_reshard_after_forward == "default"
+        self.casts_once = self.dims.world_size == 1 and as_usual and not job_config.training.enable_cpu_offload
         self.step = 0
         self.shift = 0
         """How many ranks further than usual each unit is dealt. An audit sets it for the rest of its step."""
@@ -105,8 +108,23 @@ class ExactRunner(Runner):
         (inputs, labels), witness = share, self.witness
         self._sums.witness = (lambda name, n, x: witness((3, name), self._unit_number(n), x)) if witness else None
         turns = torch.arange(len(labels), device="cpu") // self.unit_rows
-        with self._sums.summing(self.shift, len(labels) // self.unit_rows):
+        with self._sums.summing(self.shift, len(labels) // self.unit_rows), self._weights_kept():
             return super()._run_all((inputs | {_UNIT: turns}, labels), train)
+
+    @contextmanager
+    def _weights_kept(self) -> Iterator[None]:
+        """In one process FSDP only casts the weights, which once a step will do. Autocast keeps such a copy too."""
+        modules = self.sharded if self.casts_once else []
+        with on_threads(usable_threads()):
+            for module in modules:
+                module.set_reshard_after_forward(False, recurse=False)
+                module.set_reshard_after_backward(False, recurse=False)
+                module.unshard()
+        try:
+            yield
+        finally:
+            for module in modules:
+                module.reshard()
 
     def _unit_number(self, turn: int) -> int:
         ranks = self.dims.size("batch")
