@@ -10,6 +10,7 @@ step on two ranks, and must raise no alarm.
 
 import argparse
 import hashlib
+import logging
 import os
 import random
 import signal
@@ -75,6 +76,7 @@ class Kill(Callback):
 
 def train(config: JobConfig, callbacks: list[Callback]) -> int:
     """Returns how many passes over a batch it made."""
+    logging.disable(logging.ERROR)  # A pipeline that loses a peer lists its whole schedule.
     with quiet():
         trainer, passes = Trainer(config, callbacks), []
         accumulate = trainer.runner.accumulate
