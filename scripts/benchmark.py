@@ -268,7 +268,7 @@ class Profile(Callback):
             self.profiler.stop()
             for event in self.profiler.key_averages():
                 times[re.sub(r"## Call .*", "compiled loops", event.key)] += event.self_cpu_time_total
-            print(f"{whole:.2f} s", *(f"{t / 1e6 / whole:6.1%} {key}" for key, t in times.most_common(16)), sep="\n")
+            print(f"{whole:.2f} s", *(f"{t / 1e6 / whole:6.1%} {key}" for key, t in times.most_common(20)), sep="\n")
             trainer.stop_reason = "profiled"
 
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from tests.tiny import logged, tiny_config
 from torchtitan_like import Trainer
 from torchtitan_like.kernels import attention, library, own, products
-from torchtitan_like.nn import Masking
+from torchtitan_like.nn import Masking, MixtureOfExperts, Router
 from torchtitan_like.nn.attend import Mask
 from torchtitan_like.nn.kernels import CPUKernels, on_cpu_tensors
 from torchtitan_like.runtime.threads import on_threads
@@ -20,6 +20,8 @@ from torchtitan_like.runtime.threads import on_threads
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs a C++ compiler with OpenMP")
 dtypes = st.sampled_from([torch.float32, torch.bfloat16])
 TOLERANCE = {torch.float32: 1e-5, torch.bfloat16: 2**-7}
+
+COMPILED = {"compile.enable": True, "compile.components": ["model"]}
 
 
 def outcome(function, inputs, dtype=None):
@@ -128,10 +130,28 @@ def test_grouped_products(dtype, counts):
     assert_same(partial(products.grouped_product, counts=torch.tensor(counts)), plain, inputs)
 
 
+@pytest.mark.parametrize("dtype", TOLERANCE)
+def test_routing(dtype):
+    torch.manual_seed(0)
+    mixture, choices = MixtureOfExperts(Router(21, 5, 3), 21, 8), torch.rand(2, 70, 5).topk(3).indices
+
+    def experts(rows, counts):
+        return rows.sin() * 2 ** torch.arange(5).repeat_interleave(counts)[:, None]
+
+    def ours(x, weights):
+        with on_cpu_tensors(own.OwnKernels()):
+            return mixture.route(experts, x, choices, weights)
+
+    def plain(x, weights):
+        return x.sin() * (weights * 2**choices).sum(-1, keepdim=True)
+
+    assert_same(ours, plain, [torch.randn(2, 70, 21).to(dtype), torch.rand(2, 70, 3)])
+
+
 @pytest.mark.parametrize(
     "more",
     [
-        {"compile.enable": True, "compile.components": ["model"], "data.document_masking": True},
+        COMPILED | {"data.document_masking": True},
         {"model.name": "gpt_oss", "model.args.ffn_dim": None, "activation_checkpoint.mode": "selective"},
     ],
 )
@@ -147,8 +167,17 @@ def test_a_run_with_our_kernels_equals_one_with_torchs(tmp_path, monkeypatch, mo
     monkeypatch.setattr(products, "_LEAST_PRODUCTS", 0)
     Trainer(ours := tiny_config(tmp_path, more, "ours")).train()
     assert calls.count("attend") == calls.count("attend_backward") == 6 and "product" in calls
+    assert calls.count("grouped_product") == 54 * ("model.name" in more)  # Recomputation repeats none.
     for key in ("loss", "grad_norm"):
         assert logged(ours, key) == pytest.approx(logged(plain, key), rel=1e-5)
+
+
+def test_a_compiled_run_in_bfloat16_does_not_redo_attention(tmp_path, monkeypatch):
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager_decomp_partition"))
+    calls, more = [], {"training.mixed_precision_param": "bfloat16", "training.steps": 1, "model.args.dim": 128}
+    monkeypatch.setattr(attention, "call", lambda name, *rest: (calls.append(name), library.call(name, *rest)))
+    Trainer(tiny_config(tmp_path, COMPILED | more)).train()
+    assert calls == ["attend"] * 2 + ["attend_backward"] * 2
 
 
 def test_without_a_compiler_the_kernels_stay_torchs(monkeypatch, capsys):

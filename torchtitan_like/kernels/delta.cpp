@@ -38,9 +38,7 @@ Matrix scaled(const Matrix& x, const float* by_row) {
 float dot(const Matrix& a, const Matrix& b, int64_t row) {
     Vector sums = {};
     for (int64_t column = 0; column < a.columns; column += LANES) sums += a(row, column) * b(row, column);
-    float total = 0;
-    UNROLLED for (int64_t lane = 0; lane < LANES; lane++) total += sums[lane];
-    return total;
+    return sum_of(sums);
 }
 
 // Whether each of a vector's columns is at most `last`.

@@ -12,6 +12,7 @@ from torchtitan_like.kernels.attention import OwnAttend
 from torchtitan_like.kernels.delta import delta_rule
 from torchtitan_like.kernels.library import DTYPES, library
 from torchtitan_like.kernels.products import grouped_product, own_products
+from torchtitan_like.kernels.routing import route
 from torchtitan_like.kernels.rows import convolve, softmax_at
 from torchtitan_like.nn.attend import Mask
 from torchtitan_like.nn.kernels import CPUKernels, kernels_for, on_cpu_tensors
@@ -20,7 +21,12 @@ from torchtitan_like.runtime.device import libraries_lag
 COSTLY_OPERATORS = [torch.ops.torchtitan_like.attention.default, torch.ops.torchtitan_like.grouped_product.default]
 LEAST_WIDTH = 256
 """A narrower model's steps are too short to repay a build, or a call through Python for each product."""
-_REPLACEMENTS: dict[str, Any] = {"delta_rule": delta_rule, "convolve": convolve, "softmax_at": softmax_at}
+_REPLACEMENTS: dict[str, Any] = {
+    "delta_rule": delta_rule,
+    "convolve": convolve,
+    "route": route,
+    "softmax_at": softmax_at,
+}
 
 
 class OwnKernels(CPUKernels):

@@ -74,14 +74,38 @@ extern "C" void softmax_at(int threads, Tensor* found, Tensor* logits, Tensor* l
             const View own = all.part(row, 1);
             Vector peaks = own.get(0, 0), totals = {};
             for (int64_t j = 0; j < own.columns; j += LANES) peaks = higher(own.get(0, j), peaks);
-            float peak = peaks[0], total = 0;
+            float peak = peaks[0];
             for (int64_t lane = 1; lane < LANES; lane++) peak = std::max(peak, peaks[lane]);
             for (int64_t j = 0; j < own.columns; j += LANES)
                 totals += at(powers[0] + j) = power_of_2((own.get(0, j) - peak) * LOG2_E);
-            for (int64_t lane = 0; lane < LANES; lane++) total += totals[lane];
+            const float total = sum_of(totals);
             for (int64_t j = 0; j < own.columns; j += LANES) own.set(0, j, powers(0, j) * (1 / total));
             reinterpret_cast<float*>(found->data)[row] =
                 powers[0][reinterpret_cast<int64_t*>(labels->data)[row]] / total;
+        }
+    }
+}
+
+// out[i] = the sum over j of weights[i, j] source[index[i, j]]. Matrices are [1, rows, columns], and weights are
+// float32 or null. With `other`, dots[i, j] is the product of other[i] and that row of the source.
+extern "C" void mix_rows(int threads, Tensor* out, Tensor* dots, Tensor* source, Tensor* index, Tensor* weights,
+                         Tensor* other) {
+    const View to = out->matrix(), all = source->matrix();
+    const int64_t count = index->sizes[1];
+#pragma omp parallel for schedule(dynamic, 64) num_threads(threads)
+    for (int64_t i = 0; i < to.rows; i++) {
+        const int64_t* rows = reinterpret_cast<int64_t*>(index->data) + i * count;
+        const float* factors = weights ? reinterpret_cast<float*>(weights->data) + i * count : nullptr;
+        for (int64_t d = 0; d < to.columns; d += LANES) {
+            Vector total = {};
+            for (int64_t j = 0; j < count; j++) total += all.get(rows[j], d) * (factors ? factors[j] : 1.f);
+            to.set(i, d, total);
+        }
+        for (int64_t j = 0; other && j < count; j++) {
+            const View others = other->matrix();
+            Vector total = {};
+            for (int64_t d = 0; d < to.columns; d += LANES) total += all.get(rows[j], d) * others.get(i, d);
+            reinterpret_cast<float*>(dots->data)[i * count + j] = sum_of(total);
         }
     }
 }

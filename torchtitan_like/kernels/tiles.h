@@ -74,6 +74,11 @@ INLINE Vector power_of_2(Vector x) {
     return x < -64.f ? Vector{} : series * (Vector)(((Bits)rounded + 127) << 23);
 }
 constexpr float LOG2_E = 1.44269504089f;
+INLINE float sum_of(Vector x) {
+    float total = 0;
+    UNROLLED for (int64_t lane = 0; lane < LANES; lane++) total += x[lane];
+    return total;
+}
 INLINE Vector higher(Vector a, Vector b) { return a > b ? a : b; }
 
 // A matrix of float32 or bfloat16 in others' memory. `down` or `across` is 1, and in one that is written to, `across`.

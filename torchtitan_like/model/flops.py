@@ -26,6 +26,12 @@ def count_parameters(blueprint: nn.Module) -> tuple[int, int]:
     return total, total - idle
 
 
+def sparsity_of(model: nn.Module) -> int:
+    """How many weights it has for each that a token uses, rounded down."""
+    total, active = count_parameters(model)
+    return max(1, total // max(1, active))
+
+
 def width_of(blueprint: nn.Module) -> int:
     """The length that the most weights have as a side of their matrix: a transformer's `dim`."""
     weights: Counter[int] = Counter()

@@ -67,11 +67,10 @@ def grouped_linear(rows: Tensor, weight: Tensor, counts: Tensor, bias: Tensor | 
         experts = torch.repeat_interleave(counts, output_size=len(rows))
         biases = kernels_for(rows.device).take_rows(bias.float(), experts)
         return grouped_linear(rows, weight, counts) + biases.to(rows.dtype)
-    weight = weight.to(rows.dtype)
     aligned = weight.shape[1] % 8 == weight.shape[2] % 8 == 0
     if aligned and len(rows) and kernels_for(rows.device).can_group(rows):
         return kernels_for(rows.device).grouped_product(rows, weight, counts)
-    groups = rows.split(read_counts(counts, len(rows)))
+    groups, weight = rows.split(read_counts(counts, len(rows))), weight.to(rows.dtype)
     return torch.cat([F.linear(group, matrix) for group, matrix in zip(groups, weight.unbind(), strict=True)])
 
 
@@ -115,10 +114,15 @@ class Mixture(nn.Module):
         choices, order = choices.flatten().sort(stable=True)
         counts = choices.new_zeros(self.n_experts).scatter_add_(0, choices, torch.ones_like(choices))
 
-        rows = kernels_for(x.device).take_rows(x.flatten(0, -2), order // weights.shape[-1])
-        if not x.is_meta and torch.is_autocast_enabled(x.device.type):  # Autocast does not know `grouped_mm`.
-            rows = rows.to(torch.get_autocast_dtype(x.device.type))
-        rows = self.dispatch(run, rows, counts, meanwhile) if self.dispatch else run(rows, counts)
+        is_cast = not x.is_meta and torch.is_autocast_enabled(x.device.type)  # Autocast does not know `grouped_mm`.
+        dtype, kernels = torch.get_autocast_dtype(x.device.type) if is_cast else x.dtype, kernels_for(x.device)
+
+        def run_sorted(rows: Tensor) -> Tensor:
+            return self.dispatch(run, rows, counts, meanwhile) if self.dispatch else run(rows, counts)
+
+        if in_one_pass := kernels.replacement("route", x):
+            return in_one_pass(run_sorted, x, order, weights, dtype)
+        rows = run_sorted(kernels.take_rows(x.flatten(0, -2), order // weights.shape[-1]).to(dtype))
         return (unsort(rows, order).view(*weights.shape, -1) * weights.to(rows.dtype)[..., None]).sum(-2)
 
 

@@ -97,7 +97,7 @@ class Kernels:
         return rows.dtype == torch.bfloat16
 
     def replacement(self, name: str, like: Tensor) -> Callable[..., Tensor] | None:
-        """One kernel for all of `delta_rule`, `convolve` or `softmax_at`, where the trainer has put one."""
+        """One kernel for all of `delta_rule`, `convolve`, `route` or `softmax_at`, where the trainer has put one."""
         return None
 
     def delta_rule(self, k: Tensor, v: Tensor) -> Callable[..., Any] | None:
@@ -106,7 +106,7 @@ class Kernels:
         return _fla_delta_rule() if fits and v.is_cuda else None
 
     def grouped_product(self, rows: Tensor, weight: Tensor, counts: Tensor) -> Tensor:
-        return _grouped_product(rows, _ZeroWhereIdle.apply(weight, counts), counts)
+        return _grouped_product(rows, _ZeroWhereIdle.apply(weight.to(rows.dtype), counts), counts)
 
 
 class _CPUAttend(Attend):
@@ -139,8 +139,8 @@ class CPUKernels(Kernels):
 
     def rms_norm(self, x: Tensor, shape: Any, weight: Tensor | None, eps: float | None) -> Tensor:
         """torch has no fused kernel for it here, and its backward pass is long."""
-        plain = type(x) is Tensor and x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-        if plain and weight is not None and eps and not torch.compiler.is_compiling():
+        plain = type(x) is Tensor and x.dtype == torch.float32
+        if plain and weight is not None and weight.dtype == x.dtype and eps and not torch.compiler.is_compiling():
             return _FewPasses.apply(x, weight, eps)
         return super().rms_norm(x, shape, weight, eps)
 
@@ -148,7 +148,7 @@ class CPUKernels(Kernels):
         return rows.index_select(0, indices)
 
     def grouped_product(self, rows: Tensor, weight: Tensor, counts: Tensor) -> Tensor:
-        return _grouped_product(rows, weight, counts)
+        return _grouped_product(rows, weight.to(rows.dtype), counts)
 
     def can_group(self, rows: Tensor) -> bool:
         """Its shape function does not take float32."""
@@ -237,5 +237,6 @@ class _FewPasses(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
         x, weight, scale = ctx.saved_tensors
         products = (gradient * x).reshape(-1, x.shape[-1])
-        along_x = (products @ weight).view_as(scale) * scale**3 / x.shape[-1]
-        return (gradient * weight).mul_(scale).addcmul_(x, along_x, value=-1), scale.flatten() @ products, None
+        with torch.autocast("cpu", enabled=False):
+            along_x, of_weight = (products @ weight).view_as(scale) * scale**3 / x.shape[-1], scale.flatten() @ products
+        return (gradient * weight).mul_(scale).addcmul_(x, along_x, value=-1), of_weight, None

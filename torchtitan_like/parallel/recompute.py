@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable
-from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -17,7 +16,13 @@ from torchtitan_like.parallel.rules import recomputation
 from torchtitan_like.runtime import world
 from torchtitan_like.runtime.cache import cache_root
 from torchtitan_like.runtime.device import kind_of, missing_for_compile
-from torchtitan_like.runtime.torch_private import allow_many_graphs, costly_ops, parameters_as_read, reads_counts
+from torchtitan_like.runtime.torch_private import (
+    allow_many_graphs,
+    costly_ops,
+    parameters_as_read,
+    reads_counts,
+    redoing_elementwise,
+)
 
 
 def should_compile(setting: bool | str, flops_per_rank: float, device: torch.device) -> bool:
@@ -40,12 +45,9 @@ def _keep_all(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
     return type(block).forward(block, *args, **kwargs)
 
 
-def _keep_products(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    """Under any budget below 1, the compiler redoes elementwise results in the backward pass's fused loops."""
-    budget = getattr(torch.autograd.graph, "region_activation_memory_budget", None)  # torch 2.11 lacks it.
-    # It raises in code that the compiler gave up on.
-    with budget(0.99) if budget and torch.compiler.is_compiling() else nullcontext():
-        return type(block).forward(block, *args, **kwargs)
+def _keep_products(compiled: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    with redoing_elementwise():
+        return compiled(*args, **kwargs)
 
 
 def _keep_input(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
@@ -95,8 +97,8 @@ def wrap_blocks(
         forward = ways[recomputation(config.mode, config.selective_ac_option, index)]
         if compiled:
             twice, forward = exact and forward is not _keep_all, _keep_all if exact else forward
-            forward = _keep_products if on_cpu and forward is _keep_all else forward
-            forward = compile_forward(forward, options)
+            redoes, forward = on_cpu and forward is _keep_all, compile_forward(forward, options)
+            forward = partial(_keep_products, forward) if redoes else forward
             forward = partial(checkpoint, forward, use_reentrant=False) if twice else forward
         if forward is not _keep_all:
             vars(block)["forward"] = partial(forward, block)

@@ -74,11 +74,16 @@ def defers_weight_gradients(schedule: str, compiled: bool, recompute: str) -> bo
     return splits_backward(schedule) and not compiled and recompute == "none"
 
 
-def microbatch_rows(rows: int, seq_len: int, kind: DeviceKind = CPU, threads: int | None = None) -> int:
-    """The size of the equal parts in which a rank without FSDP or a pipeline takes `local_batch_size` rows."""
+def microbatch_rows(
+    rows: int, seq_len: int, kind: DeviceKind = CPU, threads: int | None = None, sparsity: int = 1
+) -> int:
+    """The size of the equal parts in which a rank without FSDP or a pipeline takes `local_batch_size` rows.
+
+    Each part reads all weights and adds to all gradients, which takes more tokens to repay where most are idle.
+    """
     if kind.microbatch_tokens is None:
         return rows
-    most = kind.microbatch_tokens * max(1, (threads or torch.get_num_threads()) // 4)
+    most = kind.microbatch_tokens * max(sparsity, (threads or torch.get_num_threads()) // 4)
     return max((part for part in divisors(rows) if part * seq_len <= most), default=1)
 
 

@@ -110,6 +110,17 @@ def compiling_for_one_thread() -> AbstractContextManager[Any]:
     return config.patch({"cpp.threads": 1})
 
 
+def redoing_elementwise() -> Any:
+    """Graphs that are compiled meanwhile redo elementwise results in the backward pass's fused loops.
+
+    A memory budget would too, but under autocast it counts weights as saved, and then redoes attention and products.
+    """
+    from torch._functorch import config
+
+    bans = "used_far_apart", "long_fusible_chains", "materialized_backward"
+    return config.patch({f"ban_recompute_{name}": False for name in bans})
+
+
 def costly_ops() -> list[Any]:
     """The operators whose results selective checkpointing keeps: matrix products, attention and exchanges."""
     from torch._higher_order_ops.flex_attention import flex_attention

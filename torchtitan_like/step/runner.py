@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torchtitan_like.config import JobConfig
 from torchtitan_like.console import notice
 from torchtitan_like.errors import ConfigError
+from torchtitan_like.model.flops import sparsity_of
 from torchtitan_like.model.info import ModelInfo, is_causal
 from torchtitan_like.nn import BatchTotal
 from torchtitan_like.objective.losses import CrossEntropy
@@ -49,7 +50,8 @@ class Runner:
         self.keeps_casts = keeps_casts(parallel_dims, job_config) and pp_schedule is None
         self.rows = pp_schedule.rows if isinstance(pp_schedule, Pipeline) else job_config.training.local_batch_size
         if pp_schedule is None and not self.sharded:
-            self.rows = microbatch_rows(self.rows, job_config.training.seq_len, parallel_dims.kind)
+            seq_len, sparsity = job_config.training.seq_len, sparsity_of(parts[0])
+            self.rows = microbatch_rows(self.rows, seq_len, parallel_dims.kind, sparsity=sparsity)
         self.infos = [ModelInfo(part) for part in parts]
         self.takes = {name for name in ("positions", "sample_weights") if self.infos[0].takes(name)}
         self.totals = [list(info.of_type(BatchTotal).values()) for info in self.infos]

@@ -188,5 +188,5 @@ class Planner:
     def _accumulate(self, layout: Layout, share: int, rows: int) -> tuple[int, int]:
         """The size and number of microbatches, as `Runner` cuts them."""
         if not uses_fsdp(ParallelDims(*layout), self.config):
-            rows = microbatch_rows(rows, self.config.training.seq_len, self.costs.kind)
+            rows = microbatch_rows(rows, self.config.training.seq_len, self.costs.kind, sparsity=self.costs.sparsity)
         return min(rows, share), -(-share // rows)

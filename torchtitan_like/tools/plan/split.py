@@ -12,7 +12,7 @@ from torch import nn
 
 from torchtitan_like.config import JobConfig
 from torchtitan_like.engine.objective import build_objective
-from torchtitan_like.model.flops import flops_per_token, module_flops
+from torchtitan_like.model.flops import flops_per_token, module_flops, sparsity_of
 from torchtitan_like.model.info import ModelInfo, blocks_of, mixtures_of
 from torchtitan_like.optim.groups import parameter_groups
 from torchtitan_like.parallel.pipeline import stage_layers
@@ -93,6 +93,7 @@ class ModelCosts:
         self.chunks_loss = self.info.has_head and "head" not in objective.unchunked
         self.head_passes = len({("head", None), *((term.head, term.hidden) for term in objective.terms.values())})
         self.fuses_loss = objective.is_fusable(self.kind)
+        self.sparsity = sparsity_of(self.model)
         self.casts_weights = casts_weights(self.kind, job.dtype, self.model)
         self.trace = cache(self._trace)
         self.units = cache(self._units)
