@@ -1,4 +1,4 @@
-"""The working half of setup.sh: `check EXTRAS` for the running interpreter, or `install EXTRAS` into .venv.
+"""The working half of setup.sh: `check EXTRAS` or `torch` for the running interpreter, or `install EXTRAS` into .venv.
 
 It runs before anything is installed, so it uses the standard library alone.
 """
@@ -7,6 +7,7 @@ import fcntl
 import os
 import re
 import shutil
+import site
 import subprocess
 import sys
 import tomllib
@@ -49,6 +50,24 @@ def is_ready(extras: str) -> bool:
     return not half_done and all(map(is_met, set(requirements(extras))))
 
 
+def usable_torch() -> str:
+    """The version of this interpreter's torch, if it is in range."""
+    wanted = [each for each in requirements("") if re.match(r"torch[<>=!]", each)]
+    return metadata.version("torch") if wanted and is_met(wanted[0]) else ""
+
+
+def make_venv() -> None:
+    for old in VENV.iterdir():
+        if old.is_dir() and not old.is_symlink():
+            shutil.rmtree(old)
+    UNFINISHED.touch()
+    subprocess.run([os.path.realpath(sys.executable), "-m", "venv", VENV], check=True)
+    if usable_torch():  # --system-site-packages would miss it if this interpreter is itself in a virtual environment.
+        folders = [str(metadata.distribution("torch").locate_file("")), *site.getsitepackages()]
+        lines = "".join(f"import site; site.addsitedir({folder!a})\n" for folder in folders)
+        (next(VENV.glob("lib/*/site-packages")) / "outer.pth").write_text(lines)
+
+
 def install(extras: str) -> None:
     VENV.mkdir(exist_ok=True)
     python = VENV / "bin" / "python"
@@ -58,25 +77,30 @@ def install(extras: str) -> None:
             return
         print(f"Installing into {VENV}. This takes a few minutes, once.", flush=True)
         if UNFINISHED.exists() or not python.exists():  # pip takes a half-written package for an installed one.
-            for old in VENV.iterdir():
-                if old.is_dir() and not old.is_symlink():
-                    shutil.rmtree(old)
-            UNFINISHED.touch()
-            subprocess.run([os.path.realpath(sys.executable), "-m", "venv", VENV], check=True)
-        UNFINISHED.touch()
+            make_venv()
         constraints = (CHECKOUT / "constraints.txt").read_text(encoding="utf-8").split()
+        tested = next(pin for pin in constraints if pin.startswith("torch=="))
+        have = subprocess.run([python, __file__, "torch"], capture_output=True, text=True).stdout.strip()
         pip = [python, "-m", "pip", "install", "--disable-pip-version-check", "--no-compile"]
-        # torch goes first and alone, so that its own build decides the packages that come with it.
-        subprocess.run([*pip, next(pin for pin in constraints if pin.startswith("torch=="))], check=True)
-        package = f".[{extras}]" if extras else "."
-        subprocess.run([*pip, "-c", "constraints.txt", "-e", package], check=True, cwd=CHECKOUT)
+        if have and (f"torch=={have.removesuffix('+cpu')}" != tested or any(VENV.glob("lib/*/*/outer.pth"))):
+            print(f"Keeping torch {have}, and adding only what is missing.", flush=True)
+            pins = [f"torch=={have}"]
+        else:
+            UNFINISHED.touch()
+            # torch goes first and alone, so that its own build decides the packages that come with it.
+            subprocess.run([*pip, tested], check=True)
+            pins = ["-c", "constraints.txt"]
+        subprocess.run([*pip, *pins, "-e", f".[{extras}]" if extras else "."], check=True, cwd=CHECKOUT)
         # pip would take minutes to compile every file, of which few are ever imported. This compiles most of those.
         compiling = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}
         subprocess.run([python, "-c", "import torch._dynamo, torchtitan_like.trainer"], env=compiling, cwd=CHECKOUT)
-        UNFINISHED.unlink()
+        UNFINISHED.unlink(missing_ok=True)
 
 
-def main(action: str, extras: str) -> int | str:
+def main(action: str, extras: str = "") -> int | str:
+    if action == "torch":
+        print(usable_torch())
+        return 0 if usable_torch() else 1
     if action == "check":
         return 0 if is_ready(extras) else 1
     try:

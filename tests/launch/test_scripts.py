@@ -5,6 +5,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import venv
 
 import pytest
 from packaging.requirements import Requirement
@@ -67,6 +68,23 @@ def test_set_up_installs_once_and_redoes_an_install_that_was_cut_short(checkout)
     assert calls == ["torch==2.13.0", "-c constraints.txt -e .[test]"] * 2
 
 
+@pytest.mark.parametrize(("version", "kept"), [("2.11.0+cu130", True), ("2.13.0", True), ("2.10.0+cu128", False)])
+def test_set_up_keeps_a_torch_that_is_in_range(checkout, version, kept):
+    (checkout / "pyproject.toml").write_text('[project]\nname = "x"\ndependencies = ["torch>=2.11", "absent-thing"]')
+    (checkout / "pip.py").write_text(FAKE_PIP)
+    (checkout / "sitecustomize.py").write_text(WITHOUT_PIP)
+    venv.create(image := checkout / "image", symlinks=True)
+    (info := next(image.glob("lib/*/site-packages")) / f"torch-{version}.dist-info").mkdir()
+    (info / "METADATA").write_text(f"Name: torch\nVersion: {version}\n")
+    (checkout / "bin").mkdir()  # So that no other Python is found.
+    for tool in ("bash", "dirname"):
+        (checkout / "bin" / tool).symlink_to(shutil.which(tool))
+    found = set_up(checkout, "", PYTHON=str(image / "bin" / "python"), PATH=str(checkout / "bin"))
+    assert found.stdout == f"{checkout}/.venv/bin/python\n", found.stderr
+    calls = (checkout / "calls").read_text().replace("--no-compile ", "").splitlines()
+    assert calls == ([f"torch=={version} -e ."] if kept else ["torch==2.13.0", "-c constraints.txt -e ."])
+
+
 @pytest.mark.parametrize(
     ("warned", "status", "requeued"),
     [(True, 0, True), (True, 1, True), (True, 2, False), (False, 0, False), (False, 1, False)],
@@ -93,8 +111,8 @@ def test_the_slurm_template_requeues_after_the_save_and_only_when_time_ran_out(c
     assert calls.read_text().splitlines() == expected
 
 
-@pytest.mark.parametrize("version", ["2.12.1", "2.13.0+cpu", "2.14.1", "2.16.0", "2.17.0"])
+@pytest.mark.parametrize("version", ["2.10.1", "2.13.0+cpu", "2.14.1", "2.16.0", "2.17.0"])
 def test_set_up_reads_a_range_as_pip_does(monkeypatch, version):
     monkeypatch.setattr(metadata, "version", lambda name: version)
-    wanted = "torch>=2.13,!=2.14.*,<2.17"
+    wanted = "torch>=2.11,!=2.14.*,<2.17"
     assert is_met(wanted) == (version in Requirement(wanted).specifier)
