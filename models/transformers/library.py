@@ -52,13 +52,9 @@ def refusing(what: str) -> Iterator[None]:
     except ConfigError:
         raise
     except Exception as error:
-        raise ConfigError(f"{what}: {one_line(error)}") from error
+        raise ConfigError(f"{what}: {type(error).__name__}: {' '.join(str(error).split()):.300}") from error
     finally:
         transformers.logging.set_verbosity(verbosity)
-
-
-def one_line(error: Exception) -> str:
-    return f"{type(error).__name__}: {' '.join(str(error).split()):.300}"
 
 
 def read_config(text: str) -> Any:

@@ -23,7 +23,7 @@ from torchtitan_like.model.twin import CPU_DEVICE, differ
 from torchtitan_like.models.transformers.attention import PassMask
 from torchtitan_like.models.transformers.cuts import Cuts, logits_of
 from torchtitan_like.models.transformers.layers import DealtExperts, RouterLoss, mix_in
-from torchtitan_like.models.transformers.library import as_plain_linears, build, one_line, refusing, set_implementation
+from torchtitan_like.models.transformers.library import as_plain_linears, build, refusing, set_implementation
 from torchtitan_like.models.transformers.splitting import Region, Splitter, deals_rightly, find_experts
 from torchtitan_like.models.transformers.trace import ModuleTrace, beside, cuts_at_blocks, cuts_at_body, trace
 from torchtitan_like.models.transformers.wrapper import WrappedModel, Wrapping, our_name
@@ -80,21 +80,24 @@ class Survey:
             self.sharding = self._sharding() if self.wrapping.cuts.has_blocks else None
         self.unused = [name for name in _unused(blank, self.seen) if list(blank.get_submodule(name).parameters())]
 
-    def _fault(self, make: Callable[[], Wrapping]) -> str:
+    def _fault(self, make: Callable[[], Wrapping], usual: str = "") -> str:
         """Why a wrapping is wrong. One that is right is kept."""
         try:
             self.twin.wrap(wrapping := make())
             if differ(self.twin(self.tokens), self.seen.result):
-                raise NotImplementedError("its logits change")
+                raise NotImplementedError(usual)
             self.wrapping = wrapping
         except Exception as error:
-            return str(error) if isinstance(error, NotImplementedError) else one_line(error)
+            return (isinstance(error, NotImplementedError) and str(error)) or usual
         finally:
             self.twin.wrap(self.wrapping)
         return ""
 
     def _find_cuts(self, blank: nn.Module) -> None:
-        self.no_blocks = self._fault(lambda: replace(self.wrapping, cuts=cuts_at_blocks(blank, self.seen, _SHAPE)))
+        self.no_blocks = self._fault(
+            lambda: replace(self.wrapping, cuts=cuts_at_blocks(blank, self.seen, _SHAPE)),
+            "they get more than the hidden state from other modules with weights",
+        )
         if self.no_blocks:
             self._fault(lambda: replace(self.wrapping, cuts=cuts_at_body(blank, self.seen, _SHAPE)))
 
@@ -103,7 +106,7 @@ class Survey:
         is_fused = self.plain._supports_sdpa or self.plain._supports_flash_attn
         for always_native in (False, True) if is_fused else (True,):
             wrapping = partial(replace, self.wrapping, own_attention=True, always_native=always_native)
-            self.no_attention = self._fault(wrapping)
+            self.no_attention = self._fault(wrapping, "it reads or builds masks itself")
             if not self.no_attention:
                 break
         self.own_seen = trace(self.twin, lambda: self.twin(self.tokens))

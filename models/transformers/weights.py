@@ -1,7 +1,7 @@
 """Initial weights by the library's own rules, for the few parameters that have storage at a time."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
@@ -33,7 +33,8 @@ def _apply_rules(model: Any, names: list[str]) -> None:
         for key, child in module.named_children():
             if (inner := f"{path}.{key}".lstrip(".")) in paths:
                 visit(inner, child, owner)
-        owner._init_weights(module)
+        with suppress(NotImplementedError):  # It copies from a parameter without storage.
+            owner._init_weights(module)
 
     visit("", model, model)
 
