@@ -35,11 +35,14 @@ class DeepSeekV3Args(MixtureArgs):
     """0 projects queries directly."""
     kv_lora_rank: int = 512
     rope_interleave: bool = True
+    """Pair neighbouring rotary features, as the published weights do."""
     rope_scaling: YarnScaling | None = None
     n_dense_layers: int = 1
+    """The leading layers, which have no experts."""
     n_shared_experts: int = 1
     n_groups: int = 1
     top_groups: int = 1
+    """A token's experts come from so many of the groups."""
     route_scale: float = 1.0
     bias_update_rate: float = 1e-3
     mtp_layers: int = 0

@@ -1,4 +1,9 @@
-"""`manifest.json`: what a checkpoint holds, in which files, with which checksums. It is written last."""
+"""`manifest.json`: what a checkpoint holds, in which files, with which checksums. It is written last.
+
+Beside the fields of `Manifest` it has `format_version`, and `checksum`: the SHA-256 of those fields as compact JSON
+with sorted keys. `keys.py` gives the names of the tensors. A folder without a manifest holds an empty file, `saving`
+or `deleting`, while that is under way; with neither, it is damaged.
+"""
 
 import hashlib
 import itertools

@@ -2,7 +2,7 @@
 
 import itertools
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from pydantic.fields import FieldInfo
 
@@ -34,6 +34,16 @@ def help_text() -> str:
     return "\n".join(lines)
 
 
+def key_table(keys: Iterable[tuple[str, FieldInfo]]) -> str:
+    lines = ["| key | type | default | meaning |", "|---|---|---|---|"]
+    for key, field in keys:
+        default = _default(field)
+        default = default if default in ("required", "unset") else f"`{default}`"
+        cells = [f"`{key}`", type_name(field.annotation), default, _meaning(field)]
+        lines.append("| " + " | ".join(cell.replace("|", "\\|") for cell in cells) + " |")
+    return "\n".join(lines)
+
+
 def reference_page() -> str:
     lines = [
         "## Reference",
@@ -41,10 +51,5 @@ def reference_page() -> str:
         "Generated from the schema by `torchtitan-like config --reference`. `N` is a list index.",
     ]
     for section, keys in _sections():
-        lines += ["", f"### [{section}]", "", "| key | type | default | meaning |", "|---|---|---|---|"]
-        for key, field in keys:
-            default = _default(field)
-            default = default if default in ("required", "unset") else f"`{default}`"
-            cells = [f"`{key}`", type_name(field.annotation), default, _meaning(field)]
-            lines.append("| " + " | ".join(cell.replace("|", "\\|") for cell in cells) + " |")
+        lines += ["", f"### [{section}]", "", key_table(keys)]
     return "\n".join(lines) + "\n"

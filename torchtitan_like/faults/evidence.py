@@ -1,4 +1,9 @@
-"""`bad_steps.jsonl`: for each bad step, where in the model and in the data to look."""
+"""`bad_steps.jsonl`: for each bad step, where in the model and in the data to look.
+
+A line has `step`, `problem`, `skipped` and `version`. `first_non_finite` is the embedding, a block or the head, or if
+the forward pass was finite, the last parameter whose gradient is not. `gradients` and `samples` have the five with the
+largest norm and loss. A spec's own loss gives only sums, so for `samples` a skipped batch goes through the model again.
+"""
 
 import math
 from collections import defaultdict

@@ -1,4 +1,9 @@
-"""Where each launch of a run came from: its commit and diff, packages, command line and hardware."""
+"""Where each launch of a run came from: its commit and diff, packages, command line and hardware.
+
+`git.project` and `git.package` describe the project, and this package if that is another checkout; under a snapshot, as
+they were when it was taken. The `diff` of each names a patch beside the record, for `git apply`. A patch that was cut
+at 4 Mi characters, or had a secret replaced, no longer applies exactly. `hardware` is rank 0's.
+"""
 
 import json
 import os
