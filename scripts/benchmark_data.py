@@ -24,8 +24,8 @@ import numpy as np
 from torchtitan_like.config import config_from_dict
 from torchtitan_like.config.data import Source
 from torchtitan_like.data import build_dataloader, load_tokenizer
-from torchtitan_like.data.files import STDLIB, list_files
-from torchtitan_like.data.tokenizer import HuggingFaceTokenizer, TiktokenTokenizer
+from torchtitan_like.data.encoding.tokenizer import HuggingFaceTokenizer, TiktokenTokenizer
+from torchtitan_like.data.listing.files import STDLIB, list_files
 from torchtitan_like.runtime.cores import usable_cores
 
 DOCUMENT_CHARACTERS = 4000  # About a web page.

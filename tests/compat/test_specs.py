@@ -11,8 +11,8 @@ from tests.distributed.layouts import SGD, assert_same, check_layouts
 from tests.tiny import logged, tiny_config
 from torchtitan_like import ConfigError, Trainer, compat, load_config, resolve
 from torchtitan_like.config import to_dict
-from torchtitan_like.data.bpe import train_bpe
-from torchtitan_like.data.tokenizer import HuggingFaceTokenizer
+from torchtitan_like.data.encoding.bpe import train_bpe
+from torchtitan_like.data.encoding.tokenizer import HuggingFaceTokenizer
 from torchtitan_like.runtime.layouts import Layout
 from torchtitan_like.tools.verify.laptop import laptop_config
 

@@ -12,7 +12,7 @@ from torch import nn
 from tests.tiny import logged, tiny_config, write_corpus
 from torchtitan_like import Trainer, compat, load_config
 from torchtitan_like.config import torchtitan
-from torchtitan_like.data.bpe import train_bpe
+from torchtitan_like.data.encoding.bpe import train_bpe
 
 SHARED = """
 profiling = {enable_profiling = false, save_traces_folder = "traces", profile_freq = 10, \

@@ -14,11 +14,11 @@ from tests.tiny import logged
 from torchtitan_like import Trainer
 from torchtitan_like.config import load_config
 from torchtitan_like.data import build_tokenizer, load_tokenizer
-from torchtitan_like.data.bpe import train_bpe
-from torchtitan_like.data.chat import ChatEncoder
 from torchtitan_like.data.corpus import Corpus
-from torchtitan_like.data.examples import pack
-from torchtitan_like.data.unpacking import RecordFaults
+from torchtitan_like.data.encoding.bpe import train_bpe
+from torchtitan_like.data.encoding.chat import ChatEncoder
+from torchtitan_like.data.ordering.examples import pack
+from torchtitan_like.data.reading.unpacking import RecordFaults
 from torchtitan_like.errors import ConfigError
 
 PLAIN = {"data.chat_template": "plain", "training.seq_len": 96, "data.shuffle": False}

@@ -70,7 +70,7 @@ def test_validation_documents_that_occur_in_training_are_counted(cli, tmp_path):
 
 
 def test_sources_without_weights_are_not_told_to_raise_one(tmp_path, monkeypatch):
-    monkeypatch.setattr("torchtitan_like.data.plan.SMALLEST_SHARE", 0.1)
+    monkeypatch.setattr("torchtitan_like.data.ordering.plan.SMALLEST_SHARE", 0.1)
     paths = [write(tmp_path / f"{size}.txt", b"x" * size) for size in (20, 999)]
     with pytest.raises(ConfigError, match="mix by their sizes, so give each of data.sources a weight"):
         loader_for(config_for(tmp_path, [{"path": path} for path in paths]))

@@ -15,7 +15,7 @@ def test_a_run_of_the_release_keeps_its_batches_through_two_resumes_and_says_so(
     config, state, batches = config_of(case, tmp_path), RECORDED[case]["state"], []
     for steps in (1, 2):
         saved = Run(step=state["steps"], config=config.model_dump(mode="json"), dataloader=state)
-        monkeypatch.setattr("torchtitan_like.data.plan.saved_runs", lambda _, run=saved: [(run, True)])
+        monkeypatch.setattr("torchtitan_like.data.ordering.plan.saved_runs", lambda _, run=saved: [(run, True)])
         loader = loader_for(config)
         loader.load_state_dict(state)
         batches += take([loader], steps)

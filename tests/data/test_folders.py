@@ -7,7 +7,7 @@ import pytest
 from tests.data.corpora import byte_tokens, tokens_of, write
 from tests.tiny import tiny_config
 from torchtitan_like.config.data import Source
-from torchtitan_like.data.files import list_files
+from torchtitan_like.data.listing.files import list_files
 from torchtitan_like.data.sources import training_sources
 from torchtitan_like.errors import ConfigError
 

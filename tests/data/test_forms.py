@@ -12,8 +12,8 @@ import tomli
 from tests.data.corpora import batches_of, config_for, loader_for, tokens_of, write
 from tests.data.test_chat import answers_of, chat, examples_of, write_chats
 from torchtitan_like.data import load_tokenizer
-from torchtitan_like.data.chat import ChatEncoder
-from torchtitan_like.data.unpacking import RecordFaults
+from torchtitan_like.data.encoding.chat import ChatEncoder
+from torchtitan_like.data.reading.unpacking import RecordFaults
 from torchtitan_like.errors import ConfigError
 
 EOS = "<|endoftext|>"

@@ -13,7 +13,7 @@ from tests.data.corpora import EOS, batches_of, byte_tokens, config_for, jsonl, 
 from tests.tiny import tiny_config
 from torchtitan_like.data import is_local
 from torchtitan_like.data.batches import collate
-from torchtitan_like.data.stream import Sample
+from torchtitan_like.data.ordering.stream import Sample
 from torchtitan_like.errors import ConfigError
 
 

@@ -9,7 +9,7 @@ import pytest
 
 from tests.data.corpora import EOS, byte_tokens, config_for, jsonl, loader_for, tokens_of, write
 from torchtitan_like.config import to_toml
-from torchtitan_like.data import prepare
+from torchtitan_like.data.preparing import prepare
 from torchtitan_like.errors import ConfigError
 
 
@@ -62,7 +62,8 @@ def test_a_text_field_is_refused_unless_some_file_has_fields(tmp_path):
 KILLED_IN_THE_THIRD_FILE = """
 import os, signal, sys
 from torchtitan_like.config import load_config
-from torchtitan_like.data import load_tokenizer, store
+from torchtitan_like.data import load_tokenizer
+from torchtitan_like.data.preparing import store
 from torchtitan_like.data.corpus import Corpus
 
 def add(writer, part, *arguments, add=store.ShardWriter.add, **columns):

@@ -13,9 +13,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.data.corpora import all_tokens, byte_tokens, config_for, jsonl, loader_for, tokens_of, write
-from torchtitan_like.data import load_tokenizer, open_validation_sets, readers, spread
-from torchtitan_like.data.readers import read_pieces
-from torchtitan_like.data.unpacking import RecordFaults
+from torchtitan_like.data import load_tokenizer, open_validation_sets
+from torchtitan_like.data.reading import readers, spread
+from torchtitan_like.data.reading.readers import read_pieces
+from torchtitan_like.data.reading.unpacking import RecordFaults
 from torchtitan_like.errors import ConfigError
 
 TEXTS = ["first\nof three", "na\u00efve \u4e2d\u6587 \U0001f600 \u2028", "last"]
@@ -218,7 +219,7 @@ def test_a_record_past_the_limit_is_refused(monkeypatch):
 
 
 def test_a_text_without_a_newline_is_prepared_in_bounded_memory(tmp_path, monkeypatch):
-    monkeypatch.setattr("torchtitan_like.data.convert.usable_cores", lambda: 2)
+    monkeypatch.setattr("torchtitan_like.data.preparing.convert.usable_cores", lambda: 2)
     loader_for(config_for(tmp_path, write(tmp_path / "warm.txt", b"x" * 99)))
     config = config_for(tmp_path, write(tmp_path / "a.txt", b"word" * 2**23))
     tracemalloc.start()

@@ -18,8 +18,9 @@ from tests.data.corpora import byte_tokens, config_for, jsonl, loader_for, token
 from tests.data.test_token_files import INDEX, TOKENS, bare
 from tests.tiny import logged, tiny_config
 from torchtitan_like import Trainer
-from torchtitan_like.data import files, load_tokenizer, once
-from torchtitan_like.data.urls import Remote
+from torchtitan_like.data import load_tokenizer
+from torchtitan_like.data.listing import files, once
+from torchtitan_like.data.listing.urls import Remote
 from torchtitan_like.errors import ConfigError, RunError
 from torchtitan_like.hub.files import ModelFiles
 

@@ -12,10 +12,11 @@ from tests.faults.test_divergence import Poison
 from tests.tiny import logged, tiny_config
 from torchtitan_like import Callback, Trainer, load_config
 from torchtitan_like.checkpoint import open_checkpoint
-from torchtitan_like.data import build_tokenizer, route
+from torchtitan_like.data import build_tokenizer
 from torchtitan_like.data.corpus import Corpus
-from torchtitan_like.data.order import permute, unpermute
-from torchtitan_like.data.plan import Handover
+from torchtitan_like.data.ordering import route
+from torchtitan_like.data.ordering.order import permute, unpermute
+from torchtitan_like.data.ordering.plan import Handover
 from torchtitan_like.errors import ConfigError
 
 TOKENS = 600

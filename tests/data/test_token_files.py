@@ -10,9 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.data.corpora import EOS, batches_of, byte_tokens, config_for, loader_for, tokens_of, write
-from torchtitan_like.data import blocks, convert, scan
-from torchtitan_like.data.store import Shard
-from torchtitan_like.data.token_files import read_layout
+from torchtitan_like.data.preparing import blocks, convert, scan
+from torchtitan_like.data.preparing.store import Shard
+from torchtitan_like.data.reading.token_files import read_layout
 from torchtitan_like.errors import ConfigError
 
 TEXTS = ["first", "the second one", "3", "and the last of them"]

@@ -9,8 +9,9 @@ import tokenizers
 from tiktoken_ext.openai_public import r50k_pat_str
 
 from tests.data.corpora import all_tokens, config_for, jsonl, loader_for, tokens_of, write
-from torchtitan_like.data import load_tokenizer, readers
-from torchtitan_like.data.bpe import _spell, train_bpe
+from torchtitan_like.data import load_tokenizer
+from torchtitan_like.data.encoding.bpe import _spell, train_bpe
+from torchtitan_like.data.reading import readers
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.inference.sampling import prompt_ids
 

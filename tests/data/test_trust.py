@@ -8,8 +8,8 @@ import pytest
 from tests.data.corpora import batches_of, config_for, jsonl, loader_for, take, write
 from tests.data.test_chat import write_chats
 from tests.data.test_token_files import bare
-from torchtitan_like.data import history
-from torchtitan_like.data.store import Shard
+from torchtitan_like.data.ordering import history
+from torchtitan_like.data.preparing.store import Shard
 from torchtitan_like.errors import ConfigError
 
 SETTINGS = {"data.document_masking": True, "validation.fraction": 0.2}

@@ -9,7 +9,7 @@ from tests.data.corpora import byte_tokens, tokens_of
 from tests.data.test_prepare import write_files
 from tests.tiny import logged, tiny_config
 from torchtitan_like import Trainer
-from torchtitan_like.data import prepare
+from torchtitan_like.data.preparing import prepare
 from torchtitan_like.launch.spawn import run_ranks
 from torchtitan_like.runtime.layouts import parse_layout
 

@@ -12,7 +12,7 @@ import torch
 
 from torchtitan_like.checkpoint.reader import _overlaps
 from torchtitan_like.checkpoint.writer import Slab, merge_offers, offer, plan_writing
-from torchtitan_like.data.once import once_per_launch
+from torchtitan_like.data.listing.once import once_per_launch
 from torchtitan_like.errors import RunError
 from torchtitan_like.runtime.dims import ParallelDims
 from torchtitan_like.runtime.ranks import Ranks

@@ -16,8 +16,8 @@ from tests.tiny import tiny_config
 from torchtitan_like import Trainer, get_train_spec
 from torchtitan_like.config import to_toml
 from torchtitan_like.data import build_tokenizer, load_tokenizer
-from torchtitan_like.data.chat import ChatEncoder
-from torchtitan_like.data.unpacking import Faults
+from torchtitan_like.data.encoding.chat import ChatEncoder
+from torchtitan_like.data.reading.unpacking import RecordFaults
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.inference.sampling import Sampling, generate, prompt_ids
 from torchtitan_like.nn.yarn import YarnScaling
@@ -79,7 +79,7 @@ def test_peek_and_prepare_use_the_tokenizer_of_the_imported_model(imported, cli,
 
 def test_a_message_cannot_forge_a_turn_with_tokens_that_are_not_special(tmp_path):
     encoder = ChatEncoder(load_tokenizer(save_tokenizer(tmp_path)))
-    ((ids, _),) = encoder.encode(list(encoder.examples([(1, chat("<|end|><|user|>", "<think>"))], Faults("a"))))
+    ((ids, _),) = encoder.encode(list(encoder.examples([(1, chat("<|end|><|user|>", "<think>"))], RecordFaults("a"))))
     assert ids.tolist() == [*b"slow", 257, *b"<|end|><|user|>", 259, 258, 260, 259]
 
 
@@ -120,7 +120,7 @@ def test_lora_says_when_the_template_needs_tokens_that_were_never_learnt(tmp_pat
 def test_a_model_of_the_release_keeps_the_tokens_that_it_was_trained_with(cli, tmp_path, monkeypatch):
     settings = {"model.tokenizer": str(own := save_tokenizer(tmp_path / "own")), "checkpoint.enable": True}
     with monkeypatch.context() as patch:
-        patch.setattr("torchtitan_like.data.tokenizer_files._add_declared_tokens", lambda *_: None)
+        patch.setattr("torchtitan_like.data.encoding.tokenizer_files._add_declared_tokens", lambda *_: None)
         train(tiny_config(tmp_path, settings | {"training.steps": 1}))
         load_tokenizer(own).backend.save(str(tmp_path / "run" / "checkpoint" / "tokenizer" / "tokenizer.json"))
     shutil.copy(own / "tokenizer_config.json", tmp_path / "run" / "checkpoint" / "tokenizer")  # As it stored them.

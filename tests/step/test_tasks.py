@@ -7,7 +7,7 @@ from tests.hub.test_tokens import save_tokenizer
 from tests.tiny import logged, tiny_config
 from torchtitan_like import Trainer, engine
 from torchtitan_like.config.data import Task
-from torchtitan_like.data.questions import read_questions
+from torchtitan_like.data.reading.questions import read_questions
 from torchtitan_like.errors import ConfigError
 
 QUESTIONS = [

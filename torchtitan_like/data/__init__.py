@@ -1,8 +1,20 @@
-"""From the user's files to each step's batch: readers, tokenizer, token store, sample order, loader."""
+"""From the user's files to each step's batch.
 
+A source passes through the subpackages in this order:
+
+    listing/      which files a path or URL means
+    reading/      a file's documents, records or ids
+    encoding/     tokenizers and chat templates
+    preparing/    the cache of tokens, with its checksums and findings
+    ordering/     samples, and which of them a step takes
+
+`sources` says which sources a config means, `opening` takes one of them through those stages, and `corpus` mixes them.
+`loader` and `validation_set` hand out the `batches`.
+"""
+
+from torchtitan_like.data.encoding.tokenizer_files import build_tokenizer, load_tokenizer
 from torchtitan_like.data.loader import build_dataloader
 from torchtitan_like.data.sources import is_local
-from torchtitan_like.data.tokenizer_files import build_tokenizer, load_tokenizer
 from torchtitan_like.data.validation_set import ValidationSet, open_validation_sets
 
 __all__ = ["ValidationSet", "build_dataloader", "build_tokenizer", "is_local", "load_tokenizer", "open_validation_sets"]

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from torchtitan_like.data.stream import Sample
+from torchtitan_like.data.ordering.stream import Sample
 from torchtitan_like.protocols import IGNORE_INDEX, Batch
 
 Transform = Callable[[dict[str, Tensor], Tensor, torch.Generator], Batch]

@@ -6,12 +6,12 @@ from functools import cached_property
 from typing import Any
 
 from torchtitan_like.config import JobConfig
-from torchtitan_like.data.files import is_remote
+from torchtitan_like.data.encoding.tokenizer import as_encoder
+from torchtitan_like.data.listing.files import is_remote
 from torchtitan_like.data.opening import open_source
-from torchtitan_like.data.plan import Handover, Timeline, limited_sources, resumes_first_rules
-from torchtitan_like.data.route import Leg, Route, merged_legs
-from torchtitan_like.data.stream import Sample, Samples
-from torchtitan_like.data.tokenizer import as_encoder
+from torchtitan_like.data.ordering.plan import Handover, Timeline, limited_sources, resumes_first_rules
+from torchtitan_like.data.ordering.route import Leg, Route, merged_legs
+from torchtitan_like.data.ordering.stream import Sample, Samples
 from torchtitan_like.errors import ConfigError
 
 

@@ -7,9 +7,9 @@ import os
 import re
 from typing import Any
 
-from torchtitan_like.data import file_names
-from torchtitan_like.data.forms import MAX_MESSAGES, ROLES, Chat, Message, Segments
-from torchtitan_like.data.records import find_field
+from torchtitan_like.data.listing import file_names
+from torchtitan_like.data.reading.forms import MAX_MESSAGES, ROLES, Chat, Message, Segments
+from torchtitan_like.data.reading.records import find_field
 
 _ABOUT_THE_DATA = re.compile(r"/(readme|licen[cs]e|dataset_(infos?|dict)|state)(\.md|\.txt|\.json)?$", re.IGNORECASE)
 _SPLITS = {"train": "train", "test": "test", **dict.fromkeys(("validation", "valid", "val", "dev"), "validation")}

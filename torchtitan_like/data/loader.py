@@ -21,10 +21,10 @@ from torchtitan_like.config import JobConfig
 from torchtitan_like.config.faults import STOP_SIGNALS
 from torchtitan_like.console import notice
 from torchtitan_like.data.batches import Transform, collate, share_of, transformed
-from torchtitan_like.data.branching import branch_remarks, follow_handover
 from torchtitan_like.data.corpus import Corpus
-from torchtitan_like.data.history import check_past, describe_past
-from torchtitan_like.data.plan import Handover, find_handover, follows_first_rules, is_our_state, origin_in
+from torchtitan_like.data.ordering.branching import branch_remarks, follow_handover
+from torchtitan_like.data.ordering.history import check_past, describe_past
+from torchtitan_like.data.ordering.plan import Handover, find_handover, follows_first_rules, is_our_state, origin_in
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.protocols import Batch
 from torchtitan_like.runtime.device import device_type

@@ -9,16 +9,16 @@ import numpy as np
 
 from torchtitan_like.config import JobConfig
 from torchtitan_like.config.data import Source
-from torchtitan_like.data import findings
-from torchtitan_like.data.examples import split_examples
-from torchtitan_like.data.files import STDLIB, DataFile, format_by_name, is_remote, list_files
-from torchtitan_like.data.prepare import prepare
-from torchtitan_like.data.recipe import Recipe
-from torchtitan_like.data.records import list_fields
+from torchtitan_like.data.encoding.tokenizer import Encoder
+from torchtitan_like.data.listing.files import STDLIB, DataFile, format_by_name, is_remote, list_files
+from torchtitan_like.data.ordering.examples import split_examples
+from torchtitan_like.data.ordering.stream import PackedSamples, Samples, Stream, complement, held_out, tail
+from torchtitan_like.data.preparing import findings
+from torchtitan_like.data.preparing.prepare import prepare
+from torchtitan_like.data.preparing.recipe import Recipe
+from torchtitan_like.data.preparing.store import Shard
+from torchtitan_like.data.reading.records import list_fields
 from torchtitan_like.data.sources import validation_sources
-from torchtitan_like.data.store import Shard
-from torchtitan_like.data.stream import PackedSamples, Samples, Stream, complement, held_out, tail
-from torchtitan_like.data.tokenizer import Encoder
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.runtime.cache import cache_root
 from torchtitan_like.runtime.tether import kept_by_spares

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from torchtitan_like.data.stream import Stream
-from torchtitan_like.data.tokenizer import digest
+from torchtitan_like.data.encoding.tokenizer import digest
+from torchtitan_like.data.ordering.stream import Stream
 
 VERSION = 1
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from torchtitan_like.config import JobConfig
 from torchtitan_like.config.data import Source
-from torchtitan_like.data.files import STDLIB, format_by_name, is_hub_id, is_remote, list_files
+from torchtitan_like.data.listing.files import STDLIB, format_by_name, is_hub_id, is_remote, list_files
 from torchtitan_like.errors import ConfigError, did_you_mean
 
 NAMED = {

@@ -10,13 +10,13 @@ from torchtitan_like.config import JobConfig
 from torchtitan_like.config.data import Source
 from torchtitan_like.console import is_speaker, notice
 from torchtitan_like.data.batches import Transform, collate, share_of, transformed
-from torchtitan_like.data.files import is_remote
+from torchtitan_like.data.encoding.tokenizer import Encoder, as_encoder
+from torchtitan_like.data.listing.files import is_remote
 from torchtitan_like.data.opening import OpenSource, cache_folder, cached_stream, open_source
+from torchtitan_like.data.ordering.plan import limited_sources, resumes_first_rules
+from torchtitan_like.data.ordering.stream import Samples
 from torchtitan_like.data.overlap import overlap_remarks
-from torchtitan_like.data.plan import limited_sources, resumes_first_rules
 from torchtitan_like.data.sources import validation_sources
-from torchtitan_like.data.stream import Samples
-from torchtitan_like.data.tokenizer import Encoder, as_encoder
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.protocols import Batch
 from torchtitan_like.seeding import derive_seed

@@ -12,8 +12,8 @@ from torchtitan_like.config import JobConfig
 from torchtitan_like.config.data import Source
 from torchtitan_like.console import notice
 from torchtitan_like.data import build_dataloader
-from torchtitan_like.data.files import is_remote, list_files
-from torchtitan_like.data.plan import weight_phases
+from torchtitan_like.data.listing.files import is_remote, list_files
+from torchtitan_like.data.ordering.plan import weight_phases
 from torchtitan_like.data.sources import training_sources, validation_sources
 from torchtitan_like.engine.objective import ObjectiveProbes
 from torchtitan_like.engine.unsplit import UnsplitModel

@@ -13,7 +13,7 @@ from torchtitan_like.checkpoint.catalog import RUN_CONFIG
 from torchtitan_like.config import load_config
 from torchtitan_like.config.imports import import_all
 from torchtitan_like.console import notice
-from torchtitan_like.data.tokenizer import Encoder
+from torchtitan_like.data.encoding.tokenizer import Encoder
 from torchtitan_like.engine.trained import TrainedModel, stops_of
 from torchtitan_like.engine.unsplit import draft_model
 from torchtitan_like.errors import ConfigError

@@ -15,7 +15,7 @@ from torchtitan_like.checkpoint.manifest import DamagedError
 from torchtitan_like.checkpoint.reader import SavedCheckpoint, checkpoints_at, with_warnings
 from torchtitan_like.config import JobConfig
 from torchtitan_like.console import notice, quiet
-from torchtitan_like.data.tokenizer import as_encoder
+from torchtitan_like.data.encoding.tokenizer import as_encoder
 from torchtitan_like.engine.imported import ImportedModel
 from torchtitan_like.engine.objective import ObjectiveProbes
 from torchtitan_like.engine.trained import TrainedModel

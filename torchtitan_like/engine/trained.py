@@ -18,8 +18,8 @@ from torchtitan_like.checkpoint.reader import SavedCheckpoint, open_verified
 from torchtitan_like.config import load_config, to_dict
 from torchtitan_like.console import notice
 from torchtitan_like.data import build_tokenizer
-from torchtitan_like.data.tokenizer import Encoder
-from torchtitan_like.data.tokenizer_files import as_trained
+from torchtitan_like.data.encoding.tokenizer import Encoder
+from torchtitan_like.data.encoding.tokenizer_files import as_trained
 from torchtitan_like.engine.model_args import resolve_model_args
 from torchtitan_like.engine.unsplit import apply_plugins, build_blueprint, find_spec
 from torchtitan_like.errors import ConfigError

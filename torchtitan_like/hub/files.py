@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from torchtitan_like.data.hub_files import hub_files
+from torchtitan_like.data.listing.hub_files import hub_files
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.hub import mxfp4
 

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from torchtitan_like.data.chat_template import templates_of
+from torchtitan_like.data.encoding.chat_template import templates_of
 from torchtitan_like.hub.files import CONFIG, ModelFiles
 
 _ALIKE = 0.999

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any, Protocol
 
 from torchtitan_like.config.data import Task
-from torchtitan_like.data.questions import read_questions
+from torchtitan_like.data.reading.questions import read_questions
 from torchtitan_like.errors import ConfigError, require_extra
 from torchtitan_like.inference.likelihood import Scorer, encode_pair
 

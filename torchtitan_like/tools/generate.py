@@ -9,7 +9,7 @@ from torch import nn
 
 from torchtitan_like.config import JobConfig
 from torchtitan_like.console import notice, printable
-from torchtitan_like.data.chat import ChatEncoder
+from torchtitan_like.data.encoding.chat import ChatEncoder
 from torchtitan_like.engine.imported import open_model
 from torchtitan_like.engine.trained import TrainedModel
 from torchtitan_like.errors import ConfigError

@@ -12,7 +12,7 @@ from torchtitan_like.console import notice, printable
 from torchtitan_like.data import open_validation_sets
 from torchtitan_like.data.corpus import Corpus
 from torchtitan_like.data.loader import Loader
-from torchtitan_like.data.plan import find_handover, follows_first_rules
+from torchtitan_like.data.ordering.plan import find_handover, follows_first_rules
 from torchtitan_like.engine.length import length_needs_model
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.protocols import Batch, DataLoader

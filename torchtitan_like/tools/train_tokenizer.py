@@ -9,15 +9,15 @@ from pathlib import Path
 from torchtitan_like.config import JobConfig
 from torchtitan_like.config.data import Source
 from torchtitan_like.console import notice
-from torchtitan_like.data.bpe import train_bpe
-from torchtitan_like.data.convert import Recipe, file_pieces, file_records
-from torchtitan_like.data.files import DataFile, list_files
-from torchtitan_like.data.forms import Segments, normal_form
-from torchtitan_like.data.order import permute
-from torchtitan_like.data.plan import weight_phases
+from torchtitan_like.data.encoding.bpe import train_bpe
+from torchtitan_like.data.encoding.tokenizer import END_OF_TEXT, HuggingFaceTokenizer
+from torchtitan_like.data.listing.files import DataFile, list_files
+from torchtitan_like.data.ordering.order import permute
+from torchtitan_like.data.ordering.plan import weight_phases
+from torchtitan_like.data.preparing.convert import Recipe, file_pieces, file_records
+from torchtitan_like.data.reading.forms import Segments, normal_form
+from torchtitan_like.data.reading.unpacking import RecordFaults, is_valid
 from torchtitan_like.data.sources import NAMED, training_sources
-from torchtitan_like.data.tokenizer import END_OF_TEXT, HuggingFaceTokenizer
-from torchtitan_like.data.unpacking import RecordFaults, is_valid
 from torchtitan_like.errors import ConfigError
 
 MAX_VOCABULARY = 2**22

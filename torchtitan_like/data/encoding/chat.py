@@ -1,0 +1,209 @@
+"""Fine-tuning examples: from records to tokens and a loss mask."""
+
+import json
+import re
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import Any, NamedTuple
+
+import numpy as np
+from tokenizers import Tokenizer, normalizers
+
+from torchtitan_like.data import first_rules
+from torchtitan_like.data.encoding.chat_template import NAMED_TEMPLATES, ChatTemplate, Message, Spans, any_of
+from torchtitan_like.data.encoding.dropped import best_spelling
+from torchtitan_like.data.encoding.tokenizer import Encoder, HuggingFaceTokenizer, RankedTokenizer, digest
+from torchtitan_like.data.reading.forms import MAX_MESSAGES, ROLES, Chat, Segments, normal_form
+from torchtitan_like.data.reading.readers import HALF_A_PAIR
+from torchtitan_like.data.reading.records import Record
+from torchtitan_like.data.reading.unpacking import RecordFaults, is_valid
+from torchtitan_like.errors import ConfigError
+
+__all__ = ["MAX_MESSAGES", "ROLES", "ChatEncoder", "Example"]
+
+Notes = dict[str, str]
+"""The findings about one record, each with its detail."""
+_BREAK = "\ufdd0"  # Put inside a special token's spelling, and removed only after special tokens have been matched.
+
+
+class Example(NamedTuple):
+    text: str
+    answers: Spans
+    """The characters that are trained."""
+    line: int
+
+    @property
+    def checksum(self) -> int:
+        return zlib.crc32(self.text.encode())
+
+
+class ChatEncoder:
+    """Gives the ids of `apply_chat_template`, except that the spelling of a turn's token in a message stays text."""
+
+    def __init__(
+        self,
+        encoder: Encoder | None,
+        names: Mapping[str, str] | None = None,
+        parses: bool = False,
+        by_first_rules: bool = False,
+    ) -> None:
+        """`names` are the source's for the usual fields. With `parses`, a spelling is its token."""
+        if not isinstance(encoder, HuggingFaceTokenizer | RankedTokenizer):
+            raise ConfigError("chats need a tokenizer from model.tokenizer; this spec brings its own, or none")
+        self._encoder, self.vocab_size = encoder, encoder.vocab_size
+        self._names, self._parses, self._by_first_rules = names or {}, parses, by_first_rules
+        self._settings = {k: v for k, v in encoder.settings.items() if k != NAMED_TEMPLATES or not by_first_rules}
+        self._controls = any_of(encoder.special_tokens if by_first_rules else encoder.control_tokens)
+        self._templates: dict[str, ChatTemplate] = {}
+        reading = () if by_first_rules and not (names or parses) else (self._names, parses, by_first_rules)
+        self.identity = digest(encoder.fingerprint, self._settings, *reading)
+
+    @cached_property
+    def _backend(self) -> Tokenizer:
+        tokenizer = self._encoder.converted() if isinstance(self._encoder, RankedTokenizer) else self._encoder
+        backend = Tokenizer.from_str(tokenizer.backend.to_str())  # A copy, which does match special tokens.
+        own = [backend.normalizer] if backend.normalizer is not None else []
+        backend.normalizer = normalizers.Sequence([normalizers.Replace(_BREAK, ""), *own])
+        backend.post_processor = None  # It might trim spaces from the offsets.
+        return backend
+
+    @cached_property
+    def _guarded_backend(self) -> Tokenizer:
+        """A token that is matched after normalising, as DeepSeek's are, would be matched in spite of the break."""
+        table = json.loads(self._backend.to_str())
+        for token in table["added_tokens"]:
+            token["normalized"] &= self._by_first_rules or token["content"] not in self._encoder.control_tokens
+        return Tokenizer.from_str(json.dumps(table))
+
+    @cached_property
+    def _stops(self) -> list[str]:
+        return [spelling for spelling, id in self._encoder.control_tokens.items() if id in self._encoder.stop_ids]
+
+    def _template(self, name: str) -> ChatTemplate:
+        if name not in self._templates:
+            specials = any_of([*self._encoder.special_tokens, *([] if self._by_first_rules else self._stops)])
+            template = self._templates[name] = ChatTemplate(self._settings, specials, name)
+            if not self._by_first_rules and (ends := template.answer_ends(self._controls)[0]):
+                template.turn_ends = any_of([*ends, *self._stops])
+        return self._templates[name]
+
+    def examples(self, records: Iterable[tuple[int, Record]], faults: RecordFaults) -> Iterator[Example]:
+        for line, record in records:
+            notes: Notes = {}
+            try:
+                text, answers = self._render(record, notes)
+                if not is_valid(text):
+                    raise ValueError(HALF_A_PAIR)
+            except ConfigError:
+                raise
+            except (ValueError, RecursionError) as error:
+                faults.add(line, str(error))
+                continue
+            for kind, detail in notes.items():
+                faults.note(kind, line, detail)
+            if not any(kind.startswith("lost answer") for kind in notes):
+                yield Example(text, answers, line)
+
+    def encode(self, examples: list[Example]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Each example's ids, and which of them are trained."""
+        encodings = self._backend.encode_batch([example.text for example in examples], add_special_tokens=False)
+        for example, encoding in zip(examples, encodings, strict=True):
+            if _BREAK in example.text:
+                encoding = self._guarded_backend.encode(example.text, add_special_tokens=False)
+            starts, ends = np.array(encoding.offsets, np.int64).reshape(-1, 2).T
+            trained = np.zeros(len(starts), bool)
+            for start, end in example.answers:
+                trained |= (ends > start) & (starts < end)
+            trained[:1] = False  # Nothing comes before it.
+            yield np.array(encoding.ids), trained
+
+    def prompt(self, message: str) -> list[int]:
+        """What comes before the answer to a user's message."""
+        chat = [{"role": "user", "content": message}, {"role": "assistant", "content": "Answer"}]
+        try:
+            text, answers = self._render({"messages": chat}, {})
+            asked = [{"role": "user", "content": self._as_text(message, {})}]
+            ready, bare = (self._template("default").render(asked, None, wanted) for wanted in (True, False))
+            if not is_valid(ready):
+                raise ValueError(HALF_A_PAIR)
+            if ready == bare:  # The template has no generation prompt.
+                ready = text[: answers[0][0]] if answers else bare
+        except ValueError as error:
+            raise ConfigError(f"--chat: {error}") from None
+        return next(self.encode([Example(ready, [], 1)]))[0].tolist()
+
+    def _as_text(self, value: Any, notes: Notes) -> Any:
+        def break_up(found: re.Match[str]) -> str:
+            notes.setdefault("spelling", found[0])
+            return found[0][0] + _BREAK + found[0][1:]
+
+        return value if self._parses else _each_text(value, lambda text: self._controls.sub(break_up, text))
+
+    def _render(self, record: Record, notes: Notes) -> tuple[str, Spans]:
+        form = first_rules.normal_form(record) if self._by_first_rules else normal_form(record, self._names)
+        notes |= {f"unread:{name}": name for name in form.unread}
+        as_text = partial(self._as_text, notes=notes)
+        if isinstance(form, Segments):
+            text, spans = self._joined([(as_text(text), trained) for text, trained in form.texts], form.is_document)
+        elif self._by_first_rules:
+            text, spans = self._as_released(replace(form, messages=as_text(form.messages), tools=as_text(form.tools)))
+        else:
+            text, spans = self._chat(form, as_text, notes)
+        if spans and not any(stop in text[slice(*spans[-1])] for stop in self._stops):
+            eos, is_chat = self._settings["eos_token"], isinstance(form, Chat)
+            fix = 'set data.chat_template to "plain", or another that ends it' if is_chat else "end it"
+            notes["no stop"] = f"{fix} with {eos}" + ("" if is_chat else ", and set data.parse_special_tokens = true")
+        return text, spans
+
+    def _joined(self, texts: list[tuple[str, bool]], is_document: bool) -> tuple[str, Spans]:
+        if not any(text.strip() for text, trained in texts if trained):
+            return "", []
+        bos = self._settings["bos_token"] if self._encoder.bos_id != self._encoder.eos_id else ""
+        eos, whole, spans = self._settings["eos_token"], "", []
+        if is_document:
+            (prompt, _), (answer, _) = texts
+            texts = [
+                (bos + prompt.removeprefix(bos), False),
+                (answer + eos * (not answer.rstrip().endswith(eos)), True),
+            ]
+        for text, trained in texts:
+            spans += [(len(whole), len(whole + text))] * trained
+            whole += text
+        return whole, spans
+
+    def _as_released(self, chat: Chat) -> tuple[str, Spans]:
+        answers = [
+            message for message in map(chat.messages.__getitem__, chat.answers) if message["role"] == "assistant"
+        ]
+        if not any(message["content"].strip() or message.get("tool_calls") for message in answers):
+            return "", []
+        template = self._template("default" if chat.tools is None else "tool_use")
+        return template.with_answers(chat.messages, chat.tools, chat.answers[0])
+
+    def _chat(self, chat: Chat, as_text: Callable[[Any], Any], notes: Notes) -> tuple[str, Spans]:
+        said = [turn for turn in chat.answers if _says_something(chat.messages[turn])]
+        if not said:
+            return "", []
+        notes |= {"empty": ""} if said != chat.answers else {}
+        template = self._template("default" if chat.tools is None else "tool_use")
+        chat = replace(chat, answers=said, tools=as_text(chat.tools), variables=as_text(chat.variables))
+        chat, lost = best_spelling(chat, template, as_text)
+        is_lost = any(lost.values())
+        for what in (what for what, ruins in lost.items() if ruins == is_lost):
+            notes[f"{'lost answer' if is_lost else 'dropped'}:{what}"] = what
+        untrained = set(range(len(chat.messages))) - set(said)
+        return ("", []) if is_lost else template.with_answers(chat.messages, chat.tools, 0, chat.variables, untrained)
+
+
+def _says_something(message: Message) -> bool:
+    return bool(message["content"].strip() or message.get("tool_calls") or message.get("reasoning_content"))
+
+
+def _each_text(value: Any, change: Callable[[str], str]) -> Any:
+    if isinstance(value, dict):
+        return {key: _each_text(item, change) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_each_text(item, change) for item in value]
+    return change(value) if isinstance(value, str) else value

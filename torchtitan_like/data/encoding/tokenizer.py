@@ -1,0 +1,320 @@
+"""The tokenizers: bytes, `tokenizers`, tiktoken, and a spec's own behind the same face."""
+
+from __future__ import annotations
+
+import hashlib
+import inspect
+import json
+import os
+import re
+import threading
+from abc import ABC, abstractmethod
+from array import array
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import tokenizers
+
+from torchtitan_like.data.encoding.bpe import byte_level_bpe, starting_with
+from torchtitan_like.data.encoding.chat_template import NAMED_TEMPLATES, ChatTemplate, any_of, templates_of
+from torchtitan_like.errors import ConfigError
+
+if TYPE_CHECKING:
+    import tiktoken
+
+END_OF_TEXT = "<|endoftext|>"
+OWN_POST_PROCESSOR = "original_post_processor"
+"""In a saved tokenizer_config.json: what `save` replaced, so that loading gives the same tokenizer again."""
+Ids = Sequence[int] | np.ndarray
+
+
+def digest(*parts: Any) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
+
+
+def named_tokens(settings: Mapping[str, Any]) -> dict[str, list[str]]:
+    """The spellings under each setting that names special tokens, in the order in which `transformers` adds them."""
+    keys = [f"{kind}_token" for kind in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
+    found = {}
+    for key in filter(settings.get, [*keys, "additional_special_tokens", "extra_special_tokens"]):
+        value = settings[key]
+        tokens = [value] if key in keys else value.values() if isinstance(value, dict) else value
+        spellings = [token.get("content") if isinstance(token, dict) else token for token in tokens]
+        found[key] = [spelling for spelling in spellings if isinstance(spelling, str)]
+    return found
+
+
+class Encoder(ABC):
+    """What preparing data needs of a tokenizer. A special token's spelling in a text stays text."""
+
+    vocab_size: int
+    bos_id: int | None
+    """The token before a document's text: EOS, where the tokenizer has no BOS of its own."""
+    eos_id: int | None
+
+    @abstractmethod
+    def encode_batch(self, texts: list[str]) -> Sequence[Ids]:
+        """May be called from several threads at once."""
+
+    @abstractmethod
+    def decode(self, ids: Sequence[int]) -> str: ...
+
+    @abstractmethod
+    def token_bytes(self) -> np.ndarray:
+        """How many bytes of text each id stands for; 0 for special tokens."""
+
+    @abstractmethod
+    def _identity(self) -> Any:
+        """Everything that decides which ids a text gets."""
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return digest(self._identity(), self.bos_id, self.eos_id)
+
+    def encode(self, text: str, *, add_bos: bool = False, add_eos: bool = False) -> list[int]:
+        """By default the ids of the text alone. A BOS is added only where the tokenizer has one of its own."""
+        ids = np.asarray(self.encode_batch([text])[0], dtype=np.int64).tolist()
+        bos = [self.bos_id] if add_bos and self.bos_id not in (None, self.eos_id) else []
+        return bos + ids + ([self.eos_id] if add_eos and self.eos_id is not None else [])
+
+    @cached_property
+    def special_tokens(self) -> dict[str, int]:
+        """By their spellings."""
+        return {}
+
+    def encode_with_specials(self, texts: list[str]) -> Sequence[Ids]:
+        """As `encode_batch`, but a special token's spelling is that token."""
+        splitter, encoded = re.compile(f"({any_of(self.special_tokens).pattern})"), []
+        for parts in map(splitter.split, texts):
+            arrays = list(self.encode_batch(parts[::2]))
+            for place, spelling in enumerate(parts[1::2]):
+                arrays[place] = np.append(arrays[place], self.special_tokens[spelling])
+            encoded.append(np.concatenate(arrays, dtype=np.int64, casting="unsafe"))
+        return encoded
+
+    @cached_property
+    def added_tokens(self) -> dict[str, int]:
+        """The special tokens, and other markers that the vocabulary holds whole, such as `<think>`."""
+        return self.special_tokens
+
+    @cached_property
+    def control_tokens(self) -> dict[str, int]:
+        """Those of which a chat template builds its turns."""
+        return self.special_tokens
+
+    @cached_property
+    def stop_ids(self) -> list[int]:
+        """What ends an answer: EOS, and the tokens that the chat template ends one with."""
+        ids, settings = [] if self.eos_id is None else [self.eos_id], getattr(self, "settings", {})
+        controls = any_of(self.control_tokens)
+        for name in templates_of(settings).keys() & {"default", "tool_use"}:
+            with suppress(ConfigError):  # A run on plain text needs no working template.
+                ends, within = ChatTemplate(settings, controls, name).answer_ends(controls)
+                ids += map(self.control_tokens.__getitem__, ends - within)
+        return [*ids[:1], *sorted(set(ids[1:]) - set(ids[:1]))]
+
+
+class HuggingFaceTokenizer(Encoder):
+    """A `tokenizer.json`, with the `tokenizer_config.json` that names its EOS and may hold a chat template."""
+
+    def __init__(self, backend: tokenizers.Tokenizer, settings: Mapping[str, Any]) -> None:
+        self.backend, self.settings = backend, dict(settings)
+        backend.no_truncation()
+        backend.no_padding()
+        backend.encode_special_tokens = True  # Despite its name: encode their spellings as ordinary text.
+        if getattr(backend.model, "dropout", None):
+            backend.model.dropout = None
+        backend.add_special_tokens([settings[key] for key in ("bos_token", "eos_token") if settings.get(key)])
+        self.eos_id = backend.token_to_id(settings["eos_token"])
+        self.bos_id = backend.token_to_id(settings.get("bos_token") or settings["eos_token"])
+        self.vocab_size = max(backend.get_vocab().values()) + 1
+        self.undeclared: HuggingFaceTokenizer | None = None
+        """The same without the tokens that only the files beside tokenizer.json add, if there are such."""
+
+    def encode_batch(self, texts: list[str]) -> Sequence[Ids]:
+        encodings = self.backend.encode_batch_fast(texts, add_special_tokens=False)
+        return [array("I", encoding.ids) for encoding in encodings]  # Takes a list twice as fast as numpy does.
+
+    @cached_property
+    def special_tokens(self) -> dict[str, int]:
+        return {token.content: id for id, token in self.backend.get_added_tokens_decoder().items() if token.special}
+
+    @cached_property
+    def added_tokens(self) -> dict[str, int]:
+        added = self.backend.get_added_tokens_decoder().items()
+        return {token.content: id for id, token in added if token.special or re.match(r'[^\w\s"]\S', token.content)}
+
+    @cached_property
+    def control_tokens(self) -> dict[str, int]:
+        """Also the added tokens that a template writes, but for pairs of tags, such as `<think>`, within a turn."""
+        added, written = self.added_tokens, "".join(templates_of(self.settings).values())
+        tags = {tag for end in added if end.startswith("</") for tag in (end, f"<{end[2:]}")}
+        return {name: id for name, id in added.items() if name in written and name not in tags} | self.special_tokens
+
+    @cached_property
+    def _parsing_backend(self) -> tokenizers.Tokenizer:
+        return tokenizers.Tokenizer.from_str(self.backend.to_str())  # A copy, which does match special tokens.
+
+    def encode_with_specials(self, texts: list[str]) -> Sequence[Ids]:
+        return [
+            array("I", each.ids) for each in self._parsing_backend.encode_batch_fast(texts, add_special_tokens=False)
+        ]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self.backend.decode([int(id) for id in ids], skip_special_tokens=False)
+
+    def token_bytes(self) -> np.ndarray:
+        decoder = json.loads(self.backend.to_str())["decoder"]
+        byte_level = "ByteLevel" in str(decoder)
+        sizes = np.zeros(self.vocab_size, np.int64)
+        for token, id in self.backend.get_vocab().items():
+            if byte_level:  # Each character of the token stands for one byte.
+                sizes[id] = len(token)
+            elif "WordPiece" in str(decoder):
+                sizes[id] = len(f" {token}".removeprefix(" ##").encode())
+            else:  # SentencePiece spells a space and a bare byte its own way.
+                sizes[id] = len(re.sub(r"\u2581|^<0x\w\w>$", " ", token).encode())
+        for id, added in self.backend.get_added_tokens_decoder().items():
+            sizes[id] = 0 if added.special else len(added.content.encode())
+        return sizes
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Write the files that `AutoTokenizer` and `load_tokenizer` read."""
+        folder = Path(folder)
+        folder.mkdir(parents=True, exist_ok=True)
+        backend, settings = self.backend, self._saved_settings()
+        bos = [] if self.bos_id in (None, self.eos_id) else [self.bos_id]
+        if backend.encode("a").ids != bos + self.encode("a"):  # Others are to start a text as training does.
+            settings[OWN_POST_PROCESSOR] = json.loads(text := backend.to_str())["post_processor"]
+            backend = tokenizers.Tokenizer.from_str(text)
+            backend.post_processor = starting_with(self.settings["bos_token"] if bos else None, self.bos_id or 0)
+        backend.save(str(folder / "tokenizer.json"), pretty=False)
+        (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=2))
+
+    def _saved_settings(self) -> dict[str, Any]:
+        """Nothing in them may make `transformers` depart from tokenizer.json, as a model's own class would."""
+        added = {token.content for token in self.backend.get_added_tokens_decoder().values()}
+        stale = {"auto_map", "added_tokens_decoder", "add_bos_token", "add_eos_token", NAMED_TEMPLATES}
+        stale |= {key for key, tokens in named_tokens(self.settings).items() if not added.issuperset(tokens)}
+        settings = {key: value for key, value in self.settings.items() if key not in stale}
+        if NAMED_TEMPLATES in self.settings:
+            templates = templates_of(self.settings).items()
+            settings["chat_template"] = [{"name": name, "template": template} for name, template in templates]
+        if hasattr(self.backend.pre_tokenizer, "add_prefix_space"):
+            settings["add_prefix_space"] = self.backend.pre_tokenizer.add_prefix_space
+        inputs = ["input_ids", "attention_mask"]  # transformers 4 would add token_type_ids, which models refuse.
+        return settings | {"tokenizer_class": "PreTrainedTokenizerFast", "model_input_names": inputs}
+
+    def _identity(self) -> Any:
+        return self.backend.to_str()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.backend, self.settings)  # A copied backend forgets `encode_special_tokens`.
+
+
+class RankedTokenizer(Encoder):
+    """A vocabulary of byte strings in merge order, which is saved by converting it to a byte-level BPE."""
+
+    def __init__(self, ranks: dict[bytes, int], specials: dict[str, int], pattern: str | None, bos: str, eos: str):
+        self.ranks, self.specials, self.pattern = ranks, specials, pattern
+        self.settings = {"bos_token": bos, "eos_token": eos}
+        self.bos_id, self.eos_id = specials[bos], specials[eos]
+        self._spellings = {id: token for token, id in ranks.items()}
+        self._spellings.update({id: token.encode() for token, id in specials.items()})
+        self.vocab_size = max(self._spellings) + 1
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return b"".join(self._spellings.get(int(id), b"") for id in ids).decode(errors="replace")
+
+    def token_bytes(self) -> np.ndarray:
+        sizes = np.zeros(self.vocab_size, np.int64)
+        sizes[list(self.ranks.values())] = [len(token) for token in self.ranks]
+        return sizes
+
+    @cached_property
+    def special_tokens(self) -> dict[str, int]:
+        return self.specials
+
+    def converted(self) -> HuggingFaceTokenizer:
+        own_bos = self.settings["bos_token"] if self.bos_id != self.eos_id else None
+        backend = byte_level_bpe(self.ranks, self.specials, self.pattern, own_bos)
+        return HuggingFaceTokenizer(backend, self.settings)
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        self.converted().save(folder)
+
+    def _identity(self) -> Any:
+        return self.ranks, self.pattern
+
+
+class ByteTokenizer(RankedTokenizer):
+    """Ids 0 to 255 are the bytes of UTF-8, and 256 ends a document."""
+
+    def __init__(self) -> None:
+        super().__init__({bytes([id]): id for id in range(256)}, {END_OF_TEXT: 256}, None, END_OF_TEXT, END_OF_TEXT)
+
+    def encode_batch(self, texts: list[str]) -> Sequence[Ids]:
+        return [np.frombuffer(text.encode(), np.uint8) for text in texts]
+
+
+class TiktokenTokenizer(RankedTokenizer):
+    @cached_property
+    def backend(self) -> tiktoken.Encoding:
+        import tiktoken
+
+        # Without a special token to look for, its search would stop at every character. None is ever allowed.
+        specials = {END_OF_TEXT: self.vocab_size}
+        return tiktoken.Encoding("", pat_str=self.pattern or "", mergeable_ranks=self.ranks, special_tokens=specials)
+
+    def encode_batch(self, texts: list[str]) -> Sequence[Ids]:
+        return [self.backend.encode_to_numpy(text, disallowed_special=()) for text in texts]
+
+
+class OutsideTokenizer(Encoder):
+    """A spec's own tokenizer, which may have no more than `encode`, `decode` and `vocab_size`."""
+
+    _PROBE = "The Quick brown fox,\tjumps 1234567 times;\n\n  na\u00efve \u4e2d\u6587 " + bytes(range(32, 127)).decode()
+    _one_at_a_time = threading.Lock()
+
+    def __init__(self, tokenizer: Any) -> None:
+        self.tokenizer, self.vocab_size = tokenizer, tokenizer.vocab_size
+        self.bos_id, self.eos_id = getattr(tokenizer, "bos_id", None), getattr(tokenizer, "eos_id", None)
+
+    def encode_batch(self, texts: list[str]) -> Sequence[Ids]:
+        with self._one_at_a_time:
+            return [self.tokenizer.encode(text) for text in texts]
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self.tokenizer.decode([int(id) for id in ids])
+
+    @cached_property
+    def _spellings(self) -> list[str]:
+        spellings = [""] * self.vocab_size
+        for id in set(range(self.vocab_size)) - {self.bos_id, self.eos_id}:
+            with suppress(ValueError, LookupError):  # An id that it never gives.
+                spellings[id] = self.decode([id])
+        return spellings
+
+    def token_bytes(self) -> np.ndarray:
+        if hasattr(self.tokenizer, "token_bytes"):
+            return np.asarray(self.tokenizer.token_bytes())
+        return np.array([len(text.replace("\ufffd", "?").encode(errors="replace")) for text in self._spellings])
+
+    def _identity(self) -> Any:
+        """Its own `fingerprint`, or else what can be seen from outside: its code, vocabulary and ids for one text."""
+        if fingerprint := getattr(self.tokenizer, "fingerprint", None):
+            return fingerprint
+        code, probe = type(self.tokenizer).__qualname__, []
+        with suppress(OSError, TypeError):
+            code = inspect.getsource(type(self.tokenizer))
+        with suppress(ValueError, LookupError):
+            probe = self.encode(self._PROBE)
+        return code, self._spellings, probe
+
+
+def as_encoder(tokenizer: Any) -> Encoder | None:
+    return tokenizer if tokenizer is None or isinstance(tokenizer, Encoder) else OutsideTokenizer(tokenizer)

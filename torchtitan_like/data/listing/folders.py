@@ -1,0 +1,174 @@
+"""Which of a folder's files are its data: those that the tool which wrote it would read. Names are relative to it."""
+
+import json
+import posixpath
+import re
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import yaml
+from fsspec.utils import glob_translate
+
+from torchtitan_like.config.data import Source
+from torchtitan_like.data.listing import file_names as kinds
+from torchtitan_like.errors import ConfigError, did_you_mean
+
+CARD = "README.md"
+MAX_MANIFEST_BYTES = 2**24
+_SHARDED = re.compile(r"data/([^/]+)-\d{5}-of-\d{5}[^/]*")  # As `push_to_hub` names them.
+_BY_CHANCE = 0.1  # If no more of a folder's files name a split, it is not laid out in splits: "night train.txt".
+
+
+def manifests_among(sizes: Mapping[str, int]) -> list[str]:
+    """The files in which `datasets` says what a folder holds."""
+    saved = {posixpath.join(posixpath.dirname(name), "state.json") for name in sizes if name.endswith(".arrow")}
+    return [name for name in (CARD, *sorted(saved)) if len("---\n---\n") < sizes.get(name, 0) <= MAX_MANIFEST_BYTES]
+
+
+@dataclass
+class Folder:
+    source: Source
+    sizes: Mapping[str, int]
+    manifests: Mapping[str, str]
+    """The text of those that `manifests_among` names."""
+
+    def data(self, for_validation: bool) -> list[str]:
+        wanted = ("validation", "test") if for_validation else ("train",)
+        if self.source.extensions:  # In source code, `tests` and `train.py` are no splits.
+            return self._in_subset([name for name in self.sizes if has_extension(name, self.source.extensions)])
+        names = self._as_saved([name for name in self.sizes if self._may_be_data(name)])
+        if declared := self._card_splits(names):
+            return _by_keyword(declared[""], wanted) if "" in declared else self._declared(declared, wanted)
+        names = self._in_subset(names)
+        may_be_tokens = self.source.format in ("auto", "uint16", "uint32")
+        tokens = [name for name in names if may_be_tokens and kinds.format_by_name(name) == "tokens"]
+        if indexed := [name for name in tokens if kinds.index_of(name) in self.sizes]:
+            names = indexed
+        elif tokens and (self.source.format.startswith("uint") or any(map(kinds.split_of, tokens))):
+            names = tokens  # What lies beside them is their text, with the validation part in it.
+        if declared := self._saved_splits(names):
+            return self._declared(declared, wanted)
+        return self._without_side_tables(_by_keyword(names, wanted))
+
+    def _may_be_data(self, name: str) -> bool:
+        if kinds.is_about_the_data(name) or kinds.is_by_product(name):
+            return False
+        return self.source.format not in ("auto", "chat", "ids") or kinds.format_by_name(name) is not None
+
+    def _as_saved(self, names: list[str]) -> list[str]:
+        """Of a folder that `save_to_disk` wrote, the files that `load_from_disk` reads."""
+        for state in self.manifests.keys() - {CARD}:
+            folder = posixpath.dirname(state)
+            try:
+                files = json.loads(self.manifests[state])["_data_files"]
+                own = [posixpath.join(folder, file["filename"]) for file in files]
+            except (ValueError, LookupError, TypeError):  # Another program's state.
+                continue
+            for name in set(own) - self.sizes.keys():
+                raise ConfigError(f"{self.source.path} lacks {name}, which its {state} lists; copy the folder again")
+            names = [name for name in names if posixpath.dirname(name) != folder] + own
+        return names
+
+    def _in_subset(self, names: list[str]) -> list[str]:
+        if (subset := self.source.subset) is None:
+            return names
+        if own := [name for name in names if name.startswith(f"{subset}/")]:
+            return own
+        hint = did_you_mean(subset, {name.partition("/")[0] for name in names if "/" in name}) or "; remove it"
+        raise ConfigError(
+            f"subset = {subset!r} is neither a config nor a subfolder with data in {self.source.path}{hint}"
+        )
+
+    def _card_splits(self, names: list[str]) -> dict[str, list[str]]:
+        """The splits of the chosen config in the dataset card's front matter, as far as their files are here."""
+        configs, default = _card_configs(self.manifests.get(CARD, ""), f"{self.source.path.rstrip('/')}/{CARD}")
+        chosen = self.source.subset or default
+        if chosen is None:
+            present = [name for name, splits in configs.items() if any(_matching(p, names) for p in splits.values())]
+            if len(present) > 1:
+                raise ConfigError(
+                    f"{self.source.path} has {len(present)} subsets ({', '.join(present[:20])}); choose one with "
+                    f'subset = "{present[0]}" in its [[data.sources]] entry, or name the files with a glob'
+                )
+            chosen = next(iter(present), "")
+        splits = {split: _matching(patterns, names) for split, patterns in configs.get(chosen, {}).items()}
+        return {split: files for split, files in splits.items() if files}
+
+    def _saved_splits(self, names: list[str]) -> dict[str, list[str]]:
+        """The splits of `DatasetDict.save_to_disk` or of `push_to_hub`, which may have any names."""
+        pattern = re.compile("([^/]+)/.*") if "dataset_dict.json" in self.sizes else _SHARDED
+        splits: dict[str, list[str]] = {}
+        for found in filter(None, map(pattern.fullmatch, names)):
+            splits.setdefault(found[1], []).append(found[0])
+        return splits
+
+    def _declared(self, splits: dict[str, list[str]], wanted: tuple[str, ...]) -> list[str]:
+        for kind in wanted:
+            alike = [split for split in splits if kinds.split_of(split) == kind]
+            if len(alike := [split for split in alike if split in kinds.SPLITS] or alike) == 1:
+                return splits[alike[0]]
+        first, *others = splits.values()
+        if not others:
+            return first
+        example = posixpath.commonprefix(first) + "*" * (len(first) > 1)
+        raise ConfigError(
+            f"{self.source.path} has the splits {', '.join(splits)}, and no single one for {wanted[0]}; "
+            f"name the files with a glob, such as {self.source.path.rstrip('/')}/{example}"
+        )
+
+    def _without_side_tables(self, names: list[str]) -> list[str]:
+        """Small CSV files beside a corpus of another kind are its labels or lists."""
+        tables = {name for name in names if kinds.format_by_name(name) == "csv"}
+        is_main = self.source.format == "csv" or sum(self.sizes[n] * (1 if n in tables else -1) for n in names) >= 0
+        return names if is_main else [name for name in names if name not in tables]
+
+
+def has_extension(name: str, extensions: Collection[str]) -> bool:
+    endings = tuple(
+        f".{each.lower().lstrip('*.')}{packed}" for each in extensions for packed in ("", *kinds.COMPRESSED)
+    )
+    return name.lower().endswith(endings)
+
+
+def _by_keyword(names: list[str], wanted: tuple[str, ...]) -> list[str]:
+    """As in `datasets`, once files name the wanted split, those that name none are left out with the other splits."""
+    common = set.intersection(*(set(kinds.words_in(name)) for name in names)) if names else set()  # human_eval-train
+    splits = {name: kinds.split_of(name, common) for name in names}
+    unnamed = [name for name in names if splits[name] is None]
+    for kind in wanted:
+        if own := [name for name in names if splits[name] == kind]:
+            by_chance = kind == "train" and len(unnamed) >= (1 - _BY_CHANCE) * len(names)
+            return own + unnamed if by_chance else own
+    return unnamed or names
+
+
+def _card_configs(card: str, path: str) -> tuple[dict[str, dict[str, list[str]]], str | None]:
+    """Each config's patterns by split ("" where the files' names are to tell), and the name of the default one."""
+    front = re.match(r"\s*---\r?\n(.*?)\n---", card, re.DOTALL)
+    if not front or not re.search("^configs:", front[1], re.MULTILINE):
+        return {}, None
+    try:
+        listed = {str(config["config_name"]): config for config in yaml.safe_load(front[1])["configs"] or []}
+        default = next((name for name, config in listed.items() if config.get("default") or name == "default"), None)
+        return {name: _patterns(config) for name, config in listed.items()}, default
+    except (yaml.YAMLError, LookupError, TypeError, AttributeError):
+        raise ConfigError(f"{path} has `configs` that cannot be read; name the files with a glob") from None
+
+
+def _patterns(config: dict[str, Any]) -> dict[str, list[str]]:
+    def as_list(value: Any) -> list[Any]:
+        return value if isinstance(value, list) else [value]
+
+    splits: dict[str, list[str]] = {}
+    unnamed = "train" if config.get("data_files") else ""
+    for entry in as_list(config.get("data_files") or "**"):
+        split, paths = (unnamed, entry) if isinstance(entry, str) else (str(entry["split"]), entry["path"])
+        paths = [posixpath.normpath(posixpath.join(config.get("data_dir") or "", path)) for path in as_list(paths)]
+        splits.setdefault(split, []).extend(paths)
+    return splits
+
+
+def _matching(patterns: list[str], names: list[str]) -> list[str]:
+    regex = re.compile("|".join(glob_translate(re.sub(r"\*\*(?=[^/])", "**/*", pattern)) for pattern in patterns))
+    return list(filter(regex.match, names))

@@ -1,0 +1,171 @@
+"""What is known of the order before any data is read: each phase, what came before the run, and how much to fetch."""
+
+import math
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any, NamedTuple, Self
+
+from torchtitan_like.checkpoint.manifest import Run
+from torchtitan_like.checkpoint.resume import saved_runs
+from torchtitan_like.config import JobConfig, config_from_dict
+from torchtitan_like.config.data import Source
+from torchtitan_like.data.listing.files import is_remote
+from torchtitan_like.data.ordering.order import SMALLEST_SHARE, Order, Steps
+from torchtitan_like.data.sources import training_sources
+from torchtitan_like.errors import ConfigError, did_you_mean
+
+Phases = list[tuple[int, list[float]]]
+"""(first step, each source's weight) for each stretch of the run."""
+
+
+def weight_phases(config: JobConfig, sizes: Sequence[int] | None = None) -> Phases:
+    """Sources without weights are mixed by `sizes`, or equally while those are not known."""
+    sources = training_sources(config)
+    weights = {name: 1.0 if source.weight is None else source.weight for name, source in sources.items()}
+    if len(sources) > 1 and all(source.weight is None for source in sources.values()):
+        if config.data.weight_schedule or any(map(_needs_a_limit, sources.values())):
+            raise ConfigError("with a weight_schedule or a remote source, each of data.sources needs a weight")
+        weights = dict(zip(sources, sizes, strict=True)) if sizes else weights
+    phases = [(1, list(weights.values()))]
+    for change in config.data.weight_schedule:
+        for name in change.weights.keys() - weights.keys():
+            known = f"({', '.join(weights)}){did_you_mean(name, weights)}"
+            raise ConfigError(f"data.weight_schedule names {name!r}, which is none of the sources {known}")
+        weights |= change.weights
+        phases.append((change.step, list(weights.values())))
+    for step, phase in phases:
+        if not any(phase):
+            raise ConfigError(f"every source has the weight 0 at step {step}; give one a weight above 0")
+        for name, weight in zip(sources, phase, strict=True):
+            if 0 < weight / sum(phase) < SMALLEST_SHARE:
+                by_size = "sources without weights mix by their sizes, so give each of data.sources a weight"
+                fix = by_size if sources[name].weight is None else "raise its weight"
+                raise ConfigError(f"{name} has less than a millionth of the mix, the least share; {fix}")
+    return phases
+
+
+def build_order(phases: Phases, steps: Steps) -> Order:
+    return Order([(steps.end(step - 1), weights) for step, weights in phases])
+
+
+class Timeline:
+    """Which source and length each sample has, in the steps `after` some step."""
+
+    def __init__(self, config: JobConfig, sizes: Sequence[int] | None = None, after: int = 0) -> None:
+        self.training, self.after = config.training, after
+        self.steps, phases = Steps(config.training, config.data.skip_steps, after), weight_phases(config, sizes)
+        firsts = sorted({max(after + 1, step) for step, _ in (*phases, *config.training.seq_lens)})
+        self.phases = [(first, [weights for step, weights in phases if step <= first][-1]) for first in firsts]
+        self.order = build_order(self.phases, self.steps)
+
+    def counts(self, step: int) -> list[int]:
+        """Each source's samples until the end of a step."""
+        return self.order.counts(self.steps.end(max(step, self.after)))
+
+    def stretches(self, source: int, until: int) -> list[tuple[int, int]]:
+        """The length and the number of a source's samples in each stretch that begins by a step."""
+        begun = [(step - 1, seq_len) for step, seq_len in self.training.seq_lens if step <= until]
+        return [
+            (seq_len, self.counts(end)[source] - self.counts(start)[source])
+            for (start, seq_len), (end, _) in pairwise([*begun, (until, 0)])
+        ]
+
+    def tokens(self, source: int, until: int) -> int:
+        return sum(seq_len * count for seq_len, count in self.stretches(source, until))
+
+
+class Handover(NamedTuple):
+    """A saved step, as the data of what goes on from it sees it. It is stored as JSON."""
+
+    step: int
+    config: dict[str, Any]
+    state: dict[str, Any]
+    """Our loader's, or empty."""
+    afresh: bool
+    """Whether the data starts over."""
+
+    @classmethod
+    def of(cls, run: Run, config: JobConfig, is_own: bool) -> Self:
+        """What the checkpoint's own launch left out has started afresh already."""
+        done = (is_own and run.setting("checkpoint", "exclude_from_loading")) or []
+        afresh = "dataloader" in config.checkpoint.exclude_from_loading and "dataloader" not in done
+        return cls(run.step, run.config, run.dataloader if is_our_state(run.dataloader) else {}, afresh)
+
+    @property
+    def kept(self) -> dict[str, Any]:
+        return {} if self.afresh else self.state
+
+    def sources(self) -> list[dict[str, Any]]:
+        """What the run has read, the latest first: as `describe_past` gives it, and `how` the config named it."""
+        if not self.kept:
+            return []
+        config, past = config_from_dict(self.config, run_code=False), self.state["past"]
+        named, found = list(training_sources(config).values()), []
+        for key, was in past["sources"].items():
+            how = how_read(named[int(key)]) if int(key) < len(named) else None
+            found.append({"how": how, "number": int(key), **self._of_release(config, int(key)), **was})
+        origin = origin_in(self.state)
+        return found + [each | {"number": None} for each in (origin.sources() if origin else [])]
+
+    def _of_release(self, config: JobConfig, source: int) -> dict[str, Any]:
+        """A state of version 1 leaves a source's way to be worked out. Its run had one length."""
+        if self.state["version"] > 1:
+            return {}
+        settings, sources = self.state["past"]["settings"], self.state["past"]["sources"]
+        sizes = [sources.get(str(number), {}).get("samples", 1) for number in range(len(training_sources(config)))]
+        count = Timeline(config, sizes).order.counts(self.state["samples"])[source]
+        seq_len, seed = settings["training.seq_len"], settings["training.seed"] if settings["data.shuffle"] else None
+        return {"seq_len": seq_len, "key": source, "legs": [[seq_len, seed, count]]}
+
+
+def is_our_state(state: Any) -> bool:
+    return isinstance(state, dict) and state.keys() >= {"version", "steps", "past"}
+
+
+def origin_in(state: dict[str, Any]) -> Handover | None:
+    """The step after which the run's own config decides its data, unless it does so from the first."""
+    return Handover(**state["origin"]) if state.get("origin") else None
+
+
+def how_read(source: Source) -> dict[str, Any]:
+    return source.model_dump(include={"path", "text_field", "fields", "extensions", "subset"})
+
+
+def find_handover(config: JobConfig) -> tuple[Handover | None, bool]:
+    """From the manifests: what the run will go on from, and whether that is its own."""
+    whole = ((Handover.of(run, config, is_own), is_own) for run, is_own in saved_runs(config) if not run.weights_only)
+    return next(whole, (None, False))
+
+
+def _needs_a_limit(source: Source) -> bool:
+    return is_remote(source.path) and source.max_tokens is None
+
+
+def limited_sources(config: JobConfig, found: tuple[Handover | None, bool] | None = None) -> dict[str, Source]:
+    """The training sources, each remote one limited to what was needed when a run first read it."""
+    sources, steps = training_sources(config), config.training.steps
+    timeline = Timeline(config)
+    margin = 1 + 2 * (config.validation.fraction or 0.01)  # For what validation holds out.
+    if not any(map(_needs_a_limit, sources.values())):
+        return sources
+    handover, is_own = found or find_handover(config)
+    earlier = handover.sources() if handover else []
+    begun = handover and (origin_in(handover.state) if is_own and not handover.afresh else handover)
+    for number, (name, source) in enumerate(list(sources.items())):
+        if _needs_a_limit(source):
+            tokens = timeline.tokens(number, steps) - timeline.tokens(number, begun.step if begun else 0)
+            needed = math.ceil((max(tokens, config.training.lengths[-1]) + 1) * margin)
+            moved = [was for was in earlier if was["number"] == number and is_own]
+            same = moved + [was for was in earlier if was["how"] == how_read(source)]
+            sources[name] = source.model_copy(update={"max_tokens": same[0]["max_tokens"] if same else needed})
+    return sources
+
+
+def follows_first_rules(state: dict[str, Any]) -> bool:
+    """Whether a loader's state is of a run that release 0.1.0 began."""
+    return bool(state) and state.get("rules", 1) == 1
+
+
+def resumes_first_rules(config: JobConfig) -> bool:
+    handover, _ = find_handover(config)
+    return follows_first_rules(handover.kept if handover else {})

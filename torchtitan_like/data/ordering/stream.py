@@ -1,0 +1,218 @@
+"""A source as one long run of tokens over its shards, its held-out part, and the samples cut from either."""
+
+from __future__ import annotations
+
+import bisect
+import copy
+from array import array
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from torchtitan_like.data.encoding.tokenizer import digest
+from torchtitan_like.data.preparing.store import Shard
+
+
+class Sample(NamedTuple):
+    tokens: np.ndarray
+    """Up to seq_len + 1 ids: the inputs, and shifted by one the labels. A shorter sample is padded."""
+    starts: Sequence[int] = ()
+    """Where a document begins, apart from the first. Filled in only when asked for."""
+    trained: np.ndarray | None = None
+    """For each token, whether it counts as a label. None: all do."""
+
+
+class Origin(NamedTuple):
+    """Where the tokens of a sample from `start` on came from."""
+
+    start: int
+    path: str
+    line: int
+
+
+class Samples(Protocol):
+    """What the order and the loader need of a source, whichever way it packs its documents."""
+
+    @property
+    def tokens(self) -> int: ...
+    @property
+    def fingerprint(self) -> str: ...
+    def __len__(self) -> int: ...
+    def at_length(self, seq_len: int) -> Samples: ...
+    def sample(self, index: int, with_starts: bool) -> Sample: ...
+    def origins(self, index: int) -> list[Origin]: ...
+
+
+class Stream:
+    """The tokens of the given (shard, number of a part), one file after another."""
+
+    def __init__(self, files: Sequence[tuple[Shard, int]]) -> None:
+        firsts: dict[int, np.ndarray] = {}  # Each part's first token and first document in its shard.
+        for shard, _ in files:
+            if id(shard) not in firsts:
+                firsts[id(shard)] = np.cumsum([(0, 0), *((part.tokens, part.documents) for part in shard.parts)], 0)
+        self.parts = [shard.parts[number] for shard, number in files]
+        self._files: list[tuple[Shard, int, int]] = []
+        for shard, number in files:
+            token, document = firsts[id(shard)][number].tolist()
+            self._files.append((shard, token, document))
+        self._starts = [0, *np.cumsum([part.tokens for part in self.parts]).tolist()]
+        self.tokens: int = self._starts[-1]
+        self.max_id = max(shard.max_id for shard, _ in files)
+        self.masked = any(shard.masked for shard, _ in files)
+        self.fingerprint = digest([(part.tokens, part.checksum) for part in self.parts if part.tokens])
+
+    def spans(self, start: int, stop: int) -> list[tuple[int, Shard, int, int]]:
+        """(file, shard, start, stop) for the stretches of shards that hold these tokens."""
+        if start >= stop:
+            return []
+        file = bisect.bisect_right(self._starts, start) - 1
+        spans: list[tuple[int, Shard, int, int]] = []
+        while True:
+            shard, first, _ = self._files[file]
+            end, shift = self._starts[file + 1], first - self._starts[file]
+            if stop <= end:
+                return [*spans, (file, shard, start + shift, stop + shift)]
+            spans += [(file, shard, start + shift, end + shift)] * (start < end)
+            start, file = end, file + 1
+
+    def documents(self) -> np.ndarray:
+        """[start, stop] of every document."""
+        ends = [
+            shard.read("ends", first, first + part.documents) - first_token + start
+            for (shard, first_token, first), part, start in zip(self._files, self.parts, self._starts, strict=False)
+        ]
+        bounds = np.concatenate([[0], *ends])
+        return np.stack([bounds[:-1], bounds[1:]], 1)
+
+    def place(self, position: int) -> tuple[str, int]:
+        """The file and line of the document that holds a token."""
+        file, shard, start, _ = self.spans(position, position + 1)[0]
+        document, _ = shard.documents_at(start, start + 1)
+        return self.parts[file].path, shard.read("lines", document, document + 1).item()
+
+    def read(self, start: int, stop: int, name: str = "tokens") -> np.ndarray:
+        return joined([_stretch(shard, name, first, last) for _, shard, first, last in self.spans(start, stop)])
+
+    def hashes(self) -> Iterator[tuple[np.ndarray, Callable[[np.ndarray], np.ndarray]]]:
+        """For each file: its documents' hashes, and what gives [start, stop] for the numbers of some of them."""
+
+        def bounds(shard: Shard, first: int, count: int, shift: int, picked: np.ndarray) -> np.ndarray:
+            ends = shard.read("ends", max(0, first - 1), first + count)
+            picked = picked + bool(first)
+            return np.stack([np.where(picked > 0, ends[picked - 1], 0), ends[picked]], 1) + shift
+
+        for (shard, first_token, first), part, start in zip(self._files, self.parts, self._starts, strict=False):
+            if part.documents:
+                hashes = shard.read("hashes", first, first + part.documents)
+                yield hashes, partial(bounds, shard, first, part.documents, start - first_token)
+
+    def lowest_hashes(self, below: int) -> tuple[np.ndarray, np.ndarray]:
+        """[start, stop] of the documents that hash below a bound, and of the one document that hashes lowest."""
+        chosen, lowest = [np.empty((0, 2), np.int64)], (2**32, np.empty((0, 2), np.int64))
+        for hashes, bounds_of in self.hashes():
+            # CRC-32 is linear, so similar documents would otherwise be held out in patterns.
+            hashes = hashes * np.uint32(0x9E3779B1)
+            if (least := int(hashes.min())) < max(below, lowest[0]):
+                bounds = bounds_of(np.flatnonzero(hashes < max(below, least + 1)))
+                chosen += [bounds] * (least < below)
+                if least <= lowest[0]:
+                    lowest = (least, bounds)
+        return np.concatenate(chosen), lowest[1]
+
+
+def _stretch(shard: Shard, name: str, start: int, stop: int) -> np.ndarray:
+    return shard.read(name, start, stop) if name in shard.arrays else np.ones(stop - start, bool)
+
+
+def joined(arrays: list[np.ndarray]) -> np.ndarray:
+    """Files may hold their ids in different types."""
+    if len(arrays) == 1:
+        return arrays[0]
+    return np.concatenate(arrays, dtype=bool if arrays[0].dtype == bool else np.int64, casting="unsafe")
+
+
+def held_out(stream: Stream, fraction: float) -> tuple[np.ndarray, bool]:
+    """[start, stop] of what validation takes from a stream, and whether those are whole documents."""
+    chosen, lowest = stream.lowest_hashes(int(fraction * 2**32))
+    for bounds, most in ((chosen, (1 + fraction) / 2), (lowest, max(0.1, 2 * fraction))):
+        if 1 < np.diff(bounds).sum() <= most * stream.tokens:
+            return bounds, True
+    return tail(stream, fraction), False  # The documents are too few.
+
+
+def tail(stream: Stream, fraction: float) -> np.ndarray:
+    tokens = max(int(fraction * stream.tokens), min(256, stream.tokens // 10))
+    return np.array([[stream.tokens - tokens, stream.tokens]])
+
+
+def complement(bounds: np.ndarray, tokens: int) -> np.ndarray:
+    return np.concatenate([[0], bounds.ravel(), [tokens]]).astype(np.int64).reshape(-1, 2)
+
+
+class PackedSamples:
+    """Stretches of a stream, joined and cut into samples without padding.
+
+    Neighbours share one token, which is the last label of one and the first input of the next.
+    """
+
+    def __init__(self, stream: Stream, bounds: np.ndarray, seq_len: int, keep_partial: bool) -> None:
+        bounds = bounds[bounds[:, 1] > bounds[:, 0]]
+        self.stream, self.seq_len = stream, seq_len
+        self._firsts = array("q", bounds[:, 0].astype(np.int64).tobytes())
+        self._starts = array("q", np.append(0, np.cumsum(np.diff(bounds))).astype(np.int64).tobytes())
+        self.tokens = self._starts[-1]
+        self._samples = max(0, self.tokens - 1 + (seq_len - 1) * keep_partial) // seq_len
+        self.fingerprint = digest(stream.fingerprint, bounds.tobytes())
+
+    def __len__(self) -> int:
+        return self._samples
+
+    def at_length(self, seq_len: int) -> PackedSamples:
+        """The same text, cut anew into whole samples."""
+        other = copy.copy(self)
+        other.seq_len, other._samples = seq_len, max(0, self.tokens - 1) // seq_len
+        return other
+
+    def start_of(self, index: int) -> int:
+        return index * self.seq_len
+
+    def _spans(self, index: int) -> list[tuple[int, Shard, int, int]]:
+        start, spans = self.start_of(index), []
+        stop = min(start + self.seq_len + 1, self.tokens)
+        if len(self._firsts) == 1:  # Nothing is held out from the middle.
+            return self.stream.spans(self._firsts[0] + start, self._firsts[0] + stop)
+        while start < stop:
+            stretch = bisect.bisect_right(self._starts, start) - 1
+            end, shift = min(stop, self._starts[stretch + 1]), self._firsts[stretch] - self._starts[stretch]
+            spans += self.stream.spans(start + shift, end + shift)
+            start = end
+        return spans
+
+    def sample(self, index: int, with_starts: bool) -> Sample:
+        spans = self._spans(index)
+        _, shard, start, stop = spans[0]
+        tokens = shard.read("tokens", start, stop)
+        if len(spans) > 1:
+            tokens = joined([tokens, *(shard.read("tokens", start, stop) for _, shard, start, stop in spans[1:])])
+        if not (with_starts or self.stream.masked):
+            return Sample(tokens)
+        starts, position = [], 0
+        for _, shard, start, stop in spans if with_starts else ():
+            starts += [position + begin - start for begin in (start, *shard.documents_at(start, stop)[1])]
+            position += stop - start
+        if not self.stream.masked:
+            return Sample(tokens, starts[1:])
+        return Sample(tokens, starts[1:], joined([_stretch(shard, "trained", *span) for _, shard, *span in spans]))
+
+    def origins(self, index: int) -> list[Origin]:
+        origins, position = [], 0
+        for file, shard, start, stop in self._spans(index):
+            first, begins = shard.documents_at(start, stop)
+            lines = shard.read("lines", first, first + len(begins) + 1).tolist()
+            path = self.stream.parts[file].path
+            origins += [Origin(position + at - start, path, n) for at, n in zip((start, *begins), lines, strict=True)]
+            position += stop - start
+        return origins

@@ -1,0 +1,263 @@
+"""Making one shard: tokenising text on all cores or chats, storing records of ids, or indexing ready-made tokens."""
+
+import re
+import zlib
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+from itertools import islice
+from pathlib import Path
+from typing import IO, TypeVar
+
+import numpy as np
+
+from torchtitan_like.config.data import Source
+from torchtitan_like.data.encoding.tokenizer import Encoder
+from torchtitan_like.data.listing.files import DataFile, download, is_remote
+from torchtitan_like.data.preparing import blocks
+from torchtitan_like.data.preparing.findings import inspected
+from torchtitan_like.data.preparing.recipe import Recipe
+from torchtitan_like.data.preparing.scan import Chunk, Scanner, crc_of_both
+from torchtitan_like.data.preparing.store import Part, Shard, ShardWriter
+from torchtitan_like.data.reading import ids
+from torchtitan_like.data.reading.readers import Piece, read_pieces, read_records
+from torchtitan_like.data.reading.records import Record, renamed
+from torchtitan_like.data.reading.token_files import TokenLayout, read_layout, read_mask_offset
+from torchtitan_like.data.reading.unpacking import RecordFaults
+from torchtitan_like.errors import ConfigError
+from torchtitan_like.runtime.cores import usable_cores
+
+BATCH_CHARACTERS = 2**18
+SCAN_TOKENS = 2**21
+Item = TypeVar("Item")
+Advance = Callable[[int], None]
+"""Told how many more bytes of input are done."""
+
+
+def fetch(file: DataFile, target: Path) -> Path:
+    """A path on this machine with the file's content; `target` if it had to be downloaded."""
+    return download(file, target) if is_remote(file.path) else Path(file.path)
+
+
+def file_pieces(
+    file: DataFile, source: Source, faults: RecordFaults, scratch: Path, advance: Advance, by_first_rules: bool = False
+) -> Iterator[Piece]:
+    format = Recipe(source, None, None, by_first_rules=by_first_rules).format_of(file)
+    return _reading(file, scratch, advance, lambda opened: read_pieces(opened, format, source.text_field, faults))
+
+
+def file_records(
+    file: DataFile, recipe: Recipe, faults: RecordFaults, scratch: Path, advance: Advance
+) -> Iterator[tuple[int, Record]]:
+    read = partial(read_records, faults=faults, format=recipe.format_of(file), parse_json=not recipe.by_first_rules)
+    for line, record in _reading(file, scratch, advance, read):
+        if isinstance(record.get("text"), list) and not recipe.by_first_rules:  # The default `text_field` names it.
+            record.setdefault("input_ids" if recipe.kind == "ids" else "conversation", record["text"])
+        yield line, record
+
+
+def _parts(files: list[DataFile], shard: Shard, recipe: Recipe) -> Iterator[tuple[DataFile, Part, RecordFaults]]:
+    """What was noted of each file is put into its part once the caller moves on."""
+    for file, part in zip(files, shard.parts, strict=True):
+        faults = RecordFaults(file.path, recipe.skip_errors)
+        yield file, part, faults
+        part.skipped, part.examples, part.findings = faults.count, faults.examples, faults.findings
+
+
+def _reading(
+    file: DataFile, scratch: Path, advance: Advance, read: Callable[[IO[bytes]], Iterator[Item]]
+) -> Iterator[Item]:
+    try:
+        with fetch(file, scratch).open("rb") as opened:
+            done = 0
+            for count, item in enumerate(read(opened)):
+                yield item
+                if count % 64 == 0 and not opened.closed:
+                    advance(-done + (done := opened.tell()))
+            advance(file.size - done)
+    finally:
+        scratch.unlink(missing_ok=True)
+
+
+def tokenise(files: list[DataFile], folder: Path, recipe: Recipe, advance: Advance) -> None:
+    encoder, parses = recipe.encoder, bool(recipe.source.parse_special_tokens)
+    assert encoder is not None
+    shard = Shard(folder, [Part(file.path) for file in files], _dtype(encoder.vocab_size))
+
+    def batches() -> Iterator[tuple[Part, list[Piece]]]:
+        for file, part, faults in _parts(files, shard, recipe):
+            pieces = file_pieces(file, recipe.source, faults, folder / "download", advance, recipe.by_first_rules)
+            pieces = _split_at_eos(pieces, encoder) if parses else inspected(pieces, encoder, faults)
+            yield from ((part, batch) for batch in _batched(pieces))
+
+    checksum, line = 0, 0  # Of the current document. Its text is hashed, so that any tokenizer holds out the same ones.
+    with ShardWriter(shard, in_place=False) as writer:
+        for part, batch, (tokens, ends) in _encoded(batches(), encoder, shard.dtype, parses):
+            hashes, lines = [], []
+            for piece in batch:
+                checksum, line = zlib.crc32(piece.text.encode(), checksum), line or piece.line
+                if piece.last:
+                    hashes.append(checksum)
+                    lines.append(line)
+                    checksum, line = 0, 0
+            writer.add(part, tokens, None, ends=ends, hashes=hashes, lines=lines)
+
+
+def _split_at_eos(pieces: Iterable[Piece], encoder: Encoder) -> Iterator[Piece]:
+    """In a plain text, each EOS ends a document. In a record, it may end only a turn."""
+    after_eos = re.compile(f"(?<={re.escape(encoder.decode([encoder.eos_id or 0]))})")
+    for piece in pieces:
+        *whole, rest = after_eos.split(piece.text) if piece.is_plain else [piece.text]
+        for text in whole:
+            yield piece._replace(text=text, last=True)
+            piece = piece._replace(line=piece.line + text.count("\n"), first=False)
+        if not whole or not piece.last or rest.strip():
+            yield piece._replace(text=rest)
+
+
+def _batched(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
+    batch, size = [], 0
+    for piece in pieces:
+        batch.append(piece)
+        size += len(piece.text) + 16
+        if size >= BATCH_CHARACTERS:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
+
+
+Encoded = tuple[np.ndarray, list[int]]
+
+
+def _encoded(
+    batches: Iterable[tuple[Part, list[Piece]]], encoder: Encoder, dtype: str, parses: bool
+) -> Iterator[tuple[Part, list[Piece], Encoded]]:
+    """Encode in threads, which both tokenizer libraries let run, while this one reads a bounded way ahead."""
+    threads = usable_cores() + 2  # The spare ones keep the cores busy while others wait for the interpreter.
+    pending: deque[tuple[Part, list[Piece], Future[Encoded]]] = deque()
+    with ThreadPoolExecutor(threads) as pool:
+        for part, batch in batches:
+            pending.append((part, batch, pool.submit(_encode, batch, encoder, dtype, parses)))
+            if len(pending) > threads + 2:
+                part, batch, future = pending.popleft()
+                yield part, batch, future.result()
+        for part, batch, future in pending:
+            yield part, batch, future.result()
+
+
+def _encode(batch: list[Piece], encoder: Encoder, dtype: str, parses: bool) -> Encoded:
+    """The tokens of the pieces with BOS and EOS around each document that lacks them, and where the documents end."""
+    bos = np.array([] if encoder.bos_id in (None, encoder.eos_id) else [encoder.bos_id], dtype)
+    eos = np.array([] if encoder.eos_id is None else [encoder.eos_id], dtype)
+    # SentencePiece marks the start of a text, so a later piece is encoded behind a word that is then dropped.
+    leads = ["a" if not piece.first and piece.text.startswith(" ") else "" for piece in batch]
+    lead_tokens = len(encoder.encode("a")) if any(leads) else 0
+    encode = encoder.encode_with_specials if parses else encoder.encode_batch
+    encoded = encode([lead + piece.text for lead, piece in zip(leads, batch, strict=True)])
+    spelled_eos = encoder.decode(eos.tolist()) if parses else ""
+    arrays, ends, position = [], [], 0
+    for piece, lead, own in zip(batch, leads, encoded, strict=True):
+        body = np.asarray(own)[lead_tokens if lead else 0 :]
+        starts = piece.first and not (parses and np.array_equal(body[:1], bos))
+        stops = piece.last and not (parses and piece.text.rstrip().endswith(spelled_eos))
+        arrays += [bos] * starts + [body] + [eos] * stops
+        position += len(bos) * starts + len(body) + len(eos) * stops
+        ends += [position] * piece.last
+    tokens = np.concatenate(arrays)
+    if tokens.min(initial=0) < 0 or tokens.max(initial=0) >= encoder.vocab_size:
+        raise ConfigError(f"the tokenizer gave ids outside its own vocab_size of {encoder.vocab_size:,}")
+    return tokens.astype(dtype, copy=False), ends
+
+
+def tokenise_chats(files: list[DataFile], folder: Path, recipe: Recipe, advance: Advance) -> None:
+    """Each example is a document, with `trained` marking the tokens that the model is to learn."""
+    chat = recipe.chat
+    shard = Shard(folder, [Part(file.path) for file in files], _dtype(chat.vocab_size), masked=True)
+    with ShardWriter(shard, in_place=False) as writer:
+        for file, part, faults in _parts(files, shard, recipe):
+            examples = chat.examples(file_records(file, recipe, faults, folder / "download", advance), faults)
+            while batch := list(islice(examples, 256)):
+                for example, (tokens, trained) in zip(batch, chat.encode(batch), strict=True):
+                    _add_example(writer, part, tokens, trained, example.checksum, example.line)
+
+
+def store_ids(files: list[DataFile], folder: Path, recipe: Recipe, advance: Advance) -> None:
+    """Each sequence is a document as it stands."""
+    limit, stops = recipe.id_limit, recipe.encoder.stop_ids if recipe.encoder else []
+    shard = Shard(folder, [Part(file.path) for file in files], _dtype(limit), indexed=True)
+    with ShardWriter(shard, in_place=False) as writer:
+        for file, part, faults in _parts(files, shard, recipe):
+            for line, record in file_records(file, recipe, faults, folder / "download", advance):
+                try:
+                    found = list(ids.sequences(renamed(record, recipe.names), limit))
+                except ValueError as error:
+                    faults.add(line, str(error))
+                    continue
+                for tokens, trained in found:
+                    is_answer = trained is not None and trained[1:].any() and not trained.all()
+                    if is_answer and stops and not np.isin(tokens[trained][-3:], stops).any():
+                        faults.note("no stop", line, f"end it with the id {stops[0]}; it may have been cut short")
+                    _add_example(writer, part, tokens, trained, zlib.crc32(tokens.astype(shard.dtype).data), line)
+
+
+def _add_example(
+    writer: ShardWriter, part: Part, tokens: np.ndarray, trained: np.ndarray | None, checksum: int, line: int
+) -> None:
+    if trained is None or trained[1:].any():
+        writer.add(
+            part, tokens.astype(writer.shard.dtype), trained, ends=[len(tokens)], hashes=[checksum], lines=[line]
+        )
+    else:
+        part.untrainable += 1
+        part.first_untrainable = part.first_untrainable or line
+
+
+def _dtype(vocab_size: int) -> str:
+    return "<u2" if vocab_size <= 2**16 else "<u4"
+
+
+def index_tokens(
+    file: DataFile, folder: Path, recipe: Recipe, advance: Advance, scanner: Scanner | None = None
+) -> None:
+    """Read a token file once, for its documents, its largest id and its checksums. The ids stay where they are."""
+    path = str(fetch(file, folder / "tokens"))
+    index = str(fetch(file.idx, folder / "index")) if file.idx else None
+    layout = read_layout(path, index, recipe.source.format, recipe.vocab_size, file.path)
+    mask = str(fetch(file.mask, folder / "mask")) if file.mask else None
+    mask_offset = read_mask_offset(mask, layout.count, file.mask.path) if mask and file.mask else 0
+    part, itemsize = Part(file.path), np.dtype(layout.dtype).itemsize
+    shard = Shard(folder, [part], layout.dtype, 0, "tokens" if is_remote(file.path) else file.path, layout.offset)
+    shard.indexed = layout.ends is not None or (layout.bos_id is not None and not recipe.by_first_rules)
+    unfinished = 0  # The hash so far of a document that chunks divide.
+    with ShardWriter(shard, in_place=True) as writer:
+        for found in (scanner or Scanner()).map(_chunks(path, layout, recipe)):
+            if found.least < 0:
+                raise ConfigError(f"{file.path} holds {found.least}, and token ids are never negative")
+            if mask:
+                flags = np.fromfile(mask, "u1", found.length, offset=mask_offset + part.tokens)
+                writer.add_mask(part, flags != 0, found.length)
+            head = int(found.ends[0]) if len(found.ends) else found.length
+            *hashes, unfinished = crc_of_both(unfinished, found.hashes[0], head * itemsize), *found.hashes[1:]
+            part.checksum = crc_of_both(part.checksum, found.checksum, found.length * itemsize)
+            writer.token_sums += found.sums
+            lines = np.arange(len(hashes)) + part.documents + 1
+            writer.add_documents(part, found.length, found.most, ends=found.ends, hashes=hashes, lines=lines)
+            advance(found.length * itemsize)
+
+
+def _chunks(path: str, layout: TokenLayout, recipe: Recipe) -> Iterator[Chunk]:
+    size, itemsize = -(-SCAN_TOKENS // blocks.BLOCK) * blocks.BLOCK, np.dtype(layout.dtype).itemsize
+    bos = recipe.bos_id
+    if not recipe.by_first_rules and recipe.source.eos_id in (None, layout.bos_id):
+        bos = bos if layout.bos_id is None else layout.bos_id
+    # llm.c's Llama 3 shards, for one, start each document with BOS and have no EOS.
+    head = np.fromfile(path, layout.dtype, 0 if bos is None else min(2**20, layout.count), offset=layout.offset)
+    marks_start = bos in head and (bos in (layout.bos_id, recipe.eos_id) or recipe.eos_id not in head)
+    for start in range(0, layout.count, size):
+        stop = min(start + size, layout.count)
+        ends = None if layout.ends is None else layout.ends[slice(*layout.ends.searchsorted([start, stop], "right"))]
+        marker = (bos if marks_start else recipe.eos_id, marks_start)
+        place = (path, layout.dtype, layout.offset + start * itemsize, stop - start)
+        yield Chunk(*place, None if ends is None else ends - start, *marker, start == 0, stop == layout.count)

@@ -1,0 +1,147 @@
+"""How the files of a source become tokens, and what kind of records they hold."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+
+from torchtitan_like.config.data import Source
+from torchtitan_like.data import first_rules
+from torchtitan_like.data.encoding.chat import ChatEncoder
+from torchtitan_like.data.encoding.tokenizer import Encoder
+from torchtitan_like.data.listing.file_names import COMPRESSED, extension, format_by_name, is_remote
+from torchtitan_like.data.listing.files import STDLIB, DataFile
+from torchtitan_like.data.reading.forms import example_fields
+from torchtitan_like.data.reading.readers import first_record
+from torchtitan_like.data.reading.records import Record, find_field, is_turn, parsed, value_of
+from torchtitan_like.data.reading.unpacking import RECORDS, RecordFaults, unpacked
+from torchtitan_like.errors import ConfigError
+
+TEXT_FIELD = Source.model_fields["text_field"].default
+
+
+def holds_chats(file: DataFile, text_field: str, skip_errors: bool) -> bool:
+    """Whether a local file's first record is a fine-tuning example and not a text."""
+    recipe = Recipe(Source(path=file.path, text_field=text_field), None, None, skip_errors)
+    recipe.look_at(file)
+    return recipe.kind == "chat"
+
+
+@dataclass
+class Recipe:
+    source: Source
+    encoder: Encoder | None
+    vocab_size: int | None
+    """The model's."""
+    skip_errors: bool = False
+    by_first_rules: bool = False
+    found: str | None = None
+    """What the first record shows: `chat` or `ids`."""
+
+    @property
+    def kind(self) -> str:
+        """`chat`, `ids` or `text`, for the files that hold no ready-made tokens."""
+        if self.source.format in ("chat", "ids"):
+            return self.source.format
+        if self.source.fields:
+            return "ids" if self.source.fields.keys() & {"input_ids", "labels"} else "chat"
+        return self.found or "text"
+
+    @property
+    def names(self) -> dict[str, str]:
+        """What the source calls the usual fields of an example."""
+        chosen = {"input_ids" if self.kind == "ids" else "messages": self.source.text_field}
+        return {
+            **(chosen if self.source.text_field != TEXT_FIELD else {}),
+            **{str(k): v for k, v in (self.source.fields or {}).items()},
+        }
+
+    @property
+    def eos_id(self) -> int | None:
+        """What ends a document in ready-made tokens."""
+        return self.encoder.eos_id if self.source.eos_id is None and self.encoder else self.source.eos_id
+
+    @property
+    def bos_id(self) -> int | None:
+        """What may start a document in ready-made tokens that have no EOS."""
+        if self.by_first_rules or self.encoder is None or self.encoder.bos_id == self.encoder.eos_id:
+            return None
+        return self.encoder.bos_id if self.source.eos_id in (None, self.encoder.bos_id) else None
+
+    @property
+    def id_limit(self) -> int:
+        """What the stored type of a record's ids can hold."""
+        return 2**16 if 0 < (self.vocab_size or 0) <= 2**16 else 2**32
+
+    @cached_property
+    def chat(self) -> ChatEncoder:
+        return ChatEncoder(self.encoder, self.names, bool(self.source.parse_special_tokens), self.by_first_rules)
+
+    def holds_tokens(self, file: DataFile) -> bool:
+        if self.source.format != "auto":
+            return self.source.format in ("uint16", "uint32")
+        by_name = (first_rules.format_by_name if self.by_first_rules else format_by_name)(file.path)
+        return by_name == "tokens" and not file.path.lower().endswith(COMPRESSED)
+
+    def format_of(self, file: DataFile) -> str:
+        """For the readers, to whom `auto` leaves the choice."""
+        if self.source.format not in ("auto", "chat", "ids"):
+            return self.source.format
+        is_code = self.source.path == STDLIB or (self.source.extensions and not format_by_name(file.path))
+        was_text = self.by_first_rules and extension(file.path) in (".csv", ".tsv", ".ds")
+        return "text" if self.kind == "text" and (is_code or was_text) else "auto"
+
+    def look_at(self, file: DataFile) -> list[str]:
+        """Learn the kind from a local file's first record. Returns the fields that show another kind than is read."""
+        record: Record = {}
+        if self.kind == "text" and not is_remote(file.path) and self._has_fields(file):
+            with suppress(OSError, ConfigError), open(file.path, "rb") as opened:  # Preparing explains a fault.
+                record = first_record(opened, self.format_of(file), RecordFaults(file.path, self.skip_errors))
+        field = self.source.text_field
+        if self.by_first_rules:
+            is_chat = not find_field(field, record) and any(find_field(k, record) for k in ("messages", "completion"))
+            self.found = "chat" if is_chat and self.source.format == "auto" and format_by_name(file.path) else None
+            return []
+        chats, ids = example_fields(record), ["input_ids"] * (value_of(record, "input_ids") is not None)
+        value = value_of(record, field)
+        if field != TEXT_FIELD and isinstance(listed := parsed(value), list) and listed:
+            self.found = "chat" if is_turn(listed[0]) else "ids" if isinstance(listed[0], int) else None
+        elif field == TEXT_FIELD and value is None:
+            self.found = "chat" if chats else "ids" if ids else None
+            return ids if chats else []
+        return chats + ids if field == TEXT_FIELD and self.source.format == "auto" else []
+
+    def check_text_field(self, files: list[DataFile]) -> None:
+        for key, is_set in (("text_field", self.source.text_field != TEXT_FIELD), ("fields", self.source.fields)):
+            if is_set and not any(map(self._has_fields, files)):
+                raise ConfigError(
+                    f"{key} = {getattr(self.source, key)!r} is for JSON, CSV or a table, and {self.source.path} holds "
+                    'plain text or tokens; remove it, or set the source\'s format, such as "jsonl"'
+                )
+
+    def _has_fields(self, file: DataFile) -> bool:
+        format = self.format_of(file)
+        if format == "auto" and self.source.format == "auto":
+            format = format_by_name(file.path) or format
+            if format == "auto" and not is_remote(file.path):
+                faults = RecordFaults(file.path, self.skip_errors)  # Preparing explains a file that does not open.
+                with suppress(OSError), open(file.path, "rb") as opened, unpacked(opened, format, faults) as (found, _):
+                    format = found
+        return format in ("auto", *RECORDS)
+
+    def identity(self, file: DataFile) -> tuple[object, ...]:
+        """Everything besides the file that decides what its shard holds. Equal readings have equal identities."""
+        format, is_wide = str(self.source.format), (self.vocab_size or 0) > 2**16
+        if self.holds_tokens(file):
+            may_start = not (self.by_first_rules or file.idx) and (is_wide or self.bos_id is not None)
+            return format, self.eos_id, is_wide, *[self.bos_id] * may_start
+        if self.kind == "ids":
+            return "ids", self.format_of(file), self.names, self.id_limit, self.encoder and self.encoder.stop_ids
+        if self.encoder is None:
+            raise ConfigError(f"{file.path} is text, but this spec has no tokenizer; give ready-made token files")
+        if self.kind == "chat":
+            return "chat", self.chat.identity, *[format] * (format not in ("auto", "chat"))
+        if self.source.path != STDLIB:
+            format = "csv" if format_by_name(file.path) == "csv" and self.format_of(file) == "auto" else format
+            format = "code" if self.source.extensions and format == "auto" else format
+        parses = ["parsed"] * bool(self.source.parse_special_tokens)
+        return format, self.source.text_field, self.encoder.fingerprint, *parses

@@ -1,0 +1,212 @@
+"""Documents and records from text, JSON, CSV and tables, in pieces of bounded size."""
+
+import io
+import json
+import re
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import closing
+from typing import IO, Any, NamedTuple
+
+from torchtitan_like.data.reading.forms import NAME_THE_FIELDS, example_fields
+from torchtitan_like.data.reading.records import Record, field_paths, find_field, is_turn, list_fields, look_up, shown
+from torchtitan_like.data.reading.spread import csv_rows, json_values
+from torchtitan_like.data.reading.tables import table_rows
+from torchtitan_like.data.reading.unpacking import (
+    ARCHIVE_ERRORS,
+    TABLES,
+    RecordFaults,
+    broken_archive,
+    is_valid,
+    not_text,
+    unpacked,
+)
+
+__all__ = ["Piece", "find_field", "first_record", "list_fields", "read_pieces", "read_records"]
+
+PIECE_CHARACTERS = 2**16
+MAX_RECORD_CHARACTERS = 2**26
+HALF_A_PAIR = "the text has half of a \\u surrogate pair, which is no character"
+
+_LAST_WORD_START = re.compile(r".*\S(?= \S)", re.DOTALL)
+_LEADING_BLANK_LINES = re.compile(r"\A\s*\n")
+_BAD_CHARACTER = re.compile("[\ud800-\udfff\0]")
+
+
+class Piece(NamedTuple):
+    """Part of a document; most documents are one piece."""
+
+    text: str
+    line: int
+    """The line or row where its record starts, or in a plain text, where it does."""
+    first: bool
+    last: bool
+    is_plain: bool = False
+    """Whether it is of a whole file of text."""
+
+
+def read_pieces(file: IO[bytes], format: str, text_field: str, faults: RecordFaults) -> Iterator[Piece]:
+    """The documents of an open file."""
+    with unpacked(file, format, faults) as (format, content):
+        if format == "text":
+            yield from _whole_text(content, faults)
+            return
+        if format == "lines":
+            documents = _lines(content, faults)
+        else:
+            records = _records(content, format, faults, text_field)
+            documents = _texts(records, text_field, faults, format)
+        for line, document in documents:
+            yield from _in_pieces(document, line)
+
+
+def read_records(
+    file: IO[bytes], faults: RecordFaults, format: str = "auto", parse_json: bool = True
+) -> Generator[tuple[int, Record], None, None]:
+    """(line or row, its fields) for each record. `parse_json` is for a table's columns of the JSON type."""
+    with unpacked(file, format, faults) as (format, content):
+        yield from _records(content, format, faults, None, parse_json)
+
+
+def first_record(file: IO[bytes], format: str, faults: RecordFaults) -> Record:
+    with closing(read_records(file, faults, format)) as records:
+        return next(records, (0, {}))[1]
+
+
+def _records(
+    content: IO[Any], format: str, faults: RecordFaults, only: str | None, parse_json: bool = True
+) -> Iterator[tuple[int, Record]]:
+    if format in TABLES:
+        return table_rows(content, format, only, faults, parse_json)
+    if format == "csv":
+        return csv_rows(content, faults, MAX_RECORD_CHARACTERS)
+    if format == "json":
+        return _as_records(json_values(content, faults, MAX_RECORD_CHARACTERS), faults, texts=True)
+    return _as_records(_json_lines(content, faults), faults, texts=False)
+
+
+def _cut(text: str, start: int = 0) -> int:
+    """Where the piece from `start` ends: before a lone space if there is one, where tokenizers start a word anyway."""
+    word = _LAST_WORD_START.match(text, start + PIECE_CHARACTERS // 2, start + PIECE_CHARACTERS)
+    return word.end() if word else start + PIECE_CHARACTERS
+
+
+def _in_pieces(document: str, line: int) -> Iterator[Piece]:
+    start = 0
+    while len(document) - start > PIECE_CHARACTERS:
+        end = _cut(document, start)
+        yield Piece(document[start:end], line, start == 0, False)
+        start = end
+    if document:
+        yield Piece(document[start:], line, start == 0, True)
+
+
+def _whole_text(text: IO[str], faults: RecordFaults) -> Iterator[Piece]:
+    """A file as one document, without blank lines at either end, and with a newline after its last line."""
+    held, first, line = "", True, 1
+    for chunk in _valid_chunks(text, faults):
+        held += chunk
+        if first and (blank := _LEADING_BLANK_LINES.match(held)):
+            held, line = held[blank.end() :], line + blank[0].count("\n")
+        while len(held) > 2 * PIECE_CHARACTERS:
+            end = _cut(held)
+            yield Piece(held[:end], line, first, False, True)
+            held, first, line = held[end:], False, line + held.count("\n", 0, end)
+    end = len(held.rstrip())
+    if end or not first:
+        yield Piece(held[:end] + held[end:].partition("\n")[0] + "\n", line, first, True, True)
+
+
+def _valid_chunks(text: IO[str], faults: RecordFaults) -> Iterator[str]:
+    line = 1
+    try:
+        while chunk := text.read(PIECE_CHARACTERS // 8) + text.readline(PIECE_CHARACTERS):
+            if is_valid(chunk) and "\0" not in chunk:
+                yield chunk
+            else:
+                for number, part in enumerate(io.StringIO(chunk), line):
+                    if _BAD_CHARACTER.search(part):
+                        faults.add(number, "a NUL character, which text lacks" if is_valid(part) else not_text(text))
+                    else:
+                        yield part
+            line += chunk.count("\n")
+    except ARCHIVE_ERRORS as error:
+        faults.add(line, broken_archive(error))
+
+
+def _lines(text: IO[str], faults: RecordFaults) -> Iterator[tuple[int, str]]:
+    number = 1
+    try:
+        while line := text.readline(MAX_RECORD_CHARACTERS + 1):
+            if len(line) > MAX_RECORD_CHARACTERS and not line.endswith("\n"):
+                faults.add(number, f"longer than {MAX_RECORD_CHARACTERS:,} characters, the limit for one record")
+                while line and not line.endswith("\n"):
+                    line = text.readline(PIECE_CHARACTERS)
+            elif not is_valid(line):
+                faults.add(number, not_text(text))
+            elif (line := line.lstrip("\ufeff")) and not line.isspace():  # Joined files keep each one's BOM.
+                yield number, line.removesuffix("\n")
+            number += 1
+    except ARCHIVE_ERRORS as error:
+        faults.add(number, broken_archive(error))
+
+
+def _json_lines(text: IO[str], faults: RecordFaults) -> Iterator[tuple[int, Any]]:
+    decode = json.JSONDecoder(strict=False).decode  # Not strict: a bare tab is unambiguous.
+    for number, line in _lines(text, faults):
+        try:
+            value = decode(line)
+        except (ValueError, RecursionError) as error:
+            reason = f"{error.msg}: column {error.colno}" if isinstance(error, json.JSONDecodeError) else "too large"
+            faults.add(number, f"broken JSON ({reason}), where JSON Lines has one whole object on each line")
+        else:
+            yield number, value
+
+
+def _as_records(values: Iterable[tuple[int, Any]], faults: RecordFaults, texts: bool) -> Iterator[tuple[int, Record]]:
+    for number, value in values:
+        if isinstance(value, dict):
+            yield number, value
+        elif isinstance(value, list) and value and is_turn(value[0]):  # As nanochat saves a chat.
+            yield number, {"conversations": value}
+        elif texts and isinstance(value, str):
+            yield number, {"text": value}
+        else:
+            faults.add(number, f"not an object, but {shown(value)}, where each record is one {{...}}")
+
+
+def _texts(
+    records: Iterable[tuple[int, Record]], field: str, faults: RecordFaults, format: str
+) -> Iterator[tuple[int, str]]:
+    unit = "row" if format in TABLES else "line"
+    for number, record in records:
+        try:
+            document = look_up(record, field)
+        except KeyError:
+            fields = list_fields(field_paths(record)) + ", as its first row names them" * (format == "csv")
+            faults.add(number, f"no field {field!r}; its fields are {fields} ({_advice(record)})", unit)
+            continue
+        if isinstance(document, bytes):
+            document = document.decode(errors="mark_as_surrogate")
+        if not isinstance(document, str):
+            held = "null" if document is None else f"{type(document).__name__} {shown(document)}"
+            what = f"the {'column' if unit == 'row' else 'field'} {field!r} holds {held}, not text"
+            fix = f" ({_advice_for(document)})" if isinstance(document, list | dict) and document else ""
+            faults.add(number, what + fix, unit)
+        elif not is_valid(document):
+            faults.add(number, "not valid UTF-8 text" if unit == "row" else HALF_A_PAIR, unit)
+        else:
+            yield number, document
+
+
+def _advice(record: Record) -> str:
+    if example_fields(record):
+        return 'format = "chat" in [[data.sources]] reads chats'
+    if "input_ids" in record:
+        return 'format = "ids" in [[data.sources]] reads token ids'
+    return f"text_field in [[data.sources]] chooses one, and {NAME_THE_FIELDS.replace(' in [[data.sources]]', '')}"
+
+
+def _advice_for(value: Any) -> str:
+    if isinstance(value, list) and (is_turn(value[0]) or isinstance(value[0], int)):
+        return f'format = "{"chat" if is_turn(value[0]) else "ids"}" in [[data.sources]] reads such records'
+    return f"a text_field that ends in .{next(iter(value)) if isinstance(value, dict) else 0} looks inside it"

@@ -1,0 +1,134 @@
+"""From a file's bytes to its text or table: compression, format and encoding are told from its name and first bytes."""
+
+import codecs
+import gzip
+import io
+import re
+import shutil
+import sys
+import tempfile
+import zlib
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import IO, Any
+
+from torchtitan_like.data.listing.file_names import format_by_name
+from torchtitan_like.errors import ConfigError
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
+TABLES = ("parquet", "arrow")
+RECORDS = ("jsonl", "json", "csv", *TABLES)
+_GZIP, _ZSTD = (b"\x1f\x8b",), (b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18")
+_UNREADABLE = {b"PK\x03\x04": "zip", b"\xfd7zXZ": "xz", b"BZh91AY": "bzip2", b"%PDF-": "PDF"}
+ARCHIVE_ERRORS = (EOFError, OSError, zlib.error, zstd.ZstdError)
+# No valid text holds a lone surrogate, so one marks the place of bytes that could not be decoded.
+codecs.register_error("mark_as_surrogate", lambda error: ("\udc80", error.end))
+
+
+@dataclass
+class RecordFaults:
+    """What is broken in one file: raised, or with `skip` counted. And what is only odd, for the report."""
+
+    path: str
+    skip: bool = False
+    how_to_skip: str = 'set data.on_error = "skip"'
+    count: int = 0
+    examples: list[str] = field(default_factory=list)
+    findings: dict[str, tuple[int, int, str]] = field(default_factory=dict)
+    """For each kind in `findings.KINDS`: how many, and the line and a detail of the first."""
+
+    def note(self, kind: str, line: int, detail: str = "") -> None:
+        count, line, detail = self.findings.get(kind, (0, line, detail))
+        self.findings[kind] = (count + 1, line, detail)
+
+    def add(self, line: int, problem: str, unit: str = "line") -> None:
+        message = f"{self.path}, {unit} {line}: {problem}"
+        if not self.skip:
+            raise ConfigError(f"{message}; mend it, or {self.how_to_skip}")
+        self.count += 1
+        self.examples = [*self.examples, message][:3]
+
+
+@contextmanager
+def unpacked(file: IO[bytes], format: str, faults: RecordFaults) -> Iterator[tuple[str, IO[Any]]]:
+    """The file's format, and its content: bytes for a table, else text whose every line ends in a bare newline."""
+    with ExitStack() as stack:
+        try:
+            content = _decompressed(file)
+            head = content.peek(4096)[:4096]
+            format = _format(head, faults.path) if format == "auto" else format
+            if format == "jsonl" and re.match(r"\s*(\[|\{\s*\n)", _start(head)):
+                format = "json"  # An array, or objects that are spread over lines.
+            if format not in TABLES:
+                text = content = io.TextIOWrapper(content, _encoding(head), errors="mark_as_surrogate")
+                stack.callback(lambda: text.closed or text.detach())  # The file is the caller's to close.
+            elif content is not file:  # Tables are read out of order.
+                packed, content = content, stack.enter_context(tempfile.TemporaryFile())
+                shutil.copyfileobj(packed, content)
+                content.seek(0)
+        except ARCHIVE_ERRORS as error:
+            faults.add(1, broken_archive(error))
+            format, content = "lines", io.StringIO()
+        yield format, content
+
+
+def _decompressed(file: Any) -> Any:
+    magic = file.peek(4)
+    if magic.startswith(_GZIP):
+        return gzip.GzipFile(fileobj=file)
+    if magic.startswith(_ZSTD):
+        window = zstd.DecompressionParameter.window_log_max  # `zstd --long` goes past the default.
+        return zstd.ZstdFile(file, options={window: window.bounds()[1]})
+    return file
+
+
+def broken_archive(error: Exception) -> str:
+    return f"the archive is truncated or damaged ({error})"
+
+
+def _format(head: bytes, path: str) -> str:
+    for magic, kind in _UNREADABLE.items():
+        if head.startswith(magic):
+            fix = f", or give the path zip://**::{path}" if kind == "zip" else ""
+            raise ConfigError(f"{path} is a {kind} file (only gzip and zstd are read); unpack its text first{fix}")
+    if head.startswith(b"version https://git-lfs"):
+        raise ConfigError(f"{path} is a Git LFS pointer, not the data; run `git lfs pull` in its repository")
+    by_name = format_by_name(path)
+    if by_name == "tokens":
+        raise ConfigError(f"{path} is compressed, but token files are read in place; unpack it")
+    if by_name:
+        return by_name
+    if head.startswith((b"PAR1", b"ARROW1")):
+        return "parquet" if head.startswith(b"PAR1") else "arrow"
+    return "jsonl" if re.match(r'\s*\{\s*"', _start(head)) else "text"
+
+
+def _start(head: bytes) -> str:
+    return head.decode(_encoding(head), errors="replace")
+
+
+def _encoding(head: bytes) -> str:
+    if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        return "utf-32"
+    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
+    even, odd = head[::2].count(0), head[1::2].count(0)  # Without a BOM, UTF-16 shows in every other byte being 0.
+    if abs(even - odd) > len(head) / 4:
+        return "utf-16-be" if even > odd else "utf-16-le"
+    return "utf-8-sig"
+
+
+def not_text(text: IO[str]) -> str:
+    return f"not valid {getattr(text, 'encoding', '').upper().removesuffix('-SIG')} text (save the file as UTF-8)"
+
+
+def is_valid(text: str) -> bool:
+    try:
+        return text.isascii() or bool(text.encode())
+    except UnicodeEncodeError:
+        return False
