@@ -69,7 +69,8 @@ class CalledBlock(nn.Module):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if len(args) != 2 or not isinstance(call := args[1], BlockCall):
             return super().forward(*args, **kwargs)
-        hidden, logits = first_output(super().forward(args[0], *call.args, **call.kwargs)), list[Any]()
+        hidden = first_output(super().forward(args[0], *call.args, **call.kwargs))
+        logits: list[Any] = []
         for router in map(self.get_submodule, self.own_routers):
             logits.append(router.noted)
             router.noted = None  # type: ignore[assignment]

@@ -9,7 +9,7 @@ from torchtitan_like import ConfigError, get_train_spec, load_config
 from torchtitan_like.config import config_from_dict, to_dict, torchtitan
 from torchtitan_like.engine import resolve_model_args
 
-THEIRS = {"parallelism": {"enable_async_tensor_parallel": False, "expert_tensor_parallel_degree": 1}}
+THEIRS = {"parallelism": {"expert_tensor_parallel_degree": 1}, "quantize": {"linear": {"float8": {"filter_fqns": []}}}}
 
 
 def loaded(name, flavor, *flags, file=THEIRS):

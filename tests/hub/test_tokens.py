@@ -138,10 +138,13 @@ def test_a_generation_task_keeps_as_much_context_as_lm_eval_does(imported, count
     from torchtitan_like.tools.harness import HarnessModel
 
     (model, tokenizer), fed = load_model(imported[2]), []
-    model.rotary.register_forward_pre_hook(lambda _, inputs: fed.append(inputs[0].shape[-1]))
-    HarnessModel(model, tokenizer, 8, 1).generate_until(
-        [SimpleNamespace(args=("a long prompt", {"max_tokens": count}))]
+    harness, request = (
+        HarnessModel(model, tokenizer, 8, 1),
+        SimpleNamespace(args=("a long prompt", {"max_tokens": count})),
     )
+    harness.generate_until([request])  # The first call also probes the cache.
+    model.rotary.register_forward_pre_hook(lambda _, inputs: fed.append(inputs[0].shape[-1]))
+    harness.generate_until([request])
     assert fed == lengths
 
 

@@ -19,6 +19,12 @@ class Stack(nn.Module):
         self.tok_embeddings, self.output = nn.Embedding(8, 4), nn.Linear(4, 8)
         self.layers = nn.ModuleList(nn.Linear(4, 4) for _ in range(2))
 
+    def embed(self, tokens):
+        return self.tok_embeddings(tokens)
+
+    def head(self, hidden):
+        return self.output(hidden)
+
     def forward(self, tokens):
         first = hidden = self.embed(tokens) * 2 if self.fault == "scale" else self.embed(tokens)
         for layer in self.layers:
