@@ -55,12 +55,11 @@ RULES = [
     Rule(r"tutorial.md: |research.md: torchtitan"),
     Rule(r"sbatch |RDZV_ENDPOINT=", left_out="needs a cluster"),
     Rule(r"COMM_MODE=fake_backend"),
-    Rule(r"--push", left_out="needs credentials"),
     Rule(r"--tasks", left_out="downloads the tasks' data"),
     Rule(r"smollm2", online=True, add="--training.steps 3"),
     Rule(r"scripts/(test|check_\w+)\.", left_out="is a check itself"),
     Rule(r"python scripts/", left_out="is a long measurement"),
-    Rule(r"parallelism.md: class ", left_out="is a fragment"),
+    Rule(r"contract.md: (hidden|sharding) = ", left_out="is a fragment"),
     Rule(r"tensorboard --logdir", interrupt_at="http://localhost"),
     Rule(r"plot .*outputs/speedrun", before=f"torchtitan-like train speedrun {SHORT}"),
     Rule(r"replay outputs/exact", prints="matches the record"),
@@ -130,7 +129,6 @@ def make_start(folder: Path, shell: Shell) -> None:
     (folder / "corpus").mkdir(parents=True)
     for page in PAGES:
         shutil.copy(page, folder / "corpus" / f"{page.stem}.txt")
-    shutil.copy(CHECKOUT / "docs/data.md", folder / "train.txt")
     shutil.copy(CHECKOUT / "docs/faults.md", folder / "held_out.txt")
     (folder / "my.toml").write_text(MY_CONFIG)
     (folder / "run_train.sh").symlink_to(CHECKOUT / "run_train.sh")

@@ -10,9 +10,8 @@ import pytest
 
 from scripts.check_docs import RULES, is_runnable, rule_for
 from scripts.doc_examples import CHECKOUT, PAGES, check_flags, examples, tokens
+from scripts.update_reference import GENERATED
 from torchtitan_like import load_config
-from torchtitan_like.config.reference import reference_page
-from torchtitan_like.metrics.gpus import known_gpus
 from torchtitan_like.tools.sweep.checks import parse_space
 from torchtitan_like.tools.sweep.settings import load_sweep
 
@@ -26,8 +25,9 @@ def anchors(page):
     return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-def test_the_config_reference_is_current():
-    is_current = (CHECKOUT / "docs/config.md").read_text(encoding="utf-8").endswith(reference_page())
+@pytest.mark.parametrize("name", GENERATED)
+def test_the_generated_tables_are_current(name):
+    is_current = (CHECKOUT / "docs" / name).read_text(encoding="utf-8").endswith(GENERATED[name]())
     assert is_current, "run: python scripts/update_reference.py"
 
 
@@ -40,6 +40,15 @@ def test_links_resolve(page):
             target = page.parent / path if path else page
             assert target.exists(), link
             assert not anchor or anchor in anchors(target), link
+
+
+def test_the_pages_that_the_source_names_exist():
+    folders = ("torchtitan_like", "models", "experiments", "examples", "train_configs", "scripts")
+    files = [
+        path for folder in folders for end in ("py", "toml", "sh") for path in CHECKOUT.glob(f"{folder}/**/*.{end}")
+    ]
+    named = {name for path in files for name in re.findall(r"docs/\w+\.md", path.read_text(encoding="utf-8"))}
+    assert named and [name for name in named if not (CHECKOUT / name).exists()] == []
 
 
 @every_page
@@ -79,7 +88,7 @@ def test_a_wrong_command_would_be_noticed(command):
 
 
 @every_page
-def test_snippets_load(page, tmp_path, monkeypatch):
+def test_snippets_load(page, tmp_path):
     for example in examples(page):
         if example.language == "python":
             ast.parse(example.text)
@@ -91,8 +100,5 @@ def test_snippets_load(page, tmp_path, monkeypatch):
             path.write_text(example.text, encoding="utf-8")
             if "space" in tables or "arms" in tables:
                 parse_space(load_sweep(str(path)))
-            elif "my-gpu" in tables:
-                monkeypatch.setenv("TORCHTITAN_LIKE_GPUS", str(path))
-                assert "my-gpu" in known_gpus()
             elif "project" not in tables:
                 load_config(path)

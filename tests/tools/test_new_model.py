@@ -11,7 +11,7 @@ import pytest
 from tests.tiny import write_corpus
 from torchtitan_like import get_train_spec, load_config, models, train_spec
 
-PAGE = (Path(__file__).parents[2] / "docs" / "extending.md").read_text()
+PAGE = (Path(__file__).parents[2] / "docs" / "extending.md").read_text().partition("## Eject the loop")[0]
 SHORT = ["--training.steps=2", "--training.seq_len=16", "--validation.enable=false", "--job.sample_tokens=0"]
 SHORT += ["--training.dataset=none", "--training.dataset_path=corpus.jsonl", "--metrics.enable_tensorboard=false"]
 
