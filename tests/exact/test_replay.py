@@ -72,10 +72,20 @@ def test_a_step_is_replayed_as_its_own_launch_took_it(cli, tmp_path, monkeypatch
     trained(tmp_path, automatic, StopAfter(5))
     run = trained(tmp_path, automatic | {"optimizer.lr": 0.1, "checkpoint.exclude_from_loading": ["optimizer"]})
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"cpu_name": here.get("cpu_name", "CPU")})  # In float32.
-    assert [cli("replay", run, "--step", step)[0] for step in (2, 6, 7)] == [0, 0, 0]
+    for status, _, err in (cli("replay", run, "--step", step) for step in (2, 6, 7)):
+        assert status == 0 and "mixed_precision_param" not in err
     assert "settings changed after step 5" in cli("replay", run, "--step", 5)[2]
     status, out, _ = cli("replay", run, "--step", 6, "--training.local_batch_size", 1)
     assert status == 1 and "local_batch_size gives from 2 to 1" in out
+
+
+@pytest.mark.parametrize("change", [{"training.steps": 9}, {"training.local_batch_size": 1}])
+def test_a_launch_whose_checkpoints_are_gone_is_never_taken_for_a_difference(cli, tmp_path, change):
+    trained(tmp_path, {"checkpoint.keep_latest_k": 1}, StopAfter(4))
+    run = trained(tmp_path, {"checkpoint.keep_latest_k": 1} | change)
+    assert cli("replay", run, "--step", 4)[0] == 0
+    status, _, err = cli("replay", run, "--step", 6)
+    assert status == 2 and f"changed its settings after step 4 ({next(iter(change))}" in err
 
 
 def test_what_cannot_be_replayed_is_refused(cli, run, tmp_path):

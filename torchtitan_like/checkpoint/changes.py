@@ -32,10 +32,11 @@ def changed_model_args(old: Run, new: Run, only: set[str] | None = None) -> list
 
 def changed_settings(old: Run, new: Run) -> list[str]:
     found, defaults = [], to_dict(JobConfig())  # An earlier release stored none of the keys that came later.
+    free = _LAUNCH_KEYS | ({"mixed_precision_param"} if old.precision and old.precision == new.precision else set())
     for section in _RUN_SECTIONS:
         before, now = old.config.get(section), new.config.get(section, {})
         before, now = (defaults.get(section, {}) | (each if isinstance(each, dict) else {}) for each in (before, now))
-        found += _differences(before, now, (before.keys() | now.keys()) - _LAUNCH_KEYS, f"{section}.")
+        found += _differences(before, now, (before.keys() | now.keys()) - free, f"{section}.")
     return found
 
 

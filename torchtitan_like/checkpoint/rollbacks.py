@@ -34,16 +34,16 @@ class Rollbacks(BaseModel):
         """A branch takes over its parent's, until it has a record of its own. No collective."""
         settings = config.checkpoint
         root = catalog.checkpoint_root(config.job.dump_folder, settings.folder)
-        record, is_branch = cls._read(root), settings.initial_load_path and not settings.initial_load_model_only
+        record, is_branch = cls.read(root), settings.initial_load_path and not settings.initial_load_model_only
         if not record.rollbacks and is_branch and not catalog.step_folders(root):
             parent = Location.at(settings.initial_load_path or "")
-            record = cls._read(catalog.locate(str(settings.initial_load_path))[0]) if parent.names() else record
+            record = cls.read(catalog.locate(str(settings.initial_load_path))[0]) if parent.names() else record
             for rollback in record.rollbacks:
                 rollback.inherited = True
         return record
 
     @classmethod
-    def _read(cls, root: Location) -> Self:
+    def read(cls, root: Location) -> Self:
         if FILE_NAME not in root.names():
             return cls()
         file = root / FILE_NAME
@@ -63,10 +63,13 @@ class Rollbacks(BaseModel):
     def made(self) -> int:
         return sum(not rollback.inherited for rollback in self.rollbacks)
 
+    @property
+    def batches(self) -> set[int]:
+        return {batch for rollback in self.rollbacks for batch in rollback.batches}
+
     def apply(self, config: JobConfig) -> bool:
         """Whether that changed the config."""
-        new = {batch for rollback in self.rollbacks for batch in rollback.batches} - set(config.data.skip_steps)
-        if new:
+        if new := self.batches - set(config.data.skip_steps):
             config.data.skip_steps = sorted({*config.data.skip_steps, *new})
         return bool(new)
 

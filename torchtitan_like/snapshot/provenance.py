@@ -11,25 +11,29 @@ import platform
 import re
 import socket
 import sys
+from contextlib import suppress
 from datetime import UTC, datetime
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 import psutil
+import tomli
 
 from torchtitan_like.callback import Callback, TrainState
+from torchtitan_like.config import to_toml
 from torchtitan_like.console import Dispensable
 from torchtitan_like.runtime.device import kind_of
-from torchtitan_like.snapshot.redact import redact_command
+from torchtitan_like.snapshot.redact import redact, redact_command
 from torchtitan_like.snapshot.store import Snapshot, repositories
 from torchtitan_like.version import __version__
 
 VERSION = 1
+_FOLDER = "provenance"
 
 
 class Provenance(Callback):
-    """Writes `provenance/launch-N.json`, and any uncommitted changes as a patch beside it."""
+    """Writes `provenance/launch-N.json`, and beside it the config, and any uncommitted changes as a patch."""
 
     def on_train_start(self, trainer: TrainState) -> None:
         if trainer.parallel_dims.rank == 0 and trainer.step < trainer.config.training.steps:
@@ -37,10 +41,10 @@ class Provenance(Callback):
                 self._write(trainer)
 
     def _write(self, trainer: TrainState) -> None:
-        folder = Path(trainer.config.job.dump_folder, "provenance")
+        folder = Path(trainer.config.job.dump_folder, _FOLDER)
         folder.mkdir(parents=True, exist_ok=True)
-        earlier = [int(found[1]) for name in os.listdir(folder) if (found := re.match(r"launch-(\d+)\.", name))]
-        launch = f"launch-{max(earlier, default=0) + 1}"
+        launch = f"launch-{max(_numbers(folder), default=0) + 1}"
+        (folder / f"{launch}.toml").write_text(redact(to_toml(trainer.stored_config)), encoding="utf-8")
         snapshot = Snapshot.current()
         git = snapshot.manifest["git"] if snapshot else repositories(Path.cwd())  # As it was when it was copied.
         for name, state in git.items():
@@ -60,6 +64,23 @@ class Provenance(Callback):
             "hardware": _hardware(trainer),
         }
         (folder / f"{launch}.json").write_text(json.dumps(record, indent=1) + "\n")
+
+
+def earlier_configs(dump_folder: str) -> dict[int, dict[str, Any]]:
+    """Each launch's config but the latest's, by the last of its steps that no later launch has taken again."""
+    folder, found, next_first = Path(dump_folder, _FOLDER), {}, None
+    for number in sorted(_numbers(folder), reverse=True):
+        with suppress(OSError, ValueError, LookupError, TypeError):  # A kill or a full disk can leave half a record.
+            first = int(json.loads((folder / f"launch-{number}.json").read_bytes())["first_step"])
+            if next_first is None or first < next_first:
+                until, next_first = next_first, first
+                if until is not None:
+                    found[until - 1] = tomli.loads((folder / f"launch-{number}.toml").read_text("utf-8"))
+    return found
+
+
+def _numbers(folder: Path) -> set[int]:
+    return {int(found[1]) for path in folder.glob("*") if (found := re.match(r"launch-(\d+)\.", path.name))}
 
 
 @cache

@@ -13,6 +13,7 @@ from torchtitan_like.callback import Callback, StepResult, TrainState
 from torchtitan_like.checkpoint import catalog, changes, retention
 from torchtitan_like.checkpoint.manifest import DamagedError, Run
 from torchtitan_like.checkpoint.reader import SavedCheckpoint, open_verified
+from torchtitan_like.checkpoint.rollbacks import Rollbacks
 from torchtitan_like.config import config_from_dict, load_config, outside, to_dict
 from torchtitan_like.config.overrides import set_key, split_flags
 from torchtitan_like.console import notice
@@ -26,6 +27,7 @@ from torchtitan_like.model.fingerprint import Fingerprint
 from torchtitan_like.runtime.device import device_type
 from torchtitan_like.runtime.layouts import wanted_layout
 from torchtitan_like.runtime.store import Location
+from torchtitan_like.snapshot.provenance import earlier_configs
 from torchtitan_like.step.exact import Exactness
 from torchtitan_like.trainer import Trainer
 
@@ -38,6 +40,10 @@ _DROPPED = (
     *("training.max_minutes", "faults.max_rollbacks", "faults.audit_every", "profiling", "metrics.enable_wandb"),
 )
 _AUTOMATIC = ("training.mixed_precision_param", "compile.enable")
+_ROUNDING = (
+    *("training.local_batch_size", "compile.enable"),
+    *(f"parallelism.{axis}_parallel_degree" for axis in ("tensor", "context", "expert")),
+)
 
 
 class Replayed(NamedTuple):
@@ -61,8 +67,10 @@ def replay(
     for key in (key for key in given if key.startswith(_OWN)):
         raise ConfigError(f"replay sets {key} itself; leave it out")
     logged = _logged(folder, step)
-    saved = list(retention.saved_runs(catalog.locate(run)[0]))
-    then = _launch_of(folder, [each for _, each in reversed(saved) if each.step >= step], step, last := max(logged))
+    root, last = catalog.locate(run)[0], max(logged)
+    saved, ended = list(retention.saved_runs(root)), _ended_launches(folder, root)
+    later = sorted((each for each in (*dict(saved).values(), *ended) if each.step >= step), key=lambda each: each.step)
+    then = _launch_of(folder, later, step, last)
     start = _newest_good([at for at, each in saved if each.step < step and not each.weights_only])
     conditions = (then if then.callbacks or not start else start.run).callbacks.get(Exactness.name, {})
 
@@ -82,8 +90,30 @@ def replay(
         notice(f"Replaying {folder} from step {start.step + 1 if start else 1} to step {last}.")
         task = to_dict(config), _Comparer(step, logged, conditions)
         if nproc == 1:
-            return _compare(*task)
-        return run_ranks(nproc, _compare, *task, device=device_type(config.training.device), timeout=_WEEKS)[0]
+            found = _compare(*task)
+        else:
+            found = run_ranks(nproc, _compare, *task, device=device_type(config.training.device), timeout=_WEEKS)[0]
+    for earlier in (each for each in ended if found.differences and found.matched < each.step < last):
+        if changed := _changes(earlier, then):
+            raise ConfigError(
+                f"--step {step} cannot be replayed: the run changed its settings after step {earlier.step} "
+                f"({changed[0]}), and has kept no checkpoint from there up to that step; give another step"
+            )
+    return found
+
+
+def _ended_launches(folder: Location, root: Location) -> list[Run]:
+    """Newest first. They tell the settings of steps whose checkpoints are gone."""
+    configs, rolled_back = earlier_configs(folder.path), Rollbacks.read(root).batches
+    for raw in configs.values() if rolled_back else ():
+        set_key(raw, "data.skip_steps", sorted({*raw.get("data", {}).get("skip_steps", ()), *rolled_back}))
+    return [Run(step=step, config=raw) for step, raw in configs.items()]
+
+
+def _changes(old: Run, new: Run) -> list[str]:
+    """A rollback's skips leave the steps before them as they were."""
+    rounding = [key for key in _ROUNDING if old.setting(*key.split(".")) != new.setting(*key.split("."))]
+    return [text for text in changes.changed_settings(old, new) if not text.startswith("data.skip_steps ")] + rounding
 
 
 def _newest_good(locations: list[Location]) -> SavedCheckpoint | None:
@@ -117,7 +147,7 @@ def _launch_of(folder: Location, later: list[Run], step: int, last: int) -> Run:
     then = next((each for each in later if each.step >= last), newest)
     if not then.setting("training", "exact"):
         raise ConfigError(f"{folder} took step {last} without training.exact = true, so its bits cannot be replayed")
-    for between in (each for each in later if each.step < last and changes.changed_settings(each, then)):
+    for between in (each for each in later if each.step < last and _changes(each, then)):
         raise ConfigError(
             f"--step {step} was not logged, and the run's settings changed after step {between.step}, before the next "
             f"that was; give an earlier step, or {last}"
