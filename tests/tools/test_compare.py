@@ -5,8 +5,9 @@ import pytest
 from scipy import optimize, stats
 
 from tests.tiny import tiny_config
+from tests.tools.test_average import BlowUp, train
 from torchtitan_like.config import to_toml
-from torchtitan_like.errors import ConfigError
+from torchtitan_like.errors import ConfigError, RunError
 from torchtitan_like.tools.estimates import PowerLaw
 from torchtitan_like.tools.plot import draw
 
@@ -68,6 +69,21 @@ def test_an_unfair_comparison_gets_a_warning(tmp_path, cli, other, warning):
     assert (
         status == 0 and warning in err and ("paired" in out) == ("losses" not in other or None not in other["losses"])
     )
+
+
+def test_a_seed_that_rolled_back_stays_in_its_group_and_one_that_blew_up_leaves_it_without_a_mean(tmp_path, cli):
+    def compared(*names):
+        status, out, err = cli("compare", *(tmp_path / name for name in names), "--json")
+        (group,) = json.loads(out)["groups"]
+        return status, group["mean"] is not None, "has diverged" in err
+
+    settings = {"faults.max_rollbacks": 1}
+    train(tmp_path, "calm", settings)
+    train(tmp_path, "saved", settings | {"training.seed": 1}, [BlowUp(3)])
+    assert (tmp_path / "saved/checkpoint/rollbacks.json").exists() and compared("calm", "saved") == (0, True, False)
+    with pytest.raises(RunError, match="diverged"):
+        train(tmp_path, "lost", callbacks=[BlowUp(3)])
+    assert compared("lost") == (0, False, True)
 
 
 MIX = {"training.dataset_path": None, "data.sources": [{"path": "a", "weight": 1.0}, {"path": "b", "weight": 1.0}]}

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from torchtitan_like.checkpoint import catalog, changes, keys
-from torchtitan_like.checkpoint.manifest import DTYPE_NAMES, MANIFEST, Entry, Grid, Manifest, Run, file_name
+from torchtitan_like.checkpoint.manifest import DTYPE_NAMES, MANIFEST, STANDING, Entry, Grid, Manifest, Run, file_name
 from torchtitan_like.checkpoint.reader import checkpoints_at
 from torchtitan_like.checkpoint.tensor_file import write_file
 from torchtitan_like.config import to_dict, to_toml
@@ -100,11 +100,8 @@ def _write(folder: Location, out: Path, models: list[TrainedModel], shares: list
     """Each tensor gets a file of its own, so that no two are in memory."""
     newest = max(reversed(models), key=lambda model: model.checkpoint.step)
     saved, config = newest.checkpoint, newest.checkpoint.config
-    config.job.dump_folder, config.job.description, config.job.imports = (
-        str(out),
-        description,
-        newest.config.job.imports,
-    )
+    config.job.dump_folder, config.job.description = str(out), description
+    config.job.imports = newest.config.job.imports
     config.training.steps, config.checkpoint = max(1, saved.step), Checkpoint()
     lasting = {name for plugin in newest.unsplit.plugins for name in plugin.configurations}
     config.plugins = {name: table for name, table in config.plugins.items() if name in lasting}  # The rest is merged.
@@ -117,6 +114,9 @@ def _write(folder: Location, out: Path, models: list[TrainedModel], shares: list
         entries[keys.WEIGHTS + name] = Entry(dtype=DTYPE_NAMES[tensor.dtype], grid=number)
     kept = saved.run.model_dump(include={"step", "tokens", "model_args", "tokenizer"})
     run = Run(**kept, config=to_dict(config), weights_only=True)
+    for model, share in zip(models, shares, strict=True):
+        if share and (standing := model.checkpoint.run.standing).verdict == "diverged":
+            run.callbacks[STANDING] = standing.model_dump(include={"verdict", "since", "why"})
     (step / MANIFEST).write(Manifest(run=run, files=files, grids=grids, tensors=entries).to_bytes())
     if saved.tokenizer_folder:
         shutil.copytree(saved.tokenizer_folder, (root / catalog.TOKENIZER).path)

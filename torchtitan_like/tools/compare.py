@@ -39,7 +39,7 @@ def compare(places: Sequence[str | Path], metric: str | None = None, ignore: Seq
 
 def _summary(group: Group, metric: str) -> Report:
     """One seed that diverged or crashed leaves the group without a mean, which the others' would flatter."""
-    values = [run.last(metric) for run in group.runs]
+    values = [None if run.divergence else run.last(metric) for run in group.runs]
     finite = [value for value in values if value is not None and math.isfinite(value)]
     is_whole = len(finite) == len(values)
     totals = {key: [run.last(key) or 0 for run in group.runs] for key in _TOTALS}
@@ -70,6 +70,8 @@ def _unfinished(groups: list[Group], metric: str) -> Iterator[str]:
             yield f"{run.folder} has logged no {metric}"
         elif not math.isfinite(run.series(metric)[step]):
             yield f"{run.folder} has diverged: its {metric} is not finite at step {step}"
+        elif run.divergence:
+            yield f"{run.folder} has diverged: {run.divergence}"
         elif step < steps:
             yield f"{run.folder} has its last {metric} from step {step} of {steps}, so its budget is not spent"
 
@@ -119,7 +121,7 @@ def as_text(report: Report) -> str:
         [
             row["group"],
             _figure(row["mean"], "+.3g"),
-            "{:+.3g} to {:+.3g}".format(*row["interval"]) if row["interval"] else "needs two seeds or more",
+            "{:+.3g} to {:+.3g}".format(*row["interval"]) if row["interval"] else _why_no_interval(row),
             f"{row['pairs']} paired seeds" if row["pairs"] > 1 else "unpaired" if row["interval"] else "",
         ]
         for row in report["differences"]
@@ -128,6 +130,10 @@ def as_text(report: Report) -> str:
     tables += [[["setting", *(row["name"] for row in groups)], *settings]] if settings else []
     tables += [[[f"minus {groups[0]['name']}", "mean", f"{percent} interval", ""], *differences]] if differences else []
     return printable("\n\n".join(map(aligned, tables)))
+
+
+def _why_no_interval(difference: Report) -> str:
+    return "-" if difference["mean"] is None else "needs two seeds or more"
 
 
 def _figure(value: float | None, form: str = ".2g") -> str:

@@ -10,7 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from torchtitan_like.checkpoint.catalog import RUN_CONFIG
+from torchtitan_like.checkpoint import retention
+from torchtitan_like.checkpoint.catalog import RUN_CONFIG, locate
+from torchtitan_like.checkpoint.rollbacks import Rollbacks
 from torchtitan_like.config import config_from_dict, to_dict
 from torchtitan_like.config.load import read_toml
 from torchtitan_like.errors import ConfigError, did_you_mean
@@ -27,6 +29,8 @@ class RunLog:
     records: list[Record]
     settings: dict[str, Any]
     """By dotted key. Empty if the folder has no config."""
+    divergence: str = ""
+    """What its newest checkpoint records, if the run had diverged there."""
 
     def series(self, key: str) -> dict[int, float]:
         """A figure by step. A null, which stands for one that was not finite, is NaN."""
@@ -125,6 +129,8 @@ def _folders(place: Path) -> list[Path]:
             return [folder]
     if trials := sorted(file.parent for file in path.glob(f"trials/*/{FILE_NAME}") if file.stat().st_size):
         return trials
+    if (path / RUN_CONFIG).is_file():
+        raise ConfigError(f"{place} has no {FILE_NAME}, having taken no step itself; measure an average with `eval`")
     raise ConfigError(f"{place} has no {FILE_NAME}; give a run's job.dump_folder, or a sweep's folder")
 
 
@@ -139,9 +145,15 @@ def _read(folder: Path) -> RunLog:
         return RunLog(folder, records, {})
     tables = read_toml(folder / RUN_CONFIG)
     try:  # Through the schema, so that a key that an earlier release lacked has its default.
-        return RunLog(folder, records, dict(_leaves(to_dict(config_from_dict(tables, run_code=False)))))
+        config = config_from_dict(tables, run_code=False)
     except ConfigError as error:
         raise ConfigError(f"{folder / RUN_CONFIG}: {error}") from None
+    spoilt = []
+    if "://" not in config.checkpoint.folder:  # Reading logs needs no network.
+        root = locate(folder)[0]
+        spoilt = list(retention.poisoned(root).values())
+        config.data.skip_steps = sorted({*config.data.skip_steps} - Rollbacks.read(root).batches)  # A seed's own luck.
+    return RunLog(folder, records, dict(_leaves(to_dict(config))), spoilt[0].why if spoilt else "")
 
 
 def _leaves(table: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
