@@ -2,13 +2,16 @@
 
 import json
 import shutil
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
 
 from tests.tools.sweep.test_sweep import rows, sweep_file
 from torchtitan_like import load_config
+from torchtitan_like.errors import ConfigError
 from torchtitan_like.tools.sweep import runner, training
+from torchtitan_like.tools.sweep.settings import load_sweep
 
 SIZES = {f"dim-{dim}": {"model.args.dim": dim, "training.flops": 1e7 * dim**2} for dim in (16, 24, 32, 48)}
 
@@ -80,6 +83,37 @@ def test_a_ladder_predicts_a_run_that_it_does_not_start(cli, loss_is, monkeypatc
     assert found["value"] == pytest.approx(law(1e11), rel=1e-3) and found["interval"][0] < found["value"]
     config = load_config("a sweep/predicted.toml")
     assert (config.model.args["dim"], config.optimizer.lr, config.training.flops) == (64, 0.01, 1e11)
+
+
+@pytest.mark.parametrize("place", ["disk", "memory://bucket"])
+def test_no_two_runs_of_a_sweep_share_a_checkpoint_folder(cli, loss_is, monkeypatch, place):
+    loss_is(lambda config: 1.0)
+    monkeypatch.setattr(training, "write_plot", lambda *_: None)
+    place = place if "://" in place else str(Path(place).resolve())
+    assert cli("sweep", sweep_file({}, {"checkpoint.folder": place}, seeds=2))[0] == 0
+    files = ["trials/000/trial.toml", "trials/001/trial.toml", "best.toml"]
+    assert [load_config(f"a sweep/{file}").checkpoint.folder for file in files] == [
+        f"{place}/a sweep/{name}" for name in ("trials/000", "trials/001", "best-000")
+    ]
+
+
+@pytest.mark.parametrize(
+    ("metric", "task", "direction"),
+    [
+        ("loss/z_loss", {"path": "q.jsonl"}, "minimize"),
+        ("train_loss/corpus", {"path": "q.jsonl"}, "minimize"),
+        ("val_answer_bits_per_byte/q", {"path": "q.jsonl"}, "minimize"),
+        ("val_acc/q", {"path": "q.jsonl"}, "maximize"),
+        ("val_f1/mrpc", {"name": "glue"}, "maximize"),
+        ("val_acc/qq", {"path": "q.jsonl"}, None),
+        ("val_acc", {"path": "q.jsonl"}, None),
+    ],
+)
+def test_terms_sources_and_tasks_can_rank_a_sweep_and_a_mistyped_one_is_refused(metric, task, direction):
+    Path("q.jsonl").write_text('{"question": "a", "choices": ["b", "c"], "answer": 0}')
+    settings = load_sweep(sweep_file({}, {"validation.tasks": [task]}, seeds=2, metric=metric))
+    with nullcontext() if direction else pytest.raises(ConfigError, match="did you mean val_acc/q?"):
+        assert training.Sweep(settings).settings.direction == direction
 
 
 @pytest.mark.parametrize(

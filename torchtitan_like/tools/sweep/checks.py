@@ -17,7 +17,9 @@ from torchtitan_like.tools.sweep.settings import ARM, SEED, SweepFile
 from torchtitan_like.tools.sweep.space import Range, Space, parse_dimension
 
 LOWER_IS_BETTER = ("val_loss", "val_bits_per_byte", "loss", "grad_norm", "peak_memory_bytes", "step_seconds")
-HIGHER_IS_BETTER = ("tokens_per_second", "mfu", "tflops", "val_acc", "val_acc_norm")
+HIGHER_IS_BETTER = ("tokens_per_second", "mfu", "tflops")
+RISING_SCORES = ("val_acc", "val_acc_norm", "val_acc_mutual_info", "val_exact_match", "val_f1", "val_mcc")
+"""Of tasks, each logged as `SCORE/TASK`."""
 MAX_COMPANIONS = 64
 """How many combinations of the other keys' values are tried before one key's value counts as impossible."""
 
@@ -110,11 +112,14 @@ def _check_values(space: Space, check: Callable[[dict[str, Any]], object]) -> li
 
 
 def _check_metric(metric: str, config: JobConfig) -> None:
-    known = (*LOWER_IS_BETTER, *HIGHER_IS_BETTER)
     if metric.startswith("val_") and not config.validation.enable:
         raise ConfigError(f'metric = "{metric}" needs validation; put "validation.enable" = true under [set]')
-    logs_more = config.plugins or config.job.imports or (metric.startswith("val_") and "/" in metric)
-    if metric not in known and not logs_more:
+    tasks, scores = config.validation.tasks, ("val_acc", "val_acc_norm", "val_answer_bits_per_byte")
+    known = [*LOWER_IS_BETTER, *HIGHER_IS_BETTER, *(f"{score}/{task.title}" for task in tasks for score in scores)]
+    # Only the run knows the names of its terms, of its sources, and of what the harness reports.
+    unlisted = ("loss/", "train_loss/", "val_loss/", "val_bits_per_byte/")
+    of_harness = metric.startswith("val_") and "/" in metric and not all(task.path for task in tasks)
+    if not (metric in known or metric.startswith(unlisted) or of_harness or config.plugins or config.job.imports):
         hint = did_you_mean(metric, known) or f"; use one of {', '.join(known)}"
         raise ConfigError(f'metric = "{metric}" is not a figure that the run logs{hint}')
 

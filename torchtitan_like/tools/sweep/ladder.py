@@ -70,7 +70,7 @@ class Ladder:
         write_whole(result.folder / "ladder.json", json.dumps(record, indent=1).encode())
         write_whole(result.folder / "ladder.png", picture(law, self.target, self.sweep.metric))
         config = self._predicted({key: best[sizes[-1]].trials[0].params[key] for key in self.sweep.space})
-        config.job.dump_folder = str(result.folder / "predicted")
+        config = self.sweep.housed(config, result.folder / "predicted")
         write_whole(result.folder / "predicted.toml", to_toml(config).encode())
         return (
             f"{self.sweep.metric} = {law.floor:.4g} + {law.scale:.4g} x (FLOPs / {law.unit:.3g})^-{law.exponent:.3g}\n"

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import Field, NonNegativeInt, PositiveInt, ValidationError, model_validator
 
+from torchtitan_like.config import JobConfig
 from torchtitan_like.config.load import explain, merged, read_toml
 from torchtitan_like.config.section import Section, UserPath
 from torchtitan_like.console import notice
@@ -105,6 +106,14 @@ class SweepFile(Search):
         """A trial's: `[set]`, its arm's, and its own values."""
         arm = {"job.description": params[ARM], **self.arms[params[ARM]]} if ARM in params else {}
         return merged(self.set, arm, {key: value for key, value in params.items() if key != ARM})
+
+    def housed(self, config: JobConfig, folder: Path) -> JobConfig:
+        """The config as the run in one of the sweep's folders. No two runs may share a `checkpoint.folder`."""
+        config.job.dump_folder, shared = str(folder), config.checkpoint.folder
+        if "://" in shared or os.path.isabs(shared):
+            own = folder.relative_to(Path(self.folder).resolve().parent)
+            config.checkpoint.folder = f"{shared.rstrip('/')}/{own}"
+        return config
 
 
 Settings = TypeVar("Settings", bound=Search)

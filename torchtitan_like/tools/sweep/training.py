@@ -11,7 +11,7 @@ from torchtitan_like.config import JobConfig, config_from_dict, load_config, to_
 from torchtitan_like.config.load import find_config, read_toml
 from torchtitan_like.console import notice
 from torchtitan_like.snapshot import snapshot_of_run
-from torchtitan_like.tools.sweep.checks import HIGHER_IS_BETTER, check_sweep, parse_space
+from torchtitan_like.tools.sweep.checks import HIGHER_IS_BETTER, RISING_SCORES, check_sweep, parse_space
 from torchtitan_like.tools.sweep.ladder import Ladder
 from torchtitan_like.tools.sweep.process import share_machine, visible_gpus
 from torchtitan_like.tools.sweep.results import Outcome, SweepResult, write_csv, write_plot, write_whole
@@ -24,7 +24,8 @@ class Sweep:
     """Building one checks it. A sweep that has begun keeps its config and code, whatever became of the originals."""
 
     def __init__(self, settings: SweepFile) -> None:
-        if "direction" not in settings.model_fields_set and settings.metric.partition("/")[0] in HIGHER_IS_BETTER:
+        rises = settings.metric.partition("/")[0] in (*HIGHER_IS_BETTER, *RISING_SCORES)
+        if rises and "direction" not in settings.model_fields_set:
             settings = settings.model_copy(update={"direction": "maximize"})
         self.settings, self.space = settings, parse_space(settings)
         identity = settings.model_dump(include={"metric", "set"}) | {"config": Path(settings.config).stem}
@@ -55,8 +56,9 @@ class Sweep:
         write_csv(result, settings.metric)
         if best := result.best_trial:
             # Named after the trial, so that a later, better one does not resume this one's run.
-            values = settings.overrides(best.params) | {"job.dump_folder": str(folder / f"best-{best.folder.name}")}
-            write_whole(folder / "best.toml", to_toml(load_config(work.base, values)).encode())
+            config = load_config(work.base, settings.overrides(best.params))
+            config = settings.housed(config, folder / f"best-{best.folder.name}")
+            write_whole(folder / "best.toml", to_toml(config).encode())
             write_plot(result, settings.metric, self.space)
         return result
 
@@ -85,9 +87,7 @@ class Runs:
         self._read: dict[Path, tuple[int, list[dict[str, Any]]]] = {}  # A running trial's file size and records.
 
     def command(self, params: dict[str, Any], folder: Path) -> list[str]:
-        config = load_config(
-            self.base, {**self.settings.overrides(params), **self.code, "job.dump_folder": str(folder)}
-        )
+        config = self.settings.housed(load_config(self.base, self.settings.overrides(params) | self.code), folder)
         # The sweep's copy of the code may be of an earlier release, which lacks some of today's keys.
         write_whole(folder / "trial.toml", tomli_w.dumps(to_dict(config, defaults=False)).encode())
         ranks = ["--nproc", str(self.settings.nproc)] if self.settings.nproc > 1 else []
