@@ -3,15 +3,14 @@
 import math
 
 import torch
-from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
+from torch import nn
 
 from torchtitan_like.callback import TrainState
 from torchtitan_like.console import notice
 from torchtitan_like.errors import RunError
 from torchtitan_like.faults.bad_steps import BadSteps, Health
 from torchtitan_like.metrics.norms import squared_norms
-from torchtitan_like.model.names import local, named_weights
+from torchtitan_like.model.names import is_first_copy, local, named_weights
 
 _DOUBTFUL_JUMP, _FATAL_JUMP = 1.5, 10  # Factors by which one step changes the weights' norm.
 _ROUNDING = 1e-4  # Of a weight's norm. Hosts with unlike processors may differ by less.
@@ -70,13 +69,13 @@ def _drifted_copies(trainer: TrainState) -> dict[str, bool]:
     dims, planned = trainer.parallel_dims, named_weights([trainer.blueprint])
     if dims.world_size == 1:
         return {}
-    rows, first = {name: row for row, name in enumerate(planned)}, dims.index("pp") * dims.world_size // dims.pp
+    rows = {name: row for row, name in enumerate(planned)}
     # For each weight and stage: over all copies, and over the first alone.
     bits = torch.zeros(len(planned), dims.pp, 2, dtype=torch.int64, device=trainer.device)
     sums = torch.zeros(len(planned), dims.pp, 2, 3, dtype=torch.float64, device=trainer.device)
     for name, weight in named_weights(trainer.model_parts).items():
         if name in rows and (part := local(weight.detach()).reshape(-1)).numel() and not part.is_complex():
-            place = rows[name], dims.index("pp"), slice(2 if _is_first_copy(weight, dims.rank, first) else 1)
+            place = rows[name], dims.index("pp"), slice(2 if is_first_copy(weight, dims) else 1)
             word = {1: torch.int8, 2: torch.int16}.get(part.element_size(), torch.int32)
             bits[place] = part.contiguous().view(word).sum(dtype=torch.int64)
             values = part.double()
@@ -91,11 +90,3 @@ def _drifted_copies(trainer: TrainState) -> dict[str, bool]:
     gaps = (sums[:, :, 0] - copies[..., None] * wanted[:, None]).abs().amax(1)
     is_close = (gaps[:, 1] <= _ROUNDING * wanted[:, 2].sqrt()) & (gaps[:, 2] <= _ROUNDING * wanted[:, 2])
     return {name: not is_close[row] for name, row in rows.items() if differs[row]}
-
-
-def _is_first_copy(weight: Tensor, rank: int, first_of_stage: int) -> bool:
-    if not isinstance(weight, DTensor):
-        return rank == first_of_stage
-    mesh = weight.device_mesh
-    places = zip(mesh.get_coordinate() or (), weight.placements, strict=True)
-    return not any(place for place, how in places if how.is_replicate()) and first_of_stage in mesh.mesh

@@ -14,6 +14,7 @@ from torchtitan_like.config import JobConfig
 from torchtitan_like.config.job import Job
 from torchtitan_like.console import notice
 from torchtitan_like.errors import ConfigError
+from torchtitan_like.runtime.store import Location
 from torchtitan_like.snapshot.contents import Contents
 from torchtitan_like.snapshot.files import NAME_FILE, is_installed
 from torchtitan_like.snapshot.store import Place, Snapshot, name_of
@@ -63,8 +64,7 @@ def snapshot_of_run(config: JobConfig, importable: Iterable[Path] = ()) -> Snaps
                 f"{place} holds a snapshot that this run did not take; "
                 "set job.snapshot_reuse = true to run that code, or choose another job.snapshot_id"
             )
-        (dump_folder / f"{NAME_FILE}.partial").write_text(place.name)
-        os.replace(dump_folder / f"{NAME_FILE}.partial", dump_folder / NAME_FILE)
+        Location.at(dump_folder / NAME_FILE).write(place.name.encode())
         if is_new:
             place.write(contents or _gather(place, config, importable))
     snapshot = place.read()

@@ -8,12 +8,14 @@ from typing import Any
 import lm_eval
 import torch
 from lm_eval.models.utils import normalize_gen_kwargs
-from torch import Tensor, nn
+from torch import nn
 
 from torchtitan_like.engine.trained import TrainedModel
 from torchtitan_like.errors import ConfigError, RunError
 from torchtitan_like.inference.harness import LikelihoodModel, find_tasks, reported
 from torchtitan_like.inference.sampling import Sampling, generate, is_causal, prompt_ids
+from torchtitan_like.runtime.dims import ParallelDims
+from torchtitan_like.step.scoring import Scoreboard
 
 
 class HarnessModel(LikelihoodModel):
@@ -24,20 +26,13 @@ class HarnessModel(LikelihoodModel):
         self.model, self.rows = model, batch_size
 
     @torch.no_grad()
-    def _loglikelihood_tokens(self, requests: list[Any], **options: Any) -> list[tuple[float, bool]]:
-        """Rows of like length share a batch, padded on the right, where a causal model does not look."""
-        device, answers = next(self.model.parameters()).device, {}
-        rows = [torch.tensor(context + ending)[-self.window - 1 :] for _, context, ending in requests]
-        order = sorted(range(len(rows)), key=lambda place: -len(rows[place]))
-        for first in range(0, len(order), self.rows):
-            places = order[first : first + self.rows]
-            tokens = nn.utils.rnn.pad_sequence([rows[place] for place in places], batch_first=True).to(device)
-            for place, row, logits in zip(places, tokens, self.model(tokens[:, :-1]), strict=True):
-                end, count = len(rows[place]) - 1, len(requests[place][2])
-                if count > end:
-                    raise ConfigError(f"an answer has {count} tokens; raise --training.seq_len from {self.window}")
-                answers[place] = _score(logits[end - count : end], row[end - count + 1 : end + 1])
-        return [answers[place] for place in range(len(rows))]
+    def _loglikelihood_tokens(self, requests: list[Any], **options: Any) -> Sequence[tuple[float, bool]]:
+        dims = ParallelDims()
+        dims.device = next(self.model.parameters()).device
+        board = Scoreboard([request[1:] for request in requests], self.window, dims)
+        for inputs, labels in board.shares(self.rows, fixed_length=False):
+            board(self.model(inputs["input"].to(dims.device)), labels.to(dims.device))
+        return board.scores()
 
     def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
         texts = []
@@ -49,11 +44,6 @@ class HarnessModel(LikelihoodModel):
             ids = ids[count - self.window :] if count < self.window else ids  # As lm-eval leaves room for the answer.
             texts.append(generate(self.model, self.encoder, ids, count, sampling, self.window, settings["until"], True))
         return texts
-
-
-def _score(logits: Tensor, wanted: Tensor) -> tuple[float, bool]:
-    loss = nn.functional.cross_entropy(logits.float(), wanted, reduction="sum")
-    return -float(loss), bool((logits.argmax(-1) == wanted).all())
 
 
 def run_tasks(

@@ -4,6 +4,7 @@ from typing import Any
 
 from torchtitan_like.tools.plan.memory import Memory
 from torchtitan_like.tools.plan.search import USABLE, Candidate, Planner
+from torchtitan_like.tools.table import aligned
 
 
 def as_json(entry: Candidate) -> dict[str, Any]:
@@ -26,11 +27,7 @@ def unit_for(size: float) -> tuple[str, int]:
 
 
 def table(rows: list[list[str]], left: int = 1) -> str:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    cells = (
-        [c.ljust(w) if i < left else c.rjust(w) for i, (c, w) in enumerate(zip(r, widths, strict=True))] for r in rows
-    )
-    return "\n".join("  ".join(row).rstrip() for row in cells)
+    return aligned(rows, left)
 
 
 def as_text(planner: Planner, entries: list[Candidate], gpu: str, top: int) -> str:

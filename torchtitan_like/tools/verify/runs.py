@@ -17,7 +17,7 @@ from torchtitan_like import engine
 from torchtitan_like.callback import Callback, StepResult, TrainState
 from torchtitan_like.config import JobConfig
 from torchtitan_like.errors import RunError
-from torchtitan_like.model.names import named_parameters, named_weights, whole
+from torchtitan_like.model.names import first_names, named_parameters, named_weights, whole
 from torchtitan_like.optim import build_lr_schedulers, build_optimizers
 from torchtitan_like.protocols import IGNORE_INDEX, Batch
 from torchtitan_like.runtime.device import random_state
@@ -138,9 +138,7 @@ class _Watcher(Callback):
         self._see_whole(trainer, "weights", named_weights(trainer.model_parts))
 
     def _see_whole(self, trainer: TrainState, kind: str, tensors: dict[str, Tensor]) -> None:
-        blueprint = trainer.blueprint  # A pipeline stage may know a tied weight by its second name.
-        first_names = {parameter: name for name, parameter in blueprint.named_parameters()}
-        same = {name: first_names[p] for name, p in blueprint.named_parameters(remove_duplicate=False)}
+        same = first_names(trainer.blueprint)  # A pipeline stage may know a tied weight by its second name.
         self.see(trainer, kind, {same.get(name, name): whole(t.detach()).cpu() for name, t in tensors.items()})
 
 
