@@ -22,8 +22,6 @@ class Efficiency:
     float8: float = 0.32
     compiled_traffic: float = 0.29
     """The share of eager mode's memory traffic that is left after compiling."""
-    split_attention: float = 0.75
-    """The share of attention's rate that is left on the chunks of context parallel, which take other kernels."""
     memory: float = 0.8
     network: float = 0.7
     half_rate_tokens: int = 256
@@ -33,6 +31,8 @@ class Efficiency:
     host_gb_per_s: float = 25
     exposed: float = 0.1
     """The share of overlapped communication that still slows the computation."""
+    split_attention: float = 0.75
+    """The share of attention's rate that is left on the chunks of context parallel, which take other kernels."""
 
 
 class Speed(NamedTuple):
