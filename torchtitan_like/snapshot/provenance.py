@@ -68,7 +68,7 @@ class Provenance(Callback):
 
 def earlier_configs(dump_folder: str) -> dict[int, dict[str, Any]]:
     """Each launch's config but the latest's, by the last of its steps that no later launch has taken again."""
-    folder, found, next_first = Path(dump_folder, _FOLDER), {}, None
+    folder, found, next_first = Path(dump_folder, _FOLDER), dict[int, dict[str, Any]](), None
     for number in sorted(_numbers(folder), reverse=True):
         with suppress(OSError, ValueError, LookupError, TypeError):  # A kill or a full disk can leave half a record.
             first = int(json.loads((folder / f"launch-{number}.json").read_bytes())["first_step"])
