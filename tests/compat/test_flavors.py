@@ -3,10 +3,11 @@
 import math
 
 import pytest
+import tomli_w
 import torch
 
 from torchtitan_like import ConfigError, get_train_spec, load_config
-from torchtitan_like.config import config_from_dict, to_dict, torchtitan
+from torchtitan_like.config import config_from_dict, to_dict, to_toml, torchtitan
 from torchtitan_like.engine import resolve_model_args
 
 THEIRS = {"parallelism": {"expert_tensor_parallel_degree": 1}, "quantize": {"linear": {"float8": {"filter_fqns": []}}}}
@@ -41,14 +42,29 @@ def test_other_flavors_follow_their_version():
     assert loaded("llama3", "8B", file=THEIRS | {"training": {"compile": False}})[1].rope_scaling is None
 
 
-def test_our_own_files_and_what_is_set_stay_as_they_are(capsys):
+def test_our_own_files_get_only_the_masks_and_what_is_set_stays(capsys):
     config, args = loaded("deepseek_v3", "16B", file={})
-    assert (config.data.document_masking, args) == (False, loaded("deepseek_v3", "16B", file={"debug": {"seed": 1}})[1])
+    assert "also means data.document_masking = true." in capsys.readouterr().err
+    assert (config.data.document_masking, args) == (True, loaded("deepseek_v3", "16B", file={"debug": {"seed": 1}})[1])
     assert args.score_function == "sigmoid" and args.rope_scaling
     config, args = loaded("deepseek_v3", "16B", "--data.document_masking=false", "--model.args.route_scale=3")
     assert (config.data.document_masking, args.route_scale) == (False, 3)
     assert loaded("qwen3", "235B-A22B", "--job.imports=mine")[0].model.args == {}
     assert "If qwen3 is the built-in model here, set model.args" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("name", "flavor"), [("llama3", "debugmodel"), ("deepseek_v3", "16B"), ("qwen3", "30B-A3B")])
+def test_a_run_that_began_without_those_settings_goes_on_without_them(tmp_path, capsys, name, flavor):
+    file = THEIRS | {"model": {"name": name, "flavor": flavor}, "job": {"dump_folder": str(tmp_path)}}
+    file |= {"validation": {"enable": True}}
+    new, released = load_config(file), config_from_dict(file)
+    assert to_dict(new) != to_dict(released)
+    (tmp_path / "config.toml").write_text(tomli_w.dumps(file))
+    assert to_dict(load_config(tmp_path / "config.toml")) == to_dict(new)
+    for begun in (new, released):
+        (tmp_path / "config.toml").write_text(to_toml(begun))
+        assert to_dict(load_config(file)) == to_dict(begun)
+        assert ("goes on as it began" in capsys.readouterr().err) == (begun is released)
 
 
 def test_validation_alone_is_c4_every_ten_steps():

@@ -13,6 +13,7 @@ from pydantic import BaseModel, ValidationError
 
 from torchtitan_like.config import outside, ported, torchtitan
 from torchtitan_like.config.faults import LAUNCHER_REPORTS
+from torchtitan_like.config.job import Job
 from torchtitan_like.config.keys import annotation_of, type_name, unknown_key
 from torchtitan_like.config.overrides import MAX_NESTING, set_key, split_flags
 from torchtitan_like.config.schema import JobConfig
@@ -122,9 +123,19 @@ def load_config(
         schema = _schema(module) if run_code else outside.untyped_schema(raw)
         given = [pair if pair[0] == outside.KEY else torchtitan.read_flag(schema, *pair) for pair in given]
     _apply(raw, dict(given))
-    if version:
-        ported.imply(raw, version)
+    if implied := ported.implied_settings(raw, version):
+        ported.imply(raw, implied, version or "0.2", _begun(raw))
     return config_from_dict(raw, run_code)
+
+
+def _begun(raw: Mapping[str, Any]) -> dict[str, Any]:
+    """The config that a run has stored in the dump folder, if any. Training explains a damaged one."""
+    folder = torchtitan.look_up(raw, "job.dump_folder") or Job().dump_folder
+    try:
+        stored = read_toml(Path(os.path.expanduser(str(folder)), "config.toml"))
+    except (ConfigError, ValueError):
+        return {}
+    return stored if torchtitan.look_up(stored, "data.on_error") else {}  # Unlike a user's file, it has every key.
 
 
 def merged(*layers: Mapping[str, Any]) -> dict[str, Any]:

@@ -75,31 +75,48 @@ def torchtitan_version(raw: Mapping[str, Any]) -> str | None:
     return "0.1" if any(look_up(raw, key) is not None for key in _OF_0_1) else "0.2"
 
 
-def imply(raw: dict[str, Any], version: str) -> None:
-    """Write out what a torchtitan file means there without saying so. What the file or a flag sets stays."""
+def implied_settings(raw: Mapping[str, Any], version: str | None) -> dict[str, Any]:
+    """What the tables would mean in torchtitan without saying so. What the file or a flag sets stays.
+
+    Without a `version` the file is one of ours, in which only the masks go with a flavor's name.
+    """
     name = str(look_up(raw, "model.name") or "llama3")
     flavor = str(look_up(raw, "model.flavor") or "debugmodel").lower().removesuffix("_attn")
     flavor = flavor.removesuffix("_flex").removesuffix("_varlen")
     implied: dict[str, Any] = {}
     if name == "deepseek_v3" and flavor in ("16b", "236b", "671b"):
         implied["data.document_masking"] = True
-    if not look_up(raw, "checkpoint.initial_load_in_hf"):  # Imported weights need the model that they come from.
+    if version and not look_up(raw, "checkpoint.initial_load_in_hf"):  # Imported weights need their own model.
         args = _their_args(name, flavor, version, look_up(raw, "training.seq_len"))
         implied |= {f"model.args.{key}": value for key, value in args.items()}
-    if look_up(raw, "validation.enable") is True:
+    if version and look_up(raw, "validation.enable") is True:
         implied["validation.freq"] = 10
         if not any(look_up(raw, f"validation.{key}") for key in ("dataset_path", "sources", "fraction")):
             implied["validation.dataset"] = "c4_validation"
-    implied = {key: value for key, value in implied.items() if look_up(raw, key) is None}
+    return {key: value for key, value in implied.items() if look_up(raw, key) is None}
 
+
+def imply(raw: dict[str, Any], implied: dict[str, Any], version: str, begun: Mapping[str, Any]) -> None:
+    """Write the settings out, but for those that the run in the dump folder, whose config is `begun`, did without."""
+    if lacked := {key: implied.pop(key) for key in list(implied) if _did_without(begun, raw, key, implied[key])}:
+        notice(f"The run goes on as it began. For a new one, this file would also mean {_listed(lacked)}.")
     imports = look_up(raw, "job.imports") or look_up(raw, "experimental.custom_import")
     if imports and (args := {key: implied.pop(key) for key in list(implied) if key.startswith("model.")}):
-        # The imported code may register another model under this name.
+        name = look_up(raw, "model.name") or "llama3"  # The imported code may register another model under it.
         notice(f"If {name} is the built-in model here, set {_listed(args)} to make it torchtitan {version}'s.")
     if implied:
         notice(f"As in torchtitan {version}, this file also means {_listed(implied)}.")
     for key, value in implied.items():
         set_key(raw, key, value)
+
+
+def _did_without(begun: Mapping[str, Any], raw: Mapping[str, Any], key: str, value: Any) -> bool:
+    """Release 0.1.0 implied nothing, and a run may not change its model or its batches when it resumes."""
+    if key.startswith("validation."):
+        return look_up(begun, "validation.enable") is True and look_up(begun, key) != value
+    is_same_family = look_up(begun, "model.name") == (look_up(raw, "model.name") or "llama3")
+    flavors = {str(look_up(each, "model.flavor")).lower().partition("_")[0] for each in (begun, raw)}
+    return is_same_family and len(flavors) == 1 and look_up(begun, key) is (False if key.startswith("data.") else None)
 
 
 def _their_args(name: str, flavor: str, version: str, seq_len: Any) -> dict[str, Any]:
