@@ -15,7 +15,8 @@ _FOR_LOSS = (
     *_FOR_TASKS,
     *(f"training.{key}" for key in ("global_batch_size", "mixed_precision_param")),
     *(f"validation.{key}" for key in ("dataset", "dataset_path", "sources", "fraction", "steps", "tasks")),
-    *(f"data.{key}" for key in ("sources", "document_masking", "chat_template", "on_error", "cache_folder")),
+    *(f"data.{key}" for key in ("sources", "document_masking", "chat_template", "parse_special_tokens")),
+    *(f"data.{key}" for key in ("on_error", "cache_folder")),
 )
 
 
