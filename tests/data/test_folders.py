@@ -113,3 +113,25 @@ def test_source_code_is_taken_by_its_extensions_and_has_no_splits(tmp_path):
         tokens_of(tmp_path, tmp_path / "code")
     expected = byte_tokens(files[name] for name in ("lib.RS", "tests/test_a.py", "train.py"))
     assert tokens_of(tmp_path, tmp_path / "code", extensions=["py", ".rs"]) == expected
+
+
+def test_json_and_tables_are_text_among_source_code_and_records_on_their_own(tmp_path):
+    files = {"a.js": "let a\n", "b.csv": "text\nrow\n", "c.json": '{"text": "record"}\n'}
+    for name, text in files.items():
+        write(tmp_path / "code" / name, text.encode())
+    assert tokens_of(tmp_path, tmp_path / "code", extensions=["js", "csv", "json"]) == byte_tokens(files.values())
+    assert tokens_of(tmp_path, tmp_path / "code", extensions=["csv", ".json"]) == byte_tokens(["row", "record"])
+
+
+def test_notes_beside_chats_are_left_out(tmp_path):
+    assert listed(make(tmp_path, "NOTES.txt chats.jsonl"), format="chat") == "chats.jsonl"
+
+
+@pytest.mark.parametrize(
+    ("names", "is_said"), [("val.txt test.txt", True), ("eval/a.pq", True), ("a.txt dev.txt", False)]
+)
+def test_a_folder_that_has_only_held_out_splits_says_so(tmp_path, capsys, names, is_said):
+    listed(make(tmp_path, names), for_validation=True)
+    assert "no training split" not in capsys.readouterr().err
+    listed(tmp_path)
+    assert ("no training split" in capsys.readouterr().err) == is_said

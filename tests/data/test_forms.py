@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 import tomli
 
-from tests.data.corpora import batches_of, config_for, loader_for, tokens_of, write
+from tests.data.corpora import batches_of, byte_tokens, config_for, loader_for, tokens_of, write
 from tests.data.test_chat import answers_of, chat, examples_of, write_chats
 from torchtitan_like.data import load_tokenizer
 from torchtitan_like.data.encoding.chat import ChatEncoder
@@ -107,6 +107,8 @@ SHAPES = {
         ),
         'user:Q$assistant:[[python{"code": "1"}$]]tool:T$assistant:[[A$]]',
     ),
+    "a repeated question": (answering() | {"prompt": "Q"}, "user:Q$assistant:[[A$]]"),
+    "a repeated turn": (answering() | {"prompt": turns(("user", "Q"))}, "user:Q$assistant:[[A$]]"),
     "reasoning": (answering(reasoning="R"), "user:Q$assistant:[[R~A$]]"),
     "a thinking part": (answering([{"type": "thinking", "thinking": "R"}, {"text": "A"}]), "user:Q$assistant:[[R~A$]]"),
     "variables": (
@@ -150,6 +152,9 @@ def test_a_call_is_spelled_as_the_template_wants_it(calls):
         (answering([{"text": "a", "train": False}, {"text": "b"}]), "trained in part"),
         ({"messages": turns(("user", "Q", {"train": True}), ("assistant", "A"))}, "only the assistant's"),
         ({"prompt": "Q", "chosen": "A", "rejected": "B"}, "compares answers"),
+        ({"messages": str(answering()["messages"])}, "Python's spelling"),
+        ({"prompt": str(turns(("user", "Q"))), "completion": "A"}, "Python's spelling"),
+        ({"instruction": "Q", "output": str(turns(("assistant", "A")))}, "Python's spelling"),
     ],
 )
 def test_a_field_that_cannot_be_honoured_is_refused(record, message):
@@ -166,6 +171,8 @@ def test_a_field_that_cannot_be_honoured_is_refused(record, message):
         (answering() | {"chat_template_kwargs": {"x": 1}}, BODY, (None, "dropped:the variable 'x'")),
         (answering(name="Ann"), BODY, (None, "dropped:a speaker's name")),
         ({"instruction": "Q", "output": "A", "prompt": "Q A"}, BODY, ("user:Q$assistant:[[A$]]", "unread:prompt")),
+        (answering() | {"prompt": "other"}, BODY, (None, "unread:prompt")),
+        (answering() | {"prompt": turns(("user", "other"))}, BODY, (None, "unread:prompt")),
         (answering() | {"output": "B"}, BODY, (None, "unread:output")),
         (chat("q", " ", "Q", "A"), BODY, ("user:q$assistant: $user:Q$assistant:[[A$]]", "empty")),
         (answering(), "{{ m.content }};", (None, "no stop")),
@@ -230,6 +237,31 @@ def test_the_advice_in_a_refusal_works(tmp_path, record):
         examples_of(tmp_path, path)
     advice = tomli.loads(re.search(r"fields = \{.*?\}", str(refusal.value))[0])
     assert answers_of(tmp_path, path, **advice) == [f"A{EOS}"]
+
+
+@pytest.mark.parametrize(
+    "whole",
+    [
+        {"text": ["one", "two"]},
+        {"text": {"0": "one", "1": "two"}},
+        {"text": [{"id": 1, "text": "one"}, {"id": 2, "text": "two"}]},
+        {"0": {"text": "one"}, "1": {"text": "two"}},
+        {"version": 1, "data": [{"text": "one"}, {"text": "two"}]},
+    ],
+)
+def test_the_advice_for_a_list_of_documents_reads_all_of_them(tmp_path, whole):
+    path = write(tmp_path / "a.json", json.dumps(whole).encode())
+    with pytest.raises(ConfigError) as refusal:
+        tokens_of(tmp_path, path)
+    advice = tomli.loads(re.search('text_field = ".*?"', str(refusal.value))[0])
+    assert tokens_of(tmp_path, path, **advice) == byte_tokens(["one", "two"])
+
+
+def test_a_star_finds_chats_with_their_own_fields_and_lists_within_lists(tmp_path):
+    records = [chat("Q", "A") | {"system": "S"}, chat("q", "a")]
+    path = write_chats(tmp_path / "a.json", [{"parts": [{"chats": records[:1]}, {"chats": records[1:]}]}])
+    expected = examples_of(tmp_path, write_chats(tmp_path / "b.jsonl", records))
+    assert examples_of(tmp_path, path, text_field="parts.*.chats.*.messages") == expected
 
 
 def test_a_column_of_ids_is_a_stream_of_documents_as_they_stand(tmp_path):

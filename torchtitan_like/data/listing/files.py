@@ -101,6 +101,9 @@ def list_files(
     others = [short for short, name in found.in_folders.items() if found.files[name][0] not in taken]
     if others and not offline:
         _notice_once(_left_out(source, others))
+    own = [short for short, name in found.in_folders.items() if name in companions]
+    if own and not (for_validation or offline or source.extensions) and all(map(_is_held_out, own)):
+        _notice_once(f"{source.path} has no training split, so files that are named like {own[0]} are trained on")
     return sorted(files)
 
 
@@ -114,6 +117,10 @@ def _data_names(found: Listing, source: Source, for_validation: bool) -> list[st
     whole = found.in_folders
     folder = Folder(source, {short: found.files[name][1] for short, name in whole.items()}, found.manifests)
     return sorted({*named, *(whole[short] for short in (folder.data(for_validation) if whole else ()))})
+
+
+def _is_held_out(name: str) -> bool:
+    return kinds.split_of(name) in ("validation", "test")
 
 
 def _left_out(source: Source, others: list[str]) -> str:

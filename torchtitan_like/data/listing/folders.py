@@ -41,6 +41,8 @@ class Folder:
         if declared := self._card_splits(names):
             return _by_keyword(declared[""], wanted) if "" in declared else self._declared(declared, wanted)
         names = self._in_subset(names)
+        if self.source.format in ("chat", "ids"):  # Notes beside the records hold none.
+            names = [name for name in names if kinds.format_by_name(name) != "text"] or names
         may_be_tokens = self.source.format in ("auto", "uint16", "uint32")
         tokens = [name for name in names if may_be_tokens and kinds.format_by_name(name) == "tokens"]
         if indexed := [name for name in tokens if kinds.index_of(name) in self.sizes]:

@@ -2,9 +2,8 @@
 
 import re
 import zlib
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -18,11 +17,11 @@ from torchtitan_like.data.listing.files import DataFile, download, is_remote
 from torchtitan_like.data.preparing import blocks
 from torchtitan_like.data.preparing.findings import inspected
 from torchtitan_like.data.preparing.recipe import Recipe
-from torchtitan_like.data.preparing.scan import Chunk, Scanner, crc_of_both
+from torchtitan_like.data.preparing.scan import Chunk, Scanner, crc_of_both, map_ahead
 from torchtitan_like.data.preparing.store import Part, Shard, ShardWriter
 from torchtitan_like.data.reading import ids
 from torchtitan_like.data.reading.readers import Piece, read_pieces, read_records
-from torchtitan_like.data.reading.records import Record, renamed
+from torchtitan_like.data.reading.records import Record, renamed, unfolded
 from torchtitan_like.data.reading.token_files import TokenLayout, read_layout, read_mask_offset
 from torchtitan_like.data.reading.unpacking import RecordFaults
 from torchtitan_like.errors import ConfigError
@@ -54,7 +53,7 @@ def file_records(
     for line, record in _reading(file, scratch, advance, read):
         if isinstance(record.get("text"), list) and not recipe.by_first_rules:  # The default `text_field` names it.
             record.setdefault("input_ids" if recipe.kind == "ids" else "conversation", record["text"])
-        yield line, record
+        yield from ((line, each) for each in unfolded(record, recipe.source.text_field))
 
 
 def _parts(files: list[DataFile], shard: Shard, recipe: Recipe) -> Iterator[tuple[DataFile, Part, RecordFaults]]:
@@ -136,15 +135,8 @@ def _encoded(
 ) -> Iterator[tuple[Part, list[Piece], Encoded]]:
     """Encode in threads, which both tokenizer libraries let run, while this one reads a bounded way ahead."""
     threads = usable_cores() + 2  # The spare ones keep the cores busy while others wait for the interpreter.
-    pending: deque[tuple[Part, list[Piece], Future[Encoded]]] = deque()
     with ThreadPoolExecutor(threads) as pool:
-        for part, batch in batches:
-            pending.append((part, batch, pool.submit(_encode, batch, encoder, dtype, parses)))
-            if len(pending) > threads + 2:
-                part, batch, future = pending.popleft()
-                yield part, batch, future.result()
-        for part, batch, future in pending:
-            yield part, batch, future.result()
+        yield from map_ahead(pool, lambda each: (*each, _encode(each[1], encoder, dtype, parses)), batches, threads + 2)
 
 
 def _encode(batch: list[Piece], encoder: Encoder, dtype: str, parses: bool) -> Encoded:

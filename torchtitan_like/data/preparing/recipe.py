@@ -12,7 +12,7 @@ from torchtitan_like.data.listing.file_names import COMPRESSED, extension, forma
 from torchtitan_like.data.listing.files import STDLIB, DataFile
 from torchtitan_like.data.reading.forms import example_fields
 from torchtitan_like.data.reading.readers import first_record
-from torchtitan_like.data.reading.records import Record, find_field, is_turn, parsed, value_of
+from torchtitan_like.data.reading.records import Record, find_field, is_turn, parsed, unfolded, value_of
 from torchtitan_like.data.reading.unpacking import RECORDS, RecordFaults, unpacked
 from torchtitan_like.errors import ConfigError
 
@@ -86,9 +86,16 @@ class Recipe:
         """For the readers, to whom `auto` leaves the choice."""
         if self.source.format not in ("auto", "chat", "ids"):
             return self.source.format
-        is_code = self.source.path == STDLIB or (self.source.extensions and not format_by_name(file.path))
+        is_code = self.source.path == STDLIB or self._is_code(file)
         was_text = self.by_first_rules and extension(file.path) in (".csv", ".tsv", ".ds")
         return "text" if self.kind == "text" and (is_code or was_text) else "auto"
+
+    def _is_code(self, file: DataFile) -> bool:
+        """Among source code, a `package.json` or a table is a file like the others."""
+        if not self.source.extensions or all(format_by_name(f"a.{each}") for each in self.source.extensions):
+            return False
+        is_beside_code = extension(file.path) in (".json", ".csv", ".tsv") and self.source.text_field == TEXT_FIELD
+        return is_beside_code or not format_by_name(file.path)
 
     def look_at(self, file: DataFile) -> list[str]:
         """Learn the kind from a local file's first record. Returns the fields that show another kind than is read."""
@@ -102,7 +109,7 @@ class Recipe:
             self.found = "chat" if is_chat and self.source.format == "auto" and format_by_name(file.path) else None
             return []
         chats, ids = example_fields(record), ["input_ids"] * (value_of(record, "input_ids") is not None)
-        value = value_of(record, field)
+        value = value_of(next(iter(unfolded(record, field)), {}), field)
         if field != TEXT_FIELD and isinstance(listed := parsed(value), list) and listed:
             self.found = "chat" if is_turn(listed[0]) else "ids" if isinstance(listed[0], int) else None
         elif field == TEXT_FIELD and value is None:
@@ -142,6 +149,6 @@ class Recipe:
             return "chat", self.chat.identity, *[format] * (format not in ("auto", "chat"))
         if self.source.path != STDLIB:
             format = "csv" if format_by_name(file.path) == "csv" and self.format_of(file) == "auto" else format
-            format = "code" if self.source.extensions and format == "auto" else format
+            format = "code" if self._is_code(file) and format == "auto" else format
         parses = ["parsed"] * bool(self.source.parse_special_tokens)
         return format, self.source.text_field, self.encoder.fingerprint, *parses

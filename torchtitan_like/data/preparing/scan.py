@@ -5,11 +5,11 @@ import signal
 import sys
 import zlib
 from collections import deque
-from collections.abc import Iterable, Iterator
-from concurrent.futures import Future, ProcessPoolExecutor
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Executor, Future, ProcessPoolExecutor
 from functools import lru_cache
 from itertools import pairwise
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -57,6 +57,16 @@ def scan(chunk: Chunk) -> Scanned:
     return Scanned(len(tokens), least, most, ends, hashes, zlib.crc32(data), sums_of(data, tokens.itemsize))
 
 
+def map_ahead(pool: Executor, work: Callable[[Any], Any], items: Iterable[Any], ahead: int) -> Iterator[Any]:
+    """`pool.map`, which before Python 3.14 takes all of the items at once."""
+    pending: deque[Future[Any]] = deque()
+    for item in items:
+        pending.append(pool.submit(work, item))
+        if len(pending) > ahead:
+            yield pending.popleft().result()
+    yield from (future.result() for future in pending)
+
+
 class Scanner:
     """Processes, since a checksum of each document holds the interpreter's lock. They serve all files of a source."""
 
@@ -72,12 +82,7 @@ class Scanner:
         self._pool = self._pool or ProcessPoolExecutor(
             self._workers, multiprocessing.get_context("fork"), ending_with_parent(signal.SIGKILL)
         )
-        pending: deque[Future[Scanned]] = deque()
-        for chunk in chunks:
-            pending.append(self._pool.submit(scan, chunk))
-            if len(pending) > 2 * self._workers:
-                yield pending.popleft().result()
-        yield from (future.result() for future in pending)
+        yield from map_ahead(self._pool, scan, chunks, 2 * self._workers)
 
     def __enter__(self) -> Self:
         return self

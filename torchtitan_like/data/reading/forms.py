@@ -77,10 +77,18 @@ def normal_form(record: Record, names: Mapping[Any, str]) -> Chat | Segments:
         form = Segments([(given.pop("prompt"), False), (given.pop("completion"), True)], is_document=True)
     else:
         form = _chat(given, chat, answer)
-    # Beside a whole chat, `prompt` repeats its first question.
+    if isinstance(form, Chat) and _repeats(given.get("prompt"), form.messages):
+        del given["prompt"]
     known = (*_CHAT, *_ANSWER, *_QUESTION, *_SETTING, "segments")
-    form.unread = [key for key in known if given.get(key) and not (chat and key == "prompt")]
+    form.unread = [key for key in known if given.get(key)]
     return form
+
+
+def _repeats(prompt: Any, messages: list[Message]) -> bool:
+    """Beside a whole chat, `prompt` is often its first question again."""
+    turns = listed if isinstance(listed := parsed(prompt), list) and listed and is_turn(listed[0]) else [prompt]
+    texts = [turn.get("content", turn.get("value")) if isinstance(turn, dict) else turn for turn in turns]
+    return all(isinstance(text, str) and any(text.strip() in each["content"] for each in messages) for text in texts)
 
 
 def _present(record: Record) -> Record:
@@ -107,7 +115,12 @@ def _is_text_pair(given: Record) -> bool:
 
 def _holds_turns(value: Any) -> bool:
     value = parsed(value)
-    return isinstance(value, list) and bool(value) and is_turn(value[0])
+    return (isinstance(value, list) and bool(value) and is_turn(value[0])) or _is_printed_chat(value)
+
+
+def _is_printed_chat(value: Any) -> bool:
+    """As pandas writes a list of turns into a CSV file."""
+    return isinstance(value, str) and value.startswith("[{'") and "'role': '" in value and "'content': " in value
 
 
 def _segments(value: Any) -> Segments:
@@ -184,7 +197,8 @@ def _objects(value: Any, key: str) -> list[Record]:
     found = parsed(value) or []
     found = list(map(parsed, found)) if isinstance(found, list) else [found]
     if not all(isinstance(each, dict) for each in found):
-        raise ValueError(f"{key!r} must be a list of objects, not {shown(value)}")
+        fix = ", which is Python's spelling; write it with json.dumps, or as Parquet" * _is_printed_chat(value)
+        raise ValueError(f"{key!r} must be a list of objects, not {shown(value)}{fix}")
     return found
 
 

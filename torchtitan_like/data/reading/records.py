@@ -34,6 +34,20 @@ def value_of(record: Record, path: str) -> Any:
         return None
 
 
+def unfolded(record: Record, path: str) -> list[Record]:
+    """A `*` in the path stands for each item of a list or object. Each becomes a record, with the path as a field."""
+    if "*" not in path or find_field(path, record):
+        return [record]
+    *outer, last = (part.strip(".") for part in path.split("*"))
+    items: list[Any] = [record]
+    for part in outer:
+        holders = [parsed(value_of(item, part)) if part else item for item in items]
+        if not all(isinstance(holder, list | dict) for holder in holders):
+            return [record]
+        items = [item for holder in holders for item in (holder.values() if isinstance(holder, dict) else holder)]
+    return [(item if isinstance(item, dict) else {}) | {path: value_of(item, last) if last else item} for item in items]
+
+
 def renamed(record: Record, names: Mapping[Any, str]) -> Record:
     """With the fields under their usual names, given what this source calls them."""
     own = {find_field(name, record) for name in (*names, *names.values())}
