@@ -47,6 +47,7 @@ def test_our_own_files_get_only_the_masks_and_what_is_set_stays(capsys):
     assert "also means data.document_masking = true." in capsys.readouterr().err
     assert (config.data.document_masking, args) == (True, loaded("deepseek_v3", "16B", file={"debug": {"seed": 1}})[1])
     assert args.score_function == "sigmoid" and args.rope_scaling
+    assert not load_config("deepseek_v3_671b").data.document_masking
     config, args = loaded("deepseek_v3", "16B", "--data.document_masking=false", "--model.args.route_scale=3")
     assert (config.data.document_masking, args.route_scale) == (False, 3)
     assert loaded("qwen3", "235B-A22B", "--job.imports=mine")[0].model.args == {}
