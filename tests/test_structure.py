@@ -1,10 +1,17 @@
 """What import-linter cannot see."""
 
+import json
+import os
 import re
+import subprocess
+import sys
 from collections import defaultdict
 from pathlib import Path
 
+import pytest
+
 import torchtitan_like
+from tests.tiny import tiny_file
 from torchtitan_like import released
 from torchtitan_like.model.contract import MEMBERS
 
@@ -36,3 +43,33 @@ def test_only_two_files_choose_by_the_kind_of_device():
 def test_the_contracts_page_has_every_member():
     page = (Path(__file__).parents[1] / "docs" / "contract.md").read_text(encoding="utf-8")
     assert [name for name in sorted(MEMBERS) if f"`{name}" not in page] == []
+
+
+TRAINING = """
+import json, os, sys
+from torchtitan_like.cli import main
+from torchtitan_like.train_spec import get_train_spec, shipped_families
+
+allocator = os.environ.get("PYTORCH_ALLOC_CONF")
+for name in set(shipped_families()) - {"transformers"}:
+    get_train_spec(name)
+assert main(["train", sys.argv[1]]) == 0
+print(json.dumps({"modules": list(sys.modules), "allocator": allocator}))
+"""
+
+
+@pytest.fixture(scope="module")
+def after_training(tmp_path_factory):
+    settings = {"training.steps": 1, "validation.enable": True, "validation.fraction": 0.3, "data.num_workers": 0}
+    command = [sys.executable, "-c", TRAINING, tiny_file(tmp_path_factory.mktemp("imports"), settings)]
+    environment = {name: value for name, value in os.environ.items() if name != "PYTORCH_ALLOC_CONF"}
+    return json.loads(subprocess.check_output(command, env=environment, cwd=ROOT.parent).splitlines()[-1])
+
+
+def test_training_a_shipped_model_imports_no_tool_hub_or_sweep_code(after_training):
+    unwanted = r"(torchtitan_like\.(tools|hub|bundle)|transformers|huggingface_hub|optuna)\b"
+    assert [name for name in after_training["modules"] if re.match(unwanted, name)] == []
+
+
+def test_a_gpus_allocator_is_configured_before_anything_can_start_cuda(after_training):
+    assert after_training["allocator"] == "expandable_segments:True"

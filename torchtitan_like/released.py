@@ -35,6 +35,7 @@ MODULES = {
     "data.tokenizer_files": "data.encoding.tokenizer_files",
     "data.unpacking": "data.reading.unpacking",
     "hardware": "runtime.device",
+    "hub.adapter": "model.adapter",
     "hub.expressions": "bundle.expressions",
     "hub.sampling": "inference.sampling",
     "hub.sources": "bundle.sources",

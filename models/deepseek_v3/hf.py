@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 from torch import Tensor
 
 from torchtitan_like.errors import ConfigError
-from torchtitan_like.hub.adapter import DECODER_FIXED, DECODER_NAMES, DECODER_SETTINGS, TableAdapter, in_layers
+from torchtitan_like.model.adapter import DECODER_FIXED, DECODER_NAMES, DECODER_SETTINGS, TableAdapter, in_layers
 from torchtitan_like.models.deepseek_v3.model import DeepSeekV3
 from torchtitan_like.nn import YarnScaling
 

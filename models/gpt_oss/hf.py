@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from torchtitan_like.errors import ConfigError
-from torchtitan_like.hub.adapter import DECODER_NAMES, DECODER_SETTINGS, TableAdapter, in_layers, layer_pattern
+from torchtitan_like.model.adapter import DECODER_NAMES, DECODER_SETTINGS, TableAdapter, in_layers, layer_pattern
 from torchtitan_like.models.gpt_oss.model import GptOss, GptOssYarn
 from torchtitan_like.nn import layer_kinds
 

@@ -3,7 +3,7 @@
 from typing import Any, ClassVar
 
 from torchtitan_like.errors import ConfigError
-from torchtitan_like.hub.adapter import DECODER_FIXED, TableAdapter
+from torchtitan_like.model.adapter import DECODER_FIXED, TableAdapter
 from torchtitan_like.models.llama3.model import Llama
 from torchtitan_like.nn import Llama3Scaling
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from torchtitan_like.errors import ConfigError
-from torchtitan_like.hub.adapter import DECODER_FIXED, DECODER_NAMES, TableAdapter, require
+from torchtitan_like.model.adapter import DECODER_FIXED, DECODER_NAMES, TableAdapter, require
 from torchtitan_like.models.qwen3.model import Qwen3
 from torchtitan_like.nn import YarnScaling
 

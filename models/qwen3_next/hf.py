@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torchtitan_like.errors import ConfigError
-from torchtitan_like.hub.adapter import (
+from torchtitan_like.model.adapter import (
     DECODER_FIXED,
     DECODER_NAMES,
     DECODER_SETTINGS,

@@ -10,7 +10,9 @@ from torchtitan_like import Trainer, engine, load_config
 from torchtitan_like.config.torchtitan import refuse_lacking
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.launch.spawn import run_ranks
+from torchtitan_like.runtime import device, world
 from torchtitan_like.runtime.device import repeatable
+from torchtitan_like.step import exact
 
 
 @pytest.mark.parametrize(
@@ -22,6 +24,7 @@ from torchtitan_like.runtime.device import repeatable
             {"parallelism.pipeline_parallel_microbatch_size": 1},
             "microbatch_size = 1, but training.exact takes units of 4",
         ),
+        ({"compile.autotune": True}, "compile.autotune, which chooses kernels by timing"),
         ({"training.exact": False, "faults.audit_every": 5}, "audit_every.*needs training.exact"),
         ({"model.name": "counting"}, "changes seen as it runs"),
         ({"model.name": "reentrant"}, "one gradient of head.*use_reentrant=False"),
@@ -51,6 +54,22 @@ def test_what_only_ranks_would_change_is_refused_on_them(tmp_path):
         ConfigError, match=r"hidden state is torch\.float32, and a pipeline sends it as torch\.bfloat16"
     ):
         run_ranks(2, train_all, [(tiny_config(tmp_path, stages), 1)])
+
+
+def _on_unlike_hosts(configs):
+    first = world.rank() == 0
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(device, "WIDE", 32)
+        patch.setattr(device, "bfloat16_instructions", lambda: ["amx_bf16"] if first else [])
+        patch.setattr(exact, "device_name", lambda _: "new" if first else "old")
+        return _refusals(configs)
+
+
+def test_ranks_that_would_compute_otherwise_are_refused(tmp_path):
+    cases = {"auto": {"training.mixed_precision_param": "auto"}, "exact": EXACT}
+    configs = [tiny_config(tmp_path, settings, name) for name, settings in cases.items()]
+    for precision, bits in run_ranks(2, _on_unlike_hosts, configs):
+        assert "bfloat16 on some ranks" in precision and "these differ in the device;" in bits
 
 
 def test_compiling_and_the_unit_do_not_follow_the_launch(tmp_path, monkeypatch):

@@ -1,20 +1,24 @@
 """The branches that only a GPU takes, trained on CPU tensors: flex attention, and grouped and scaled products."""
 
+import sys
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 import torch
 from torch._dynamo.utils import counters
+from torch.distributed.fsdp import FSDPModule
 
-from tests.families import QWEN3_MOE
+from tests.families import GPT_OSS, MTP, QWEN3_MOE, QWEN3_NEXT
 from tests.gpu_rules.stand_in import as_on_a_gpu
 from tests.gpu_rules.traffic import SecondStep, Traffic
 from tests.tiny import logged, tiny_config
 from torchtitan_like import Trainer
 from torchtitan_like.callback import Callback
 from torchtitan_like.launch.spawn import run_ranks
-from torchtitan_like.nn import Masking
+from torchtitan_like.nn import Masking, kernels
 from torchtitan_like.nn.experts import grouped_linear
+from torchtitan_like.runtime.device import repeatable
 from torchtitan_like.runtime.layouts import parse_layout
 
 BASE = {"optimizer.name": "SGD", "optimizer.lr": 0.5, "checkpoint.enable": False, "data.num_workers": 0}
@@ -25,6 +29,7 @@ ON_GPU = {
     "compile.enable": True,
     "activation_checkpoint.mode": "selective",
 }
+ORDINARY = {"training.exact": False}
 PRODUCTS = ("aten.mm", "aten._scaled_mm", "aten._grouped_mm", "flex_attention", "aten._scaled_dot", "symm_mem")
 
 
@@ -80,6 +85,49 @@ def test_asynchronous_tensor_parallel_fuses_every_collective_of_a_block(tmp_path
     forward, backward, _ = beside_a_cpu(tmp_path, settings, own, lambda config: run_ranks(2, train_compiled, config)[0])
     assert (forward["fused_all_gather_matmul"], forward["fused_matmul_reduce_scatter"]) == (2, 2)
     assert backward["fused_all_gather_matmul"] >= 2
+
+
+def train_each(configs):
+    for name, config in configs.items():
+        with pytest.MonkeyPatch.context() as patch:
+            if "2.11" in name:
+                patch.delattr(FSDPModule, "reset_iter_state", raising=False)
+            if config.compile.enable:
+                train_compiled(config)
+                continue
+            with as_on_a_gpu(compiles=False):
+                Trainer(config).train()
+
+
+def test_other_families_teachers_and_exact_runs_take_a_gpus_branches_on_two_ranks(tmp_path):
+    eager, taught = {"compile.enable": False}, {"distillation.teacher": "sample-teacher"}
+    cases = {
+        "windows and sinks": GPT_OSS | eager | {"training.seq_len": 136, "model.args.head_dim": 16},
+        "hybrid": QWEN3_NEXT | eager,
+        "predicting": MTP | eager,
+        "taught": taught | eager,
+        "taught, as on torch 2.11": taught | eager,
+        "exact": {"training.exact": True},
+    }
+    base, alone, split = BASE | {"training.steps": 2}, {}, {}
+    for number, (name, settings) in enumerate(cases.items()):
+        Trainer(alone.setdefault(name, tiny_config(tmp_path, base | settings | ORDINARY, f"cpu-{number}"))).train()
+        split[name] = tiny_config(tmp_path, base | ON_GPU | settings, str(number))
+    run_ranks(2, train_each, split, timeout=3600)
+    for name in cases:
+        assert logged(split[name], "grad_norm") == pytest.approx(logged(alone[name], "grad_norm"), rel=2e-2), name
+
+
+def test_flash_linear_attention_is_sought_outside_the_graph_and_left_out_of_exact_runs(monkeypatch):
+    on_gpu, choices = SimpleNamespace(dtype=torch.bfloat16, shape=(16,), is_cuda=True), kernels.Kernels()
+    monkeypatch.setattr(kernels, "_HAS_FLA", False)
+    choose = torch.compile(lambda x: choices.delta_rule(on_gpu, on_gpu) or -x, backend="eager", fullgraph=True)
+    assert choose(torch.ones(())) == -1
+    monkeypatch.setattr(kernels, "_HAS_FLA", True)
+    monkeypatch.setitem(sys.modules, "fla.ops.gated_delta_rule", SimpleNamespace(chunk_gated_delta_rule=print))
+    assert choices.delta_rule(on_gpu, on_gpu) is print
+    with repeatable(torch.device("cuda")):
+        assert choices.delta_rule(on_gpu, on_gpu) is None
 
 
 def traced(configs):
@@ -145,7 +193,8 @@ def test_float32_attention_repeats_shared_keys(monkeypatch):
     with as_on_a_gpu():
         for dtype in (torch.float32, torch.bfloat16):
             Masking()(q[:, :, 0])(q.to(dtype), k.to(dtype), k.to(dtype))
-    assert heads == [4, 2]
+        Masking().build(range(2, 4), 4, None, q.device)(q[:, 2:], k, k)  # A later chunk, which flash does not take.
+    assert heads == [4, 2, 4]
 
 
 def test_an_idle_expert_gets_zeros_whatever_the_kernel_leaves(monkeypatch):

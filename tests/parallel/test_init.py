@@ -1,9 +1,13 @@
+import copy
+
 import pytest
 import torch
 from torch import nn
 
+from tests import families
 from tests.tiny import tiny_config
-from torchtitan_like import ConfigError, Trainer, TrainSpec
+from torchtitan_like import ConfigError, Trainer, TrainSpec, engine
+from torchtitan_like.model import init
 
 
 def built(tmp_path, settings=None, spec=None):
@@ -99,3 +103,21 @@ def test_a_tensor_that_is_no_buffer_keeps_its_value(tmp_path):
 def test_an_init_weights_that_cannot_be_honoured_is_refused(tmp_path, then, message):
     with pytest.raises(ConfigError, match=message):
         two_layers(tmp_path, lambda model: (by_global_seed(model), then(model)))
+
+
+@pytest.mark.parametrize("family", ["QWEN3_MOE", "MTP", "GPT_OSS", "QWEN3_NEXT"])
+def test_a_shipped_init_weights_runs_once_and_draws_what_it_would_for_each_parameter(tmp_path, monkeypatch, family):
+    unsplit = engine.draft_model(tiny_config(tmp_path, getattr(families, family) | {"plugins.lora.rank": 2}))
+    cpu, runs, run_init = torch.device("cpu"), [], init._run_init
+    unsplit.fill_buffers(cpu)
+
+    def drawn():
+        init.materialise(model := copy.deepcopy(unsplit.blueprint), unsplit.blueprint, cpu, offload=False)
+        init.initialise([model], unsplit.blueprint, 0, cpu)
+        return model.state_dict()
+
+    monkeypatch.setattr(init, "_run_init", lambda *args, **options: runs.append(run_init(*args, **options)))
+    replayed = drawn()
+    assert len(runs) == 1
+    monkeypatch.setattr(init, "_plain_writes", lambda *args: None)
+    torch.testing.assert_close(replayed, drawn(), rtol=0, atol=0)

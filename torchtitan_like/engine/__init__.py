@@ -4,11 +4,11 @@ from torchtitan_like.checkpoint import Checkpointer, RunFolder
 from torchtitan_like.engine.build import build_optimizers, build_runner, build_validator, fill_weights, join
 from torchtitan_like.engine.callbacks import build_callbacks
 from torchtitan_like.engine.checks import check_loader, check_settings, layout_rules
+from torchtitan_like.engine.importing import import_weights
 from torchtitan_like.engine.model_args import resolve_model_args, with_vocabulary
 from torchtitan_like.engine.resolved import ResolvedRun, resolve
 from torchtitan_like.engine.standby import warm_up
 from torchtitan_like.engine.unsplit import UnsplitModel, apply_plugins, build_blueprint, draft_model, find_spec
-from torchtitan_like.hub import import_weights
 from torchtitan_like.metrics import build_metrics_processor
 from torchtitan_like.parallel.gradients import Gradients
 from torchtitan_like.runtime import world

@@ -3,7 +3,7 @@
 import copy
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
@@ -13,7 +13,6 @@ from torchtitan_like.config import JobConfig
 from torchtitan_like.config.ported import show_their_keys
 from torchtitan_like.console import quiet
 from torchtitan_like.engine.objective import build_objective
-from torchtitan_like.engine.teachers import Teacher, find_teachers
 from torchtitan_like.engine.unsplit import UnsplitModel
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.kernels.own import kernels_for_steps
@@ -40,6 +39,9 @@ from torchtitan_like.step.runner import Runner
 from torchtitan_like.step.teacher import RunningTeacher
 from torchtitan_like.train_spec import TrainSpec
 
+if TYPE_CHECKING:
+    from torchtitan_like.engine.teachers import Teacher
+
 
 def with_compile_decided(config: JobConfig, unsplit: UnsplitModel, world_size: int, kind: DeviceKind) -> JobConfig:
     training, config = config.training, config.model_copy(deep=True)
@@ -54,6 +56,11 @@ def join(config: JobConfig, layout: Layout) -> ParallelDims:
     """Claim this rank's device, meet the other ranks, and build the mesh."""
     dims, device = ParallelDims(**layout._asdict(), rank=world.rank(), exact=config.training.exact), world.join(config)
     dims.connect(device, compute_dtype(config.training.mixed_precision_param, device))
+    if dims.disagreements({"precision": str(dims.compute_dtype)}):
+        raise ConfigError(
+            "training.mixed_precision_param comes to bfloat16 on some ranks and to float32 on others, since their "
+            "devices differ; set it to one of the two"
+        )
     return dims
 
 
@@ -64,7 +71,7 @@ def build_runner(draft: UnsplitModel, dims: ParallelDims, storage: AbstractConte
         raise ConfigError("training.exact needs today's Trainer, and this one is an earlier release's; eject it again")
     objective = build_objective(draft, config, dims)
     taught = [name for name, term in objective.terms.items() if term.teacher]
-    teachers = (getattr(draft, "teachers", None) or find_teachers(draft)) if taught else {}
+    teachers = _teachers_of(draft) if taught else {}
     models = [draft.blueprint, *(teachers[name].unsplit.blueprint for name in taught)]
     dims.casts_weights = dist.is_initialized() and all(casts_weights(dims.kind, dims.compute_dtype, m) for m in models)
     runner = _split(draft, config, dims, objective, storage)
@@ -74,8 +81,15 @@ def build_runner(draft: UnsplitModel, dims: ParallelDims, storage: AbstractConte
     return runner
 
 
+def _teachers_of(draft: UnsplitModel) -> dict[str, "Teacher"]:
+    """A `ResolvedRun` has found them already."""
+    from torchtitan_like.engine.teachers import find_teachers  # It imports `hub`.
+
+    return getattr(draft, "teachers", None) or find_teachers(draft)
+
+
 def _build_teacher(
-    teacher: Teacher, student: JobConfig, dims: ParallelDims, storage: AbstractContextManager[Any] | None
+    teacher: "Teacher", student: JobConfig, dims: ParallelDims, storage: AbstractContextManager[Any] | None
 ) -> RunningTeacher:
     """Where FSDP would cast the weights for every use, they are kept cast."""
     draft = teacher.beside(student, dims.compute_dtype if uses_fsdp(dims, student) else torch.float32)
@@ -110,10 +124,9 @@ def _split(
         apply_context_parallel(part, dims.get_mesh("cp"))
     sum_gradients(parts)
     stage = stage_of(parts[0])
+    # `resolve` leaves a spec's own parallelize_fn unchecked, and only now does it show that one has called ours.
     if stage and stage.split.size > 1 and (objection := probes.objection("tensor_parallel")):
-        raise ConfigError(
-            f"parallelism.tensor_parallel_degree = {dims.tp}, but {objection}"
-        )  # Of a spec that wraps ours.
+        raise ConfigError(f"parallelism.tensor_parallel_degree = {dims.tp}, but {objection}")
     if not stage and not all(term.needs_only_predictions for term in objective.terms.values()):
         raise ConfigError("the spec's terms need its parallelize_fn to return the model itself, not a wrapper")
 
@@ -125,11 +138,8 @@ def _split(
     runner = runner_class(dims)(parts, dims, config, objective, schedule, has_first, has_last)
     if storage is None and not dims.kind.is_accelerator:
         runner.kernels = kernels_for_steps(width_of(blueprint), config.compile.enable is True)
-    if (
-        runner.rows < config.training.local_batch_size
-        and not schedule
-        and probes.trait("separate_samples").holds is False
-    ):
+    is_cut_finer = runner.rows < config.training.local_batch_size and not schedule
+    if is_cut_finer and probes.trait("separate_samples").holds is False:
         runner.rows = config.training.local_batch_size
     return runner
 

@@ -21,12 +21,10 @@ def build_callbacks(
 ) -> list[Callback]:
     """Guards come first, so that the others see a skipped step."""
     runner, every = trainer.runner, trainer.config.faults.audit_every
-    exact = (
-        [Exactness(trainer, runner), *([Audit(every, runner)] if every else [])]
-        if isinstance(runner, ExactRunner)
-        else []
-    )
-    teachers = getattr(trainer.runner, "teachers", None)
+    exact: list[Callback] = []
+    if isinstance(runner, ExactRunner):
+        exact = [Exactness(trainer, runner), *([Audit(every, runner)] if every else [])]
+    teachers = getattr(runner, "teachers", None)
     return [
         *exact,
         *build_fault_callbacks(trainer.config),

@@ -131,6 +131,8 @@ def inexact_settings(unsplit: UnsplitModel, given: JobConfig) -> Iterator[str]:
         yield f"training.exact in a pipeline needs {name}'s model to have a `sharding`; add one, or turn it off"
     for key in layout_dependent_keys(given):
         yield f"training.exact cannot hold with {key}, whose rounding depends on the layout; remove one of them"
+    if given.compile.autotune:
+        yield "training.exact cannot hold with compile.autotune, which chooses kernels by timing; remove one of them"
     if (size := given.parallelism.pipeline_parallel_microbatch_size) not in (None, unit):
         yield (
             f"parallelism.pipeline_parallel_microbatch_size = {size}, but training.exact takes units of {unit} samples "

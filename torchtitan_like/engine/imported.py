@@ -17,9 +17,9 @@ from torchtitan_like.data.encoding.tokenizer import Encoder
 from torchtitan_like.engine.trained import TrainedModel, stops_of
 from torchtitan_like.engine.unsplit import draft_model
 from torchtitan_like.errors import ConfigError
-from torchtitan_like.hub.adapter import OWN_MODEL_TYPE, TableAdapter
 from torchtitan_like.hub.files import CONFIG, GENERATION_CONFIG, ModelFiles
 from torchtitan_like.hub.importing import weight_reader
+from torchtitan_like.model.adapter import OWN_MODEL_TYPE, TableAdapter
 from torchtitan_like.model.names import named_weights
 from torchtitan_like.train_spec import get_train_spec, shipped_families, train_spec_names
 

@@ -14,7 +14,7 @@ from torchtitan_like.data import build_dataloader
 from torchtitan_like.engine.unsplit import UnsplitModel
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.model.info import ModelInfo
-from torchtitan_like.objective.losses import CrossEntropy, ZLoss, build_cross_entropy_loss
+from torchtitan_like.objective.losses import CrossEntropy, ZLoss, build_cross_entropy_loss, compiles_loss
 from torchtitan_like.objective.probe import POSITIONS, SAMPLES, is_mean_of_positions, is_sum, made_up_labels
 from torchtitan_like.objective.teaching import Divergence
 from torchtitan_like.objective.terms import MAIN, Term
@@ -29,8 +29,7 @@ def build_objective(unsplit: UnsplitModel, config: JobConfig, dims: ParallelDims
     objective, probes = _unchecked(unsplit, config, dims), ObjectiveProbes(unsplit)
     objective.unchunked = frozenset(head for head, _ in probes.not_tokenwise())
     objective.first_call_checks = probes.first_call_checks(dims)
-    compiled = config.compile.enable is True and "loss" in config.compile.components
-    objective.compiles_head = compiled and not dims.kind.fuses_loss
+    objective.compiles_head = compiles_loss(config) and not dims.kind.fuses_loss
     return objective
 
 
@@ -39,9 +38,8 @@ def _unchecked(unsplit: UnsplitModel, config: JobConfig, dims: ParallelDims) -> 
     terms = dict(spec.build_terms_fn(config, dims, unsplit.model_args)) if spec.build_terms_fn else {}
     taught = config.distillation
     auxiliary = Counter(module.name for module in info.auxiliary_losses.values())
-    for name, count in Counter(
-        [*terms, *auxiliary, *["z"] * bool(z_loss), *["distill"] * bool(taught.teacher)]
-    ).items():
+    built_in = [name for name, is_on in {"z": z_loss, "distill": taught.teacher}.items() if is_on]
+    for name, count in Counter([*terms, *auxiliary, *built_in]).items():
         if count > 1 or not re.fullmatch(r"\w+", name):
             raise ConfigError(
                 f"{config.model.name} has a term named {name!r}; give each its own name, of letters, digits and _"
@@ -57,7 +55,7 @@ def _unchecked(unsplit: UnsplitModel, config: JobConfig, dims: ParallelDims) -> 
             f"{config.model.name}'s build_terms_fn gives none"
         )
     if z_loss and spec.build_loss_fn is build_cross_entropy_loss:
-        terms["z"] = Term(ZLoss(config.compile.enable is True and "loss" in config.compile.components), z_loss)
+        terms["z"] = Term(ZLoss(compiles_loss(config)), z_loss)
         config = config.model_copy(update={"training": config.training.model_copy(update={"z_loss": 0.0})})
     if taught.teacher:
         terms["distill"] = Term(Divergence(taught.temperature), taught.weight, teacher=taught.teacher)
@@ -110,9 +108,10 @@ class ObjectiveProbes:
 
     def first_call_checks(self, dims: ParallelDims) -> dict[str, Callable[..., None]]:
         """A loss that the probe could not call is tried on the first labels that it really gets."""
+        cuts = {SAMPLES: "the samples"} | ({POSITIONS: "positions, which are cut"} if dims.cp > 1 else {})
 
         def check(name: str, loss_fn: Any, predictions: Any, given: dict[str, Tensor]) -> None:
-            for dim, over in [(SAMPLES, "the samples"), (POSITIONS, "positions, which are cut")][: 1 + (dims.cp > 1)]:
+            for dim, over in cuts.items():
                 try:
                     with seeded(0, dims.device):
                         holds = is_sum(loss_fn, predictions, given, dim)

@@ -4,11 +4,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
-from torchtitan_like import hub
 from torchtitan_like.checkpoint import settle_config
 from torchtitan_like.checkpoint.resume import resumed_run
 from torchtitan_like.config import JobConfig
@@ -16,11 +15,11 @@ from torchtitan_like.config.torchtitan import refuse_lacking
 from torchtitan_like.console import quiet
 from torchtitan_like.engine.build import with_compile_decided
 from torchtitan_like.engine.checks import check_scaling, ignored_settings, inexact_settings, model_problems, rules_of
+from torchtitan_like.engine.importing import check_import
 from torchtitan_like.engine.model_args import given_args, with_vocabulary
 from torchtitan_like.engine.objective import ObjectiveProbes
 from torchtitan_like.engine.precision import with_precision_decided
 from torchtitan_like.engine.room import require_room
-from torchtitan_like.engine.teachers import Teacher, find_teachers
 from torchtitan_like.engine.unsplit import UnsplitModel, draft_model, find_spec
 from torchtitan_like.errors import ConfigError, require_extra
 from torchtitan_like.model.args import fields_of
@@ -35,6 +34,9 @@ from torchtitan_like.step.exact import with_units_decided
 from torchtitan_like.step.tasks import open_tasks
 from torchtitan_like.train_spec import TrainSpec
 
+if TYPE_CHECKING:
+    from torchtitan_like.engine.teachers import Teacher
+
 
 @dataclass(frozen=True)
 class ResolvedRun(UnsplitModel):
@@ -46,7 +48,7 @@ class ResolvedRun(UnsplitModel):
     world_size: int
     kind: DeviceKind
     runs_model: bool = True
-    teachers: dict[str, Teacher] = field(default_factory=dict)
+    teachers: dict[str, "Teacher"] = field(default_factory=dict)
     """By term."""
 
     @cached_property
@@ -128,8 +130,12 @@ def resolve(
     for problem in (*ignored_settings(spec, run.blueprint, final), *model_problems(run)):
         refuse(ConfigError(problem))
     with checking():
-        ObjectiveProbes(run).check()
-        run.teachers.update(find_teachers(run, needs_weights=planned is None) if runs_model else {})
+        objective = ObjectiveProbes(run)
+        objective.check()
+        if objective.teachers and runs_model:
+            from torchtitan_like.engine.teachers import find_teachers  # It imports `hub`.
+
+            run.teachers.update(find_teachers(run, needs_weights=planned is None))
     if spec.build_optimizers_fn is build_optimizers:
         with checking(), quiet():
             parameter_groups([run.blueprint], final.optimizer, ParallelDims())
@@ -144,7 +150,7 @@ def resolve(
             files = [task for task in final.validation.tasks if task.path and run.tokenizer]
             open_tasks(files, run.tokenizer, final.training.lengths[0])
         with checking():
-            hub.check_import(unsplit.config, spec, run.model_args, run.blueprint)
+            check_import(unsplit.config, spec, run.model_args, run.blueprint)
     return run
 
 

@@ -10,6 +10,7 @@ from rich.filesize import decimal
 
 from torchtitan_like.engine.unsplit import UnsplitModel
 from torchtitan_like.errors import ConfigError, RunError
+from torchtitan_like.parallel.rules import largest_batch
 from torchtitan_like.runtime.device import DeviceKind
 from torchtitan_like.runtime.layouts import Layout
 
@@ -17,10 +18,8 @@ from torchtitan_like.runtime.layouts import Layout
 def require_room(run: UnsplitModel, layout: Layout, kind: DeviceKind) -> None:
     """Counts only what this host's memory must hold whatever the optimizer, so it refuses no run that would fit."""
     training = run.config.training
-    ranks, room = (
-        int(os.environ.get("LOCAL_WORLD_SIZE", "1")),
-        psutil.virtual_memory().total + psutil.swap_memory().total,
-    )
+    ranks = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    room = psutil.virtual_memory().total + psutil.swap_memory().total
     if not kind.is_accelerator or training.enable_cpu_offload:
         parameters = list(run.blueprint.parameters())
         whole = sum(parameter.nbytes * (1 + parameter.requires_grad) for parameter in parameters)
@@ -29,7 +28,7 @@ def require_room(run: UnsplitModel, layout: Layout, kind: DeviceKind) -> None:
                 f"the model has {sum(p.numel() for p in parameters):,} parameters, whose weights and gradients need "
                 f"{decimal(needed)} on this host, which has {decimal(room)}; shrink model.args, or see `plan`"
             )
-    samples = max([training.batch_size_at(1), *(each.global_batch_size for each in training.batch_size_schedule)])
+    samples = largest_batch(run.config)
     if (needed := 16 * samples * training.seq_len * ranks // (layout.dp_replicate * layout.dp_shard)) > room:
         raise ConfigError(
             f"training.global_batch_size = {samples:,} counts samples of {training.seq_len:,} tokens, and one batch "

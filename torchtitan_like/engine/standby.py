@@ -3,6 +3,7 @@
 import torch
 
 from torchtitan_like.data import build_dataloader, open_validation_sets
+from torchtitan_like.engine.checks import has_stock_loader
 from torchtitan_like.engine.resolved import ResolvedRun
 from torchtitan_like.runtime import tether
 from torchtitan_like.step.validation import build_validator
@@ -12,7 +13,7 @@ def warm_up(run: ResolvedRun) -> None:
     if not tether.is_spare():
         return
     config = run.config
-    if getattr(run.spec.build_dataloader_fn, "func", run.spec.build_dataloader_fn) is build_dataloader:
+    if has_stock_loader(run.spec):
         build_dataloader(dp_world_size=1, dp_rank=0, tokenizer=run.tokenizer, job_config=config)
     if config.validation.enable and run.spec.build_validator_fn is build_validator:
         open_validation_sets(config, run.tokenizer)

@@ -8,16 +8,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchtitan_like import hub
 from torchtitan_like.config import JobConfig
 from torchtitan_like.config.imports import import_all
 from torchtitan_like.console import notice, quiet
+from torchtitan_like.engine.importing import resolve_tokenizer
 from torchtitan_like.engine.length import length_needs_model, settle_length
 from torchtitan_like.engine.model_args import resolve_model_args
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.model.args import fields_of, narrowed, override
 from torchtitan_like.model.contract import offered
 from torchtitan_like.model.init import fill_buffers
+from torchtitan_like.model.names import set_tensor
 from torchtitan_like.model.ported import supply_masks
 from torchtitan_like.model.probes import Probes
 from torchtitan_like.model.twin import CPU_DEVICE
@@ -48,10 +49,10 @@ class UnsplitModel:
         model = self.blueprint if model is None else model
         given = {name: tensor for name, tensor in self.given.items() if not isinstance(tensor, nn.Parameter)}
         for name in given:
-            _set_tensor(model, name, None)
+            set_tensor(model, name, None)
         fill_buffers(model, lambda: self.spec.model_cls(self.model_args), self.config.training.seed, device)
         for name, buffer in given.items():
-            _set_tensor(model, name, buffer.to(device))
+            set_tensor(model, name, buffer.to(device))
 
     @cached_property
     def probes(self) -> Probes:
@@ -111,7 +112,7 @@ def draft_model(config: JobConfig, spec: TrainSpec | None = None) -> UnsplitMode
     """What `config` left open about the model and the length is filled in. Plugins change only the draft's copy."""
     spec = spec or find_spec(config)
     plugins = active_plugins(config, spec)
-    tokenizer = hub.resolve_tokenizer(config, spec)
+    tokenizer = resolve_tokenizer(config, spec)
     if length_needs_model(config):  # Beforehand, since the args and the plugins may read `training.steps`.
         with quiet():
             args = resolve_model_args(spec, config, tokenizer)
@@ -181,10 +182,5 @@ def _take_values(model: nn.Module, own: set[Tensor]) -> dict[str, Tensor]:
         if isinstance(tensor, nn.Parameter):
             dtype = torch.float32 if tensor.is_floating_point() else tensor.dtype  # Weights are kept in float32.
             empty = nn.Parameter(torch.empty_like(tensor, dtype=dtype, device="meta"), tensor.requires_grad)
-            _set_tensor(model, name, emptied.setdefault(tensor, empty))
+            set_tensor(model, name, emptied.setdefault(tensor, empty))
     return given
-
-
-def _set_tensor(model: nn.Module, name: str, tensor: Tensor | None) -> None:
-    owner, _, attribute = name.rpartition(".")
-    setattr(model.get_submodule(owner), attribute, tensor)

@@ -20,8 +20,8 @@ from torchtitan_like.console import is_speaker, notice
 from torchtitan_like.data import load_tokenizer
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.hub import vocabulary
-from torchtitan_like.hub.adapter import OWN_MODEL_TYPE, OwnCodeAdapter, exported_weights, stored_with
 from torchtitan_like.hub.files import CONFIG, GENERATION_CONFIG, ModelFiles
+from torchtitan_like.model.adapter import OWN_MODEL_TYPE, OwnCodeAdapter, exported_weights, stored_with
 from torchtitan_like.model.args import fields_of
 from torchtitan_like.model.init import copy_shard
 from torchtitan_like.model.names import named_weights

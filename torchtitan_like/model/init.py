@@ -8,6 +8,7 @@ import inspect
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ from torch.overrides import TorchFunctionMode
 
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.model.contract import offered
-from torchtitan_like.model.names import local, named_parameters, plain_name
+from torchtitan_like.model.names import local, named_parameters, plain_name, set_tensor
 from torchtitan_like.model.writes import NotPlainError, WriteRecorder, Writes
 from torchtitan_like.runtime.device import seed_generators, seeded
 from torchtitan_like.runtime.torch_private import forget_weak_references, stored_parameter
@@ -70,8 +71,7 @@ def fill_buffers(blueprint: nn.Module, construct: Callable[[], nn.Module], seed:
     def replace(wanted: Callable[[Tensor], bool], value: Callable[[str, Tensor], Tensor]) -> None:
         for name, buffer in list(blueprint.named_buffers(remove_duplicate=False)):
             if wanted(buffer):
-                owner, _, attribute = name.rpartition(".")
-                setattr(blueprint.get_submodule(owner), attribute, value(name, buffer))
+                set_tensor(blueprint, name, value(name, buffer))
 
     def from_constructor(name: str, buffer: Tensor) -> Tensor:
         return constructed()[name].to(device)
@@ -90,8 +90,7 @@ def fill_buffers(blueprint: nn.Module, construct: Callable[[], nn.Module], seed:
     replace(lambda b: b.is_meta or bool(b.isnan().any()), from_constructor)
     for name, tensor in _plain_tensors(blueprint).items():
         if tensor.is_meta:
-            owner, _, attribute = name.rpartition(".")
-            setattr(blueprint.get_submodule(owner), attribute, constructed().get(name, tensor))
+            set_tensor(blueprint, name, constructed().get(name, tensor))
 
 
 def _ties_and_freezes(model: nn.Module) -> dict[str, tuple[str, bool]]:
@@ -145,10 +144,8 @@ def copy_shard(target: Tensor, whole: Tensor) -> None:
 
 
 def _take_back(blueprint: nn.Module, planned: dict[str, nn.Parameter], name: str) -> Tensor:
-    owner, _, attribute = name.rpartition(".")
-    module = blueprint.get_submodule(owner)
-    drawn = getattr(module, attribute)
-    setattr(module, attribute, planned[name])
+    drawn = attrgetter(name)(blueprint)
+    set_tensor(blueprint, name, planned[name])
     return drawn
 
 

@@ -33,6 +33,11 @@ def named_weights(parts: Iterable[nn.Module]) -> dict[str, Tensor]:
     return weights
 
 
+def set_tensor(model: nn.Module, name: str, tensor: Tensor | None) -> None:
+    owner, _, attribute = name.rpartition(".")
+    setattr(model.get_submodule(owner), attribute, tensor)
+
+
 def first_names(model: nn.Module) -> dict[str, str]:
     """For every name of a parameter or buffer, the first name of the same tensor."""
     first: dict[Tensor, str] = {}

@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 
 Writes = defaultdict[Tensor, list[Callable[[Tensor], Any]]]
 _FILLS = frozenset({"zero_", "fill_", "constant_"})
-_WRITES = _FILLS | {"normal_", "uniform_", "kaiming_uniform_", "mul_", "div_"}
+_WRITES = _FILLS | {"normal_", "uniform_", "kaiming_uniform_", "mul_", "div_", "exp_", "expm1_", "log_"}
 _SHAPE = frozenset({"shape", "ndim", "dim", "size", "numel", "__len__", "__hash__", "dtype", "requires_grad"})
 
 

@@ -14,6 +14,8 @@ from torch import Tensor
 
 from torchtitan_like.nn.attend import Attend, Mask
 
+_HAS_FLA = find_spec("fla") is not None  # Asked inside a compiled block, it would break the graph.
+
 
 def has_values(tensor: Tensor) -> bool:
     """False for meta and fake tensors, which stand in for real ones in plans and dry runs."""
@@ -30,7 +32,7 @@ class _GPUAttend(Attend):
 
 
 @dataclass
-class _LastQueries(Attend):
+class _LastQueries(_GPUAttend):
     """Causal attention for the last of the keys' positions, through the flash kernel if it takes the tensors."""
 
     def __call__(
@@ -101,9 +103,14 @@ class Kernels:
         return None
 
     def delta_rule(self, k: Tensor, v: Tensor) -> Callable[..., Any] | None:
-        """flash-linear-attention's `chunk_gated_delta_rule`, if it is installed and takes these tensors."""
+        """flash-linear-attention's `chunk_gated_delta_rule`, if it is installed and takes these tensors.
+
+        It chooses its kernels by timing them, so two ranks need not get the same bits.
+        """
         fits = v.dtype == torch.bfloat16 and k.shape[-1] <= 256 and k.shape[-1] % 2 == v.shape[-1] % 2 == 0
-        return _fla_delta_rule() if fits and v.is_cuda else None
+        if not (_HAS_FLA and fits and v.is_cuda) or torch.are_deterministic_algorithms_enabled():
+            return None
+        return import_module("fla.ops.gated_delta_rule").chunk_gated_delta_rule
 
     def grouped_product(self, rows: Tensor, weight: Tensor, counts: Tensor) -> Tensor:
         return _grouped_product(rows, _ZeroWhereIdle.apply(weight.to(rows.dtype), counts), counts)
@@ -170,11 +177,6 @@ def on_cpu_tensors(kernels: Kernels) -> Iterator[None]:
         yield
     finally:
         _IN_USE["cpu"] = before
-
-
-@cache
-def _fla_delta_rule() -> Callable[..., Any] | None:
-    return import_module("fla.ops.gated_delta_rule").chunk_gated_delta_rule if find_spec("fla") else None
 
 
 def _blocks(mask: Mask, device: torch.device) -> Any:

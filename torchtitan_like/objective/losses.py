@@ -17,8 +17,11 @@ from torchtitan_like.runtime.dims import ParallelDims
 
 
 def build_cross_entropy_loss(job_config: JobConfig, parallel_dims: ParallelDims | None = None) -> "CrossEntropy":
-    compiled = job_config.compile.enable is True and "loss" in job_config.compile.components
-    return CrossEntropy(job_config.training.z_loss, compiled)
+    return CrossEntropy(job_config.training.z_loss, compiles_loss(job_config))
+
+
+def compiles_loss(config: JobConfig) -> bool:
+    return config.compile.enable is True and "loss" in config.compile.components
 
 
 class CrossEntropy:

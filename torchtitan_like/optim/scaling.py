@@ -137,9 +137,8 @@ class Scaling:
         by_factors: dict[tuple[float, float], list[Tensor]] = {}
         for parameter in group["params"]:
             own = self.factors[names[parameter]]
-            by_factors.setdefault((own.muon_rate if algorithm == "Muon" else own.adamw_rate, own.eps), []).append(
-                parameter
-            )
+            rate = own.muon_rate if algorithm == "Muon" else own.adamw_rate
+            by_factors.setdefault((rate, own.eps), []).append(parameter)
 
         def holding(members: list[Tensor]) -> dict[str, Any]:
             return {"params": members} | (

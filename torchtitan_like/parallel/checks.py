@@ -22,6 +22,7 @@ from torchtitan_like.parallel.rules import (
     count_stages,
     is_interleaved,
     is_v_shaped,
+    largest_batch,
     least_microbatches,
     plan_microbatches,
     uses_fsdp,
@@ -91,11 +92,10 @@ class LayoutRules:
                 yield f"in the teacher {place}, {problem}"
 
     def _samples(self, layout: Layout) -> str | None:
-        training = self.config.training
-        sizes = [training.batch_size_at(1), *(change.global_batch_size for change in training.batch_size_schedule)]
-        is_cut = layout.dp_replicate * layout.dp_shard * layout.pp > 1 or max(sizes) > training.local_batch_size
+        training, largest = self.config.training, largest_batch(self.config)
+        is_cut = layout.dp_replicate * layout.dp_shard * layout.pp > 1 or largest > training.local_batch_size
         if is_cut and self._probes.trait("separate_samples").holds is False:
-            whole = f"take the batch whole, on one data rank and stage with training.local_batch_size = {max(sizes)}"
+            whole = f"take the batch whole, on one data rank and stage with training.local_batch_size = {largest}"
             return f"{self._probes.objection('separate_samples')}, or {whole}"
         return None
 

@@ -178,8 +178,8 @@ class OrderedSum:
         parameter, total, own = running.parameter, running.total, local(running.parameter)
         assert total is not None
         if self.dims.dp_replicate > 1:
-            part, total = total.to(self.dims.device), total.new_empty(self.dims.dp_replicate, len(total))
-            total = total.to(self.dims.device)
+            part = total.to(self.dims.device)
+            total = part.new_empty(self.dims.dp_replicate, len(part))
             dist.all_gather(list(total.unbind()), part, group=self.dims.get_mesh("dp_replicate").get_group())
         if total.shape != own.shape:  # Any padding is at the end, since FSDP cuts only the first dimension unevenly.
             total = total.flatten()[: own.numel()].view(own.shape)

@@ -49,7 +49,8 @@ def apply_fsdp(model: nn.Module, dims: ParallelDims, config: JobConfig) -> None:
             groups.append([fully_shard(block, **own), *apart])
 
     output = find_module(model, info.sharding.output) if info.sharding and info.has_head else None
-    hides_traffic = dims.kind.is_accelerator and dims.size("fsdp") > 1 and dims.pp == 1
+    # `training.exact` hooks each group, which would cut the compiled head in two, and only in some layouts.
+    hides_traffic = dims.kind.is_accelerator and dims.size("fsdp") > 1 and dims.pp == 1 and not dims.exact
     if hides_traffic and output is not None and output not in shared:
         # With the root, it would be gathered before the first block and reduced after it, beside no other work.
         fully_shard(output, reshard_after_forward=policy == "always", **options)

@@ -35,14 +35,13 @@ def parallelize(model: nn.Module, parallel_dims: ParallelDims, job_config: JobCo
     compiled = job_config.compile.enable is True and "model" in job_config.compile.components
     kind = parallel_dims.kind
     blocks = ModelInfo(model).all_blocks or ({} if has_head(model) else {"": model})  # A stage may have only the head.
-    options, whole = _compile_options(model, parallel_dims, job_config, compiled), compiled and not mixtures_of(model)
-    recompute = job_config.activation_checkpoint
-    wrap_blocks(blocks, recompute, whole, kind.recomputes_elementwise, parallel_dims.exact, options)
-    if compiled and mixtures_of(model):
+    options = _compile_options(model, parallel_dims, job_config, compiled)
+    recompute, whole_blocks = job_config.activation_checkpoint, compiled and not mixtures_of(model)
+    wrap_blocks(blocks, recompute, whole_blocks, kind.recomputes_elementwise, parallel_dims.exact, options)
+    if compiled and not whole_blocks:
+        experts_too = kind.is_accelerator and parallel_dims.compute_dtype == torch.bfloat16
         for block in blocks.values():
-            compile_around_experts(
-                block, options, kind.is_accelerator and parallel_dims.compute_dtype == torch.bfloat16
-            )
+            compile_around_experts(block, options, experts_too)
     if uses_fsdp(parallel_dims, job_config):
         apply_fsdp(model, parallel_dims, job_config)
     return model

@@ -48,10 +48,8 @@ class Pipeline:
 
     def _fitting(self, inputs: dict[str, Any]) -> Any:
         """torch's schedule keeps its first shapes, so another length needs another one around the same parts."""
-        if (
-            self.schedule_for
-            and (length := inputs["tokens"].shape[1] if "tokens" in inputs else self.length) != self.length
-        ):
+        length = inputs["tokens"].shape[1] if "tokens" in inputs else self.length
+        if self.schedule_for and length != self.length:
             self.schedule, self.length = self.schedule_for(length), length
         return self.schedule
 
@@ -123,19 +121,23 @@ def _schedule(
             input_args=tokens if first else hidden,
             output_args=loss if last else hidden,
             group=dims.get_mesh("pp").get_group(),
-            dw_builder=(lambda: lambda: None) if whole_backward or reuses else None,
+            dw_builder=_no_later_work if whole_backward or reuses else None,
         )
         stages.append(stage)
         for method in ("get_local_bwd_output", "set_local_bwd_input"):
             setattr(stage, method, partial(_unless_evaluating, stage, getattr(stage, method)))
 
-    schedule = getattr(pipelining, f"Schedule{name}")(
+    return getattr(pipelining, f"Schedule{name}")(
         stages[0] if name in ("GPipe", "1F1B") else stages,
         number,
         loss_fn=lambda loss, _: loss.clone(),
         scale_grads=False,
     )
-    return schedule
+
+
+def _no_later_work() -> Callable[[], None]:
+    """Given a `dw_builder`, torch takes the backward pass whole, and calls what that built for the weights' part."""
+    return lambda: None
 
 
 def _unless_evaluating(stage: Any, method: Callable[..., Any], *args: Any) -> Any:

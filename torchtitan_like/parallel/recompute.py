@@ -33,9 +33,8 @@ def should_compile(setting: bool | str, flops_per_rank: float, device: torch.dev
         return False
     # torch's default is under /tmp, which does not outlive a reboot or a container. Importing it fills the variable in.
     # Several hosts keep it: a home folder is on a network there, where ranks that compile at once break each other.
-    is_default = os.path.basename(os.environ.get("TORCHINDUCTOR_CACHE_DIR", "torchinductor_")).startswith(
-        "torchinductor_"
-    )
+    folder = os.environ.get("TORCHINDUCTOR_CACHE_DIR")
+    is_default = folder is None or os.path.basename(folder).startswith("torchinductor_")
     if is_default and not world.has_several_hosts():
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache_root() / "compiled")
     return True
@@ -96,9 +95,12 @@ def wrap_blocks(
     for index, block in enumerate(blocks.values()):
         forward = ways[recomputation(config.mode, config.selective_ac_option, index)]
         if compiled:
-            twice, forward = exact and forward is not _keep_all, _keep_all if exact else forward
-            redoes, forward = on_cpu and forward is _keep_all, compile_forward(forward, options)
-            forward = partial(_keep_products, forward) if redoes else forward
-            forward = partial(checkpoint, forward, use_reentrant=False) if twice else forward
+            runs_twice = exact and forward is not _keep_all
+            traced = _keep_all if exact else forward
+            forward = compile_forward(traced, options)
+            if on_cpu and traced is _keep_all:
+                forward = partial(_keep_products, forward)
+            if runs_twice:
+                forward = partial(checkpoint, forward, use_reentrant=False)
         if forward is not _keep_all:
             vars(block)["forward"] = partial(forward, block)

@@ -74,6 +74,11 @@ def defers_weight_gradients(schedule: str, compiled: bool, recompute: str) -> bo
     return splits_backward(schedule) and not compiled and recompute == "none"
 
 
+def largest_batch(config: JobConfig) -> int:
+    training = config.training
+    return max([training.batch_size_at(1), *(change.global_batch_size for change in training.batch_size_schedule)])
+
+
 def microbatch_rows(
     rows: int, seq_len: int, kind: DeviceKind = CPU, threads: int | None = None, sparsity: int = 1
 ) -> int:

@@ -51,10 +51,8 @@ class Adapted(nn.Linear):
 
     def init_added_parameters(self) -> None:
         """As in peft. With B at zero, training starts from the base model."""
-        if not self.lora_A.is_meta:
-            self.lora_A.uniform_(-(self.in_features**-0.5), self.in_features**-0.5)
-        if not self.lora_B.is_meta:
-            self.lora_B.zero_()
+        self.lora_A.uniform_(-(self.in_features**-0.5), self.in_features**-0.5)
+        self.lora_B.zero_()
 
     def forward(self, input: Tensor) -> Tensor:
         return super().forward(input) + F.linear(F.linear(input, self.lora_A) * self.lora_scale, self.lora_B)

@@ -22,6 +22,8 @@ from torchtitan_like.seeding import derive_seed
 # Huge pages make fresh memory far cheaper to touch. torch reads this once, at its first allocation.
 if os.path.exists("/sys/kernel/mm/transparent_hugepage"):
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+# It reads this once too, when CUDA starts, and merely asking whether a GPU has bfloat16 starts it.
+os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")
 
 
 @dataclass(frozen=True)
@@ -70,7 +72,6 @@ def claim_device(setting: str = "auto") -> torch.device:
         raise ConfigError(
             f'more processes than this host\'s {present} GPUs; start fewer, or set training.device = "cpu"'
         )
-    os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")
     torch.cuda.set_device(index)
     return torch.device("cuda", index)
 

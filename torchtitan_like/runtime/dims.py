@@ -1,9 +1,10 @@
 """`ParallelDims`: the degrees of a layout, and the mesh that gives each axis its ranks."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
+from itertools import compress
 from typing import Any, Self
 
 import torch
@@ -16,6 +17,7 @@ from torchtitan_like.errors import ConfigError
 from torchtitan_like.runtime.device import CPU, DeviceKind, kind_of
 from torchtitan_like.runtime.layouts import Layout, degree_problem, resolve_layout
 from torchtitan_like.runtime.torch_private import view_mesh
+from torchtitan_like.seeding import derive_seed
 
 # The same ranks seen six ways, slowest axis first. `batch` ranks read different samples, `loss` ranks hold different
 # tokens, `fsdp` ranks share a copy of the weights, and `efsdp` ranks share a copy of one group of experts,
@@ -170,6 +172,12 @@ class ParallelDims:
                 mesh, (name,) = self._find((axis,))
                 dist.all_reduce(tensor, op=op, group=mesh.get_group(name))
         return tensor
+
+    def disagreements(self, values: Mapping[str, Any]) -> list[str]:
+        """The keys whose values do not have one `repr` on all ranks. A collective."""
+        marks = torch.tensor([derive_seed(0, repr(value)) for value in values.values()], device=self.device)
+        highest, negated_lowest = self.all_reduce(torch.stack([marks, -marks]), "world", op=dist.ReduceOp.MAX)
+        return list(compress(values, (highest != -negated_lowest).tolist()))
 
 
 @cache

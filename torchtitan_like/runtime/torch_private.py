@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import Placement
 from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 
@@ -47,6 +48,17 @@ def as_one_call(module: Any, work: Callable[[Tensor], Tensor], x: Tensor) -> Ten
         module._forward_pre_hooks, module._forward_hooks = before, after
 
 
+def end_without_backward(root: Any) -> None:
+    """FSDP notes each forward pass, and only a backward one would drop the notes and the gathered weights."""
+    if hasattr(root, "reset_iter_state"):  # Older versions of torch lack it.
+        root.reset_iter_state()
+        return
+    root._get_fsdp_state()._comm_ctx.post_forward_order.clear()
+    for module in root.modules():
+        if isinstance(module, FSDPModule):
+            module.reshard()
+
+
 def unwrapped(tensor: Tensor) -> Tensor:
     """Without the wrapper through which FSDP gathers a weight in another type."""
     return getattr(tensor, "_tensor", tensor) if hasattr(tensor, "fsdp_pre_all_gather") else tensor
@@ -56,8 +68,9 @@ def overlapping_options(mesh: DeviceMesh) -> dict[str, Any]:
     """torch.compile's options for asynchronous tensor parallel, which passes over any group that is not enabled."""
     from torch.distributed import _symmetric_memory
 
-    with warnings.catch_warnings(action="ignore", category=FutureWarning):  # Deprecated, but the compiler still asks.
-        getattr(_symmetric_memory, "enable_symm_mem_for_group", str)(group_name(mesh))
+    if enable := getattr(_symmetric_memory, "enable_symm_mem_for_group", None):
+        with warnings.catch_warnings(action="ignore", category=FutureWarning):  # Deprecated, but the compiler asks.
+            enable(group_name(mesh))
     return {"_micro_pipeline_tp": True}
 
 

@@ -14,11 +14,10 @@ from torchtitan_like.errors import RunError
 from torchtitan_like.model.fingerprint import checksum
 from torchtitan_like.model.names import local, named_parameters
 from torchtitan_like.seeding import derive_seed
-from torchtitan_like.step.exact import ExactRunner
+from torchtitan_like.step.exact import SUMMED, ExactRunner
 
 Evidence = dict[tuple[Any, ...], int]
 """One rank's checksums of one deal. A key is a stage of the work, then what names the result in any deal."""
-_SUMMED = (4,)  # After all that `ExactRunner.witness` gets.
 
 
 class Audit(Callback):
@@ -66,7 +65,7 @@ class Audit(Callback):
         seen, self.seen = self.seen, {}
         for name, parameter in named_parameters(self.runner.parts).items():
             if parameter.grad is not None:
-                seen[_SUMMED, name, self.dims.rank] = checksum(local(parameter.grad))
+                seen[(SUMMED,), name, self.dims.rank] = checksum(local(parameter.grad))
         values = torch.stack([value.to(trainer.device) for value in seen.values()]).tolist()
         return dict(zip(seen, values, strict=True))
 

@@ -18,7 +18,7 @@ from torchtitan_like.errors import ConfigError
 from torchtitan_like.model.info import Absent, ModelInfo
 from torchtitan_like.model.names import named_parameters, named_weights
 from torchtitan_like.parallel.exact import OrderedSum, deal_rows
-from torchtitan_like.parallel.rules import microbatch_rows
+from torchtitan_like.parallel.rules import largest_batch, microbatch_rows
 from torchtitan_like.parallel.stage import stage_of
 from torchtitan_like.protocols import IGNORE_INDEX, Batch
 from torchtitan_like.runtime.device import DeviceKind, device_name, repeatable, seed_generators
@@ -29,6 +29,10 @@ from torchtitan_like.seeding import derive_seed
 from torchtitan_like.step.batches import each_tensor, real_rows
 from torchtitan_like.step.runner import Runner
 
+FORWARD, BACKWARD, GRADIENT, SUMMED = range(4)
+"""The stages of the work that an audit compares, in the order of cause and effect."""
+Witness = Callable[[tuple[Any, ...], int, Tensor], None]
+"""Gets each result of a unit: its stage of the work with its place in that, the unit's number, and the value."""
 _UNIT = "unit of the batch"  # The key of a microbatch that holds its number, as far as the model's first hook.
 
 
@@ -36,8 +40,7 @@ def with_units_decided(config: JobConfig, kind: DeviceKind, separate_samples: bo
     """Make the unit every layout's microbatch, and settle what else must not follow the launch."""
     config = config.model_copy(deep=True)
     training, recomputing = config.training, config.activation_checkpoint
-    largest = max([training.batch_size_at(1), *(change.global_batch_size for change in training.batch_size_schedule)])
-    unit = min(training.local_batch_size, largest)
+    unit = min(training.local_batch_size, largest_batch(config))
     training.local_batch_size = microbatch_rows(unit, training.seq_len, kind, threads=1) if separate_samples else unit
     config.parallelism.pipeline_parallel_microbatch_size = training.local_batch_size
     if config.compile.enable is True and (recomputing.mode, recomputing.selective_ac_option) == ("selective", "op"):
@@ -59,8 +62,7 @@ class ExactRunner(Runner):
         self.step = 0
         self.shift = 0
         """How many ranks further than usual each unit is dealt. An audit sets it for the rest of its step."""
-        self.witness: Callable[[tuple[Any, ...], int, Tensor], None] | None = None
-        """Gets each result of a unit: a key that sorts in the order of cause and effect, the unit, and the value."""
+        self.witness: Witness | None = None
         self.share: Batch | None = None
         """The last that `accumulate` got."""
         self._objection: str | None = None
@@ -105,11 +107,14 @@ class ExactRunner(Runner):
     def _run_all(self, share: Batch, train: bool) -> Tensor:
         if not train:
             return super()._run_all(share, train)
-        (inputs, labels), witness = share, self.witness
-        self._sums.witness = (lambda name, n, x: witness((3, name), self._unit_number(n), x)) if witness else None
+        inputs, labels = share
+        self._sums.witness = partial(self._show_gradient, self.witness) if self.witness else None
         turns = torch.arange(len(labels), device="cpu") // self.unit_rows
         with self._sums.summing(self.shift, len(labels) // self.unit_rows), self._weights_kept():
             return super()._run_all((inputs | {_UNIT: turns}, labels), train)
+
+    def _show_gradient(self, witness: Witness, name: str, turn: int, gradient: Tensor) -> None:
+        witness((GRADIENT, name), self._unit_number(turn), gradient)
 
     @contextmanager
     def _weights_kept(self) -> Iterator[None]:
@@ -147,6 +152,7 @@ class _UnitPass:
         layers = list(info.model.get_submodule(info.sharding.blocks).children()) if info.sharding else []
         first_own = next((index for index, layer in enumerate(layers) if not isinstance(layer, Absent)), -1)
         self.depth = 2**30 if self.stage and self.stage.last else first_own
+        """Sorts the stages of a pipeline in the order of the forward pass."""
         self.shares_weights = bool(info.later_blocks) or _has_tied_weights(info.model)
         info.model.register_forward_pre_hook(self._begin, with_kwargs=True, prepend=True)
         info.model.register_forward_hook(self._end)
@@ -170,12 +176,12 @@ class _UnitPass:
         self._reseed("start" if not self.stage or self.stage.first else "embedded")
         if (witness := self.runner.witness) and args and args[0].requires_grad:
             args = (args[0].view_as(args[0]), *args[1:])
-            args[0].register_hook(partial(witness, (2, -self.depth), unit))
+            args[0].register_hook(partial(witness, (BACKWARD, -self.depth), unit))
         return args, kwargs
 
     def _end(self, _: nn.Module, args: Any, output: Any) -> None:
         if self.runner.witness and isinstance(output, Tensor):
-            self.runner.witness((1, self.depth), self.unit, output.detach())
+            self.runner.witness((FORWARD, self.depth), self.unit, output.detach())
         self.unit = -1
 
     def _after_layer(self, layer: nn.Module, args: Any, output: Any) -> Any:
@@ -245,12 +251,14 @@ class Exactness(Callback):
     def __init__(self, trainer: TrainState, runner: ExactRunner) -> None:
         config, dims = trainer.config, trainer.parallel_dims
         self.runner, self.kernels = runner, ExitStack()
+        overlaps = config.parallelism.enable_async_tensor_parallel
         self.conditions = {
             "the unit that training.local_batch_size gives": runner.unit_rows,
             "training.mixed_precision_param": config.training.mixed_precision_param,
             "compile.enable": config.compile.enable,
             "compile.components": sorted(config.compile.components) if config.compile.enable else None,
             "parallelism.tensor_parallel_degree": dims.tp,
+            "parallelism.enable_async_tensor_parallel": overlaps and dims.tp > 1 and dims.kind.is_accelerator,
             "parallelism.context_parallel_degree": dims.cp,
             "parallelism.expert_parallel_degree": dims.ep,
             "training.enable_cpu_offload": config.training.enable_cpu_offload and dims.kind.is_accelerator,
@@ -261,15 +269,18 @@ class Exactness(Callback):
 
     def on_train_start(self, trainer: TrainState) -> None:
         training, ranks = trainer.config.training, trainer.parallel_dims.size("batch")
+        if differing := trainer.parallel_dims.disagreements(self.conditions):
+            raise ConfigError(
+                f"training.exact needs ranks that compute alike, and these differ in {' and '.join(differing)}; "
+                "use hosts of one kind, with the same software"
+            )
         if (units := -(-training.batch_size_at(trainer.step + 1) // self.runner.unit_rows)) % ranks:
             notice(
                 f"training.exact deals whole units of {self.runner.unit_rows} samples. A batch has {units}, so "
                 f"{-units % ranks} of the {ranks} data ranks work on padding in its last round."
             )
         state: Any = getattr(trainer.dataloader, "state_dict", dict)()
-        if trainer.parallel_dims.size("batch") > 1 and not (
-            isinstance(state, dict) and state.get("layout_independent")
-        ):
+        if ranks > 1 and not (isinstance(state, dict) and state.get("layout_independent")):
             raise ConfigError(
                 "training.exact needs the same batches on any number of data ranks, and the state of the spec's "
                 "dataloader does not say layout_independent; use the default loader, or one data rank"

@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -20,8 +19,7 @@ class Scoreboard:
     def __init__(self, pairs: Sequence[Pair], window: int, dims: ParallelDims) -> None:
         self.pairs, self.window, self.dims = pairs, window, dims
         self.table = torch.zeros(len(pairs), 2, dtype=torch.float64, device=dims.device)
-        mark = hash(tuple(int(token) for pair in pairs for ids in pair for token in (*ids, -1))) % 2**52
-        if dims.all_reduce(torch.tensor([mark, -mark], device=dims.device), "world", op=dist.ReduceOp.MAX).sum():
+        if dims.disagreements({"pairs": [list(map(int, ids)) for pair in pairs for ids in pair]}):
             raise ConfigError("the ranks have different sequences to score; give all of them to each rank")
         for number, (context, continuation) in enumerate(pairs):
             if not len(context) or len(continuation) > window:

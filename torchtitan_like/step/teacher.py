@@ -11,6 +11,7 @@ from torchtitan_like.callback import Callback
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.objective.teaching import Recording
 from torchtitan_like.protocols import Batch
+from torchtitan_like.runtime.torch_private import end_without_backward
 from torchtitan_like.step.runner import Runner
 
 
@@ -30,8 +31,8 @@ class RunningTeacher:
         with torch.no_grad():
             runner.run(({name: x for name, x in batch[0].items() if name in wanted}, batch[1]), train=False)
             for part in runner.parts:
-                if isinstance(part, FSDPModule):  # FSDP notes each pass, and only a backward one would drop the notes.
-                    part.reset_iter_state()
+                if isinstance(part, FSDPModule):
+                    end_without_backward(part)
             if runner.has_last_stage and isinstance(last := runner.parts[-1], FSDPModule):
                 last.unshard()  # The head runs later, inside the student's loss.
 

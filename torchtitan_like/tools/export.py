@@ -18,7 +18,6 @@ from torchtitan_like.config import to_toml
 from torchtitan_like.console import notice
 from torchtitan_like.engine.trained import TrainedModel
 from torchtitan_like.errors import ConfigError
-from torchtitan_like.hub.adapter import OWN_MODEL_TYPE, OwnCodeAdapter, exported_weights, stored_with
 from torchtitan_like.hub.card import model_card
 from torchtitan_like.hub.files import CONFIG, GENERATION_CONFIG, ModelFiles
 from torchtitan_like.hub.importing import differing_args, read_origin
@@ -26,6 +25,7 @@ from torchtitan_like.hub.own_code import with_own_code
 from torchtitan_like.hub.shards import Parts, write_shards
 from torchtitan_like.inference.sampling import is_causal
 from torchtitan_like.metrics.records import FILE_NAME, each_record
+from torchtitan_like.model.adapter import OWN_MODEL_TYPE, OwnCodeAdapter, exported_weights, stored_with
 from torchtitan_like.plugins import AdapterBase, export_adapter
 from torchtitan_like.runtime.store import Location, StoreError
 
