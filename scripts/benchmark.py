@@ -60,15 +60,17 @@ SHAPES = {
     "packed": Shape("llama3", sizes(512, 8, 8, 4, 8000), 4096, 1, document_len=1000),
     "tiny": Shape("llama3", sizes(32, 2, 4, 2, 512), 32, 2),
 }
-TWO_RANKS = {"fsdp": "data_parallel_shard_degree", "tp": "tensor_parallel_degree", "pp": "pipeline_parallel_degree"}
+DEGREES = {"fsdp": "data_parallel_shard_degree", "tp": "tensor_parallel_degree", "pp": "pipeline_parallel_degree"}
 OURS: dict[str, dict[str, Any]] = {
     "ours": {},
     "ours-eager": {"compile.enable": False},
     "ours-float32": {"training.mixed_precision_param": "float32"},
     "ours-state": {"optimizer.state_dtype": "bfloat16"},
     "ours-transformers": {"model.name": "transformers", "model.args": {}, "model.tokenizer": "bytes"},
-    **{side: {f"parallelism.{key}": 2} for side, key in TWO_RANKS.items()},
+    **{side: {f"parallelism.{key}": 2} for side, key in DEGREES.items()},
 }
+OURS |= {f"{side}-exact": OURS[side] | {"training.exact": True} for side in ("ours", "fsdp")}
+TWO_RANKS = {*DEGREES, "fsdp-exact"}
 PEERS = ("eager", "compiled", "eager-float32", "compiled-float32")
 EOS = 256  # Of the default tokenizer.
 Report = dict[str, Any]

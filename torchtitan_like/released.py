@@ -66,6 +66,9 @@ NAMES = {
     "data.reading.unpacking": {"Faults": "data.reading.unpacking.RecordFaults"},
     "engine.checks": {"build_blueprint": "engine.unsplit.build_blueprint", "find_spec": "engine.unsplit.find_spec"},
     "engine.model_args": {"override": "model.args.override"},
+    "kernels.attention": {
+        name: f"kernels.causal.{name}" for name in ("OPERATOR", "causal_attention", "use_own_attention")
+    },
     "objective.losses": {"Objective": "objective.total.Objective"},
     "parallel.fsdp": {"uses_fsdp": "parallel.rules.uses_fsdp"},
     "step.runner": {"CPU_TOKENS": "runtime.device.CPU_TOKENS", "cpu_rows": "parallel.rules.microbatch_rows"},

@@ -1,0 +1,263 @@
+"""Trains random combinations of features, and compares each with one unbroken process.
+
+    python scripts/combinations.py --draws 200
+
+A draw takes a family, a layout, an optimizer, plugins, an objective, a precision, a form of data and an interruption.
+It must match, or be refused at a start. Draw N is the same in every call, so `--first N --draws 1` repeats it.
+"""
+
+import argparse
+import json
+import os
+import random
+import sys
+import tempfile
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+from tests import families
+from tests.exact.runs import differences
+from tests.tiny import tiny_config, write_corpus
+from torchtitan_like import Callback, Trainer
+from torchtitan_like.callback import StepResult, TrainState
+from torchtitan_like.checkpoint import open_checkpoint
+from torchtitan_like.config import JobConfig
+from torchtitan_like.errors import ConfigError, RunError
+from torchtitan_like.launch.spawn import run_ranks
+from torchtitan_like.metrics import read_records
+from torchtitan_like.runtime import world
+from torchtitan_like.runtime.layouts import Layout, all_layouts
+
+Settings = dict[str, Any]
+STEPS = 4
+# Without `training.exact`: the relative error allowed in a logged figure, and in the weights beside how far they moved.
+FLOAT32, ROUNDED = (1e-4, 1e-3), (3e-2, 0.2)
+SHAPE = dict.fromkeys(f"model.args.{key}" for key in ("dim", "n_layers", "n_heads", "n_kv_heads", "ffn_dim"))
+GEMMA = {"model_type": "gemma2", "vocab_size": 264, "hidden_size": 32, "intermediate_size": 48, "head_dim": 8}
+GEMMA |= {"num_hidden_layers": 4, "num_attention_heads": 4, "num_key_value_heads": 2, "sliding_window": 5}
+VALIDATION = {"validation.enable": True, "validation.fraction": 0.3, "validation.steps": 1}
+SCHEDULE = "parallelism.pipeline_parallel_schedule"
+
+# One of each row is drawn. FOLDER stands for the folder of `write_inputs`.
+CHOICES: list[dict[str, Settings]] = [
+    {
+        "llama3": {"model.args.n_layers": 4},
+        "tied": {"model.args.n_layers": 4, "model.args.tie_embeddings": True},
+        "qwen3_moe": families.QWEN3_MOE,
+        "deepseek": families.DEEPSEEK,
+        "mtp": families.MTP,
+        "gpt_oss": families.GPT_OSS,
+        "qwen3_next": families.QWEN3_NEXT,
+        "gemma2": SHAPE | {"model.name": "transformers", "model.flavor": "FOLDER/gemma"},
+    },
+    {
+        # With the usual epsilon, Adam turns the rounding in a gradient of zero into a whole step.
+        "adamw": {"optimizer.eps": 1e-4},
+        "sgd": {"optimizer.name": "SGD", "optimizer.lr": 0.05, "optimizer.momentum": 0.9},
+        "muon": {"optimizer.name": "Muon", "optimizer.eps": 1e-4},
+        "narrow-state": {"optimizer.state_dtype": "bfloat16", "optimizer.eps": 1e-4},
+    },
+    {"": {}, "lora": {"plugins.lora.rank": 2}, "ema": {"plugins.ema.decay": 0.5}, "watch": {"plugins.watch": True}},
+    {"": {}, "z-loss": {"training.z_loss": 0.01}, "teacher": {"distillation.teacher": "sample-teacher"}},
+    {
+        "": {},
+        "exact": {"training.exact": True},
+        "exact-bfloat16": {"training.exact": True, "training.mixed_precision_param": "bfloat16"},
+        "uneven-batch": {"training.global_batch_size": 5},
+    },
+    {
+        "text": {},
+        "csv": {"training.dataset_path": "FOLDER/texts.csv"},
+        "chats": {"training.dataset_path": "FOLDER/chats.jsonl", "training.seq_len": 64},
+        "stages": {
+            "training.seq_len_schedule": [{"step": 3, "seq_len": 32}],
+            "training.batch_size_schedule": [{"step": 2, "global_batch_size": 6}],
+        },
+    },
+    {"": {}, "documents": {"data.document_masking": True}},
+    {
+        "": {},
+        "validation": VALIDATION,
+        "tasks": VALIDATION | {"validation.tasks": [{"path": "FOLDER/questions.jsonl"}]},
+    },
+]
+# Drawn anew for each start, and left out of the one process.
+ARRANGEMENTS: list[dict[str, Settings]] = [
+    {"": {}, **{mode: {"activation_checkpoint.mode": mode} for mode in ("selective", "full")}},
+    {name: {SCHEDULE: name} for name in ("1F1B", "GPipe", "Interleaved1F1B", "InterleavedZeroBubble")},
+]
+EXPERTS = {"qwen3_moe", "deepseek", "mtp", "gpt_oss", "qwen3_next"}
+
+
+class Crash(Exception):
+    pass
+
+
+@dataclass
+class Interrupt(Callback):
+    """Ends the run after `step`: with a checkpoint, or by a crash that loses the steps since the last one."""
+
+    step: int
+    crash: bool
+
+    def after_step(self, trainer: TrainState, result: StepResult) -> None:
+        if trainer.step == self.step:
+            if self.crash:
+                raise Crash
+            trainer.stop_reason = "interrupted"
+
+
+@dataclass
+class Start:
+    config: JobConfig
+    ranks: int
+    outcome: Path  # Once it has ended, holds why it was refused or failed, or nothing.
+    interrupt: Interrupt | None = None
+
+
+@dataclass
+class Draw:
+    name: str
+    starts: list[Start]  # The unbroken run, then each start of the other.
+
+
+def write_inputs(folder: Path) -> None:
+    texts = [json.loads(line)["text"] for line in write_corpus(folder / "corpus.jsonl").read_text().splitlines()]
+    (folder / "texts.csv").write_text("\n".join(["text", *texts]))
+    turns = [[{"role": "user", "content": text[:6]}, {"role": "assistant", "content": text[:12]}] for text in texts]
+    questions = [{"question": text[:8], "choices": ["the", "loss"], "answer": 1} for text in texts[:5]]
+    for name, records in ("chats", [{"messages": pair} for pair in turns]), ("questions", questions):
+        (folder / f"{name}.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
+    (folder / "gemma").mkdir(exist_ok=True)
+    (folder / "gemma" / "config.json").write_text(json.dumps(GEMMA))
+
+
+def pick(chance: random.Random, rows: list[dict[str, Settings]]) -> tuple[list[str], Settings]:
+    names = [chance.choice(list(row)) for row in rows]
+    settings = {key: value for row, name in zip(rows, names, strict=True) for key, value in row[name].items()}
+    return [name for name in names if name], settings
+
+
+def draw(number: int, folder: Path) -> Draw:
+    chance = random.Random(number)
+    names, settings = pick(chance, CHOICES)
+    settings = json.loads(json.dumps(settings).replace("FOLDER", str(folder)))
+    settings |= {"training.steps": STEPS, "training.local_batch_size": 2, "checkpoint.interval": 1}
+    settings |= {"checkpoint.async_mode": "disabled"}
+    layouts = [layout for ranks in (1, 2, 3, 4) for layout in all_layouts(ranks, names[0] in EXPERTS)]
+    layouts = [layout for layout in layouts if layout.cp < 3 and layout.tp < 3 and layout.ep != 3 and layout.pp < 3]
+    first, alone = chance.choice(layouts[1:]), Layout()
+    if settings.get("training.exact"):  # The other degrees belong to such a run.
+        alone = first.fewest_ranks()
+        layouts = [layout for layout in layouts if layout.fewest_ranks() == alone]
+    interrupt = chance.choice([None, Interrupt(2, crash=False), Interrupt(3, crash=True)])
+
+    def start(run: str, index: int, layout: Layout, own: Settings, interrupt: Interrupt | None = None) -> Start:
+        config = tiny_config(folder, settings | own | layout.overrides(), f"{number}-{run}")
+        return Start(config, layout.world_size, folder / f"{number}-{index}.outcome", interrupt)
+
+    starts = [start("unbroken", 0, alone, {})]
+    for layout, ends in [(first, interrupt), *([(chance.choice(layouts), None)] if interrupt else [])]:
+        arranged, own = pick(chance, ARRANGEMENTS[: 1 + (layout.pp > 1)])
+        names += [f"[{' '.join([str(layout), *arranged])}]", *(["crash" if ends.crash else "stop"] if ends else [])]
+        starts.append(start("drawn", len(starts), layout, own, ends))
+    return Draw(f"{number}: {' '.join(names)}", starts)
+
+
+def train_each(starts: list[Start]) -> None:
+    for start in starts:
+        outcome = ""
+        try:
+            trainer = Trainer(start.config, [start.interrupt] if start.interrupt else [])
+        except ConfigError as error:
+            outcome = f"refused: {error}"
+        else:
+            with suppress(Crash):
+                trainer.train()
+        world.wait_for_all()
+        if world.rank() == 0:
+            start.outcome.write_text(outcome)
+
+
+def launch(starts: list[Start]) -> None:
+    """One launch of ranks for all starts of a size, and another after each that fails."""
+    by_ranks = defaultdict(list)
+    for start in starts:
+        by_ranks[start.ranks].append(start)
+    for ranks, group in by_ranks.items():
+        while waiting := [start for start in group if not start.outcome.exists()]:
+            try:
+                run_ranks(ranks, train_each, waiting, timeout=120 + 30 * len(waiting))
+            except (ConfigError, RunError) as error:
+                next(start for start in waiting if not start.outcome.exists()).outcome.write_text(f"failed: {error}")
+
+
+def setback(drawn: Draw) -> str:
+    return "".join(start.outcome.read_text() for start in drawn.starts if start.outcome.exists())
+
+
+def weights(config: JobConfig, step: int) -> torch.Tensor:
+    saved = open_checkpoint(Path(config.job.dump_folder, config.checkpoint.folder, f"step-{step}"))
+    return torch.cat([saved.read(key).double().flatten() for key in sorted(saved.index) if key.startswith("model")])
+
+
+def figures(config: JobConfig) -> list[tuple[str, float]]:
+    kept = ("loss", "val_loss", "val_answer", "grad_norm", "weight_norm", "activation_", "attention_logit")
+    records = read_records(config.job.dump_folder)
+    return sorted((f"{key} of step {r['step']}", r[key]) for r in records for key in r if key.startswith(kept))
+
+
+def judge(drawn: Draw) -> str:
+    if problem := setback(drawn):
+        return problem
+    unbroken, config = drawn.starts[0].config, drawn.starts[-1].config
+    if config.training.exact:
+        found = differences(config, unbroken)
+        return f"differs: {', '.join(found[:4])}" if found else "identical"
+    of_figures, of_weights = ROUNDED if config.optimizer.state_dtype == "bfloat16" else FLOAT32
+    ours, theirs = figures(config), figures(unbroken)
+    if [name for name, _ in ours] != [name for name, _ in theirs]:
+        return f"differs: the logs hold other figures, such as {sorted(dict(ours).keys() ^ dict(theirs).keys())[:4]}"
+    for (name, value), (_, wanted) in zip(ours, theirs, strict=True):
+        if not abs(value - wanted) <= of_figures * abs(wanted):
+            return f"differs: {name} is {value}, not {wanted}"
+    last = weights(unbroken, STEPS)
+    error = float((weights(config, STEPS) - last).norm() / (last - weights(unbroken, 1)).norm())
+    return f"matches: weights within {error:.0e}" if error <= of_weights else f"differs: weights by {error:.0e}"
+
+
+def check(numbers: Iterable[int], folder: Path) -> dict[str, str]:
+    """Each draw's verdict, which starts with identical, matches, refused, differs or failed."""
+    write_inputs(folder)
+    draws = [draw(number, folder) for number in numbers]
+    for index in range(3):
+        launch([drawn.starts[index] for drawn in draws if index < len(drawn.starts) and not setback(drawn)])
+    return {drawn.name: judge(drawn) for drawn in draws}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--draws", type=int, default=200)
+    parser.add_argument("--first", type=int, default=0, help="the number of the first draw")
+    options = parser.parse_args()
+    os.environ["LOG_RANK"] = "none"
+    numbers, tally = range(options.first, options.first + options.draws), Counter[str]()
+    for at in range(0, len(numbers), 25):
+        with tempfile.TemporaryDirectory() as folder:
+            for name, verdict in check(numbers[at : at + 25], Path(folder)).items():
+                print(f"{name}\n    {verdict}", flush=True)
+                tally[verdict.partition(":")[0]] += 1
+    print(", ".join(f"{count} {kind}" for kind, count in tally.most_common()))
+    return 1 if tally["differs"] or tally["failed"] else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
