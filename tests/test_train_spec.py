@@ -45,6 +45,7 @@ def test_the_fields_keep_their_order():
         "build_metrics_processor_fn",
         "state_dict_adapter",
         "build_terms_fn",
+        "build_args_fn",
     ]
 
 

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
 
@@ -41,7 +42,8 @@ class TransformersAdapter:
     def hf_config(self) -> dict[str, Any]:
         """With the file's dropout rates, which training took for 0."""
         config = read_config(self.text)
-        config = config if type(config) is type(self.model.config) else config.get_text_config(decoder=True)
+        if type(config) is not type(self.model.config) and type(self.model.config) in MODEL_FOR_CAUSAL_LM_MAPPING:
+            config = config.get_text_config(decoder=True)
         table = json.loads(config.to_json_string())
         version = {"transformers_version": table["transformers_version"]}
         return cleaned(table) | version | {"architectures": [type(self.model).__name__]}

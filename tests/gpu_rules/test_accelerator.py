@@ -36,6 +36,7 @@ def step(config, has_stray):
 
 def step_all(configs):
     _setup_privateuseone_for_python_backend("gpu")  # For the rest of the process.
+    torch.gpu.get_amp_supported_dtype = lambda: [torch.bfloat16]
     with pytest.raises(RuntimeError, match="two different devices|same device"):
         step(configs["llama3"], has_stray=True)
     return {name: step(config, has_stray=False) for name, config in configs.items()}

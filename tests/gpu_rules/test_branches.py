@@ -144,9 +144,9 @@ def traced(configs):
 
 def test_float8_all_gather_sends_less_for_the_same_run_and_resumes(tmp_path):
     plain = BASE | ON_GPU | {"plugins.float8": {}, "compile.enable": False, "activation_checkpoint.mode": "none"}
+    plain |= {"checkpoint.enable": True, "checkpoint.interval": 1, "checkpoint.keep_latest_k": 0}
     gathers = plain | {"plugins.float8.enable_fsdp_float8_all_gather": True}
-    ahead = gathers | {"plugins.float8.precompute_float8_dynamic_scale_for_fsdp": True, "checkpoint.enable": True}
-    ahead |= {"checkpoint.interval": 1, "checkpoint.keep_latest_k": 0}
+    ahead = gathers | {"plugins.float8.precompute_float8_dynamic_scale_for_fsdp": True}
     configs = [tiny_config(tmp_path, each, str(number)) for number, each in enumerate([plain, gathers, ahead])]
     branch = {
         "checkpoint.initial_load_path": f"{tmp_path}/2/checkpoint/step-1",

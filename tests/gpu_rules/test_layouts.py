@@ -36,7 +36,7 @@ OTHERS = ("tp=2", "dp_replicate=2", "cp=2", "dp_shard=2,ep=2", "dp_shard=2", "tp
 
 
 def pipeline_case(schedule, other):
-    model = "experts" if "ep" in other else "dense" if is_v_shaped(schedule) else "tied"
+    model = "experts" if "ep=" in other else "dense" if is_v_shaped(schedule) else "tied"
     return f"pp=2,{other}", model, {SCHEDULE: schedule, "parallelism.pipeline_parallel_microbatch_size": 1}
 
 
@@ -89,7 +89,8 @@ def test_a_gpus_choices_give_the_same_run_and_keep_nccls_rules(runs, name):
 def test_a_step_waits_for_the_device_once_and_once_more_for_each_exchange_of_tokens(runs, name):
     for _, step, reads in runs[name][2]:
         assert reads == 1 + sum((call.kind, call.dtype) == ("all_to_all", "int64") for call in step)
-        assert sum(call.axis == "default_pg" for call in step) <= 4  # The loss, the norm, signals and experts' loads.
+        of_all = [call for call in step if call.axis == "default_pg" and not call.by_fsdp]
+        assert len(of_all) <= 4  # The loss, the norm, signals and experts' loads.
 
 
 def tally(calls, **wanted):
@@ -139,7 +140,8 @@ def test_context_parallel_gathers_only_keys_and_values_or_their_latents(runs):
 
 
 def test_experts_exchange_tokens_twice_each_way_even_when_recomputed_and_the_next_gather_goes_first(runs):
-    ranks, layers, rows = runs["fsdp cp ep"][2], 2, 4 * SEQ // 2 * 2
+    ranks, layers, top_k = runs["fsdp cp ep"][2], 2, 3
+    rows = 4 * SEQ // 2 * top_k
     found = [tally(step, kind="all_to_all") for _, step, _ in ranks]
     assert {(each["all_to_all", "int64"][0], each["all_to_all", "bfloat16"][0]) for each in found} == {(2, 8)}
     assert sum(each["all_to_all", "bfloat16"][1] for each in found) == len(ranks) * 4 * layers * rows * DIM

@@ -27,6 +27,7 @@ def test_greedy_text_is_that_of_transformers(imported, cli):
 
 def test_the_cache_feeds_each_token_once_and_a_window_bounds_the_positions(imported):
     model, tokenizer = load_model(imported[2])
+    generate(model, tokenizer, "abc", 1, GREEDY)  # The first call also checks that the cache is right for this model.
     fed = []
     model.rotary.register_forward_pre_hook(lambda _, inputs: fed.append(inputs[0][0].tolist()))
     generate(model, tokenizer, "abc", 4, GREEDY)

@@ -10,7 +10,7 @@ from torchtitan_like import TrainSpec, register_train_spec
 
 class ReadsValues(Bigram):
     def forward(self, tokens):
-        return super().forward(tokens) * tokens.max().item()
+        return super().forward(tokens) * min(1, 1 + tokens.max().item())
 
 
 class Scalar(Bigram):

@@ -84,7 +84,7 @@ def test_under_torchrun_it_splits_its_own_copy_of_the_model(ejected, tmp_path):
 
 def test_edits_to_the_model_and_the_loop_take_effect_and_last_into_generate(ejected, run_file, tmp_path):
     changes = [("return self.output(self.norm(hidden))", "return self.output(self.norm(hidden)) * 0")]
-    changes += [("self.tokens += batch_size * training.seq_len", "self.tokens += 1")]
+    changes += [("self.tokens += batch_size * training.seq_len_at(self.step)", "self.tokens += 1")]
     run_file(edited(ejected["llama3"][1], tmp_path, *changes), "--job.dump_folder", tmp_path / "run")
     assert logged(tiny_config(tmp_path), "tokens") == [1, 2, 3]
     del train_spec._registered["llama3"]

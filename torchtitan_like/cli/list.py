@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from torchtitan_like.cli.parser import Parser
 from torchtitan_like.config import load_config, shipped_configs
 from torchtitan_like.config.imports import import_all
+from torchtitan_like.errors import ConfigError
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -20,6 +21,8 @@ def main(arguments: Sequence[str]) -> int:
     for name in train_spec_names():
         try:
             flavors = ", ".join(get_train_spec(name).model_args) or "a folder or hub id"
+        except ConfigError as error:  # It needs an extra, say.
+            flavors = str(error)
         except Exception as error:  # One broken model must not hide the others.
             flavors = f"fails to load: {type(error).__name__}: {error}"
         print(f"  {name:<18} {flavors}")

@@ -57,7 +57,7 @@ class Watchdog(Callback):
             patience = self._longer.seconds + 60
             for axis in (*_AXES, "ep", "efsdp") if dims.ep > 1 else _AXES:
                 if dims.size(axis) > 1:
-                    dims.get_mesh(axis).get_group().set_timeout(timedelta(seconds=patience))
+                    dims.get_group(axis).set_timeout(timedelta(seconds=patience))
         thread = threading.Thread(target=self._watch, args=(trainer, threading.get_ident()), daemon=True)
         thread.start()
         self._cleanup.callback(faulthandler.cancel_dump_traceback_later)

@@ -257,7 +257,7 @@ def _match_tensors(files: ModelFiles, adapter: Any, blueprint: nn.Module) -> dic
                     weight, stored[name].shape, blueprint, files
                 ):
                     faults["misshapen"].append(f"{name} is {list(stored[name].shape)}, not {list(part.shape)}")
-                elif part.is_floating_point() and stored[name].dtype not in _FLOATS:
+                elif weight.is_floating_point() and stored[name].dtype not in _FLOATS:
                     faults["unusable"].append(f"{name} is quantised to {stored[name].dtype}")
         if not any(faults.values()):
             faults["unusable"] += _broken_ties(files, present)

@@ -39,7 +39,7 @@ def deal_rows(x: Tensor, unit: int, shift: int, dims: ParallelDims) -> Tensor:
     to_each, from_each = Counter(own), Counter(row // rows for row, taker in enumerate(takers) if taker == rank)
     sent, received = x[sorted(range(rows), key=own.__getitem__)], x.new_empty(from_each.total(), *x.shape[1:])
     incoming, outgoing = ([counts[other] for other in range(ranks)] for counts in (from_each, to_each))
-    dist.all_to_all_single(received, sent.contiguous(), incoming, outgoing, dims.get_mesh("batch").get_group())
+    dist.all_to_all_single(received, sent.contiguous(), incoming, outgoing, dims.get_group("batch"))
     return received
 
 
@@ -153,7 +153,7 @@ class OrderedSum:
         pieces, sources = self._buckets.pop(axis).pieces, _SOURCES[axis]
         sent = torch.cat(list(pieces.values()), dim=2).flatten(0, 1)
         received, sizes = torch.empty_like(sent), {running: piece.shape[2] for running, piece in pieces.items()}
-        work: Any = dist.all_to_all_single(received, sent, group=self.dims.get_mesh(sources).get_group(), async_op=True)
+        work: Any = dist.all_to_all_single(received, sent, group=self.dims.get_group(sources), async_op=True)
         first = self.shift * len(received) // self.dims.size("batch")
 
         def arrive() -> None:
@@ -180,7 +180,7 @@ class OrderedSum:
         if self.dims.dp_replicate > 1:
             part = total.to(self.dims.device)
             total = part.new_empty(self.dims.dp_replicate, len(part))
-            dist.all_gather(list(total.unbind()), part, group=self.dims.get_mesh("dp_replicate").get_group())
+            dist.all_gather(list(total.unbind()), part, group=self.dims.get_group("dp_replicate"))
         if total.shape != own.shape:  # Any padding is at the end, since FSDP cuts only the first dimension unevenly.
             total = total.flatten()[: own.numel()].view(own.shape)
         total = total.to(own.device)

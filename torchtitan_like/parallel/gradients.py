@@ -80,7 +80,7 @@ class Gradients:
         self.parameters = dict(sorted(self.parameters.items(), key=lambda item: order.get(same.get(item[0], ""), -1)))
         held: list[set[str]] = [set()] * self.dims.pp
         own = {same.get(name, name) for name in self.parameters}
-        dist.all_gather_object(held, own, group=self.dims.get_mesh("pp").get_group())
+        dist.all_gather_object(held, own, group=self.dims.get_group("pp"))
         return {
             name: [stage for stage, names in enumerate(held) if same.get(name, name) in names]
             for name in self.parameters
@@ -90,7 +90,7 @@ class Gradients:
         """Every holder adds the same terms in the same order, so the copies stay equal bit for bit."""
         if parameter.grad is None:
             parameter.grad = torch.zeros_like(parameter)
-        own, group = local(parameter.grad).to(self.dims.device).contiguous(), self.dims.get_mesh("pp").get_group()
+        own, group = local(parameter.grad).to(self.dims.device).contiguous(), self.dims.get_group("pp")
         terms = {stage: own if stage == self.dims.index("pp") else torch.empty_like(own) for stage in stages}
         operations = [
             dist.P2POp(operation, tensor, group=group, group_peer=stage)

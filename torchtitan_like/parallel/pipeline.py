@@ -120,7 +120,7 @@ def _schedule(
             device,
             input_args=tokens if first else hidden,
             output_args=loss if last else hidden,
-            group=dims.get_mesh("pp").get_group(),
+            group=dims.get_group("pp"),
             dw_builder=_no_later_work if whole_backward or reuses else None,
         )
         stages.append(stage)

@@ -94,7 +94,7 @@ def _gather_model(trainer: TrainState) -> nn.Module | None:
         value = whole(own[tensor].detach().to(device)) if tensor in own else torch.empty_like(tensor, device=device)
         if dims.pp > 1:
             value = value.clone(memory_format=torch.contiguous_format)
-            dist.broadcast(value, group=dims.get_mesh("pp").get_group(), group_src=stage)
+            dist.broadcast(value, group=dims.get_group("pp"), group_src=stage)
         if dims.rank == 0:
             value = value.to(home)
             values[id(tensor)] = nn.Parameter(value, requires_grad=False) if isinstance(tensor, nn.Parameter) else value

@@ -149,6 +149,11 @@ class ParallelDims:
         mesh, names = self._find(names)
         return mesh[names]
 
+    def get_group(self, axis: str) -> dist.ProcessGroup:
+        """The ranks of an axis. Unlike a slice of the mesh, it is cheap enough to ask for in every step."""
+        mesh, (name,) = self._find((axis,))
+        return mesh.get_group(name)
+
     def _find(self, names: tuple[str, ...]) -> tuple[DeviceMesh, tuple[str, ...]]:
         for view, mesh in self._meshes.items():
             if set(names) <= set(view):
@@ -169,8 +174,7 @@ class ParallelDims:
         """Reduce a contiguous tensor in place over each of the axes, and return it."""
         for axis in axes:
             if self.size(axis) > 1:
-                mesh, (name,) = self._find((axis,))
-                dist.all_reduce(tensor, op=op, group=mesh.get_group(name))
+                dist.all_reduce(tensor, op=op, group=self.get_group(axis))
         return tensor
 
     def disagreements(self, values: Mapping[str, Any]) -> list[str]:

@@ -26,7 +26,7 @@ class Leg(NamedTuple):
     samples: int
 
 
-class Pass(NamedTuple):
+class Round(NamedTuple):
     """The first `taken` of one order over some samples, after `first` of the source's."""
 
     samples: Any
@@ -52,7 +52,7 @@ class Route:
     """The last leg has no end. `key` sets the source's order apart from the others'."""
 
     def __init__(self, name: str, samples: Samples, key: int, legs: Sequence[Leg]) -> None:
-        self.passes: list[Pass] = []
+        self.passes: list[Round] = []
         self.exhausted: list[tuple[int, int]] = []
         """After how many samples there was no unseen one of some length left, and that length."""
         self._sizes: dict[int, int] = {}
@@ -68,7 +68,7 @@ class Route:
                     raise ConfigError(f"{name} has no sample of {seq_len:,} tokens; add data, or change that seq_len")
                 if taken:
                     own_seed = derive_seed(seed, "pass", len(self.passes)) if self.passes and seed is not None else seed
-                    self.passes.append(Pass(cut, key, own_seed, first, taken))
+                    self.passes.append(Round(cut, key, own_seed, first, taken))
                     first += taken
         self._firsts = [each.first for each in self.passes]
 
@@ -83,7 +83,7 @@ class Route:
         return sum(min(each.taken, count - each.first) / self._sizes[each.samples.seq_len] for each in begun)
 
 
-def _unseen(whole: Any, passes: Sequence[Pass]) -> Samples:
+def _unseen(whole: Any, passes: Sequence[Round]) -> Samples:
     if not isinstance(whole, ExampleSamples):
         return UnseenSamples(whole, list(passes))
     seen = [place for each in passes for place in each.samples.places(each.has(np.arange(len(each.samples))))]
@@ -93,7 +93,7 @@ def _unseen(whole: Any, passes: Sequence[Pass]) -> Samples:
 class UnseenSamples(PackedSamples):
     """Each stretch between the samples that earlier passes took, cut from its start into as many as it holds."""
 
-    def __init__(self, whole: PackedSamples, passes: list[Pass]) -> None:
+    def __init__(self, whole: PackedSamples, passes: list[Round]) -> None:
         vars(self).update(vars(whole))
         self._passes, self._region = passes, REGION_SAMPLES * passes[0].samples.seq_len
         self._starts_in = lru_cache(maxsize=128)(self._cut)

@@ -85,7 +85,7 @@ def trace(job: PlannedJob, short: nn.Module, tp: int, cp: int, autocast: bool) -
         objective.scales = dict.fromkeys(objective.terms, torch.ones(()))
         if has_head(model):
             Stage(model, objective).may_chunk = False  # `memory.py` works out the chunks from the whole.
-        axes = {str(dims.get_mesh(axis).get_group().group_name): axis for axis in ("tp", "cp") if dims.size(axis) > 1}
+        axes = {str(dims.get_group(axis).group_name): axis for axis in ("tp", "cp") if dims.size(axis) > 1}
         recorder = _Recorder(rows, axes, dims)
         with fake.fake_mode():
             model.to_empty(device="cpu")

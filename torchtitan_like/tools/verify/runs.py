@@ -149,7 +149,7 @@ class _Recorder(_Watcher):
         dims, tensors = trainer.parallel_dims, {name: t.cpu().contiguous().clone() for name, t in tensors.items()}
         if kind == "batch" and dims.size("batch") > 1:
             shares: list[Any] = [None] * dims.size("batch")
-            dist.all_gather_object(shares, tensors, dims.get_mesh("batch").get_group())
+            dist.all_gather_object(shares, tensors, dims.get_group("batch"))
             tensors = {name: torch.cat([share[name] for share in shares]) for name in tensors}
         if dims.rank == 0:
             save_file(tensors, self.path(kind, trainer.step))
