@@ -23,6 +23,8 @@ EXPECTED = {
     "bloom": {"pipeline": OK, "documents": "^refused: .*its attention"},
     "bart": {"context": "^refused: .*position_ids"},
     "xlm": {"fsdp": OK, "pipeline": "^refused: .*cannot be cut"},
+    "emu3": {"export": OK},  # A text model whose own config the library would not load.
+    "deepseek_v4": {"export": OK},  # A table of integers among the weights.
 }
 
 
