@@ -22,16 +22,22 @@ def raw_bytes(tensor: Tensor) -> memoryview:
     return flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy().data  # A length of 1 may have any stride.
 
 
-def lay_out(tensors: dict[str, Tensor]) -> tuple[bytes, list[Tensor]]:
-    """A file's header, and the tensors in the order in which they follow it."""
-    ordered = sorted(tensors.items(), key=lambda item: -item[1].element_size())  # Keeps every tensor aligned.
-    header, end = {}, 0
-    for key, tensor in ordered:
+def header_of(tensors: dict[str, Tensor], metadata: dict[str, str] | None = None) -> bytes:
+    """The start of a file that holds these tensors in this order. Meta tensors will do."""
+    header: dict[str, object] = {"__metadata__": metadata} if metadata else {}
+    end = 0
+    for key, tensor in tensors.items():
         start, end = end, end + tensor.nbytes
         header[key] = {"dtype": DTYPE_NAMES[tensor.dtype], "shape": list(tensor.shape), "data_offsets": [start, end]}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
-    return len(text).to_bytes(8, "little") + text, [tensor for _, tensor in ordered]
+    return len(text).to_bytes(8, "little") + text
+
+
+def lay_out(tensors: dict[str, Tensor]) -> tuple[bytes, list[Tensor]]:
+    """A file's header, and the tensors in the order in which they follow it."""
+    ordered = dict(sorted(tensors.items(), key=lambda item: -item[1].element_size()))  # Keeps every tensor aligned.
+    return header_of(ordered), list(ordered.values())
 
 
 def write_file(target: Location, tensors: dict[str, Tensor]) -> File:

@@ -5,8 +5,7 @@ from collections.abc import Callable, Mapping
 
 from torch import Tensor
 
-from torchtitan_like.checkpoint.manifest import DTYPE_NAMES
-from torchtitan_like.checkpoint.tensor_file import raw_bytes
+from torchtitan_like.checkpoint.tensor_file import header_of, raw_bytes
 from torchtitan_like.hub.files import INDEX, WEIGHTS
 from torchtitan_like.runtime.store import Location
 
@@ -27,7 +26,7 @@ def write_shards(
         names.sort(key=lambda name: -max(part.element_size() for part in planned[name].values()))  # For alignment.
         layout = {theirs: part for name in names for theirs, part in planned[name].items()}
         with open_file(file_name).writing() as file:
-            file.write(_header(layout))
+            file.write(header_of(layout, metadata={"format": "pt"}))
             for name in names:
                 for theirs, part in read(name).items():
                     data = raw_bytes(part.to(layout[theirs].dtype))
@@ -50,14 +49,3 @@ def split_by_size(sizes: Mapping[str, int], max_bytes: int) -> list[list[str]]:
         shards[-1].append(name)
         room -= size
     return shards
-
-
-def _header(layout: Parts) -> bytes:
-    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
-    end = 0
-    for name, part in layout.items():
-        header[name] = {"dtype": DTYPE_NAMES[part.dtype], "shape": part.shape, "data_offsets": [end, end + part.nbytes]}
-        end += part.nbytes
-    text = json.dumps(header).encode()
-    padded = text.ljust(-(-len(text) // 8) * 8)
-    return len(padded).to_bytes(8, "little") + padded
