@@ -33,7 +33,7 @@ class Source(Section):
     weight: NonNegativeFloat | None = None
     """This source's share of the tokens, relative to the other weights. Unset on all: each by its size."""
     text_field: str = "text"
-    """The field or column that holds the text, a chat or token ids; `a.b` is `b` inside `a`."""
+    """The field or column that holds the text, a chat or token ids; `a.b` is `b` inside `a`, and `a.*` each item."""
     fields: dict[FieldName, str] | None = None
     """What this source calls the fields of an example, such as `{ instruction = "question", output = "answer" }`."""
     extensions: Annotated[list[str], Field(min_length=1)] | None = None
@@ -135,7 +135,7 @@ class Validation(Section):
     dataset_path: UserPath | None = None
     """A separate validation set: the short form of one `[[validation.sources]]` entry."""
     sources: list[Source] = []
-    """Separate validation sets, each reported by its name."""
+    """Separate validation sets, each reported by its name. They take no `weight`."""
     fraction: Annotated[float, Field(gt=0, le=0.5)] | None = None
     """Without a separate set, hold out this share of each source's documents. Unset: 0.01, up to 10 million tokens."""
     freq: PositiveInt = 100
