@@ -1,13 +1,14 @@
 """A torchtitan file means torchtitan's model, where our flavor of that name is the published one."""
 
 import math
+import shutil
 
 import pytest
 import tomli_w
 import torch
 
 from torchtitan_like import ConfigError, get_train_spec, load_config
-from torchtitan_like.config import config_from_dict, to_dict, to_toml, torchtitan
+from torchtitan_like.config import config_from_dict, shipped_configs, to_dict, to_toml, torchtitan
 from torchtitan_like.engine import resolve_model_args
 
 THEIRS = {"parallelism": {"expert_tensor_parallel_degree": 1}, "quantize": {"linear": {"float8": {"filter_fqns": []}}}}
@@ -77,3 +78,9 @@ def test_validation_alone_is_c4_every_ten_steps():
 def test_the_flight_recorder_can_be_switched_off():
     torchtitan.refuse_lacking(config := load_config({"comm": {"trace_buf_size": 0}}))
     assert config.comm.trace_buf_size == 0
+
+
+@pytest.mark.parametrize("name", shipped_configs())
+def test_a_copy_of_a_shipped_config_means_the_same(tmp_path, name):
+    copy = shutil.copy(shipped_configs()[name], tmp_path)
+    assert load_config(copy) == load_config(name)

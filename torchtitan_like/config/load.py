@@ -110,12 +110,10 @@ def load_config(
         if source is not None or not files[-1]:
             raise ConfigError("give the config once: as the first argument, or as --job.config_file FILE")
         source, given = files[-1], [pair for pair in given if pair[0] != "job.config_file"]
-    is_shipped = False
     if isinstance(source, Mapping):
         raw = copy.deepcopy(dict(source))
     else:
         raw = read_toml(path := find_config(DEFAULT_CONFIG if source is None else source))
-        is_shipped = path in shipped_configs().values()  # These mean only what they say.
         if not raw and LAUNCHER_REPORTS not in os.environ:
             notice(f"{path} has no settings, so the defaults apply.")
     version = ported.torchtitan_version(raw)
@@ -125,7 +123,7 @@ def load_config(
         schema = _schema(module) if run_code else outside.untyped_schema(raw)
         given = [pair if pair[0] == outside.KEY else torchtitan.read_flag(schema, *pair) for pair in given]
     _apply(raw, dict(given))
-    if not is_shipped and (implied := ported.implied_settings(raw, version)):
+    if implied := ported.implied_settings(raw, version):
         ported.imply(raw, implied, version or "0.2", _begun(raw))
     return config_from_dict(raw, run_code)
 
