@@ -76,7 +76,7 @@ CHOICES: list[dict[str, Settings]] = [
     {
         "text": {},
         "csv": {"training.dataset_path": "FOLDER/texts.csv"},
-        "chats": {"training.dataset_path": "FOLDER/chats.jsonl", "training.seq_len": 64},
+        "chats": {"training.dataset_path": "FOLDER/chats.jsonl", "data.chat_template": "plain", "training.seq_len": 64},
         "stages": {
             "training.seq_len_schedule": [{"step": 3, "seq_len": 32}],
             "training.batch_size_schedule": [{"step": 2, "global_batch_size": 6}],
