@@ -75,6 +75,10 @@ _OWN = {
     "falcon_h1": _MAMBA | {"mamba_d_ssm": 128},
     "gemma3_text": _WINDOWS,
     "gemma3n_text": _WINDOWS | {"num_kv_shared_layers": 2},
+    "gemma4_assistant": {  # The library refuses its own default here.
+        "text_config": {"model_type": "gemma4_text", "hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0}
+        | {"vocab_size": VOCABULARY, "hidden_size": 64, "intermediate_size": 48, "num_hidden_layers": 2}
+    },
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
     "granitemoehybrid": _HYBRID | _MAMBA,
     "inkling2_loop_text": _INKLING
