@@ -50,7 +50,7 @@ ONE_HEAD = COMMON | {"model.args.n_heads": 1, "lr_scheduler.warmup_steps": 50}  
 
 
 def width(dim: int, table: str = "args") -> dict[str, Any]:
-    return {f"model.{table}.dim": dim, f"model.{table}.n_heads": dim // 8}
+    return {f"model.{table}.dim": dim, f"model.{table}.n_heads": dim // 16}
 
 
 def trained(folder: Path, settings: dict[str, Any], config: Any = "debug") -> float:
@@ -63,8 +63,9 @@ def trained(folder: Path, settings: dict[str, Any], config: Any = "debug") -> fl
 
 
 def transfer(out: Path) -> None:
-    rates, widths = [2.0**power for power in range(-10, -3)], (16, 32, 64, 128)
+    rates, widths = [2.0**power for power in range(-11, -4)], (32, 64, 128, 256)
     short = COMMON | {"training.steps": 200, "validation.steps": 32, "checkpoint.enable": False}
+    short |= {"lr_scheduler.warmup_steps": 60}
     figure = Figure(figsize=(8, 3), layout="constrained")
     rows = [["scaling", "width", *(f"{rate:.2g}" for rate in rates), "best"]]
     for axes, mode in zip(figure.subplots(1, 2, sharey=True), ("on", "off"), strict=True):
