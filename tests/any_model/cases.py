@@ -140,8 +140,10 @@ class Case:
     def save(self):
         self.plain = plain_model(self.flavor)
         with torch.no_grad():
-            for weight in self.plain.parameters():
+            for name, weight in self.plain.named_parameters():
                 weight += 0.05 * torch.randn_like(weight) if weight.is_floating_point() else 0
+                # A new recurrence forgets within a token, so its state would hardly show, and its gradient be rounding.
+                weight -= 4 if name.endswith("A_log") else 0
         self.plain.save_pretrained(self.folder / "model")
         (self.folder / "model" / "config.json").write_bytes((self.folder / "config" / "config.json").read_bytes())
         return self
