@@ -53,7 +53,7 @@ class Cuts:
     before: dict[str, tuple[int, ...]] = field(default_factory=dict)
     """The modules with weights that run before the blocks, and the shape of their output for one token."""
     after: tuple[str, ...] = ()
-    width: int = 0
+    token_shape: tuple[int, ...] = ()
 
     @property
     def has_blocks(self) -> bool:

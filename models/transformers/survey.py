@@ -212,11 +212,11 @@ class Survey:
             with probing(), refusing(f"{self.name} could not be probed for that"):
                 if setting == "expert_parallel_degree":
                     return self._against_dealing()
-                if setting != "document_masking" and not self.sharding:
+                if setting in ("document_masking", "context_parallel_degree"):
+                    return self._against_positions(seq_len)
+                if not self.sharding:
                     return f"{self.name} cannot be cut at its blocks ({self.no_blocks})"
-                if setting == "tensor_parallel_degree":
-                    return self._against_splitting(value)
-                return None if setting == "pipeline_parallel_degree" else self._against_positions(seq_len)
+                return self._against_splitting(value) if setting == "tensor_parallel_degree" else None
         except ConfigError as error:
             return str(error)
 

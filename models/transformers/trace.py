@@ -87,7 +87,7 @@ def cuts_at_blocks(blank: nn.Module, seen: ModuleTrace, shape: tuple[int, ...]) 
     before = {name: tuple(seen.calls[name].output.shape[-1:]) for name in others if order.get(name, start) < start}
     after = tuple(name for name in others if name not in before and (name in order or seen.inside(name)))
     results = {number: _hollow(call.output) for number, call in members.items()}
-    return Cuts(blank, body, results, before, after, first_output(members[min(members)].output).shape[-1])
+    return Cuts(blank, body, results, before, after, tuple(first_output(members[min(members)].output).shape[2:]))
 
 
 def cuts_at_body(blank: nn.Module, seen: ModuleTrace, shape: tuple[int, ...]) -> Cuts:

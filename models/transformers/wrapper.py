@@ -71,8 +71,8 @@ class WrappedModel(nn.Module):
         return self
 
     def embed(self, tokens: Tensor, positions: Tensor | None = None) -> Tensor:
-        if tokens.is_meta:  # A pipeline asks for the width so, and the library's `forward` reads values.
-            return tokens.new_empty(*tokens.shape, self.wrapping.cuts.width, dtype=torch.float32)
+        if tokens.is_meta:  # A pipeline asks for the shape so, and the library's `forward` reads values.
+            return tokens.new_empty(*tokens.shape, *self.wrapping.cuts.token_shape, dtype=torch.float32)
         return self.wrapping.cuts.embed(self.inner, tokens, positions)
 
     def head(self, hidden: Tensor) -> Tensor:

@@ -23,8 +23,9 @@ EXPECTED = {
     "bloom": {"pipeline": OK, "documents": "^refused: .*its attention"},
     "bart": {"context": "^refused: .*position_ids"},
     "xlm": {"fsdp": OK, "pipeline": "^refused: .*cannot be cut"},
+    "gemma4_text": {"context": OK, "pipeline": "^refused: .*cannot be cut"},  # An embedding for each layer.
     "emu3": {"export": OK},  # A text model whose own config the library would not load.
-    "deepseek_v4": {"export": OK},  # A table of integers among the weights.
+    "deepseek_v4": {"export": OK, "pipeline": OK},  # A table of integers, and four residual streams.
 }
 
 

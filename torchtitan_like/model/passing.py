@@ -80,20 +80,20 @@ def made_up_inputs(info: ModelInfo, tokens: Tensor) -> Inputs:
     return inputs
 
 
-def hidden_width(model: nn.Module) -> int:
-    """The last dimension of what `embed` gives."""
+def token_shape(model: nn.Module) -> tuple[int, ...]:
+    """Of one token's hidden state: its width, or with several residual streams, their number too."""
     if is_cut_by_name(model):
-        return model.get_parameter("tok_embeddings.weight").shape[-1]
-    return _on_meta(without(model, ModelInfo(model).blocks), None, lambda head, hidden: hidden).shape[-1]
+        return model.get_parameter("tok_embeddings.weight").shape[-1:]
+    return _on_meta(without(model, ModelInfo(model).blocks), None, lambda head, hidden: hidden).shape[2:]
 
 
-def check_forward(model: nn.Module, width: int) -> None:
+def check_forward(model: nn.Module, *shape: int) -> None:
     """Every pipeline stage runs `forward`, so what it does to the hidden state itself would be done in each."""
     if is_cut_by_name(model):  # It has no ends to stop at, and so is left to the probe.
         return
     info = ModelInfo(model)
     part = without(model, {*info.blocks, *info.first_stage, *info.last_stage})
-    states, to_come = [torch.empty(1, 2, width, device="meta", requires_grad=True)], iter([*info.blocks, "head"])
+    states, to_come = [torch.empty(1, 2, *shape, device="meta", requires_grad=True)], iter([*info.blocks, "head"])
 
     def receive(name: str, hidden: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         others = [value for other in (*args, *kwargs.values()) for value in _members(other)]

@@ -13,7 +13,7 @@ from torchtitan_like.errors import ConfigError
 from torchtitan_like.model.contract import offered, own_objection
 from torchtitan_like.model.info import ModelInfo, accepts, blocks_of, find_module, maskings_of, mixtures_of, sharding_of
 from torchtitan_like.model.init import fill_buffers
-from torchtitan_like.model.passing import check_forward, hidden_width
+from torchtitan_like.model.passing import check_forward, token_shape
 from torchtitan_like.model.ported import is_cut_by_name
 from torchtitan_like.model.probes import Probes
 from torchtitan_like.model.twin import CPU_DEVICE
@@ -70,7 +70,7 @@ class LayoutRules:
         axes = {"tp": self._tensor, "cp": self._context, "pp": self._pipeline, "ep": self._expert}
         for axis, problems in axes.items():
             if (degree := getattr(layout, axis)) > 1:
-                own = own_objection(self.model, KEYS[axis], degree, self.config.training.seq_len)
+                own = own_objection(self.model, KEYS[axis], degree, self.config.training.lengths[-1])
                 if problem := f", but {own}" if own else next(problems(layout), None):
                     yield f"parallelism.{KEYS[axis]} = {degree}{problem}"
         if not self.own_parallelize and self._scalars and uses_fsdp(ParallelDims(*layout), self.config):
@@ -153,9 +153,9 @@ class LayoutRules:
 
     def _context(self, layout: Layout) -> Iterator[str]:
         name, sharding = type(self.model).__name__, sharding_of(self.model)
-        if sharding is None:
+        if sharding is None and not offered(self.model, "objection"):  # With that, it has been asked and agrees.
             yield f", but {name} {_ADD_SHARDING}"
-        elif not sharding.context_parallel:
+        elif sharding and not sharding.context_parallel:
             yield f", but {name} mixes positions outside attention (its sharding says context_parallel=False)"
         if not accepts(self.model, "positions") or not maskings_of(self.model):
             yield f" needs {name}.forward to take `positions`, and to attend through torchtitan_like.nn.Masking"
@@ -209,7 +209,7 @@ class LayoutRules:
     @cached_property
     def _forward_fault(self) -> str | None:
         try:
-            check_forward(self.model, hidden_width(self.model))
+            check_forward(self.model, *token_shape(self.model))
         except ConfigError as error:
             return str(error)
         return None

@@ -12,7 +12,7 @@ from torchtitan_like.config import JobConfig
 from torchtitan_like.console import notice
 from torchtitan_like.model.flops import flops_per_token
 from torchtitan_like.model.info import ModelInfo, sharding_of, without
-from torchtitan_like.model.passing import check_forward, hidden_width
+from torchtitan_like.model.passing import check_forward, token_shape
 from torchtitan_like.model.ported import is_cut_by_name, stage_members
 from torchtitan_like.nn import Sharding
 from torchtitan_like.parallel.fsdp import fsdp_modules
@@ -67,8 +67,8 @@ def pipeline(
     layers = stage_layers(model, job_config, dims.pp)
     size, number = plan_microbatches(job_config, dims.size("batch"), dims.pp)
     notice(f"Pipeline: {layers} layers by stage, {number} microbatches of {size}.")
-    width, name = hidden_width(model), config.pipeline_parallel_schedule
-    check_forward(model, width)
+    shape, name = token_shape(model), config.pipeline_parallel_schedule
+    check_forward(model, *shape)
     defers = defers_weight_gradients(name, job_config.compile.enable is True, job_config.activation_checkpoint.mode)
     whole_backward = splits_backward(name) and (dims.exact or not defers)
     if whole_backward:
@@ -81,7 +81,7 @@ def pipeline(
             stage_by_name(part, loss_fn, index == len(layers) - 1, _hidden_dtype(part, dims))
         else:
             Stage(part, loss_fn, index == 0, index == len(layers) - 1, _hidden_dtype(part, dims))
-    schedule_for = partial(_schedule, parts, layers, (size, number), width, whole_backward, job_config, dims, device)
+    schedule_for = partial(_schedule, parts, layers, (size, number), shape, whole_backward, job_config, dims, device)
     first = Pipeline(schedule_for(seq_len // dims.cp), size * number, seq_len // dims.cp, schedule_for)
     return first, list(parts.values()), 0 in parts, len(layers) - 1 in parts
 
@@ -94,7 +94,7 @@ def _schedule(
     parts: dict[int, nn.Module],
     layers: list[int],
     microbatches: tuple[int, int],
-    width: int,
+    shape: tuple[int, ...],
     whole_backward: bool,
     job_config: JobConfig,
     dims: ParallelDims,
@@ -109,7 +109,7 @@ def _schedule(
         first, last, dtype = index == 0, index == len(layers) - 1, _hidden_dtype(part, dims)
         # Stated shapes spare a trial pass, which torch would repeat around each validation.
         tokens = torch.empty(size, length, dtype=torch.long, device="meta")
-        hidden = torch.empty(size, length // dims.tp, width, dtype=dtype, device="meta", requires_grad=True)
+        hidden = torch.empty(size, length // dims.tp, *shape, dtype=dtype, device="meta", requires_grad=True)
         loss = torch.empty((), device="meta", requires_grad=True)
         # torch cannot put off the gradient of a weight that is used again further on, as later blocks use the head's.
         reuses = splits_backward(name) and ModelInfo(part).later_blocks
