@@ -63,7 +63,8 @@ def main() -> int:
     inputs, labels = next(iter(build_dataloader(dp_world_size=1, dp_rank=0, tokenizer=tokenizer, job_config=config)))
     with torch.no_grad():
         before, after = (
-            AutoModelForCausalLM.from_pretrained(place)(inputs["input"]).logits for place in (options.model, export)
+            AutoModelForCausalLM.from_pretrained(place)(inputs["input"]).logits.double()  # For the sum over classes.
+            for place in (options.model, export)
         )
         ours = load_model(run, "cpu")[0](inputs["input"])
     first = next(record["loss"] for record in each_record(run) if "loss" in record)
