@@ -1,6 +1,6 @@
 """How `forward` passes the hidden state along: from `embed`, through the blocks, to `head`."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -87,12 +87,16 @@ def token_shape(model: nn.Module) -> tuple[int, ...]:
     return _on_meta(without(model, ModelInfo(model).blocks), None, lambda head, hidden: hidden).shape[2:]
 
 
-def check_forward(model: nn.Module, *shape: int) -> None:
-    """Every pipeline stage runs `forward`, so what it does to the hidden state itself would be done in each."""
+def check_forward(model: nn.Module, width: int | Sequence[int]) -> None:
+    """Every pipeline stage runs `forward`, so what it does to the hidden state itself would be done in each.
+
+    `width` is a token's size between two blocks, or its shape if it has several streams.
+    """
     if is_cut_by_name(model):  # It has no ends to stop at, and so is left to the probe.
         return
     info = ModelInfo(model)
     part = without(model, {*info.blocks, *info.first_stage, *info.last_stage})
+    shape = [width] if isinstance(width, int) else width
     states, to_come = [torch.empty(1, 2, *shape, device="meta", requires_grad=True)], iter([*info.blocks, "head"])
 
     def receive(name: str, hidden: Tensor, *args: Any, **kwargs: Any) -> Tensor:

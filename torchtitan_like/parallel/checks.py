@@ -209,7 +209,7 @@ class LayoutRules:
     @cached_property
     def _forward_fault(self) -> str | None:
         try:
-            check_forward(self.model, *token_shape(self.model))
+            check_forward(self.model, token_shape(self.model))
         except ConfigError as error:
             return str(error)
         return None

@@ -68,7 +68,7 @@ def pipeline(
     size, number = plan_microbatches(job_config, dims.size("batch"), dims.pp)
     notice(f"Pipeline: {layers} layers by stage, {number} microbatches of {size}.")
     shape, name = token_shape(model), config.pipeline_parallel_schedule
-    check_forward(model, *shape)
+    check_forward(model, shape)
     defers = defers_weight_gradients(name, job_config.compile.enable is True, job_config.activation_checkpoint.mode)
     whole_backward = splits_backward(name) and (dims.exact or not defers)
     if whole_backward:
