@@ -2,6 +2,7 @@
 
 Every side lives in its own process and they take turns, one step each, so that a machine whose speed drifts treats
 all alike. Only ratios within one run mean anything. Each shape's table is printed as soon as it is done.
+All sides are in memory at once, which takes 16 GiB for shape b, so name the float32 peers in a run of their own.
 
     python scripts/benchmark.py [--shape a b experts hybrid packed] [--sides ours eager compiled ...] [--device cuda]
     python scripts/benchmark.py --shape a --profile
@@ -297,7 +298,7 @@ def start_up(rounds: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--shape", nargs="+", choices=SHAPES, default=[name for name in SHAPES if name != "tiny"])
-    parser.add_argument("--sides", nargs="+", choices=[*OURS, *PEERS], default=["ours", *PEERS])
+    parser.add_argument("--sides", nargs="+", choices=[*OURS, *PEERS], default=["ours", "eager", "compiled"])
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--rounds", type=int, default=9, help="of the first side; 0 only fills the compile caches")
     parser.add_argument("--other-rounds", type=int, default=5, help="in how many of them the other sides take part")

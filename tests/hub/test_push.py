@@ -36,7 +36,8 @@ class Hub(BaseHTTPRequestHandler):
         if path == "/api/repos/create":
             if hub.private is not None:
                 return 409, {"error": "You already created this model repo"}
-            hub.private = json.loads(body)["visibility"] == "private"
+            asked = json.loads(body)  # Older clients say `private`.
+            hub.private = asked["visibility"] == "private" if "visibility" in asked else asked["private"]
             return 200, {"url": f"{hub.url}/me/model"}
         if path == "/api/models/me/model":
             return 200, {"id": "me/model", "private": hub.private, "siblings": [{"rfilename": f} for f in hub.files]}

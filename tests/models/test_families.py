@@ -37,6 +37,9 @@ CASES = {
     | {"model.flavor": "tiny_dense", "model.args.expert_dim": None, "model.args.layer_pattern": "FL"}
     | {"model.args.linear_value_heads": 2, "model.args.linear_taps": 2, "model.args.tie_embeddings": True},
 }
+if not hasattr(transformers.GptOssConfig(), "swiglu_alpha"):  # 5.17 computes with the published values alone.
+    for name in ("gpt_oss", "gpt_oss plain"):
+        CASES[name] |= {"model.args.swiglu_alpha": 1.702, "model.args.swiglu_limit": 7.0}
 every_case = pytest.mark.parametrize("settings", CASES.values(), ids=list(CASES))
 
 

@@ -52,6 +52,7 @@ def their_losses(main, drafter, inputs, labels):
     return sums / counts
 
 
+@pytest.mark.skipif(not hasattr(MtpModel, "forward_layer"), reason="this `transformers` only samples from the blocks")
 def test_losses_and_gradients_equal_those_of_transformers_and_the_blocks_export(tmp_path, cli, published):
     settings = {"data.document_masking": True, "training.steps": 1, "training.max_norm": 0, "training.seq_len": 40}
     settings |= {"optimizer.name": "SGD", "optimizer.lr": 1.0, "optimizer.weight_decay": 0.0}

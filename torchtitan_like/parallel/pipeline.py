@@ -27,6 +27,7 @@ from torchtitan_like.parallel.rules import (
 from torchtitan_like.parallel.stage import Stage, stage_by_name
 from torchtitan_like.protocols import LossFunction, ParallelizeFn
 from torchtitan_like.runtime.dims import ParallelDims
+from torchtitan_like.runtime.torch_private import receive_with_gradients
 
 
 @dataclass
@@ -72,7 +73,9 @@ def pipeline(
     defers = defers_weight_gradients(name, job_config.compile.enable is True, job_config.activation_checkpoint.mode)
     whole_backward = splits_backward(name) and (dims.exact or not defers)
     if whole_backward:
-        notice("With compile, recomputation or training.exact, weight gradients cannot fill the bubble.")
+        notice(
+            "With compile, recomputation, training.exact or torch before 2.13, weight gradients cannot fill the bubble."
+        )
 
     parts = {}
     for index in own_stages(name, len(layers), dims.pp, dims.index("pp")):
@@ -124,6 +127,7 @@ def _schedule(
             dw_builder=_no_later_work if whole_backward or reuses else None,
         )
         stages.append(stage)
+        receive_with_gradients(stage)
         for method in ("get_local_bwd_output", "set_local_bwd_input"):
             setattr(stage, method, partial(_unless_evaluating, stage, getattr(stage, method)))
 

@@ -70,8 +70,11 @@ def least_microbatches(schedule: str, pp: int) -> int:
 
 
 def defers_weight_gradients(schedule: str, compiled: bool, recompute: str) -> bool:
-    """A compiled or recomputed block is one node of the graph, which cannot give its two kinds of gradient apart."""
-    return splits_backward(schedule) and not compiled and recompute == "none"
+    """A compiled or recomputed block is one node of the graph, which cannot give its two kinds of gradient apart.
+
+    torch 2.11 fails on our own autograd functions there, and adds up the gradients of a node's several outputs.
+    """
+    return splits_backward(schedule) and not compiled and recompute == "none" and torch.__version__ >= "2.13"
 
 
 def largest_batch(config: JobConfig) -> int:

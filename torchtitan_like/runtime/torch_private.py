@@ -27,6 +27,20 @@ def shards_on_two_meshes() -> bool:
     return hasattr(_fsdp_common, "ShardPlacementResult")
 
 
+def receive_with_gradients(stage: Any) -> None:
+    """torch 2.11 gives a pipeline stage's inputs no gradient, for good, if its first pass is an evaluation."""
+    prepare = stage._prepare_forward_infra
+
+    def as_for_training(*args: Any, **kwargs: Any) -> Any:
+        had, stage.has_backward = stage.has_backward, True
+        result = prepare(*args, **kwargs)
+        stage.has_backward = had
+        return result
+
+    if torch.__version__ < "2.13":
+        stage._prepare_forward_infra = as_for_training
+
+
 def shard_on_mesh(mesh: DeviceMesh) -> Callable[[Any], Any]:
     """Makes what a `shard_placement_fn` returns to put a parameter on another mesh than the rest of its FSDP module."""
     from torch.distributed.fsdp._fully_shard import _fsdp_common, _fsdp_init
