@@ -6,6 +6,7 @@ import sys
 from contextlib import ExitStack
 
 import pytest
+import torch
 
 from tests.launch.jobs import CHECKOUT, free_port, run_train, wait_until, with_hooks
 from tests.tiny import logged, tiny_config, tiny_file
@@ -122,6 +123,7 @@ def test_plain_torchrun_restarts_too_and_prints_a_failure_once(tmp_path, unbroke
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs prctl")
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="an older torchrun always waits for 30 s")
 def test_a_save_outlasts_plain_torchruns_patience(tmp_path):
     hooks = """
     def before_step(self, trainer):

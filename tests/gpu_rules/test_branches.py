@@ -65,11 +65,12 @@ def beside_a_cpu(tmp_path, settings, own, train=train_compiled, rel=2e-2):
 
 def test_flex_attention_and_float8_are_one_graph_for_all_blocks_and_recompute_no_product(tmp_path):
     settings = {"training.seq_len": 144, "data.document_masking": True}
-    float8 = {"plugins.float8.recipe_name": "rowwise"}
+    recipe = "rowwise" if torch.__version__ >= "2.13" else "tensorwise"  # 2.11 has no other on a CPU.
+    float8 = {"plugins.float8.recipe_name": recipe}
     forward, backward, options = beside_a_cpu(tmp_path, settings, float8, rel=5e-2)
     assert forward == {"_scaled_mm": 7, "flex_attention": 1, "mm": 1}  # The last is the head's.
     assert backward == {"_scaled_mm": 14, "flex_attention_backward": 1, "mm": 2}
-    assert {"emulate_precision_casts": True} in options
+    assert ({"emulate_precision_casts": True} in options) == (recipe == "rowwise")
 
 
 def test_experts_are_compiled_for_any_number_of_rows(tmp_path):

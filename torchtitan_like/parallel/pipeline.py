@@ -27,7 +27,7 @@ from torchtitan_like.parallel.rules import (
 from torchtitan_like.parallel.stage import Stage, stage_by_name
 from torchtitan_like.protocols import LossFunction, ParallelizeFn
 from torchtitan_like.runtime.dims import ParallelDims
-from torchtitan_like.runtime.torch_private import receive_with_gradients
+from torchtitan_like.runtime.torch_private import mend_older_stage
 
 
 @dataclass
@@ -127,7 +127,7 @@ def _schedule(
             dw_builder=_no_later_work if whole_backward or reuses else None,
         )
         stages.append(stage)
-        receive_with_gradients(stage)
+        mend_older_stage(stage)
         for method in ("get_local_bwd_output", "set_local_bwd_input"):
             setattr(stage, method, partial(_unless_evaluating, stage, getattr(stage, method)))
 

@@ -27,9 +27,15 @@ def shards_on_two_meshes() -> bool:
     return hasattr(_fsdp_common, "ShardPlacementResult")
 
 
-def receive_with_gradients(stage: Any) -> None:
-    """torch 2.11 gives a pipeline stage's inputs no gradient, for good, if its first pass is an evaluation."""
-    prepare = stage._prepare_forward_infra
+def mend_older_stage(stage: Any) -> None:
+    """Two faults of a pipeline stage in torch 2.11.
+
+    If its first pass is an evaluation, its inputs never get a gradient. And where a V turns it greets its own rank,
+    which gloo cannot do.
+    """
+    if torch.__version__ >= "2.13":
+        return
+    prepare, greetings = stage._prepare_forward_infra, stage._get_init_p2p_neighbors_ops
 
     def as_for_training(*args: Any, **kwargs: Any) -> Any:
         had, stage.has_backward = stage.has_backward, True
@@ -37,8 +43,8 @@ def receive_with_gradients(stage: Any) -> None:
         stage.has_backward = had
         return result
 
-    if torch.__version__ < "2.13":
-        stage._prepare_forward_infra = as_for_training
+    stage._prepare_forward_infra = as_for_training
+    stage._get_init_p2p_neighbors_ops = lambda: [op for op in greetings() if op.group_peer != stage.group_rank]
 
 
 def shard_on_mesh(mesh: DeviceMesh) -> Callable[[Any], Any]:
