@@ -79,12 +79,13 @@ Report = dict[str, Any]
 
 def our_config(shape: Shape, side: str, device: str, folder: str) -> JobConfig:
     """The defaults, for a run long enough that `compile.enable = "auto"` compiles."""
-    training = {"steps": 10**6, "seq_len": shape.seq_len, "dataset_path": f"{folder}/tokens.npy", "device": device}
+    training = {"steps": 10**6, "seq_len": shape.seq_len, "device": device}
+    source = {"path": f"{folder}/tokens.npy", "eos_id": EOS}
     raw = {
         "job": {"dump_folder": f"{folder}/{side}"},
         "model": {"name": shape.model, "flavor": "tiny" if shape.model != "llama3" else None, "args": dict(shape.args)},
         "training": training | {"local_batch_size": shape.batch, "global_batch_size": shape.batch},
-        "data": {"document_masking": bool(shape.document_len)},
+        "data": {"sources": [source], "document_masking": bool(shape.document_len)},
         "checkpoint": {"enable": False},
         "metrics": {"log_freq": 1},
     }
