@@ -136,7 +136,6 @@ class Turns(Callback):
 def run_peer(side: str, shape: Shape, turns: Turns, folder: str) -> None:
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    os.environ.pop("THP_MEM_ALLOC_ENABLE", None)  # Importing the trainer sets it, and a stock loop does not.
     device, compiled = turns.device, side.startswith("compiled")
     dtype = torch.float32 if side.endswith("float32") else best_dtype(device)
     config = AutoConfig.from_pretrained(folder, use_cache=False)

@@ -19,10 +19,7 @@ from torchtitan_like.runtime.cores import THREADS_CHOSEN, usable_cores
 from torchtitan_like.runtime.threads import as_on_one_thread
 from torchtitan_like.seeding import derive_seed
 
-# Huge pages make fresh memory far cheaper to touch. torch reads this once, at its first allocation.
-if os.path.exists("/sys/kernel/mm/transparent_hugepage"):
-    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
-# It reads this once too, when CUDA starts, and merely asking whether a GPU has bfloat16 starts it.
+# torch reads this once, when CUDA starts, and merely asking whether a GPU has bfloat16 starts it.
 os.environ.setdefault("PYTORCH_ALLOC_CONF", "expandable_segments:True")
 
 
@@ -84,7 +81,10 @@ def _share_cores() -> None:
 
 
 def _keep_freed_memory() -> None:
-    """glibc returns large blocks to the kernel at once, and every step then pays to fault them in again."""
+    """glibc returns large blocks to the kernel at once, and every step then pays to fault them in again.
+
+    torch's `THP_MEM_ALLOC_ENABLE` aligns every tensor to a page, and a heap that is kept then grows from step to step.
+    """
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, mmap_max = -1, -4  # M_TRIM_THRESHOLD and M_MMAP_MAX of <malloc.h>
         libc = ctypes.CDLL(None)
