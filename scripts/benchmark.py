@@ -246,7 +246,7 @@ def report(results: list[dict[str, Report]], tokens: int) -> None:
     for side in results[0] if results else ():
         first, rounds = list(results[0])[1], [each for each in results if side in each]
         last, speeds = rounds[-1][side], spread((tokens / each[side]["seconds"] for each in rounds), ",.0f")
-        cells = [f"{side:<17}{last['how']:<20}{len(rounds)} rounds  {speeds + ' tokens/s':<36}"]
+        cells = [f"{side:<19}{last['how']:<20}{len(rounds)} rounds  {speeds + ' tokens/s':<36}"]
         if side == first:
             cells.append(f"{spread((r['limit']['seconds'] / r[side]['seconds'] for r in rounds), '.0%')} of the limit")
         elif side != "limit":

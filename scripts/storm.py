@@ -130,6 +130,7 @@ class Storm:
         if redone > 1 and not self._may_redo_more:
             raise RunError(f"{redone} steps were redone; see {self.job.log}")
         self._may_redo_more = False
+        self._old &= {note.pid for note in self.job.notes[-100:]}  # A long storm sees process ids come round again.
 
     def _children(self) -> list[psutil.Process]:
         """The oldest first, which is the one that forks the others."""
