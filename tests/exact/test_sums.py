@@ -69,7 +69,7 @@ def test_a_library_that_cuts_its_sums_by_threads_gives_the_bits_of_one(dtype):
     try:
         expected = results()
         with on_threads(3):
-            assert not any(map(torch.equal, results()[: 3 * (dtype == torch.float32)], expected))
+            assert dtype != torch.float32 or not torch.equal(results()[0], expected[0])  # The others may agree by luck.
             with as_on_one_thread():
                 assert all(map(torch.equal, results(), expected))
             assert threads[-1] == torch.get_num_threads() == 3  # The short sums had all threads.

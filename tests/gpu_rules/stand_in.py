@@ -53,6 +53,8 @@ def _overlap(module):
     view_to_reshape(module)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(torch.distributed, "is_nccl_available", lambda: True)
+        if torch.__version__ >= "2.14":  # 2.16 asks for a real accelerator, not whether we enabled the group.
+            patch.setattr("torch.distributed._symmetric_memory.is_symm_mem_enabled_for_group", lambda _: True)
         micro_pipeline_tp_pass(module.graph)
     module.graph.eliminate_dead_code()
     module.recompile()
