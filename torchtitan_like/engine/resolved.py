@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from torchtitan_like.checkpoint import settle_config
+from torchtitan_like.checkpoint.manifest import Run
 from torchtitan_like.checkpoint.resume import resumed_run
 from torchtitan_like.config import JobConfig
 from torchtitan_like.config.torchtitan import refuse_lacking
@@ -36,6 +37,8 @@ from torchtitan_like.train_spec import TrainSpec
 
 if TYPE_CHECKING:
     from torchtitan_like.engine.teachers import Teacher
+
+Refuse = Callable[[ConfigError], None]
 
 
 @dataclass(frozen=True)
@@ -69,13 +72,21 @@ def _stop(error: ConfigError) -> None:
     raise error
 
 
+@contextmanager
+def _checking(refuse: Refuse) -> Iterator[None]:
+    try:
+        yield
+    except ConfigError as error:
+        refuse(error)
+
+
 def resolve(
     config: JobConfig,
     world_size: int | None = None,
     spec: TrainSpec | None = None,
     *,
     planned: DeviceKind | None = None,
-    refuse: Callable[[ConfigError], None] = _stop,
+    refuse: Refuse = _stop,
     runs_model: bool = True,
     trains_here: bool = False,
 ) -> ResolvedRun:
@@ -87,28 +98,10 @@ def resolve(
     `trains_here` must fit this host's memory.
     """
 
-    @contextmanager
-    def checking() -> Iterator[None]:
-        try:
-            yield
-        except ConfigError as error:
-            refuse(error)
-
-    stored, kind = config.model_copy(deep=True), planned or CPU
+    stored = config.model_copy(deep=True)
     layout = wanted_layout(stored.parallelism, world_size)
     world_size, data_ranks = world_size or layout.world_size, layout.dp_replicate * layout.dp_shard
-    resumed = None
-    if planned is None:
-        with checking():
-            refuse_lacking(stored)
-        with checking():
-            kind = kind_of(device_type(stored.training.device))
-        with checking():
-            settle_config(stored, data_ranks)
-            resumed = resumed_run(stored) if stored.training.mixed_precision_param == "auto" else None
-        with checking():
-            if stored.metrics.enable_wandb:
-                require_extra("wandb", "wandb", "metrics.enable_wandb")
+    kind, resumed = (planned, None) if planned else _look_around(stored, data_ranks, refuse)
     stored.training.settle(data_ranks)
 
     spec = spec or find_spec(stored)
@@ -127,31 +120,57 @@ def resolve(
 
     if trains_here:
         require_room(run, layout, kind)
-    for problem in (*ignored_settings(spec, run.blueprint, final), *model_problems(run)):
+    _check_training(run, refuse, needs_weights=planned is None)
+    if planned is None:
+        _check_launch(run, unsplit.config, refuse)
+    return run
+
+
+def _look_around(stored: JobConfig, data_ranks: int, refuse: Refuse) -> tuple[DeviceKind, Run | None]:
+    """This machine's device, and the run that is resumed if it decides the precision. Settles `stored` in place."""
+    kind, resumed = CPU, None
+    with _checking(refuse):
+        refuse_lacking(stored)
+    with _checking(refuse):
+        kind = kind_of(device_type(stored.training.device))
+    with _checking(refuse):
+        settle_config(stored, data_ranks)
+        resumed = resumed_run(stored) if stored.training.mixed_precision_param == "auto" else None
+    with _checking(refuse):
+        if stored.metrics.enable_wandb:
+            require_extra("wandb", "wandb", "metrics.enable_wandb")
+    return kind, resumed
+
+
+def _check_training(run: ResolvedRun, refuse: Refuse, needs_weights: bool) -> None:
+    """The model, the objective and the optimizer, whatever the layout. Fills in `run.teachers`."""
+    for problem in (*ignored_settings(run.spec, run.blueprint, run.config), *model_problems(run)):
         refuse(ConfigError(problem))
-    with checking():
+    with _checking(refuse):
         objective = ObjectiveProbes(run)
         objective.check()
-        if objective.teachers and runs_model:
+        if objective.teachers and run.runs_model:
             from torchtitan_like.engine.teachers import find_teachers  # It imports `hub`.
 
-            run.teachers.update(find_teachers(run, needs_weights=planned is None))
-    if spec.build_optimizers_fn is build_optimizers:
-        with checking(), quiet():
-            parameter_groups([run.blueprint], final.optimizer, ParallelDims())
-    with checking():
-        check_scaling(run, runs_model)
-    if planned is None:
-        with checking():
-            run.rules.check(layout, world_size)
-        for problem in list(run.rules.problems(layout, world_size))[1:] if refuse is not _stop else ():
-            refuse(ConfigError(problem))
-        with checking():  # The harness's tasks may have to be downloaded, so they wait for the run's start.
-            files = [task for task in final.validation.tasks if task.path and run.tokenizer]
-            open_tasks(files, run.tokenizer, final.training.lengths[0])
-        with checking():
-            check_import(unsplit.config, spec, run.model_args, run.blueprint)
-    return run
+            run.teachers.update(find_teachers(run, needs_weights=needs_weights))
+    if run.spec.build_optimizers_fn is build_optimizers:
+        with _checking(refuse), quiet():
+            parameter_groups([run.blueprint], run.config.optimizer, ParallelDims())
+    with _checking(refuse):
+        check_scaling(run, run.runs_model)
+
+
+def _check_launch(run: ResolvedRun, drafted: JobConfig, refuse: Refuse) -> None:
+    """The layout, and the files of tasks and imported weights."""
+    with _checking(refuse):
+        run.rules.check(run.layout, run.world_size)
+    for problem in list(run.rules.problems(run.layout, run.world_size))[1:] if refuse is not _stop else ():
+        refuse(ConfigError(problem))
+    with _checking(refuse):  # The harness's tasks may have to be downloaded, so they wait for the run's start.
+        files = [task for task in run.config.validation.tasks if task.path and run.tokenizer]
+        open_tasks(files, run.tokenizer, run.config.training.lengths[0])
+    with _checking(refuse):
+        check_import(drafted, run.spec, run.model_args, run.blueprint)
 
 
 def _without_needless_tokenizer(spec: TrainSpec) -> TrainSpec:
