@@ -135,7 +135,7 @@ class Validation(Section):
     dataset_path: UserPath | None = None
     """A separate validation set: the short form of one `[[validation.sources]]` entry."""
     sources: list[Source] = []
-    """Separate validation sets, each reported by its name. They take no `weight`."""
+    """Separate validation sets, each reported by its name. They take the keys of `data.sources` but `weight`."""
     fraction: Annotated[float, Field(gt=0, le=0.5)] | None = None
     """Without a separate set, hold out this share of each source's documents. Unset: 0.01, up to 10 million tokens."""
     freq: PositiveInt = 100

@@ -51,5 +51,6 @@ def reference_page() -> str:
         "Generated from the schema by `torchtitan-like config --reference`. `N` is a list index.",
     ]
     for section, keys in _sections():
-        lines += ["", f"### [{section}]", "", key_table(keys)]
+        unrepeated = (entry for entry in keys if not entry[0].startswith("validation.sources.N."))
+        lines += ["", f"### [{section}]", "", key_table(unrepeated)]
     return "\n".join(lines) + "\n"
