@@ -23,6 +23,8 @@ from torchtitan_like.data.listing import files, once
 from torchtitan_like.data.listing.urls import Remote
 from torchtitan_like.errors import ConfigError, RunError
 from torchtitan_like.hub.files import ModelFiles
+from torchtitan_like.runtime.store import Location
+from torchtitan_like.snapshot.store import Place
 
 REPOSITORY = "datasets/allenai/c4"
 
@@ -218,7 +220,7 @@ class Hosted(MemoryFileSystem):
     protocol, down, cachable = "hosted", (), False
     find = fsspec.AbstractFileSystem.find
 
-    def __init__(self, host):
+    def __init__(self, host, **options):
         assert host == "me@host:21"
         super().__init__()
 
@@ -247,6 +249,19 @@ def test_a_url_keeps_its_host_and_a_failed_subfolder_is_not_passed_over(tmp_path
             patch.setattr(Hosted, "down", [f"/{tmp_path.name}/in"])
             tokens_of(tmp_path, url)
     assert tokens_of(tmp_path, url) == byte_tokens(["text"])
+
+
+@pytest.mark.parametrize(
+    ("url", "shown"),
+    [
+        ("hosted://me@host:21/runs/", "hosted://host:21/runs/a"),
+        ("hosted://me@host:21", "hosted://host:21/a"),
+        ("memory://runs/runs", "memory:///runs/runs/a"),
+    ],
+)
+def test_checkpoints_and_snapshots_are_named_with_their_host(url, shown):
+    fsspec.register_implementation("hosted", Hosted, clobber=True)
+    assert str((Location.at(url) / "a" / "b").parent) == str(Place(url, "a")) == shown
 
 
 def test_a_url_may_name_the_root_of_its_host():

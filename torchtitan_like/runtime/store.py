@@ -4,8 +4,9 @@ import os
 import posixpath
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import IO, Any, Self
+from urllib.parse import urlsplit
 
 from fsspec.core import url_to_fs
 from fsspec.implementations.local import LocalFileSystem
@@ -17,10 +18,18 @@ class StoreError(RunError):
     """The disk or the store failed. Its cause is the library's own error."""
 
 
+def server_of(url: str, path: str) -> str:
+    """Such as `ftp://host:21`, without credentials, if fsspec's `path` for `url` leaves the host out."""
+    parts = urlsplit(url)
+    is_left_out = parts.netloc and parts.path.rstrip("/") == path.rstrip("/")
+    return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}" if is_left_out else ""
+
+
 @dataclass(frozen=True)
 class Location:
     fs: Any
     path: str
+    server: str = ""
 
     @classmethod
     def at(cls, place: str | os.PathLike[str]) -> Self:
@@ -31,15 +40,15 @@ class Location:
             require_extra("s3fs", "s3", text)
         try:
             fs, path = url_to_fs(text, use_listings_cache=False)  # Other ranks write too, so a cached listing lies.
+            return cls(fs, path.rstrip("/") or "/", server_of(text, path))
         except Exception as error:
             raise ConfigError(f"cannot use {text}: {error}") from None
-        return cls(fs, path.rstrip("/") or "/")
 
     def __truediv__(self, name: str) -> Self:
-        return type(self)(self.fs, posixpath.join(self.path, name))
+        return replace(self, path=posixpath.join(self.path, name))
 
     def __str__(self) -> str:
-        return self.path if self.is_local else self.fs.unstrip_protocol(self.path)
+        return self.server + self.path if self.server or self.is_local else self.fs.unstrip_protocol(self.path)
 
     @property
     def name(self) -> str:
@@ -47,7 +56,7 @@ class Location:
 
     @property
     def parent(self) -> Self:
-        return type(self)(self.fs, posixpath.dirname(self.path))
+        return replace(self, path=posixpath.dirname(self.path))
 
     @property
     def is_local(self) -> bool:

@@ -17,6 +17,7 @@ from fsspec.implementations.local import LocalFileSystem
 
 from torchtitan_like.errors import ConfigError, RunError
 from torchtitan_like.runtime.cache import cache_root
+from torchtitan_like.runtime.store import Location, server_of
 from torchtitan_like.snapshot.contents import PACKAGE, PACKAGE_PLACE, Contents
 from torchtitan_like.snapshot.files import MANIFEST, project_root
 from torchtitan_like.snapshot.git import git_state
@@ -100,6 +101,7 @@ class Place:
         try:
             # Without a protocol it is a plain path, in which `::` means nothing.
             self.fs, parent = fsspec.url_to_fs(folder) if "://" in folder else (LocalFileSystem(), folder)
+            self._server = server_of(folder, parent) if "://" in folder else ""
         except (ImportError, ValueError) as error:
             hint = "; install it with: pip install '.[s3]' in the checkout" if folder.startswith("s3") else ""
             raise ConfigError(f"cannot keep a snapshot under {redact(folder)}: {error}{hint}") from None
@@ -107,7 +109,7 @@ class Place:
         self.path = str(Path(parent, name).expanduser().resolve()) if self.is_local else f"{parent.rstrip('/')}/{name}"
 
     def __str__(self) -> str:
-        return self.path if self.is_local else redact(self.fs.unstrip_protocol(self.path))
+        return self.path if self.is_local else redact(str(Location(self.fs, self.path, self._server)))
 
     def is_whole(self) -> bool:
         with self._explaining_failures():
