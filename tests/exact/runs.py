@@ -29,6 +29,7 @@ AWKWARD = EXACT | {
 BFLOAT16 = {"training.mixed_precision_param": "bfloat16"}
 THREADS = "threads"  # A setting of these tests alone.
 _FREE = ("parallelism.", "activation_checkpoint.", "training.enable_cpu_offload", "faults.", THREADS)
+_WATCHED = ("weight_norm/", "update_ratio/", "activation_", "attention_logit")
 
 
 def bits(config):
@@ -38,7 +39,7 @@ def bits(config):
         key: hashlib.sha256(saved.read(key).flatten().view(torch.uint8).numpy()).hexdigest() for key in saved.index
     }
     for record in read_records(config.job.dump_folder):
-        kept = ("loss", "val_", "grad_norm", "fingerprint", "expert_load")
+        kept = ("loss", "val_", "grad_norm", "fingerprint", "expert_load", *_WATCHED)
         found |= {f"{key} of step {record['step']}": value for key, value in record.items() if key.startswith(kept)}
     return found
 

@@ -17,6 +17,7 @@ FULL, SELECTIVE = {"activation_checkpoint.mode": "full"}, {"activation_checkpoin
 MUON, NARROW = {"optimizer.name": "Muon"}, {"optimizer.state_dtype": "bfloat16"}
 DENSE = AWKWARD | {
     "training.z_loss": 0.01,
+    "plugins.watch": True,
     "validation.enable": True,
     "validation.fraction": 0.3,
     "validation.steps": 1,

@@ -68,7 +68,7 @@ class Norms(Callback):
         for name, parameter in self.planned.items():
             if parameter.requires_grad or not trained:
                 totals[f"{kind}/{self.groups[name]}"] += squares[name]
-        return {key: math.sqrt(total) for key, total in totals.items()}
+        return {key: _root(total) for key, total in totals.items()}
 
 
 class Activations(Callback):
@@ -118,13 +118,18 @@ class Activations(Callback):
         peaks = trainer.parallel_dims.all_reduce(self._peaks, "world", op=dist.ReduceOp.MAX).tolist()
         for name, (squares, count), (largest, logit) in zip(self._names, sums, peaks, strict=True):
             if count:
-                result.metrics[f"activation_rms/{name}"] = math.sqrt(squares / count)
+                result.metrics[f"activation_rms/{name}"] = _root(squares / count)
                 result.metrics[f"activation_max/{name}"] = largest
             if logit > -math.inf:
                 result.metrics[f"attention_logit_max/{name}"] = logit
 
     def close(self) -> None:
         self._hooks.close()
+
+
+def _root(squares: float) -> float:
+    """To float32's digits. The last of a float64 sum follow the order of its terms, and so the layout."""
+    return torch.tensor(math.sqrt(squares), dtype=torch.float32, device="cpu").item()
 
 
 def _layer(name: str, blocks: list[str]) -> str:
