@@ -79,6 +79,13 @@ def test_nothing_at_all_passes_between_documents(either_way):
     assert not any(x.grad[ids != 2].any() for x in given)
 
 
+def test_how_fast_one_document_forgets_does_not_show_in_the_rounding_of_the_next(either_way):
+    (q, k, v, g, beta), ids = inputs(64, rates=(1, 1, 1, 1)), (torch.arange(64) >= 40).long().expand(2, 64)
+    faster = g.where(ids[..., None] == 1, g * 40)
+    one, other = (delta_rule(q, k, v, each, beta, context_of(q, ids), "")[ids == 1] for each in (g, faster))
+    assert_near([one], [other], 1e-7)
+
+
 def test_the_operators_tell_the_compiler_their_true_shapes():
     torch.library.opcheck(
         delta._forward, (*(x.requires_grad_() for x in inputs(70)), None), test_utils=["test_faketensor", "test_schema"]

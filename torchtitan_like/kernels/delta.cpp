@@ -79,19 +79,23 @@ INLINE Vector decay(Vector logs) { return logs <= FORGOTTEN ? Vector{} : power_o
 float& gate(View gates, int64_t token, int64_t which) { return *(float*)gates.place(token, which); }
 
 struct Gates {  // Of one chunk, from its [tokens, 2]: g and beta.
-    float strength[CHUNK] = {}, total[CHUNK], from_start[CHUNK], to_end[CHUNK], overall;
+    float strength[CHUNK] = {}, from_start[CHUNK], to_end[CHUNK], overall;
+    float total[CHUNK], rest[CHUNK];  // The running sum of g in two parts, so that its differences lose no digits.
 
     explicit Gates(View gates) {
+        double sum = 0;
         for (int64_t i = 0; i < CHUNK; i++)
-            total[i] = (i ? total[i - 1] : 0) + (i < gates.rows ? gate(gates, i, 0) : 0);
+            sum += i < gates.rows ? gate(gates, i, 0) : 0, total[i] = sum, rest[i] = sum - total[i];
         for (int64_t i = 0; i < gates.rows; i++) strength[i] = gate(gates, i, 1);
         for (int64_t i = 0; i < CHUNK; i += LANES)
-            at(from_start + i) = decay(load(total + i)), at(to_end + i) = decay(total[CHUNK - 1] - load(total + i));
+            at(from_start + i) = decay(load(total + i)), at(to_end + i) = left_at(CHUNK - 1, i);
         overall = from_start[CHUNK - 1];
     }
+    Vector left_at(int64_t i, int64_t j) const {  // Of the updates from j on.
+        return decay((total[i] - load(total + j)) + (rest[i] - load(rest + j)));
+    }
     Matrix between() const {
-        return make(CHUNK, CHUNK,
-                    [&](int64_t i, int64_t j) { return up_to(i, j) ? decay(total[i] - load(total + j)) : 0; });
+        return make(CHUNK, CHUNK, [&](int64_t i, int64_t j) { return up_to(i, j) ? left_at(i, j) : 0; });
     }
     template <bool PAIRS> Matrix next_state(const Matrix& state, const Matrix& k, const Matrix& updates) const {
         Matrix next = make(state.rows, state.columns, [&](int64_t i, int64_t j) { return state(i, j) * overall; });

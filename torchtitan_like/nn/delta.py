@@ -65,10 +65,11 @@ class _Chunks:
         self.q_scale, self.k_scale = _inverse_length(q) * q.shape[-1] ** -0.5, _inverse_length(k)
         self.q, self.k = self.cut(q, self.q_scale), self.cut(k, self.k_scale)
         self.strength = self.cut(strength[..., None])
-        total = self.cut(log_decay[..., None]).cumsum(2)
+        # In float32, differences of these sums would keep 1e-5 of what came before, even in another document.
+        total = self.cut(log_decay[..., None]).cumsum(2, dtype=torch.float64)
         # How much is left: of the first state at each token, of each update in the last state, and between tokens.
-        self.from_start, self.to_end = _decay(total.clone()), _decay(total[:, :, -1:] - total)
-        self.between = _decay((total - total.mT).clamp_(max=0)).tril_()
+        self.from_start, self.to_end = _decay(total), _decay(total[:, :, -1:] - total)
+        self.between = _decay(total - total.mT).tril_()
         self.overall = self.from_start[:, :, -1:]
 
     def cut(self, x: Tensor, scale: Tensor | None = None) -> Tensor:
@@ -92,7 +93,7 @@ def _inverse_length(x: Tensor) -> Tensor:
 
 
 def _decay(logs: Tensor) -> Tensor:
-    return F.threshold(logs.clamp_(min=_FORGOTTEN - 1).exp_(), math.exp(_FORGOTTEN), 0.0, inplace=True)
+    return F.threshold(logs.float().clamp_(_FORGOTTEN - 1, 0).exp_(), math.exp(_FORGOTTEN), 0.0, inplace=True)
 
 
 def _dot(a: Tensor, b: Tensor) -> Tensor:
