@@ -9,6 +9,8 @@ import transformers
 from torch import Tensor, nn
 
 from torchtitan_like.models.transformers.wrapper import our_name
+from torchtitan_like.runtime.device import seeded
+from torchtitan_like.runtime.torch_private import without_function_modes
 
 
 @torch.no_grad()
@@ -59,6 +61,6 @@ def constructor_values(build: Callable[[], nn.Module]) -> dict[str, Tensor]:
         return nn.Parameter(weight.to("meta")) if weight.numel() > 2**20 and not weight.is_meta else weight
 
     hook = nn.modules.module.register_module_parameter_registration_hook(drop_large)  # type: ignore[arg-type]
-    with hook, torch.device("cpu"), torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(0)
+    # The mode under which a parameter is drawn would mix in its seed, and which is first to ask depends on the layout.
+    with hook, without_function_modes(), seeded(0, torch.device("cpu")):
         return {our_name(name): weight for name, weight in build().named_parameters() if not weight.is_meta}

@@ -1,5 +1,6 @@
 """The rest of the trainer with `model.name = "transformers"`, and what that spec refuses."""
 
+import copy
 import json
 from functools import partial
 
@@ -15,6 +16,8 @@ from torchtitan_like import Trainer, engine
 from torchtitan_like.callback import Callback
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.inference.sampling import Sampling, generate
+from torchtitan_like.model.init import initialise
+from torchtitan_like.models.transformers.model import _constructed
 from torchtitan_like.tools.generate import load_model
 
 TOKENS = torch.arange(40, 72)[None]
@@ -70,6 +73,18 @@ def test_lora_takes_the_models_own_names_and_peft_loads_the_adapter(cli, gpt2):
     before, merged = base(TOKENS).logits, AutoModelForCausalLM.from_pretrained(gpt2.folder / "merged")(TOKENS).logits
     assert (before - merged).abs().max() > 1e-2
     torch.testing.assert_close(PeftModel.from_pretrained(base, gpt2.folder / "adapter")(TOKENS).logits, merged)
+
+
+def test_a_later_stage_draws_the_weights_of_one_process(tmp_path):
+    """None of the library's rules sets LoRA's factors, so its constructor runs amid the draws."""
+    config, cpu = tiny_config(tmp_path, scratch(tmp_path, "gemma2", {"plugins.lora.rank": 2})), torch.device("cpu")
+    blueprint = engine.draft_model(config, engine.find_spec(config)).blueprint
+    names, drawn = list(dict(blueprint.named_parameters())), []
+    for skipped in (0, len(names) // 2):
+        _constructed.cache_clear()  # As in a new process.
+        initialise([part := copy.deepcopy(blueprint).to_empty(device=cpu)], blueprint, 0, cpu, names[:skipped])
+        drawn.append({name: part.get_parameter(name) for name in names[len(names) // 2 :]})
+    torch.testing.assert_close(*drawn, rtol=0, atol=0)
 
 
 def test_generation_goes_on_past_the_last_position(cli, gpt2):

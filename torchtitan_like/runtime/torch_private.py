@@ -217,6 +217,10 @@ def forget_weak_references(model: nn.Module) -> None:
             module._flat_weight_refs = [None] * len(module._flat_weight_refs)
 
 
+def without_function_modes() -> AbstractContextManager[Any]:
+    return torch._C.DisableTorchFunction()
+
+
 def is_real(tensor: Tensor) -> bool:
     """False for the tensors of a dry run, which have shapes but no values."""
     return not (tensor.is_meta or isinstance(tensor, torch._subclasses.FakeTensor))
