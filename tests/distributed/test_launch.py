@@ -177,3 +177,9 @@ def test_two_hosts_equal_one_and_the_job_goes_on_when_one_is_killed(tmp_path, un
         assert survivor.wait() == 0, (tmp_path / "survivor.log").read_text()
     assert "restart 1 of 3" in (tmp_path / "survivor.log").read_text()
     assert logged(tiny_config(tmp_path)) == pytest.approx(unbroken, rel=1e-5)  # Other batches would differ by 1e-2.
+
+
+def test_restarts_that_are_asked_for_but_not_in_force_get_a_notice(tmp_path, cli, monkeypatch):
+    monkeypatch.setenv("MAX_RESTARTS", "2")
+    status, _, err = cli("train", tiny_file(tmp_path))
+    assert status == 0 and "MAX_RESTARTS is read only with --from-environment" in err

@@ -16,6 +16,7 @@ from torchtitan_like.config import JobConfig, load_config, to_toml
 from torchtitan_like.config.faults import LAUNCHED_AT
 from torchtitan_like.config.overrides import split_flags
 from torchtitan_like.config.torchtitan import refuse_lacking
+from torchtitan_like.console import notice
 from torchtitan_like.errors import ConfigError, RunError
 from torchtitan_like.launch.settings import TRAIN_MODULE, Launch, read_launch, variable_set
 from torchtitan_like.runtime import tether
@@ -84,6 +85,8 @@ def _launch(launch: Launch, config: JobConfig | None, options: argparse.Namespac
         from torchtitan_like.launch.launcher import launch_ranks, settle_launch
 
     launch = settle_launch(launch, config)
+    if not options.from_environment and os.environ.get("MAX_RESTARTS", "").strip() not in ("", "0"):
+        notice("MAX_RESTARTS is read only with --from-environment, so a failure will end this job.")
     if config and launch.nproc == 1 and not launch.rendezvous and not launch.max_restarts:
         return train_and_report(config)
     try:
