@@ -5,7 +5,7 @@ import torch
 
 from tests.exact.runs import AWKWARD, BFLOAT16, EXACT, train_all
 from tests.plugins.runs import StopAfter
-from tests.tiny import logged, tiny_config
+from tests.tiny import logged, tiny_config, tiny_file
 from torchtitan_like import Trainer, engine, load_config
 from torchtitan_like.config.torchtitan import refuse_lacking
 from torchtitan_like.errors import ConfigError
@@ -112,3 +112,9 @@ def test_a_gpu_gets_deterministic_kernels_for_as_long_as_the_run(monkeypatch):
     with repeatable(torch.device("cuda")):
         assert torch.are_deterministic_algorithms_enabled()
     assert not torch.are_deterministic_algorithms_enabled()
+
+
+def test_the_notice_of_idle_ranks_names_the_settings_that_end_it(tmp_path, cli):
+    settings = {"training.exact": True, "training.steps": 1, "training.local_batch_size": 4}
+    status, _, err = cli("train", tiny_file(tmp_path, settings | {"training.global_batch_size": 4}), "--nproc", 2)
+    assert status == 0 and "training.global_batch_size a multiple of 8, or lower training.local_batch_size" in err

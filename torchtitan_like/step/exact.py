@@ -277,7 +277,9 @@ class Exactness(Callback):
         if (units := -(-training.batch_size_at(trainer.step + 1) // self.runner.unit_rows)) % ranks:
             notice(
                 f"training.exact deals whole units of {self.runner.unit_rows} samples. A batch has {units}, so "
-                f"{-units % ranks} of the {ranks} data ranks work on padding in its last round."
+                f"{-units % ranks} of the {ranks} data ranks work on padding in its last round. Make "
+                f"training.global_batch_size a multiple of {self.runner.unit_rows * ranks}"
+                f"{', or lower training.local_batch_size' if self.runner.unit_rows > 1 else ''}."
             )
         state: Any = getattr(trainer.dataloader, "state_dict", dict)()
         if ranks > 1 and not (isinstance(state, dict) and state.get("layout_independent")):
