@@ -1,6 +1,7 @@
 """The model's args: the fields of a config.json, with those of `[model.args]` over them."""
 
 import json
+import os
 import re
 from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
@@ -58,6 +59,8 @@ class TransformersArgs:
         survey, config = survey_of(self.text()), read_config(self.text())
         if problem := survey.problem(job_config.training.seq_len):
             raise ValueError(problem)
+        if job_config.job.dump_folder == os.devnull:  # Opened by `eval` or `generate`; the rest is about training.
+            return
         if off := [name for _, name in dropout_rates(config) if name not in self.active_rates]:
             notice(f"Dropout is off ({', '.join(dict.fromkeys(off))}); --model.args.{off[0]} RATE turns one on.")
         if self.active_rates:

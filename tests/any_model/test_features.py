@@ -129,3 +129,8 @@ def test_the_error_for_another_family_names_this_spec(gpt2):
     for name in ("llama3", "falcon"):
         with pytest.raises(ConfigError, match='"transformers"'):
             engine.resolve(gpt2.config("other", {"model.name": name}))
+
+
+def test_a_model_that_is_only_used_gets_no_advice_on_training(cli, gpt2):
+    status, _, err = cli("generate", gpt2.folder / "model", "--prompt", "a", "--max-new-tokens", 1)
+    assert status == 0 and "Dropout" not in err

@@ -57,6 +57,7 @@ def test_without_data_it_repeats_the_last_validation_of_the_run(cli, tmp_path):
         (["--optimizer.lr", 1], "no bearing"),
         (["--data.shuffle", "false"], "no bearing"),
         (["--limit", 1], "needs --tasks"),
+        (["--tasks", "piqa,my/quiz.JSONL"], "--validation.tasks.0.path my/quiz.JSONL"),
     ],
 )
 def test_a_mistake_is_named(imported, cli, arguments, named):
@@ -114,3 +115,9 @@ def test_a_hugging_face_folder_is_measured_and_continued_like_a_run(imported, cl
     assert texts[0][:2] == texts[1][:2] and "as llama3" in texts[0][2]
     status, _, error = cli("eval", folder)
     assert status == 2 and "give --data or --tasks" in error
+
+
+def test_a_validation_file_that_is_one_document_is_not_sent_to_the_training_sources(imported, cli, tmp_path):
+    (tmp_path / "held.txt").write_text("the loss falls\n" * 9)
+    error = cli("eval", imported[2], "--data", tmp_path / "held.txt", "--training.seq_len", 16)[2]
+    assert "[[validation.sources]]" in error and "[[data.sources]]" not in error

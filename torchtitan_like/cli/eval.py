@@ -51,6 +51,9 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
             parser.error(f"--{name.replace('_', '-')} needs --tasks")
     if (options.num_fewshot or 0) < 0:
         parser.error("--num-fewshot must be 0 or more")
+    for task in options.tasks:
+        if task.lower().endswith((".json", ".jsonl", ".ndjson", ".csv", ".tsv", ".parquet")):
+            parser.error(f"--tasks takes names of the harness; score a file with --validation.tasks.0.path {task}")
     if options.tasks:
         require_extra("lm_eval", "eval", "--tasks")
     return options

@@ -116,7 +116,8 @@ def open_source(
     else:
         training = PackedSamples(stream, complement(held, stream.tokens), seq_len, keep_partial=False)
         validation = PackedSamples(stream, held, seq_len, keep_partial=True)
-        remarks += _undivided(name, stream, recipe, recipe.holds_tokens(files[0]) and not indexed, seq_len)
+        by_eos, table = recipe.holds_tokens(files[0]) and not indexed, "validation" if separate else "data"
+        remarks += _undivided(name, stream, recipe, by_eos, seq_len, table)
     remarks += findings.report(name, stream.parts) + _unread(name, files[0], recipe, unread)
     if by_first_rules:
         remarks += _read_otherwise(name, files, recipe, config, separate)
@@ -141,7 +142,7 @@ def _has_answers(stream: Stream) -> bool:
     return stream.masked or any(part.untrainable for part in stream.parts)
 
 
-def _undivided(name: str, stream: Stream, recipe: Recipe, by_eos: bool, seq_len: int) -> list[str]:
+def _undivided(name: str, stream: Stream, recipe: Recipe, by_eos: bool, seq_len: int, table: str) -> list[str]:
     """Files that are one document each, if they are very long or the source has hardly any others."""
     least = seq_len if sum(part.documents for part in stream.parts) <= 3 else LONG_DOCUMENT_TOKENS
     single = [part for part in stream.parts if part.documents == 1 and part.tokens > least]
@@ -150,7 +151,8 @@ def _undivided(name: str, stream: Stream, recipe: Recipe, by_eos: bool, seq_len:
     if by_eos:
         fix = f"no id {recipe.eos_id} divides its files, so set the source's eos_id to the one that ends a document"
     elif recipe.kind == "text" and format_by_name(single[0].path) in ("text", None):
-        fix = 'in [[data.sources]], format = "lines" makes each line one, and format = "text" says that this is meant'
+        fix = f'in [[{table}.sources]], format = "lines" makes each line one, '
+        fix += 'and format = "text" says that this is meant'
     else:
         fix = "each record is one"
     files = f"{len(single):,} of its files {'is' if len(single) == 1 else 'are'}"
