@@ -152,3 +152,23 @@ def test_the_card_of_an_adapter_loads_it_onto_a_base_that_has_its_own_code(cli, 
     usage = (tmp_path / "out/README.md").read_text().partition("```python")[2].partition("```")[0]
     exec(usage.replace("THIS_FOLDER_OR_REPOSITORY", str(tmp_path / "out")), names := {})
     torch.testing.assert_close(names["model"](TOKENS).logits, ours(TOKENS), atol=1e-4, rtol=0)
+
+
+def test_the_card_of_a_continued_model_names_its_class_and_its_start(imported, cli, tmp_path):
+    assert cli("export", imported[2], tmp_path / "out")[0] == 0
+    head = (tmp_path / "out/README.md").read_text().partition("## Use")[0]
+    assert "# llama3\n" in head and f"It started from `{imported[0]}`." in head
+    run, _ = train(importing(tmp_path, imported[0], {"model.name": "transformers", "model.flavor": None}))
+    assert cli("export", run, tmp_path / "any")[0] == 0
+    assert "# llama\n" in (tmp_path / "any/README.md").read_text()
+
+
+@pytest.mark.parametrize(("bos_id", "bos"), [(256, "<|endoftext|>"), (None, None)])
+def test_a_bos_that_only_the_imported_config_names_is_exported(cli, tmp_path, bos_id, bos):
+    """GPT-2 leaves it to its tokenizer's class, which an export does not use."""
+    save_random_llama(tmp_path / "source", bos_token_id=bos_id)
+    (tmp_path / "source/tokenizer_config.json").write_text("{}")
+    run, _ = train(importing(tmp_path, tmp_path / "source"))
+    assert cli("export", run, tmp_path / "out")[0] == 0
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "out")
+    assert tokenizer.bos_token == bos and tokenizer("a").input_ids == [97]

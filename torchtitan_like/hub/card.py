@@ -20,7 +20,7 @@ tags:
 
 # {title}
 
-{size}, trained for {step:,} steps on {tokens:,} tokens with torchtitan-like {version}.
+{size}, trained for {step:,} steps on {tokens:,} tokens with torchtitan-like {version}.{start}
 
 ## Use
 
@@ -63,8 +63,12 @@ def model_card(
     has_code: bool,
     base_model: str | None,
     trouble: str = "",
+    start: str | None = None,
 ) -> bytes:
-    """`records` are the run's logged lines. With a `base_model`, the export is an adapter for it."""
+    """`records` are the run's logged lines. With a `base_model`, the export is an adapter for it.
+
+    `start` is the model or run whose weights the run began with.
+    """
     auto = "AutoModelForCausalLM" if is_causal else "AutoModelForMaskedLM"
     usage = (_ADAPTER_USAGE if base_model else _USAGE).format(
         auto=auto, base=json.dumps(base_model), trust=", trust_remote_code=True" if has_code else ""
@@ -84,6 +88,7 @@ def model_card(
         step=step,
         tokens=tokens,
         version=__version__,
+        start=f" It started from `{re.sub(r'[`<>]|[^ -~]', '?', redact(start))}`." if start else "",
         usage=_fenced("python", usage),
         metrics=_fenced("text", "\n".join(latest.values())) if latest else "The checkpoint came without its metrics.",
         config=_fenced("toml", config_toml),

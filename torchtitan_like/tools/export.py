@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torchtitan_like.checkpoint import keys
 from torchtitan_like.config import to_toml
 from torchtitan_like.console import notice
+from torchtitan_like.engine.imported import ANY_FAMILY
 from torchtitan_like.engine.trained import TrainedModel
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.hub.card import model_card
@@ -100,7 +101,8 @@ def plan_model(trained: TrainedModel, dtype: str = "float32", with_code: bool = 
 
     weights = {names[0]: planned(weight) for weight, names in exported_weights(trained.blueprint).items()}
     layout = {name: parts for name in weights if (parts := converted(name, weights.__getitem__))}
-    return Export(files | {"README.md": _card(trained, "auto_map" in hf_config)}, layout, converted)
+    card = _card(trained, "auto_map" in hf_config, model_type=hf_config.get("model_type"))
+    return Export(files | {"README.md": card}, layout, converted)
 
 
 def plan_adapter(trained: TrainedModel, base_model: str | None) -> Export:
@@ -211,13 +213,21 @@ def _tokenizer_files(trained: TrainedModel) -> dict[str, bytes]:
             trained.tokenizer.save(Path(folder))
         else:
             notice(f"The export has no tokenizer: {trained.config.model.name} has none with a save(folder) method.")
-        return {path.name: path.read_bytes() for path in Path(folder).iterdir() if path.is_file()}
+        files = {path.name: path.read_bytes() for path in Path(folder).iterdir() if path.is_file()}
+    # GPT-2 leaves its BOS, which is its EOS, to a tokenizer class that exports do not use. A template might print one.
+    settings = json.loads(files.get("tokenizer_config.json", "{}"))
+    if settings.get("eos_token") and not (settings.get("bos_token") or settings.get("chat_template")):
+        their_bos = read_origin(trained.checkpoint.location.parent)[CONFIG].get("bos_token_id")
+        if their_bos is not None and their_bos == getattr(trained.tokenizer, "eos_id", None):
+            settings["bos_token"] = settings["eos_token"]
+            files["tokenizer_config.json"] = json.dumps(settings, indent=2).encode()
+    return files
 
 
-def _card(trained: TrainedModel, has_code: bool, base_model: str | None = None) -> bytes:
-    checkpoint, folder = trained.checkpoint, trained.run_folder
+def _card(trained: TrainedModel, has_code: bool, base_model: str | None = None, model_type: str | None = None) -> bytes:
+    checkpoint, folder, name = trained.checkpoint, trained.run_folder, trained.config.model.name
     return model_card(
-        title=trained.config.model.name,
+        title=model_type if name == ANY_FAMILY and model_type else name,
         parameters=sum(parameter.numel() for parameter in trained.blueprint.parameters()),
         step=checkpoint.step,
         tokens=checkpoint.tokens,
@@ -227,4 +237,5 @@ def _card(trained: TrainedModel, has_code: bool, base_model: str | None = None) 
         has_code=has_code,
         base_model=base_model,
         trouble=checkpoint.run.standing.why,
+        start=checkpoint.config.checkpoint.initial_load_path,
     )
