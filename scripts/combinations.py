@@ -41,12 +41,19 @@ STEPS = 4
 # Without `training.exact`: the relative error allowed in a logged figure, and in the weights beside how far they moved.
 FLOAT32, ROUNDED = (1e-4, 1e-3), (3e-2, 0.2)
 SHAPE = dict.fromkeys(f"model.args.{key}" for key in ("dim", "n_layers", "n_heads", "n_kv_heads", "ffn_dim"))
-GEMMA = {"model_type": "gemma2", "vocab_size": 264, "hidden_size": 32, "intermediate_size": 48, "head_dim": 8}
-GEMMA |= {"num_hidden_layers": 4, "num_attention_heads": 4, "num_key_value_heads": 2, "sliding_window": 5}
+SIZES = {"vocab_size": 257, "hidden_size": 32, "num_hidden_layers": 4, "num_attention_heads": 4}
+GROUPED = SIZES | {"intermediate_size": 48, "head_dim": 8, "num_key_value_heads": 2}
+# The config.json of models of `transformers`, by type.
+OUTSIDE = {
+    "gemma2": GROUPED | {"sliding_window": 5},
+    "gpt2": SIZES | {"n_positions": 64, "bos_token_id": 256, "eos_token_id": 256},
+    "mixtral": GROUPED | {"num_local_experts": 4},
+}
 VALIDATION = {"validation.enable": True, "validation.fraction": 0.3, "validation.steps": 1}
 SCHEDULE = "parallelism.pipeline_parallel_schedule"
+SCHEDULES = ("1F1B", "GPipe", "Interleaved1F1B", "InterleavedZeroBubble", "ZBVZeroBubble", "DualPipeV")
 
-# One of each row is drawn. FOLDER stands for the folder of `write_inputs`.
+# One of each row is drawn. FOLDER stands for the folder of `write_inputs`, and WIDTH for the family's word for it.
 CHOICES: list[dict[str, Settings]] = [
     {
         "llama3": {"model.args.n_layers": 4},
@@ -56,7 +63,7 @@ CHOICES: list[dict[str, Settings]] = [
         "mtp": families.MTP,
         "gpt_oss": families.GPT_OSS,
         "qwen3_next": families.QWEN3_NEXT,
-        "gemma2": SHAPE | {"model.name": "transformers", "model.flavor": "FOLDER/gemma"},
+        **{kind: SHAPE | {"model.name": "transformers", "model.flavor": f"FOLDER/{kind}"} for kind in OUTSIDE},
     },
     {
         # With the usual epsilon, Adam turns the rounding in a gradient of zero into a whole step.
@@ -65,7 +72,13 @@ CHOICES: list[dict[str, Settings]] = [
         "muon": {"optimizer.name": "Muon", "optimizer.eps": 1e-4},
         "narrow-state": {"optimizer.state_dtype": "bfloat16", "optimizer.eps": 1e-4},
     },
-    {"": {}, "lora": {"plugins.lora.rank": 2}, "ema": {"plugins.ema.decay": 0.5}, "watch": {"plugins.watch": True}},
+    {
+        "": {},
+        "scaled": {"model.base_args.WIDTH": 16},
+        "groups": {"optimizer.groups": [{"pattern": "*.1.*", "name": "AdamW", "lr": 0.002, "eps": 1e-4}]},
+    },
+    {"": {}, "lora": {"plugins.lora.rank": 2}, "freeze": {"plugins.freeze.patterns": "0"}},
+    {"": {}, "ema": {"plugins.ema.decay": 0.5}, "watch": {"plugins.watch": True}},
     {"": {}, "z-loss": {"training.z_loss": 0.01}, "teacher": {"distillation.teacher": "sample-teacher"}},
     {
         "": {},
@@ -77,6 +90,15 @@ CHOICES: list[dict[str, Settings]] = [
         "text": {},
         "csv": {"training.dataset_path": "FOLDER/texts.csv"},
         "chats": {"training.dataset_path": "FOLDER/chats.jsonl", "data.chat_template": "plain", "training.seq_len": 64},
+        "mix": {
+            "training.dataset_path": None,
+            "data.sources": [
+                {"path": "FOLDER/corpus.jsonl", "name": "first", "weight": 3},
+                {"path": "FOLDER/texts.csv", "weight": 1},
+            ],
+            "data.weight_schedule": [{"step": 3, "weights": {"first": 0.5}}],
+            "data.skip_steps": [2],
+        },
         "stages": {
             "training.seq_len_schedule": [{"step": 3, "seq_len": 32}],
             "training.batch_size_schedule": [{"step": 2, "global_batch_size": 6}],
@@ -92,9 +114,11 @@ CHOICES: list[dict[str, Settings]] = [
 # Drawn anew for each start, and left out of the one process.
 ARRANGEMENTS: list[dict[str, Settings]] = [
     {"": {}, **{mode: {"activation_checkpoint.mode": mode} for mode in ("selective", "full")}},
-    {name: {SCHEDULE: name} for name in ("1F1B", "GPipe", "Interleaved1F1B", "InterleavedZeroBubble")},
+    {"": {}, **{mode: {"parallelism.fsdp_reshard_after_forward": mode} for mode in ("always", "never")}},
+    {"": {"checkpoint.async_mode": "disabled"}, "async": {}},
+    {name: {SCHEDULE: name} for name in SCHEDULES},
 ]
-EXPERTS = {"qwen3_moe", "deepseek", "mtp", "gpt_oss", "qwen3_next"}
+EXPERTS = {"qwen3_moe", "deepseek", "mtp", "gpt_oss", "qwen3_next", "mixtral"}
 
 
 class Crash(Exception):
@@ -136,8 +160,9 @@ def write_inputs(folder: Path) -> None:
     questions = [{"question": text[:8], "choices": ["the", "loss"], "answer": 1} for text in texts[:5]]
     for name, records in ("chats", [{"messages": pair} for pair in turns]), ("questions", questions):
         (folder / f"{name}.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
-    (folder / "gemma").mkdir(exist_ok=True)
-    (folder / "gemma" / "config.json").write_text(json.dumps(GEMMA))
+    for kind, fields in OUTSIDE.items():
+        (folder / kind).mkdir(exist_ok=True)
+        (folder / kind / "config.json").write_text(json.dumps({"model_type": kind} | fields))
 
 
 def pick(chance: random.Random, rows: list[dict[str, Settings]]) -> tuple[list[str], Settings]:
@@ -149,9 +174,9 @@ def pick(chance: random.Random, rows: list[dict[str, Settings]]) -> tuple[list[s
 def draw(number: int, folder: Path) -> Draw:
     chance = random.Random(number)
     names, settings = pick(chance, CHOICES)
-    settings = json.loads(json.dumps(settings).replace("FOLDER", str(folder)))
+    width = "hidden_size" if names[0] in OUTSIDE else "dim"
+    settings = json.loads(json.dumps(settings).replace("WIDTH", width).replace("FOLDER", str(folder)))
     settings |= {"training.steps": STEPS, "training.local_batch_size": 2, "checkpoint.interval": 1}
-    settings |= {"checkpoint.async_mode": "disabled"}
     layouts = [layout for ranks in (1, 2, 3, 4) for layout in all_layouts(ranks, names[0] in EXPERTS)]
     layouts = [layout for layout in layouts if layout.cp < 3 and layout.tp < 3 and layout.ep != 3 and layout.pp < 3]
     first, alone = chance.choice(layouts[1:]), Layout()
@@ -166,7 +191,7 @@ def draw(number: int, folder: Path) -> Draw:
 
     starts = [start("unbroken", 0, alone, {})]
     for layout, ends in [(first, interrupt), *([(chance.choice(layouts), None)] if interrupt else [])]:
-        arranged, own = pick(chance, ARRANGEMENTS[: 1 + (layout.pp > 1)])
+        arranged, own = pick(chance, ARRANGEMENTS if layout.pp > 1 else ARRANGEMENTS[:-1])
         names += [f"[{' '.join([str(layout), *arranged])}]", *(["crash" if ends.crash else "stop"] if ends else [])]
         starts.append(start("drawn", len(starts), layout, own, ends))
     return Draw(f"{number}: {' '.join(names)}", starts)
