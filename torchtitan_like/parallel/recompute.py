@@ -7,11 +7,13 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 from torchtitan_like.config.parallelism import ActivationCheckpoint
 from torchtitan_like.console import notice
 from torchtitan_like.kernels.own import COSTLY_OPERATORS
+from torchtitan_like.parallel.kept import keeping
 from torchtitan_like.parallel.rules import recomputation
 from torchtitan_like.runtime import world
 from torchtitan_like.runtime.cache import cache_root
@@ -60,11 +62,14 @@ def _keep_costly(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
 def _selective_contexts() -> Any:
     costly = {*costly_ops(), *COSTLY_OPERATORS}
 
-    def policy(context: Any, operator: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
-        keeps = operator in costly or reads_counts(operator, args, kwargs)
-        return CheckpointPolicy.MUST_SAVE if keeps else CheckpointPolicy.PREFER_RECOMPUTE
+    def keeps(operator: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+        return operator in costly or reads_counts(operator, args, kwargs)
 
-    return create_selective_checkpoint_contexts(policy)
+    def policy(context: Any, operator: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
+        return CheckpointPolicy.MUST_SAVE if keeps(operator, args, kwargs) else CheckpointPolicy.PREFER_RECOMPUTE
+
+    # In a graph that is being traced, torch's contexts only mark the nodes.
+    return keeping(keeps) if get_proxy_mode() is None else create_selective_checkpoint_contexts(policy)
 
 
 def compile_forward(forward: Callable[..., Any], options: dict[str, Any] | None) -> Callable[..., Any]:

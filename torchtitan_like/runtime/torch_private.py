@@ -184,6 +184,21 @@ def reads_counts(operator: Any, args: Any, kwargs: dict[str, Any]) -> bool:
     return is_copy and kwargs.get("device") == torch.device("cpu") and args[0].dtype == torch.long
 
 
+def call_kind(operator: Any, args: Any) -> Any:
+    """The operator, or for a compiled region, which one it is."""
+    return args[0] if getattr(operator, "_name", None) == "inductor_compiled_code" else operator
+
+
+def may_write(operator: Any) -> bool:
+    """The schemas of the collectives that work in place do not say so."""
+    return hasattr(operator, "_schema") and (operator._schema.is_mutable or operator.namespace == "c10d")
+
+
+def storage_of(tensor: Tensor) -> torch.UntypedStorage | None:
+    """Of this rank's part, with no operator called. A sparse tensor has none."""
+    return getattr(tensor, "_local_tensor", tensor).untyped_storage() if tensor.layout == torch.strided else None
+
+
 def ddp_group(module: nn.Module) -> Any:
     """The ranks of a `DistributedDataParallel`, or of the one that `replicate` builds at the first forward pass."""
     from torch.distributed._composable.replicate import replicate

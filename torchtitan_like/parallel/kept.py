@@ -1,0 +1,81 @@
+"""Selective checkpointing in eager mode: the forward pass keeps its costly results, and the second pass takes them.
+
+torch's own cannot serve a block that changes such a result in place. It raises, or after a linear without a bias, it
+silently makes the change a second time. Here the result is copied just before it is changed.
+"""
+
+from collections import defaultdict, deque
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from torchtitan_like.runtime.torch_private import call_kind, may_write, storage_of
+
+Keeps = Callable[[Any, Any, dict[str, Any]], bool]
+"""Of an operator with its arguments."""
+
+
+class _Result:
+    def __init__(self, value: Any) -> None:
+        self.value = tree_map_only(Tensor, Tensor.detach, value)
+
+    def leave(self, storage: Any) -> None:
+        self.value = tree_map_only(Tensor, lambda x: x.clone() if storage_of(x) is storage else x, self.value)
+
+
+class _Pass(TorchDispatchMode):
+    supports_higher_order_operators = True  # Flex attention, and the compiled parts of an eager block.
+
+    def __init__(self, keeps: Keeps, results: defaultdict[Any, deque[_Result]]) -> None:
+        super().__init__()
+        self.keeps, self.results = keeps, results
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+
+class _First(_Pass):
+    def __enter__(self) -> Any:
+        self.holders = defaultdict[Any, list[_Result]](list)
+        return super().__enter__()
+
+    def __exit__(self, *error: Any) -> None:
+        self.holders.clear()  # So that each result is freed once the second pass has used it.
+        super().__exit__(*error)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        for storage in _storages((args, kwargs)) if may_write(func) else ():
+            for result in self.holders.pop(storage, ()):
+                result.leave(storage)
+        value = func(*args, **kwargs)
+        if self.keeps(func, args, kwargs):
+            self.results[call_kind(func, args)].append(result := _Result(value))
+            for storage in _storages(value):
+                self.holders[storage].append(result)
+        return value
+
+
+class _Second(_Pass):
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not self.keeps(func, args, kwargs or {}):
+            return func(*args, **(kwargs or {}))
+        if not (waiting := self.results[call_kind(func, args)]):
+            raise RuntimeError(
+                f'a recomputed block calls {func} more than before; use activation_checkpoint.mode "full"'
+            )
+        return waiting.popleft().value
+
+
+def keeping(keeps: Keeps) -> tuple[TorchDispatchMode, TorchDispatchMode]:
+    """The contexts of the two passes, as `checkpoint` takes them."""
+    results = defaultdict[Any, deque[_Result]](deque)
+    return _First(keeps, results), _Second(keeps, results)
+
+
+def _storages(tree: Any) -> set[Any]:
+    return {storage_of(x) for x in tree_leaves(tree) if isinstance(x, Tensor)} - {None}
