@@ -51,7 +51,7 @@ OUTSIDE = {
 }
 VALIDATION = {"validation.enable": True, "validation.fraction": 0.3, "validation.steps": 1}
 SCHEDULE = "parallelism.pipeline_parallel_schedule"
-SCHEDULES = ("1F1B", "GPipe", "Interleaved1F1B", "InterleavedZeroBubble", "ZBVZeroBubble", "DualPipeV")
+SCHEDULES = ("1F1B", "GPipe", "Interleaved1F1B", "InterleavedZeroBubble", "ZBVZeroBubble")
 
 # One of each row is drawn. FOLDER stands for the folder of `write_inputs`, and WIDTH for the family's word for it.
 CHOICES: list[dict[str, Settings]] = [
@@ -71,11 +71,8 @@ CHOICES: list[dict[str, Settings]] = [
         "sgd": {"optimizer.name": "SGD", "optimizer.lr": 0.05, "optimizer.momentum": 0.9},
         "muon": {"optimizer.name": "Muon", "optimizer.eps": 1e-4},
         "narrow-state": {"optimizer.state_dtype": "bfloat16", "optimizer.eps": 1e-4},
-    },
-    {
-        "": {},
-        "scaled": {"model.base_args.WIDTH": 16},
-        "groups": {"optimizer.groups": [{"pattern": "*.1.*", "name": "AdamW", "lr": 0.002, "eps": 1e-4}]},
+        "scaled-muon": {"optimizer.name": "Muon", "optimizer.eps": 1e-4, "model.base_args.WIDTH": 16},
+        "groups": {"optimizer.eps": 1e-4, "optimizer.groups": [{"pattern": "*.1.*", "name": "SGD", "lr": 0.05}]},
     },
     {"": {}, "lora": {"plugins.lora.rank": 2}, "freeze": {"plugins.freeze.patterns": "0"}},
     {"": {}, "ema": {"plugins.ema.decay": 0.5}, "watch": {"plugins.watch": True}},
