@@ -37,7 +37,9 @@ TOLERANCE = 1e-4
 PATIENCE = 180  # Seconds, after which ranks count as hung.
 DOCUMENTS = {"data.document_masking": True, "model.args.output_router_logits": None}
 AXES = {"fsdp": "dp_shard=2", "pipeline": "pp=2", "context": "cp=2", "tensor": "tp=2", "experts": "dp_shard=2,ep=2"}
-CHECKS = ("scratch", "export", "documents", *AXES)
+MANNERS = {mode: {"activation_checkpoint.mode": mode} for mode in ("selective", "full")}
+MANNERS |= {"exact": {"training.exact": True}}
+CHECKS = ("scratch", "export", "documents", *MANNERS, *AXES)
 UNFINISHED = "CRASH: it did not finish"
 BASE = {key: None for key in SETTINGS if key.startswith("model.args.")} | {
     "model.name": "transformers",
@@ -101,6 +103,7 @@ class Case:
         results["one process"] = alone
         if {"documents", "context"} & set(checks):
             results["documents"] = outcome(self._against_plain, "documents", DOCUMENTS)
+        results |= {name: outcome(self._against_plain, name, MANNERS[name]) for name in MANNERS if name in checks}
         if "export" in checks:
             results["export"] = outcome(self._export)
         for axis in (axis for axis in AXES if axis in checks):

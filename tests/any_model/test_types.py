@@ -13,7 +13,8 @@ OK = "^ok$"
 EXPECTED = {
     "gpt2": {"tensor": OK, "export": OK},  # Transposed and fused linears, a table of positions, a tied head.
     "gemma2": {"context": OK, "pipeline": OK},  # A window, a scaled embedding, capped logits.
-    "mixtral": {"experts": OK, "pipeline": OK, "export": OK},  # A router loss, and experts that are stored singly.
+    # A router loss, experts that are stored singly, and scores that are changed in place.
+    "mixtral": {"experts": OK, "pipeline": OK, "export": OK, "selective": OK},
     "gpt_oss": {"tensor": OK},  # Sinks.
     "phi3": {"tensor": "^refused: .*no module"},  # Fused linears that cannot be halved.
     "olmo2": {"tensor": OK},  # A norm across all heads.
