@@ -20,6 +20,7 @@ import psutil
 from torchtitan_like import Callback, Trainer, load_config
 from torchtitan_like.callback import StepResult
 from torchtitan_like.cli.parser import positive_int
+from torchtitan_like.data.preparing.store import _opened
 from torchtitan_like.launch.spawn import run_ranks
 
 WINDOWS = 10
@@ -48,24 +49,24 @@ class Window:
 
 
 class Gauge(Callback):
-    """Medians over each window, since a save in progress holds memory, files and a thread for a while."""
+    """Medians over each window, since a save in progress holds memory and a thread for a while."""
 
     def __init__(self, length: int) -> None:
         self.length, self.process = length, psutil.Process()
         self.windows: list[Window] = []
-        self.readings: list[tuple[float, float, int, int]] = []
+        self.readings: list[tuple[float, float, int]] = []
         self.last = time.process_time()
 
     def after_step(self, trainer: Trainer, result: StepResult) -> None:
         seconds, process = time.process_time() - self.last, self.process
-        self.readings.append(
-            (seconds * 1e3, process.memory_info().rss / 2**20, process.num_fds(), process.num_threads())
-        )
+        self.readings.append((seconds * 1e3, process.memory_info().rss / 2**20, process.num_threads()))
         if trainer.step % self.length == 0:
-            milliseconds, mebibytes, files, threads = map(statistics.median_low, zip(*self.readings, strict=True))
+            milliseconds, mebibytes, threads = map(statistics.median_low, zip(*self.readings, strict=True))
             self.readings.clear()
+            _opened.cache_clear()  # It holds a bounded number of files, and opens each at its first use.
             gc.collect()
-            self.windows.append(Window(trainer.step, milliseconds, mebibytes, len(gc.get_objects()), files, threads))
+            objects, files = len(gc.get_objects()), process.num_fds()
+            self.windows.append(Window(trainer.step, milliseconds, mebibytes, objects, files, threads))
         self.last = time.process_time()
 
 

@@ -3,6 +3,7 @@ import shutil
 from collections import Counter
 
 import numpy as np
+import psutil
 import pytest
 import torch
 from hypothesis import given, settings
@@ -10,6 +11,7 @@ from hypothesis import strategies as st
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from tests.data.corpora import EOS, batches_of, byte_tokens, config_for, jsonl, loader_for, rows_of, take, write
+from tests.data.test_token_files import bare
 from tests.tiny import tiny_config
 from torchtitan_like.data import is_local
 from torchtitan_like.data.batches import collate
@@ -250,3 +252,14 @@ def test_batches_for_a_gpu_are_pinned_and_read_ahead(folder):
     loader = loader_for(mixed(folder, {"training.device": "cuda"}))
     inputs, labels = next(iter(loader))
     assert loader.num_workers == 1 and inputs["input"].is_pinned() and labels.is_pinned()
+
+
+def test_a_corpus_of_many_shards_stays_under_the_usual_limit_of_open_files(tmp_path):
+    for number in range(300):
+        write(tmp_path / "corpus" / f"{number}.bin", bare([1 + number % 250, 256] * 16))
+    config = config_for(tmp_path, tmp_path / "corpus", {"data.document_masking": True, "training.seq_len": 32})
+    before = psutil.Process().num_fds()
+    loader = loader_for(config)
+    take([loader], 300 // config.training.global_batch_size + 1)
+    assert len(list(tmp_path.glob("cache/tokens/*"))) == 300
+    assert psutil.Process().num_fds() - before < 600
