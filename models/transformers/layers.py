@@ -49,9 +49,9 @@ class RouterLoss:
     weight: float
 
     def counts(self, scores: Tensor, real: Tensor) -> Tensor:
-        """How often each expert is chosen in the `real` samples of [batch, seq, experts]."""
+        """How often each expert is chosen for the `real` tokens of [batch, seq, routers, experts]."""
         choices = scores.topk(self.top_k).indices
-        ones = real[:, None, None].expand_as(choices).flatten().double()
+        ones = real.view(len(real), -1, 1, 1).expand_as(choices).flatten().double()
         return ones.new_zeros(self.n_experts).scatter_add_(0, choices.flatten(), ones)
 
     def by_token(self, scores: Tensor, counts: Tensor) -> Tensor:
@@ -87,7 +87,7 @@ class CalledBlock(nn.Module):
     ) -> Tensor:
         with torch.autocast(x.device.type, enabled=False):
             scores = torch.stack([each.float().reshape(*x.shape[:2], -1) for each in logits], dim=2).softmax(-1)
-            if (counts := total(loss.counts(scores.detach().flatten(1, 2), weights != 0))) is None:
+            if (counts := total(loss.counts(scores.detach(), weights != 0))) is None:
                 return x
             layers = len(loss.routers) // len(logits)  # The log has the mean over them.
             return self.balance(x, loss.by_token(scores, counts).sum(2), layers * (weights != 0), loss.weight / layers)
