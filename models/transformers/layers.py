@@ -49,9 +49,9 @@ class RouterLoss:
     weight: float
 
     def counts(self, scores: Tensor, real: Tensor) -> Tensor:
-        """How often each expert is chosen for the `real` tokens of [batch, seq, routers, experts]."""
+        """How often each expert is chosen for the `real` tokens of [batch, seq, ..., experts]."""
         choices = scores.topk(self.top_k).indices
-        ones = real.view(len(real), -1, 1, 1).expand_as(choices).flatten().double()
+        ones = real.view(*real.shape, *[1] * (choices.ndim - real.ndim)).expand_as(choices).flatten().double()
         return ones.new_zeros(self.n_experts).scatter_add_(0, choices.flatten(), ones)
 
     def by_token(self, scores: Tensor, counts: Tensor) -> Tensor:
