@@ -163,7 +163,7 @@ def test_a_part_left_out_of_a_resume_starts_afresh_only_once(finished, tmp_path)
     assert {float(value) for key, value in state.items() if key.endswith("/step")} == {2}
 
 
-def test_a_new_run_starts_from_anothers_weights_at_a_longer_sequence(tmp_path, unbroken, capfd):
+def test_a_new_run_starts_from_anothers_weights_at_a_longer_sequence(tmp_path, unbroken):
     settings = {"checkpoint.initial_load_path": str(unbroken.run), "training.seq_len": 32, "model.args.rope_theta": 9e5}
     trainer = build(tmp_path, settings, [stop_at(2)])
     seen, step = live_state(trainer), trainer.step
@@ -172,9 +172,7 @@ def test_a_new_run_starts_from_anothers_weights_at_a_longer_sequence(tmp_path, u
     assert (step, trainer.checkpointer.resumed) == (0, False)
     restarted = build(tmp_path, settings)
     restarted.close()
-    assert restarted.step == 2 and "is not used" not in capfd.readouterr().err
-    build(tmp_path, {**settings, "checkpoint.initial_load_path": "another/run"}).close()
-    assert "initial_load_path is not used" in capfd.readouterr().err
+    assert restarted.step == 2
 
 
 def test_a_branch_goes_on_exactly_and_leaves_its_source_alone(tmp_path, unbroken):

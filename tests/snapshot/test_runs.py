@@ -11,9 +11,9 @@ from tests.snapshot.outside_model import seen, write_model
 from tests.snapshot.projects import commit_all, git, start_python, write
 from tests.tiny import logged, tiny_config, tiny_file
 from torchtitan_like import ConfigError, Trainer, load_config
+from torchtitan_like.redact import redact_command
 from torchtitan_like.snapshot import pin, snapshot_of_run
 from torchtitan_like.snapshot.contents import PACKAGE
-from torchtitan_like.snapshot.redact import redact_command
 
 
 def test_every_rank_of_a_restart_runs_the_code_of_the_first_launch(project, tmp_path):

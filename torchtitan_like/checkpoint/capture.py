@@ -14,9 +14,11 @@ from torchtitan_like.callback import TrainState
 from torchtitan_like.checkpoint import keys
 from torchtitan_like.checkpoint.codec import encode
 from torchtitan_like.checkpoint.manifest import Run
+from torchtitan_like.checkpoint.past import past_of
 from torchtitan_like.config import to_dict
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.model.names import named_parameters, named_weights
+from torchtitan_like.redact import redact
 
 _PROBE = "The quick brown fox, 1234567890; déjà vu\n\tdef main(): return 'Ω 語'"
 
@@ -27,7 +29,8 @@ def capture(trainer: TrainState, weights_only: bool = False) -> tuple[dict[str, 
     run = Run(
         step=trainer.step,
         tokens=trainer.tokens,
-        config=to_dict(trainer.stored_config),
+        config=redact(to_dict(trainer.stored_config)),
+        record=past_of(trainer.stored_config).record.for_manifest(),
         model_args=model_args_record(trainer.model_args),
         tokenizer=tokenizer_fingerprint(trainer.tokenizer),
         precision="bfloat16" if trainer.parallel_dims.compute_dtype == torch.bfloat16 else "float32",

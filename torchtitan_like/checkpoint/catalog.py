@@ -14,6 +14,7 @@ from typing import Any, Literal
 import tomli
 
 from torchtitan_like.checkpoint.manifest import MANIFEST
+from torchtitan_like.checkpoint.record import RunRecord
 from torchtitan_like.config.checkpoint import Checkpoint
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.runtime.store import Location
@@ -21,7 +22,9 @@ from torchtitan_like.runtime.store import Location
 SAVING, DELETING = "saving", "deleting"
 TOKENIZER = "tokenizer"
 RUN_CONFIG = "config.toml"
+HISTORY = "history"
 ASIDE = "aside-"
+_OUR_FILE = re.compile(r"rank-[0-9]+\.safetensors|\.?manifest\.json(\.draft)?|saving|deleting")
 _STEP = re.compile(r"step-(0|[1-9][0-9]{0,17})")
 
 
@@ -30,13 +33,15 @@ class StepFolder:
     step: int
     location: Location
 
-    def state(self) -> Literal["committed", "saving", "deleting"]:
+    def state(self) -> Literal["committed", "saving", "deleting", "deleted"]:
         """`committed` claims to be a checkpoint; only its checksums can say whether it is a good one."""
         names = self.location.names()
         if MANIFEST in names:
             return "committed"
         if DELETING in names:
             return "deleting"
+        if not names and not self.location.is_local:  # Some stores go on listing a folder that has been emptied.
+            return "deleted"
         return "saving" if SAVING in names or not names else "committed"
 
 
@@ -51,7 +56,9 @@ def step_folders(root: Location) -> list[StepFolder]:
 
 
 def stored_config(run: Location) -> dict[str, Any]:
-    """The tables of a dump folder's resolved config, if it has one."""
+    """The tables of a dump folder's resolved config, if it has one. Earlier releases kept them only in the file."""
+    if record := RunRecord.read(run):
+        return record.config
     file = run / RUN_CONFIG
     try:
         return {} if file.size() is None else tomli.loads(file.read().decode("utf-8-sig"))
@@ -77,7 +84,11 @@ def locate(place: str | os.PathLike[str]) -> tuple[Location, StepFolder | None]:
     if step_folders(location):
         return location, None
     folder = str(stored_setting(location, "checkpoint", "folder") or Checkpoint().folder)
-    return (Location.at(folder) if "://" in folder or os.path.isabs(folder) else location / folder), None
+    root = Location.at(folder) if "://" in folder or os.path.isabs(folder) else location / folder
+    ours, theirs = RunRecord.read(location), None if root.is_inside(location) else RunRecord.read(root)
+    if ours and theirs and ours.id != theirs.id:
+        raise ConfigError(f"{location} has no checkpoint: its checkpoint.folder, {root}, now holds another run")
+    return root, None
 
 
 def unused_name(folder: Location, name: str, suffix: str = "") -> Location:
@@ -92,18 +103,25 @@ def set_aside(folder: Location, why: str) -> Location:
     if folder.is_local:
         folder.move(target)
     else:
-        for name in folder.names():  # All are copied before any is removed, so that a kill leaves one whole folder.
+        for name in filter(
+            _OUR_FILE.fullmatch, folder.names()
+        ):  # All are copied before any is removed, so that a kill leaves one whole folder.
             (folder / name).copy(target / name)
         delete(folder)
     return target
 
 
 def delete(folder: Location) -> None:
+    """Only what a save wrote. A folder in which the user has put files stays with those, and with its marker."""
     if MANIFEST in folder.names():
         (folder / MANIFEST).move(folder / DELETING)  # A rename needs no free space.
-    for name in sorted(folder.names(), key=lambda name: name in (SAVING, DELETING)):
-        (folder / name).remove()
-    folder.remove_empty_folder()
+    names = folder.names()
+    ours = sorted(filter(_OUR_FILE.fullmatch, names), key=lambda name: name in (SAVING, DELETING))
+    for name in ours:
+        if len(ours) == len(names) or name not in (SAVING, DELETING):
+            (folder / name).remove()
+    if len(ours) == len(names):
+        folder.remove_empty_folder()
 
 
 def expired(steps: Iterable[int], keep_latest_k: int, keep_every: int | None) -> list[int]:
@@ -113,7 +131,8 @@ def expired(steps: Iterable[int], keep_latest_k: int, keep_every: int | None) ->
 
 def to_retire(root: Location, settings: Checkpoint) -> list[Location]:
     """What retention deletes now, with deletions that were cut short. Only complete checkpoints count as kept."""
-    folders = {folder.step: (folder.location, folder.location.names()) for folder in step_folders(root)}
+    own = [folder for folder in step_folders(root) if not (root.is_local and os.path.islink(folder.location.path))]
+    folders = {folder.step: (folder.location, folder.location.names()) for folder in own}
     complete = [step for step, (_, names) in folders.items() if MANIFEST in names]
     unfinished = [step for step, (_, names) in folders.items() if DELETING in names and MANIFEST not in names]
     return [folders[step][0] for step in [*unfinished, *expired(complete, settings.keep_latest_k, settings.keep_every)]]

@@ -1,14 +1,17 @@
 """What differs between a checkpoint and the run that loads it: refused where the result would be silently wrong."""
 
+import os
 from collections.abc import Iterable
 from typing import Any
 
 from torchtitan_like.checkpoint.manifest import Run
 from torchtitan_like.config import JobConfig, to_dict
 from torchtitan_like.errors import ConfigError
+from torchtitan_like.redact import redact
 
 _RUN_SECTIONS = ("model", "training", "data", "optimizer", "lr_scheduler", "distillation", "plugins")
-_LAUNCH_KEYS = {"local_batch_size", "max_minutes", "device", "enable_cpu_offload", "gc_freq", "cache_folder"}
+_LAUNCH_KEYS = {"local_batch_size", "max_minutes", "device", "enable_cpu_offload", "gc_freq"}
+_LAUNCH_KEYS |= {"cache_folder", "num_workers"}
 _FREE_ARGS = {"max_seq_len"}
 _HEAD_ARGS = {"n_heads", "n_kv_heads", "head_dim"}  # They change what a weight means, and may leave its shape.
 _SAME_STATE = {"Adam", "AdamW"}
@@ -34,18 +37,46 @@ def changed_settings(old: Run, new: Run) -> list[str]:
     found, defaults = [], to_dict(JobConfig())  # An earlier release stored none of the keys that came later.
     free = _LAUNCH_KEYS | ({"mixed_precision_param"} if old.precision and old.precision == new.precision else set())
     for section in _RUN_SECTIONS:
-        before, now = old.config.get(section), new.config.get(section, {})
+        before, now = redact(old.config.get(section)), redact(new.config.get(section, {}))
         before, now = (defaults.get(section, {}) | (each if isinstance(each, dict) else {}) for each in (before, now))
         found += _differences(before, now, (before.keys() | now.keys()) - free, f"{section}.")
     return found
 
 
-def refuse_changes_to_finished(old: Run, new: Run, dump_folder: object) -> None:
+def changed_experiment(old: dict[str, Any], new: dict[str, Any], newest: Run, skips: set[int]) -> list[str]:
+    """What makes one config another experiment than the other. `skips` are the batches that rollbacks left out.
+
+    Another machine may keep the same files under other paths. Loading compares the tokenizer and the tokens themselves.
+    """
+    compares_tokens = isinstance(newest.dataloader, dict) and "past" in newest.dataloader
+
+    def without_paths(config: dict[str, Any]) -> Run:
+        model, training, data = (dict(config.get(name, {})) for name in ("model", "training", "data"))
+        model |= {"tokenizer": None, "hf_assets_path": None}
+        data["skip_steps"] = sorted({*data.get("skip_steps", ()), *skips})
+        if compares_tokens:
+            training["dataset_path"] = data["chat_template"] = None
+            data["sources"] = [source | {"path": None} for source in data.get("sources", ())]
+        return Run(step=0, config=config | {"model": model, "training": training, "data": data})
+
+    before, now = (to_dict(JobConfig())["checkpoint"] | config.get("checkpoint", {}) for config in (old, new))
+    asked = [key for key in ("load_step", "exclude_from_loading") if now[key] not in (-1, [])]
+    return changed_settings(without_paths(old), without_paths(new)) + _differences(before, now, asked, "checkpoint.")
+
+
+def another_run(config: JobConfig) -> str:
+    """How to start one: a checkpoint folder outside the dump folder does not move with that."""
+    folder = config.checkpoint.folder
+    is_apart = "://" in folder or os.path.isabs(folder) or folder.startswith("..")
+    return "another run with --job.dump_folder NEW_FOLDER" + (" and a new checkpoint.folder" if is_apart else "")
+
+
+def refuse_changes_to_finished(old: Run, new: Run, config: JobConfig) -> None:
     """With no step left to run, new settings would be ignored, and the old results taken for theirs."""
     if changed := [text for text in changed_settings(old, new) if not text.startswith("training.steps ")]:
         raise ConfigError(
-            f"{dump_folder} has already run {old.step} steps, with other settings. Changed: {'; '.join(changed)}. "
-            "Start another run with --job.dump_folder NEW_FOLDER"
+            f"{config.job.dump_folder} has already run {old.step} steps, with other settings. "
+            f"Changed: {'; '.join(changed)}. Start {another_run(config)}"
         )
 
 

@@ -8,7 +8,7 @@ from torchtitan_like.checkpoint.manifest import DamagedError
 from torchtitan_like.checkpoint.reader import SavedCheckpoint
 from torchtitan_like.errors import ConfigError
 
-_NOT_COMMITTED = {"saving": "unfinished: being saved, or cut short", "deleting": "being deleted"}
+_NOT_COMMITTED = {"saving": "unfinished: being saved, or cut short", "deleting": "deleted, or being deleted"}
 
 
 class Row(NamedTuple):
@@ -22,7 +22,7 @@ class Row(NamedTuple):
 def take_inventory(place: str, check: bool) -> Iterator[Row]:
     """Oldest first, each row as soon as it is known."""
     root, one = catalog.locate(place)
-    folders = [one] if one else catalog.step_folders(root)[::-1]
+    folders = [one] if one else [each for each in catalog.step_folders(root)[::-1] if each.state() != "deleted"]
     aside = [] if one else [Row(name, "set aside") for name in root.names() if name.startswith(catalog.ASIDE)]
     if not folders and not aside:
         raise ConfigError(f"{place} has no checkpoint; looked for step-N folders in {root}")

@@ -129,6 +129,8 @@ class Run(_Record):
     """The number of data ranks, when each has a loader state of its own."""
     callbacks: dict[str, Any] = {}
     frozen: Frozen | None = None
+    record: dict[str, Any] | None = None
+    """The run's record, which `RunRecord.of` reads."""
 
     @property
     def standing(self) -> Standing:
@@ -171,8 +173,9 @@ class Manifest(_Record):
         return json.dumps({"format_version": FORMAT_VERSION, "checksum": self.checksum, **self._body()}).encode()
 
     def _body(self) -> dict[str, Any]:
-        """Without the key that earlier manifests lack, so that they keep their checksums."""
-        return self.model_dump(exclude=None if self.run.precision else {"run": {"precision"}})
+        """Without the keys that earlier manifests lack, so that they keep their checksums."""
+        lacking = {key for key in ("precision", "record") if getattr(self.run, key) is None}
+        return self.model_dump(exclude={"run": lacking})
 
 
 def file_name(rank: int) -> str:

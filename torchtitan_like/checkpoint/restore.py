@@ -71,7 +71,7 @@ class Restorer:
             self.ranks.gather(lambda: [load() for part, load in parts.items() if part not in afresh])
             self._load_callbacks()
         if not has_steps_left:
-            changes.refuse_changes_to_finished(run, self.now, trainer.run_folder.location)
+            changes.refuse_changes_to_finished(run, self.now, trainer.config)
         if afresh:
             notice(f"Starting afresh, as checkpoint.exclude_from_loading asks: {', '.join(afresh)}.")
         if changed := changes.changed_settings(run, self.now):
@@ -83,7 +83,7 @@ class Restorer:
             more = f"; and {len(faults) - 4} more" if len(faults) > 4 else ""
             raise ConfigError(
                 f"{self.saved.location} does not fit this run. Changed: {'; '.join(faults[:4])}{more}. "
-                "Undo the change, or start another run in a new job.dump_folder"
+                f"Undo the change, or start {changes.another_run(self.trainer.config)}"
             )
 
     def _unclaimed(self, prefix: str, claimed: dict[str, Tensor]) -> list[str]:

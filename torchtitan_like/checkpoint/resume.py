@@ -1,16 +1,15 @@
 """Choosing the checkpoint that a run goes on from, and clearing the way ahead of it."""
 
 import itertools
-from collections.abc import Iterator
-from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 
 from torchtitan_like.checkpoint import catalog, retention
-from torchtitan_like.checkpoint.manifest import DamagedError, Run, read_manifest
+from torchtitan_like.checkpoint.manifest import Run
 from torchtitan_like.checkpoint.memory import MemoryCopies
-from torchtitan_like.checkpoint.reader import SavedCheckpoint, checkpoints_at, first_good, open_together, with_warnings
+from torchtitan_like.checkpoint.past import initial_candidates, readable_runs
+from torchtitan_like.checkpoint.past import resumed_run as resumed_run
+from torchtitan_like.checkpoint.reader import SavedCheckpoint, first_good, open_together, with_warnings
 from torchtitan_like.checkpoint.rollbacks import Rollbacks
-from torchtitan_like.config import JobConfig
 from torchtitan_like.console import Dispensable, notice
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.runtime.ranks import Ranks
@@ -24,36 +23,6 @@ class Choice:
     """The folders to set aside once the checkpoint has loaded, each with the reason."""
     on_disk: Run | None = None
     """Of `saved`, or if that is a copy in memory, of the newest checkpoint."""
-
-
-def readable_runs(locations: list[Location]) -> Iterator[Run]:
-    for location in locations:
-        with suppress(DamagedError):
-            yield read_manifest(location).run
-
-
-def resumed_run(config: JobConfig) -> Run | None:
-    """The record in the newest readable manifest of this run, or of the run that it branches from. No collective."""
-    return next((run for run, _ in saved_runs(config)), None)
-
-
-def saved_runs(config: JobConfig) -> Iterator[tuple[Run, bool]]:
-    """All those records, newest first, and for each whether it is the run's own."""
-    settings = config.checkpoint
-    folders = catalog.step_folders(catalog.checkpoint_root(config.job.dump_folder, settings.folder))
-    yield from ((run, True) for run in readable_runs([folder.location for folder in folders]))
-    if settings.initial_load_path and not settings.initial_load_model_only:
-        with suppress(ConfigError) if folders else nullcontext():  # A run that has begun does not need its parent.
-            yield from ((run, False) for run in readable_runs(_initial_candidates(settings.initial_load_path)))
-
-
-def _initial_candidates(path: str) -> list[Location]:
-    try:
-        return checkpoints_at(path)
-    except ConfigError as error:
-        raise ConfigError(
-            f"checkpoint.initial_load_path: {error} (for a Hugging Face model, set checkpoint.initial_load_in_hf)"
-        ) from None
 
 
 def _survey(root: Location, load_step: int, rollbacks: Rollbacks) -> tuple[list[str], dict[str, str]]:
@@ -106,7 +75,7 @@ def choose_own(
 
 
 def choose_initial(path: str, ranks: Ranks) -> SavedCheckpoint:
-    locations = ranks.first(lambda: _initial_candidates(path))  # Not as text, which would lose a URL's host.
+    locations = ranks.first(lambda: initial_candidates(path))  # Not as text, which would lose a URL's host.
     saved = first_good(locations, lambda location: open_together(location, ranks))[0]
     ranks.first(lambda: with_warnings(saved, path).step)
     return saved

@@ -9,15 +9,18 @@ import socket
 import time
 import weakref
 from contextlib import ExitStack, closing, suppress
-from pathlib import Path
 from typing import IO
 
+import tomli_w
+
 from torchtitan_like.checkpoint import catalog
-from torchtitan_like.checkpoint.resume import resumed_run
-from torchtitan_like.checkpoint.rollbacks import Rollbacks
-from torchtitan_like.config import JobConfig, to_toml
+from torchtitan_like.checkpoint.ownership import require_own_folders
+from torchtitan_like.checkpoint.past import past_of
+from torchtitan_like.checkpoint.record import RunRecord, first_launch
+from torchtitan_like.config import JobConfig, to_dict
 from torchtitan_like.console import notice
 from torchtitan_like.errors import ConfigError
+from torchtitan_like.redact import redact
 from torchtitan_like.runtime.dims import ParallelDims
 from torchtitan_like.runtime.ranks import Ranks
 from torchtitan_like.runtime.store import Location, StoreError
@@ -26,35 +29,6 @@ _FINISHED = "finished-at-step-"  # An empty file, so that a run without checkpoi
 _LOCK_PATIENCE = 2.0  # Seconds. A job that was just killed may still be dying.
 _SHARING_PATIENCE = 10.0  # Seconds. A network file system may show a new file late.
 _held: weakref.WeakValueDictionary[str, IO[str]] = weakref.WeakValueDictionary()
-
-
-def settle_config(config: JobConfig, data_ranks: int) -> None:
-    """Fill in the global batch size, the steps and the rollbacks' skips. Runs on every rank, before they have met."""
-    training = config.training
-    if "://" in config.job.dump_folder:
-        raise ConfigError("job.dump_folder must be a local folder; checkpoint.folder may be a URL")
-    if config.checkpoint.keep_best and not (config.validation.enable and config.checkpoint.enable):
-        raise ConfigError("checkpoint.keep_best needs validation.enable and checkpoint.enable")
-    if config.faults.max_rollbacks and not config.checkpoint.enable:
-        raise ConfigError("faults.max_rollbacks needs checkpoint.enable, to have a state to go back to")
-    Rollbacks.of(config).apply(config)
-    if training.global_batch_size is None:
-        if stored := _stored_batch_size(config):
-            training.global_batch_size = stored
-            notice(f"training.global_batch_size is unset; keeping the {stored} of the run's first launch.")
-        else:
-            notice(
-                f"training.global_batch_size is unset; using {training.local_batch_size * data_ranks} (local batch "
-                f"{training.local_batch_size} x {data_ranks} data ranks), which the run keeps when it resumes."
-            )
-    run = resumed_run(config) if training.tokens else None
-    training.settle(data_ranks, (run.step, run.tokens) if run else (0, 0))
-
-
-def _stored_batch_size(config: JobConfig) -> int | None:
-    run, key = resumed_run(config), ("training", "global_batch_size")
-    size = run.setting(*key) if run else catalog.stored_setting(Location.at(config.job.dump_folder), *key)
-    return size if isinstance(size, int) and size > 0 else None
 
 
 class RunFolder:
@@ -66,12 +40,11 @@ class RunFolder:
         try:
             with closing(Ranks(parallel_dims)) as ranks:
                 ranks.first(lambda: self._lock(self.location, "job.dump_folder"))
-                ranks.first(lambda: _check_not_left_behind(config))
+                ranks.first(lambda: require_own_folders(config))
                 _check_same_batch_size(config.training.global_batch_size, ranks)
                 if config.checkpoint.enable or config.checkpoint.memory_interval:
                     root = catalog.checkpoint_root(config.job.dump_folder, config.checkpoint.folder)
-                    is_inside = Path(root.path).resolve().is_relative_to(Path(self.location.path).resolve())
-                    if root.is_local and not is_inside:
+                    if root.is_local and not root.is_inside(self.location):
                         ranks.first(lambda: self._lock(root, "checkpoint.folder"))
                     _check_shared(root, ranks)
         except BaseException:
@@ -87,13 +60,33 @@ class RunFolder:
 
     def record_start(self, config: JobConfig) -> None:
         """Called once nothing can refuse the launch any more, and only if it has steps to run."""
-        (self.location / catalog.RUN_CONFIG).write(to_toml(config).encode())
+        tables, name = redact(to_dict(config)), self._config_file()
+        here = os.path.realpath(self.location.path)
+        record = past_of(config).record.with_(dump_folder=here, config=tables, config_file=name)
+        record.write(self.location)
+        if config.checkpoint.enable:
+            record.write(catalog.checkpoint_root(config.job.dump_folder, config.checkpoint.folder))
+        (self.location / name).write(tomli_w.dumps(tables).encode())
         while (step := self.finished_step()) is not None:
             (self.location / f"{_FINISHED}{step}").remove()
 
     def record_finish(self, step: int) -> None:
         with (self.location / f"{_FINISHED}{step}").writing():
             pass
+
+    def _config_file(self) -> str:
+        """`config.toml`, unless the user wrote that file or has edited it since."""
+        record = RunRecord.read(self.location)
+        is_of_release = record is None and first_launch(self.location).get("version") == 1
+        last = self.location / os.path.basename((record and record.config_file) or catalog.RUN_CONFIG)
+        written = tomli_w.dumps(catalog.stored_config(self.location)).encode() if record or is_of_release else None
+        if last.size() and last.read() == written:
+            return last.name
+        if catalog.RUN_CONFIG not in self.location.names():
+            return catalog.RUN_CONFIG
+        file = catalog.unused_name(self.location, "config-resolved", ".toml")
+        notice(f"{last} is yours and stays as it is; the resolved config goes to {file.name}.")
+        return file.name
 
     def _lock(self, folder: Location, key: str) -> None:
         """A POSIX lock: any death releases it, forked workers do not inherit it, and it works over NFS."""
@@ -131,19 +124,6 @@ def _acquire(file: IO[str], folder: Location) -> bool:
                 continue
             notice(f"{folder} cannot be locked ({error.strerror}), so a second job on it would not be refused.")
         return True
-
-
-def _check_not_left_behind(config: JobConfig) -> None:
-    """A forgotten `--checkpoint.folder` must not start the run afresh over its own metrics."""
-    dump, now = config.job.dump_folder, config.checkpoint.folder
-    before = catalog.stored_setting(Location.at(dump), "checkpoint", "folder")
-    if not isinstance(before, str) or before == now or catalog.step_folders(catalog.checkpoint_root(dump, now)):
-        return
-    if catalog.step_folders(catalog.checkpoint_root(dump, before)):
-        raise ConfigError(
-            f"checkpoint.folder = {now} has no checkpoints, but this run has some in {before}; "
-            "set it back, move them over, or choose another job.dump_folder"
-        )
 
 
 def _check_same_batch_size(size: int | None, ranks: Ranks) -> None:

@@ -13,9 +13,7 @@ from torchtitan_like.runtime.ranks import Ranks
 
 def announce_resume(saved: SavedCheckpoint, trainer: TrainState) -> None:
     notice(f"Resumed from {saved.location}.")
-    another = "another run with --job.dump_folder NEW_FOLDER"
-    if trainer.config.checkpoint.initial_load_path not in (None, saved.run.setting("checkpoint", "initial_load_path")):
-        notice(f"checkpoint.initial_load_path is not used: this run has begun. To use it, start {another}.")
+    another = changes.another_run(trainer.config)
     if saved.step >= trainer.config.training.steps:
         extend = f"Extend it with --training.steps {2 * saved.step}, or start"
         advice = "Its last checkpoint has only weights; start" if saved.run.weights_only else extend
@@ -31,7 +29,7 @@ def stay_finished(trainer: TrainState, step: int, ranks: Ranks) -> None:
         raise ConfigError(text)
     folder, now = trainer.run_folder.location, Run(step=step, config=to_dict(trainer.stored_config))
     if stored := ranks.first(lambda: catalog.stored_config(folder)):
-        changes.refuse_changes_to_finished(Run(step=step, config=stored), now, folder)
+        changes.refuse_changes_to_finished(Run(step=step, config=stored), now, trainer.config)
     trainer.step = step
     notice(f"{text}.")
 

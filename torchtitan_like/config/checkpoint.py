@@ -14,6 +14,8 @@ class Checkpoint(Section):
     """Save checkpoints."""
     folder: UserPath = "checkpoint"
     """A folder under the dump folder, an absolute path or an fsspec URL. All hosts must share it."""
+    run_id: str | None = None
+    """The id of the run in `folder`, to go on with it under other settings from a dump folder that is not its own."""
     interval: PositiveInt = 500
     """Steps between checkpoints. The last step is always saved."""
     interval_minutes: PositiveFloat | None = None
@@ -27,7 +29,7 @@ class Checkpoint(Section):
     max_failed_saves: PositiveInt = 3
     """Stop the run when so many saves in a row have failed. A failed last save always fails the run."""
     keep_latest_k: NonNegativeInt = 10
-    """Delete all but so many of the newest checkpoints; 0 keeps all. The newest healthy one always stays."""
+    """Delete all but so many of the newest checkpoints; 0 keeps all. Like the next two, it is kept on resume."""
     keep_every: PositiveInt | None = None
     """Also keep every checkpoint whose step is a multiple of this."""
     keep_best: bool = False
@@ -46,6 +48,8 @@ class Checkpoint(Section):
     """Take only the weights from `initial_load_path`; false also takes its step, optimizer and data position."""
     initial_load_in_hf: bool = False
     """`initial_load_path` is a Hugging Face folder or hub id."""
+    initial_fresh: list[str] = Field(default_factory=list)
+    """Parameters that start anew while the rest come from `initial_load_path`, by pattern: `encoder`, `layers.*.wq`."""
 
     @model_validator(mode="after")
     def _nothing_is_ignored(self) -> Self:
@@ -55,4 +59,6 @@ class Checkpoint(Section):
             raise ValueError("memory_folder needs memory_interval")
         if self.initial_load_in_hf and not self.initial_load_model_only:
             raise ValueError("a Hugging Face model has only weights; leave initial_load_model_only = true")
+        if self.initial_fresh and not self.initial_load_model_only:
+            raise ValueError("initial_fresh is for a start from weights alone; leave initial_load_model_only = true")
         return self

@@ -122,10 +122,13 @@ def load_config(
         module = dict(given).get(outside.KEY, torchtitan.look_up(raw, outside.KEY))
         schema = _schema(module) if run_code else outside.untyped_schema(raw)
         given = [pair if pair[0] == outside.KEY else torchtitan.read_flag(schema, *pair) for pair in given]
+    overridden = {key: copy.deepcopy(torchtitan.look_up(raw, key)) for key, _ in given}
     _apply(raw, dict(given))
     if implied := ported.implied_settings(raw, version):
         ported.imply(raw, implied, version or "0.2", _begun(raw))
-    return config_from_dict(raw, run_code)
+    config = config_from_dict(raw, run_code)
+    config.attach(overridden=overridden)
+    return config
 
 
 def _begun(raw: Mapping[str, Any]) -> dict[str, Any]:

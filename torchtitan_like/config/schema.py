@@ -1,5 +1,6 @@
 """`JobConfig`: every section of a config file."""
 
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from pydantic import Field, PrivateAttr
@@ -14,6 +15,14 @@ from torchtitan_like.config.optim import LRScheduler, Optimizer
 from torchtitan_like.config.parallelism import ActivationCheckpoint, Compile, Parallelism
 from torchtitan_like.config.section import Section
 from torchtitan_like.config.training import Model, Training
+
+
+@dataclass(frozen=True)
+class _Attached:
+    """What travels with a config and is no setting, so that two configs with the same settings stay equal."""
+
+    overridden: dict[str, Any] = field(default_factory=dict, compare=False)
+    past: Any = field(default=None, compare=False)
 
 
 class JobConfig(Section):
@@ -39,6 +48,21 @@ class JobConfig(Section):
     """Each plugin's own settings, as `[plugins.NAME]`."""
 
     _unhonoured: dict[str, tuple[Any, str | None]] = PrivateAttr(default_factory=dict)
+    _attached: _Attached = PrivateAttr(default_factory=_Attached)
+
+    @property
+    def overridden(self) -> dict[str, Any]:
+        """For each key that a flag or an override set: what the file had there, or None."""
+        return self._attached.overridden
+
+    @property
+    def past(self) -> Any:
+        """For `checkpoint.past_of`. A spec's builders get only the config, so it carries what `resolve` has read."""
+        return self._attached.past
+
+    def attach(self, **values: Any) -> None:
+        """Set `overridden` or `past`, for this config and the copies made from now on."""
+        self._attached = replace(self._attached, **values)
 
     @property
     def unhonoured(self) -> dict[str, tuple[Any, str | None]]:

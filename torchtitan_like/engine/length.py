@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from torchtitan_like.checkpoint import resumed_run
+from torchtitan_like.checkpoint import past_of
 from torchtitan_like.checkpoint.manifest import Run
 from torchtitan_like.config import JobConfig
 from torchtitan_like.errors import ConfigError
@@ -19,7 +19,7 @@ def length_needs_model(config: JobConfig) -> bool:
 
 def settle_length(config: JobConfig, blueprint: nn.Module, model_args: Any) -> None:
     """Turn either into `training.steps`. What a branch's earlier steps took counts towards it."""
-    training, run = config.training, resumed_run(config) or Run(step=0)
+    training, run = config.training, past_of(config).resumed or Run(step=0)
     if training.flops:
         per_token = cache(partial(flops_per_token, blueprint, model_args))
         if per_token(training.seq_len) <= 0:

@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from torchtitan_like.checkpoint import settle_config
-from torchtitan_like.checkpoint.manifest import Run
-from torchtitan_like.checkpoint.resume import resumed_run
-from torchtitan_like.config import JobConfig
+from torchtitan_like.checkpoint.changes import another_run
+from torchtitan_like.checkpoint.past import Past
+from torchtitan_like.checkpoint.record import class_name
+from torchtitan_like.config import JobConfig, to_dict
 from torchtitan_like.config.torchtitan import refuse_lacking
 from torchtitan_like.console import quiet
 from torchtitan_like.engine.build import with_compile_decided
@@ -28,6 +29,7 @@ from torchtitan_like.model.probes import NoProbes, Probes
 from torchtitan_like.optim import build_optimizers
 from torchtitan_like.optim.groups import parameter_groups
 from torchtitan_like.parallel.checks import LayoutRules
+from torchtitan_like.redact import redact
 from torchtitan_like.runtime.device import CPU, DeviceKind, compute_dtype, device_type, kind_of
 from torchtitan_like.runtime.dims import ParallelDims
 from torchtitan_like.runtime.layouts import Layout, wanted_layout
@@ -99,16 +101,21 @@ def resolve(
     """
 
     stored = config.model_copy(deep=True)
+    stored.attach(past=None)  # It may be the config of an earlier Trainer.
     layout = wanted_layout(stored.parallelism, world_size)
     world_size, data_ranks = world_size or layout.world_size, layout.dp_replicate * layout.dp_shard
-    kind, resumed = (planned, None) if planned else _look_around(stored, data_ranks, refuse)
+    kind = planned or _look_around(stored, data_ranks, refuse)
     stored.training.settle(data_ranks)
 
     spec = spec or find_spec(stored)
     unsplit = draft_model(stored, _without_needless_tokenizer(spec) if planned else spec)
     unsplit.config.training.settle(data_ranks)  # A plugin may have given the length in tokens.
+    if past := stored.past:
+        past = _completed(past, stored, unsplit, refuse)
+        stored.attach(past=past)
+        unsplit.config.attach(past=past)
     final = with_vocabulary(unsplit.config, unsplit.model_args)
-    final = with_precision_decided(final, unsplit.blueprint, kind, resumed)
+    final = with_precision_decided(final, unsplit.blueprint, kind, past and past.resumed)
     final = final if planned else with_compile_decided(final, unsplit, world_size, kind)
     parts = unsplit.tokenizer, unsplit.model_args, unsplit.blueprint, unsplit.plugins, unsplit.given
     run = ResolvedRun(final, spec, *parts, stored, layout, world_size, kind, runs_model)
@@ -126,20 +133,33 @@ def resolve(
     return run
 
 
-def _look_around(stored: JobConfig, data_ranks: int, refuse: Refuse) -> tuple[DeviceKind, Run | None]:
-    """This machine's device, and the run that is resumed if it decides the precision. Settles `stored` in place."""
-    kind, resumed = CPU, None
+def _look_around(stored: JobConfig, data_ranks: int, refuse: Refuse) -> DeviceKind:
+    """This machine's device. It also reads the run's past, and settles `stored` in place."""
+    kind = CPU
     with _checking(refuse):
         refuse_lacking(stored)
     with _checking(refuse):
         kind = kind_of(device_type(stored.training.device))
     with _checking(refuse):
         settle_config(stored, data_ranks)
-        resumed = resumed_run(stored) if stored.training.mixed_precision_param == "auto" else None
     with _checking(refuse):
         if stored.metrics.enable_wandb:
             require_extra("wandb", "wandb", "metrics.enable_wandb")
-    return kind, resumed
+    return kind
+
+
+def _completed(past: Past, stored: JobConfig, unsplit: UnsplitModel, refuse: Refuse) -> Past:
+    """With what only the model can tell the record."""
+    record, model_class = past.record, class_name(unsplit.spec.model_cls)
+    is_same_name = past.own and past.own.setting("model", "name") == stored.model.name
+    if is_same_name and record.model_class not in (None, model_class):
+        refuse(
+            ConfigError(
+                f"the run trained {record.model_class}, and model.name = {stored.model.name!r} is now {model_class}. "
+                f"Resume it with its own spec, or start {another_run(stored)} from it (checkpoint.initial_load_path)"
+            )
+        )
+    return past.noting(model_class=model_class, config=redact(to_dict(stored)))
 
 
 def _check_training(run: ResolvedRun, refuse: Refuse, needs_weights: bool) -> None:

@@ -14,7 +14,9 @@ from torch import Tensor, nn
 
 from torchtitan_like.checkpoint import catalog, open_checkpoint
 from torchtitan_like.checkpoint.capture import model_args_record
+from torchtitan_like.checkpoint.past import Past
 from torchtitan_like.checkpoint.reader import SavedCheckpoint, open_verified
+from torchtitan_like.checkpoint.record import class_name
 from torchtitan_like.config import load_config, to_dict
 from torchtitan_like.console import notice
 from torchtitan_like.data import build_tokenizer
@@ -52,6 +54,8 @@ class TrainedModel:
         stored, self.step = self.checkpoint.config, self.checkpoint.step
         stored = stored.at_length(stored.training.seq_len_at(self.step))
         self.config = config = load_config(to_dict(stored), overrides, run_code=False)
+        config.attach(past=Past.of_checkpoint(self.checkpoint))
+        self.record = config.past.record
         self.run_folder = _run_folder(run if isinstance(run, Location) else Location.at(run), self.checkpoint.location)
         if imports is None:
             for source in config.job.imports:
@@ -62,6 +66,12 @@ class TrainedModel:
             self.spec = find_spec(config)
         except ConfigError as error:
             raise ConfigError(f"{error}. If the run's code has moved, {_IMPORTS_HINT}") from None
+        if self.record.model_class not in (None, found := class_name(self.spec.model_cls)):
+            raise ConfigError(
+                f"the run trained {self.record.model_class}, and model.name = {config.model.name!r} is {found} here. "
+                f"Write a file that calls register_train_spec({config.model.name!r}, ...) with the run's spec, and "
+                f"{_IMPORTS_HINT}"
+            )
         self.tokenizer = self._tokenizer()
         self.model_args = self._model_args()
         self.weights = final_weights(self.checkpoint)

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from torchtitan_like.snapshot.redact import redact
+from torchtitan_like.redact import redact
 from torchtitan_like.version import __version__
 
 _FIGURES = re.compile(r"loss|val_loss(/.*)?|val_bits_per_byte(/.*)?|grad_norm|tokens_per_second")

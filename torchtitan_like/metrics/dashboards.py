@@ -13,6 +13,7 @@ from typing import Any
 from torchtitan_like.config import JobConfig, to_dict
 from torchtitan_like.errors import RunError
 from torchtitan_like.metrics.records import GrowingFile, Record
+from torchtitan_like.redact import redact
 
 _GIB = 2**30
 _TAGS = {  # A record's key: its tag and the factor to the tag's unit. Other keys are their own tags.
@@ -101,7 +102,7 @@ class WeightsAndBiases:
                 id=run_id,
                 resume="allow",
                 dir=str(folder),
-                config=to_dict(config),
+                config=redact(to_dict(config)),
             )
         except wandb.Error as error:
             raise RunError(f"{error} (WANDB_MODE=offline needs no account)") from None

@@ -5,6 +5,7 @@ import posixpath
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import IO, Any, Self
 from urllib.parse import urlsplit
 
@@ -61,6 +62,12 @@ class Location:
     @property
     def is_local(self) -> bool:
         return isinstance(self.fs, LocalFileSystem)
+
+    def is_inside(self, folder: "Location") -> bool:
+        """Whether both are local, and this is that folder or lies below it, past any links."""
+        if not (self.is_local and folder.is_local):
+            return False
+        return Path(os.path.realpath(self.path)).is_relative_to(os.path.realpath(folder.path))
 
     @contextmanager
     def _trying(self, verb: str) -> Iterator[None]:

@@ -5,7 +5,7 @@ import subprocess
 from pathlib import Path
 from typing import Any
 
-from torchtitan_like.snapshot.redact import redact
+from torchtitan_like.redact import redact
 
 MAX_DIFF_CHARACTERS = 2**22
 MAX_UNTRACKED_NAMES = 1000

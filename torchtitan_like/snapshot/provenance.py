@@ -19,16 +19,17 @@ from typing import Any
 
 import psutil
 import tomli
+import tomli_w
 
 from torchtitan_like.callback import Callback, TrainState
-from torchtitan_like.config import to_toml
+from torchtitan_like.config import to_dict
 from torchtitan_like.console import Dispensable
+from torchtitan_like.redact import redact, redact_command
 from torchtitan_like.runtime.device import kind_of
-from torchtitan_like.snapshot.redact import redact, redact_command
 from torchtitan_like.snapshot.store import Snapshot, repositories
 from torchtitan_like.version import __version__
 
-VERSION = 1
+VERSION = 2  # Version 1 has the same fields, and is of a release that kept no record of the run.
 _FOLDER = "provenance"
 
 
@@ -44,7 +45,7 @@ class Provenance(Callback):
         folder = Path(trainer.config.job.dump_folder, _FOLDER)
         folder.mkdir(parents=True, exist_ok=True)
         launch = f"launch-{max(_numbers(folder), default=0) + 1}"
-        (folder / f"{launch}.toml").write_text(redact(to_toml(trainer.stored_config)), encoding="utf-8")
+        (folder / f"{launch}.toml").write_text(tomli_w.dumps(redact(to_dict(trainer.stored_config))), encoding="utf-8")
         snapshot = Snapshot.current()
         git = snapshot.manifest["git"] if snapshot else repositories(Path.cwd())  # As it was when it was copied.
         for name, state in git.items():

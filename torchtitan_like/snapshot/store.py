@@ -16,12 +16,12 @@ import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
 from torchtitan_like.errors import ConfigError, RunError
+from torchtitan_like.redact import redact
 from torchtitan_like.runtime.cache import cache_root
 from torchtitan_like.runtime.store import Location, server_of
 from torchtitan_like.snapshot.contents import PACKAGE, PACKAGE_PLACE, Contents
 from torchtitan_like.snapshot.files import MANIFEST, project_root
 from torchtitan_like.snapshot.git import git_state
-from torchtitan_like.snapshot.redact import redact
 
 VERSION = 1
 RUNNING_FROM = "TORCHTITAN_LIKE_SNAPSHOT"

@@ -7,19 +7,22 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
+import tomli_w
 import torch
 from torch import Tensor
 
 from torchtitan_like.checkpoint import catalog, changes, keys
 from torchtitan_like.checkpoint.manifest import DTYPE_NAMES, MANIFEST, STANDING, Entry, Grid, Manifest, Run, file_name
 from torchtitan_like.checkpoint.reader import checkpoints_at
+from torchtitan_like.checkpoint.record import RunRecord
 from torchtitan_like.checkpoint.tensor_file import write_file
-from torchtitan_like.config import to_dict, to_toml
+from torchtitan_like.config import to_dict
 from torchtitan_like.config.checkpoint import Checkpoint
 from torchtitan_like.console import notice
 from torchtitan_like.engine.trained import TrainedModel
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.hub.importing import ORIGIN
+from torchtitan_like.redact import redact
 from torchtitan_like.runtime.store import Location
 
 
@@ -40,9 +43,11 @@ def average(
         _require_alike(models[0], other)
     names = [f"{share:.3g} x {model.checkpoint.location}" for share, model in zip(shares, models, strict=True)]
     notice("\n  ".join(["Averaging:", *names]))
-    starts = {model.config.checkpoint.initial_load_path or model.config.training.seed for model in models}
-    if sum(isinstance(start, int) for start in starts) > 1:
-        notice("These runs began from different seeds, so their features do not line up and their mean will be poor.")
+    if len(starts := sorted({model.record.ancestor for model in models})) > 1:
+        notice(
+            f"These runs began from different seeds or models ({', '.join(starts)}), so their features do not line up "
+            "and their mean will be poor."
+        )
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=out.parent, prefix=f".{out.name}-") as folder:
@@ -113,7 +118,10 @@ def _write(folder: Location, out: Path, models: list[TrainedModel], shares: list
         grids.append(Grid(cuts=[sorted({0, length}) for length in tensor.shape], ranks=[number] * bool(tensor.numel())))
         entries[keys.WEIGHTS + name] = Entry(dtype=DTYPE_NAMES[tensor.dtype], grid=number)
     kept = saved.run.model_dump(include={"step", "tokens", "model_args", "tokenizer"})
-    run = Run(**kept, config=to_dict(config), weights_only=True)
+    inherited = newest.record.model_dump(include={"rules", "date", "model_class", "ancestor"})
+    tables = redact(to_dict(config))
+    record = RunRecord(**inherited, dump_folder=str(out), config=tables, config_file=catalog.RUN_CONFIG)
+    run = Run(**kept, config=tables, record=record.for_manifest(), weights_only=True)
     for model, share in zip(models, shares, strict=True):
         if share and (standing := model.checkpoint.run.standing).verdict == "diverged":
             run.callbacks[STANDING] = standing.model_dump(include={"verdict", "since", "why"})
@@ -122,4 +130,5 @@ def _write(folder: Location, out: Path, models: list[TrainedModel], shares: list
         shutil.copytree(saved.tokenizer_folder, (root / catalog.TOKENIZER).path)
     if (saved.location.parent / ORIGIN).size():
         (root / ORIGIN).write((saved.location.parent / ORIGIN).read())
-    (folder / catalog.RUN_CONFIG).write(to_toml(config).encode())
+    (folder / catalog.RUN_CONFIG).write(tomli_w.dumps(tables).encode())
+    record.write(folder)

@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 
 from torchtitan_like.checkpoint import retention
-from torchtitan_like.checkpoint.catalog import RUN_CONFIG, locate
+from torchtitan_like.checkpoint.catalog import RUN_CONFIG, locate, stored_config
 from torchtitan_like.checkpoint.rollbacks import Rollbacks
 from torchtitan_like.config import config_from_dict, to_dict
-from torchtitan_like.config.load import read_toml
 from torchtitan_like.errors import ConfigError, did_you_mean
 from torchtitan_like.metrics.records import FILE_NAME, Record, read_records
+from torchtitan_like.runtime.store import Location
 
 SEED = "training.seed"
 _BOOKKEEPING = ("job", "metrics", "profiling", "comm", "checkpoint", "data.cache_folder", "training.max_minutes", SEED)
@@ -141,9 +141,8 @@ def _read(folder: Path) -> RunLog:
         raise ConfigError(f"{folder / FILE_NAME} cannot be read: {error.strerror}") from None
     if not any("loss" in record for record in records):
         raise ConfigError(f"{folder / FILE_NAME} has no logged step (JSON Lines in UTF-8, with step and loss)")
-    if not (folder / RUN_CONFIG).exists():
+    if not (tables := stored_config(Location.at(folder))):
         return RunLog(folder, records, {})
-    tables = read_toml(folder / RUN_CONFIG)
     try:  # Through the schema, so that a key that an earlier release lacked has its default.
         config = config_from_dict(tables, run_code=False)
     except ConfigError as error:

@@ -37,7 +37,10 @@ class Folder:
         wanted = ("validation", "test") if for_validation else ("train",)
         if self.source.extensions:  # In source code, `tests` and `train.py` are no splits.
             return self._in_subset([name for name in self.sizes if has_extension(name, self.source.extensions)])
-        names = self._as_saved([name for name in self.sizes if self._may_be_data(name)])
+        # Dolma keeps each document's scores under `attributes/`, in a file of the same name as under `documents/`.
+        roots = {name.partition("documents/")[0] for name in self.sizes if "/documents/" in f"/{name}"}
+        scores = tuple(f"{root}attributes/" for root in roots)
+        names = self._as_saved([name for name in self.sizes if self._may_be_data(name) and not name.startswith(scores)])
         if declared := self._card_splits(names):
             return _by_keyword(declared[""], wanted) if "" in declared else self._declared(declared, wanted)
         names = self._in_subset(names)

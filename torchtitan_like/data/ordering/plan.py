@@ -6,13 +6,14 @@ from itertools import pairwise
 from typing import Any, NamedTuple, Self
 
 from torchtitan_like.checkpoint.manifest import Run
-from torchtitan_like.checkpoint.resume import saved_runs
+from torchtitan_like.checkpoint.past import past_of
 from torchtitan_like.config import JobConfig, config_from_dict
 from torchtitan_like.config.data import Source
 from torchtitan_like.data.listing.files import is_remote
 from torchtitan_like.data.ordering.order import SMALLEST_SHARE, Order, Steps
 from torchtitan_like.data.sources import training_sources
 from torchtitan_like.errors import ConfigError, did_you_mean
+from torchtitan_like.redact import redact
 
 Phases = list[tuple[int, list[float]]]
 """(first step, each source's weight) for each stretch of the run."""
@@ -89,7 +90,7 @@ class Handover(NamedTuple):
         """What the checkpoint's own launch left out has started afresh already."""
         done = (is_own and run.setting("checkpoint", "exclude_from_loading")) or []
         afresh = "dataloader" in config.checkpoint.exclude_from_loading and "dataloader" not in done
-        return cls(run.step, run.config, run.dataloader if is_our_state(run.dataloader) else {}, afresh)
+        return cls(run.step, redact(run.config), run.dataloader if is_our_state(run.dataloader) else {}, afresh)
 
     @property
     def kept(self) -> dict[str, Any]:
@@ -128,13 +129,15 @@ def origin_in(state: dict[str, Any]) -> Handover | None:
 
 
 def how_read(source: Source) -> dict[str, Any]:
-    return source.model_dump(include={"path", "text_field", "fields", "extensions", "subset"})
+    return redact(source.model_dump(include={"path", "text_field", "fields", "extensions", "subset"}))
 
 
 def find_handover(config: JobConfig) -> tuple[Handover | None, bool]:
-    """From the manifests: what the run will go on from, and whether that is its own."""
-    whole = ((Handover.of(run, config, is_own), is_own) for run, is_own in saved_runs(config) if not run.weights_only)
-    return next(whole, (None, False))
+    """What the run will go on from, and whether that is its own."""
+    past = past_of(config)
+    if past.with_data is None:
+        return None, False
+    return Handover.of(past.with_data, config, past.data_is_own), past.data_is_own
 
 
 def _needs_a_limit(source: Source) -> bool:

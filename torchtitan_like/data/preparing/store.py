@@ -43,6 +43,8 @@ class Part:
     untrainable: int = 0
     """Chats that were left out because they have nothing to learn."""
     first_untrainable: int = 0
+    lost_bytes: int = 0
+    """How many more bytes its text has than its tokens spell, where a tokenizer normalises or drops some."""
     findings: dict[str, Any] = field(default_factory=dict)
     """As `RecordFaults` has them."""
 

@@ -1,0 +1,115 @@
+"""Whether a launch may write to its folders: they hold its own run, or nothing that it would overwrite."""
+
+import os
+
+from torchtitan_like.checkpoint import catalog, changes, rollbacks
+from torchtitan_like.checkpoint.manifest import Run
+from torchtitan_like.checkpoint.past import Past, past_of, readable_runs, record_in
+from torchtitan_like.checkpoint.record import RunRecord
+from torchtitan_like.config import JobConfig
+from torchtitan_like.errors import ConfigError
+from torchtitan_like.metrics import records
+from torchtitan_like.runtime.store import Location
+
+_IN_DUMP_FOLDER = (records.FILE_NAME, "plugins.json", "status.json")
+_IN_CHECKPOINT_FOLDER = (catalog.TOKENIZER, catalog.HISTORY, rollbacks.FILE_NAME, "imported.json", "status.json")
+
+
+def require_own_folders(config: JobConfig) -> None:
+    """On rank 0, under the locks, and before anything is written."""
+    past, dump_folder = past_of(config), Location.at(config.job.dump_folder)
+    root = catalog.checkpoint_root(config.job.dump_folder, config.checkpoint.folder)
+    last_root = _root_of_last_launch(dump_folder)
+    newest = next(readable_runs(folder.location for folder in catalog.step_folders(root)), None)
+    if last_root is None and not (newest and root.is_inside(dump_folder)):
+        _refuse_other_files(dump_folder, "job.dump_folder", [*_IN_DUMP_FOLDER, *_profiles(config)])
+    if newest is None:
+        if last_root and str(last_root) != str(root) and catalog.step_folders(last_root):
+            raise ConfigError(  # A forgotten `--checkpoint.folder` must not start the run afresh over its own metrics.
+                f"checkpoint.folder = {config.checkpoint.folder} has no checkpoints, but this run has some in "
+                f"{catalog.stored_setting(dump_folder, 'checkpoint', 'folder')}; set it back, move them over, or "
+                "choose another job.dump_folder"
+            )
+        if config.checkpoint.enable and str(last_root) != str(root) and RunRecord.read(root) is None:
+            _refuse_other_files(root, "checkpoint.folder", list(_IN_CHECKPOINT_FOLDER))
+        return
+    record = record_in(root, newest, dump_folder)
+    if record.id != past.record.id:
+        raise ConfigError(f"checkpoint.folder: another run has just begun in {root}; choose another")
+    if config.checkpoint.run_id not in (None, record.id):
+        raise ConfigError(f"checkpoint.run_id = {config.checkpoint.run_id!r}, but {root} holds the run {record.id}")
+    if not root.is_inside(dump_folder):
+        _refuse_another_experiment(config, past, record, newest, root)
+
+
+def _root_of_last_launch(dump_folder: Location) -> Location | None:
+    """None, if no run has been launched in that folder. A user's own config.toml may lie there all the same."""
+    has_run = RunRecord.read(dump_folder) or (dump_folder / "provenance").names() or _has_our_metrics(dump_folder)
+    folder = catalog.stored_setting(dump_folder, "checkpoint", "folder") if has_run else None
+    return catalog.checkpoint_root(dump_folder.path, folder) if isinstance(folder, str) else None
+
+
+def _has_our_metrics(dump_folder: Location) -> bool:
+    file = dump_folder / records.FILE_NAME
+    if not file.size():
+        return False
+    with file.reading() as lines:
+        return b'"max_rank_loss"' in lines.readline(2**20)
+
+
+def _profiles(config: JobConfig) -> list[str]:
+    settings = config.profiling
+    traces = [settings.save_traces_folder] if settings.enable_profiling else []
+    return traces + ([settings.save_memory_snapshot_folder] if settings.enable_memory_snapshot else [])
+
+
+def _refuse_other_files(folder: Location, key: str, names: list[str]) -> None:
+    for place in (folder / name for name in names):
+        if place.size() or place.names():
+            raise ConfigError(
+                f"{key}: {place} is not this run's, and the run would write over it; move it, or choose another {key}"
+            )
+
+
+def _refuse_another_experiment(config: JobConfig, past: Past, record: RunRecord, newest: Run, root: Location) -> None:
+    """From any dump folder but its own, a run goes on only with the settings that it had."""
+    here, there = Location.at(config.job.dump_folder), Location.at(record.dump_folder or os.devnull)
+    is_here = _holds(here, record, newest, root)
+    is_still_there = not (here.is_inside(there) and there.is_inside(here)) and _holds(there, record, newest, root)
+    last_root = _root_of_last_launch(here)
+    if not is_here and last_root and str(last_root) != str(root):
+        raise ConfigError(
+            f"job.dump_folder: {here} holds another run than checkpoint.folder = {root} does; to go on with the "
+            "latter, choose a new job.dump_folder"
+        )
+    if config.checkpoint.run_id or (is_here and not is_still_there):
+        return
+    skips = rollbacks.Rollbacks.read(root).batches
+    changed = min(
+        (
+            changes.changed_experiment(then, past.record.config, newest, skips)
+            for then in (record.config, newest.config)
+        ),
+        key=len,
+    )
+    if not is_still_there:  # Its machine is gone, and the run is being extended on another.
+        changed = [change for change in changed if not change.startswith("training.steps ")]
+    changed += [f"checkpoint.{key} is left out" for key in past.held[:1]]
+    if changed:
+        raise ConfigError(
+            f"checkpoint.folder = {root} holds another experiment, whose dump folder was {record.dump_folder}. "
+            f"Changed: {'; '.join(changed[:4])}. Give this one a checkpoint.folder of its own; or, to go on with that "
+            f"run under these settings, add --checkpoint.run_id {record.id}"
+        )
+
+
+def _holds(dump_folder: Location, record: RunRecord, newest: Run, root: Location) -> bool:
+    """Whether that is a dump folder of the run. One of an earlier release has only its config to tell by."""
+    if not os.access(dump_folder.path, os.R_OK | os.X_OK):
+        return False
+    if own := RunRecord.read(dump_folder):
+        return own.id == record.id
+    if not record.migrated or (last_root := _root_of_last_launch(dump_folder)) is None:
+        return False
+    stored = catalog.stored_config(dump_folder)
+    return str(last_root) == str(root) or not changes.changed_experiment(newest.config, stored, newest, set())
