@@ -17,8 +17,9 @@ IGNORE_INDEX = -100
 Batch = tuple[dict[str, Tensor], Tensor]
 """`({"input": tokens, ...}, labels)`, with the labels already shifted and one row per sample in every tensor.
 
-Two optional keys belong to the loss: `loss_weights` [rows, seq] scales each token's loss, and `loss_denominator`
-[rows] is what each sample adds to the denominator, in place of its count of labels. Other keys go to `forward`.
+Three optional keys belong to the loss. `loss_weights` [rows, seq] scales each token's loss. `loss_denominator` [rows]
+is what each sample adds to the denominator, in place of its count of labels. `token_mask` [rows, seq] is false for
+padding, which otherwise is whatever follows a document's last label. Other keys go to `forward`.
 """
 Pair = tuple[Sequence[int], Sequence[int]]
 """The ids of a context, and those of a continuation."""

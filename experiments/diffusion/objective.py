@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torchtitan_like.config import JobConfig
+from torchtitan_like.data.batches import up_to_last
 from torchtitan_like.experiments.diffusion.model import MASK
 from torchtitan_like.protocols import IGNORE_INDEX, Batch, LossFunction
 from torchtitan_like.runtime.dims import ParallelDims
@@ -22,10 +23,12 @@ def mask_tokens(inputs: dict[str, Tensor], labels: Tensor, generator: torch.Gene
     count = int(torch.randint(max(len(places), 1), (), generator=generator)) + 1
     masked = torch.zeros_like(trained)
     masked[places[torch.randperm(len(places), generator=generator)[:count]]] = True
+    documents = inputs["document_ids"][None] if "document_ids" in inputs else None
     noisy = {
         "input": tokens.masked_fill(masked, MASK),
         "loss_weights": masked * (len(places) / count),
         "loss_denominator": trained.sum(),
+        "token_mask": up_to_last(trained[None], documents)[0],
     }
     return inputs | noisy, tokens.masked_fill(~masked, IGNORE_INDEX)
 

@@ -1,5 +1,6 @@
 """Multi-token prediction: a term of the objective for each `PredictionBlock`, logged as `loss/mtp_1` and so on."""
 
+import copy
 from functools import partial
 from typing import Any
 
@@ -38,4 +39,16 @@ def _hidden(depth: int, last: LastStage) -> Tensor:
     tokens, sequence = last.inputs["input"], last.context.sequence
     embedded = model.embed(sequence.own(_ahead(sequence.gather(tokens), depth, 0), like=tokens))
     before = model.norm(last.hidden[MAIN]) if depth == 1 else last.hidden[f"mtp_{depth - 1}"]
-    return model.mtp[depth - 1](before, last.context, last.split.own(embedded))
+    return model.mtp[depth - 1](before, _context(depth, last.context), last.split.own(embedded))
+
+
+def _context(depth: int, context: Any) -> Any:
+    """To a block's router, a position is padding too if the token that it is joined to is."""
+    if context.sample_weights is None:
+        return context
+    sequence, context = context.sequence, copy.copy(context)
+    weights, ids = _ahead(sequence.gather(context.sample_weights), depth, 0), sequence.document_ids
+    if ids is not None:
+        weights = weights * (_ahead(ids, depth, 0) == ids)
+    context.sample_weights = context.sample_weights * (sequence.own(weights, like=context.sample_weights) != 0)
+    return context

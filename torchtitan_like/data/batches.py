@@ -51,6 +51,16 @@ def _inputs_and_labels(samples: Sequence[Sample], rows: int, seq_len: int) -> tu
     return tokens, labels
 
 
+def up_to_last(marked: Tensor, document_ids: Tensor | None = None) -> Tensor:
+    """For each position of [rows, seq], whether it or a later one of its document is marked."""
+    length = marked.shape[1]
+    places = torch.arange(length, device=marked.device).where(marked, length)
+    following = places.flip(1).cummin(1).values.flip(1)
+    if document_ids is None:
+        return following < length
+    return (following < length) & (document_ids.gather(1, following.clamp(max=length - 1)) == document_ids)
+
+
 def transformed(batch: Batch, transform: Transform, seeds: Sequence[int]) -> Batch:
     """Apply a transform row by row, with a seed for each real sample. The padding after them stays untrained."""
     inputs, labels = batch
@@ -63,4 +73,9 @@ def transformed(batch: Batch, transform: Transform, seeds: Sequence[int]) -> Bat
             changed |= {key: torch.zeros_like(torch.as_tensor(changed[key])) for key in changed if "loss_" in key}
         rows.append((changed, changed_labels))
     stacked = {key: torch.stack([torch.as_tensor(changed[key]) for changed, _ in rows]) for key in rows[0][0]}
-    return stacked, torch.stack([changed_labels for _, changed_labels in rows])
+    new_labels = torch.stack([changed_labels for _, changed_labels in rows])
+    if "token_mask" not in stacked and stacked["input"].shape == new_labels.shape == labels.shape:
+        # The new labels may be few, as for masked tokens, and no longer show where the padding begins.
+        trained = (labels != IGNORE_INDEX) | (new_labels != IGNORE_INDEX)
+        stacked["token_mask"] = up_to_last(trained, stacked.get("document_ids"))
+    return stacked, new_labels

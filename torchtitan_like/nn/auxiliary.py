@@ -6,6 +6,17 @@ import torch
 from torch import Tensor, nn
 
 
+def weights_by_token(sample_weights: Tensor, x: Tensor) -> Tensor:
+    """[batch, seq], for the tokens of `x`."""
+    weights = sample_weights.reshape(len(sample_weights), -1)
+    if len(weights) != len(x) or weights.shape[1] not in (1, x.shape[1]):
+        raise ValueError(
+            f"sample_weights is for {[*weights.shape]} tokens, and the loss or router gets {[*x.shape[:2]]}; "
+            "cut or reshape the weights as the tokens were"
+        )
+    return weights.expand(x.shape[:2])
+
+
 class AuxiliaryLoss(nn.Module):
     """Adds a term to the objective. The log has it as `loss/NAME`: unweighted, and a mean over the modules so named."""
 
@@ -20,7 +31,8 @@ class AuxiliaryLoss(nn.Module):
             raise ValueError(f"{self.name} needs a loss for each token, [batch, seq], and gets {[*losses.shape]}")
         if sample_weights is None or not losses.requires_grad:
             return x
-        return _Carry.apply(x, (losses.float().sum(1) * sample_weights).sum(), weight, self)
+        weights = weights_by_token(sample_weights, losses)
+        return _Carry.apply(x, (losses.float().where(weights != 0, 0) * weights).sum(), weight, self)
 
 
 class BatchTotal(nn.Module):

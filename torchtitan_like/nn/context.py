@@ -39,7 +39,7 @@ class Context:
     """`attend(q, k, v, scale=None, window=None, sinks=None)` on [batch, seq, heads, dim], from `Masking`."""
     cache: KVCache | None = None
     sample_weights: Tensor | None = None
-    """[batch], in training: one over the loss's denominator, and 0 for samples that are only padding."""
+    """[batch, seq], in training: 0 for padding, and else one over the global batch's count of other tokens."""
     sequence: SequenceView = field(init=False)
     """For blocks that read other positions without attention."""
 

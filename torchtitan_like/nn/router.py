@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from torchtitan_like.nn.auxiliary import AuxiliaryLoss
+from torchtitan_like.nn.auxiliary import AuxiliaryLoss, weights_by_token
 
 
 class Router(nn.Module):
@@ -24,6 +24,7 @@ class Router(nn.Module):
             scores = self.score(F.linear(x.float(), self.weight.float()))
         choices = self.choose(scores.detach())
         if sample_weights is not None and scores.requires_grad:
+            sample_weights = weights_by_token(sample_weights, scores)
             scores.register_hook(partial(self._count, choices, sample_weights))
             scores = self.add_losses(scores, sample_weights)
         weights = scores.gather(-1, choices)
@@ -35,9 +36,9 @@ class Router(nn.Module):
         """Runs on the way backward, which validation never takes and recomputation does not repeat."""
         if self.counts is None:
             self.counts = choices.new_zeros(self.n_experts)
-        real = (sample_weights != 0).long()[:, None, None].expand_as(choices)
+        real = (sample_weights != 0).long()[..., None].expand_as(choices)
         self.counts.scatter_add_(0, choices.flatten(), real.flatten())
-        return self.add_auxiliary_gradient(gradient, sample_weights)
+        return self.add_auxiliary_gradient(gradient.flatten(0, 1)[:, None], sample_weights.flatten()).view_as(gradient)
 
     def score(self, logits: Tensor) -> Tensor:
         return logits.softmax(-1)
@@ -50,7 +51,10 @@ class Router(nn.Module):
         return scores
 
     def add_auxiliary_gradient(self, gradient: Tensor, sample_weights: Tensor) -> Tensor:
-        """The scores' gradient plus one that is derived by hand, whose loss is then not logged."""
+        """The scores' gradient plus one that is derived by hand, whose loss is then not logged.
+
+        Each token comes as a sample of its own: the gradient is [tokens, 1, experts], and the weights are [tokens].
+        """
         return gradient
 
     def reset_balance(self) -> None:

@@ -119,6 +119,8 @@ def stage_by_name(part: nn.Module, loss_fn: Any, last: bool, dtype: torch.dtype)
 def _before_forward(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     stage, kwargs = vars(model)["stage"], dict(kwargs)
     tokens, weights = kwargs.pop("tokens", *args[:1]), kwargs.pop("loss_weights", None)
+    if kwargs.get("sample_weights") is not None:  # They are for the blocks, which get a slice of the sequence.
+        kwargs["sample_weights"] = stage.split.own(kwargs["sample_weights"])
     given = {key: kwargs.pop(key) for key in list(kwargs) if f"{key}/".startswith(LABELS)}
     labels = {key.partition("/")[2]: value for key, value in given.items() if value is not None}
     ends = _StageEnds(stage, model, args[0] if args else tokens, {"input": tokens, **kwargs}, labels, weights)

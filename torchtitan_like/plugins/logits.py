@@ -42,11 +42,11 @@ class LogitProbe(TorchFunctionMode):
         for masking in maskings_of(model):
             hooks.enter_context(masking.register_forward_hook(note))
 
-    def largest(self, block: nn.Module, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
-        """Tensors of [batch], of which the maximum counts; none for a block without attention."""
+    def largest(self, block: nn.Module, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
+        """[batch, seq], for each query; None for a block without attention."""
         self._found, inner = [], getattr(block, "_orig_mod", block)
         if block in self._without:
-            return []
+            return None
         with ExitStack() as stack:
             if attend := self._attend:
                 stack.callback(setattr, attend, "by_window", attend.by_window)
@@ -57,7 +57,7 @@ class LogitProbe(TorchFunctionMode):
             with suppress(_Reached), torch.no_grad(), self:
                 type(inner).forward(inner, *args, **kwargs)
                 self._without.add(block)
-        return self._found
+        return torch.cat(self._found, dim=1) if self._found else None
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return (self._in_sdpa if function is F.scaled_dot_product_attention else function)(*args, **kwargs or {})
@@ -104,4 +104,4 @@ class LogitProbe(TorchFunctionMode):
         for start in range(0, q.shape[2], _QUERIES):
             rows = slice(start, start + _QUERIES)
             logits = (q[:, :, rows] @ keys).masked_fill_(~sees(rows), -math.inf)
-            self._found.append(logits.flatten(1).amax(1).float() * (scale or q.shape[-1] ** -0.5))
+            self._found.append(logits.amax((1, 3)).float() * (scale or q.shape[-1] ** -0.5))

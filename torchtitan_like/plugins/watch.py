@@ -15,6 +15,7 @@ from torchtitan_like.config.section import Section
 from torchtitan_like.metrics.norms import squared_norms
 from torchtitan_like.model.info import blocks_of, hidden_of
 from torchtitan_like.model.names import local, named_parameters, plain_name
+from torchtitan_like.parallel.stage import stage_of
 from torchtitan_like.plugins.contract import Plugin
 from torchtitan_like.plugins.logits import LogitProbe
 from torchtitan_like.plugins.registry import register_plugin
@@ -84,6 +85,7 @@ class Activations(Callback):
         self._sums = torch.zeros(len(self._names), 2, dtype=torch.float64, device=trainer.device)
         self._peaks = torch.full((len(self._names), 2), -math.inf, device=trainer.device)
         self._real: Tensor | None = None
+        self._real_queries: Tensor | None = None
         for part in trainer.model_parts:
             self._hooks.enter_context(part.register_forward_pre_hook(self._note_padding, with_kwargs=True))
             self._logits.attach(part, self._hooks)
@@ -94,19 +96,21 @@ class Activations(Callback):
 
     def _note_padding(self, part: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
         self._real = None if kwargs.get("sample_weights") is None else kwargs["sample_weights"] != 0
+        self._real_queries = self._real
+        if self._real is not None and (stage := stage_of(part)):  # Attention has all of tensor parallel's slices.
+            self._real_queries = stage.split.gather(kwargs["sample_weights"]) != 0
 
     def _measure(self, row: int, block: nn.Module, args: Any, kwargs: dict[str, Any], output: Any) -> None:
         """Runs before FSDP's hook, which lets go of the block's weights."""
         if torch.compiler.is_compiling() or not block.training or (hidden := hidden_of(output)) is None:
             return
-        hidden = local(hidden.detach())
-        hidden = hidden if self._real is None or len(self._real) != len(hidden) else hidden[self._real]
+        hidden = _of_real_tokens(local(hidden.detach()), self._real)
         if hidden.numel():
             self._sums[row, 0] += torch.linalg.vector_norm(hidden, dim=-1, dtype=torch.float32).double().square().sum()
             self._sums[row, 1] += hidden.numel()
             self._peaks[row, 0] = self._peaks[row, 0].maximum(hidden.abs().amax())
-        for logits in self._logits.largest(block, args, kwargs):
-            logits = logits if self._real is None or len(self._real) != len(logits) else logits[self._real]
+        if (logits := self._logits.largest(block, args, kwargs)) is not None:
+            logits = _of_real_tokens(logits, self._real_queries).flatten()
             self._peaks[row, 1] = torch.cat([logits, self._peaks[row, 1:]]).amax()
 
     def before_update(self, trainer: TrainState, result: StepResult) -> None:
@@ -125,6 +129,10 @@ class Activations(Callback):
 
     def close(self) -> None:
         self._hooks.close()
+
+
+def _of_real_tokens(x: Tensor, real: Tensor | None) -> Tensor:
+    return x if real is None or real.shape != x.shape[:2] else x[real]
 
 
 def _root(squares: float) -> float:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor
 
+from torchtitan_like.data.batches import up_to_last
 from torchtitan_like.errors import ConfigError, RunError
 from torchtitan_like.protocols import IGNORE_INDEX, Batch
 
@@ -41,6 +42,42 @@ def real_rows(batch: Batch) -> Tensor:
     if "loss_denominator" in inputs:
         return inputs["loss_denominator"] != 0
     return (labels != IGNORE_INDEX).reshape(len(labels), -1).any(1)
+
+
+def real_tokens(batch: Batch, causal: bool) -> Tensor:
+    """[rows, seq], false for padding. Unless the batch says, that is what no label of a causal model depends on."""
+    inputs, labels = batch
+    shape = inputs["input"].shape[:2]
+    in_real_row = real_rows(batch)[:, None].expand(shape)
+    given = inputs.get("token_mask", inputs.get("attention_mask"))
+    if given is not None and given.shape == shape:
+        return in_real_row & (given != 0)
+    if not causal or labels.shape[:2] != shape:
+        return in_real_row
+    trained = (labels != IGNORE_INDEX).reshape(*shape, -1).any(-1)
+    if "loss_denominator" in inputs and "loss_weights" in inputs:
+        trained = trained & (inputs["loss_weights"] != 0).reshape(*shape, -1).any(-1)
+    return in_real_row & up_to_last(trained, inputs.get("document_ids"))
+
+
+def without_padding(labels: Tensor, batch: Batch, real: Tensor) -> Tensor:
+    """A term's own labels, less those of padding.
+
+    They may lie beyond the main labels. So without a `token_mask`, padding must also have the input 0, as ours does.
+    """
+    inputs = batch[0]
+    if labels.shape[:2] != real.shape:
+        real = real_rows(batch)
+    elif "token_mask" not in inputs and inputs["input"].ndim == 2:
+        real = real | ((inputs["input"] != 0) & real_rows(batch)[:, None])
+    return labels.where(real.view(*real.shape, *[1] * (labels.ndim - real.ndim)), IGNORE_INDEX)
+
+
+def with_padding_apart(batch: Batch) -> Batch:
+    """The padding as a document of its own, so that a model which sees both ways does not attend to it."""
+    inputs, labels = batch
+    ids = inputs.get("document_ids", torch.zeros_like(inputs["token_mask"], dtype=torch.long))
+    return inputs | {"document_ids": ids.where(inputs["token_mask"] != 0, -1)}, labels
 
 
 def each_tensor(batch: Batch, change: Callable[[Tensor], Tensor]) -> Batch:

@@ -24,7 +24,15 @@ from torchtitan_like.parallel.rules import keeps_casts, microbatch_rows
 from torchtitan_like.parallel.stage import LABELS, stage_of
 from torchtitan_like.protocols import IGNORE_INDEX, Batch, Pair, PipelineSchedule, Score
 from torchtitan_like.runtime.dims import ParallelDims
-from torchtitan_like.step.batches import denominator, each_tensor, pad_rows, real_rows, split_rows
+from torchtitan_like.step.batches import (
+    denominator,
+    each_tensor,
+    pad_rows,
+    real_tokens,
+    split_rows,
+    with_padding_apart,
+    without_padding,
+)
 from torchtitan_like.step.scoring import Scoreboard
 
 
@@ -53,7 +61,8 @@ class Runner:
             seq_len, sparsity = job_config.training.seq_len, sparsity_of(parts[0])
             self.rows = microbatch_rows(self.rows, seq_len, parallel_dims.kind, sparsity=sparsity)
         self.infos = [ModelInfo(part) for part in parts]
-        self.takes = {name for name in ("positions", "sample_weights") if self.infos[0].takes(name)}
+        self.takes = {name for name in ("positions", "document_ids", "sample_weights") if self.infos[0].takes(name)}
+        self.is_causal = is_causal(parts[0])
         self.totals = [list(info.of_type(BatchTotal).values()) for info in self.infos]
         self._idle: set[str] = set()
         self.teachers: dict[str, Any] = {}  # The `RunningTeacher` of each term that has one.
@@ -72,16 +81,17 @@ class Runner:
 
     def accumulate(self, share: Batch) -> tuple[Tensor, Tensor]:
         """Add this share's part of the gradient. Returns the global batch's mean loss, and the highest of any rank."""
-        objective, (inputs, labels) = self.objective, self._padded(share)
-        real = real_rows((inputs, labels))
+        objective, (inputs, labels) = self.objective, self._padded(self._hiding_padding(share))
+        real = real_tokens((inputs, labels), self.is_causal)
         own_labels = {name: term.labels((inputs, labels)) for name, term in objective.terms.items() if term.labels}
-        for name, given in own_labels.items():  # Padding differs between layouts, and must count in none.
-            inputs[LABELS + name] = _rows(given).where(real[:, None], IGNORE_INDEX).view_as(given)
-        counted = [(inputs[LABELS + name] != IGNORE_INDEX).sum() for name in own_labels]
+        for name, given in own_labels.items():
+            inputs[LABELS + name] = without_padding(given, (inputs, labels), real)
+        counted = [real.sum(), *((inputs[LABELS + name] != IGNORE_INDEX).sum() for name in own_labels)]
         counts, others = self._sum_over("batch", denominator((inputs, labels)), counted)
-        scale, *scales = (1 / (totals := torch.cat([counts.sum()[None], others])).where(totals != 0, 1)).float()
+        totals = torch.cat([counts.sum()[None], others])
+        scale, token_scale, *scales = (1 / totals.where(totals != 0, 1)).float()
         if "sample_weights" in self.takes:
-            inputs["sample_weights"] = real * scale
+            inputs["sample_weights"] = real * token_scale
 
         self._count_totals((inputs, labels))
         objective.scale = scale
@@ -124,11 +134,12 @@ class Runner:
     def evaluate(self, share: Batch) -> Tensor:
         """The sum of the main loss over all ranks' shares."""
         with self.evaluating():
-            return self.dims.all_reduce(self._run_all(self._padded(share), train=False), "world")
+            total = self._run_all(self._padded(self._hiding_padding(share)), train=False)
+        return self.dims.all_reduce(total, "world")
 
     def score(self, pairs: Sequence[Pair], window: int) -> list[Score]:
         """All ranks give the same pairs, and the data ranks divide them. The model sees `window` tokens at most."""
-        if not is_causal(self.parts[0]) or self.infos[0].extra_inputs:
+        if not self.is_causal or self.infos[0].extra_inputs:
             raise ConfigError(f"scoring needs a causal model that takes only tokens, which {self.infos[0].name} is not")
         board, loss_fn = Scoreboard(pairs, window, self.dims), self.objective.loss_fn
         self.objective.loss_fn = board
@@ -168,6 +179,13 @@ class Runner:
             module.is_open = False
         for value in values:
             self.dims.all_reduce(value, "world")
+
+    def _hiding_padding(self, share: Batch) -> Batch:
+        """Decided while the share is on the host. Under `training.exact`, no unit may depend on the others."""
+        mask = share[0].get("token_mask")
+        if self.is_causal or mask is None or "document_ids" not in self.takes:
+            return share
+        return with_padding_apart(share) if self.dims.exact or not mask.all() else share
 
     def _padded(self, share: Batch) -> Batch:
         """On the device. A pipeline's schedule keeps its shapes, so it gets only whole passes."""
@@ -226,6 +244,7 @@ class Runner:
         """What `forward` and the loss get: under context parallel, this rank's chunks of each sequence."""
         inputs, labels = dict(share[0]), share[1]
         inputs.pop("loss_denominator", None)
+        inputs.pop("token_mask", None)
         if "document_ids" in inputs and "positions" not in self.takes:
             inputs.pop("positions", None)
         if self.dims.cp == 1:
