@@ -137,9 +137,9 @@ class MixtureOfExperts(Mixture):
         self.active_weights = dim * (router.n_experts + 3 * (router.top_k * expert_dim + shared_dim))
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
-        counted, split = context.sample_weights, context.sequence.tensor_split
-        if counted is not None and split and counted.shape[1] < x.shape[1]:  # In a module of `whole_sequence`.
-            counted = split.gather(counted)
+        counted = context.sample_weights
+        if counted is not None and counted.shape[-1] < x.shape[1] and (split := context.sequence.tensor_split):
+            counted = split.gather(counted)  # This is a module of `sharding.whole_sequence`.
         weights, choices = self.router(x, counted)
         shared: list[Tensor] = []
         meanwhile = None if (expert := self.shared) is None else lambda: shared.append(expert(x))
