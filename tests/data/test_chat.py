@@ -166,13 +166,14 @@ def test_packing_takes_each_example_once_and_leaves_at_most_one_sample_half_empt
 
 def test_examples_that_are_too_long_or_have_nothing_to_learn_are_reported(tmp_path, capsys):
     path = write_chats(tmp_path / "a.jsonl", [CHATS[0], chat("Hi"), chat("Hi", "x" * 99), chat("Hi", " ")])
-    loader_for(config_for(tmp_path, path, PLAIN))
+    loader_for(config_for(tmp_path, path, PLAIN | (lenient := {"data.max_left_out": 1})))
     report = capsys.readouterr().err
     assert f"1 that are longer than training.seq_len = 96, the first at {path}, line 3; seq_len = 120 would" in report
     assert f"2 with no answer to learn, the first at {path}, line 2" in report
-    assert len(examples_of(tmp_path, path)) == 1 and len(examples_of(tmp_path, path, {"training.seq_len": 120})) == 2
+    assert len(examples_of(tmp_path, path, lenient)) == 1
+    assert len(examples_of(tmp_path, path, {"training.seq_len": 120})) == 2
     with pytest.raises(ConfigError, match="no example to train on; left out 2 that are longer"):
-        examples_of(tmp_path, path, {"training.seq_len": 8})
+        examples_of(tmp_path, path, lenient | {"training.seq_len": 8})
 
 
 @pytest.mark.parametrize(

@@ -22,6 +22,7 @@ BODY = "{{ m.reasoning_content ~ '~' if m.reasoning_content }}{{ m.content }}" +
 HEAD = "{{ mode }}{{ documents | tojson if documents }}{% for t in tools or [] %}{{ t.function | tojson }}{% endfor %}"
 TEMPLATE = HEAD + "{% for m in messages %}{{ m.role }}:BODY{% endfor %}{{ 'assistant:' if add_generation_prompt }}"
 MARKED = "{% if m.role == 'assistant' %}{% generation %}BODY{% endgeneration %}{% else %}BODY{% endif %}"
+NO_THOUGHTS = "{{ m.content.split('</think>')[-1] }}" + EOS
 TOOL = {"name": "f", "parameters": {"type": "object"}}
 
 
@@ -29,7 +30,7 @@ def rendered(record, body=BODY, **names):
     """The example with its trained spans in [[ ]] and EOS as $, and the kinds of its findings."""
     tokenizer, faults = load_tokenizer("bytes"), RecordFaults("a.jsonl")
     tokenizer.settings["chat_template"] = TEMPLATE.replace("BODY", body)
-    text, spans, _ = next(ChatEncoder(tokenizer, names).examples([(1, record)], faults), ("", [], 1))
+    text, spans, *_ = next(ChatEncoder(tokenizer, names).examples([(1, record)], faults), ("", [], 1))
     for start, end in reversed(spans):
         text = f"{text[:start]}[[{text[start:end]}]]{text[end:]}"
     return text.replace(EOS, "$"), *faults.findings
@@ -166,14 +167,8 @@ def test_a_field_that_cannot_be_honoured_is_refused(record, message):
     ("record", "body", "expected"),
     [
         (SHAPES["openai"][0], "{{ m.content }}{{ eos_token }}", ("", "lost answer:a tool call")),
-        (answering("<think>R</think>A"), "{{ m.content.split('</think>')[-1] }}" + EOS, (None, "dropped:reasoning")),
-        (chat("Q", "A", system="S"), "{{ m.content if m.role != 'system' }}" + EOS, (None, "dropped:the text of")),
-        (answering() | {"chat_template_kwargs": {"x": 1}}, BODY, (None, "dropped:the variable 'x'")),
+        (chat("q", "<think>R</think>a", "Q", "A"), NO_THOUGHTS, (None, "dropped:reasoning")),
         (answering(name="Ann"), BODY, (None, "dropped:a speaker's name")),
-        ({"instruction": "Q", "output": "A", "prompt": "Q A"}, BODY, ("user:Q$assistant:[[A$]]", "unread:prompt")),
-        (answering() | {"prompt": "other"}, BODY, (None, "unread:prompt")),
-        (answering() | {"prompt": turns(("user", "other"))}, BODY, (None, "unread:prompt")),
-        (answering() | {"output": "B"}, BODY, (None, "unread:output")),
         (chat("q", " ", "Q", "A"), BODY, ("user:q$assistant: $user:Q$assistant:[[A$]]", "empty")),
         (answering(), "{{ m.content }};", (None, "no stop")),
         (answering(), MARKED.replace("BODY", "{{ m.content }}") + EOS, (None, "no stop")),
@@ -189,10 +184,9 @@ def test_what_the_model_will_not_see_is_noted(record, body, expected):
 def test_findings_are_counted_over_files_and_reported_at_every_start(tmp_path, capsys):
     for name in ("a", "b"):
         write_chats(tmp_path / "data" / f"{name}.jsonl", [answering(), answering(), SHAPES["openai"][0]])
+    settings = {"data.chat_template": "plain", "training.seq_len": 32, "data.max_left_out": 0.5}
     for _ in ("from the files", "from the cache"):
-        loader = loader_for(
-            config_for(tmp_path, tmp_path / "data", {"data.chat_template": "plain", "training.seq_len": 32})
-        )
+        loader = loader_for(config_for(tmp_path, tmp_path / "data", settings))
         said = f"2 documents because the chat template drops a tool call, the first at {tmp_path}/data/a.jsonl, line 3"
         assert said in capsys.readouterr().err and len(loader.corpus.opened[0].training) == 4
 

@@ -193,7 +193,7 @@ def test_a_broken_record_names_its_file_and_line_or_is_counted_and_skipped(tmp_p
         ("a.json", b'[\n {"text": "a"},\n', "line 3: the JSON array is cut short"),
         ("a.json", b'[{"text": "caf\xe9"}]', "line 1: not valid UTF-8"),
         ("a.csv", b'id,text\n1,"open\n2,b\n', "line 2: broken CSV"),
-        ("a.tsv", b'id\ttext\n1\t"Hi," she said\n', "line 2: broken CSV"),
+        ("a.csv", b'id,text\n1,"Hi," she said\n', "line 2: broken CSV"),
         ("a.csv", b'id,text\n1,"a\nb"\n2,one, two\n', "line 4: 3 cells under a header of 2"),
         ("a.csv", b"text,text\na,b\n", "two columns are called 'text'"),
         ("a.txt", b"PK\x03\x04....", "is a zip file"),

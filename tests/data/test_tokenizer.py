@@ -95,7 +95,7 @@ def test_transformers_reads_a_saved_tokenizer_with_the_same_ids(name, tmp_path):
 def test_each_document_ends_with_eos_and_a_long_one_has_the_tokens_of_the_whole(name, tmp_path, monkeypatch):
     monkeypatch.setattr(readers, "PIECE_CHARACTERS", 64)
     tokenizer, texts = load_tokenizer(name), ["short", "a long text, of words\nand a few lines " * 20]
-    bos = [tokenizer.bos_id] * (tokenizer.bos_id != tokenizer.eos_id)
+    bos = tokenizer.start_ids
     expected = [id for text in texts for id in (*bos, *tokenizer.encode(text), tokenizer.eos_id)]
     assert tokens_of(tmp_path, write(tmp_path / "a.jsonl", jsonl(texts)), {"model.tokenizer": str(name)}) == expected
 

@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import shutil
+from functools import partial
 
 import pytest
 import tokenizers
@@ -16,6 +17,7 @@ from tests.tiny import tiny_config
 from torchtitan_like import Trainer, get_train_spec
 from torchtitan_like.config import to_toml
 from torchtitan_like.data import build_tokenizer, load_tokenizer
+from torchtitan_like.data.encoding import tokenizer_files
 from torchtitan_like.data.encoding.chat import ChatEncoder
 from torchtitan_like.data.reading.unpacking import RecordFaults
 from torchtitan_like.errors import ConfigError
@@ -33,6 +35,9 @@ DECLARED = ["<|user|>", "<|assistant|>", "<|end|>", "<think>", "</think>", "<|bo
 def save_tokenizer(folder):
     """Bytes, and tokens that only its config adds, as in Qwen3-Base. As in DeepSeek's, a turn's are not special."""
     load_tokenizer("bytes").save(folder)
+    backend = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    backend.post_processor = tokenizers.processors.TemplateProcessing("<|bos|> $A", special_tokens=[("<|bos|>", 262)])
+    backend.save(str(folder / "tokenizer.json"))
     added = {
         str(id): {"content": token, "special": id > 261, "normalized": True} for id, token in enumerate(DECLARED, 257)
     }
@@ -120,14 +125,13 @@ def test_lora_says_when_the_template_needs_tokens_that_were_never_learnt(tmp_pat
 def test_a_model_of_the_release_keeps_the_tokens_that_it_was_trained_with(cli, tmp_path, monkeypatch):
     settings = {"model.tokenizer": str(own := save_tokenizer(tmp_path / "own")), "checkpoint.enable": True}
     with monkeypatch.context() as patch:
-        patch.setattr("torchtitan_like.data.encoding.tokenizer_files._add_declared_tokens", lambda *_: None)
+        as_released = partial(tokenizer_files._from_json, always_bos=True, adds_declared=False)
+        patch.setattr(tokenizer_files, "_from_json", as_released)
         train(tiny_config(tmp_path, settings | {"training.steps": 1}))
-        load_tokenizer(own).backend.save(str(tmp_path / "run" / "checkpoint" / "tokenizer" / "tokenizer.json"))
-    shutil.copy(own / "tokenizer_config.json", tmp_path / "run" / "checkpoint" / "tokenizer")  # As it stored them.
     train(tiny_config(tmp_path, settings | {"training.steps": 2}))
-    status, _, err = cli("export", tmp_path / "run", tmp_path / "out")
+    status = cli("export", tmp_path / "run", tmp_path / "out")[0]
     theirs = transformers.AutoTokenizer.from_pretrained(tmp_path / "out")
-    assert status == 0 and "so they stay text" in err and theirs("<think>")["input_ids"] == [257, *b"<think>"]
+    assert status == 0 and theirs("<think>")["input_ids"] == [257, *b"<think>"]
     assert len(theirs) == json.loads((tmp_path / "out" / "config.json").read_text())["vocab_size"] == 258
 
 

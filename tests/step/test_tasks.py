@@ -114,7 +114,6 @@ def test_a_question_means_the_same_however_it_is_written(tmp_path, name, text, f
     ("record", "message"),
     [
         ({"question": "a", "choices": ["b", "c"], "answer": 2}, "line 2: the answer 2 is none of the 2 choices"),
-        ({"question": "a", "choices": ["1", "0"], "answer": "1"}, "could be a choice or a choice's number"),
         ({"q": "a", "choices": ["b", "c"], "answer": 0}, "no context among 'q'"),
         ({"question": "a", "choices": ["b" * 16, "c"], "answer": 0}, "line 2: an answer has 17 tokens"),
         ({"question": "a", "option1": "b", "option2": "c", "answer": 1}, "line 2: no choices among"),

@@ -7,7 +7,9 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, field
 
 from torchtitan_like.config.section import Section, UserPath, require_rising
 
-Format = Literal["auto", "text", "lines", "jsonl", "csv", "parquet", "arrow", "chat", "ids", "uint16", "uint32"]
+Format = Literal[
+    "auto", "text", "lines", "jsonl", "csv", "parquet", "arrow", "wikitext", "chat", "ids", "uint16", "uint32"
+]
 FieldName = Literal[
     "messages",
     "prompt",
@@ -36,6 +38,8 @@ class Source(Section):
     """The field or column that holds the text, a chat or token ids; `a.b` is `b` inside `a`, and `a.*` each item."""
     fields: dict[FieldName, str] | None = None
     """What this source calls the fields of an example, such as `{ instruction = "question", output = "answer" }`."""
+    may_drop: list[str] | None = None
+    """Fields and roles of an example that need not reach the model, such as `explanation`. Losing others is refused."""
     extensions: Annotated[list[str], Field(min_length=1)] | None = None
     """Take the files with these extensions, such as `["py", "rs"]`. Unset: those of the known formats."""
     subset: str | None = None
@@ -80,6 +84,8 @@ class Data(Section):
     """Read a special token's spelling in the data, such as `<|endoftext|>`, as that token. Unset: it stays text."""
     on_error: Literal["stop", "skip"] = "stop"
     """Stop at a broken record or archive, or skip, count and report it."""
+    max_left_out: Annotated[float, Field(ge=0, le=1)] = 0.1
+    """Stop if more than this share of a source's examples is too long, or loses its answer to the chat template."""
     cache_folder: UserPath | None = None
     """Where tokenised data is kept. Unset: $TORCHTITAN_LIKE_CACHE, or ~/.cache/torchtitan_like."""
     num_workers: NonNegativeInt | None = None
@@ -104,6 +110,10 @@ class Task(Section):
     """Score only the first so many questions."""
     fields: dict[Literal["context", "choices", "answer"], str | list[str]] | None = None
     """What the file calls a question's fields, such as `{ context = "goal", choices = ["sol1", "sol2"] }`."""
+    answer_is: Literal["text", "letter", "number_from_0", "number_from_1"] | None = None
+    """How a file's answers name the right choice. Unset: in the one way that fits them all, counting from 0."""
+    may_drop: list[str] | None = None
+    """Fields of a file that are no part of the question, such as `explanation`. Other unread text is refused."""
     delimiter: str | None = None
     """What comes between a file's context and an answer. Unset: a space, unless there is white space already."""
     include_path: UserPath | None = None
@@ -115,7 +125,7 @@ class Task(Section):
     def _check_kind(self) -> Self:
         if not (self.path or self.name):
             raise ValueError("give a file as path, or a task of lm-evaluation-harness as name")
-        for key in ("include_path", "num_fewshot") if self.path else ("fields", "delimiter"):
+        for key in ("include_path", "num_fewshot") if self.path else ("fields", "answer_is", "may_drop", "delimiter"):
             if getattr(self, key) is not None:
                 raise ValueError(f"{key} is for a task {'without' if self.path else 'with'} a path; remove it")
         return self

@@ -1,5 +1,6 @@
 """Opening one source for a run: prepared, checked against the model, and split into training and held-out parts."""
 
+import math
 import os
 from contextlib import suppress
 from dataclasses import dataclass
@@ -7,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from torchtitan_like.checkpoint.past import past_of
 from torchtitan_like.config import JobConfig
 from torchtitan_like.config.data import Source
 from torchtitan_like.data.encoding.tokenizer import Encoder
@@ -42,6 +44,12 @@ class OpenSource:
     remarks: tuple[str, ...] = ()
     stream: Stream | None = None
 
+    @property
+    def lost_bytes(self) -> float:
+        """For each token that can be scored, the bytes of text that the tokenizer normalised away."""
+        stream = self.stream
+        return sum(part.lost_bytes for part in stream.parts) / max(1, stream.tokens - 1) if stream else 0.0
+
 
 def cache_folder(config: JobConfig) -> Path:
     return Path(config.data.cache_folder or cache_root()).absolute()
@@ -60,7 +68,9 @@ def _plan(
     if source.parse_special_tokens is None:
         source = source.model_copy(update={"parse_special_tokens": config.data.parse_special_tokens})
     vocab_size = config.model.args.get("vocab_size") or (encoder.vocab_size if encoder else None)
-    recipe = Recipe(source, encoder, vocab_size, config.data.on_error == "skip", by_first_rules)
+    record = past_of(config).record
+    rules = 1 if by_first_rules else record.rules
+    recipe = Recipe(source, encoder, vocab_size, config.data.on_error == "skip", rules, record.date)
     return files, recipe, recipe.look_at(files[0])
 
 
@@ -111,6 +121,8 @@ def open_source(
     training: Samples
     validation: Samples
     if recipe.kind == "chat" or (recipe.kind == "ids" and _has_answers(stream)):
+        if recipe.rules > 2:
+            _require_most_examples(name, stream, config)
         training, validation, report = split_examples(name, stream, held, seq_len, config.data.document_masking)
         remarks += report
     else:
@@ -130,12 +142,35 @@ def open_source(
 
 def _check_settings(name: str, source: Source, files: list[DataFile], recipe: Recipe) -> None:
     recipe.check_text_field(files)
+    if source.may_drop and recipe.kind != "chat":
+        raise ConfigError(f"{name} has may_drop, which is for chats and other examples; remove it")
     if source.eos_id is not None and not any(map(recipe.holds_tokens, files)):
         raise ConfigError(f"{name} has an eos_id, which is for ready-made tokens in files of their own; remove it")
     if source.parse_special_tokens and (recipe.kind == "ids" or all(map(recipe.holds_tokens, files))):
         raise ConfigError(f"{name} has parse_special_tokens, which is for text, and holds token ids; remove it")
     if recipe.source.parse_special_tokens and recipe.encoder and not recipe.encoder.special_tokens:
         raise ConfigError("parse_special_tokens needs a tokenizer from model.tokenizer; this spec brings its own")
+
+
+def _require_most_examples(name: str, stream: Stream, config: JobConfig) -> None:
+    lengths, longest = np.diff(stream.documents())[:, 0], max(config.training.lengths)
+    lost = sum(each[0] for part in stream.parts for kind, each in part.findings.items() if kind.startswith("lost"))
+    too_long, total = int((lengths > longest + 1).sum()), len(lengths) + lost
+    if too_long + lost <= config.data.max_left_out * total:
+        return
+    reasons = [line.removeprefix(f"{name}: ") for line in findings.report(name, stream.parts) if "left out" in line]
+    if too_long:
+        multiple = 2 * config.parallelism.context_parallel_degree * config.parallelism.tensor_parallel_degree
+        enough = math.ceil((lengths.max() - 1) / multiple) * multiple
+        key = "training.seq_len" if longest == config.training.seq_len else "a later stage's seq_len"
+        path, line = stream.place(stream.documents()[lengths > longest + 1][0, 0])
+        reasons.append(
+            f"{too_long:,} are longer than {longest:,} tokens, the first at {path}, line {line}; "
+            f"{key} = {enough} would hold them all"
+        )
+    share = math.ceil(100 * (too_long + lost) / total) / 100
+    way_out = f". If losing them is meant, set data.max_left_out = {share}" if too_long + lost < total else ""
+    raise ConfigError(f"{name} would lose {too_long + lost:,} of its {total:,} examples: {'. '.join(reasons)}{way_out}")
 
 
 def _has_answers(stream: Stream) -> bool:

@@ -49,7 +49,7 @@ def like_training(source: Source, config: JobConfig) -> Source:
         return source
     first, kind = next(iter(training_sources(config).values())), format_by_name(source.path)
     format = first.format if kind in _KINDS.get(first.format, ()) else "auto"
-    borrowed = first.model_dump(include={"text_field", "eos_id", "parse_special_tokens"})
+    borrowed = first.model_dump(include={"text_field", "may_drop", "eos_id", "parse_special_tokens"})
     if kind not in ("text", "tokens"):
         borrowed["fields"] = first.fields
     if kind is None and not os.path.isfile(source.path):

@@ -18,8 +18,8 @@ from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 from torchtitan_like.config.data import Task
 from torchtitan_like.console import quiet
 from torchtitan_like.errors import ConfigError, RunError, did_you_mean
-from torchtitan_like.inference.likelihood import Scorer
-from torchtitan_like.inference.sampling import prompt_ids, text_ids
+from torchtitan_like.inference.likelihood import Scorer, context_ids, empty_context
+from torchtitan_like.inference.sampling import text_ids
 from torchtitan_like.protocols import Pair, Score
 
 _SEED = 1234  # The harness's own, for numpy and for the examples in a prompt.
@@ -34,10 +34,12 @@ class LikelihoodModel(TemplateLM):
 
     @property
     def eot_token_id(self) -> int:
-        return prompt_ids(self.encoder, "")[0]
+        return empty_context(self.encoder)
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **options: Any) -> list[int]:
-        return text_ids(self.encoder, string) if add_special_tokens is False else prompt_ids(self.encoder, string)
+        if add_special_tokens is False:
+            return text_ids(self.encoder, string)
+        return context_ids(self.encoder, string)
 
     def _loglikelihood_tokens(self, requests: list[Any], **options: Any) -> Sequence[tuple[float, bool]]:
         return self.scorer([request[1:] for request in requests]) if self.scorer else []

@@ -18,7 +18,19 @@ def score(trainer: TrainState, pairs: Sequence[tuple[str, str] | Pair]) -> list[
 
 def encode_pair(tokenizer: Any, context: str, continuation: str) -> Pair:
     """As lm-evaluation-harness does: together, with the white space between them in the continuation."""
-    if not context.strip():
-        return prompt_ids(tokenizer, ""), text_ids(tokenizer, context + continuation)
-    start = prompt_ids(tokenizer, context.rstrip())
-    return start, prompt_ids(tokenizer, context + continuation)[len(start) :]
+    start = context_ids(tokenizer, context.rstrip()) if context else []
+    if start:
+        return start, context_ids(tokenizer, context + continuation)[len(start) :]
+    first, ids = empty_context(tokenizer), text_ids(tokenizer, context + continuation)
+    return [first], ids[1:] if ids[:1] == [first] else ids
+
+
+def empty_context(tokenizer: Any) -> int:
+    """BOS, whether or not the tokenizer starts texts with it; or else EOS."""
+    bos = getattr(tokenizer, "bos_id", None)
+    return prompt_ids(tokenizer, "")[0] if bos is None else bos
+
+
+def context_ids(tokenizer: Any, text: str) -> list[int]:
+    """As `prompt_ids`, but an empty text gets no token that the tokenizer would not give it."""
+    return prompt_ids(tokenizer, text) if text else list(getattr(tokenizer, "start_ids", []))

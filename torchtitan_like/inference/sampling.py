@@ -75,14 +75,15 @@ def text_ids(tokenizer: Any, text: str) -> list[int]:
 
 
 def prompt_ids(tokenizer: Any, prompt: str) -> list[int]:
-    """BOS comes first where the tokenizer has one apart from EOS, and stands alone for an empty prompt."""
-    ids = text_ids(tokenizer, prompt)
-    bos, eos = getattr(tokenizer, "bos_id", None), getattr(tokenizer, "eos_id", None)
-    if bos is not None and (not ids or bos not in (eos, ids[0])):
-        return [bos, *ids]
-    if not ids:
+    """As lm-evaluation-harness has them: behind what the tokenizer starts a text with, unless it is spelled out."""
+    ids, bos = text_ids(tokenizer, prompt), getattr(tokenizer, "bos_id", None)
+    own_bos = [] if bos is None or bos == getattr(tokenizer, "eos_id", None) else [bos]
+    start = getattr(tokenizer, "start_ids", own_bos)
+    if ids or start:
+        return ids if ids[: len(start)] == start else start + ids
+    if bos is None:
         raise ConfigError("the prompt is empty, and the tokenizer has no BOS to start from; give a prompt")
-    return ids
+    return [bos]
 
 
 def generate(

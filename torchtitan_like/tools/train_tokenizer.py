@@ -33,7 +33,7 @@ def train_tokenizer(
     if not 256 + len(specials) <= vocab_size <= MAX_VOCABULARY:
         least = f"{256 + len(specials)} (the bytes and the special tokens)"
         raise ConfigError(f"--vocab-size {vocab_size} must be between {least} and {MAX_VOCABULARY:,}")
-    if (out / "tokenizer.json").exists():
+    if (out / "tokenizer.json").exists() or (out / "tokenizer_config.json").exists():
         raise ConfigError(f"{out} already has a tokenizer, which runs may depend on; choose another --out")
     try:
         out.mkdir(parents=True, exist_ok=True)
@@ -43,7 +43,12 @@ def train_tokenizer(
     tokenizer = HuggingFaceTokenizer(backend, {"bos_token": END_OF_TEXT, "eos_token": END_OF_TEXT})
     if tokenizer.vocab_size < vocab_size:
         notice(f"the text has merges for only {tokenizer.vocab_size:,} of the {vocab_size:,} tokens")
-    tokenizer.save(out)
+    try:
+        tokenizer.save(out)
+    except OSError as error:
+        for name in ("tokenizer.json", "tokenizer_config.json"):  # Half a file would block the next try.
+            (out / name).unlink(missing_ok=True)
+        raise ConfigError(f"cannot write to --out {out}: {error.strerror}; make room, or choose another") from None
     return tokenizer
 
 
@@ -100,7 +105,7 @@ def _shuffled_texts(sources: Sequence[Source], skip: bool) -> Generator[str, Non
 
 def _file_texts(file: DataFile, recipe: Recipe, faults: RecordFaults, scratch: Path) -> Iterator[str]:
     if recipe.kind == "text":
-        yield from (piece.text for piece in file_pieces(file, recipe.source, faults, scratch, lambda _: None))
+        yield from (piece.text for piece in file_pieces(file, recipe, faults, scratch, lambda _: None))
         return
     for line, record in file_records(file, recipe, faults, scratch, lambda _: None):
         try:

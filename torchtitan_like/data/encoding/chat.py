@@ -3,25 +3,32 @@
 import json
 import re
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from datetime import date
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 from tokenizers import Tokenizer, normalizers
 
+from torchtitan_like.checkpoint.record import RULES
 from torchtitan_like.data import first_rules
-from torchtitan_like.data.encoding.chat_template import NAMED_TEMPLATES, ChatTemplate, Message, Spans, any_of
-from torchtitan_like.data.encoding.dropped import best_spelling
+from torchtitan_like.data.encoding.chat_template import (
+    NAMED_TEMPLATES,
+    ChatTemplate,
+    Message,
+    Spans,
+    any_of,
+    templates_of,
+)
+from torchtitan_like.data.encoding.dropped import best_spelling, field_of
 from torchtitan_like.data.encoding.tokenizer import Encoder, HuggingFaceTokenizer, RankedTokenizer, digest
-from torchtitan_like.data.reading.forms import MAX_MESSAGES, ROLES, Chat, Segments, normal_form
+from torchtitan_like.data.reading.forms import Chat, Segments, normal_form, refuse_unread
 from torchtitan_like.data.reading.readers import HALF_A_PAIR
 from torchtitan_like.data.reading.records import Record
 from torchtitan_like.data.reading.unpacking import RecordFaults, is_valid
 from torchtitan_like.errors import ConfigError
-
-__all__ = ["MAX_MESSAGES", "ROLES", "ChatEncoder", "Example"]
 
 Notes = dict[str, str]
 """The findings about one record, each with its detail."""
@@ -33,6 +40,8 @@ class Example(NamedTuple):
     answers: Spans
     """The characters that are trained."""
     line: int
+    start_ids: Sequence[int] = ()
+    """They go before the text's own."""
 
     @property
     def checksum(self) -> int:
@@ -47,18 +56,24 @@ class ChatEncoder:
         encoder: Encoder | None,
         names: Mapping[str, str] | None = None,
         parses: bool = False,
-        by_first_rules: bool = False,
+        rules: int = RULES,
+        may_drop: Sequence[str] = (),
+        today: date | None = None,
     ) -> None:
-        """`names` are the source's for the usual fields. With `parses`, a spelling is its token."""
+        """`names` and `may_drop` are the source's. With `parses`, a spelling is its token."""
         if not isinstance(encoder, HuggingFaceTokenizer | RankedTokenizer):
             raise ConfigError("chats need a tokenizer from model.tokenizer; this spec brings its own, or none")
         self._encoder, self.vocab_size = encoder, encoder.vocab_size
+        by_first_rules = rules == 1
         self._names, self._parses, self._by_first_rules = names or {}, parses, by_first_rules
+        self._rules, self._may_drop, self._today = rules, [name.strip().lower() for name in may_drop], today
         self._settings = {k: v for k, v in encoder.settings.items() if k != NAMED_TEMPLATES or not by_first_rules}
         self._controls = any_of(encoder.special_tokens if by_first_rules else encoder.control_tokens)
         self._templates: dict[str, ChatTemplate] = {}
         reading = () if by_first_rules and not (names or parses) else (self._names, parses, by_first_rules)
-        self.identity = digest(encoder.fingerprint, self._settings, *reading)
+        is_dated = "strftime_now" in "".join(templates_of(self._settings).values())
+        later = (rules, self._may_drop, today if is_dated else None) if rules > 2 else ()
+        self.identity = digest(encoder.fingerprint, self._settings, *reading, *later)
 
     @cached_property
     def _backend(self) -> Tokenizer:
@@ -84,7 +99,8 @@ class ChatEncoder:
     def _template(self, name: str) -> ChatTemplate:
         if name not in self._templates:
             specials = any_of([*self._encoder.special_tokens, *([] if self._by_first_rules else self._stops)])
-            template = self._templates[name] = ChatTemplate(self._settings, specials, name)
+            template = self._templates[name] = ChatTemplate(self._settings, specials, name, self._today)
+            template.is_exact = self._rules > 2
             if not self._by_first_rules and (ends := template.answer_ends(self._controls)[0]):
                 template.turn_ends = any_of([*ends, *self._stops])
         return self._templates[name]
@@ -93,7 +109,7 @@ class ChatEncoder:
         for line, record in records:
             notes: Notes = {}
             try:
-                text, answers = self._render(record, notes)
+                text, answers, start_ids = self._render(record, notes)
                 if not is_valid(text):
                     raise ValueError(HALF_A_PAIR)
             except ConfigError:
@@ -104,7 +120,7 @@ class ChatEncoder:
             for kind, detail in notes.items():
                 faults.note(kind, line, detail)
             if not any(kind.startswith("lost answer") for kind in notes):
-                yield Example(text, answers, line)
+                yield Example(text, answers, line, start_ids)
 
     def encode(self, examples: list[Example]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Each example's ids, and which of them are trained."""
@@ -116,14 +132,15 @@ class ChatEncoder:
             trained = np.zeros(len(starts), bool)
             for start, end in example.answers:
                 trained |= (ends > start) & (starts < end)
+            trained = np.concatenate([np.zeros(len(example.start_ids), bool), trained])
             trained[:1] = False  # Nothing comes before it.
-            yield np.array(encoding.ids), trained
+            yield np.array([*example.start_ids, *encoding.ids]), trained
 
     def prompt(self, message: str) -> list[int]:
         """What comes before the answer to a user's message."""
         chat = [{"role": "user", "content": message}, {"role": "assistant", "content": "Answer"}]
         try:
-            text, answers = self._render({"messages": chat}, {})
+            text, answers, _ = self._render({"messages": chat}, {})
             asked = [{"role": "user", "content": self._as_text(message, {})}]
             ready, bare = (self._template("default").render(asked, None, wanted) for wanted in (True, False))
             if not is_valid(ready):
@@ -141,9 +158,12 @@ class ChatEncoder:
 
         return value if self._parses else _each_text(value, lambda text: self._controls.sub(break_up, text))
 
-    def _render(self, record: Record, notes: Notes) -> tuple[str, Spans]:
+    def _render(self, record: Record, notes: Notes) -> tuple[str, Spans, list[int]]:
+        """The text, its trained spans, and the ids that go before it."""
         form = first_rules.normal_form(record) if self._by_first_rules else normal_form(record, self._names)
-        notes |= {f"unread:{name}": name for name in form.unread}
+        if self._rules > 2:
+            refuse_unread(form, record, self._names, self._may_drop)
+        notes |= {f"unread:{name}": name for name in form.unread if name not in self._may_drop}
         as_text = partial(self._as_text, notes=notes)
         if isinstance(form, Segments):
             text, spans = self._joined([(as_text(text), trained) for text, trained in form.texts], form.is_document)
@@ -155,12 +175,15 @@ class ChatEncoder:
             eos, is_chat = self._settings["eos_token"], isinstance(form, Chat)
             fix = 'set data.chat_template to "plain", or another that ends it' if is_chat else "end it"
             notes["no stop"] = f"{fix} with {eos}" + ("" if is_chat else ", and set data.parse_special_tokens = true")
-        return text, spans
+        is_document = self._rules > 2 and isinstance(form, Segments) and form.is_document
+        start_ids = self._encoder.start_ids if is_document else []
+        return text, spans, [] if text.startswith(self._encoder.decode(start_ids)) else start_ids
 
     def _joined(self, texts: list[tuple[str, bool]], is_document: bool) -> tuple[str, Spans]:
         if not any(text.strip() for text, trained in texts if trained):
             return "", []
-        bos = self._settings["bos_token"] if self._encoder.bos_id != self._encoder.eos_id else ""
+        # Spelled out, BOS would cost the first word the space that SentencePiece gives it.
+        bos = self._encoder.decode(self._encoder.start_ids) if self._rules < 3 else ""
         eos, whole, spans = self._settings["eos_token"], "", []
         if is_document:
             (prompt, _), (answer, _) = texts
@@ -192,7 +215,14 @@ class ChatEncoder:
         chat, lost = best_spelling(chat, template, as_text)
         is_lost = any(lost.values())
         for what in (what for what, ruins in lost.items() if ruins == is_lost):
-            notes[f"{'lost answer' if is_lost else 'dropped'}:{what}"] = what
+            name = None if is_lost or self._rules < 3 else field_of(what)
+            if name is None:
+                notes[f"{'lost answer' if is_lost else 'dropped'}:{what}"] = what
+            elif name.lower() not in self._may_drop:
+                raise ValueError(
+                    f"the chat template drops {what}; set data.chat_template to one that does not, or accept it with "
+                    f"may_drop = {json.dumps([*self._may_drop, name])} in [[data.sources]]"
+                )
         untrained = set(range(len(chat.messages))) - set(said)
         return ("", []) if is_lost else template.with_answers(chat.messages, chat.tools, 0, chat.variables, untrained)
 

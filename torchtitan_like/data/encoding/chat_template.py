@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
-from datetime import datetime
+from datetime import date
 from functools import cached_property
 from os.path import commonprefix
 from typing import Any, NamedTuple, NoReturn
@@ -63,7 +63,9 @@ class _Chat(NamedTuple):
 class ChatTemplate:
     """A template comes with a downloaded tokenizer, so it runs in Jinja's sandbox."""
 
-    def __init__(self, settings: Mapping[str, Any], specials: re.Pattern[str], name: str = "default") -> None:
+    def __init__(
+        self, settings: Mapping[str, Any], specials: re.Pattern[str], name: str = "default", today: date | None = None
+    ) -> None:
         import jinja2.sandbox
 
         by_name = templates_of(settings)
@@ -77,7 +79,7 @@ class ChatTemplate:
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
         )
         sandbox.filters.update(tojson=_to_json, generated=lambda text: _OPEN + text + _CLOSE)
-        sandbox.globals.update(raise_exception=_refuse, strftime_now=lambda form: datetime.now().strftime(form))
+        sandbox.globals.update(raise_exception=_refuse, strftime_now=(today or date.today()).strftime)
         # `transformers` adds the block {% generation %}, with which a template marks the assistant's part itself.
         source, self._marks = re.subn(r"({%[-+]?\s*)generation\b", r"\1filter generated", source)
         self._source = re.sub(r"({%[-+]?\s*)endgeneration\b", r"\1endfilter", source)
@@ -90,6 +92,8 @@ class ChatTemplate:
         self._specials = specials
         self.turn_ends: re.Pattern[str] | None = None
         """Where set, an answer is looked for up to one of these, and not up to any special token."""
+        self.is_exact = False
+        """Whether answers begin right after their header and end with their stop token, also in irregular templates."""
 
     @cached_property
     def variables(self) -> set[str]:
@@ -137,7 +141,8 @@ class ChatTemplate:
         text, chat = marked.replace(_OPEN, "").replace(_CLOSE, ""), _Chat(messages, tools, variables)
         turns = [turn for turn in range(first, len(messages)) if messages[turn]["role"] == "assistant"]
         if not self._marks:
-            return text, [self._answer(text, chat, turn) for turn in turns if turn not in but]
+            answers = {turn: self._answer(text, chat, turn) for turn in turns if turn not in but}
+            return text, [self._up_to_stop(text, chat, turn, *span) for turn, span in answers.items()]
         marks = re.finditer(f"{_OPEN}[^{_CLOSE}]*{_CLOSE}", marked)
         spans = [(mark.start() - 2 * done, mark.end() - 2 * done - 2) for done, mark in enumerate(marks)]
         hidden = [(0, self._answer_start(text, chat, first))] if first else []
@@ -152,12 +157,42 @@ class ChatTemplate:
         if turn == 0:
             return max(0, text.find((messages[0].get("content") or "").strip()))
         prompt = self.render(messages[:turn], tools, True, variables)
-        if not text.startswith(prompt):
-            # The template writes a last question differently, as Mistral's does. Then this is where another answer
-            # would first make a difference.
-            other = {"role": messages[turn]["role"], "content": _OTHER}
-            prompt = self.render([*messages[:turn], other, *messages[turn + 1 :]], tools, False, variables)
-        return len(commonprefix([prompt, text]))  # noqa: RUF071
+        if text.startswith(prompt):
+            return len(prompt)
+        # The template writes the end of a chat differently: Mistral's its last question, and gpt-oss's the reasoning
+        # of a call. The answer starts no later than where another would first make a difference.
+        latest = self._first_difference(text, chat, turn, {"role": messages[turn]["role"], "content": _OTHER})
+        bare = self.render(messages[:turn], tools, False, variables) if self.is_exact else prompt
+        header = prompt.removeprefix(bare) if prompt.startswith(bare) else ""
+        _, found, between = text[:latest].rpartition(header) if header.strip() else ("", "", "")
+        earlier = (messages[turn - 1].get("content") or "").strip()
+        is_of_earlier_turn = (earlier and earlier in between) or (self.turn_ends and self.turn_ends.search(between))
+        return latest - len(between) if found and not is_of_earlier_turn else latest
+
+    def _first_difference(self, text: str, chat: _Chat, turn: int, other: Message) -> int:
+        messages = [*chat.messages[:turn], other, *chat.messages[turn + 1 :]]
+        return len(commonprefix([self.render(messages, chat.tools, False, chat.variables), text]))  # noqa: RUF071
+
+    def _up_to_stop(self, text: str, chat: _Chat, turn: int, start: int, end: int) -> tuple[int, int]:
+        """Some templates write more after an answer's stop token, such as a tool's result or the next header.
+
+        Others, as GLM's, end an answer with the token that starts the next turn.
+        """
+        first = self.turn_ends.search(text, start) if self.is_exact and self.turn_ends else None
+        if not (self.turn_ends and first) or first.end() == end or first.start() > end:
+            return start, end
+        other = dict(chat.messages[turn])
+        if calls := other.get("tool_calls"):
+            function = {**calls[-1].get("function", calls[-1]), "name": _OTHER}
+            last = calls[-1] | {"function": function} if "function" in calls[-1] else function
+            other["tool_calls"] = [*calls[:-1], last]
+        else:
+            other["content"] = (other.get("content") or "").rstrip() + _OTHER
+        with suppress(ValueError):
+            stop = self.turn_ends.search(text, max(start, self._first_difference(text, chat, turn, other)))
+            if stop and (stop.start() == end or self._specials.sub("", text[stop.end() : end]).strip()):
+                return start, stop.end()
+        return start, end
 
     def _answer(self, text: str, chat: _Chat, turn: int) -> tuple[int, int]:
         """It ends with the token that ends the turn, which the model must learn in order to stop."""

@@ -8,9 +8,11 @@ from typing import Any
 
 from torchtitan_like.data.encoding.chat_template import ChatTemplate, Message
 from torchtitan_like.data.reading.forms import Chat, with_function
-from torchtitan_like.data.reading.records import parsed
+from torchtitan_like.data.reading.records import parsed, unread_texts
 
 CALL = "a tool call"
+_LAST_REASONING = "the last answer's reasoning"
+_USUAL = ("role", "content", "name", "reasoning_content", "thinking", "reasoning")
 _MARK = re.compile(r"Zq(\d+)qZ")
 
 
@@ -44,6 +46,15 @@ def best_spelling(chat: Chat, template: ChatTemplate, as_text: Callable[[Any], A
     return min(tries, key=lambda each: each[:2])[2:]
 
 
+def field_of(what: str) -> str | None:
+    """The name in `may_drop` of something that is dropped. None for what templates leave out by design."""
+    if what == _LAST_REASONING:
+        return "reasoning"
+    name = what.rpartition(" ")[2].strip("'")
+    by_design = what in ("reasoning", "a speaker's name") or name in ("assistant", "parallel_tool_calls")
+    return None if by_design else name
+
+
 def _as_json(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
 
@@ -67,12 +78,16 @@ def dropped(chat: Chat, template: ChatTemplate) -> dict[str, bool]:
 
     def with_marks(turn: int, message: Message) -> Message:
         role, new = message["role"], dict(message)
+        reasoning = _LAST_REASONING if turn == len(chat.messages) - 1 else "reasoning"
+        others = {key: value for key, value in message.items() if key not in _USUAL and isinstance(value, str)}
+        for key in unread_texts(others, [message["content"] or _MARK.pattern]):
+            new[key] = mark(f"a message's field {key}", None, message[key])
         if content := message["content"]:
             thought, end, rest = content.rpartition("</think>")
-            thought = mark("reasoning", turn, thought) if thought.replace("<think>", "").strip() else thought
+            thought = mark(reasoning, turn, thought) if thought.replace("<think>", "").strip() else thought
             new["content"] = thought + end + mark(f"the text of a message of the role {role}", turn, rest)
         if "reasoning_content" in message:
-            new["reasoning_content"] = new["thinking"] = mark("reasoning", turn, message["reasoning_content"])
+            new["reasoning_content"] = new["thinking"] = mark(reasoning, turn, message["reasoning_content"])
         if "name" in message and role != "tool":
             new["name"] = mark("a speaker's name", None, message["name"])
         if "tool_calls" in message:

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
 END_OF_TEXT = "<|endoftext|>"
 OWN_POST_PROCESSOR = "original_post_processor"
-"""In a saved tokenizer_config.json: what `save` replaced, so that loading gives the same tokenizer again."""
+"""In the tokenizer_config.json of a run that is `always_bos`: what `save` replaced, so that it can be read back."""
 Ids = Sequence[int] | np.ndarray
 
 
@@ -53,7 +53,7 @@ class Encoder(ABC):
 
     vocab_size: int
     bos_id: int | None
-    """The token before a document's text: EOS, where the tokenizer has no BOS of its own."""
+    """What an empty context stands for: EOS, where the tokenizer has no BOS. See `start_ids` for what begins a text."""
     eos_id: int | None
 
     @abstractmethod
@@ -72,14 +72,31 @@ class Encoder(ABC):
         """Everything that decides which ids a text gets."""
 
     @cached_property
+    def start_ids(self) -> list[int]:
+        """What comes before every text and prompt."""
+        return self._own_bos()
+
+    def _own_bos(self) -> list[int]:
+        return [] if self.bos_id is None or self.bos_id == self.eos_id else [self.bos_id]
+
+    @cached_property
     def fingerprint(self) -> str:
-        return digest(self._identity(), self.bos_id, self.eos_id)
+        start = [] if self.start_ids == self._own_bos() else [self.start_ids]  # So that earlier caches keep theirs.
+        return digest(self._identity(), self.bos_id, self.eos_id, *start)
 
     def encode(self, text: str, *, add_bos: bool = False, add_eos: bool = False) -> list[int]:
         """By default the ids of the text alone. A BOS is added only where the tokenizer has one of its own."""
         ids = np.asarray(self.encode_batch([text])[0], dtype=np.int64).tolist()
-        bos = [self.bos_id] if add_bos and self.bos_id not in (None, self.eos_id) else []
-        return bos + ids + ([self.eos_id] if add_eos and self.eos_id is not None else [])
+        start = self._own_bos() if add_bos else []
+        return start + ids + ([self.eos_id] if add_eos and self.eos_id is not None else [])
+
+    @cached_property
+    def _sizes(self) -> np.ndarray:
+        return self.token_bytes()
+
+    def count_bytes(self, tokens: np.ndarray, before: np.ndarray) -> int:
+        """The bytes of text that the tokens stand for. `before` has the token that precedes each."""
+        return int(self._sizes[tokens].sum())
 
     @cached_property
     def special_tokens(self) -> dict[str, int]:
@@ -121,8 +138,9 @@ class Encoder(ABC):
 class HuggingFaceTokenizer(Encoder):
     """A `tokenizer.json`, with the `tokenizer_config.json` that names its EOS and may hold a chat template."""
 
-    def __init__(self, backend: tokenizers.Tokenizer, settings: Mapping[str, Any]) -> None:
-        self.backend, self.settings = backend, dict(settings)
+    def __init__(self, backend: tokenizers.Tokenizer, settings: Mapping[str, Any], always_bos: bool = False) -> None:
+        """With `always_bos`, as in the runs of earlier releases, a BOS starts each text even if the file adds none."""
+        self.backend, self.settings, self.always_bos = backend, dict(settings), always_bos
         backend.no_truncation()
         backend.no_padding()
         backend.encode_special_tokens = True  # Despite its name: encode their spellings as ordinary text.
@@ -132,8 +150,15 @@ class HuggingFaceTokenizer(Encoder):
         self.eos_id = backend.token_to_id(settings["eos_token"])
         self.bos_id = backend.token_to_id(settings.get("bos_token") or settings["eos_token"])
         self.vocab_size = max(backend.get_vocab().values()) + 1
-        self.undeclared: HuggingFaceTokenizer | None = None
-        """The same without the tokens that only the files beside tokenizer.json add, if there are such."""
+        self.path: Path | None = None
+        """The tokenizer.json that it was read from."""
+
+    @cached_property
+    def start_ids(self) -> list[int]:
+        if self.always_bos:
+            return self._own_bos()
+        text = self._parsing_backend.encode(self.settings["eos_token"])  # A token that it surely has.
+        return text.ids[: text.sequence_ids.index(0)]
 
     def encode_batch(self, texts: list[str]) -> Sequence[Ids]:
         encodings = self.backend.encode_batch_fast(texts, add_special_tokens=False)
@@ -168,31 +193,51 @@ class HuggingFaceTokenizer(Encoder):
         return self.backend.decode([int(id) for id in ids], skip_special_tokens=False)
 
     def token_bytes(self) -> np.ndarray:
-        decoder = json.loads(self.backend.to_str())["decoder"]
-        byte_level = "ByteLevel" in str(decoder)
+        decoder = str(self.backend.decoder)
         sizes = np.zeros(self.vocab_size, np.int64)
         for token, id in self.backend.get_vocab().items():
-            if byte_level:  # Each character of the token stands for one byte.
+            if "ByteLevel" in decoder:  # Each character of the token stands for one byte.
                 sizes[id] = len(token)
-            elif "WordPiece" in str(decoder):
+            elif "WordPiece" in decoder:
                 sizes[id] = len(f" {token}".removeprefix(" ##").encode())
-            else:  # SentencePiece spells a space and a bare byte its own way.
-                sizes[id] = len(re.sub(r"\u2581|^<0x\w\w>$", " ", token).encode())
+            else:  # SentencePiece spells a space and a bare byte its own way, and early BPE the end of a word.
+                sizes[id] = len(re.sub(r"\u2581|^<0x\w\w>$|</w>$", " ", token).encode())
         for id, added in self.backend.get_added_tokens_decoder().items():
             sizes[id] = 0 if added.special else len(added.content.encode())
         return sizes
+
+    def count_bytes(self, tokens: np.ndarray, before: np.ndarray) -> int:
+        """A space that the tokenizer itself puts before a text, or after a special token, is no byte of the text."""
+        return super().count_bytes(tokens, before) - int(self._added_after[before][self._is_spaced[tokens]].sum())
+
+    @cached_property
+    def _added_after(self) -> np.ndarray:
+        """For each id, the bytes that the tokenizer adds to the text that follows it."""
+        added = np.zeros(self.vocab_size, np.int64)
+        alone, after_special = self.encode_with_specials(["a", self.settings["eos_token"] + "a"])
+        added[list(self.special_tokens.values())] = self._sizes[np.asarray(after_special)].sum() > 1
+        added[self.start_ids[-1:] or [self.eos_id]] = self._sizes[np.asarray(alone, np.int64)].sum() > 1
+        return added
+
+    @cached_property
+    def _is_spaced(self) -> np.ndarray:
+        """Whether each id begins with a space."""
+        marks = ("\u0120",) if "ByteLevel" in str(self.backend.decoder) else ("\u2581", " ", "<0xE2>")
+        spaced = np.zeros(self.vocab_size, bool)
+        spaced[[id for token, id in self.backend.get_vocab().items() if token.startswith(marks)]] = True
+        return spaced
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write the files that `AutoTokenizer` and `load_tokenizer` read."""
         folder = Path(folder)
         folder.mkdir(parents=True, exist_ok=True)
         backend, settings = self.backend, self._saved_settings()
-        bos = [] if self.bos_id in (None, self.eos_id) else [self.bos_id]
-        if backend.encode("a").ids != bos + self.encode("a"):  # Others are to start a text as training does.
+        if self.always_bos and backend.encode("a").ids != self.encode("a", add_bos=True):
             settings[OWN_POST_PROCESSOR] = json.loads(text := backend.to_str())["post_processor"]
-            backend = tokenizers.Tokenizer.from_str(text)
-            backend.post_processor = starting_with(self.settings["bos_token"] if bos else None, self.bos_id or 0)
-        backend.save(str(folder / "tokenizer.json"), pretty=False)
+            backend = tokenizers.Tokenizer.from_str(text)  # Others are to start a text as training does.
+            bos = self.settings["bos_token"] if self.start_ids else None
+            backend.post_processor = starting_with(bos, self.bos_id or 0)
+        (folder / "tokenizer.json").write_text(backend.to_str(), encoding="utf-8")
         (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=2))
 
     def _saved_settings(self) -> dict[str, Any]:
@@ -201,6 +246,8 @@ class HuggingFaceTokenizer(Encoder):
         stale = {"auto_map", "added_tokens_decoder", "add_bos_token", "add_eos_token", NAMED_TEMPLATES}
         stale |= {key for key, tokens in named_tokens(self.settings).items() if not added.issuperset(tokens)}
         settings = {key: value for key, value in self.settings.items() if key not in stale}
+        if isinstance(settings.get("extra_special_tokens"), list):  # transformers 4 takes only a table there.
+            settings["additional_special_tokens"] = settings.pop("extra_special_tokens")
         if NAMED_TEMPLATES in self.settings:
             templates = templates_of(self.settings).items()
             settings["chat_template"] = [{"name": name, "template": template} for name, template in templates]
@@ -213,7 +260,7 @@ class HuggingFaceTokenizer(Encoder):
         return self.backend.to_str()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.backend, self.settings)  # A copied backend forgets `encode_special_tokens`.
+        return type(self), (self.backend, self.settings, self.always_bos)  # A copy forgets `encode_special_tokens`.
 
 
 class RankedTokenizer(Encoder):

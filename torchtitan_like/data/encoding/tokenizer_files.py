@@ -4,16 +4,14 @@ import base64
 import json
 import os
 import re
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import tokenizers
 
-from torchtitan_like.checkpoint.reader import checkpoints_at
-from torchtitan_like.checkpoint.resume import readable_runs, resumed_run
+from torchtitan_like.checkpoint.past import past_of
 from torchtitan_like.config import JobConfig
-from torchtitan_like.console import notice
+from torchtitan_like.console import notice, quiet
 from torchtitan_like.data.encoding.bpe import LLAMA3_PATTERN
 from torchtitan_like.data.encoding.chat_template import (
     NAMED_TEMPLATES,
@@ -23,6 +21,7 @@ from torchtitan_like.data.encoding.chat_template import (
     templates_of,
     with_defaults,
 )
+from torchtitan_like.data.encoding.library import MODEL_CONFIG, as_in_library, converted_by_library
 from torchtitan_like.data.encoding.tokenizer import (
     END_OF_TEXT,
     OWN_POST_PROCESSOR,
@@ -38,9 +37,12 @@ Tokenizer = ByteTokenizer | HuggingFaceTokenizer | TiktokenTokenizer
 MAX_FILE_BYTES = 2**28
 
 _CHOICES = 'give "bytes", a tokenizer.json or Llama 3 tokenizer.model, its folder, a hub id or "tiktoken:NAME"'
-_IN_A_FOLDER = ("tokenizer.json", "tokenizer.model", "original/tokenizer.model")
+_OLDER_FORMS = ("tokenizer.model", "vocab.json", "vocab.txt", "spiece.model", "sentencepiece.bpe.model")
+VOCABULARY_FILES = ("tokenizer.json", *_OLDER_FORMS, "original/tokenizer.model")
+"""A folder with any of these has a tokenizer."""
 _BESIDE_IT = ("tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
 _RARELY_BESIDE_IT = ("added_tokens.json", f"{NAMED_TEMPLATES}/tool_use.jinja")
+_TEMPLATE_KEYS = ("chat_template", NAMED_TEMPLATES)
 _USUAL_NAMES = {
     "bos_token": ("<|begin_of_text|>", "<s>", "<bos>", "<|bos|>", "[bos]", "[cls]"),
     "eos_token": ("<|end_of_text|>", END_OF_TEXT, "</s>", "<eos>", "<|eos|>", "[eos]", "[sep]"),
@@ -59,8 +61,9 @@ def build_tokenizer(job_config: JobConfig) -> Tokenizer:
         tokenizer = load_tokenizer(name)
     except ConfigError as error:
         raise ConfigError(f"model.{'tokenizer' if model.tokenizer else 'hf_assets_path'}: {error}") from None
-    if getattr(tokenizer, "undeclared", None):
-        tokenizer = as_trained(tokenizer, _fingerprint_at_start(job_config))
+    if isinstance(tokenizer, HuggingFaceTokenizer):
+        past = past_of(job_config)
+        tokenizer = as_trained(tokenizer, run.tokenizer if (run := past.own or past.source) else None)
     # The template and its variables are kept in the tokenizer, so that checkpoints and exports have them.
     if template := job_config.data.chat_template:
         tokenizer.settings.pop(NAMED_TEMPLATES, None)
@@ -71,21 +74,26 @@ def build_tokenizer(job_config: JobConfig) -> Tokenizer:
 
 
 def as_trained(tokenizer: Any, fingerprint: str | None) -> Any:
-    """Release 0.1.0 read no tokens from the files beside tokenizer.json, so the models that it trained have none."""
-    undeclared = getattr(tokenizer, "undeclared", None)
-    if undeclared is None or undeclared.fingerprint != fingerprint:
+    """Earlier releases read a tokenizer's files in other ways. Weights keep the reading that they were trained with."""
+    if fingerprint is None or not getattr(tokenizer, "path", None) or tokenizer.fingerprint == fingerprint:
         return tokenizer
-    notice("These weights were trained without the tokens that only the tokenizer's config adds, so they stay text.")
-    undeclared.settings = tokenizer.settings
-    return undeclared
+    templates = {key: tokenizer.settings[key] for key in _TEMPLATE_KEYS if key in tokenizer.settings}
+    for always_bos, adds_declared in ((False, True), (True, True), (True, False)):
+        with quiet():
+            earlier = _from_json(tokenizer.path, always_bos, adds_declared)
+        if earlier.fingerprint == fingerprint:
+            notice(f"These weights keep the tokens that they were trained with: {_difference(earlier, tokenizer)}.")
+            earlier.settings = {key: x for key, x in earlier.settings.items() if key not in _TEMPLATE_KEYS} | templates
+            return earlier
+    return tokenizer
 
 
-def _fingerprint_at_start(config: JobConfig) -> str | None:
-    start = None if config.checkpoint.initial_load_in_hf else config.checkpoint.initial_load_path
-    with suppress(ConfigError):  # Loading explains it.
-        run = resumed_run(config) or next(readable_runs(checkpoints_at(start) if start else []), None)
-        return run.tokenizer if run else None
-    return None
+def _difference(earlier: HuggingFaceTokenizer, today: HuggingFaceTokenizer) -> str:
+    if earlier.vocab_size < today.vocab_size:
+        return "they lack the tokens that only the tokenizer's config adds, so they stay text"
+    if earlier.start_ids != today.start_ids:
+        return f"each text starts with {earlier.decode(earlier.start_ids) or 'no BOS'}"
+    return f"those of {earlier.path} as it stands"
 
 
 def _load_template(name: str) -> dict[str, Any]:
@@ -93,11 +101,11 @@ def _load_template(name: str) -> dict[str, Any]:
         return {"chat_template": PLAIN_TEMPLATE}
     reason = ""
     try:
-        path = Path(name) if os.path.exists(name) else _download(name).parent
+        path = Path(name) if os.path.exists(name) else _download(name)
         if path.is_file() and path.suffix.lower() != ".json":
             return {"chat_template": _read(path)}
         if templates_of(settings := _settings_in(path if path.is_dir() else path.parent)):
-            return {key: settings[key] for key in ("chat_template", NAMED_TEMPLATES) if key in settings}
+            return {key: settings[key] for key in _TEMPLATE_KEYS if key in settings}
     except ConfigError as error:
         reason = f" ({str(error).partition('; ')[0]})"
     raise ConfigError(
@@ -128,12 +136,17 @@ def load_tokenizer(name: str | os.PathLike[str]) -> Tokenizer:
     if not os.path.exists(path):
         path = _download(name)
     if path.is_dir():
-        found = [path / file for file in _IN_A_FOLDER if (path / file).is_file()]
+        found = [path / file for file in VOCABULARY_FILES if (path / file).is_file()]
         if not found:
-            raise ConfigError(f"{name} holds no tokenizer.json or tokenizer.model; {_CHOICES}")
+            raise ConfigError(f"{name} holds no tokenizer.json, tokenizer.model or vocab.json; {_CHOICES}")
         path = found[0]
     data = _read(path)
-    return _from_json(path, data) if data.lstrip().startswith("{") else _from_rank_file(path, data)
+    is_sentencepiece = path.suffix == ".model" and "\x12" in data[:64]  # A protocol buffer, where ranks are text.
+    if path.name in _OLDER_FORMS and (is_sentencepiece or path.suffix != ".model"):
+        return converted_by_library(path, name, _settings_in(path.parent))
+    if not data.lstrip().startswith("{"):
+        return _from_rank_file(path, data)
+    return as_in_library(_from_json(path), name)
 
 
 def _read(path: Path) -> str:
@@ -146,44 +159,50 @@ def _read(path: Path) -> str:
 
 
 def _download(repository: str) -> Path:
+    """The folder of the hub client's cache that then holds the tokenizer's files."""
     looks_local = repository.endswith((".json", ".model", ".jinja")) or (
         "/" in repository and Path(repository).parent.is_dir()
     )
     if looks_local or not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", repository):
         raise ConfigError(f"{repository} does not exist; {_CHOICES}")
     try:
-        paths = hub_files(repository, ["tokenizer.json", *_BESIDE_IT, *_RARELY_BESIDE_IT], _RARELY_BESIDE_IT)
+        rare = [*_RARELY_BESIDE_IT, MODEL_CONFIG]
+        paths = hub_files(repository, ["tokenizer.json", *_BESIDE_IT, *rare], rare)
+        if "tokenizer.json" not in paths:
+            paths = hub_files(repository, [*_OLDER_FORMS, "merges.txt"])
         reason = "it has none"
     except ConfigError as error:
         paths, reason = {}, str(error)
-    if "tokenizer.json" not in paths:
+    if not paths:
         hint = did_you_mean(repository, ["bytes"]) or f"; {_CHOICES}"
         raise ConfigError(f"{repository} is no file, and the hub gave no tokenizer.json ({reason}){hint}")
-    return paths["tokenizer.json"]
+    return next(iter(paths.values())).parent
 
 
-def _from_json(path: Path, data: str) -> HuggingFaceTokenizer:
-    settings = _settings_in(path.parent)
+def _from_json(path: Path, always_bos: bool = False, adds_declared: bool = True) -> HuggingFaceTokenizer:
+    data, settings = _read(path), _settings_in(path.parent)
     try:
-        if OWN_POST_PROCESSOR in settings:
-            data = json.dumps(json.loads(data) | {"post_processor": settings.pop(OWN_POST_PROCESSOR)})
+        replaced = settings.pop(OWN_POST_PROCESSOR, ...)
+        if always_bos and replaced is not ...:
+            data = json.dumps(json.loads(data) | {"post_processor": replaced})
         backend = tokenizers.Tokenizer.from_str(data)
     except Exception as error:  # `tokenizers` raises nothing narrower.
         raise ConfigError(f"{path} is not a tokenizer.json: {error}") from None
     added = {token.content.lower(): token.content for token in backend.get_added_tokens_decoder().values()}
+    if not always_bos and settings.get("eos_token") and not backend.num_special_tokens_to_add(False):
+        settings.setdefault("bos_token", None)  # A config that names its tokens has left BOS out on purpose.
     for key, names in _USUAL_NAMES.items():
         token = settings.get(key, next((added[name] for name in names if name in added), None))
         settings[key] = token.get("content") if isinstance(token, dict) else token
         if not isinstance(settings[key], str | None):
             raise ConfigError(f"{path.with_name('tokenizer_config.json')}: {key} must be a token's spelling")
     settings["eos_token"] = settings["eos_token"] or END_OF_TEXT
-    before = str(backend.get_added_tokens_decoder())
-    _add_declared_tokens(backend, settings, path.parent)
+    if adds_declared:
+        _add_declared_tokens(backend, settings, path.parent)
     if backend.token_to_id(settings["eos_token"]) is None:
         notice(f"{path} has no token to end documents with, so {settings['eos_token']} is added to it")
-    has_more = str(backend.get_added_tokens_decoder()) != before
-    tokenizer = HuggingFaceTokenizer(backend, settings)
-    tokenizer.undeclared = HuggingFaceTokenizer(tokenizers.Tokenizer.from_str(data), settings) if has_more else None
+    tokenizer = HuggingFaceTokenizer(backend, settings, always_bos)
+    tokenizer.path = path
     return tokenizer
 
 
@@ -239,7 +258,7 @@ def _from_rank_file(path: Path, data: str) -> TiktokenTokenizer:
         except ValueError:
             raise ConfigError(
                 f"{path}, line {number}: not a base64 token and its rank, as in Llama 3's tokenizer.model; "
-                "for a SentencePiece model, give its tokenizer.json"
+                "for a SentencePiece model, give its folder or its tokenizer.json"
             ) from None
     if sorted(ranks.values()) != list(range(len(ranks))) or any(bytes([byte]) not in ranks for byte in range(256)):
         raise ConfigError(f"{path} is incomplete: a rank file has all 256 bytes, and each rank from 0 once")

@@ -11,8 +11,7 @@ from typing import IO, TypeVar
 
 import numpy as np
 
-from torchtitan_like.config.data import Source
-from torchtitan_like.data.encoding.tokenizer import Encoder
+from torchtitan_like.data.encoding.tokenizer import Encoder, HuggingFaceTokenizer
 from torchtitan_like.data.listing.files import DataFile, download, is_remote
 from torchtitan_like.data.preparing import blocks
 from torchtitan_like.data.preparing.findings import inspected
@@ -40,16 +39,16 @@ def fetch(file: DataFile, target: Path) -> Path:
 
 
 def file_pieces(
-    file: DataFile, source: Source, faults: RecordFaults, scratch: Path, advance: Advance, by_first_rules: bool = False
+    file: DataFile, recipe: Recipe, faults: RecordFaults, scratch: Path, advance: Advance
 ) -> Iterator[Piece]:
-    format = Recipe(source, None, None, by_first_rules=by_first_rules).format_of(file)
-    return _reading(file, scratch, advance, lambda opened: read_pieces(opened, format, source.text_field, faults))
+    format, field = recipe.format_of(file), recipe.source.text_field
+    return _reading(file, scratch, advance, lambda opened: read_pieces(opened, format, field, faults, recipe.rules))
 
 
 def file_records(
     file: DataFile, recipe: Recipe, faults: RecordFaults, scratch: Path, advance: Advance
 ) -> Iterator[tuple[int, Record]]:
-    read = partial(read_records, faults=faults, format=recipe.format_of(file), parse_json=not recipe.by_first_rules)
+    read = partial(read_records, faults=faults, format=recipe.format_of(file), rules=recipe.rules)
     for line, record in _reading(file, scratch, advance, read):
         if isinstance(record.get("text"), list) and not recipe.by_first_rules:  # The default `text_field` names it.
             record.setdefault("input_ids" if recipe.kind == "ids" else "conversation", record["text"])
@@ -86,13 +85,13 @@ def tokenise(files: list[DataFile], folder: Path, recipe: Recipe, advance: Advan
 
     def batches() -> Iterator[tuple[Part, list[Piece]]]:
         for file, part, faults in _parts(files, shard, recipe):
-            pieces = file_pieces(file, recipe.source, faults, folder / "download", advance, recipe.by_first_rules)
+            pieces = file_pieces(file, recipe, faults, folder / "download", advance)
             pieces = _split_at_eos(pieces, encoder) if parses else inspected(pieces, encoder, faults)
             yield from ((part, batch) for batch in _batched(pieces))
 
     checksum, line = 0, 0  # Of the current document. Its text is hashed, so that any tokenizer holds out the same ones.
     with ShardWriter(shard, in_place=False) as writer:
-        for part, batch, (tokens, ends) in _encoded(batches(), encoder, shard.dtype, parses):
+        for part, batch, (tokens, ends, lost_bytes) in _encoded(batches(), encoder, shard.dtype, parses):
             hashes, lines = [], []
             for piece in batch:
                 checksum, line = zlib.crc32(piece.text.encode(), checksum), line or piece.line
@@ -101,6 +100,7 @@ def tokenise(files: list[DataFile], folder: Path, recipe: Recipe, advance: Advan
                     lines.append(line)
                     checksum, line = 0, 0
             writer.add(part, tokens, None, ends=ends, hashes=hashes, lines=lines)
+            part.lost_bytes += lost_bytes
 
 
 def _split_at_eos(pieces: Iterable[Piece], encoder: Encoder) -> Iterator[Piece]:
@@ -127,7 +127,8 @@ def _batched(pieces: Iterable[Piece]) -> Iterator[list[Piece]]:
         yield batch
 
 
-Encoded = tuple[np.ndarray, list[int]]
+Encoded = tuple[np.ndarray, list[int], int]
+"""Tokens, where their documents end, and how many more bytes the text has than they spell."""
 
 
 def _encoded(
@@ -141,7 +142,7 @@ def _encoded(
 
 def _encode(batch: list[Piece], encoder: Encoder, dtype: str, parses: bool) -> Encoded:
     """The tokens of the pieces with BOS and EOS around each document that lacks them, and where the documents end."""
-    bos = np.array([] if encoder.bos_id in (None, encoder.eos_id) else [encoder.bos_id], dtype)
+    bos = np.array(encoder.start_ids, dtype)
     eos = np.array([] if encoder.eos_id is None else [encoder.eos_id], dtype)
     # SentencePiece marks the start of a text, so a later piece is encoded behind a word that is then dropped.
     leads = ["a" if not piece.first and piece.text.startswith(" ") else "" for piece in batch]
@@ -152,7 +153,7 @@ def _encode(batch: list[Piece], encoder: Encoder, dtype: str, parses: bool) -> E
     arrays, ends, position = [], [], 0
     for piece, lead, own in zip(batch, leads, encoded, strict=True):
         body = np.asarray(own)[lead_tokens if lead else 0 :]
-        starts = piece.first and not (parses and np.array_equal(body[:1], bos))
+        starts = piece.first and not (parses and np.array_equal(body[: len(bos)], bos))
         stops = piece.last and not (parses and piece.text.rstrip().endswith(spelled_eos))
         arrays += [bos] * starts + [body] + [eos] * stops
         position += len(bos) * starts + len(body) + len(eos) * stops
@@ -160,7 +161,11 @@ def _encode(batch: list[Piece], encoder: Encoder, dtype: str, parses: bool) -> E
     tokens = np.concatenate(arrays)
     if tokens.min(initial=0) < 0 or tokens.max(initial=0) >= encoder.vocab_size:
         raise ConfigError(f"the tokenizer gave ids outside its own vocab_size of {encoder.vocab_size:,}")
-    return tokens.astype(dtype, copy=False), ends
+    tokens, lost_bytes = tokens.astype(dtype, copy=False), 0
+    if isinstance(encoder, HuggingFaceTokenizer) and not parses and len(tokens):  # The others spell every byte.
+        before = np.concatenate([eos if batch[0].first else tokens[:1], tokens[:-1]])
+        lost_bytes = sum(len(piece.text.encode()) for piece in batch) - encoder.count_bytes(tokens, before)
+    return tokens, ends, lost_bytes
 
 
 def tokenise_chats(files: list[DataFile], folder: Path, recipe: Recipe, advance: Advance) -> None:

@@ -15,12 +15,19 @@ KINDS = {
         "data.parse_special_tokens = true reads it as the token",
     ),
     "records": ("{count} read as plain text, though starting like JSON", 'format = "jsonl" reads records'),
+    "lines": (
+        "{count} among rows that look like the lines of a text, though each is taken for a document",
+        'format = "wikitext" joins such rows',
+    ),
     "lost answer": (
         "left out {count} because the chat template drops {detail}",
         "set data.chat_template to one that writes it",
     ),
     "dropped": ("{count} of which the chat template drops {detail}", "data.chat_template chooses another"),
-    "unread": ("{count} whose field {detail!r} is not read beside the others", "the source's `fields` chooses"),
+    "unread": (
+        "{count} whose field {detail!r} is not read beside the others",
+        "the source's `fields` chooses, and `may_drop` accepts it",
+    ),
     "empty": ("{count} with an empty answer, which is not trained", "fill it in, or remove that turn"),
     "no stop": (
         "{count} whose last answer ends with no stop token, so the model will not learn to stop there",

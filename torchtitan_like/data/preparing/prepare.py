@@ -192,7 +192,7 @@ def _check_again(shard: Shard, files: list[DataFile], recipe: Recipe) -> bool:
         for file, part in zip(files, shard.parts, strict=True):
             if not is_remote(file.path) and not recipe.by_first_rules:
                 faults = RecordFaults(file.path, skip=True)
-                pieces = file_pieces(file, recipe.source, faults, shard.folder / "download", lambda _: None)
+                pieces = file_pieces(file, recipe, faults, shard.folder / "download", lambda _: None)
                 deque(inspected(pieces, recipe.encoder, faults), maxlen=0)
                 part.findings = faults.findings
     shard.seal()

@@ -2,16 +2,19 @@
 
 from contextlib import suppress
 from dataclasses import dataclass
+from datetime import date
 from functools import cached_property
 
+from torchtitan_like.checkpoint.record import RULES
 from torchtitan_like.config.data import Source
 from torchtitan_like.data import first_rules
 from torchtitan_like.data.encoding.chat import ChatEncoder
 from torchtitan_like.data.encoding.tokenizer import Encoder
 from torchtitan_like.data.listing.file_names import COMPRESSED, extension, format_by_name, is_remote
 from torchtitan_like.data.listing.files import STDLIB, DataFile
+from torchtitan_like.data.reading.corpora import WIKITEXT_TITLE
 from torchtitan_like.data.reading.forms import example_fields
-from torchtitan_like.data.reading.readers import first_record
+from torchtitan_like.data.reading.readers import first_records
 from torchtitan_like.data.reading.records import Record, find_field, is_turn, parsed, unfolded, value_of
 from torchtitan_like.data.reading.unpacking import RECORDS, RecordFaults, unpacked
 from torchtitan_like.errors import ConfigError
@@ -33,9 +36,17 @@ class Recipe:
     vocab_size: int | None
     """The model's."""
     skip_errors: bool = False
-    by_first_rules: bool = False
+    rules: int = RULES
+    """1 and 2 are the ways of earlier releases, by which their runs resume with the same batches."""
+    today: date | None = None
+    """For chat templates that print it."""
     found: str | None = None
     """What the first record shows: `chat` or `ids`."""
+    is_wikitext: bool = False
+
+    @property
+    def by_first_rules(self) -> bool:
+        return self.rules == 1
 
     @property
     def kind(self) -> str:
@@ -74,7 +85,8 @@ class Recipe:
 
     @cached_property
     def chat(self) -> ChatEncoder:
-        return ChatEncoder(self.encoder, self.names, bool(self.source.parse_special_tokens), self.by_first_rules)
+        parses, may_drop = bool(self.source.parse_special_tokens), self.source.may_drop or ()
+        return ChatEncoder(self.encoder, self.names, parses, self.rules, may_drop, self.today)
 
     def holds_tokens(self, file: DataFile) -> bool:
         if self.source.format != "auto":
@@ -86,6 +98,8 @@ class Recipe:
         """For the readers, to whom `auto` leaves the choice."""
         if self.source.format not in ("auto", "chat", "ids"):
             return self.source.format
+        if self.is_wikitext:
+            return "wikitext"
         is_code = self.source.path == STDLIB or self._is_code(file)
         was_text = self.by_first_rules and extension(file.path) in (".csv", ".tsv", ".ds")
         return "text" if self.kind == "text" and (is_code or was_text) else "auto"
@@ -99,11 +113,14 @@ class Recipe:
 
     def look_at(self, file: DataFile) -> list[str]:
         """Learn the kind from a local file's first record. Returns the fields that show another kind than is read."""
-        record: Record = {}
+        records: list[Record] = []
         if self.kind == "text" and not is_remote(file.path) and self._has_fields(file):
             with suppress(OSError, ConfigError), open(file.path, "rb") as opened:  # Preparing explains a fault.
-                record = first_record(opened, self.format_of(file), RecordFaults(file.path, self.skip_errors))
-        field = self.source.text_field
+                faults = RecordFaults(file.path, self.skip_errors)
+                records.extend(first_records(opened, self.format_of(file), faults, self.rules))
+        field, record = self.source.text_field, records[0] if records else {}
+        start = "".join(text for each in records if isinstance(text := value_of(each, field), str))
+        self.is_wikitext = self.rules > 2 and self.source.format == "auto" and bool(WIKITEXT_TITLE.fullmatch(start))
         if self.by_first_rules:
             is_chat = not find_field(field, record) and any(find_field(k, record) for k in ("messages", "completion"))
             self.found = "chat" if is_chat and self.source.format == "auto" and format_by_name(file.path) else None
@@ -127,11 +144,17 @@ class Recipe:
 
     def _has_fields(self, file: DataFile) -> bool:
         format = self.format_of(file)
+        if format == "wikitext":
+            return True
         if format == "auto" and self.source.format == "auto":
             format = format_by_name(file.path) or format
             if format == "auto" and not is_remote(file.path):
                 faults = RecordFaults(file.path, self.skip_errors)  # Preparing explains a file that does not open.
-                with suppress(OSError), open(file.path, "rb") as opened, unpacked(opened, format, faults) as (found, _):
+                with (
+                    suppress(OSError),
+                    open(file.path, "rb") as opened,
+                    unpacked(opened, format, faults, self.rules) as (found, _),
+                ):
                     format = found
         return format in ("auto", *RECORDS)
 
@@ -151,4 +174,6 @@ class Recipe:
             format = "csv" if format_by_name(file.path) == "csv" and self.format_of(file) == "auto" else format
             format = "code" if self._is_code(file) and format == "auto" else format
         parses = ["parsed"] * bool(self.source.parse_special_tokens)
-        return format, self.source.text_field, self.encoder.fingerprint, *parses
+        reads_anew = format == "csv" or self.is_wikitext or extension(file.path) in (".wet", ".warc")
+        rules = [self.rules, self.is_wikitext] if self.rules > 2 and reads_anew else []
+        return format, self.source.text_field, self.encoder.fingerprint, *parses, *rules

@@ -3,12 +3,23 @@
 A field to which one of them gives a meaning is honoured, named in `unread`, or refused with a `ValueError`.
 """
 
-from collections.abc import Callable, Mapping
+import json
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from torchtitan_like.data.encoding.chat_template import Message
-from torchtitan_like.data.reading.records import Record, field_paths, is_turn, list_fields, parsed, renamed, shown
+from torchtitan_like.data.reading.records import (
+    QUESTION_PARTS,
+    Record,
+    field_paths,
+    is_turn,
+    list_fields,
+    parsed,
+    renamed,
+    shown,
+    unread_texts,
+)
 
 ROLES = ("system", "user", "assistant", "tool", "developer", "function", "ipython")
 MAX_MESSAGES = 1000
@@ -17,6 +28,7 @@ NAME_THE_FIELDS = 'fields = { instruction = "QUESTION", output = "ANSWER" } in [
 _CHAT, _ANSWER = ("messages", "conversations", "conversation"), ("completion", "output", "response")
 _QUESTION, _SYSTEM = ("instruction", "prompt", "input", "context"), ("system", "system_prompt")
 _SETTING = (*_SYSTEM, "history", "tools", "functions", "documents", "chat_template_kwargs")
+_KNOWN = (*_CHAT, *_ANSWER, *_QUESTION, *_SETTING, "segments")
 _PREFERENCES = ("chosen", "rejected", "preferred_output", "non_preferred_output", "completions")
 _MEDIA = ("image", "images", "video", "videos", "audio", "audios")
 _OTHER_ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "function_call": "assistant"}
@@ -79,9 +91,31 @@ def normal_form(record: Record, names: Mapping[Any, str]) -> Chat | Segments:
         form = _chat(given, chat, answer)
     if isinstance(form, Chat) and _repeats(given.get("prompt"), form.messages):
         del given["prompt"]
-    known = (*_CHAT, *_ANSWER, *_QUESTION, *_SETTING, "segments")
-    form.unread = [key for key in known if given.get(key)]
+    texts = [text for text, _ in form.texts] if isinstance(form, Segments) else _texts_of(form)
+    rest = {key: value for key, value in given.items() if key not in _PREFERENCES}
+    structured = [key for key in _KNOWN if rest.get(key) and not isinstance(rest[key], str)]
+    lost = [key for key in _KNOWN if isinstance(rest.get(key), str) and rest[key].strip() not in "\n".join(texts)]
+    copies = {key for key in lost if all(text.strip() in rest[key] for text in texts)}
+    form.unread = [key for key in dict.fromkeys([*structured, *lost, *unread_texts(rest, texts)]) if key not in copies]
     return form
+
+
+def _texts_of(chat: Chat) -> list[str]:
+    return [text for message in chat.messages for text in (message["content"], message.get("thinking")) if text]
+
+
+def refuse_unread(form: Chat | Segments, record: Record, names: Mapping[str, str], may_drop: Collection[str]) -> None:
+    """A source that names its `fields` has chosen among those to which no tool gives a meaning."""
+    for key in form.unread:
+        if key in may_drop or (names and key not in {*_KNOWN, *QUESTION_PARTS}):
+            continue
+        fix, given = "", _present(renamed(record, names))
+        free = [usual for usual in ("instruction", "input") if usual not in given]
+        if free and isinstance(form, Chat) and isinstance(given[key], str) and not given.keys() & {*_CHAT, "prompt"}:
+            fields = ", ".join(f"{usual} = {json.dumps(name)}" for usual, name in {**names, free[0]: key}.items())
+            fix = f"fields = {{ {fields} }} adds it to the question, and "
+        fix += f"may_drop = {json.dumps([*may_drop, key])} leaves it out"
+        raise ValueError(f"its field {key!r} would not be read; in [[data.sources]], {fix}")
 
 
 def _repeats(prompt: Any, messages: list[Message]) -> bool:

@@ -1,12 +1,15 @@
 """Documents and records from text, JSON, CSV and tables, in pieces of bounded size."""
 
 import io
+import itertools
 import json
 import re
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
 from typing import IO, Any, NamedTuple
 
+from torchtitan_like.checkpoint.record import RULES
+from torchtitan_like.data.reading.corpora import watching_for_lines, wet_documents, wikitext_articles
 from torchtitan_like.data.reading.forms import NAME_THE_FIELDS, example_fields
 from torchtitan_like.data.reading.records import (
     Record,
@@ -30,8 +33,6 @@ from torchtitan_like.data.reading.unpacking import (
     unpacked,
 )
 
-__all__ = ["Piece", "find_field", "first_record", "list_fields", "read_pieces", "read_records"]
-
 PIECE_CHARACTERS = 2**16
 MAX_RECORD_CHARACTERS = 2**26
 HALF_A_PAIR = "the text has half of a \\u surrogate pair, which is no character"
@@ -53,41 +54,48 @@ class Piece(NamedTuple):
     """Whether it is of a whole file of text."""
 
 
-def read_pieces(file: IO[bytes], format: str, text_field: str, faults: RecordFaults) -> Iterator[Piece]:
+def read_pieces(
+    file: IO[bytes], format: str, text_field: str, faults: RecordFaults, rules: int = RULES
+) -> Iterator[Piece]:
     """The documents of an open file."""
-    with unpacked(file, format, faults) as (format, content):
-        if format == "text":
+    with unpacked(file, "auto" if format == "wikitext" else format, faults, rules) as (found, content):
+        if found == "text" and format != "wikitext":
             yield from _whole_text(content, faults)
             return
-        if format == "lines":
-            documents = _lines(content, faults)
+        if found == "wet":
+            documents = wet_documents(content, faults, MAX_RECORD_CHARACTERS)
+        elif found in ("lines", "text"):
+            documents = _lines(content, faults, keep_blank=format == "wikitext")
         else:
-            records = _records(content, format, faults, text_field)
-            documents = _texts(records, text_field, faults, format)
-        for line, document in documents:
+            documents = _texts(_records(content, found, faults, text_field, rules), text_field, faults, found)
+            if format != "wikitext":
+                documents = watching_for_lines(documents, faults, may_refuse=format == "auto" and rules > 2)
+        for line, document in wikitext_articles(documents) if format == "wikitext" else documents:
             yield from _in_pieces(document, line)
 
 
 def read_records(
-    file: IO[bytes], faults: RecordFaults, format: str = "auto", parse_json: bool = True
+    file: IO[bytes], faults: RecordFaults, format: str = "auto", rules: int = RULES
 ) -> Generator[tuple[int, Record], None, None]:
-    """(line or row, its fields) for each record. `parse_json` is for a table's columns of the JSON type."""
-    with unpacked(file, format, faults) as (format, content):
-        yield from _records(content, format, faults, None, parse_json)
+    """(line or row, its fields) for each record."""
+    with unpacked(file, format, faults, rules) as (format, content):
+        yield from _records(content, format, faults, None, rules)
 
 
-def first_record(file: IO[bytes], format: str, faults: RecordFaults) -> Record:
-    with closing(read_records(file, faults, format)) as records:
-        return next(records, (0, {}))[1]
+def first_records(file: IO[bytes], format: str, faults: RecordFaults, rules: int) -> Iterator[Record]:
+    with closing(read_records(file, faults, format, rules)) as records:
+        yield from (record for _, record in itertools.islice(records, 2))
 
 
 def _records(
-    content: IO[Any], format: str, faults: RecordFaults, only: str | None, parse_json: bool = True
+    content: IO[Any], format: str, faults: RecordFaults, only: str | None, rules: int
 ) -> Iterator[tuple[int, Record]]:
     if format in TABLES:
-        return table_rows(content, format, only, faults, parse_json)
+        return table_rows(content, format, only, faults, parse_json=rules > 1)
+    if format == "wet":
+        return ((line, {"text": text}) for line, text in wet_documents(content, faults, MAX_RECORD_CHARACTERS))
     if format == "csv":
-        return csv_rows(content, faults, MAX_RECORD_CHARACTERS)
+        return csv_rows(content, faults, MAX_RECORD_CHARACTERS, rules)
     if format == "json":
         return _as_records(json_values(content, faults, MAX_RECORD_CHARACTERS), faults, texts=True)
     return _as_records(_json_lines(content, faults), faults, texts=False)
@@ -142,7 +150,7 @@ def _valid_chunks(text: IO[str], faults: RecordFaults) -> Iterator[str]:
         faults.add(line, broken_archive(error))
 
 
-def _lines(text: IO[str], faults: RecordFaults) -> Iterator[tuple[int, str]]:
+def _lines(text: IO[str], faults: RecordFaults, keep_blank: bool = False) -> Iterator[tuple[int, str]]:
     number = 1
     try:
         while line := text.readline(MAX_RECORD_CHARACTERS + 1):
@@ -152,7 +160,7 @@ def _lines(text: IO[str], faults: RecordFaults) -> Iterator[tuple[int, str]]:
                     line = text.readline(PIECE_CHARACTERS)
             elif not is_valid(line):
                 faults.add(number, not_text(text))
-            elif (line := line.lstrip("\ufeff")) and not line.isspace():  # Joined files keep each one's BOM.
+            elif (line := line.lstrip("\ufeff")) and (keep_blank or not line.isspace()):  # Joined files have BOMs.
                 yield number, line.removesuffix("\n")
             number += 1
     except ARCHIVE_ERRORS as error:

@@ -1,10 +1,17 @@
 """The fields of a record, as people name and store them."""
 
 import json
+import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
 Record = dict[str, Any]
+QUESTION_PARTS = {
+    *("question", "query", "problem", "instruction", "input", "context", "choices", "options", "hint", "table"),
+    *("passage", "passages", "article", "paragraph", "story", "document", "background", "premise", "hypothesis"),
+}
+"""Fields without which a question loses its sense, however short they are."""
+_SENTENCE = re.compile(r"\s\S+[.?!][\"')]?$|[\u3002\uff1f\uff01]|^(\S+\s+){7}\S")
 
 
 def find_field(wanted: str, names: Collection[str]) -> str | None:
@@ -80,3 +87,22 @@ def field_paths(record: Record) -> list[str]:
 
 def shown(value: Any) -> str:
     return json.dumps(value, default=repr)[:40]
+
+
+def unread_texts(record: Record, read: Collection[str]) -> list[str]:
+    """The fields that look like part of an example, and whose text is not among the texts that were `read` of it.
+
+    An id, a category or a score is no such field.
+    """
+    found, whole = [], "\n".join(read)
+    for name, value in record.items():
+        items = listed if isinstance(listed := parsed(value), list) else [value]
+        texts = [item.strip() for item in items if isinstance(item, str)]
+        if name.strip().lower() in QUESTION_PARTS:
+            texts = [str(item).strip() for item in items if item is not None]
+        elif not any(map(_SENTENCE.search, texts)):
+            continue
+        is_formatted_copy = len(texts) == 1 and all(part.strip() in texts[0] for part in read)
+        if not is_formatted_copy and not all(text in whole for text in texts):
+            found.append(name)
+    return found

@@ -13,7 +13,8 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import IO, Any
 
-from torchtitan_like.data.listing.file_names import format_by_name
+from torchtitan_like.checkpoint.record import RULES
+from torchtitan_like.data.listing.file_names import extension, format_by_name
 from torchtitan_like.errors import ConfigError
 
 if sys.version_info >= (3, 14):
@@ -24,7 +25,21 @@ else:
 TABLES = ("parquet", "arrow")
 RECORDS = ("jsonl", "json", "csv", *TABLES)
 _GZIP, _ZSTD = (b"\x1f\x8b",), (b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18")
-_UNREADABLE = {b"PK\x03\x04": "zip", b"\xfd7zXZ": "xz", b"BZh91AY": "bzip2", b"%PDF-": "PDF"}
+_UNPACK = "only gzip and zstd are read, so unpack it first"
+_UNREADABLE = {
+    rb"PK\x03\x04": "a zip file; unpack it, or give the path zip://**::{path}",
+    rb"\xfd7zXZ": f"an xz file; {_UNPACK}, with unxz",
+    rb"BZh[1-9](1AY&SY|\x17rE8P)": f"a bzip2 file; {_UNPACK}, with bunzip2",
+    rb"\x04\x22\x4d\x18": f"an lz4 file; {_UNPACK}",
+    rb"7z\xbc\xaf\x27\x1c|Rar!\x1a\x07": f"a 7z or RAR archive; {_UNPACK}",
+    rb"%PDF-": "a PDF file; extract its text first",
+    rb"\x89HDF|SQLite format 3\0|Obj\x01": "an HDF5, SQLite or Avro file; write its records as JSON Lines or Parquet",
+    rb".{257}ustar(\x0000|  \0)": "a tar file, as of WebDataset; give the path tar://**/*.txt::{path}, or with *.json",
+    rb'\s*\{\s*("version": 2,\s*)?"shards": \[\s*\{\s*"column_encodings"': (
+        "of a data set in MosaicML's MDS format; read it with their `streaming` package, and write JSON Lines"
+    ),
+}
+"""The first bytes of what is not read, with its name and the way out."""
 ARCHIVE_ERRORS = (EOFError, OSError, zlib.error, zstd.ZstdError)
 # No valid text holds a lone surrogate, so one marks the place of bytes that could not be decoded.
 codecs.register_error("mark_as_surrogate", lambda error: ("\udc80", error.end))
@@ -55,19 +70,23 @@ class RecordFaults:
 
 
 @contextmanager
-def unpacked(file: IO[bytes], format: str, faults: RecordFaults) -> Iterator[tuple[str, IO[Any]]]:
-    """The file's format, and its content: bytes for a table, else text whose every line ends in a bare newline."""
+def unpacked(file: IO[bytes], format: str, faults: RecordFaults, rules: int = RULES) -> Iterator[tuple[str, IO[Any]]]:
+    """The file's format, and its content: bytes for a table or WET, else text whose lines end in a bare newline."""
     with ExitStack() as stack:
         try:
             content = _decompressed(file)
             head = content.peek(4096)[:4096]
+            if rules > 2:
+                _refuse_containers(head, faults.path)
+            if rules > 2 and head.startswith((b"WARC/1.0\r\n", b"WARC/1.1\r\n")):
+                format = "wet"
             format = _format(head, faults.path) if format == "auto" else format
             if format == "jsonl" and re.match(r"\s*(\[|\{\s*\n)", _start(head)):
                 format = "json"  # An array, or objects that are spread over lines.
-            if format not in TABLES:
+            if format not in (*TABLES, "wet"):
                 text = content = io.TextIOWrapper(content, _encoding(head), errors="mark_as_surrogate")
                 stack.callback(lambda: text.closed or text.detach())  # The file is the caller's to close.
-            elif content is not file:  # Tables are read out of order.
+            elif format in TABLES and content is not file:  # Tables are read out of order.
                 packed, content = content, stack.enter_context(tempfile.TemporaryFile())
                 shutil.copyfileobj(packed, content)
                 content.seek(0)
@@ -91,11 +110,14 @@ def broken_archive(error: Exception) -> str:
     return f"the archive is truncated or damaged ({error})"
 
 
+def _refuse_containers(head: bytes, path: str) -> None:
+    """Whatever the source's format says, and also where faults are skipped: the text would be lost in part."""
+    for magic, what in _UNREADABLE.items():
+        if re.match(magic, head, re.DOTALL) or (extension(path) == ".mds" and "MDS" in what):
+            raise ConfigError(f"{path} is {what.format(path=path)}")
+
+
 def _format(head: bytes, path: str) -> str:
-    for magic, kind in _UNREADABLE.items():
-        if head.startswith(magic):
-            fix = f", or give the path zip://**::{path}" if kind == "zip" else ""
-            raise ConfigError(f"{path} is a {kind} file (only gzip and zstd are read); unpack its text first{fix}")
     if head.startswith(b"version https://git-lfs"):
         raise ConfigError(f"{path} is a Git LFS pointer, not the data; run `git lfs pull` in its repository")
     by_name = format_by_name(path)
