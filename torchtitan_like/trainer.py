@@ -33,6 +33,7 @@ class Trainer:
             self._attach(callbacks)
             loaded = self.checkpointer.restore(self) | engine.import_weights(self)
             engine.fill_weights(run, self.model_parts, self.device, loaded)
+            engine.follow_weights(run, self.model_parts, self.parallel_dims, self.optimizer_state)
         except BaseException:
             self.close()
             raise
@@ -101,8 +102,10 @@ class Trainer:
         self.runner = engine.build_runner(run, dims)
         self.model_parts = self.runner.parts
         self.gradients = engine.Gradients(self.model_parts, self.blueprint, dims)
+        habits = engine.try_optimizers(run, self.model_parts, dims)
         self.optimizers = engine.build_optimizers(run, self.model_parts, dims)
         self.lr_schedulers = spec.build_lr_schedulers_fn(self.optimizers, config.lr_scheduler, config.training.steps)
+        self.optimizer_state = engine.OptimizerState(self.optimizers, self.model_parts, habits)
 
         self.stopwatch = engine.Stopwatch(self.device)
         self.metrics = (spec.build_metrics_processor_fn or engine.build_metrics_processor)(config, dims, run.model_args)

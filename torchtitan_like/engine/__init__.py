@@ -1,15 +1,24 @@
 """From a config to the objects that the loop uses. The loop, and so an ejected file, takes all its parts from here."""
 
 from torchtitan_like.checkpoint import Checkpointer, RunFolder
-from torchtitan_like.engine.build import build_optimizers, build_runner, build_validator, fill_weights, join
+from torchtitan_like.engine.build import (
+    build_optimizers,
+    build_runner,
+    build_validator,
+    fill_weights,
+    join,
+    try_optimizers,
+)
 from torchtitan_like.engine.callbacks import build_callbacks
 from torchtitan_like.engine.checks import check_loader, check_settings, layout_rules
 from torchtitan_like.engine.importing import import_weights
 from torchtitan_like.engine.model_args import resolve_model_args, with_vocabulary
+from torchtitan_like.engine.own_optimizers import follow_weights
 from torchtitan_like.engine.resolved import ResolvedRun, resolve
 from torchtitan_like.engine.standby import warm_up
 from torchtitan_like.engine.unsplit import UnsplitModel, apply_plugins, build_blueprint, draft_model, find_spec
 from torchtitan_like.metrics import build_metrics_processor
+from torchtitan_like.optim.state import OptimizerState
 from torchtitan_like.parallel.gradients import Gradients
 from torchtitan_like.runtime import world
 from torchtitan_like.runtime.device import seed_step
@@ -20,6 +29,7 @@ from torchtitan_like.step.batches import take_share
 __all__ = [
     "Checkpointer",
     "Gradients",
+    "OptimizerState",
     "ResolvedRun",
     "RunFolder",
     "Stopwatch",
@@ -36,6 +46,7 @@ __all__ = [
     "draft_model",
     "fill_weights",
     "find_spec",
+    "follow_weights",
     "import_weights",
     "join",
     "layout_rules",
@@ -44,6 +55,7 @@ __all__ = [
     "resolve_model_args",
     "seed_step",
     "take_share",
+    "try_optimizers",
     "warm_up",
     "with_vocabulary",
     "world",

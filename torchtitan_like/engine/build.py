@@ -9,10 +9,12 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from torchtitan_like import optim
 from torchtitan_like.config import JobConfig
 from torchtitan_like.config.ported import show_their_keys
 from torchtitan_like.console import quiet
 from torchtitan_like.engine.objective import build_objective
+from torchtitan_like.engine.own_optimizers import OptimizerTrial
 from torchtitan_like.engine.unsplit import UnsplitModel
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.kernels.own import kernels_for_steps
@@ -23,6 +25,7 @@ from torchtitan_like.model.names import named_parameters
 from torchtitan_like.objective.teaching import Recording
 from torchtitan_like.objective.total import Objective
 from torchtitan_like.optim.optimizer import ShardedOptimizer
+from torchtitan_like.optim.state import Habits
 from torchtitan_like.parallel.context import apply_context_parallel
 from torchtitan_like.parallel.fsdp import sum_gradients
 from torchtitan_like.parallel.recompute import should_compile
@@ -172,6 +175,13 @@ def build_optimizers(draft: UnsplitModel, parts: list[nn.Module], dims: Parallel
     if draft.scaling:
         draft.scaling.scale_optimizers(optimizers, named_parameters(parts))
     return optimizers
+
+
+def try_optimizers(draft: UnsplitModel, parts: list[nn.Module], dims: ParallelDims) -> Habits:
+    """A spec's own are tried before the weights are filled, and refused unless they can be relied on."""
+    if draft.spec.build_optimizers_fn is optim.build_optimizers:
+        return Habits()
+    return OptimizerTrial(draft, parts, dims).check()
 
 
 def build_validator(
