@@ -2,6 +2,7 @@ import os
 
 # Before torch is imported: test workers and their ranks share few cores.
 os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["TORCHTITAN_LIKE_RETRY_SECONDS"] = "0"  # A test that waits out an outage raises it.
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 
 import pytest

@@ -6,6 +6,8 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr, suppress
 
+from torchtitan_like.redact import redact
+
 
 def is_speaker() -> bool:
     """Whether this rank prints: rank 0, or those that LOG_RANK lists, comma separated."""
@@ -15,7 +17,7 @@ def is_speaker() -> bool:
 def notice(text: str) -> None:
     if is_speaker():
         with suppress(OSError):  # A full disk or a closed pipe must not end the job.
-            print(text, file=sys.stderr, flush=True)
+            print(redact(text), file=sys.stderr, flush=True)
 
 
 class Dispensable:

@@ -7,10 +7,16 @@ its name, by its form, or because a secret variable of the environment holds it.
 import os
 import re
 from collections.abc import Mapping, Sequence
+from pathlib import PurePath
 from typing import Any, TypeVar, cast
 
 Value = TypeVar("Value")
 HIDDEN = "***"
+CREDENTIAL_FILES = (
+    *(".env", ".env.*", "*.env", ".envrc", ".netrc", ".pypirc", ".npmrc", ".pgpass", ".git-credentials", ".s3cfg"),
+    *("*.pem", "*.p12", "id_rsa*", "id_ecdsa*", "id_ed25519*", "credentials", "credentials.json", "huggingface/token"),
+)
+CREDENTIAL_FOLDERS = (".ssh", ".aws", ".azure", ".gnupg", ".kube", ".docker", "gcloud")
 
 _SECRET_NAME = re.compile(
     r"secret|passw|passphrase|credential|authorization|webhook|apikey|^(pwd|pass|auth|dsn|cookie)$"
@@ -71,6 +77,11 @@ def redact_command(arguments: Sequence[str]) -> list[str]:
         else:
             shown.append(redact(argument, name))
     return shown
+
+
+def holds_credentials(path: PurePath) -> bool:
+    """By its name. Such a file is left out as a whole."""
+    return any(map(path.match, CREDENTIAL_FILES)) or not set(path.parts).isdisjoint(CREDENTIAL_FOLDERS)
 
 
 def _plain(name: str) -> str:

@@ -135,3 +135,27 @@ def test_a_folder_that_has_only_held_out_splits_says_so(tmp_path, capsys, names,
     assert "no training split" not in capsys.readouterr().err
     listed(tmp_path)
     assert ("no training split" in capsys.readouterr().err) == is_said
+
+
+@pytest.mark.parametrize(
+    ("sizes", "training"),
+    [
+        ({"Emma.txt": 1, "The Great Train Robbery.txt": 9, "The Turing Test.txt": 1}, 3),
+        ({"emma.txt": 1, "night_train.txt": 1}, 2),
+        ({"wiki.train.txt": 2, "wiki.test.txt": 9, "notes.txt": 1, "cover.png": 9}, 1),
+        ({"train.jsonl": 1, "books/a.jsonl": 2}, None),
+        ({"index.md": 1, "dev/guide.md": 2}, None),
+        ({"notes.txt": 1, "corpus.jsonl.xz": 2}, None),
+        ({"a.bin": 1, "a.idx": 1, "corpus.jsonl": 99}, None),
+    ],
+)
+def test_no_guess_leaves_out_most_of_a_folder(tmp_path, sizes, training):
+    for name, size in sizes.items():
+        write(tmp_path / name, b"data" * 250 * size)
+    source = Source(path=str(tmp_path))
+    if training:
+        assert len(list_files(source)) == training
+    else:
+        with pytest.raises(ConfigError, match="most of it left out.*with a glob"):
+            list_files(source)
+        assert len(list_files(source, rules=2)) == 1  # A run that began so goes on.

@@ -7,6 +7,7 @@ import socket
 import threading
 import zipfile
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 from urllib.parse import unquote, urlsplit
 
 import fsspec
@@ -19,7 +20,7 @@ from tests.data.test_token_files import INDEX, TOKENS, bare
 from tests.tiny import logged, tiny_config
 from torchtitan_like import Trainer
 from torchtitan_like.data import load_tokenizer
-from torchtitan_like.data.listing import files, once
+from torchtitan_like.data.listing import once
 from torchtitan_like.data.listing.urls import Remote
 from torchtitan_like.errors import ConfigError, RunError
 from torchtitan_like.hub.files import ModelFiles
@@ -35,8 +36,10 @@ class Hub(BaseHTTPRequestHandler):
     def do_GET(self):
         path, served = unquote(urlsplit(self.path).path), self.server.files
         name = path.removeprefix(f"/{REPOSITORY}/resolve/main/")
+        self.server.asked.append(path)
         if self.server.refusals:
-            self.send(b"", self.server.refusals.pop(), {})
+            status = self.server.refusals.pop()
+            self.send(b"", status, {"RateLimit": '"api";r=0;t=200'} if status == 429 else {})
         elif name in served:
             self.send_file(name)
         elif path.startswith(f"/api/{REPOSITORY}/tree/main"):
@@ -101,6 +104,7 @@ def loopback_only(host, *arguments, resolve=socket.getaddrinfo, **options):
 def hub(monkeypatch):
     server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
     server.url, server.drops, server.downloads = f"http://127.0.0.1:{server.server_port}", 0, []
+    server.asked = []
     server.refusals = []  # The statuses of the next replies, which are empty.
     server.files = {f"en/c4-train.{n:05}-of-00008.json.gz": gzip.compress(jsonl(shard_text(n))) for n in range(8)}
     server.files |= {"en/c4-validation.00000-of-00001.json.gz": gzip.compress(jsonl(shard_text(9))), "README.md": b"#"}
@@ -111,7 +115,7 @@ def hub(monkeypatch):
     monkeypatch.setattr(socket, "getaddrinfo", loopback_only)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
-    monkeypatch.setattr(files, "RETRY_SECONDS", (0, 0))
+    monkeypatch.setenv("TORCHTITAN_LIKE_RETRY_SECONDS", "1")
     threading.Thread(target=server.serve_forever, args=(0.01,)).start()
     yield server
     server.shutdown()
@@ -123,6 +127,14 @@ def test_a_hub_repository_gives_the_tokens_of_its_train_split_and_is_downloaded_
     for _ in range(2):
         assert tokens_of(tmp_path, f"hf://{REPOSITORY}", max_tokens=10**6) == expected
     assert len(hub.downloads) == 8 and not list(tmp_path.glob("cache/tokens/*/download"))
+
+
+def test_downloads_ask_the_api_nothing_and_its_rate_limit_is_waited_for(hub, tmp_path, monkeypatch):
+    pauses, hub.refusals = [], [429] * 2  # The client may spend one on a request of its own.
+    monkeypatch.setattr("tenacity.nap.time", SimpleNamespace(sleep=pauses.append))
+    tokens_of(tmp_path, f"hf://{REPOSITORY}", max_tokens=10**6)
+    first = next(number for number, path in enumerate(hub.asked) if "/resolve/main/en" in path)
+    assert len(hub.asked[first:]) == 8 and {round(pause) for pause in pauses} == {200}
 
 
 def test_c4_fetches_what_the_run_needs_and_a_longer_run_keeps_those_files(hub, tmp_path, capsys):
@@ -170,7 +182,7 @@ def test_a_cached_tokenizer_whose_settings_cannot_be_fetched_says_so(hub, tmp_pa
 
 def test_a_download_that_keeps_dropping_stops_the_run_even_when_errors_are_skipped(hub, tmp_path):
     hub.files["a.jsonl"], hub.drops = jsonl(["text"]), 99
-    with pytest.raises(RunError, match="a.jsonl failed 3 times"):
+    with pytest.raises(RunError, match="a.jsonl failed: "):
         tokens_of(tmp_path, f"{hub.url}/{REPOSITORY}/resolve/main/a.jsonl", {"data.on_error": "skip"})
 
 
@@ -241,7 +253,6 @@ class Hosted(MemoryFileSystem):
 @pytest.mark.parametrize("ending", ["", "/", "/**/*.jsonl", "/in/a.jsonl"])
 def test_a_url_keeps_its_host_and_a_failed_subfolder_is_not_passed_over(tmp_path, monkeypatch, ending):
     fsspec.register_implementation("hosted", Hosted, clobber=True)
-    monkeypatch.setattr(files, "RETRY_SECONDS", ())
     fsspec.filesystem("memory").pipe({f"/{tmp_path.name}/in/a.jsonl": jsonl(["text"])})
     url = f"hosted://me@host:21/{tmp_path.name}{ending}"
     if not ending.endswith("a.jsonl"):

@@ -90,6 +90,8 @@ def test_a_resume_needs_the_same_teacher_and_using_the_result_needs_none(tmp_pat
     Trainer(longer := tiny_config(tmp_path, settings | {"training.steps": 2})).train()
     assert len(logged(longer, "loss/distill")) == 2
     assert cli("train", teacher / "config.toml", "--job.dump_folder", teacher, "--training.steps", 4)[0] == 0
+    shutil.rmtree(next((tmp_path / "run/checkpoint").glob("teacher-*")))  # The student's own copy.
+    shutil.rmtree(teacher / "checkpoint/step-3")
     with pytest.raises(ConfigError, match=r"had step 3, .* and now has step 4"):
         Trainer(tiny_config(tmp_path, settings))
     shutil.rmtree(teacher)

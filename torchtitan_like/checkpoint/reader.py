@@ -134,12 +134,15 @@ class SavedCheckpoint:
             for rank, sizes, in_block, in_part in _overlaps(grid, offsets[key], tuple(part.shape)):
                 by_file[folder / file_name(rank)].append((key, part[in_part], sizes, in_block))
         for source, requests in by_file.items():
-            with source.reading() as file:
-                stored = OpenFile(file, str(source))
-                for key, part, sizes, in_block in requests:
-                    first, count = (in_block[0].start, in_block[0].stop - in_block[0].start) if sizes else (0, 1)
-                    rows = stored.read_rows(key, self.dtype(key), sizes, first, count)
-                    part.copy_(rows[(slice(None), *in_block[1:])] if sizes else rows)
+            source.patiently(functools.partial(self._fill_from, source, requests))
+
+    def _fill_from(self, source: Location, requests: list[tuple[str, Tensor, Extent, Slices]]) -> None:
+        with source.reading() as file:
+            stored = OpenFile(file, str(source))
+            for key, part, sizes, in_block in requests:
+                first, count = (in_block[0].start, in_block[0].stop - in_block[0].start) if sizes else (0, 1)
+                rows = stored.read_rows(key, self.dtype(key), sizes, first, count)
+                part.copy_(rows[(slice(None), *in_block[1:])] if sizes else rows)
 
 
 def _overlaps(grid: Grid, offsets: Extent, sizes: Extent) -> Iterator[tuple[int, Extent, Slices, Slices]]:

@@ -41,6 +41,10 @@ def lay_out(tensors: dict[str, Tensor]) -> tuple[bytes, list[Tensor]]:
 
 
 def write_file(target: Location, tensors: dict[str, Tensor]) -> File:
+    return target.patiently(lambda: _write_file(target, tensors))
+
+
+def _write_file(target: Location, tensors: dict[str, Tensor]) -> File:
     text, ordered = lay_out(tensors)
     digest = hashlib.sha256(text)
     with target.writing() as file:
@@ -55,21 +59,27 @@ def write_file(target: Location, tensors: dict[str, Tensor]) -> File:
 
 def check_file(folder: Location, record: File) -> None:
     """A store that cannot be reached raises `StoreError`, which is no verdict on the file."""
-    source, digest = folder / record.name, hashlib.sha256()
+    source = folder / record.name
     label = f"{folder.name}/{record.name}"
     size = source.size()
     if size != record.size:
         raise DamagedError(f"{label} " + ("is missing" if size is None else f"has {size} of {record.size} bytes"))
     try:
-        with source.reading() as file:
-            while piece := file.read(_PIECE):
-                digest.update(piece)
+        checksum = source.patiently(lambda: _checksum(source))
     except StoreError as error:
         if source.is_local and getattr(error.__cause__, "errno", None) == errno.EIO:
             raise DamagedError(f"{label} cannot be read from the disk") from None
         raise
-    if digest.hexdigest() != record.sha256:
+    if checksum != record.sha256:
         raise DamagedError(f"{label} does not match its checksum")
+
+
+def _checksum(source: Location) -> str:
+    digest = hashlib.sha256()
+    with source.reading() as file:
+        while piece := file.read(_PIECE):
+            digest.update(piece)
+    return digest.hexdigest()
 
 
 class OpenFile:

@@ -8,6 +8,7 @@ from importlib import import_module
 
 from torchtitan_like import __version__
 from torchtitan_like.errors import ConfigError, RunError, did_you_mean
+from torchtitan_like.redact import redact
 
 COMMANDS = {
     "train": "train a model, or resume its run",
@@ -53,7 +54,7 @@ def main(arguments: Sequence[str]) -> int:
             raise ConfigError(f"{command} is not a command{did_you_mean(command, COMMANDS) or '; see --help'}")
         return import_module(f"{__name__}.{command.replace('-', '_')}").main(rest)
     except (ConfigError, RunError) as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(f"error: {redact(str(error))}", file=sys.stderr)
         return 2 if isinstance(error, ConfigError) else 1
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)

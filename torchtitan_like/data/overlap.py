@@ -8,6 +8,7 @@ import numpy as np
 
 from torchtitan_like.data.encoding.tokenizer import digest
 from torchtitan_like.data.ordering.stream import Stream
+from torchtitan_like.runtime.cache import make_cache_folder
 
 VERSION = 1
 
@@ -34,7 +35,7 @@ def _remembered(validation: Stream, training: Stream, cache: Path) -> tuple[int,
         return count, ours, theirs
     found = _shared(validation, training)
     with suppress(OSError):
-        path.parent.mkdir(exist_ok=True)
+        make_cache_folder(path.parent)
         path.write_text(json.dumps(found))
     return found
 

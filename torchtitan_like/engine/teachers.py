@@ -3,18 +3,21 @@
 import copy
 import hashlib
 import os
+import re
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
 from torch import nn
 
-from torchtitan_like.checkpoint.manifest import DamagedError
+from torchtitan_like.checkpoint import catalog, past_of
+from torchtitan_like.checkpoint.copying import copy_checkpoint
+from torchtitan_like.checkpoint.manifest import MANIFEST, DamagedError
 from torchtitan_like.checkpoint.reader import SavedCheckpoint, checkpoints_at, with_warnings
 from torchtitan_like.config import JobConfig
-from torchtitan_like.console import notice, quiet
+from torchtitan_like.console import Dispensable, notice, quiet
 from torchtitan_like.data.encoding.tokenizer import as_encoder
 from torchtitan_like.engine.imported import ImportedModel
 from torchtitan_like.engine.objective import ObjectiveProbes
@@ -26,8 +29,11 @@ from torchtitan_like.model.args import fields_of
 from torchtitan_like.model.info import ModelInfo, accepts, is_causal, without
 from torchtitan_like.model.init import copy_shard
 from torchtitan_like.model.names import named_weights
+from torchtitan_like.redact import redact
 from torchtitan_like.runtime.dims import ParallelDims
 from torchtitan_like.runtime.ranks import Ranks
+from torchtitan_like.runtime.store import Location
+from torchtitan_like.step.teacher import SameTeachers
 
 NAMED = {"sample-teacher": str(Path(__file__).parents[1] / "train_configs" / "sample_teacher")}
 
@@ -55,9 +61,13 @@ def find_teachers(student: UnsplitModel, needs_weights: bool = True) -> dict[str
         key = "distillation.teacher" if name == "distill" else f"the teacher of the term {name}"
         try:
             path = place if os.path.exists(place) else NAMED.get(place, place)
+            earlier = _as_it_taught(place, path, student.config)
             is_run = "://" in path or (os.path.isdir(path) and not os.path.isfile(os.path.join(path, CONFIG)))
-            found = _of_run(path, student.config) if is_run else _of_hub(path, student.config, needs_weights)
-            teachers[name] = replace(found, place=place)
+            if earlier or is_run:
+                found = _of_run(path, student.config, earlier)
+            else:
+                found = _of_hub(path, student.config, needs_weights)
+            teachers[name] = replace(found, place=redact(place))
             _check(found.unsplit, student)
         except (ConfigError, DamagedError) as error:
             raise ConfigError(
@@ -73,16 +83,35 @@ def _like_student(config: JobConfig, student: JobConfig) -> JobConfig:
     return config
 
 
-def _of_run(place: str, student: JobConfig) -> Teacher:
-    trained = TrainedModel(place, checkpoint=with_warnings(SavedCheckpoint(checkpoints_at(place)[0]), place))
+def _as_it_taught(place: str, path: str, student: JobConfig) -> Location | None:
+    """For a student that goes on: its own copy of the checkpoint that taught it, or else the original."""
+    resumed = past_of(student).resumed
+    identities = resumed.callbacks.get(SameTeachers.__name__, {}).get("teachers", []) if resumed else []
+    for then, identity in identities:
+        found = re.fullmatch(r"step (\d+), checksum (\w+)", identity)
+        if found and redact(then) == redact(place):
+            copy = _folder_of_copy(student, found[2]) / f"step-{found[1]}"
+            if (copy / MANIFEST).size():
+                return copy
+            with suppress(ConfigError):
+                return next((each for each in checkpoints_at(path) if each.name == copy.name), None)
+    return None
+
+
+def _folder_of_copy(student: JobConfig, checksum: str) -> Location:
+    return catalog.checkpoint_root(student.job.dump_folder, student.checkpoint.folder) / f"teacher-{checksum:.12}"
+
+
+def _of_run(place: str, student: JobConfig, earlier: Location | None) -> Teacher:
+    saved = SavedCheckpoint(earlier) if earlier else with_warnings(SavedCheckpoint(checkpoints_at(place)[0]), place)
+    trained = TrainedModel(earlier or place, checkpoint=saved)
     if (length := trained.config.training.seq_len) < (longest := student.training.lengths[-1]):
         if failure := trained.unsplit.probes.fails_at(longest):
             raise ConfigError(f"it cannot take {longest} tokens ({failure}); set training.seq_len = {length}")
         notice(f"The teacher was trained on {length} tokens at a time, and will get {longest}.")
 
     def load(parts: list[nn.Module], dims: ParallelDims) -> str:
-        saved, ranks = trained.checkpoint, Ranks(dims)
-        with closing(ranks):
+        with closing(Ranks(dims)) as ranks:
             if ranks.anywhere([ranks.first(lambda: saved.step) != saved.step])[0]:
                 raise ConfigError(f"the teacher {place} is still being trained; name one of its step-N folders")
             try:
@@ -91,6 +120,9 @@ def _of_run(place: str, student: JobConfig) -> Teacher:
                 raise ConfigError(
                     f"the teacher {saved.location} is damaged: {error}; name another checkpoint"
                 ) from None
+            if student.checkpoint.enable:  # The teacher's own retention may delete it.
+                with Dispensable("Keeping a copy of the teacher"):
+                    copy_checkpoint(saved, _folder_of_copy(student, saved.manifest.checksum), ranks)
         _fill(parts, trained)
         return f"step {saved.step}, checksum {saved.manifest.checksum:.12}"
 

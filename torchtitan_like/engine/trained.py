@@ -2,7 +2,6 @@
 
 import copy
 import dataclasses
-import importlib.machinery
 import os
 import re
 from collections.abc import Sequence
@@ -17,8 +16,10 @@ from torchtitan_like.checkpoint.capture import model_args_record
 from torchtitan_like.checkpoint.past import Past
 from torchtitan_like.checkpoint.reader import SavedCheckpoint, open_verified
 from torchtitan_like.checkpoint.record import class_name
-from torchtitan_like.config import load_config, to_dict
-from torchtitan_like.console import notice
+from torchtitan_like.config import load_config, to_dict, trust
+from torchtitan_like.config.checkpoint import Checkpoint
+from torchtitan_like.config.load import given_keys
+from torchtitan_like.config.trust import StoredConfig, existing_cache
 from torchtitan_like.data import build_tokenizer
 from torchtitan_like.data.encoding.tokenizer import Encoder
 from torchtitan_like.data.encoding.tokenizer_files import as_trained
@@ -33,8 +34,6 @@ from torchtitan_like.model.names import named_weights
 from torchtitan_like.plugins import final_weights, lasting_plugins
 from torchtitan_like.runtime.store import Location
 
-_IMPORTS_HINT = "name the code to load with --imports FILE_OR_MODULE"
-
 
 class TrainedModel:
     """A checkpoint with its spec, tokenizer and blueprint. Weights are read when asked for, one at a time.
@@ -42,6 +41,8 @@ class TrainedModel:
     `imports` takes the place of the run's own `job.imports`. `overrides` are flags, as for `train`. A given
     `checkpoint` of the run is the caller's to verify.
     """
+
+    stored: StoredConfig | None = None
 
     def __init__(
         self,
@@ -57,20 +58,23 @@ class TrainedModel:
         config.attach(past=Past.of_checkpoint(self.checkpoint))
         self.record = config.past.record
         self.run_folder = _run_folder(run if isinstance(run, Location) else Location.at(run), self.checkpoint.location)
-        if imports is None:
-            for source in config.job.imports:
-                check_import(source, self.run_folder)
-        else:
-            config.job.imports = list(imports)
+        folders = [str(self.run_folder), str(self.checkpoint.location)]
+        self.stored = StoredConfig(to_dict(stored), folders, given_keys(overrides), imports)
+        self.stored.check(trust.MODEL)
+        if (root := self.checkpoint.location.parent).is_local:
+            trust.require_own_files(Path(root.path, catalog.TOKENIZER), [self.run_folder.path, root.path])
+        config.job.imports = config.job.imports if imports is None else list(imports)
+        if config.data.cache_folder == stored.data.cache_folder:
+            config.data.cache_folder = existing_cache(stored.data.cache_folder)
         try:
             self.spec = find_spec(config)
         except ConfigError as error:
-            raise ConfigError(f"{error}. If the run's code has moved, {_IMPORTS_HINT}") from None
+            raise ConfigError(f"{error}. If the run's code has moved, {trust.IMPORTS_HINT}") from None
         if self.record.model_class not in (None, found := class_name(self.spec.model_cls)):
             raise ConfigError(
                 f"the run trained {self.record.model_class}, and model.name = {config.model.name!r} is {found} here. "
                 f"Write a file that calls register_train_spec({config.model.name!r}, ...) with the run's spec, and "
-                f"{_IMPORTS_HINT}"
+                f"{trust.IMPORTS_HINT}"
             )
         self.tokenizer = self._tokenizer()
         self.model_args = self._model_args()
@@ -80,6 +84,11 @@ class TrainedModel:
         self.planned = named_weights([self.blueprint])
         if differing := sorted(self.planned.keys() ^ set(self.weights.names)):
             raise ConfigError(f"only one of the checkpoint and today's {config.model.name} has {differing[0]}")
+
+    def check_data(self) -> None:
+        """Before the run's own validation data or tasks are opened."""
+        if self.stored:
+            self.stored.check(trust.DATA + trust.TASKS)
 
     def is_plain(self) -> bool:
         """Whether the weights alone make the spec's own model compute what was trained, whatever plugins did."""
@@ -114,6 +123,13 @@ class TrainedModel:
             model.tokenizer = str(self.checkpoint.tokenizer_folder)
             if config.data.chat_template == template:  # The copy holds it.
                 config.data.chat_template = None
+        elif (
+            build is build_tokenizer and template and config.data.chat_template == template and os.path.exists(template)
+        ):
+            raise ConfigError(
+                f"{self.checkpoint.location.parent / catalog.TOKENIZER} is missing, and the run cannot name {template} "
+                "in the place of its chat template there; copy that folder along with the checkpoint"
+            )
         tokenizer = as_trained(build(config), self.checkpoint.run.tokenizer) if build else None
         if isinstance(tokenizer, Encoder):
             tokenizer.stop_ids = stops_of(tokenizer, read_origin(self.checkpoint.location.parent)[GENERATION_CONFIG])
@@ -155,20 +171,6 @@ def _outline(model: nn.Module) -> dict[str, Any]:
 def _run_folder(given: Location, checkpoint: Location) -> Location:
     """The dump folder where there is one, or else the outermost folder that is known to belong to the run."""
     around = checkpoint.parent.parent
-    if around.is_local and (around / catalog.RUN_CONFIG).size() is not None:
-        return around
+    if around.is_local and (checkpoint.parent.name == Checkpoint().folder or catalog.stored_config(around)):
+        return given if given.is_local and not given.is_inside(around) else around
     return checkpoint.parent if given == checkpoint and (checkpoint.parent / catalog.TOKENIZER).names() else given
-
-
-def check_import(source: str, run_folder: Location) -> None:
-    """A stored config may name code that this machine already had, never code that came with the run."""
-    place = Path(source)
-    if not (source.lower().endswith(".py") or os.sep in source):
-        top = source.partition(".")[0]
-        found = importlib.machinery.PathFinder.find_spec(top) or importlib.machinery.PathFinder.find_spec(top, ["."])
-        root = next(iter(found.submodule_search_locations or [found.origin or top])) if found else os.sep
-        place = Path(root, *source.split(".")[1:])
-    if not run_folder.is_local or place.resolve().is_relative_to(Path(run_folder.path).resolve()):
-        why = "which came with the run" if run_folder.is_local else "and a run at a URL cannot choose code to run"
-        raise ConfigError(f"the run's job.imports names {source}, {why}; if you trust it, {_IMPORTS_HINT}")
-    notice(f"Importing {source}, which the run's job.imports names.")

@@ -13,6 +13,7 @@ import torch.distributed as dist
 
 from torchtitan_like.config.faults import LAUNCHER_REPORTS
 from torchtitan_like.errors import ConfigError, RunError
+from torchtitan_like.redact import redact
 from torchtitan_like.runtime import world
 
 _KEY = "torchtitan_like/failure"
@@ -52,7 +53,7 @@ class Failure(NamedTuple):
 
 def end_rank(failure: Failure) -> NoReturn:
     """Report and exit at once: an orderly exit would wait for collectives that will never finish."""
-    speaks = True
+    speaks, failure = True, failure._replace(message=redact(failure.message))
     with suppress(dist.DistError):  # With the store gone, each rank speaks for itself.
         if store := world.launcher_store(seconds=5):
             speaks = failure.claim(store) and LAUNCHER_REPORTS not in os.environ

@@ -6,6 +6,9 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import tomli
+import tomli_w
+
 from torchtitan_like.redact import redact
 from torchtitan_like.version import __version__
 
@@ -91,7 +94,7 @@ def model_card(
         start=f" It started from `{re.sub(r'[`<>]|[^ -~]', '?', redact(start))}`." if start else "",
         usage=_fenced("python", usage),
         metrics=_fenced("text", "\n".join(latest.values())) if latest else "The checkpoint came without its metrics.",
-        config=_fenced("toml", config_toml),
+        config=_fenced("toml", tomli_w.dumps(redact(tomli.loads(config_toml)))),
     ).encode()
 
 

@@ -3,6 +3,7 @@
 import html
 import os
 import socket
+import sys
 import textwrap
 import time
 import uuid
@@ -13,7 +14,7 @@ from typing import Any
 from torchtitan_like.config import JobConfig, to_dict
 from torchtitan_like.errors import RunError
 from torchtitan_like.metrics.records import GrowingFile, Record
-from torchtitan_like.redact import redact
+from torchtitan_like.redact import redact, redact_command
 
 _GIB = 2**30
 _TAGS = {  # A record's key: its tag and the factor to the tag's unit. Other keys are their own tags.
@@ -94,6 +95,7 @@ class WeightsAndBiases:
         run_id = os.environ.get("WANDB_RUN_ID") or stored or uuid.uuid4().hex[:12]
         id_file.parent.mkdir(parents=True, exist_ok=True)
         id_file.write_text(run_id)
+        arguments, sys.argv = sys.argv, redact_command(sys.argv)  # wandb uploads the command line by itself.
         try:
             self._run = wandb.init(
                 entity=os.environ.get("WANDB_TEAM"),
@@ -106,6 +108,8 @@ class WeightsAndBiases:
             )
         except wandb.Error as error:
             raise RunError(f"{error} (WANDB_MODE=offline needs no account)") from None
+        finally:
+            sys.argv = arguments
         self._run.define_metric("*", step_metric="step")
         self._html = wandb.Html
         self._world_size = world_size

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 
 from torchtitan_like.metrics.gpus import gpu_of_device
-from torchtitan_like.runtime.cache import cache_root
+from torchtitan_like.runtime.cache import cache_root, make_cache_folder
 from torchtitan_like.runtime.device import bfloat16_instructions, device_name, kind_of
 from torchtitan_like.runtime.threads import on_threads, usable_threads
 
@@ -45,7 +45,7 @@ def _best_rate(device: torch.device, dtype: torch.dtype, size: int) -> float:
             return max(rates)
     rates = sorted([*rates, matmul_rate(device, dtype, size, seconds=0.1)])[-_KEPT:]
     with contextlib.suppress(OSError):  # A read-only cache only costs the measurement.
-        path.parent.mkdir(parents=True, exist_ok=True)
+        make_cache_folder(path.parent)
         own = path.with_suffix(f".{os.getpid()}")
         own.write_text(" ".join(map(repr, rates)))
         own.replace(path)

@@ -1,10 +1,55 @@
-"""Where derived files that outlive a run are kept."""
+"""Where derived files that outlive a run are kept, and who may read them."""
 
 import os
+import stat
+from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
+
+from torchtitan_like.redact import redact
 
 
 def cache_root() -> Path:
     """`$TORCHTITAN_LIKE_CACHE`, or `torchtitan_like` in the user's cache folder."""
     user_cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
     return Path(os.environ.get("TORCHTITAN_LIKE_CACHE") or user_cache / "torchtitan_like").expanduser()
+
+
+def make_cache_folder(folder: Path) -> None:
+    """In a cache that several users write to, all may write to this folder too, but not remove the others' files."""
+    if not folder.is_dir():
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        mode = stat.S_IMODE(folder.parent.stat().st_mode)
+        with suppress(FileExistsError):
+            folder.mkdir()
+            if mode & (stat.S_IWGRP | stat.S_IWOTH):
+                folder.chmod(mode | stat.S_ISVTX)
+
+
+def restrict_like(copy: Path, sources: Iterable[str | Path]) -> None:
+    """Take away the group's and the others' access to a copy, unless they can read each of its files and URLs too."""
+    status = copy.stat()
+    group, others = True, True
+    for source in map(str, sources):
+        if "://" in source:
+            group, others = (each and _is_public(source) for each in (group, others))
+        elif os.path.exists(source):
+            path = Path(source).resolve()
+            for place, wanted in ((path, stat.S_IROTH), *((parent, stat.S_IXOTH) for parent in path.parents)):
+                found = place.stat()
+                is_open = bool(found.st_mode & wanted)
+                others &= is_open
+                group &= is_open or (found.st_gid == status.st_gid and bool(found.st_mode & wanted << 3))
+    closed = (0 if group else stat.S_IRWXG) | (0 if others else stat.S_IRWXO)
+    if status.st_mode & closed:
+        with suppress(PermissionError):  # Some file systems have no modes.
+            copy.chmod(stat.S_IMODE(status.st_mode) & ~closed)
+
+
+def _is_public(url: str) -> bool:
+    """Whether it is read without credentials."""
+    if url.startswith("hf://"):
+        from huggingface_hub import get_token
+
+        return get_token() is None
+    return url.startswith(("http://", "https://")) and redact(url) == url

@@ -2,17 +2,25 @@
 
 import os
 import posixpath
-from collections.abc import Iterator
+import shutil
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import wraps
 from pathlib import Path
-from typing import IO, Any, Self
+from typing import IO, Any, Concatenate, ParamSpec, Self, TypeVar
 from urllib.parse import urlsplit
 
 from fsspec.core import url_to_fs
 from fsspec.implementations.local import LocalFileSystem
 
 from torchtitan_like.errors import ConfigError, RunError, require_extra
+from torchtitan_like.redact import HIDDEN
+from torchtitan_like.runtime.retry import patiently
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+_S3 = ("s3://", "s3a://")
 
 
 class StoreError(RunError):
@@ -26,22 +34,38 @@ def server_of(url: str, path: str) -> str:
     return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}" if is_left_out else ""
 
 
+def _retried(
+    method: Callable[Concatenate["Location", Arguments], Result],
+) -> Callable[Concatenate["Location", Arguments], Result]:
+    @wraps(method)
+    def retried(self: "Location", /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        return self.patiently(lambda: method(self, *args, **kwargs))
+
+    return retried
+
+
 @dataclass(frozen=True)
 class Location:
     fs: Any
     path: str
     server: str = ""
+    is_remote: bool = False
+    """Whether it lies behind a network, whose outages are waited out."""
 
     @classmethod
     def at(cls, place: str | os.PathLike[str]) -> Self:
         text = os.fspath(place)
         if "://" not in text:
             return cls(LocalFileSystem(), os.path.abspath(os.path.expanduser(text)))
-        if text.startswith(("s3://", "s3a://")):
+        if text.startswith(_S3):
             require_extra("s3fs", "s3", text)
+        if HIDDEN in text:
+            raise ConfigError(f"cannot use {text}: a run does not store its credentials; give the whole URL")
         try:
             fs, path = url_to_fs(text, use_listings_cache=False)  # Other ranks write too, so a cached listing lies.
-            return cls(fs, path.rstrip("/") or "/", server_of(text, path))
+            if text.startswith(_S3):
+                fs.retries = 1  # botocore retries below it and we above, and all three would multiply a time-out.
+            return cls(fs, path.rstrip("/") or "/", server_of(text, path), not isinstance(fs, LocalFileSystem))
         except Exception as error:
             raise ConfigError(f"cannot use {text}: {error}") from None
 
@@ -69,6 +93,10 @@ class Location:
             return False
         return Path(os.path.realpath(self.path)).is_relative_to(os.path.realpath(folder.path))
 
+    def patiently(self, work: Callable[[], Result]) -> Result:
+        """For work through `reading` or `writing`, which must begin again after an outage."""
+        return patiently(work) if self.is_remote else work()
+
     @contextmanager
     def _trying(self, verb: str) -> Iterator[None]:
         """Stores raise their own kinds of error, such as botocore's, which are no `OSError`."""
@@ -79,6 +107,7 @@ class Location:
         except Exception as error:
             raise StoreError(f"cannot {verb} {self}: {getattr(error, 'strerror', None) or error}") from error
 
+    @_retried
     def names(self) -> list[str]:
         """What a folder holds; nothing when it does not exist."""
         with self._trying("list"), suppress(FileNotFoundError, NotADirectoryError):
@@ -88,6 +117,7 @@ class Location:
             return sorted(posixpath.basename(path) for path in paths - {self.path})
         return []
 
+    @_retried
     def files(self) -> dict[str, tuple[int, str]]:
         """In one request: the size of each file in a folder, and a stamp that changes when it is written."""
         with self._trying("list"), suppress(FileNotFoundError, NotADirectoryError):
@@ -101,6 +131,7 @@ class Location:
             }
         return {}
 
+    @_retried
     def size(self) -> int | None:
         """A file's bytes, or None when there is no such file."""
         with self._trying("read"), suppress(FileNotFoundError, NotADirectoryError):
@@ -113,6 +144,7 @@ class Location:
         with self._trying("read"), self.fs.open(self.path, "rb", cache_type="none") as file:
             yield file
 
+    @_retried
     def read(self) -> bytes:
         with self.reading() as file:
             return file.read()
@@ -127,6 +159,7 @@ class Location:
                 file.flush()
                 os.fsync(file.fileno())
 
+    @_retried
     def write(self, data: bytes) -> None:
         """All or nothing. An object store shows an object only when it is whole; elsewhere a rename does that."""
         draft = self if self.fs.async_impl else self.parent / f".{self.name}.draft"
@@ -160,11 +193,21 @@ class Location:
                 self.remove()
         target.parent.sync_folder()
 
-    def copy(self, target: Self) -> None:
-        target.parent.make_folder()
-        with self._trying("copy"):
-            self.fs.cp_file(self.path, target.path)
+    def copy(self, target: "Location") -> None:
+        """Copy a file, also to another disk or store."""
 
+        def attempt() -> None:
+            if self.is_remote and self.fs == target.fs:
+                target.parent.make_folder()
+                with self._trying("copy"):
+                    self.fs.cp_file(self.path, target.path)
+            else:
+                with self.reading() as source, target.writing() as file:
+                    shutil.copyfileobj(source, file, 2**24)
+
+        (self if self.is_remote else target).patiently(attempt)
+
+    @_retried
     def remove(self) -> None:
         with self._trying("delete"), suppress(FileNotFoundError):
             self.fs.rm_file(self.path)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from torchtitan_like.console import notice
 from torchtitan_like.errors import ConfigError
+from torchtitan_like.redact import holds_credentials
 from torchtitan_like.snapshot.files import is_installed, source_files
 
 MAX_FILES = 50_000
@@ -84,7 +85,9 @@ class Contents:
     def _add_tree(self, tree: Path, place: Path, without: Iterable[Path] = ()) -> None:
         for path in source_files(tree, {*self.leave_out, *without}):
             name = (place / path.relative_to(tree)).as_posix()
-            if not path.is_symlink():
+            if holds_credentials(path.relative_to(tree)):
+                notice(f"The snapshot leaves out {path}, which may hold credentials.")
+            elif not path.is_symlink():
                 self.files[name] = path
             elif (target := Path(os.path.realpath(path))).is_relative_to(tree):
                 self.links[name] = os.path.relpath(target, path.parent)

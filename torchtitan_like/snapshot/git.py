@@ -5,7 +5,7 @@ import subprocess
 from pathlib import Path
 from typing import Any
 
-from torchtitan_like.redact import redact
+from torchtitan_like.redact import CREDENTIAL_FILES, CREDENTIAL_FOLDERS, redact
 
 MAX_DIFF_CHARACTERS = 2**22
 MAX_UNTRACKED_NAMES = 1000
@@ -42,7 +42,9 @@ def git_state(folder: Path) -> dict[str, Any] | None:
     status = (git(top, "status", "--porcelain=v2", "--branch", "--untracked-files=normal", "-z") or "").split("\0")
     branch = dict(line[2:].split(" ", 1) for line in status if line.startswith("# branch."))
     patch = ("--no-color", "--no-ext-diff", "--no-textconv", "--src-prefix=a/", "--dst-prefix=b/")
-    diff = git(top, "diff", *patch, "HEAD", "--") or ""
+    names = (*CREDENTIAL_FILES, *(f"{folder}/**" for folder in CREDENTIAL_FOLDERS))
+    left_out = [f":(exclude,glob)**/{name}" for name in names]
+    diff = git(top, "diff", *patch, "HEAD", "--", *left_out) or ""
     return {
         "repository": str(top),
         "commit": None if branch.get("branch.oid") == "(initial)" else branch.get("branch.oid"),

@@ -25,6 +25,7 @@ from torchtitan_like.callback import Callback, TrainState
 from torchtitan_like.config import to_dict
 from torchtitan_like.console import Dispensable
 from torchtitan_like.redact import redact, redact_command
+from torchtitan_like.runtime.cache import restrict_like
 from torchtitan_like.runtime.device import kind_of
 from torchtitan_like.snapshot.store import Snapshot, repositories
 from torchtitan_like.version import __version__
@@ -51,7 +52,10 @@ class Provenance(Callback):
         for name, state in git.items():
             diff, state["diff"] = state["diff"], f"{launch}.{name}.diff" if state["diff"] else None
             if diff:
-                (folder / state["diff"]).write_bytes(os.fsencode(diff))
+                (patch := folder / state["diff"]).touch()
+                changed = re.findall(r"(?m)^\+\+\+ b/(.*?)\t?$", diff)
+                restrict_like(patch, [Path(state["repository"], name) for name in changed])
+                patch.write_bytes(os.fsencode(diff))
         record = {
             "version": VERSION,
             "time": datetime.now(UTC).isoformat(timespec="seconds"),

@@ -5,7 +5,7 @@ import json
 import os
 import shutil
 import uuid
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -15,9 +15,11 @@ from typing import Any
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
+from torchtitan_like.console import notice
 from torchtitan_like.errors import ConfigError, RunError
-from torchtitan_like.redact import redact
-from torchtitan_like.runtime.cache import cache_root
+from torchtitan_like.redact import HIDDEN, redact
+from torchtitan_like.runtime.cache import cache_root, make_cache_folder, restrict_like
+from torchtitan_like.runtime.retry import patiently
 from torchtitan_like.runtime.store import Location, server_of
 from torchtitan_like.snapshot.contents import PACKAGE, PACKAGE_PLACE, Contents
 from torchtitan_like.snapshot.files import MANIFEST, project_root
@@ -108,13 +110,17 @@ class Place:
         self.is_local = isinstance(self.fs, LocalFileSystem)
         self.path = str(Path(parent, name).expanduser().resolve()) if self.is_local else f"{parent.rstrip('/')}/{name}"
 
+    @property
+    def _location(self) -> Location:
+        return Location(self.fs, self.path, self._server, is_remote=not self.is_local)
+
     def __str__(self) -> str:
-        return self.path if self.is_local else redact(str(Location(self.fs, self.path, self._server)))
+        return self.path if self.is_local else redact(str(self._location))
 
     def is_whole(self) -> bool:
         with self._explaining_failures():
             self.fs.invalidate_cache()
-            return self.fs.exists(f"{self.path}/{MANIFEST}")
+            return (self._location / MANIFEST).size() is not None
 
     def gather(self, root: str | os.PathLike[str] | None, leave_out: Iterable[Path] = ()) -> Contents:
         root = project_root() if root is None else Path(root).expanduser().resolve()
@@ -127,7 +133,7 @@ class Place:
 
     def write(self, contents: Contents) -> None:
         try:
-            data = {name: path.read_bytes() for name, path in contents.files.items()}
+            data = {name: _without_secrets(path) for name, path in contents.files.items()}
         except OSError as error:
             raise ConfigError(f"cannot copy {error.filename}: {error.strerror}; list it in a .gitignore") from None
         manifest = {
@@ -143,24 +149,30 @@ class Place:
         }
         with self._explaining_failures():
             if self.is_local:
-                return _write_folder(Path(self.path), manifest, data.__getitem__)
-            if self.fs.exists(self.path):  # Half-written.
-                self.fs.rm(self.path, recursive=True)
-            for folder in {self.path, *(f"{self.path}/{name}".rpartition("/")[0] for name in data)}:
-                self.fs.makedirs(folder, exist_ok=True)
-            self.fs.pipe({f"{self.path}/{name}": content for name, content in data.items()})
-            self.fs.pipe_file(f"{self.path}/{MANIFEST}", json.dumps(manifest, indent=1).encode())
+                _write_folder(Path(self.path), manifest, data.__getitem__, contents.files)
+            else:
+                patiently(lambda: self._upload(data, manifest))
+
+    def _upload(self, data: dict[str, bytes], manifest: dict[str, Any]) -> None:
+        if self.fs.exists(self.path):  # Half-written.
+            self.fs.rm(self.path, recursive=True)
+        for folder in {self.path, *(f"{self.path}/{name}".rpartition("/")[0] for name in data)}:
+            self.fs.makedirs(folder, exist_ok=True)
+        self.fs.pipe({f"{self.path}/{name}": content for name, content in data.items()})
+        self.fs.pipe_file(f"{self.path}/{MANIFEST}", json.dumps(manifest, indent=1).encode())
 
     def read(self) -> Snapshot:
         """The copy on this machine, checked against its manifest."""
         with self._explaining_failures():
-            text = self.fs.cat_file(f"{self.path}/{MANIFEST}")
+            text = (self._location / MANIFEST).read()
             manifest = self._parse(text)
             local = Path(self.path) if self.is_local else cache_root().resolve() / "snapshots" / _digest(text)[:16]
             if not (local / MANIFEST).exists():
-                _write_folder(local, manifest, lambda name: self._checked(manifest, name, self.fs, self.path))
+                make_cache_folder(local.parent)
+                origins = dict.fromkeys(manifest["files"], str(self))
+                _write_folder(local, manifest, lambda name: self._checked(manifest, self._location, name), origins)
             for name in manifest["files"]:
-                self._checked(manifest, name, LocalFileSystem(), str(local))
+                self._checked(manifest, Location.at(local), name)
         return Snapshot(str(self), local, manifest)
 
     def _parse(self, text: bytes) -> dict[str, Any]:
@@ -180,11 +192,8 @@ class Place:
             raise ConfigError(f"the manifest of {self} points outside its folder; delete that snapshot")
         return manifest
 
-    def _checked(self, manifest: dict[str, Any], name: str, fs: fsspec.AbstractFileSystem, folder: str) -> bytes:
-        try:
-            content = fs.cat_file(f"{folder}/{name}")
-        except FileNotFoundError:
-            content = None
+    def _checked(self, manifest: dict[str, Any], folder: Location, name: str) -> bytes:
+        content = None if (folder / name).size() is None else (folder / name).read()
         if content is None or _digest(content) != manifest["files"][name]:
             raise ConfigError(f"{folder}/{name} is missing or has changed since it was copied; delete {folder}")
         return content
@@ -207,11 +216,24 @@ def repositories(root: Path) -> dict[str, Any]:
     return {name: state for name, state in states.items() if state}
 
 
-def _write_folder(folder: Path, manifest: dict[str, Any], content_of: Callable[[str], bytes]) -> None:
+def _without_secrets(path: Path) -> bytes:
+    content = path.read_bytes()
+    if b"\0" in content:
+        return content
+    shown = redact(content.decode(errors="surrogateescape")).encode(errors="surrogateescape")
+    if shown != content:
+        notice(f"The snapshot has {HIDDEN} for a secret in {path}; code should take those from the environment.")
+    return shown
+
+
+def _write_folder(
+    folder: Path, manifest: dict[str, Any], content_of: Callable[[str], bytes], origins: Mapping[str, str | Path]
+) -> None:
     """Build the copy beside its place and rename it, so that a half-written one never has the name."""
     partial = folder.with_name(f".{folder.name}.{uuid.uuid4().hex[:8]}.partial")
     try:
         partial.mkdir(parents=True)
+        restrict_like(partial, origins.values())
         (partial / MANIFEST).write_text(json.dumps(manifest, indent=1))
         for name in (*manifest["files"], *manifest["links"]):
             (partial / name).parent.mkdir(parents=True, exist_ok=True)
@@ -221,6 +243,8 @@ def _write_folder(folder: Path, manifest: dict[str, Any], content_of: Callable[[
                 (partial / name).write_bytes(content_of(name))
         for name in manifest["executable"]:
             (partial / name).chmod(0o755)
+        for name, origin in origins.items():
+            restrict_like(partial / name, [origin])
         if not (folder / MANIFEST).exists():
             shutil.rmtree(folder, ignore_errors=True)
             partial.rename(folder)

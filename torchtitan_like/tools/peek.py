@@ -2,21 +2,28 @@
 
 import itertools
 import json
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from torchtitan_like import engine, hub
-from torchtitan_like.checkpoint import settle_config
-from torchtitan_like.config import JobConfig, config_from_dict
+from torchtitan_like.checkpoint import catalog, settle_config
+from torchtitan_like.config import JobConfig, config_from_dict, load_config, trust
+from torchtitan_like.config.load import given_keys
+from torchtitan_like.config.overrides import set_key
+from torchtitan_like.config.torchtitan import look_up
 from torchtitan_like.console import notice, printable
 from torchtitan_like.data import open_validation_sets
 from torchtitan_like.data.corpus import Corpus
 from torchtitan_like.data.loader import Loader
+from torchtitan_like.data.ordering.history import past_changes
 from torchtitan_like.data.ordering.plan import find_handover, follows_first_rules
 from torchtitan_like.engine.length import length_needs_model
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.protocols import Batch, DataLoader
+from torchtitan_like.runtime.store import Location
 from torchtitan_like.step.batches import take_share
+from torchtitan_like.step.tasks import open_tasks
 from torchtitan_like.train_spec import TrainSpec
 
 _LABELS = {None: "", True: "trained: ", False: "context: "}
@@ -32,6 +39,18 @@ class OpenData:
     loader: DataLoader
 
 
+def config_of_run(folder: str, imports: Sequence[str] | None, overrides: Sequence[str]) -> JobConfig | None:
+    """What a dump folder has stored, wherever it lies now; None if it is none."""
+    if not (tables := catalog.stored_config(Location.at(folder))):
+        return None
+    trust.StoredConfig(tables, [folder], given_keys(overrides), imports).check(trust.MODEL + trust.SCHEMA + trust.DATA)
+    set_key(tables, "job.dump_folder", folder)
+    set_key(tables, "data.cache_folder", trust.existing_cache(look_up(tables, "data.cache_folder")))
+    if imports is not None:
+        set_key(tables, "job.imports", list(imports))
+    return load_config(tables, overrides)
+
+
 def open_data(config: JobConfig) -> OpenData:
     spec = engine.find_spec(config)
     settle_config(config, data_ranks=1)
@@ -44,9 +63,11 @@ def open_data(config: JobConfig) -> OpenData:
 
 
 def prepare(config: JobConfig) -> dict[str, int]:
-    """Fill the cache for training and validation, and return the tokens of each source."""
+    """Fill the caches for training, validation and tasks, and return the tokens of each source."""
     data = open_data(config.model_copy(deep=True))
     hub.fetch_import(config)
+    if data.tokenizer and config.validation.enable:
+        open_tasks(config.validation.tasks, data.tokenizer, config.training.lengths[0])
     if not isinstance(data.loader, Loader):
         notice(f"{config.model.name} has its own dataloader; it was built once, and does its own preparing")
         return {}
@@ -58,9 +79,17 @@ def prepare(config: JobConfig) -> dict[str, int]:
     return tokens
 
 
-def peek(config: JobConfig, step: int) -> dict[str, Any]:
-    """A step's global batch as JSON values, with each sample's documents under `samples`."""
-    data, own_step = _as_of(open_data(config), step)
+def peek(config: JobConfig, step: int, as_trained: bool = False) -> dict[str, Any]:
+    """A step's global batch as JSON values, with each sample's documents under `samples`.
+
+    With `as_trained`, it refuses to show any other text than the run's checkpoints say that it read.
+    """
+    data = open_data(config)
+    saved, is_own = find_handover(data.config)
+    if as_trained and saved and saved.kept and is_own and isinstance(data.loader, Loader):
+        for change, _ in past_changes(saved.state["past"], data.loader.corpus, saved.state["steps"]):
+            raise ConfigError(f"the run did not read this data: {change}. To see it all the same, name it with a flag")
+    data, own_step = _as_of(data, step)
     inputs, labels = _batch(data, own_step)
     rows = inputs.pop("input").tolist()
     found = {"step": step, "inputs": rows, "labels": labels.tolist()}

@@ -14,10 +14,11 @@ from torchtitan_like.checkpoint import catalog, changes, retention
 from torchtitan_like.checkpoint.manifest import DamagedError, Run
 from torchtitan_like.checkpoint.reader import SavedCheckpoint, open_verified
 from torchtitan_like.checkpoint.rollbacks import Rollbacks
-from torchtitan_like.config import config_from_dict, load_config, outside, to_dict
+from torchtitan_like.config import config_from_dict, load_config, to_dict
+from torchtitan_like.config.load import given_keys
 from torchtitan_like.config.overrides import set_key, split_flags
+from torchtitan_like.config.trust import TRAINING, StoredConfig, existing_cache
 from torchtitan_like.console import notice
-from torchtitan_like.engine.trained import check_import
 from torchtitan_like.errors import ConfigError, RunError
 from torchtitan_like.launch.launcher import settle_launch
 from torchtitan_like.launch.settings import Launch
@@ -76,12 +77,10 @@ def replay(
 
     with tempfile.TemporaryDirectory(prefix="replay-") as temporary:
         raw = _branch(then, start, conditions, temporary)
+        StoredConfig(raw, [folder.path], given_keys(given), imports).check(TRAINING)
         if imports is not None:
             raw["job"]["imports"] = list(imports)
-        code = [] if "job.imports" in given else raw["job"].get("imports", [])
-        for source in [*code, None if outside.KEY in given else raw["job"].get("custom_config_module")]:
-            if source and source not in (imports or ()):
-                check_import(source, folder)
+        set_key(raw, "data.cache_folder", existing_cache(then.setting("data", "cache_folder")))
         config = load_config(raw, overrides)
         nproc = nproc or wanted_layout(config.parallelism).world_size
         settle_launch(Launch(nproc=nproc), config)
@@ -127,7 +126,7 @@ def _newest_good(locations: list[Location]) -> SavedCheckpoint | None:
 
 def _logged(folder: Location, step: int) -> dict[int, records.Record]:
     """The records with a fingerprint, as far as the first from `step` on."""
-    if not folder.is_local or not {records.FILE_NAME, catalog.RUN_CONFIG} <= set(folder.names()):
+    if not folder.is_local or not ((folder / records.FILE_NAME).size() and catalog.stored_config(folder)):
         raise ConfigError(f"{folder} lacks {records.FILE_NAME} or {catalog.RUN_CONFIG}; give a run's local dump folder")
     found = {}
     for record in (each for each in records.each_record(folder.path) if "fingerprint" in each):

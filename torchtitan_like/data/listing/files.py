@@ -1,16 +1,17 @@
 """Finding a source's files, here or behind a URL, and downloading the remote ones."""
 
+import errno
 import functools
 import glob
 import os
 import re
 import sysconfig
-import time
 from collections.abc import Callable, Iterable, Iterator
-from json import JSONDecodeError
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
+from urllib.parse import unquote
 
+from torchtitan_like.checkpoint.record import RULES
 from torchtitan_like.config.data import Source
 from torchtitan_like.console import notice
 from torchtitan_like.data import first_rules
@@ -18,15 +19,20 @@ from torchtitan_like.data.listing import file_names as kinds
 from torchtitan_like.data.listing.file_names import FORMATS, format_by_name, is_remote
 from torchtitan_like.data.listing.folders import Folder, has_extension, manifests_among
 from torchtitan_like.data.listing.once import last_answer, once_per_launch
-from torchtitan_like.data.listing.urls import Remote, status_of
+from torchtitan_like.data.listing.urls import Remote, with_secrets
 from torchtitan_like.errors import ConfigError, RunError
+from torchtitan_like.redact import HIDDEN, redact
 from torchtitan_like.runtime.cache import cache_root
+from torchtitan_like.runtime.retry import Patience, first_line, may_pass, patiently, status_of
 
 __all__ = ["FORMATS", "STDLIB", "DataFile", "download", "format_by_name", "has_changed", "is_remote", "list_files"]
 
 Result = TypeVar("Result")
 STDLIB = "python-stdlib"
-RETRY_SECONDS = (1.0, 2.0, 4.0, 8.0, 16.0)
+_ON_THE_HUB = re.compile(
+    r"hf://(?:(dataset|space|model)s/|(?!buckets/))([^/@]+/[^/@]+)(?:@(refs/\w+/\w+|[^/]+))?/([^:]+)"
+)
+_MOST_HUB_BYTES = 5 * 10**10  # Of a plain download.
 
 # Tests and tables would teach a model little, and some are broken on purpose.
 _NOT_IN_STDLIB = {"site-packages", "dist-packages", "test", "tests", "idlelib", "lib2to3", "encodings", "pydoc_data"}
@@ -70,6 +76,7 @@ def list_files(
     cache: Path | None = None,
     by_first_rules: bool = False,
     offline: bool = False,
+    rules: int = RULES,
 ) -> list[DataFile]:
     """The files of a source, sorted by path. What it names is taken as it is; from a folder, only the data.
 
@@ -89,7 +96,7 @@ def list_files(
         names = first_rules.files(found.named, list(found.in_folders.values()), source.format, for_validation)
         companions = {name: (beside(first_rules.index_of(name)), None) for name in names}
     else:
-        names = _data_names(found, source, for_validation)
+        names = _data_names(found, source, for_validation, rules)
         companions = {name: (beside(kinds.index_of(name)), beside(kinds.mask_of(name))) for name in names}
     taken = {file.path for pair in companions.values() for file in pair if file}
     files = [
@@ -107,7 +114,7 @@ def list_files(
     return sorted(files)
 
 
-def _data_names(found: Listing, source: Source, for_validation: bool) -> list[str]:
+def _data_names(found: Listing, source: Source, for_validation: bool, rules: int) -> list[str]:
     named = [name for name in found.named if not name.lower().endswith((".idx", ".ds.index", ".ds.loss"))]
     named = [name for name in named if not kinds.is_by_product(name)] or named
     if source.extensions:
@@ -115,7 +122,7 @@ def _data_names(found: Listing, source: Source, for_validation: bool) -> list[st
     if source.subset and not found.in_folders and named:
         raise ConfigError(f"subset = {source.subset!r} is for a folder, and {source.path} names files; remove it")
     whole = found.in_folders
-    folder = Folder(source, {short: found.files[name][1] for short, name in whole.items()}, found.manifests)
+    folder = Folder(source, {short: found.files[name][1] for short, name in whole.items()}, found.manifests, rules)
     return sorted({*named, *(whole[short] for short in (folder.data(for_validation) if whole else ()))})
 
 
@@ -158,16 +165,29 @@ def _listing(path: str, cache: Path, prefix_first: bool, offline: bool) -> Listi
 
     def ask(retry: bool) -> Listing:
         try:
-            return _with_retries(lambda: _list_remote(path, prefix_first), f"listing {path}", retry)
+            found = _with_retries(lambda: _list_remote(path, prefix_first), f"listing {path}", retry)
         except FileNotFoundError:
             return _NOTHING
+        return _with_urls(found, redact)
 
     key, other_key = ((path, first, os.environ.get("HF_ENDPOINT")) for first in (prefix_first, not prefix_first))
     if offline:
-        return (
-            Listing(*last["value"]) if (last := last_answer(cache, key) or last_answer(cache, other_key)) else _NOTHING
-        )
-    return Listing(*once_per_launch(cache, f"the files of {path}", key, ask, is_usable=lambda found: bool(found[0])))
+        last = last_answer(cache, key) or last_answer(cache, other_key)
+        fields = last["value"] if last else _NOTHING
+    else:
+        fields = once_per_launch(cache, f"the files of {path}", key, ask, lambda found: bool(found[0]), source=path)
+    return _with_urls(Listing(*fields), lambda url: with_secrets(url, path))
+
+
+def _with_urls(found: Listing, change: Callable[[str], str]) -> Listing:
+    """On a web server, the names are URLs too."""
+
+    def changed(name: str) -> str:
+        return change(name) if "://" in name else name
+
+    files = {changed(name): [changed(url), *fields] for name, (url, *fields) in found.files.items()}
+    in_folders = {short: changed(name) for short, name in found.in_folders.items()}
+    return Listing(files, list(map(changed, found.named)), in_folders, found.manifests)
 
 
 def _with_companions(named: Iterable[str], exists: Callable[[str], bool]) -> tuple[list[str], list[str]]:
@@ -253,8 +273,11 @@ def _list_remote(url: str, prefix_first: bool) -> Listing:
 
 def download(file: DataFile, target: Path) -> Path:
     def attempt() -> None:
-        remote = Remote(file.path)
-        remote.system.get_file(remote.path, str(target))
+        if (on_hub := _ON_THE_HUB.fullmatch(file.path)) and file.size < _MOST_HUB_BYTES:
+            _download_from_hub(*on_hub.groups(), target)
+        else:
+            remote = Remote(file.path)
+            remote.system.get_file(remote.path, str(target))
         if file.size and target.stat().st_size != file.size:
             raise OSError(f"got {target.stat().st_size:,} of {file.size:,} bytes")
 
@@ -265,19 +288,34 @@ def download(file: DataFile, target: Path) -> Path:
     return target
 
 
+def _download_from_hub(kind: str | None, repository: str, revision: str | None, name: str, target: Path) -> None:
+    """By its resolve URL. The hub's file system would list the whole folder again, which the rate limit counts."""
+    from huggingface_hub import hf_hub_url
+    from huggingface_hub.file_download import http_get
+    from huggingface_hub.utils import build_hf_headers, tqdm
+
+    url = hf_hub_url(repository, name, repo_type=kind, revision=revision and unquote(revision))
+    with target.open("wb") as file:
+        http_get(url, file, headers=build_hf_headers(), tqdm_class=functools.partial(tqdm, disable=True))
+
+
 def _with_retries(attempt: Callable[[], Result], what: str, retry: bool = True) -> Result:
-    waits = iter(RETRY_SECONDS * retry)
-    while True:
+    def explained() -> Result:
         try:
             return attempt()
         except (FileNotFoundError, ConfigError):
             raise
         except Exception as error:  # Each file system has the errors of its own HTTP client.
-            reason = str(error).strip().split("\n")[0] or type(error).__name__
-            is_mistake = isinstance(error, PermissionError | ValueError) and not isinstance(error, JSONDecodeError)
-            if is_mistake or status_of(error) in (401, 403, 404):
-                raise ConfigError(f"{what} failed: {reason}; check the address and your access to it") from None
-            if (wait := next(waits, None)) is None:
-                raise RunError(f"{what} failed{f' {len(RETRY_SECONDS) + 1} times' * retry}: {reason}") from None
-            notice(f"{what} failed ({reason}); trying again in {wait:g} s")
-            time.sleep(wait)
+            if may_pass(error):
+                raise RunError(f"{what} failed: {first_line(error)}") from error
+            if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
+                raise
+            fix = (
+                "a run stores no credentials, so give the whole URL"
+                if HIDDEN in what
+                else "check the address and your access to it"
+            )
+            raise ConfigError(f"{what} failed: {first_line(error)}; {fix}") from None
+
+    with (Patience() if retry else Patience(0)).applied():
+        return patiently(explained)

@@ -1,8 +1,10 @@
 """Which of a folder's files are its data: those that the tool which wrote it would read. Names are relative to it."""
 
 import json
+import mimetypes
 import posixpath
 import re
+from collections import Counter
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -18,6 +20,9 @@ CARD = "README.md"
 MAX_MANIFEST_BYTES = 2**24
 _SHARDED = re.compile(r"data/([^/]+)-\d{5}-of-\d{5}[^/]*")  # As `push_to_hub` names them.
 _BY_CHANCE = 0.1  # If no more of a folder's files name a split, it is not laid out in splits: "night train.txt".
+_FILLERS = {"data", "set", "split", "part", "shard", "of", "gz", "zst", "txt", "csv"}
+_TEXT_BESIDE_TOKENS = 10  # The text that tokens were made from may be so many times their size.
+_LEAST_LOSS = 256  # Bytes.
 
 
 def manifests_among(sizes: Mapping[str, int]) -> list[str]:
@@ -32,6 +37,8 @@ class Folder:
     sizes: Mapping[str, int]
     manifests: Mapping[str, str]
     """The text of those that `manifests_among` names."""
+    rules: int
+    """The run's edition of the rules, since an earlier run must resume with the files that it had."""
 
     def data(self, for_validation: bool) -> list[str]:
         wanted = ("validation", "test") if for_validation else ("train",)
@@ -39,7 +46,7 @@ class Folder:
             return self._in_subset([name for name in self.sizes if has_extension(name, self.source.extensions)])
         # Dolma keeps each document's scores under `attributes/`, in a file of the same name as under `documents/`.
         roots = {name.partition("documents/")[0] for name in self.sizes if "/documents/" in f"/{name}"}
-        scores = tuple(f"{root}attributes/" for root in roots)
+        scores = tuple(f"{root}attributes/" for root in roots if self.rules > 2)
         names = self._as_saved([name for name in self.sizes if self._may_be_data(name) and not name.startswith(scores)])
         if declared := self._card_splits(names):
             return _by_keyword(declared[""], wanted) if "" in declared else self._declared(declared, wanted)
@@ -54,7 +61,37 @@ class Folder:
             names = tokens  # What lies beside them is their text, with the validation part in it.
         if declared := self._saved_splits(names):
             return self._declared(declared, wanted)
-        return self._without_side_tables(_by_keyword(names, wanted))
+        if self.rules < 3 or for_validation:
+            return self._without_side_tables(_by_keyword(names, wanted))
+        splits = _splits_by_name(names)
+        named = [name for name in names if splits[name] == "train"]
+        kept = self._without_side_tables(named or [name for name in names if not splits[name]] or names)
+        held_out = [name for name in names if named and splits[name]]
+        self._refuse_losing_most(kept, {*held_out, *(name for name in self.sizes if name.startswith(scores))})
+        return kept
+
+    def _refuse_losing_most(self, kept: list[str], explained: set[str]) -> None:
+        """Names and extensions are only guesses, so they may not leave out more than they take."""
+        explained |= {
+            *kept,
+            *(other for name in kept for other in (kinds.index_of(name), kinds.mask_of(name)) if other),
+        }
+        lost = [name for name in self._in_subset(list(self.sizes)) if name not in explained and self._may_be_lost(name)]
+        are_tokens = all(kinds.format_by_name(name) == "tokens" for name in kept)
+        allowed = sum(self.sizes[name] for name in kept) * (_TEXT_BESIDE_TOKENS if are_tokens else 1)
+        if kept and sum(self.sizes[name] for name in lost) > max(allowed, _LEAST_LOSS):
+            largest, folder = max(lost, key=self.sizes.__getitem__), self.source.path.rstrip("/")
+            raise ConfigError(
+                f"{folder}: by names and extensions, {len(kept):,} of its files would be read, such as {kept[0]}, "
+                f"but most of it left out, such as {largest}. Name the files that you mean with a glob, such as "
+                f"'{folder}/**/*{posixpath.splitext(largest)[1]}', or with `extensions` in [[data.sources]]"
+            )
+
+    def _may_be_lost(self, name: str) -> bool:
+        """Whether the user could have meant it as data."""
+        is_note = self.source.format in ("chat", "ids") and kinds.format_by_name(name) == "text"
+        is_media = (mimetypes.guess_type(name)[0] or "").startswith(("image/", "audio/", "video/"))
+        return not (is_note or is_media or kinds.is_about_the_data(name) or kinds.is_by_product(name))
 
     def _may_be_data(self, name: str) -> bool:
         if kinds.is_about_the_data(name) or kinds.is_by_product(name):
@@ -134,6 +171,28 @@ def has_extension(name: str, extensions: Collection[str]) -> bool:
         f".{each.lower().lstrip('*.')}{packed}" for each in extensions for packed in ("", *kinds.COMPRESSED)
     )
     return name.lower().endswith(endings)
+
+
+def _splits_by_name(names: list[str]) -> dict[str, str | None]:
+    """A word such as `train` names a split in `train-00.jsonl`, but not in `The Great Train Robbery.txt`."""
+    common = set.intersection(*(set(kinds.words_in(name)) for name in names)) if names else set()
+    splits = {name: kinds.split_of(name, common) for name in names}
+    stems = {name: _other_words(name) for name in names if splits[name]}
+    alike = Counter(stems.values())
+    for name, stem in stems.items():
+        is_alone = stem and alike[stem] == 1
+        is_title = is_alone and " " in name and len(stem) > 1
+        # A lone `wiki_test.txt` stays out, since training on a test set is the worse mistake.
+        if is_title or (is_alone and splits[name] == "train"):
+            splits[name] = None
+    return splits
+
+
+def _other_words(name: str) -> tuple[str, ...]:
+    """Those beside the word for the split, in the part of the path that has it."""
+    parts = (kinds.words_in(part.partition(".json")[0].removesuffix(kinds.extension(part))) for part in name.split("/"))
+    words = next((words for words in parts if set(words) & kinds.SPLITS.keys()), [])
+    return tuple(word for word in words if word not in kinds.SPLITS and word not in _FILLERS)
 
 
 def _by_keyword(names: list[str], wanted: tuple[str, ...]) -> list[str]:

@@ -18,6 +18,7 @@ from torchtitan_like.console import notice
 from torchtitan_like.data.encoding.tokenizer import digest
 from torchtitan_like.errors import RunError
 from torchtitan_like.runtime import world
+from torchtitan_like.runtime.cache import make_cache_folder, restrict_like
 
 VERSION = 1
 PATIENCE_SECONDS = 10.0
@@ -45,12 +46,22 @@ def _path(cache: Path, key: Any) -> Path:
 
 
 def once_per_launch(
-    cache: Path, what: str, key: Any, ask: Callable[[bool], Any], is_usable: Callable[[Any], bool] = lambda _: True
+    cache: Path,
+    what: str,
+    key: Any,
+    ask: Callable[[bool], Any],
+    is_usable: Callable[[Any], bool] = lambda _: True,
+    source: str = "",
 ) -> Any:
-    """The JSON value that `ask(retry)` gives on one rank. If it raises `RunError`, that of an earlier launch."""
+    """The JSON value that `ask(retry)` gives on one rank. If it raises `RunError`, that of an earlier launch.
+
+    The answer is kept as private as the URL `source` is.
+    """
     # An answer from after this rank began was fetched by another of its launch.
     began = psutil.Process().create_time() if world.size() > 1 else math.inf
     path = _path(cache, key)
+    with suppress(OSError):
+        make_cache_folder(path.parent)
     with ExitStack() as held:
         for _ in with_back_off():
             if not _is_since(last_answer(cache, key), began):
@@ -67,6 +78,8 @@ def once_per_launch(
             return earlier["value"] if earlier else ask(True)
         record = _asked(what, ask, earlier) | {"asked": time.time()}
         with suppress(OSError):
+            path.with_suffix(".partial").touch()
+            restrict_like(path.with_suffix(".partial"), [source] if source else [])
             path.with_suffix(".partial").write_text(json.dumps(record))
             path.with_suffix(".partial").replace(path)
         return record["value"]

@@ -9,6 +9,8 @@ from typing import Any
 
 from torchtitan_like.data.listing.file_names import is_hidden
 from torchtitan_like.errors import ConfigError
+from torchtitan_like.redact import HIDDEN, redact
+from torchtitan_like.runtime.retry import status_of
 
 _VERSION_KEYS = {"etag", "blob_id", "md5hash", "content-md5", "last-modified", "lastmodified", "mtime", "created"}
 _VERSION_KEYS |= {"modify", "crc"}  # FTP and zip
@@ -16,9 +18,12 @@ Found = dict[str, tuple[int, str]]
 """Each file's size and version, by its name in the file system."""
 
 
-def status_of(error: BaseException | None) -> int | None:
-    """The HTTP status behind an error of any of the clients."""
-    return getattr(getattr(error, "response", None), "status_code", getattr(error, "status", None))
+def with_secrets(path: str, url: str) -> str:
+    """The URL of a listed file, which was stored without the credentials that its source's `url` has."""
+    hidden = re.fullmatch("(.*?)".join(map(re.escape, redact(url).split(HIDDEN))), url, re.DOTALL)
+    for secret in hidden.groups() if hidden else ():
+        path = path.replace(HIDDEN, secret, 1)
+    return path
 
 
 class Unlisted(Exception):

@@ -23,6 +23,8 @@ import numpy as np
 
 from torchtitan_like.data.preparing.blocks import Array, Damaged, OpenArray, sums_of
 from torchtitan_like.errors import ConfigError
+from torchtitan_like.redact import redact
+from torchtitan_like.runtime.cache import make_cache_folder, restrict_like
 
 VERSION = 1
 _COLUMNS = {"ends": "<i8", "hashes": "<u4", "lines": "<i8"}
@@ -47,6 +49,9 @@ class Part:
     """How many more bytes its text has than its tokens spell, where a tokenizer normalises or drops some."""
     findings: dict[str, Any] = field(default_factory=dict)
     """As `RecordFaults` has them."""
+
+    def __post_init__(self) -> None:
+        self.path = redact(self.path) if "://" in self.path else self.path
 
 
 @dataclass(eq=False)
@@ -185,6 +190,20 @@ class Shard:
         _replace(self.folder / "checks.json", json.dumps(checks).encode())
 
 
+def shard_folder(cache: Path, key: str) -> Path:
+    """In a shared cache, this user gets another if the key's folder is private to another user, or unfinished."""
+    folder = cache / key
+    is_usable = not os.path.exists(folder) or os.access(folder, os.W_OK) or os.access(folder / "shard.json", os.R_OK)
+    return folder if is_usable else cache / f"{key}-{os.geteuid()}"
+
+
+def make_shard_folder(folder: Path, sources: Sequence[str]) -> None:
+    """Tokens are as good as the text, so only those who can read that may read them."""
+    make_cache_folder(folder.parent)
+    folder.mkdir(exist_ok=True)
+    restrict_like(folder, sources)
+
+
 def _replace(path: Path, content: bytes) -> None:
     path.with_suffix(".partial").write_bytes(content)
     path.with_suffix(".partial").replace(path)
@@ -260,5 +279,6 @@ class ShardWriter:
             folder = fields.pop("folder")
             for part in fields["parts"]:
                 del part["findings"]
+                part["examples"] = redact(part["examples"])
             self.shard.seal(mark := json.dumps(fields).encode(), bytes(self.token_sums))
             _replace(folder / "shard.json", mark)

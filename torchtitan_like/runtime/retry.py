@@ -1,0 +1,121 @@
+"""Waiting out an outage of a store or a server."""
+
+import errno
+import math
+import os
+import re
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from json import JSONDecodeError
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from torchtitan_like.console import notice
+from torchtitan_like.errors import ConfigError, RunError
+
+if TYPE_CHECKING:
+    from tenacity import RetryCallState
+
+Result = TypeVar("Result")
+VARIABLE = "TORCHTITAN_LIKE_RETRY_SECONDS"
+DEFAULT_SECONDS = 300
+_LONGEST_PAUSE = 8
+_RATE_LIMIT_FACTOR = 12  # A server that says when to come back is not away, and is waited for so much longer.
+_MISTAKES = (FileNotFoundError, FileExistsError, IsADirectoryError, NotADirectoryError, PermissionError)
+_BUGS = (TypeError, ImportError, NotImplementedError)
+
+
+class Patience:
+    """How long an outage may last. It counts from the first failure, so that many requests share one wait."""
+
+    def __init__(self, at_most: float = math.inf) -> None:
+        self.at_most = at_most
+        """Seconds, where that is less than the environment allows."""
+        self.failing_since: float | None = None
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        """To this thread's requests."""
+        token = _patience.set(self)
+        try:
+            yield
+        finally:
+            _patience.reset(token)
+
+    def has_run_out(self, state: "RetryCallState") -> bool:
+        self.failing_since = self.failing_since or time.monotonic()
+        limit = min(self.at_most, _configured_seconds())
+        factor = _RATE_LIMIT_FACTOR if _asked_pause(_error_of(state)) else 1
+        return time.monotonic() - self.failing_since >= factor * limit
+
+
+_patience: ContextVar[Patience | None] = ContextVar("patience", default=None)
+
+
+def patiently(attempt: Callable[[], Result]) -> Result:
+    """Repeat `attempt` while its error may pass, with growing pauses. The last error is raised."""
+    import tenacity  # Only a run with a URL needs it.
+
+    patience = _patience.get() or Patience()
+    growing = tenacity.wait_exponential(0.2, _LONGEST_PAUSE) + tenacity.wait_random(0, 0.1)
+
+    def announce(state: "RetryCallState") -> None:
+        if state.attempt_number % 10 == 1:
+            notice(f"{first_line(_error_of(state))}; trying again.")
+
+    retrying = tenacity.Retrying(
+        retry=tenacity.retry_if_exception(may_pass),
+        wait=lambda state: _asked_pause(_error_of(state)) or growing(state),
+        stop=patience.has_run_out,
+        before_sleep=announce,
+        reraise=True,
+    )
+    with patience.applied():
+        result = retrying(attempt)
+    patience.failing_since = None
+    return result
+
+
+def may_pass(error: BaseException) -> bool:
+    """False for a wrong address, missing access or a bug. Each client has errors of its own for an outage."""
+    if isinstance(error, RunError):
+        return error.__cause__ is not None and may_pass(error.__cause__)
+    if not isinstance(error, Exception) or isinstance(error, (*_MISTAKES, *_BUGS)):
+        return False
+    if isinstance(error, ValueError):
+        return isinstance(error, JSONDecodeError)  # Such as a proxy's error page.
+    if status_of(error) in (400, 401, 403, 404):
+        return False
+    is_refusal = getattr(error, "errno", None) in (errno.EINVAL, errno.ENOSPC, errno.EDQUOT, errno.EROFS)
+    return not is_refusal and not re.search("Credentials|Validation|OfflineMode", type(error).__name__)
+
+
+def status_of(error: BaseException | None) -> int | None:
+    """The HTTP status behind an error of any of the clients."""
+    return getattr(getattr(error, "response", None), "status_code", getattr(error, "status", None))
+
+
+def first_line(error: BaseException) -> str:
+    return str(error).strip().split("\n")[0] or type(error).__name__
+
+
+def _configured_seconds() -> float:
+    text = os.environ.get(VARIABLE) or str(DEFAULT_SECONDS)
+    if not re.fullmatch(r"\d+(\.\d*)?", text.strip()):
+        raise ConfigError(f"{VARIABLE}={text[:50]} is not a number of seconds")
+    return float(text)
+
+
+def _error_of(state: "RetryCallState") -> Any:
+    return state.outcome and state.outcome.exception()
+
+
+def _asked_pause(error: BaseException | None) -> float:
+    """The seconds that a server with a rate limit asks for, in `RateLimit: "api";r=0;t=300` or `Retry-After: 300`."""
+    while error is not None and status_of(error) not in (429, 503):
+        error = error.__cause__
+    headers = getattr(getattr(error, "response", error), "headers", None) or {}
+    limit = re.search(r"\br=0\s*;\s*t=(\d{1,4})\b", headers.get("RateLimit", ""))
+    found = limit or re.fullmatch(r"(\d{1,4})", headers.get("Retry-After", ""))
+    return int(found[1]) + 0.5 if found else 0
