@@ -112,6 +112,8 @@ class StepResult:
     """The objective's terms beside `loss`, unweighted."""
     routine: set[str] = field(default_factory=set)
     """The keys of `metrics` that every step has, and that are wanted only on logged steps."""
+    requested: frozenset[str] = frozenset()
+    """What `request` has asked for after this step, on every rank alike: `save`, `validate` or `stop`."""
     _read: dict[str, float] = field(default_factory=dict, init=False, repr=False)
 
     def read(self, **others: Tensor) -> dict[str, float]:
