@@ -9,8 +9,7 @@ from tests.tiny import tiny_config
 from torchtitan_like import Trainer
 from torchtitan_like.callback import Callback
 from torchtitan_like.checkpoint import open_checkpoint
-from torchtitan_like.checkpoint.capture import optimized
-from torchtitan_like.model.names import named_weights, whole
+from torchtitan_like.model.names import named_parameters, named_weights, whole
 
 SETTINGS = {"training.steps": 6, "checkpoint.interval": 2}
 
@@ -68,8 +67,9 @@ def train(folder, overrides=None, callbacks=(), run="run", spec=None):
 def live_state(trainer):
     """This stage's whole weights and optimizer state, gathered without the checkpoint's reader or writer."""
     tensors = {f"model/{name}": weight for name, weight in named_weights(trainer.model_parts).items()}
-    for name, parameter, optimizer, _ in optimized(trainer):
-        tensors |= {f"optimizer/{name}/{key}": value for key, value in optimizer.state.get(parameter, {}).items()}
+    for name, parameter in named_parameters(trainer.model_parts).items():
+        for optimizer in trainer.optimizers:
+            tensors |= {f"optimizer/{name}/{key}": value for key, value in optimizer.state.get(parameter, {}).items()}
     return {key: whole(tensors[key].detach()).numpy().copy() for key in sorted(tensors)}
 
 

@@ -3,12 +3,10 @@
 import dataclasses
 import hashlib
 import json
-from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.optim import Optimizer
+from torch import Tensor
 
 from torchtitan_like.callback import TrainState
 from torchtitan_like.checkpoint import keys
@@ -17,7 +15,8 @@ from torchtitan_like.checkpoint.manifest import Run
 from torchtitan_like.checkpoint.past import past_of
 from torchtitan_like.config import to_dict
 from torchtitan_like.errors import ConfigError
-from torchtitan_like.model.names import named_parameters, named_weights
+from torchtitan_like.model.names import named_weights
+from torchtitan_like.optim.state import OptimizerState
 from torchtitan_like.redact import redact
 
 _PROBE = "The quick brown fox, 1234567890; déjà vu\n\tdef main(): return 'Ω 語'"
@@ -68,15 +67,9 @@ def model_args_record(args: Any) -> dict[str, Any]:
     return record
 
 
-def optimized(trainer: TrainState) -> Iterator[tuple[str, nn.Parameter, Optimizer, dict[str, Any]]]:
-    """(name, parameter, optimizer, group) for each parameter that is being optimized."""
-    names = {id(parameter): name for name, parameter in named_parameters(trainer.model_parts).items()}
-    for optimizer in trainer.optimizers:
-        for group in optimizer.param_groups:
-            for parameter in group["params"]:
-                if id(parameter) not in names:
-                    raise ConfigError("build_optimizers_fn optimizes a tensor that is no parameter of the model")
-                yield names[id(parameter)], parameter, optimizer, group
+def optimizer_state(trainer: TrainState) -> OptimizerState:
+    """A loop that an earlier release ejected keeps none, and saves only `optimizer.state`."""
+    return getattr(trainer, "optimizer_state", None) or OptimizerState(trainer.optimizers, trainer.model_parts)
 
 
 def split_tensors(state: dict[str, Any], path: tuple[str, ...] = ()) -> tuple[dict[str, Tensor], dict[str, Any]]:
@@ -99,12 +92,10 @@ def _json_tensor(value: Any, where: str) -> Tensor:
 
 
 def _optimizer_tensors(trainer: TrainState) -> dict[str, Tensor]:
-    tensors: dict[str, Tensor] = {}
-    for name, parameter, optimizer, _ in optimized(trainer):
-        state = optimizer.state.get(parameter, {})
-        tensors |= {f"{keys.OPTIMIZER}{name}/{key}": v for key, v in state.items() if isinstance(v, Tensor)}
-        if others := {key: value for key, value in state.items() if not isinstance(value, Tensor)}:
-            tensors[keys.OPTIMIZER_JSON + name] = _json_tensor(others, f"the optimizer's state of {name}")
+    packed = optimizer_state(trainer).pack()
+    tensors = {keys.OPTIMIZER + key: tensor for key, tensor in packed.tensors.items()}
+    for key, value in packed.values.items():
+        tensors[keys.OPTIMIZER_JSON + key] = _json_tensor(value, f"the optimizer's state of {key}")
     return tensors
 
 

@@ -2,7 +2,6 @@
 
 import json
 import warnings
-from collections import defaultdict
 from typing import Any
 
 import torch
@@ -10,7 +9,7 @@ from torch import Tensor
 
 from torchtitan_like.callback import Callback, TrainState
 from torchtitan_like.checkpoint import changes, keys
-from torchtitan_like.checkpoint.capture import capture, optimized, split_tensors, weight_tensors
+from torchtitan_like.checkpoint.capture import capture, optimizer_state, split_tensors, weight_tensors
 from torchtitan_like.checkpoint.codec import decode
 from torchtitan_like.checkpoint.manifest import DamagedError
 from torchtitan_like.checkpoint.reader import SavedCheckpoint
@@ -19,6 +18,7 @@ from torchtitan_like.console import notice
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.model.info import added_by_plugins
 from torchtitan_like.optim.schedule import LRSchedulersContainer
+from torchtitan_like.optim.state import Packed
 from torchtitan_like.runtime.ranks import Ranks
 
 
@@ -127,25 +127,14 @@ class Restorer:
             )
 
     def _load_optimizers(self) -> None:
-        """The state is made from the checkpoint's list, so a parameter that had none gets none."""
-        stored, targets = defaultdict(list), {}
-        for key in self.saved.names_under(keys.OPTIMIZER):
-            name, _, part = key.rpartition("/")
-            stored[name].append(part)
-        for name, parameter, optimizer, group in optimized(self.trainer):
-            for part in stored[name]:
-                key, state = f"{keys.OPTIMIZER}{name}/{part}", optimizer.state[parameter]
-                shape, dtype = self.saved.shape(key), self.saved.dtype(key)
-                if shape == parameter.shape and part != "step":
-                    state[part] = torch.empty_like(parameter, dtype=dtype, requires_grad=False)
-                elif getattr(state.get(part), "shape", None) != shape:
-                    # torch's optimizers count steps on the CPU, unless they are fused or capturable.
-                    on_cpu = part == "step" and not (group.get("fused") or group.get("capturable"))
-                    state[part] = torch.empty(shape, dtype=dtype, device="cpu" if on_cpu else parameter.device)
-                targets[key] = state[part]
-            if keys.OPTIMIZER_JSON + name in self.saved.index:
-                optimizer.state[parameter].update(self._read_json(keys.OPTIMIZER_JSON + name))
-        self.saved.load(targets)
+        saved, packed = self.saved, Packed()
+        for name in saved.names_under(keys.OPTIMIZER):
+            key = keys.OPTIMIZER + name
+            packed.tensors[name] = torch.empty(saved.shape(key), dtype=saved.dtype(key), device="meta")
+        for name in saved.names_under(keys.OPTIMIZER_JSON):
+            packed.values[name] = self._read_json(keys.OPTIMIZER_JSON + name)
+        targets = optimizer_state(self.trainer).unpack(packed)
+        saved.load({keys.OPTIMIZER + name: target for name, target in targets.items()})
 
     def _load_schedulers(self) -> None:
         schedulers, run = self.trainer.lr_schedulers, self.saved.run
