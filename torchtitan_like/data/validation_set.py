@@ -4,8 +4,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from torchtitan_like.config import JobConfig
 from torchtitan_like.config.data import Source
 from torchtitan_like.console import is_speaker, notice
@@ -30,13 +28,15 @@ class ValidationSet:
     samples: Samples
     count: int
     """How many of the samples are read, spread evenly over the set."""
-    token_bytes: np.ndarray | None
+    encoder: Encoder | None
     """None when the run's tokenizer does not know these tokens."""
+    lost_bytes: float
+    """For each token, the bytes of its source's text that the tokenizer normalised away."""
     config: JobConfig
 
     def shares(
         self, dp_world_size: int = 1, dp_rank: int = 0, transform: Transform | None = None
-    ) -> Iterator[tuple[Batch, int]]:
+    ) -> Iterator[tuple[Batch, float]]:
         """A data rank's share of each batch, and the bytes of text in its labels. All ranks get as many shares."""
         training, masking = self.config.training, self.config.data.document_masking
         batch_size = training.batch_size_at(1)
@@ -45,8 +45,9 @@ class ValidationSet:
             numbers = [place * len(self.samples) // self.count for place in places if place < self.count]
             samples = [self.samples.sample(number, masking) for number in numbers]
             batch = collate(samples, -(-batch_size // dp_world_size), training.seq_len, masking)
-            labels = batch[1].numpy()
-            text_bytes = 0 if self.token_bytes is None else int(self.token_bytes[labels[labels >= 0]].sum())
+            scored = batch[1] >= 0
+            labels, before = batch[1][scored].numpy(), batch[0]["input"][scored].numpy()
+            text_bytes = self.encoder.count_bytes(labels, before) + self.lost_bytes * len(labels) if self.encoder else 0
             if transform is not None:
                 batch = transformed(batch, transform, [derive_seed(training.seed, "validation", n) for n in numbers])
             yield batch, text_bytes
@@ -77,9 +78,8 @@ def open_validation_sets(
         if not len(source.validation):
             raise ConfigError(f"{name} has too little text to validate on; add data, or set validation.dataset_path")
     counts = _divide(limit, [len(source.validation) for source in opened.values()])
-    token_bytes = encoder.token_bytes() if encoder else None
     return [
-        ValidationSet(name, source.validation, count, token_bytes if source.decodable else None, config)
+        ValidationSet(name, source.validation, count, encoder if source.decodable else None, source.lost_bytes, config)
         for (name, source), count in zip(opened.items(), counts, strict=True)
     ]
 
