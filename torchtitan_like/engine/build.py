@@ -49,7 +49,9 @@ if TYPE_CHECKING:
 def with_compile_decided(config: JobConfig, unsplit: UnsplitModel, world_size: int, kind: DeviceKind) -> JobConfig:
     training, config = config.training, config.model_copy(deep=True)
     ranks = 1 if training.exact else world_size  # There the choice is part of the run.
-    flops = training.cost_after(training.steps, partial(flops_per_token, unsplit.blueprint, unsplit.model_args))
+    flops = training.cost_after(
+        training.steps, partial(flops_per_token, unsplit.blueprint, unsplit.model_args, runs_model=False)
+    )
     config.compile.enable = should_compile(config.compile.enable, flops / ranks, torch.device(kind.name))
     show_their_keys(config)
     return config

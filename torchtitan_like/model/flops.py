@@ -6,15 +6,42 @@ from typing import Any
 from torch import nn
 
 from torchtitan_like.model.contract import offered
-from torchtitan_like.model.info import mixtures_of, sharding_of
+from torchtitan_like.model.counting import Work, work_of_a_pass
+from torchtitan_like.model.info import ModelInfo, mixtures_of, sharding_of
 
 
-def flops_per_token(blueprint: nn.Module, model_args: Any, seq_len: int) -> int:
-    """Of the unsplit model. Its args' `get_nparams_and_flops`, or any module's `flops_per_token`, has the last word."""
+def flops_per_token(blueprint: nn.Module, model_args: Any, seq_len: int, runs_model: bool = True) -> int:
+    """Of what a pass of the unsplit model calls. If the model cannot run here, each module counts once.
+
+    The args' `get_nparams_and_flops`, or the model's own `flops_per_token`, has the last word.
+    """
     if count := offered(model_args, "get_nparams_and_flops"):
         return int(count(blueprint, seq_len)[1])
-    own = offered(blueprint, "flops_per_token")
-    return own(seq_len) if own else module_flops(blueprint, seq_len) + _embedding_as_head(blueprint)
+    if own := offered(blueprint, "flops_per_token"):
+        return own(seq_len)
+    if runs_model and (work := work_of_a_pass(blueprint)):
+        called = sum(cost(seq_len) for costs in work.costs.values() for cost in costs)
+        return round(called) + sum(module_flops(module, seq_len) for module in _left_to_terms(blueprint, work))
+    return module_flops(blueprint, seq_len) + _embedding_as_head(blueprint)
+
+
+def block_flops(blueprint: nn.Module, seq_len: int) -> list[float]:
+    """The same for each of its blocks."""
+    blocks, work = ModelInfo(blueprint).blocks, work_of_a_pass(blueprint)
+    if work is None:
+        return [module_flops(block, seq_len) for block in blocks.values()]
+    return [sum(cost(seq_len) for cost in work.costs.get(name, ())) for name in blocks]
+
+
+def _left_to_terms(model: nn.Module, work: Work) -> list[nn.Module]:
+    """The further heads and blocks, which the objective runs and `forward` does not."""
+    info = ModelInfo(model)
+    if info.sharding:
+        names = [name for name in info.last_stage if name in info.modules]
+    else:
+        names = [name for name, _ in model.named_children()] if info.has_head else []
+    idle = (name for name in names if not any(f"{called}.".startswith(f"{name}.") for called in work.called))
+    return [info.modules[name] for name in idle if name != (info.sharding and info.sharding.output)]
 
 
 def count_parameters(blueprint: nn.Module) -> tuple[int, int]:

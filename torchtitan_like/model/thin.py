@@ -25,19 +25,20 @@ _PRODUCTS = {_aten.mm: 1, _aten.bmm: 1, _aten.addmm: 2, _aten.baddbmm: 2}  # Wit
 _LOOK_UPS = (_aten.embedding, _aten.index, _aten.index_select)
 
 
-def thin_copy(model: nn.Module) -> tuple[nn.Module, dict[str, bool]]:
+def thin_copy(model: nn.Module, stand_ins: dict[int, Tensor] | None = None) -> tuple[nn.Module, dict[str, bool]]:
     """Its weights are random and never zero, so that no path is switched off. Also whether each block runs.
 
     The first pass decides that: a block is skipped once two of its kind have been called with the same arguments.
+    `stand_ins` replace other tensors, by their `id`.
     """
-    info, values = ModelInfo(model), dict[int, Any]()
+    info, values = ModelInfo(model), dict[int, Any](stand_ins or {})
     kinds, made, seen = info.kinds(), Counter[str](), Counter[Any]()
     for name, kind in kinds.items():
         made[kind] += 1
         for own, first in zip(info.blocks[name].parameters(), info.blocks[kind].parameters(), strict=True):
             values[id(own)] = values[id(first)] if made[kind] > 2 else random_like(own)
     values |= {id(parameter): random_like(parameter) for parameter in model.parameters() if id(parameter) not in values}
-    values |= {id(buffer): buffer.to("cpu", copy=True) for buffer in model.buffers()}
+    values |= {id(buffer): buffer.to("cpu", copy=True) for buffer in model.buffers() if id(buffer) not in values}
     thin, runs = copy.deepcopy(model, values), dict[str, bool]()
 
     def run_or_skip(name: str, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torchtitan_like.model.calls import input_name, map_input, map_output
 from torchtitan_like.model.passing import Inputs, shadowing
 from torchtitan_like.model.ported import drop_tokens, is_cut_by_name, stage_members
+from torchtitan_like.model.replaying import replaying
 from torchtitan_like.model.thin import FewRows
 from torchtitan_like.model.twin import Twin, Unsteady, differ
 from torchtitan_like.nn import KVCache
@@ -32,7 +33,9 @@ FAULTS = {
     "tensor_parallel": "{} needs more than the slice of the sequence that it would get; name it in "
     "`sharding.whole_sequence`, or let it read other positions through `context.sequence`",
     "pipeline_parallel": "{} needs a module of another stage, or what that leaves in the context or an attribute; let "
-    "the hidden state carry it",
+    "the hidden state carry it, with `nn.Shared` (see docs/contract.md)",
+    "recomputable": "{} does otherwise when it runs again, since it reads something in the context, a module or a "
+    "shared object that has changed by then; let `nn.Shared` carry that (see docs/contract.md), or do not recompute",
     "cached_generation": "{} mixes or counts positions outside the cache; let it read other positions through "
     "`context.attend` or `context.sequence`, and its own from `positions`",
 }
@@ -138,6 +141,15 @@ def _stages_by_name(twin: Twin) -> str | None:
             except (AttributeError, LookupError, TypeError, ValueError, RuntimeError):
                 return fault
     return fault if differ(states[0], twin.predictions) else None
+
+
+def recomputable(twin: Twin, pipelined: bool) -> str | None:
+    with replaying(twin.model, with_gradients=True, across_passes=pipelined) as faults:
+        twin.run(twin.inputs)
+        if pipelined:
+            others = twin.packed() if twin.info.takes("document_ids") else twin.inputs
+            twin.run(twin.altered(others, torch.ones_like(twin.late)))
+    return next(iter(faults), None)
 
 
 def cached_generation(twin: Twin) -> str | None:

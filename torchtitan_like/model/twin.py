@@ -24,8 +24,8 @@ class Unsteady(ValueError):
 class Twin:
     """Its methods are to be called under `seeded` and `torch.no_grad`."""
 
-    def __init__(self, model: nn.Module, vocabulary: int) -> None:
-        self.model, self.runs = thin_copy(model)
+    def __init__(self, model: nn.Module, vocabulary: int, stand_ins: dict[int, Tensor] | None = None) -> None:
+        self.model, self.runs = thin_copy(model, stand_ins)
         self.info, self.vocabulary = ModelInfo(self.model.train()), vocabulary
         self.of_head: Any = None
         self.windows: set[int | None] = set()

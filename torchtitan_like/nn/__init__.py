@@ -13,6 +13,7 @@ from torchtitan_like.nn.norm import RMSNorm, ZeroCentredRMSNorm
 from torchtitan_like.nn.rotary import Llama3Scaling, Rotary, rotate
 from torchtitan_like.nn.router import AuxiliaryLossRouter, BiasRouter, Router
 from torchtitan_like.nn.sharding import ExtraInput, Sharding, Traits
+from torchtitan_like.nn.shared import Shared
 from torchtitan_like.nn.yarn import YarnRotary, YarnScaling
 
 __all__ = [
@@ -40,6 +41,7 @@ __all__ = [
     "Rotary",
     "Router",
     "Sharding",
+    "Shared",
     "Traits",
     "YarnRotary",
     "YarnScaling",

@@ -40,6 +40,8 @@ class Context:
     cache: KVCache | None = None
     sample_weights: Tensor | None = None
     """[batch, seq], in training: 0 for padding, and else one over the global batch's count of other tokens."""
+    shared: dict[str, Tensor] = field(default_factory=dict)
+    """Within `Shared.run`: what earlier blocks have left, and what this one leaves."""
     sequence: SequenceView = field(init=False)
     """For blocks that read other positions without attention."""
 

@@ -58,6 +58,8 @@ class Traits:
     """`embed`, the blocks and `head` hand each other nothing but the hidden state."""
     cached_generation: bool | None = None
     """Fed a token at a time with a `cache`, it predicts as from the whole sequence."""
+    recomputable: bool | None = None
+    """A block does the same when it runs again after the later ones."""
 
 
 class ExtraInput(NamedTuple):

@@ -75,6 +75,9 @@ class LayoutRules:
                     yield f"parallelism.{KEYS[axis]} = {degree}{problem}"
         if not self.own_parallelize and self._scalars and uses_fsdp(ParallelDims(*layout), self.config):
             yield f"{self._scalars[0]} is a scalar, which FSDP cannot shard; give it the shape (1,)"
+        mode = self.config.activation_checkpoint.mode
+        if mode != "none" and self._probes.trait("recomputable", layout.pp > 1).holds is False:
+            yield f"activation_checkpoint.mode = {mode!r}, but {self._probes.objection('recomputable', layout.pp > 1)}"
         if problem := self._samples(layout) or self.objective_problem(layout):
             yield problem
         yield from self._teachers(layout)
@@ -83,7 +86,7 @@ class LayoutRules:
         """A teacher takes the student's layout, but balances its own stages, and need have no experts."""
         for place, rules in self.teachers.items():
             config = self.config.model_copy(deep=True)
-            config.parallelism.pipeline_parallel_stage_layers = None
+            config.parallelism.pipeline_parallel_stage_layers, config.activation_checkpoint.mode = None, "none"
             if layout.pp > 1 and rules.own_pipeline:
                 yield f"the teacher {place} needs our pipelining_fn for parallelism.pipeline_parallel_degree"
             if problem := replace(rules, config=config).problem(

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from torchtitan_like.config import JobConfig
 from torchtitan_like.console import notice
-from torchtitan_like.model.flops import flops_per_token
+from torchtitan_like.model.flops import block_flops, module_flops
 from torchtitan_like.model.info import ModelInfo, sharding_of, without
 from torchtitan_like.model.passing import check_forward, token_shape
 from torchtitan_like.model.ported import is_cut_by_name, stage_members
@@ -154,12 +154,12 @@ def stage_layers(model: nn.Module, config: JobConfig, pp: int) -> list[int]:
     if config.parallelism.pipeline_parallel_stage_layers:
         return config.parallelism.pipeline_parallel_stage_layers
     sharding = _sharding(model)
-    info, cost = ModelInfo(model), partial(flops_per_token, model_args=None, seq_len=config.training.seq_len)
+    seq_len = config.training.seq_len
     # The embedding does no arithmetic, but its gradient and update cost about one pass over its weights.
-    embedding = _weights(model.get_submodule(sharding.embedding).parameters()) * 6 / config.training.seq_len
+    embedding = _weights(model.get_submodule(sharding.embedding).parameters()) * 6 / seq_len
     head = _weights(model.get_submodule(sharding.output).parameters()) * 6
-    head += sum(map(cost, info.later_blocks.values()))
-    return balance([*map(cost, info.blocks.values())], count_stages(config.parallelism, pp), embedding, head)
+    head += sum(module_flops(block, seq_len) for block in ModelInfo(model).later_blocks.values())
+    return balance(block_flops(model, seq_len), count_stages(config.parallelism, pp), embedding, head)
 
 
 def cut_stage(model: nn.Module, layers: list[int], index: int) -> nn.Module:

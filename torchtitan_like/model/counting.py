@@ -1,0 +1,173 @@
+"""The products that one pass of a model calls for, counted on its twin over a short sequence."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from torchtitan_like.model.contract import offered
+from torchtitan_like.model.info import ModelInfo, is_causal, maskings_of
+from torchtitan_like.model.passing import call, shadowing
+from torchtitan_like.model.thin import FewRows
+from torchtitan_like.model.twin import CPU_DEVICE, Twin
+from torchtitan_like.nn.kernels import CPUKernels, on_cpu_tensors
+from torchtitan_like.runtime.device import seeded
+
+Cost = Callable[[int], float]
+"""From a sequence's length to FLOPs for each token, forward and backward."""
+_LENGTHS = (56, 12)  # Widths are seldom so, which lets a product show whether it is between two positions.
+_aten = torch.ops.aten
+_LEFT_FACTOR = {_aten.mm: 0, _aten.bmm: 0, _aten._grouped_mm: 0, _aten.addmm: 1, _aten.baddbmm: 1}
+
+
+@dataclass
+class Work:
+    costs: dict[str, list[Cost]] = field(default_factory=lambda: defaultdict(list))
+    """By block, with all that is outside them under the empty name."""
+    called: set[str] = field(default_factory=set)
+    """The modules that ran."""
+
+
+_COUNTED: WeakKeyDictionary[nn.Module, Work | None] = WeakKeyDictionary()
+
+
+def work_of_a_pass(blueprint: nn.Module) -> Work | None:
+    """None for a model that takes no tokens, or cannot run on a CPU."""
+    if blueprint not in _COUNTED:
+        takes_tokens = any(isinstance(module, nn.Embedding) for module in blueprint.modules())
+        _COUNTED[blueprint] = _count(blueprint) if takes_tokens else None
+    return _COUNTED[blueprint]
+
+
+def _count(blueprint: nn.Module) -> Work | None:
+    held = [x for module in blueprint.modules() for x in vars(module).values() if isinstance(x, Tensor)]
+    for length in _LENGTHS:
+        with suppress(Exception), seeded(0, CPU_DEVICE), torch.no_grad(), on_cpu_tensors(CPUKernels()):
+            zeros = {id(x): torch.zeros_like(x, device="cpu") for x in (*blueprint.buffers(), *held) if x.is_meta}
+            return _Counter(Twin(blueprint, 2, zeros).draw_batch(length), ModelInfo(blueprint).kinds()).count()
+    return None
+
+
+def _declared(module: nn.Module) -> Cost | None:
+    """A class's count is for its own `forward`, and not for one that a subclass puts in its place."""
+    if isinstance(module, nn.RNNBase):
+        weights = sum(weight.numel() for weight in module.parameters() if weight.ndim == 2)
+        return lambda seq_len: 6 * weights
+    for members in map(vars, (module, *type(module).__mro__)):
+        if "flops_per_token" in members:
+            return offered(module, "flops_per_token")
+        if "forward" in members and members is not vars(module):
+            break
+    return None
+
+
+def _attention(width: float, causal: bool, window: int | None, seq_len: int) -> float:
+    """`width` has the features of all heads' keys and values. A causal query meets half of the keys, or its window."""
+    window = min(window or seq_len, seq_len)
+    return 3 * width * (2 * window - window**2 // max(seq_len, 1)) * (1 if causal else 2)
+
+
+class _Counter(TorchDispatchMode):
+    def __init__(self, twin: Twin, kinds: dict[str, str]) -> None:
+        super().__init__()
+        self.twin, self.work, self.causal = twin, Work(), is_causal(twin.model)
+        self.length, self.tokens = twin.places.shape[1], twin.places.numel()
+        self.kinds, self.of_kind = kinds, dict[str, list[Cost]]()
+        self.block = ""
+        self.is_paused = False  # Inside something that has been counted as a whole.
+        self.is_per_sample = False  # Inside a module that encodes an extra input, such as an image.
+
+    def count(self) -> Work:
+        info = self.twin.info
+        encoders = (*info.sharding.before, *info.sharding.towers) if info.sharding and info.extra_inputs else ()
+        with ExitStack() as stack:
+            for name, module in info.modules.items():
+                stack.enter_context(
+                    shadowing(module, forward=partial(self._module, name, name in encoders, module.forward))
+                )
+            for masking in maskings_of(info.model):
+                stack.enter_context(masking.register_forward_hook(lambda _, args, attend: _Attend(attend, self)))
+            with FewRows(), self:
+                call(info.model, self.twin.inputs)
+        return self.work
+
+    def add(self, cost: Cost) -> None:
+        if self.is_per_sample:
+            of_sample = cost(self.length) * self.length
+            self.work.costs[self.block].append(lambda seq_len: of_sample / max(seq_len, 1))
+        elif not self.is_paused:
+            self.work.costs[self.block].append(cost)
+
+    @contextmanager
+    def within(self, **state: Any) -> Iterator[None]:
+        before = {key: getattr(self, key) for key in state}
+        vars(self).update(state)
+        yield
+        vars(self).update(before)
+
+    def _module(self, name: str, is_encoder: bool, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self.work.called.add(name)
+        if self.twin.runs.get(name) is False:  # The twin skips it, after two of its kind.
+            self.work.costs[name] += self.of_kind[self.kinds[name]]
+            return forward(*args, **kwargs)
+        declared, earlier = _declared(self.twin.info.modules[name]), len(self.work.costs.get(name, ()))
+        block = name if name in self.kinds else self.block
+        with self.within(block=block, is_per_sample=not self.is_paused and (self.is_per_sample or is_encoder)):
+            if declared:
+                share = self._share(next(iter((*args, *kwargs.values())), None))
+                self.add(lambda seq_len: share * declared(seq_len))
+            with self.within(is_paused=True, is_per_sample=False) if declared else self.within():
+                result = forward(*args, **kwargs)
+        if name in self.kinds:
+            self.of_kind[self.kinds[name]] = self.work.costs[name][earlier:]
+        return result
+
+    def _share(self, x: Any) -> float:
+        """Of the batch's tokens, in a module's first argument."""
+        if not isinstance(x, Tensor) or x.ndim < 2 or not x.is_floating_point():
+            return 1
+        return x.shape[: min(2, x.ndim - 1)].numel() / self.tokens
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if (place := _LEFT_FACTOR.get(func.overloadpacket)) is not None:
+            left = args[place]
+            flops = 6 * result.numel() * left.shape[-1] / self.tokens
+            if left.ndim == 3 and [*left.shape[1:], result.shape[-1]].count(self.length) > 1:
+                self.add(partial(_attention, flops / 6 / self.length, self.causal, None))
+            else:
+                self.add(lambda seq_len: flops)
+        elif func.overloadpacket is _aten.convolution:
+            flops = 6 * result.numel() * args[1].shape[1:].numel() / self.tokens
+            self.add(lambda seq_len: flops)
+        elif "scaled_dot_product" in func.__name__:
+            q, _, v = args[:3]
+            width = q.shape[:-1].numel() / self.tokens * (q.shape[-1] + v.shape[-1])
+            self.add(partial(_attention, width, self.causal and not self.is_per_sample, None))
+        return result
+
+
+@dataclass
+class _Attend:
+    """In the place of `context.attend`."""
+
+    attend: Any
+    counter: _Counter
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.attend, name)
+
+    def __call__(
+        self, q: Tensor, k: Tensor, v: Tensor, scale: Any = None, window: int | None = None, *more: Any, **options: Any
+    ) -> Tensor:
+        width = q.shape[:-1].numel() / self.counter.tokens * (q.shape[-1] + v.shape[-1])
+        self.counter.add(partial(_attention, width, self.counter.causal, window))
+        with self.counter.within(is_paused=True, is_per_sample=False):
+            return self.attend(q, k, v, scale, *((window, *more) if window or more else ()), **options)
