@@ -15,14 +15,18 @@ from torchtitan_like.train_spec import TrainSpec
 class Trainer:
     """Builds the run that a config describes, resumes it if it has checkpoints, and trains it.
 
-    `Trainer(config).train()` is all that a script needs, in one process or under torchrun.
+    `Trainer(config).train()` is all that a script needs, in one process or under torchrun. A `dataset` of
+    token ids, from torch or `datasets`, takes the place of the config's training data.
     """
 
-    def __init__(self, config: JobConfig, callbacks: Sequence[Callback] = (), spec: TrainSpec | None = None) -> None:
+    def __init__(
+        self, config: JobConfig, callbacks: Sequence[Callback] = (), spec: TrainSpec | None = None, dataset: Any = None
+    ) -> None:
         engine.require_pinned(config)
         # Before any rank waits, so that a mistake keeps none waiting.
-        run = engine.resolve(config, engine.world.size(), spec, trains_here=True)
-        self.config, self.stored_config, self.spec, self.plugins = run.config, run.stored_config, run.spec, run.plugins
+        self._run = run = engine.resolve(config, engine.world.size(), spec, trains_here=True)
+        self.spec = run.spec if dataset is None else engine.with_dataset(run, dataset)
+        self.config, self.stored_config, self.plugins = run.config, run.stored_config, run.plugins
         self.tokenizer, self.model_args, self.blueprint = run.tokenizer, run.model_args, run.blueprint
         self.step = 0  # Steps done; during a step, the number of that step.
         self.tokens = 0  # Tokens in those steps, over all ranks.
@@ -44,7 +48,7 @@ class Trainer:
             raise RunError("this Trainer has ended; build a new one, which resumes from the run's last checkpoint")
         with closing(self):
             self.call("on_train_start")
-            batches = iter(self.dataloader)
+            batches = engine.checked_batches(self.dataloader, self._run, self.runner)
             while self.step < self.config.training.steps and self.stop_reason is None:
                 self.step += 1
                 self.call("before_step")
@@ -97,6 +101,7 @@ class Trainer:
             dp_world_size=dims.size("batch"), dp_rank=dims.index("batch"), tokenizer=self.tokenizer, job_config=config
         )
         engine.check_loader(config, self.dataloader)
+        engine.check_validation(config, spec, self.dataloader)
         engine.world.wait_for_all()  # Preparing data may take longer than any collective would wait.
 
         self.runner = engine.build_runner(run, dims)

@@ -8,6 +8,7 @@ from torchtitan_like.config import JobConfig
 from torchtitan_like.config.data import Source
 from torchtitan_like.console import is_speaker, notice
 from torchtitan_like.data.batches import Transform, collate, share_of, transformed
+from torchtitan_like.data.dataset import Rows
 from torchtitan_like.data.encoding.tokenizer import Encoder, as_encoder
 from torchtitan_like.data.listing.files import is_remote
 from torchtitan_like.data.opening import OpenSource, cache_folder, cached_stream, open_source
@@ -25,7 +26,7 @@ class ValidationSet:
     """The same samples in every validation and in every layout."""
 
     name: str
-    samples: Samples
+    samples: Samples | Rows
     count: int
     """How many of the samples are read, spread evenly over the set."""
     encoder: Encoder | None
@@ -33,6 +34,11 @@ class ValidationSet:
     lost_bytes: float
     """For each token, the bytes of its source's text that the tokenizer normalised away."""
     config: JobConfig
+
+    @classmethod
+    def of_rows(cls, rows: Rows, config: JobConfig) -> "ValidationSet":
+        """Their ids may be any tokenizer's, so there are no bits per byte."""
+        return cls("dataset", rows, _divide(_limit(config), [len(rows)])[0], None, 0, config)
 
     def shares(
         self, dp_world_size: int = 1, dp_rank: int = 0, transform: Transform | None = None
@@ -62,7 +68,7 @@ def open_validation_sets(
         settings = config.validation
         config.validation = type(settings)(dataset_path=path, steps=settings.steps)
     sources, config = limited_sources(config), config.at_length(seq_len or config.training.seq_len)
-    limit = config.validation.steps * config.training.batch_size_at(1) if config.validation.steps > 0 else None
+    limit = _limit(config)
     first = path is None and resumes_first_rules(config)
     if separate := validation_sources(config):
         opened = {name: _open_separate(name, each, encoder, config, limit, first) for name, each in separate.items()}
@@ -82,6 +88,10 @@ def open_validation_sets(
         ValidationSet(name, source.validation, count, encoder if source.decodable else None, source.lost_bytes, config)
         for (name, source), count in zip(opened.items(), counts, strict=True)
     ]
+
+
+def _limit(config: JobConfig) -> int | None:
+    return config.validation.steps * config.training.batch_size_at(1) if config.validation.steps > 0 else None
 
 
 def _open_separate(

@@ -10,7 +10,9 @@ from torchtitan_like.engine.build import (
     try_optimizers,
 )
 from torchtitan_like.engine.callbacks import build_callbacks
-from torchtitan_like.engine.checks import check_loader, check_settings, layout_rules
+from torchtitan_like.engine.checks import check_loader, check_settings, check_validation, layout_rules
+from torchtitan_like.engine.first_batch import checked_batches
+from torchtitan_like.engine.given_dataset import with_dataset
 from torchtitan_like.engine.importing import import_weights
 from torchtitan_like.engine.model_args import resolve_model_args, with_vocabulary
 from torchtitan_like.engine.own_optimizers import follow_weights
@@ -43,6 +45,8 @@ __all__ = [
     "build_validator",
     "check_loader",
     "check_settings",
+    "check_validation",
+    "checked_batches",
     "draft_model",
     "fill_weights",
     "find_spec",
@@ -57,6 +61,7 @@ __all__ = [
     "take_share",
     "try_optimizers",
     "warm_up",
+    "with_dataset",
     "with_vocabulary",
     "world",
 ]

@@ -13,7 +13,7 @@ from torchtitan_like.config.data import Source
 from torchtitan_like.console import notice
 from torchtitan_like.data import build_dataloader
 from torchtitan_like.data.listing.files import is_remote, list_files
-from torchtitan_like.data.ordering.plan import weight_phases
+from torchtitan_like.data.ordering.plan import is_our_state, weight_phases
 from torchtitan_like.data.sources import training_sources, validation_sources
 from torchtitan_like.engine.objective import ObjectiveProbes
 from torchtitan_like.engine.unsplit import UnsplitModel
@@ -29,6 +29,7 @@ from torchtitan_like.parallel.parallelize import parallelize
 from torchtitan_like.parallel.pipeline import pipeline
 from torchtitan_like.parallel.stage import must_return_head
 from torchtitan_like.plugins import layout_dependent_keys
+from torchtitan_like.step.validation import build_validator
 from torchtitan_like.train_spec import TrainSpec
 
 
@@ -110,6 +111,18 @@ def check_loader(config: JobConfig, loader: Any) -> None:
         )
 
 
+def check_validation(config: JobConfig, spec: TrainSpec, loader: Any) -> None:
+    """What the config's sources hold out is unseen only if the default loader is what reads them."""
+    given = getattr(spec.build_validator_fn, "keywords", {})
+    if not (config.validation.enable and has_stock_validator(spec)) or validation_sources(config):
+        return
+    if not (has_stock_loader(spec) or "held_out" in given or is_our_state(getattr(loader, "state_dict", dict)())):
+        raise ConfigError(
+            f"validation.enable is true, but {config.model.name}'s own dataloader holds nothing out, so validation "
+            f"would measure {', '.join(training_sources(config))}; set validation.dataset_path, or turn it off"
+        )
+
+
 def check_scaling(unsplit: UnsplitModel, runs_model: bool) -> None:
     optimizer = unsplit.config.optimizer
     for name in (optimizer.name, *(group.name for group in optimizer.groups)) if unsplit.scaling else ():
@@ -143,6 +156,10 @@ def inexact_settings(unsplit: UnsplitModel, given: JobConfig) -> Iterator[str]:
 def has_stock_loader(spec: TrainSpec) -> bool:
     """Perhaps with a `transform`."""
     return getattr(spec.build_dataloader_fn, "func", spec.build_dataloader_fn) is build_dataloader
+
+
+def has_stock_validator(spec: TrainSpec) -> bool:
+    return getattr(spec.build_validator_fn, "func", spec.build_validator_fn) is build_validator
 
 
 def missing_inputs(spec: TrainSpec, config: JobConfig) -> Iterator[str]:

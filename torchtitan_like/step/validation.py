@@ -14,6 +14,7 @@ from torchtitan_like.config import JobConfig
 from torchtitan_like.console import Dispensable, quiet
 from torchtitan_like.data import ValidationSet, open_validation_sets
 from torchtitan_like.data.batches import Transform
+from torchtitan_like.data.dataset import Rows
 from torchtitan_like.metrics import log_figures
 from torchtitan_like.protocols import LossFunction, MetricsProcessor, PipelineSchedule, Validator
 from torchtitan_like.runtime import world
@@ -79,13 +80,20 @@ def build_validator(
     pp_has_first_stage: bool,
     pp_has_last_stage: bool,
     transform: Transform | None = None,
+    held_out: Rows | None = None,
     **_: Any,
 ) -> HeldOutLoss:
-    """The other arguments of `BuildValidatorFn` serve validators that call the model themselves, without `Runner`."""
+    """The other arguments of `BuildValidatorFn` serve validators that call the model themselves, without `Runner`.
+
+    `held_out` are rows of the Trainer's data set, which take the place of the config's validation data.
+    """
     training, sets = job_config.training, dict[int, list[ValidationSet]]()
     for seq_len in dict.fromkeys(seq_len for _, seq_len in training.seq_lens):
         with quiet() if sets else nullcontext():
-            sets[seq_len] = open_validation_sets(job_config, tokenizer, seq_len=seq_len)
+            if held_out is None:
+                sets[seq_len] = open_validation_sets(job_config, tokenizer, seq_len=seq_len)
+            else:
+                sets[seq_len] = [ValidationSet.of_rows(held_out, job_config)]
 
     def evaluate(parts: list[nn.Module]) -> dict[str, float]:
         stages = pp_schedule, pp_has_first_stage, pp_has_last_stage
@@ -110,7 +118,8 @@ class ValidationCallback(Callback):
             world.wait_for_all()  # Fetching a task's data may take longer than a collective would wait.
 
     def after_step(self, trainer: TrainState, result: StepResult) -> None:
-        if self.validator.should_validate(trainer.step) or trainer.step == trainer.config.training.steps:
+        is_due = self.validator.should_validate(trainer.step) or trainer.step == trainer.config.training.steps
+        if is_due or "validate" in result.requested:
             trainer.call("before_validation")
             with trainer.stopwatch("validation"):
                 metrics = dict(self.validator.validate(trainer.model_parts, trainer.step) or {})

@@ -1,6 +1,7 @@
 """A trained model's loss on any data, measured by its spec's own validator in one process."""
 
 import math
+import os
 from functools import partial
 from typing import Any
 
@@ -8,7 +9,11 @@ import torch
 
 from torchtitan_like import engine
 from torchtitan_like.config import JobConfig
-from torchtitan_like.data.sources import validation_sources
+from torchtitan_like.console import notice
+from torchtitan_like.data.listing.files import STDLIB
+from torchtitan_like.data.ordering.plan import is_our_state
+from torchtitan_like.data.sources import training_sources, validation_sources
+from torchtitan_like.engine.checks import has_stock_loader, has_stock_validator
 from torchtitan_like.engine.imported import ImportedModel
 from torchtitan_like.engine.objective import build_objective
 from torchtitan_like.engine.trained import TrainedModel
@@ -40,11 +45,14 @@ class _Figures:
 
 def evaluate(trained: TrainedModel) -> dict[str, float]:
     """`loss`, `perplexity` and `bits_per_byte` on the run's validation data; by `/NAME` for sets and tasks."""
+    trained.check_data()
     config = engine.with_vocabulary(trained.config.model_copy(deep=True), trained.model_args)
     config.validation.enable, config.compile.enable = True, False
     has_data = not isinstance(trained, ImportedModel) or validation_sources(config)
     if not (has_data or config.validation.tasks):
         raise ConfigError("a Hugging Face model has no validation data of its own; give --data or --tasks")
+    if has_data and has_stock_validator(trained.spec):
+        _say_what_is_measured(trained, config)
     device, dims = claim_device(config.training.device), ParallelDims()
     dims.connect(device, compute_dtype(config.training.mixed_precision_param, device, width_of(trained.blueprint)))
     objective, model = build_objective(trained.unsplit, config, dims), trained.build(device)
@@ -55,6 +63,31 @@ def evaluate(trained: TrainedModel) -> dict[str, float]:
     scores = task_figures(tasks, partial(runner.score, window=window), window)
     scores = {name.removeprefix("val_"): value for name, value in scores.items()}
     return (_losses(trained, config, runner) if has_data else {}) | scores
+
+
+def _say_what_is_measured(trained: TrainedModel, config: JobConfig) -> None:
+    """Without separate data that is what the run's sources hold out, which is refused unless training left it out."""
+    if separate := validation_sources(config):
+        trained_on = {} if isinstance(trained, ImportedModel) else training_sources(trained.checkpoint.config)
+        seen = {os.path.realpath(source.path) for source in trained_on.values()}
+        for name in (name for name, source in separate.items() if os.path.realpath(source.path) in seen):
+            notice(f"{name} is among the run's training data, so its loss will be too low.")
+        return
+    run, then = trained.checkpoint.run, trained.checkpoint.config
+    names_data = then.training.dataset or then.training.dataset_path or then.data.sources
+    is_our_data = (names_data and has_stock_loader(trained.spec)) if run.weights_only else is_our_state(run.dataloader)
+    always_held = all(source.path == STDLIB for source in training_sources(then).values())
+    was_held = (then.validation.enable or then.validation.fraction) and not validation_sources(then)
+    if not is_our_data:
+        problem = "the run's data came from a loader or data set of its own, or is not on record"
+    elif not (always_held or was_held):
+        problem = "the run held nothing out for validation, so this would measure its training text"
+    elif config.validation.fraction != then.validation.fraction:
+        problem = "another validation.fraction than the run's would take in its training text"
+    else:
+        notice(f"Measuring what is held out of {', '.join(training_sources(config))}.")
+        return
+    raise ConfigError(f"{problem}; name text that it has not seen with --data PATH")
 
 
 def _losses(trained: TrainedModel, config: JobConfig, runner: Runner) -> dict[str, float]:

@@ -13,6 +13,7 @@ from torchtitan_like.config.section import alternatives
 from torchtitan_like.console import notice, quiet
 from torchtitan_like.errors import ConfigError, did_you_mean
 from torchtitan_like.tools.sweep.results import show
+from torchtitan_like.tools.sweep.same_text import check_same_text
 from torchtitan_like.tools.sweep.settings import ARM, SEED, SweepFile
 from torchtitan_like.tools.sweep.space import Range, Space, parse_dimension
 
@@ -52,16 +53,20 @@ def parse_space(sweep: SweepFile) -> Space:
 
 def check_sweep(sweep: SweepFile, space: Space) -> JobConfig:
     """Returns the config of one trial that could run."""
-    models, configs = _Models(sweep, space), []
+    models, configs = _Models(sweep, space), list[JobConfig]()
     for name in sweep.arms:
         try:
-            configs.append(_check_arm(sweep, space, {ARM: name}, models))
+            configs += _check_arm(sweep, space, {ARM: name}, models)
         except ConfigError as error:
             raise ConfigError(f"arm {name}: {error}") from None
-    return configs[0] if configs else _check_arm(sweep, space, {}, models)
+    configs = configs or _check_arm(sweep, space, {}, models)
+    check_same_text(sweep.metric, configs)
+    return configs[0]
 
 
-def _check_arm(sweep: SweepFile, space: Space, arm: dict[str, str], models: "_Models") -> JobConfig:
+def _check_arm(sweep: SweepFile, space: Space, arm: dict[str, str], models: "_Models") -> list[JobConfig]:
+    """Returns trials that could run, which between them have every choice and both ends of every range."""
+
     def config_of(params: dict[str, Any]) -> JobConfig:
         config = load_config(sweep.config, sweep.overrides(params | arm))
         _check_metric(sweep.metric, config)
@@ -76,7 +81,7 @@ def _check_arm(sweep: SweepFile, space: Space, arm: dict[str, str], models: "_Mo
         notice(f"Some trials will fail, since building the model raises {models.crashes[0]!r} for some values.")
     for params in possible:
         models.prepare_data(config_of(params))
-    return config_of(possible[0])
+    return [config_of(params) for params in possible]
 
 
 def _check_values(space: Space, check: Callable[[dict[str, Any]], object]) -> list[dict[str, Any]]:

@@ -13,8 +13,8 @@ from optuna.storages import BaseStorage, JournalStorage, RDBStorage, journal
 from optuna.trial import FrozenTrial, TrialState
 
 from torchtitan_like.errors import ConfigError
+from torchtitan_like.redact import redact
 from torchtitan_like.seeding import derive_seed
-from torchtitan_like.snapshot.redact import redact
 from torchtitan_like.tools.sweep.results import Outcome, SweepResult, TrialRecord
 from torchtitan_like.tools.sweep.settings import MAX_TRIALS, SEED, Search
 from torchtitan_like.tools.sweep.space import Choices, Dimension, Space, describe, grid_point
