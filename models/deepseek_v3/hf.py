@@ -32,7 +32,7 @@ _IN_A_LAYER = {
     "join.weight": "eh_proj.weight",
     "norm.weight": "shared_head.norm.weight",
 }
-_COPIES = ("embed_tokens.weight", "shared_head.head.weight")
+_COPIES = {"embed_tokens.weight": "tok_embeddings.weight", "shared_head.head.weight": "output.weight"}
 """What a published prediction block repeats of the model."""
 
 
@@ -65,6 +65,7 @@ class DeepSeekV3Adapter(TableAdapter):
         "route_scale": "routed_scaling_factor",
     }
     defaults: ClassVar = {
+        "max_position_embeddings": 4096,
         "num_key_value_heads": 0,
         "tie_word_embeddings": False,
         "rms_norm_eps": 1e-6,
@@ -86,7 +87,9 @@ class DeepSeekV3Adapter(TableAdapter):
     def ignores(self, hf_name: str) -> bool:
         is_unused = self.args.n_layers == 61 and not self.depth and hf_name.startswith("model.layers.61.")
         return (
-            super().ignores(hf_name) or is_unused or (hf_name.startswith("model.layers.") and hf_name.endswith(_COPIES))
+            super().ignores(hf_name)
+            or is_unused
+            or (hf_name.startswith("model.layers.") and hf_name.endswith(tuple(_COPIES)))
         )
 
     def unread(self, hf_names: Collection[str]) -> set[str]:
@@ -105,6 +108,13 @@ class DeepSeekV3Adapter(TableAdapter):
             return found[0] if (index := int(found[1]) - self.args.n_layers) < 0 else f"mtp.{index}"
 
         return {re.sub(r"^layers\.(\d+)", own, name): x for name, x in super().from_hf(hf_state_dict).items()}
+
+    def copies(self) -> dict[str, str]:
+        layers = range(self.args.n_layers, self.args.n_layers + self.depth)
+        return {f"model.layers.{layer}.{theirs}": ours for layer in layers for theirs, ours in _COPIES.items()}
+
+    def imported_config(self, theirs: Mapping[str, Any]) -> dict[str, Any]:
+        return super().imported_config(theirs) | ({"num_nextn_predict_layers": self.depth} if self.depth else {})
 
     def hf_config(self) -> dict[str, Any]:
         if not self.args.n_shared_experts:

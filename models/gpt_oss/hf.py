@@ -41,6 +41,7 @@ class GptOssAdapter(TableAdapter):
         "swiglu_limit": "swiglu_limit",
     }
     defaults: ClassVar = {
+        "max_position_embeddings": 131_072,
         "head_dim": 64,
         "tie_word_embeddings": False,
         "rms_norm_eps": 1e-5,

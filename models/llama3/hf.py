@@ -11,7 +11,13 @@ from torchtitan_like.nn import Llama3Scaling
 class LlamaAdapter(TableAdapter):
     model_cls = Llama
     architectures: ClassVar = {"llama": "LlamaForCausalLM"}
-    defaults: ClassVar = {"num_key_value_heads": 0, "head_dim": 0, "tie_word_embeddings": False, "rms_norm_eps": 1e-6}
+    defaults: ClassVar = {
+        "max_position_embeddings": 2048,
+        "num_key_value_heads": 0,
+        "head_dim": 0,
+        "tie_word_embeddings": False,
+        "rms_norm_eps": 1e-6,
+    }
     fixed: ClassVar = DECODER_FIXED | {"mlp_bias": False, "sliding_window": None}
     rope_scalings: ClassVar = {"llama3": Llama3Scaling}
 

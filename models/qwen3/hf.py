@@ -29,7 +29,12 @@ class Qwen3Adapter(TableAdapter):
         "layers.{}.feed_forward.experts.w2": "model.layers.{}.mlp.experts.{}.down_proj.weight",
         "layers.{}.feed_forward.experts.w3": "model.layers.{}.mlp.experts.{}.up_proj.weight",
     }
-    defaults: ClassVar = {"head_dim": 128, "tie_word_embeddings": False, "rms_norm_eps": 1e-6}
+    defaults: ClassVar = {
+        "max_position_embeddings": 32_768,
+        "head_dim": 128,
+        "tie_word_embeddings": False,
+        "rms_norm_eps": 1e-6,
+    }
     fixed: ClassVar = DECODER_FIXED | {"use_sliding_window": False}
     rope_scalings: ClassVar = {"yarn": YarnScaling}
 

@@ -55,6 +55,7 @@ class Qwen3NextAdapter(TableAdapter):
         "aux_loss_weight": "router_aux_loss_coef",
     }
     defaults: ClassVar = {
+        "max_position_embeddings": 32_768,
         "head_dim": 256,
         "tie_word_embeddings": False,
         "rms_norm_eps": 1e-6,

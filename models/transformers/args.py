@@ -1,5 +1,6 @@
 """The model's args: the fields of a config.json, with those of `[model.args]` over them."""
 
+import copy
 import json
 import os
 import re
@@ -10,8 +11,8 @@ from torchtitan_like.config import JobConfig
 from torchtitan_like.config.training import Model
 from torchtitan_like.console import notice
 from torchtitan_like.errors import ConfigError, did_you_mean
-from torchtitan_like.hub.files import CONFIG, ModelFiles
-from torchtitan_like.models.transformers.library import check_type, cleaned, dropout_rates, read_config
+from torchtitan_like.hub.files import CONFIG, ModelFiles, text_part
+from torchtitan_like.models.transformers.library import ROPE_KEYS, check_type, cleaned, dropout_rates, read_config
 from torchtitan_like.models.transformers.survey import survey_of
 
 _RANDOM = re.compile("drop|jitter|noise")
@@ -37,9 +38,17 @@ class TransformersArgs:
     def text(self) -> str:
         """The config.json of the model to train."""
         own, file = TransformersArgs.__annotations__, json.loads(self.config_json)
-        table = _fitted({key: value for key, value in vars(self).items() if key not in own}, file)
-        inner = table["text_config"] if isinstance(table.get("text_config"), dict) else table
+        table = _fitted(copy.deepcopy({key: value for key, value in vars(self).items() if key not in own}), file)
+        inner, before = text_part(table), text_part(file)
+        if inner.get("rope_parameters") != before.get("rope_parameters"):  # The earlier spellings would overrule it.
+            for key in ROPE_KEYS & before.keys():
+                if inner.get(key) == before[key] and key != "partial_rotary_factor":
+                    del inner[key]
+        elif any(inner.get(key) != before.get(key) for key in ROPE_KEYS & before.keys()):
+            inner.pop("rope_parameters", None)
         if self.vocab_size and self.vocab_size != inner.get("vocab_size"):
+            if table.get("vocab_size") == inner.get("vocab_size", ...):  # A composite config may repeat it.
+                table["vocab_size"] = self.vocab_size
             inner["vocab_size"] = self.vocab_size
             if self.vocab_size < _vocabulary(read_config(self.config_json)):
                 config = read_config(json.dumps(table)).get_text_config(decoder=True)
@@ -61,16 +70,20 @@ class TransformersArgs:
             raise ValueError(problem)
         if job_config.job.dump_folder == os.devnull:  # Opened by `eval` or `generate`; the rest is about training.
             return
-        if off := [name for _, name in dropout_rates(config) if name not in self.active_rates]:
-            notice(f"Dropout is off ({', '.join(dict.fromkeys(off))}); --model.args.{off[0]} RATE turns one on.")
+        if off := [
+            name for _, name in dropout_rates(config.get_text_config(decoder=True)) if name not in self.active_rates
+        ]:
+            key = _path_to(json.loads(self.config_json), off[0])
+            notice(f"Dropout is off ({', '.join(dict.fromkeys(off))}); --model.args.{key} RATE turns one on.")
         if self.active_rates:
             notice(f"With {', '.join(self.active_rates)}, the run depends on the layout, since each rank draws anew.")
         elif survey.draws:
             notice("The model's training mode adds noise that would depend on the layout, so it stays in eval mode.")
         if survey.balance:
             notice("The router loss needs the whole batch's expert loads, so each step has one more forward pass.")
-        elif survey.experts and hasattr(config.get_text_config(), "output_router_logits"):
-            notice("Nothing balances the experts; --model.args.output_router_logits true adds the router loss.")
+        elif survey.experts and survey.has_router_loss():
+            key = _path_to(json.loads(self.config_json), "output_router_logits")
+            notice(f"Nothing balances the experts; --model.args.{key} true adds the router loss.")
 
 
 def build_args(model: Model) -> TransformersArgs:
@@ -94,6 +107,49 @@ def build_args(model: Model) -> TransformersArgs:
     args.vocab_size = _vocabulary(config) if size is None else size
     args.active_rates = sorted(set(_rates(changes))) if rates is None else rates
     return args
+
+
+def args_for_tokenizer(model: Model, ids: Mapping[str, int | None], vocab_size: int) -> dict[str, Any]:
+    """`model.args` of a run from scratch, with the token ids of its tokenizer in the place of the file's.
+
+    The row of `pad_token_id` is never trained, so it must be no token that the data has.
+    """
+    args = build_args(model)
+    args.vocab_size = args.vocab_size or vocab_size
+    file, config = json.loads(args.config_json), read_config(args.text()).get_text_config(decoder=True)
+    own = model.args.get("text_config", {}) if "text_config" in file else model.args
+    wanted = {**ids, "pad": None if ids["pad"] in (ids["bos"], ids["eos"]) else ids["pad"]}
+    changes: dict[str, Any] = {}
+    for kind, id in wanted.items():
+        given = getattr(config, key := f"{kind}_token_id", None)
+        is_spare = kind == "pad" and given is not None and given >= vocab_size
+        if (
+            key not in own
+            and given is not None
+            and not is_spare
+            and id not in (given if isinstance(given, list) else [given])
+        ):
+            changes[key] = "none" if id is None else id
+
+    def with_changes() -> dict[str, Any]:
+        return model.args | ({"text_config": {**own, **changes}} if "text_config" in file and changes else changes)
+
+    if changes.get("pad_token_id") == "none":
+        try:
+            trial = build_args(model.model_copy(update={"args": with_changes()}))
+            trial.vocab_size = args.vocab_size
+            survey_of(trial.text())
+        except ConfigError:
+            del changes["pad_token_id"]
+            notice(
+                f"This model needs a pad_token_id, so the id {config.pad_token_id} is taken for padding and is not "
+                "trained. Give the tokenizer a pad_token of its own."
+            )
+    return with_changes()
+
+
+def _path_to(file: Mapping[str, Any], key: str) -> str:
+    return f"text_config.{key}" if isinstance(file.get("text_config"), dict) else key
 
 
 def _read_flavor(flavor: str | None) -> str:

@@ -4,23 +4,41 @@ import copy
 import json
 import re
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
 
-from torchtitan_like.models.transformers.args import TransformersArgs
-from torchtitan_like.models.transformers.library import as_plain_linears, build, check_type, cleaned, read_config
+from torchtitan_like.errors import ConfigError
+from torchtitan_like.hub.files import text_part
+from torchtitan_like.models.transformers.args import TransformersArgs, args_for_tokenizer
+from torchtitan_like.models.transformers.library import (
+    as_plain_linears,
+    build,
+    check_type,
+    cleaned,
+    for_both_versions,
+    read_config,
+    refusing,
+)
+from torchtitan_like.models.transformers.survey import survey_of
 from torchtitan_like.models.transformers.wrapper import our_name
+
+# peft refuses these, since the library's fused kernels read their weights without calling them.
+_NOT_FOR_PEFT = {"falcon_h1", "mamba", "mamba2", "falcon_mamba", "nemotron_h"}, ("out_proj",)
 
 
 class TransformersAdapter:
+    keeps_missing_buffers = True
+    """As the library does with files that are older than a buffer."""
+
     def __init__(self, model_args: TransformersArgs, hf_assets_path: str | None = None) -> None:
         self.text = model_args.text()
         with torch.device("meta"):
@@ -28,6 +46,10 @@ class TransformersAdapter:
         self.held = self.model.state_dict()
         self.theirs = {our_name(name): name for name in self.held}
         self.transposed = set(as_plain_linears(self.model))
+        limit = getattr(self.model.config.get_text_config(decoder=True), "max_position_embeddings", None)
+        self.defaults = {"max_position_embeddings": limit}
+        conversions = get_model_conversion_mapping(self.model, add_legacy=False)  # It would look them up each time.
+        self.model._weight_conversions = [each for each in conversions if not isinstance(each, loading.PrefixChange)]
 
     @staticmethod
     def args_from_hf(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -39,23 +61,71 @@ class TransformersAdapter:
     def settings_from_hf(config: Mapping[str, Any]) -> dict[str, Any]:
         return {key: "none" if value is None else value for key, value in cleaned(config).items()}
 
+    args_for_tokenizer = staticmethod(args_for_tokenizer)
+
     def hf_config(self) -> dict[str, Any]:
-        """With the file's dropout rates, which training took for 0."""
-        config = read_config(self.text)
+        """Of a model from scratch. It has the file's dropout rates, which training took for 0."""
+        config, given = read_config(self.text), json.loads(self.text)
         if type(config) is not type(self.model.config) and type(self.model.config) in MODEL_FOR_CAUSAL_LM_MAPPING:
-            config = config.get_text_config(decoder=True)
+            config, given = config.get_text_config(decoder=True), text_part(given)
         table = json.loads(config.to_json_string())
         version = {"transformers_version": table["transformers_version"]}
-        return cleaned(table) | version | {"architectures": [type(self.model).__name__]}
+        return for_both_versions(cleaned(table), given) | version | {"architectures": [type(self.model).__name__]}
+
+    def imported_config(self, theirs: dict[str, Any]) -> dict[str, Any]:
+        """The config.json of the model that the run imported, with what the run changed."""
+        theirs = {key: value for key, value in theirs.items() if key != "quantization_config"}
+        return for_both_versions(_updated(theirs, cleaned(theirs), json.loads(self.text)), {})
+
+    def keeps_float32(self, hf_name: str) -> bool:
+        return any(part in hf_name for part in self.model._keep_in_fp32_modules_strict or ())
+
+    def unadaptable(self) -> dict[str, str]:
+        """The linears on which LoRA would do nothing, or which `peft` refuses, with the reason."""
+        found = dict.fromkeys(map(our_name, survey_of(self.text).uncalled), "is never called on text")
+        if self.model.config.model_type in _NOT_FOR_PEFT[0]:
+            names = (our_name(name) for name, _ in self.model.named_modules() if name.endswith(_NOT_FOR_PEFT[1]))
+            found |= dict.fromkeys(names, "is one that peft does not adapt in this family")
+        return found
+
+    def _as_held(self, state_dict: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        held = ((self.theirs[name], tensor) for name, tensor in state_dict.items())
+        return {name: tensor.T.contiguous() if name in self.transposed else tensor for name, tensor in held}
 
     def to_hf(self, state_dict: dict[str, Tensor]) -> dict[str, Tensor]:
         """As `save_pretrained` stores each. One that it would join with others keeps its name, which loads too."""
         converted: dict[str, Tensor] = {}
-        for name, tensor in ((self.theirs[name], tensor) for name, tensor in state_dict.items()):
-            tensor = tensor.T if name in self.transposed else tensor
+        for name, tensor in self._as_held(state_dict).items():
             is_alone = self._converts_alone(name)
             converted |= loading.revert_weight_conversion(self.model, {name: tensor}) if is_alone else {name: tensor}
         return {name: tensor.contiguous() for name, tensor in converted.items()}
+
+    def to_stored(self, state_dict: dict[str, Tensor], hf_names: Collection[str]) -> dict[str, Tensor]:
+        """The weights that `spellings` finds in some stored tensors, as those tensors."""
+        held, targets = self._as_held(state_dict), self._targets(hf_names)
+        if all(pattern is None for _, _, pattern in targets):
+            return {name: held[target] if len(held) > 1 else next(iter(held.values())) for name, target, _ in targets}
+        reverted = loading.revert_weight_conversion(self.model, held)
+        # The two sets of names may differ in a prefix, but each goes through the same pattern, in the same order.
+        wanted, made = (sorted(each, key=lambda x: x[2] or "") for each in (targets, self._targets(reverted)))
+        if [pattern for _, _, pattern in wanted] != [pattern for _, _, pattern in made]:
+            raise ConfigError(f"transformers reads {wanted[0][0]}, but cannot write it")
+        return {name: reverted[theirs].contiguous() for (name, _, _), (theirs, _, _) in zip(wanted, made, strict=True)}
+
+    def to_modules(
+        self, theirs: Mapping[str, Any], hf_names: Collection[str]
+    ) -> list[Callable[..., dict[str, Tensor]]]:
+        """What names our weights as the causal class holds them, and as the imported class does if that differs."""
+        named = getattr(transformers, str((theirs.get("architectures") or [""])[0]), None)
+        if not hf_names or "text_config" not in theirs or named in (None, type(self.model)):
+            return [self._as_held]
+        other = copy.copy(self)
+        with torch.device("meta"), refusing(f"transformers cannot build a {named.__name__}"):
+            other.model = named(read_config(self.text))
+        other.held = other.model.state_dict()
+        vars(other).pop("_transforms", None)
+        renamed = {one[1]: two[1] for one, two in zip(self._targets(hf_names), other._targets(hf_names), strict=True)}
+        return [self._as_held, lambda ours: {renamed.get(name, name): x for name, x in self._as_held(ours).items()}]
 
     def _converts_alone(self, name: str) -> bool:
         try:
@@ -78,7 +148,7 @@ class TransformersAdapter:
                 for name, tensor in self._converted(group).items():
                     if tensor.shape == self.held[name].shape:
                         found[our_name(name)] = group
-                    elif any(tensor is given for given in group.values()):
+                    elif name in self.held and any(tensor is given for given in group.values()):
                         found[our_name(name)] = dict.fromkeys(group, self.held[name])
         return found
 
@@ -117,3 +187,14 @@ class TransformersAdapter:
             results = converter.convert(target, model=self.model, config=self.model.config)
             converted |= {name: x[0] if isinstance(x, list) else x for name, x in results.items()}
         return converted
+
+
+def _updated(theirs: dict[str, Any], before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, Any]:
+    """A config.json with the changes from `before` to `now`, both of which lack some of its keys."""
+    table = {key: value for key, value in theirs.items() if key in now or key not in before}
+    for key, value in now.items():
+        if all(isinstance(each, dict) for each in (value, before.get(key))):
+            table[key] = _updated(theirs[key], before[key], value)
+        elif key not in before or value != before[key]:
+            table[key] = value
+    return table

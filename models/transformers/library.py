@@ -4,7 +4,7 @@ import copy
 import json
 import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -14,19 +14,65 @@ import transformers
 from torch import nn
 
 from torchtitan_like.errors import ConfigError
+from torchtitan_like.hub.files import text_part
+from torchtitan_like.model.adapter import earlier_rope_keys
 
 # These say where a file came from, or choose code and kernels to fetch. None of them describes the model.
 _LEFT_OUT = {"auto_map", "custom_pipelines", "configuration_files", "architectures", "transformers_version"}
 _LEFT_OUT |= {"dtype", "torch_dtype", "attn_implementation", "experts_implementation", "gradient_checkpointing"}
-_LEFT_OUT |= {"return_dict", "output_attentions", "output_hidden_states"}
+_LEFT_OUT |= {"return_dict", "output_attentions", "output_hidden_states", "quantization_config"}
+
+
+ROPE_KEYS = {"rope_theta", "rope_scaling", "partial_rotary_factor", "rotary_pct", "rotary_emb_base"}
+ROPE_KEYS |= {"rope_local_base_freq", "global_rope_theta", "local_rope_theta"}
+"""What transformers 4 has in the place of `rope_parameters`."""
 
 
 def cleaned(table: Mapping[str, Any]) -> dict[str, Any]:
     return {
-        key: cleaned(value) if isinstance(value, dict) and key.endswith("config") else value
+        key: cleaned(value) if isinstance(value, dict) and str(key).endswith("config") else value
         for key, value in table.items()
-        if key not in _LEFT_OUT and not key.startswith(("_name", "_attn_", "_experts_", "_commit"))
+        if key not in _LEFT_OUT and not str(key).startswith(("_name", "_attn_", "_experts_", "_commit"))
     }
+
+
+def for_both_versions(table: dict[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """With rotary settings that transformers 4 reads too: each spelling that means the same to the installed one.
+
+    `given` is the user's table of the same model, whose own spellings come first.
+    """
+    table = copy.deepcopy(table)
+    inner = text_part(table)
+    if not isinstance(rope := inner.get("rope_parameters"), dict):
+        return table
+    full, sliding = rope.get("full_attention") or rope, rope.get("sliding_attention") or {}
+    keys = earlier_rope_keys({"rope_parameters": full})
+    keys |= {"rotary_emb_base": keys.get("rope_theta"), "rotary_pct": keys.get("partial_rotary_factor")}
+    keys |= {"global_rope_theta": keys.get("rope_theta")}
+    keys |= dict.fromkeys(("rope_local_base_freq", "local_rope_theta"), sliding.get("rope_theta"))
+    scalings = [text_part(dict(given)).get("rope_scaling"), keys.pop("rope_scaling", None)]
+    if full.get("rope_type") == "longrope":  # Phi-3 took no other fields.
+        scalings.insert(1, {"type": "longrope"} | {key: full.get(key) for key in ("short_factor", "long_factor")})
+    meaning = _meaning(table)
+    for key, value in [*keys.items(), *(("rope_scaling", scaling) for scaling in scalings)]:
+        if value is not None and inner.get(key) is None:
+            inner[key] = value
+            if _meaning(table) != meaning:
+                del inner[key]
+    return table
+
+
+def _meaning(table: Mapping[str, Any]) -> Any:
+    """Where a config repeats a field of `rope_parameters` or names its type twice, nothing changes."""
+    with suppress(ConfigError):
+        config = read_config(json.dumps(cleaned(table))).to_dict()
+        rope = text_part(config).get("rope_parameters") or {}
+        for key in ("partial_rotary_factor", "rope_theta"):
+            if key in rope and text_part(config).get(key) in (None, rope[key]):
+                text_part(config).pop(key, None)
+        rope.pop("type", None)
+        return config
+    return None
 
 
 def check_type(table: Mapping[str, Any]) -> None:
@@ -38,7 +84,8 @@ def check_type(table: Mapping[str, Any]) -> None:
         )
     if transformers.CONFIG_MAPPING[kind] not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         raise ConfigError(f"model_type = {json.dumps(kind)} has no causal language model in transformers")
-    if table.get("quantization_config"):
+    quantised = table.get("quantization_config")
+    if quantised and not (isinstance(quantised, dict) and quantised.get("quant_method") == "mxfp4"):  # It is decoded.
         raise ConfigError("quantization_config is set, and quantised weights cannot be trained; take the plain model")
 
 

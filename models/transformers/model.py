@@ -64,7 +64,7 @@ def _roles(model: WrappedModel) -> dict[str, str]:
     roles, output = {}, model.inner.get_output_embeddings()
     for path, module in model.named_modules():
         for key, weight in module.named_parameters(recurse=False):
-            if weight.ndim > 1 and "Norm" in type(module).__name__:
+            if (weight.ndim > 1 and "Norm" in type(module).__name__) or key in ("A_log", "D", "dt_bias"):
                 roles[f"{path}.{key}"] = "gain"
             elif weight.ndim > 1 and module is output:
                 roles[f"{path}.{key}"] = "head"

@@ -4,6 +4,8 @@ Whatever is tried must give the logits of the library's own `forward`.
 """
 
 import copy
+import json
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -33,6 +35,7 @@ from torchtitan_like.runtime.device import seeded
 
 _SHAPE = (2, 28)  # A length that no model has for a width, or for a number of heads or experts.
 _CUT = 15
+_ROLE = re.compile(r"\d+(?=\.|$)")
 
 
 @contextmanager
@@ -48,11 +51,12 @@ def survey_of(text: str) -> "Survey":
         with parameters_on_meta():
             blank = build(text)
         as_plain_linears(blank)
-        return Survey(blank)
+        return Survey(blank, is_composite="text_config" in json.loads(text))
 
 
 class Survey:
-    def __init__(self, blank: Any) -> None:
+    def __init__(self, blank: Any, is_composite: bool) -> None:
+        self.is_composite = is_composite
         self.name, self.config = type(blank).__name__, blank.config.get_text_config(decoder=True)
         self.wants_balance = bool(getattr(self.config, "output_router_logits", False))
         silence_routers(blank)
@@ -78,6 +82,9 @@ class Survey:
             self.experts = find_experts(self.plain, self.seen)
             self.balance = self._router_loss() if self.wants_balance else None
             self.sharding = self._sharding() if self.wrapping.cuts.has_blocks else None
+        called = {_ROLE.sub("", name) for name in self.seen.calls}  # An expert may have got none of the tokens.
+        linears = (name for name, module in blank.named_modules() if isinstance(module, nn.Linear))
+        self.uncalled = [name for name in linears if _ROLE.sub("", name) not in called]
         self.unused = [name for name in _unused(blank, self.seen) if list(blank.get_submodule(name).parameters())]
 
     def _fault(self, make: Callable[[], Wrapping], usual: str = "") -> str:
@@ -117,6 +124,14 @@ class Survey:
         self.wrapping.windows = tuple(dict.fromkeys(mask.window for mask in masks if mask.dense is None))
         self.twin.wrap(self.wrapping)
 
+    def has_router_loss(self) -> bool:
+        with suppress(ConfigError), probing(), refusing("its router loss"):
+            return hasattr(self.config, "output_router_logits") and bool(self._router_loss())
+        return False
+
+    def _setting(self, key: str) -> str:
+        return f"model.args.{'text_config.' if self.is_composite else ''}{key}"
+
     def _router_loss(self) -> RouterLoss:
         """Ours must give the model's own, from the results of the modules that it takes for routers."""
         with suppress(Exception), shadowing(self.plain, _loss_function=lambda *args, **kwargs: torch.zeros(())):
@@ -130,7 +145,7 @@ class Survey:
                     return loss
         raise ConfigError(
             f"output_router_logits is true, but {self.name} has no router loss that we can sum over the global batch; "
-            "set model.args.output_router_logits = false"
+            f"set {self._setting('output_router_logits')} = false"
         )
 
     def _source_of(self, logits: Tensor) -> tuple[str, int | None]:
@@ -181,7 +196,9 @@ class Survey:
     def problem(self, seq_len: int) -> str | None:
         """Why it cannot be trained at all."""
         if not self.is_causal:
-            fix = "; set model.args.is_decoder = true" if getattr(self.config, "is_decoder", True) is False else ""
+            fix = (
+                f"; set {self._setting('is_decoder')} = true" if getattr(self.config, "is_decoder", 1) is False else ""
+            )
             return f"{self.name} lets a token see later ones, and so its own label{fix}"
         if seq_len > (self.max_positions or seq_len):
             return f"training.seq_len = {seq_len} is more than the {self.max_positions} positions that {self.name} has"

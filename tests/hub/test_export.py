@@ -161,14 +161,3 @@ def test_the_card_of_a_continued_model_names_its_class_and_its_start(imported, c
     run, _ = train(importing(tmp_path, imported[0], {"model.name": "transformers", "model.flavor": None}))
     assert cli("export", run, tmp_path / "any")[0] == 0
     assert "# llama\n" in (tmp_path / "any/README.md").read_text()
-
-
-@pytest.mark.parametrize(("bos_id", "bos"), [(256, "<|endoftext|>"), (None, None)])
-def test_a_bos_that_only_the_imported_config_names_is_exported(cli, tmp_path, bos_id, bos):
-    """GPT-2 leaves it to its tokenizer's class, which an export does not use."""
-    save_random_llama(tmp_path / "source", bos_token_id=bos_id)
-    (tmp_path / "source/tokenizer_config.json").write_text("{}")
-    run, _ = train(importing(tmp_path, tmp_path / "source"))
-    assert cli("export", run, tmp_path / "out")[0] == 0
-    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "out")
-    assert tokenizer.bos_token == bos and tokenizer("a").input_ids == [97]

@@ -69,7 +69,6 @@ def test_a_resume_needs_nothing_of_the_imported_model(source, tmp_path):
         ({"rope_parameters": ROPE | {"attention_factor": 2}}, "rope_parameters.attention_factor"),
         ({"model_type": "gpt2"}, 'model_type = "gpt2" is not llama; set model.name'),
         ({"hidden_size": None}, "hidden_size is missing"),
-        ({"tie_word_embeddings": True}, "lm_head.weight differs from model.embed_tokens.weight"),
     ],
 )
 def test_a_setting_that_we_do_not_implement_is_named(source, tmp_path, changes, named):
@@ -78,7 +77,7 @@ def test_a_setting_that_we_do_not_implement_is_named(source, tmp_path, changes, 
         Trainer(importing(tmp_path, source))
 
 
-def test_missing_extra_and_misshapen_tensors_are_named_before_the_run_has_a_folder(source, tmp_path):
+def test_missing_and_misshapen_tensors_are_named_before_the_run_has_a_folder(source, tmp_path):
     changes = {"model.norm.weight": None, "model.spare": torch.ones(1), "lm_head.weight": torch.ones(32, 261)}
     changes["model.layers.0.input_layernorm.weight"] = torch.ones(32, dtype=torch.int8)
     rewrite_tensors(source, changes | {"model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(6)})
@@ -86,9 +85,9 @@ def test_missing_extra_and_misshapen_tensors_are_named_before_the_run_has_a_fold
         Trainer(importing(tmp_path, source))
     assert str(refusal.value).splitlines()[1:] == [
         "  missing: model.norm.weight",
-        "  extra: model.spare",
         "  misshapen: lm_head.weight is [32, 261], not [261, 32]",
         "  unusable: model.layers.0.input_layernorm.weight is quantised to I8",
+        'If they are new, checkpoint.initial_fresh = ["norm.weight", "output.weight"] starts them anew',
     ]
     assert not (tmp_path / "run").exists()
 

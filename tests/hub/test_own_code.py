@@ -133,7 +133,11 @@ def test_models_load_with_their_code_where_this_package_cannot_be_imported(odd, 
         "experiment": {"model.name": "speedrun"},
         "diffusion": {"model.name": "diffusion"},
         "experts": {"model.name": "deepseek_v3", "model.args": {"dim": 32, "n_layers": 2, "n_shared_experts": 0}},
-        "uneven_heads": {"model.args.dim": 30, "model.args.head_dim": 8, "model.args.rope_scaling": {"factor": 2.0}},
+        "uneven_heads": {
+            "model.args.dim": 30,
+            "model.args.head_dim": 8,
+            "model.args.rope_scaling": {"factor": 2.0, "original_max_position_embeddings": 8},
+        },
     }
     models = {}
     for name, settings in cases.items():

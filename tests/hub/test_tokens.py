@@ -106,7 +106,7 @@ def test_a_variable_that_the_template_does_not_read_is_refused(tmp_path):
 def test_another_larger_tokenizer_is_not_taken_for_added_tokens(imported, tmp_path):
     other = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{id}": id for id in range(300)} | {"</s>": 300}, "w0"))
     path = write(tmp_path / "other" / "tokenizer.json", other.to_str().encode())
-    with pytest.raises(ConfigError, match="has other ids than .* set model.args.vocab_size = 30"):
+    with pytest.raises(ConfigError, match="is not the tokenizer of .* checkpoint.initial_fresh"):
         Trainer(importing(tmp_path, imported[0], {"model.tokenizer": str(path)}))
 
 
@@ -123,7 +123,7 @@ def test_lora_says_when_the_template_needs_tokens_that_were_never_learnt(tmp_pat
 
 
 def test_a_model_of_the_release_keeps_the_tokens_that_it_was_trained_with(cli, tmp_path, monkeypatch):
-    settings = {"model.tokenizer": str(own := save_tokenizer(tmp_path / "own")), "checkpoint.enable": True}
+    settings = {"model.tokenizer": str(save_tokenizer(tmp_path / "own")), "checkpoint.enable": True}
     with monkeypatch.context() as patch:
         as_released = partial(tokenizer_files._from_json, always_bos=True, adds_declared=False)
         patch.setattr(tokenizer_files, "_from_json", as_released)

@@ -14,7 +14,7 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 from tests.families import DEEPSEEK, DIFFUSION, GPT_OSS, MTP, QWEN3, QWEN3_MOE, QWEN3_NEXT, random_model
 from tests.tiny import tiny_config
 from torchtitan_like import ConfigError, Trainer, get_train_spec
-from torchtitan_like.hub.importing import differing_args
+from torchtitan_like.model.adapter import differing_args
 from torchtitan_like.model.flops import flops_per_token
 from torchtitan_like.model.names import named_weights
 from torchtitan_like.nn import KVCache

@@ -12,7 +12,12 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     add_run(parser, device=False)
     add = parser.add_argument
     add("out", help="a new or empty folder, as a path or URL")
-    add("--dtype", type=str.lower, choices=("float32", "bfloat16", "float16"), help="default: float32")
+    add(
+        "--dtype",
+        type=str.lower,
+        choices=("float32", "bfloat16", "float16"),
+        help="default: float32 for what was trained",
+    )
     add("--max-shard-mb", type=positive_int, metavar="N", help="the size of a weights file (default: 5000)")
     add("--with-code", action="store_true", help="carry the model's own code even if transformers has the model")
     add("--adapter", action="store_true", help="write a LoRA run's adapter, for peft, in place of the merged model")
@@ -35,19 +40,19 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
 def main(arguments: Sequence[str]) -> int:
     options = _parse(arguments)
 
-    from torchtitan_like.engine.trained import TrainedModel
+    from torchtitan_like.engine.imported import open_model
     from torchtitan_like.hub.push import Repository
     from torchtitan_like.tools.export import empty_folder, plan_adapter, plan_model
 
     out = empty_folder(options.out)
-    trained = TrainedModel(options.run, options.imports)
+    trained = open_model(options.run, options.imports)
     if options.adapter:
         export = plan_adapter(trained, options.base_model)
     else:
-        export = plan_model(trained, options.dtype or "float32", options.with_code)
+        export = plan_model(trained, options.dtype, options.with_code)
     repository = None if options.push is None else Repository(options.push, options.public)
     export.write(out, (options.max_shard_mb or 5000) * 10**6)
-    print(f"Exported step {trained.checkpoint.step} to {out}", flush=True)
+    print(f"Exported step {trained.step} to {out}", flush=True)
     if repository:
-        print(f"Pushed as {repository.upload(out, options.message or f'Export step {trained.checkpoint.step}')}")
+        print(f"Pushed as {repository.upload(out, options.message or f'Export step {trained.step}')}")
     return 0

@@ -4,6 +4,7 @@ import math
 import os
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -64,11 +65,11 @@ def _plan(
     offline: bool = False,
 ) -> tuple[list[DataFile], Recipe, list[str]]:
     """The files, how they are read, and the fields of the first record that this leaves unread."""
-    files = list_files(source, separate, cache_folder(config), by_first_rules, offline)
+    record = past_of(config).record
+    files = list_files(source, separate, cache_folder(config), by_first_rules, offline, record.rules)
     if source.parse_special_tokens is None:
         source = source.model_copy(update={"parse_special_tokens": config.data.parse_special_tokens})
     vocab_size = config.model.args.get("vocab_size") or (encoder.vocab_size if encoder else None)
-    record = past_of(config).record
     rules = 1 if by_first_rules else record.rules
     recipe = Recipe(source, encoder, vocab_size, config.data.on_error == "skip", rules, record.date)
     return files, recipe, recipe.look_at(files[0])
@@ -236,7 +237,8 @@ def _fraction(source: Source, stream: Stream, config: JobConfig, separate: bool)
 
 def _also_validated(name: str, files: list[DataFile], config: JobConfig, by_first_rules: bool) -> list[str]:
     sets = validation_sources(config).values() if config.validation.enable else []
-    local = [file for each in sets if not is_remote(each.path) for file in list_files(each, True, None, by_first_rules)]
+    listed = partial(list_files, for_validation=True, by_first_rules=by_first_rules, rules=past_of(config).record.rules)
+    local = [file for each in sets if not is_remote(each.path) for file in listed(each)]
     validated = {os.path.realpath(file.path) for file in local}
     both = [file.path for file in files if validated and os.path.realpath(file.path) in validated]
     return [f"{name} includes {path}, which validation reads too, so val_loss will be too low" for path in both[:1]]

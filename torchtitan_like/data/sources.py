@@ -5,10 +5,12 @@ import re
 from collections import Counter
 from pathlib import Path
 
+from torchtitan_like.checkpoint.past import past_of
 from torchtitan_like.config import JobConfig
 from torchtitan_like.config.data import Source
 from torchtitan_like.data.listing.files import STDLIB, format_by_name, is_hub_id, is_remote, list_files
 from torchtitan_like.errors import ConfigError, did_you_mean
+from torchtitan_like.redact import redact
 
 NAMED = {
     STDLIB: STDLIB,
@@ -31,7 +33,8 @@ def training_sources(config: JobConfig) -> dict[str, Source]:
     short = _short_form("training", training.dataset, training.dataset_path)
     if short and config.data.sources:
         raise ConfigError("data.sources and training.dataset or dataset_path both give the data; keep one")
-    return _by_name(config.data.sources or short or [Source(path=STDLIB)], "data.sources")
+    given = short if training.dataset else _local_first(config.data.sources or short, config)
+    return _by_name(given or [Source(path=STDLIB)], "data.sources")
 
 
 def validation_sources(config: JobConfig) -> dict[str, Source]:
@@ -40,7 +43,18 @@ def validation_sources(config: JobConfig) -> dict[str, Source]:
     short = _short_form("validation", validation.dataset, validation.dataset_path)
     if short and validation.sources:
         raise ConfigError("validation.sources and validation.dataset or dataset_path both give the data; keep one")
-    return _by_name(validation.sources or [like_training(source, config) for source in short], "validation.sources")
+    short = short if validation.dataset else _local_first(short, config)
+    own = _local_first(validation.sources, config)
+    return _by_name(own or [like_training(source, config) for source in short], "validation.sources")
+
+
+def _local_first(sources: list[Source], config: JobConfig) -> list[Source]:
+    """As for `load_dataset`, a path that exists here means that, even if a corpus has its name."""
+
+    def is_shadowed(path: str) -> bool:
+        return path in NAMED and os.path.exists(path) and past_of(config).record.rules > 2
+
+    return [each.model_copy(update={"path": f"./{each.path}"}) if is_shadowed(each.path) else each for each in sources]
 
 
 def like_training(source: Source, config: JobConfig) -> Source:
@@ -89,7 +103,7 @@ def _short_form(section: str, name: str | None, path: str | None) -> list[Source
 
 
 def _by_name(sources: list[Source], key: str) -> dict[str, Source]:
-    names = [source.name or _last_part(source.path) for source in sources]
+    names = [source.name or _last_part(redact(source.path)) for source in sources]
     counts, by_name = Counter(names), {}
     for number, (name, source) in enumerate(zip(names, sources, strict=True), 1):
         name = f"{name}-{number}" if counts[name] > 1 and not source.name else name

@@ -7,7 +7,8 @@ from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
 from torchtitan_like.checkpoint.catalog import RUN_CONFIG
 from torchtitan_like.config import load_config
@@ -18,8 +19,11 @@ from torchtitan_like.engine.trained import TrainedModel, stops_of
 from torchtitan_like.engine.unsplit import draft_model
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.hub.files import CONFIG, GENERATION_CONFIG, ModelFiles
-from torchtitan_like.hub.importing import weight_reader
+from torchtitan_like.hub.importing import ImportedWeights
+from torchtitan_like.hub.start import require_tokenizer
+from torchtitan_like.hub.vocabulary import checked_kinship
 from torchtitan_like.model.adapter import OWN_MODEL_TYPE, TableAdapter
+from torchtitan_like.model.args import fields_of
 from torchtitan_like.model.names import named_weights
 from torchtitan_like.train_spec import get_train_spec, shipped_families, train_spec_names
 
@@ -53,21 +57,33 @@ class ImportedModel(TrainedModel):
             "training": {"seq_len": seq_len, "local_batch_size": min(8, _TOKENS_AT_ONCE // seq_len)},
             "checkpoint": {"initial_load_path": files.place, "initial_load_in_hf": True},
         }
-        self.config, self.step = load_config(tables, overrides), 0
+        self.config, self.step, self.files = load_config(tables, overrides), 0, files
+        has_other_tokenizer = self.config.model.tokenizer is not None
         self.unsplit = unsplit = draft_model(self.config)
         self.spec, self.tokenizer, self.model_args = unsplit.spec, unsplit.tokenizer, unsplit.model_args
         self.blueprint, self.planned = unsplit.blueprint, named_weights([unsplit.blueprint])
+        if has_other_tokenizer:
+            checked_kinship(self, self.imported.own_tokenizer, files.place, fresh=())
         if isinstance(self.tokenizer, Encoder):
             self.tokenizer.stop_ids = stops_of(self.tokenizer, files.read_json(GENERATION_CONFIG))
         notice(f"Reading {files.place} as {self.config.model.name}.")
 
     @cached_property
-    def reader(self) -> Callable[[str], Tensor]:
+    def imported(self) -> ImportedWeights:
         """Making it fetches the weights, and checks their names and shapes."""
-        return weight_reader(self.config, self.spec, self.model_args, self.blueprint)
+        return ImportedWeights(self.files, self)
+
+    @property
+    def reader(self) -> Callable[[str], Tensor]:
+        return self.imported.read
 
     def read(self, name: str) -> Tensor:
         return self.reader(name)
+
+    def build(self, device: torch.device) -> nn.Module:
+        """Only a teacher, which is never built whole, can do without a tokenizer."""
+        require_tokenizer(self.config, self.spec, fields_of(self.model_args).get("vocab_size"))
+        return super().build(device)
 
 
 def _spec_name(theirs: dict[str, Any], place: str) -> str:

@@ -1,34 +1,100 @@
-"""The three steps of starting from a Hugging Face model. A run that starts from scratch never imports `hub`."""
+"""What a run takes from its start. One that trains a shipped family from scratch never imports `hub`."""
 
-from typing import Any
-
-from torch import nn
+from typing import TYPE_CHECKING, Any
 
 from torchtitan_like.callback import TrainState
+from torchtitan_like.checkpoint.past import past_of
 from torchtitan_like.config import JobConfig
+from torchtitan_like.console import quiet
+from torchtitan_like.data.encoding.tokenizer import token_ids
+from torchtitan_like.engine.model_args import given_args
+from torchtitan_like.errors import ConfigError
+from torchtitan_like.model.args import fields_of
 from torchtitan_like.train_spec import TrainSpec
+
+if TYPE_CHECKING:
+    from torchtitan_like.engine.unsplit import UnsplitModel
+
+_ORIGINAL_LENGTH = "original_max_position_embeddings"
+
+
+def _has_start(config: JobConfig) -> bool:
+    return bool(config.checkpoint.initial_load_in_hf or config.checkpoint.initial_load_path)
 
 
 def resolve_tokenizer(config: JobConfig, spec: TrainSpec) -> Any:
-    """An imported model's shape and tokenizer are written into `config` first."""
-    if not config.checkpoint.initial_load_in_hf:
-        return spec.build_tokenizer_fn(config) if spec.build_tokenizer_fn else None
-    from torchtitan_like import hub
-
-    return hub.resolve_tokenizer(config, spec)
-
-
-def check_import(config: JobConfig, spec: TrainSpec, model_args: Any, blueprint: nn.Module) -> None:
-    if config.checkpoint.initial_load_in_hf:
+    """The shape and the tokenizer of what the run starts from are written into `config` first."""
+    if _has_start(config):
         from torchtitan_like import hub
 
-        hub.check_import(config, spec, model_args, blueprint)
+        tokenizer = hub.resolve_tokenizer(config, spec)
+    else:
+        tokenizer = spec.build_tokenizer_fn(config) if spec.build_tokenizer_fn else None
+    _settle_original_length(config, spec)
+    follow = getattr(spec.state_dict_adapter, "args_for_tokenizer", None)
+    if follow and tokenizer is not None and not _has_start(config) and past_of(config).record.rules > 2:
+        config.model.args = follow(config.model, token_ids(tokenizer), tokenizer.vocab_size)
+    return tokenizer
+
+
+def _settle_original_length(config: JobConfig, spec: TrainSpec) -> None:
+    """A `rope_scaling` that the args add stretches the context of the run's start, and of no usual model."""
+    scaling = config.model.args.get("rope_scaling")
+    if not isinstance(scaling, dict) or _ORIGINAL_LENGTH in scaling or spec.build_args_fn or past_of(config).own:
+        return
+    without = config.model_copy(deep=True)
+    del without.model.args["rope_scaling"]
+    if fields_of(given_args(spec, without)).get("rope_scaling", True):
+        return
+    source = past_of(config).source
+    if source and source.model_args.get("rope_scaling"):  # A run of an earlier release took the default.
+        return
+    from torchtitan_like.hub.start import start_length
+
+    if not (length := start_length(config)):
+        raise ConfigError(
+            f"model.args.rope_scaling needs the length to stretch; set model.args.rope_scaling.{_ORIGINAL_LENGTH}"
+            f" = {config.training.seq_len}, or that of the training before this"
+        )
+    config.model.args = config.model.args | {"rope_scaling": scaling | {_ORIGINAL_LENGTH: length}}
+
+
+def check_start(model: "UnsplitModel") -> None:
+    """Before a run's first step: its weights and its tokenizer fit, its plugins will work, and it can be exported."""
+    config, spec = model.config, model.spec
+    if past_of(config).own:
+        return
+    if config.checkpoint.initial_fresh and not _has_start(config):
+        raise ConfigError("checkpoint.initial_fresh needs checkpoint.initial_load_path, from which the rest is loaded")
+    for plugin in model.plugins:
+        plugin.check(model.probes)
+    adapter = spec.state_dict_adapter
+    is_shipped = getattr(spec.model_cls, "__module__", "").startswith("torchtitan_like.")
+    is_known = is_shipped and (adapter is None or getattr(adapter, "model_cls", None) is spec.model_cls)
+    if _has_start(config) or (config.checkpoint.enable and not is_known):
+        from torchtitan_like.hub.exporting import rehearse
+        from torchtitan_like.hub.importing import check_import
+
+        origin = check_import(model)
+        if config.checkpoint.enable:
+            rehearse(model, origin)
+
+
+def check_import(config: JobConfig, spec: TrainSpec, model_args: Any, blueprint: Any) -> None:
+    if config.checkpoint.initial_load_in_hf and not past_of(config).own:
+        from types import SimpleNamespace
+
+        from torchtitan_like import hub
+
+        with quiet():
+            tokenizer = spec.build_tokenizer_fn(config) if spec.build_tokenizer_fn else None
+        parts = {"spec": spec, "tokenizer": tokenizer, "model_args": model_args, "blueprint": blueprint}
+        hub.check_import(SimpleNamespace(config=config, **parts))
 
 
 def import_weights(trainer: TrainState) -> set[str]:
-    """The names of those that were loaded. A branch of another run takes over the record of what that one imported."""
-    settings = trainer.config.checkpoint
-    if not (settings.initial_load_in_hf or settings.initial_load_path):
+    """The names of those that were loaded. A run that starts from another takes over what that one imported."""
+    if not _has_start(trainer.config):
         return set()
     from torchtitan_like import hub
 

@@ -1,6 +1,13 @@
-"""The way in from Hugging Face and the way out to it. See docs/huggingface.md."""
+"""The way in from Hugging Face and the way out to it. See docs/huggingface.md.
 
-from torchtitan_like.hub.importing import check_import, fetch_import, import_weights, resolve_import, resolve_tokenizer
+start.py        the shape and the tokenizer that a run takes from a model or from another run
+importing.py    the checks of that start, and the weights
+origin.py       what the run keeps of it for the export
+exporting.py    an export's tensors and settings
+"""
+
+from torchtitan_like.hub.importing import check_import, fetch_import, import_weights
+from torchtitan_like.hub.start import resolve_tokenizer
 from torchtitan_like.model.adapter import TableAdapter
 
-__all__ = ["TableAdapter", "check_import", "fetch_import", "import_weights", "resolve_import", "resolve_tokenizer"]
+__all__ = ["TableAdapter", "check_import", "fetch_import", "import_weights", "resolve_tokenizer"]

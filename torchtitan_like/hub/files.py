@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -52,6 +52,12 @@ class ModelFiles:
                 "check the name and the connection, and for a gated or private model run `hf auth login`"
             )
         return found
+
+    def find_all(self, names: Sequence[str]) -> dict[str, Path]:
+        """Those of some optional files that the model has."""
+        if self.is_folder:
+            return {name: path for name in names if (path := self.find(name))}
+        return hub_files(self.place, names, rare=names)
 
     def read_json(self, name: str, required: bool = False) -> dict[str, Any]:
         if (path := self.find(name, required)) is None:
@@ -117,6 +123,11 @@ class ModelFiles:
         if not names or not all(re.fullmatch(r"[\w.+-]+\.safetensors", name) for name in names):
             raise ConfigError(f"the weight_map in {self.place}/{INDEX} must name .safetensors files beside it")
         return [path for name in names if (path := self.find(name, required=True))]
+
+
+def text_part(config: dict[str, Any]) -> dict[str, Any]:
+    """The table of a config.json that describes the language model."""
+    return config["text_config"] if isinstance(config.get("text_config"), dict) else config
 
 
 @contextmanager

@@ -1,282 +1,197 @@
-"""Starting a run from a Hugging Face model: its shape, then a check of its tensors, then its weights."""
+"""Starting a run from other weights: the checks before any long work, the weights, and what is kept for the export."""
 
-import atexit
-import dataclasses
-import json
-import os
-import tempfile
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from torchtitan_like.callback import TrainState
-from torchtitan_like.checkpoint import catalog, resumed_run
+from torchtitan_like.checkpoint.manifest import DTYPES
+from torchtitan_like.checkpoint.past import past_of
 from torchtitan_like.config import JobConfig
-from torchtitan_like.console import is_speaker, notice
+from torchtitan_like.console import is_speaker, notice, quiet
 from torchtitan_like.data import load_tokenizer
-from torchtitan_like.errors import ConfigError
-from torchtitan_like.hub import vocabulary
-from torchtitan_like.hub.files import CONFIG, GENERATION_CONFIG, ModelFiles
-from torchtitan_like.model.adapter import OWN_MODEL_TYPE, OwnCodeAdapter, exported_weights, stored_with
+from torchtitan_like.data.encoding.tokenizer import token_ids
+from torchtitan_like.data.ordering.examples import ExampleSamples
+from torchtitan_like.errors import ConfigError, did_you_mean
+from torchtitan_like.hub import start, vocabulary
+from torchtitan_like.hub.exporting import WholeModel
+from torchtitan_like.hub.files import CONFIG, GENERATION_CONFIG, ModelFiles, text_part
+from torchtitan_like.hub.matching import match_tensors, role_of, some
+from torchtitan_like.hub.origin import KEPT, ORIGIN, Kinship, ModelOrigin, copy_origin, read_origin
+from torchtitan_like.hub.shards import write_shards
+from torchtitan_like.model.adapter import differing_args, resized, weights_matching
 from torchtitan_like.model.args import fields_of
 from torchtitan_like.model.init import copy_shard
 from torchtitan_like.model.names import named_weights
-from torchtitan_like.protocols import Spec
 from torchtitan_like.runtime.store import Location
 
-ORIGIN = "imported.json"
-"""Beside the checkpoints: the settings of the imported model that training has no use for, and export puts back."""
-ORIGIN_VERSION = 1
-_FLOATS = ("F64", "F32", "F16", "BF16")
+__all__ = ["ORIGIN", "ImportedWeights", "check_import", "fetch_import", "import_weights", "read_origin"]
+
+_TOKENIZER_FILES = [
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "tokenizer.model"),
+    *("vocab.json", "merges.txt", "vocab.txt", "spiece.model", "sentencepiece.bpe.model"),
+    *("chat_template.jinja", "chat_template.json"),
+]
+_PROCESSOR_FILES = ["preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"]
 
 
-def resolve_import(config: JobConfig, spec: Spec) -> None:
-    """Write the imported model's shape and tokenizer into the config. A resume takes both from its own run."""
-    model = config.model
-    if not config.checkpoint.initial_load_in_hf:
-        return
-    wants_tokenizer = spec.build_tokenizer_fn is not None and not (model.tokenizer or model.hf_assets_path)
-    if run := resumed_run(config):
-        stored = run.setting("model", "args")
-        if model.flavor is None and isinstance(stored, dict):
-            model.args, model.flavor = _merged(stored, model.args), run.setting("model", "flavor")
-        if wants_tokenizer and run.setting("model", "tokenizer"):
-            model.tokenizer = _own_tokenizer(config) or run.setting("model", "tokenizer")
-        return
-    with _source(config) as files:
-        args = _their_args(files, spec, config)
-        if model.flavor is None:
-            if args is None:
-                raise ConfigError(f"{model.name}'s state_dict_adapter cannot read a {CONFIG}; set model.flavor")
-            model.args = _merged(args | _args_from_tensors(files, spec, config, args), model.args)
-        if wants_tokenizer and (files.find("tokenizer.json") or files.find("tokenizer.model")):
-            model.tokenizer = os.path.abspath(files.place) if files.is_folder else files.place
-        elif wants_tokenizer:
-            notice(f"{files.place} has no tokenizer.json, so the run reads bytes; model.tokenizer chooses another.")
+class ImportedWeights:
+    """A Hugging Face model beside the one that is to get its weights. Making it refuses tensors that do not fit."""
 
-
-def resolve_tokenizer(config: JobConfig, spec: Spec) -> Any:
-    """The run's tokenizer, after `resolve_import`. An imported shape gets room for the tokens that were added to it."""
-    is_chosen = "vocab_size" in config.model.args
-    resolve_import(config, spec)
-    tokenizer = spec.build_tokenizer_fn(config) if spec.build_tokenizer_fn else None
-    size = config.model.args.get("vocab_size")
-    if not is_chosen and tokenizer is not None and isinstance(size, int) and 0 < size < tokenizer.vocab_size:
-        with _source(config) as files:
-            if (own := files.find("tokenizer.json")) and not vocabulary.extends(tokenizer, load_tokenizer(own)):
+    def __init__(self, files: ModelFiles, model: WholeModel) -> None:
+        config, self.files, self.model = model.config, files, model
+        build, theirs = start.adapter_class(files, model.spec, config), start.their_config(files)
+        read_settings = getattr(build, "settings_from_hf", None)
+        imported = read_settings(theirs) if read_settings else start.their_args(files, model.spec, config) or {}
+        changed = {
+            name: pair for name, pair in differing_args(model.model_args, imported).items() if name != "vocab_size"
+        }
+        for name, (ours, their_value) in changed.items():
+            if name not in config.model.args:
                 raise ConfigError(
-                    f"model.tokenizer has other ids than the tokenizer of {files.place}, and not just more; remove it, "
-                    f"or if that is meant, set model.args.vocab_size = {tokenizer.vocab_size}"
+                    f"{files.place} has {name} = {their_value}, and model.flavor = {config.model.flavor!r} has {ours}. "
+                    f"Take the imported shape with --model.flavor none, or say which you mean in model.args.{name}"
                 )
-        config.model.args = config.model.args | {"vocab_size": tokenizer.vocab_size}
-    return tokenizer
+        self.adapter = build(model.model_args, config.model.hf_assets_path)
+        size = text_part(theirs).get("vocab_size") or (start.their_args(files, model.spec, config) or {}).get(
+            "vocab_size"
+        )
+        sizes, fresh = (size, fields_of(model.model_args).get("vocab_size")), fresh_weights(model)
+        self._shapes = {name: weight.shape for name, weight in model.blueprint.state_dict().items()}
+        self.sources, self.unread = match_tensors(files, self.adapter, model.blueprint, sizes, fresh, bool(changed))
+
+    def read(self, name: str) -> Tensor:
+        """A whole weight, by our name. A buffer that the files lack keeps its initial value."""
+        if name not in self.sources:
+            if (buffer := self.model.blueprint.state_dict()[name]).is_meta:
+                raise ConfigError(f"{self.files.place} has no {name}; start a run from it, which draws that")
+            return buffer
+        converted = self.adapter.from_hf({theirs: self.files.read(theirs) for theirs in self.sources[name]})
+        whole = converted[name] if name in converted else next(iter(converted.values()))  # Or by a tied name.
+        return resized(whole, self._shapes[name])
+
+    @cached_property
+    def own_tokenizer(self) -> Any:
+        """None if the model has none that we can read."""
+        with suppress(ConfigError), quiet():
+            return load_tokenizer(self.files.place) if start.has_tokenizer(self.files) else None
+        return None
+
+    @cached_property
+    def _other_files(self) -> dict[str, Path]:
+        return self.files.find_all(_PROCESSOR_FILES + _TOKENIZER_FILES)
+
+    def origin(self) -> ModelOrigin:
+        files, own = self.files, self.own_tokenizer
+        kinship = vocabulary.checked_kinship(self.model, own, files.place, fresh_weights(self.model))
+        is_plain = kinship == "same" and not own.settings.keys() & {"auto_map", "additional_chat_templates"}
+        return ModelOrigin(
+            **{CONFIG: start.their_config(files), GENERATION_CONFIG: files.read_json(GENERATION_CONFIG)},
+            tensors={name: (each.dtype, each.shape) for name, each in files.tensors.items()},
+            carried=self.unread,
+            files=[name for name in self._other_files if is_plain or name in _PROCESSOR_FILES],
+            tokenizer=kinship,
+            token_ids=token_ids(own or self.model.tokenizer),
+        )
+
+    def keep(self, origin: ModelOrigin, checkpoints: Location) -> None:
+        folder, stored = checkpoints / KEPT, self.files.tensors
+        for name, path in self._other_files.items():
+            if name in origin.files:
+                (folder / name).write(path.read_bytes())
+        planned = {
+            name: {name: torch.empty(stored[name].shape, dtype=DTYPES[stored[name].dtype], device="meta")}
+            for name in self.unread
+        }
+        write_shards(folder.__truediv__, planned, lambda name: {name: self.files.read(name)}, max_bytes=2**62)
+
+
+def fresh_weights(model: WholeModel) -> set[str]:
+    """Those that `checkpoint.initial_fresh` names."""
+    return weights_matching(model.blueprint, model.config.checkpoint.initial_fresh)
 
 
 def fetch_import(config: JobConfig) -> None:
     """Download all that starting the run would."""
-    if config.checkpoint.initial_load_in_hf and not resumed_run(config):
-        with _source(config) as files:
+    if config.checkpoint.initial_load_in_hf and not past_of(config).resumed:
+        with start.imported_files(config) as files:
             files.read_json(GENERATION_CONFIG)
+            files.find_all(_PROCESSOR_FILES + _TOKENIZER_FILES)
             len(files.tensors)
 
 
-def check_import(config: JobConfig, spec: Spec, model_args: Any, blueprint: nn.Module) -> None:
-    """Refuse a flavor that contradicts config.json, and any missing, extra or misshapen tensor."""
-    if not config.checkpoint.initial_load_in_hf or resumed_run(config):
-        return
-    with _source(config) as files:
-        settings = getattr(_adapter(files, spec, config), "settings_from_hf", None)
-        imported = settings(files.read_json(CONFIG)) if settings else _their_args(files, spec, config) or {}
-        for name, (ours, theirs) in differing_args(model_args, imported).items():
-            if name not in config.model.args and not (name == "vocab_size" and ours > theirs):
-                raise ConfigError(
-                    f"{files.place} has {name} = {theirs}, and model.flavor = {config.model.flavor!r} has {ours}. "
-                    f"Take the imported shape with --model.flavor none, or say which you mean in model.args.{name}"
-                )
-        _match_tensors(files, _adapter(files, spec, config)(model_args, config.model.hf_assets_path), blueprint)
+def check_import(model: WholeModel) -> ModelOrigin:
+    """Refuse weights, or a tokenizer, that do not fit a new run. The result is what it will keep of them."""
+    config, names = model.config, list(model.blueprint.state_dict())
+    for pattern in config.checkpoint.initial_fresh:
+        if not weights_matching(model.blueprint, [pattern]):
+            levels = {level for name in names for level in name.split(".")}
+            hint = did_you_mean(pattern, levels) or f"; it has {some([role_of(name) for name in names])}"
+            raise ConfigError(f"checkpoint.initial_fresh has {pattern!r}, which matches no weight of the model{hint}")
+    if not config.checkpoint.initial_load_in_hf:
+        return _inherited(model)
+    start.require_tokenizer(config, model.spec, fields_of(model.model_args).get("vocab_size"))
+    with start.imported_files(config) as files:
+        return ImportedWeights(files, model).origin()
+
+
+def _inherited(model: WholeModel) -> ModelOrigin:
+    """What a run that starts from another takes over of that one's origin."""
+    config, past = model.config, past_of(model.config)
+    if past.source is None:
+        return ModelOrigin()
+    folder, kinship = start.parent_folder(config), "same"
+    origin, own = read_origin(folder), start.stored_tokenizer(past.source, folder)
+    is_same = getattr(model.tokenizer, "fingerprint", past.source.tokenizer) == past.source.tokenizer
+    if own is not None and not past.is_branch:
+        kinship = vocabulary.checked_kinship(model, own, str(folder), fresh_weights(model))
+    elif not is_same and not past.is_branch:  # A branch is refused as it loads.
+        kinship = vocabulary.refuse_unless_fresh(model, str(folder), "its ids cannot be compared", fresh_weights(model))
+    order: list[Kinship | None] = [None, "same", "extended", "other"]
+    if kinship != "same":
+        origin.tokenizer = max(origin.tokenizer, kinship, key=order.index)  # type: ignore[assignment]
+        origin.files = [name for name in origin.files if name in _PROCESSOR_FILES]
+    origin.trained_length = max(origin.trained_length, start.trained_length(past.source))
+    return origin
 
 
 @torch.no_grad()
 def import_weights(trainer: TrainState) -> set[str]:
     """Load this rank's shards and return their names. Beyond its shards, a rank holds one parameter at a time."""
     config, checkpointer = trainer.config, trainer.checkpointer
-    if checkpointer.resumed or checkpointer.already_finished:
+    if past_of(config).own or checkpointer.already_finished:
         return set()
     keeps_origin = trainer.parallel_dims.rank == 0 and config.checkpoint.enable
     if not config.checkpoint.initial_load_in_hf:
-        if keeps_origin and (start := config.checkpoint.initial_load_path):  # That run may have imported a model.
-            earlier = catalog.locate(start)[0] / ORIGIN
-            if earlier.size():
-                (checkpointer.root / ORIGIN).write(earlier.read())
+        if keeps_origin and past_of(config).source:
+            copy_origin(start.parent_folder(config), checkpointer.root)
+            _write(_inherited(trainer), trainer)
         return set()
-    with _source(config) as files:
-        adapter = _adapter(files, trainer.spec, config)(trainer.model_args, config.model.hf_assets_path)
-        sources = _match_tensors(files, adapter, trainer.blueprint)
-        weights = {name: weight for name, weight in named_weights(trainer.model_parts).items() if name in sources}
+    if checkpointer.resumed:  # From a copy in memory.
+        return set()
+    with start.imported_files(config) as files:
+        imported = ImportedWeights(files, trainer)
+        weights = {name: x for name, x in named_weights(trainer.model_parts).items() if name in imported.sources}
         for name, weight in weights.items():
-            copy_shard(weight, _converted(files, adapter, name, sources[name], weight.shape))
+            copy_shard(weight, imported.read(name))
         if is_speaker():
-            for remark in vocabulary.remarks(files, sources, trainer.blueprint, trainer.tokenizer):
+            for remark in vocabulary.remarks(files, imported.sources, trainer):
                 notice(remark)
         if keeps_origin:
-            origin = {"version": ORIGIN_VERSION} | {name: files.read_json(name) for name in (CONFIG, GENERATION_CONFIG)}
-            (checkpointer.root / ORIGIN).write(json.dumps(origin).encode())
+            imported.keep(origin := imported.origin(), checkpointer.root)
+            _write(origin, trainer)
+    if imported.unread:
+        parts = some([".".join(role_of(name).split(".")[:4]) for name in imported.unread])
+        notice(f"{len(imported.unread):,} of its tensors are not used, and go to the export as they are: {parts}.")
     notice(f"Starting from the weights of {files.place}.")
     return set(weights)
 
 
-def weight_reader(config: JobConfig, spec: Spec, model_args: Any, blueprint: nn.Module) -> Callable[[str], Tensor]:
-    """What gives each whole weight of the imported model, by our name."""
-    files, planned = ModelFiles(config.checkpoint.initial_load_path or ""), named_weights([blueprint])
-    adapter = _adapter(files, spec, config)(model_args, config.model.hf_assets_path)
-    sources = _match_tensors(files, adapter, blueprint)
-
-    def read(name: str) -> Tensor:
-        if name in sources:
-            return _converted(files, adapter, name, sources[name], planned[name].shape)
-        if (buffer := named_weights([blueprint])[name]).is_meta:  # One that the files lack keeps its initial value.
-            raise ConfigError(f"{files.place} has no {name}; start a run from it, which draws that")
-        return buffer
-
-    return read
-
-
-def _converted(files: ModelFiles, adapter: Any, name: str, sources: list[str], shape: torch.Size) -> Tensor:
-    converted = adapter.from_hf({theirs: files.read(theirs) for theirs in sources})
-    whole = converted[name] if name in converted else next(iter(converted.values()))  # Or by a tied name.
-    return vocabulary.grown(whole, shape)
-
-
-def read_origin(checkpoints: Location) -> dict[str, Any]:
-    """The config.json and generation_config.json of the model that a run imported; empty if it imported none."""
-    file, origin = checkpoints / ORIGIN, {"version": ORIGIN_VERSION, CONFIG: {}, GENERATION_CONFIG: {}}
-    try:
-        origin |= json.loads(file.read()) if file.size() else {}
-    except (ValueError, TypeError) as error:
-        raise ConfigError(f"{file} is damaged ({error}); remove it to export without it") from None
-    if origin["version"] != ORIGIN_VERSION:
-        raise ConfigError(
-            f"{file} has version {origin['version']}, and this release reads {ORIGIN_VERSION}; upgrade it"
-        )
-    return origin
-
-
-@contextmanager
-def _source(config: JobConfig) -> Iterator[ModelFiles]:
-    place = config.checkpoint.initial_load_path or config.model.hf_assets_path
-    if place is None:
-        raise ConfigError("checkpoint.initial_load_in_hf needs checkpoint.initial_load_path, a folder or a hub id")
-    try:
-        yield ModelFiles(place)
-    except ConfigError as error:
-        raise ConfigError(f"checkpoint.initial_load_path: {error}") from None
-
-
-def _adapter(files: ModelFiles, spec: Spec, config: JobConfig) -> Any:
-    if files.read_json(CONFIG, required=True).get("model_type") == OWN_MODEL_TYPE:
-        return OwnCodeAdapter
-    if spec.state_dict_adapter is None:
-        raise ConfigError(f"model.name = {config.model.name!r} has no state_dict_adapter to read {files.place} with")
-    return spec.state_dict_adapter
-
-
-def _their_args(files: ModelFiles, spec: Spec, config: JobConfig) -> dict[str, Any] | None:
-    read, table = getattr(_adapter(files, spec, config), "args_from_hf", None), files.read_json(CONFIG)
-    try:
-        return read(table) if read else None
-    except ConfigError as error:
-        raise ConfigError(f"{files.place}/{CONFIG}: {error}") from None
-
-
-def _args_from_tensors(files: ModelFiles, spec: Spec, config: JobConfig, args: dict[str, Any]) -> dict[str, Any]:
-    """A spec may borrow the adapter of a family whose args have more fields than its own."""
-    read = getattr(_adapter(files, spec, config), "args_from_tensors", None)
-    found, flavor = read(args, files.tensor_names) if read else {}, next(iter(spec.model_args.values()), None)
-    return {name: value for name, value in found.items() if name in fields_of(flavor)}
-
-
-def _merged(imported: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
-    """The user's args over the imported ones. Setting one field of `rope_scaling` leaves its others as they were."""
-    tables = [name for name in own if isinstance(own[name], dict) and isinstance(imported.get(name), dict)]
-    return imported | own | {name: _merged(imported[name], own[name]) for name in tables}
-
-
-def differing_args(model_args: Any, imported: dict[str, Any]) -> dict[str, tuple[Any, Any]]:
-    """Our value and theirs, by name. Their whole number 0 leaves a size to the others, and the tensors check it."""
-    own = model_args.get if isinstance(model_args, Mapping) else lambda name: getattr(model_args, name, None)
-    pairs = {name: (own(name), value) for name, value in imported.items() if type(value) is not int or value}
-    return {name: pair for name, pair in pairs.items() if not _agrees(*pair)}
-
-
-def _agrees(ours: Any, theirs: Any) -> bool:
-    if dataclasses.is_dataclass(ours) and isinstance(theirs, dict):
-        defaults = {each.name: each.default for each in dataclasses.fields(ours) if each.default is not None}
-        wanted = {name: value for name, value in (defaults | theirs).items() if value is not dataclasses.MISSING}
-        return all(_agrees(getattr(ours, name, None), value) for name, value in wanted.items())
-    return theirs == ("none" if ours is None else list(ours) if isinstance(ours, tuple) else ours)
-
-
-def _own_tokenizer(config: JobConfig) -> str | None:
-    source = catalog.checkpoint_root(config.job.dump_folder, config.checkpoint.folder) / catalog.TOKENIZER
-    if source.is_local or not source.names():
-        return source.path if source.names() else None
-    copy = tempfile.TemporaryDirectory()
-    atexit.register(copy.cleanup)
-    for name in source.names():
-        Path(copy.name, name).write_bytes((source / name).read())
-    return copy.name
-
-
-def _match_tensors(files: ModelFiles, adapter: Any, blueprint: nn.Module) -> dict[str, list[str]]:
-    """The stored tensors that make each of our weights. A tied weight may be stored under any of its names."""
-    stored = files.tensors
-    sources: dict[str, list[str]] = {}
-    faults: dict[str, list[str]] = {"missing": [], "extra": [], "misshapen": [], "unusable": []}
-    expected: set[str] = set()
-    weights = exported_weights(blueprint)
-    empty = {name: torch.empty_like(weight, device="meta") for weight, names in weights.items() for name in names}
-    shapes = {name: torch.empty(tensor.shape, device="meta") for name, tensor in stored.items()}
-    known = adapter.spellings(shapes) if hasattr(adapter, "spellings") else {}
-
-    def spelled(name: str) -> dict[str, Tensor]:
-        return known.get(name) or adapter.to_hf({each: empty[each] for each in stored_with(adapter, name)})
-
-    for weight, names in weights.items():
-        spellings = [spelled(name) for name in names]
-        present = [parts for parts in spellings if parts.keys() & stored.keys()] or spellings[:1]
-        for parts in present:
-            expected.update(parts)
-            for name, part in parts.items():
-                if name not in stored:
-                    faults["missing"].append(name)
-                elif stored[name].shape != part.shape and not vocabulary.can_grow(
-                    weight, stored[name].shape, blueprint, files
-                ):
-                    faults["misshapen"].append(f"{name} is {list(stored[name].shape)}, not {list(part.shape)}")
-                elif weight.is_floating_point() and stored[name].dtype not in _FLOATS:
-                    faults["unusable"].append(f"{name} is quantised to {stored[name].dtype}")
-        if not any(faults.values()):
-            faults["unusable"] += _broken_ties(files, present)
-        sources |= {name: list(present[0]) for name in names}
-    ignores = getattr(adapter, "ignores", lambda name: False)
-    expected |= adapter.unread(stored) if hasattr(adapter, "unread") else set(filter(ignores, stored))
-    faults["extra"] = [name for name in stored if name not in expected]
-    if any(faults.values()):
-        lines = [f"  {kind}: {_some(list(dict.fromkeys(names)))}" for kind, names in faults.items() if names]
-        raise ConfigError("\n".join([f"the tensors of {files.place} do not fit the model:", *lines]))
-    return {name: theirs for name, theirs in sources.items() if theirs}
-
-
-def _broken_ties(files: ModelFiles, spellings: list[dict[str, Tensor]]) -> Iterable[str]:
-    for other in spellings[1:]:
-        for one, two in zip(spellings[0], other, strict=True):
-            if not torch.equal(files.read(one), files.read(two)):
-                yield f"{two} differs from {one}, to which it is tied (set model.args.tie_embeddings = false)"
-
-
-def _some(names: list[str]) -> str:
-    return "; ".join(names[:5]) + (f"; and {len(names) - 5} more" if len(names) > 5 else "")
+def _write(origin: ModelOrigin, trainer: TrainState) -> None:
+    sources = getattr(getattr(trainer.dataloader, "corpus", None), "opened", ())
+    origin.has_answers |= any(isinstance(source.training, ExampleSamples) for source in sources)
+    origin.write(trainer.checkpointer.root)

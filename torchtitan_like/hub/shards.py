@@ -3,14 +3,11 @@
 import json
 from collections.abc import Callable, Mapping
 
-from torch import Tensor
-
 from torchtitan_like.checkpoint.tensor_file import header_of, raw_bytes
 from torchtitan_like.hub.files import INDEX, WEIGHTS
+from torchtitan_like.hub.matching import Parts
 from torchtitan_like.runtime.store import Location
 
-Parts = dict[str, Tensor]
-"""What one of our weights becomes: mostly one tensor, and for a stack of experts one for each."""
 _PIECE = 2**24
 
 

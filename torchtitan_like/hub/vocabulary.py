@@ -1,67 +1,98 @@
-"""An imported model with a tokenizer that has tokens which the model has never seen."""
+"""Whether a run's tokenizer is that of the weights which it starts from, and what its new tokens need."""
 
-from collections.abc import Sequence
+import json
+import re
+from collections.abc import Collection
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from torchtitan_like.data.encoding.chat_template import templates_of
-from torchtitan_like.hub.files import CONFIG, ModelFiles
+from torchtitan_like.data.encoding.tokenizer import (
+    Encoder,
+    HuggingFaceTokenizer,
+    RankedTokenizer,
+    as_encoder,
+    named_tokens,
+)
+from torchtitan_like.errors import ConfigError
+from torchtitan_like.hub.exporting import WholeModel
+from torchtitan_like.hub.files import ModelFiles
+from torchtitan_like.hub.origin import Kinship
+from torchtitan_like.model.args import fields_of
 
 _ALIKE = 0.999
 """The cosine above which two rows have had the same gradients. SmolLM2's unused ones have 0.9998, and 0.993 if used."""
+_PLACEHOLDER = re.compile(r"[<\[].*(unused|reserved|extra|placeholder|dummy).*[>\]]", re.IGNORECASE)
 
 
-def extends(tokenizer: Any, own: Any) -> bool:
-    """Whether it has the model's own tokens under the same ids. A few may be renamed, as reserved ones are."""
-    ids = range(0, min(own.vocab_size, tokenizer.vocab_size), own.vocab_size // 500 + 1)
-    return sum(tokenizer.decode([id]) != own.decode([id]) for id in ids) <= len(ids) // 50
+def checked_kinship(model: WholeModel, own: Any, place: str, fresh: Collection[str]) -> Kinship:
+    """`own` is the tokenizer of the weights at `place`. One that cannot be read is taken on trust."""
+    if own is None or model.tokenizer is None:
+        return "extended"
+    ours, own = (x.converted() if isinstance(x, RankedTokenizer) else as_encoder(x) for x in (model.tokenizer, own))
+    if difference := _difference(ours, own):
+        return refuse_unless_fresh(model, place, difference, fresh)
+    settings = [getattr(each, "settings", {}) for each in (ours, own)]
+    alike = [(templates_of(each), named_tokens(each).get("pad_token")) for each in settings]
+    return "same" if ours.fingerprint == own.fingerprint and alike[0] == alike[1] else "extended"
 
 
-def _by_token(model: nn.Module) -> dict[str, nn.Parameter]:
-    """The parameters that have a row for each token: those of the embedding, and of any head as wide."""
-    embeddings = [module for module in model.modules() if isinstance(module, nn.Embedding)]
-    size = embeddings[0].num_embeddings if embeddings else None
-    heads = [module for module in model.modules() if isinstance(module, nn.Linear) and module.out_features == size]
-    own = {
-        getattr(module, name)
-        for module in embeddings[:1] + heads[-1:]
-        for name in ("weight", "bias")
-        if hasattr(module, name)
-    }
-    return {name: parameter for name, parameter in model.named_parameters() if parameter in own}
+def refuse_unless_fresh(model: WholeModel, place: str, difference: str, fresh: Collection[str]) -> Kinship:
+    names = list(_by_token(model))
+    if names and all(name in fresh for name in names):
+        return "other"
+    patterns = list(dict.fromkeys([*model.config.checkpoint.initial_fresh, *names]))
+    raise ConfigError(
+        f"model.tokenizer is not the tokenizer of {place}: {difference}. Remove it; or, to learn its tokens anew, "
+        f"set checkpoint.initial_fresh = {json.dumps(patterns)}"
+    )
 
 
-def can_grow(weight: Tensor, stored: Sequence[int], model: nn.Module, files: ModelFiles) -> bool:
-    """Whether the stored shape lacks just the rows of tokens past the imported vocabulary."""
-    is_by_token = any(weight is parameter for parameter in _by_token(model).values())
-    config = files.read_json(CONFIG)
-    size = config.get("vocab_size") or config.get("model_args", {}).get("vocab_size")
-    return is_by_token and tuple(stored) == (size, *weight.shape[1:]) and stored[0] < len(weight)
+def _difference(ours: Encoder, own: Encoder) -> str:
+    """Tokens may be added. Markers, such as reserved tokens, may be renamed or left out, but must not move."""
+    if ours.fingerprint == own.fingerprint:
+        return ""
+    if isinstance(ours, HuggingFaceTokenizer) and isinstance(own, HuggingFaceTokenizer):
+        now, before = ({id: token for token, id in each.backend.get_vocab().items()} for each in (ours, own))
+    else:
+        now, before = ({id: each.decode([id]) for id in range(each.vocab_size)} for each in (ours, own))
+    for token, id in own.added_tokens.items():
+        if ours.added_tokens.get(token, id) != id:
+            return f"{token} has the id {ours.added_tokens[token]}, and not {id}"
+    markers = set(own.added_tokens.values())
+    ordinary = [id for id, token in sorted(before.items()) if id not in markers and not _PLACEHOLDER.fullmatch(token)]
+    for id in ordinary:
+        if now.get(id) != before[id]:
+            return f"the id {id} is {now.get(id)!r}, and not {before[id]!r}"
+    words = [own.decode([id]) for id in ordinary[:: len(ordinary) // 1000 + 1]]  # The same tokens, merged otherwise?
+    pairs = zip(words, ours.encode_batch(words), own.encode_batch(words), strict=True)
+    split = [word for word, one, other in pairs if list(one) != list(other) and max(one, default=0) < own.vocab_size]
+    return f"it splits {split[-1]!r} into other tokens" if len(split) > len(words) // 50 else ""
 
 
-def grown(weight: Tensor, shape: Sequence[int]) -> Tensor:
-    """New rows are the mean of the others, as in `resize_token_embeddings`, so new tokens are at first unlikely."""
-    if not weight.ndim or len(weight) >= shape[0]:
-        return weight
-    mean = weight.mean(0, keepdim=True, dtype=torch.float32).to(weight.dtype)
-    return torch.cat([weight, mean.expand(shape[0] - len(weight), *weight.shape[1:])])
+def _by_token(model: WholeModel) -> dict[str, nn.Parameter]:
+    """The parameters that have a row for each token: those of embeddings and heads as wide as the vocabulary."""
+    size = fields_of(model.model_args).get("vocab_size") or getattr(model.tokenizer, "vocab_size", None)
+    modules = list(model.blueprint.modules())
+    embeddings = [module for module in modules if isinstance(module, nn.Embedding) and module.num_embeddings == size]
+    heads = [module for module in modules if isinstance(module, nn.Linear) and module.out_features == size]
+    own = {getattr(module, name, None) for module in embeddings[:1] + heads[-1:] for name in ("weight", "bias")}
+    return {name: parameter for name, parameter in model.blueprint.named_parameters() if parameter in own}
 
 
-def remarks(files: ModelFiles, sources: dict[str, list[str]], model: nn.Module, tokenizer: Any) -> list[str]:
+def remarks(files: ModelFiles, sources: dict[str, list[str]], model: WholeModel) -> list[str]:
     """On rows that were added, and on untrained rows that the run will need but not train."""
-    said, untrained = [], {}
+    said, untrained, tokenizer = [], {}, model.tokenizer
     added: dict[str, int] = getattr(tokenizer, "added_tokens", {})
     template = "".join(templates_of(getattr(tokenizer, "settings", {})).values())
     used = {name: id for name, id in added.items() if name in template or (template and id == tokenizer.eos_id)}
     for name, weight in _by_token(model).items():
         if weight.ndim == 2 and name in sources:
             rows = files.tensors[sources[name][0]].shape[0]
-            said += [f"{name} grows from {rows:,} to {len(weight):,} rows, each new one the mean."] * (
-                rows < len(weight)
-            )
+            if rows < len(weight):
+                said.append(f"{name} grows from {rows:,} to {len(weight):,} rows, each new one the mean.")
             if not weight.requires_grad and (used or rows < len(weight)):
                 new = {token: id for token, id in added.items() if id >= rows}
                 untrained[name] = [*new, *_untrained(files.read(sources[name][0]), used, added)]

@@ -17,6 +17,7 @@ from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
 from torchtitan_like.config.data import Task
 from torchtitan_like.console import quiet
+from torchtitan_like.data.listing.hub_files import cached_or_fetched
 from torchtitan_like.errors import ConfigError, RunError, did_you_mean
 from torchtitan_like.inference.likelihood import Scorer, context_ids, empty_context
 from torchtitan_like.inference.sampling import text_ids
@@ -88,8 +89,7 @@ class HarnessTask:
         self.settings, self.tokenizer = task, tokenizer
         manager = find_tasks([task.title], task.include_path, ("validation.tasks", "validation.tasks: include_path"))
         try:
-            with _as_the_harness_starts():
-                self.loaded = manager.load([task.title])
+            self.loaded = cached_or_fetched(_as_the_harness_starts()(lambda: manager.load([task.title])))
         except OSError as error:
             raise RunError(f"lm-eval could not read the data of {task.name}: {error}") from None
         for each in self.loaded["tasks"].values():

@@ -182,6 +182,20 @@ class TableAdapter:
             config["rope_scaling"] = {"rope_type": kinds[type(scaling)], **fields}
         return config
 
+    def imported_config(self, theirs: Mapping[str, Any]) -> dict[str, Any]:
+        """The config.json of the model that the run imported, with what the run changed."""
+        own, config = self.hf_config(), {key: value for key, value in theirs.items() if key != "quantization_config"}
+        if own["model_type"] != theirs["model_type"] or differing_args(self.args, self.args_from_hf(theirs)):
+            respelled = ("rope_parameters", "rope_scaling", "layer_types", "num_local_experts")
+            return {key: value for key, value in config.items() if key not in respelled} | own
+        sizes = {key: own[key] for key in self.settings.values() if config.get(key) is not None and key in own}
+        experts = {key: own[key] for key in own.keys() & {"num_experts"}}  # transformers 4 reads no other spelling.
+        return config | sizes | experts | earlier_rope_keys(config)
+
+    def copies(self) -> dict[str, str]:
+        """Tensors that a published model stores a second time: their names there, and ours."""
+        return {}
+
     @classmethod
     def _rope_args(cls, config: Mapping[str, Any]) -> dict[str, Any]:
         """transformers 5 has `rope_parameters`; before it, there were `rope_theta` and `rope_scaling`."""
@@ -225,6 +239,32 @@ class OwnCodeAdapter:
         return _without_nulls(config["model_args"])
 
 
+def earlier_rope_keys(config: Mapping[str, Any]) -> dict[str, Any]:
+    """What transformers 4 needs beside `rope_parameters`, which it passes over without an error."""
+    rope = config.get("rope_parameters")
+    if not isinstance(rope, dict) or "rope_theta" not in rope or config.get("rope_scaling"):
+        return {}
+    keys = {key: rope[key] for key in ("rope_theta", "partial_rotary_factor") if key in rope}
+    if rope.get("rope_type", "default") != "default":
+        keys["rope_scaling"] = {key: value for key, value in rope.items() if key not in keys}
+    return keys
+
+
+def differing_args(model_args: Any, imported: dict[str, Any]) -> dict[str, tuple[Any, Any]]:
+    """Our value and theirs, by name. Their whole number 0 leaves a size to the others, and the tensors check it."""
+    own = model_args.get if isinstance(model_args, Mapping) else lambda name: getattr(model_args, name, None)
+    pairs = {name: (own(name), value) for name, value in imported.items() if type(value) is not int or value}
+    return {name: pair for name, pair in pairs.items() if not _agrees(*pair)}
+
+
+def _agrees(ours: Any, theirs: Any) -> bool:
+    if dataclasses.is_dataclass(ours) and isinstance(theirs, dict):
+        defaults = {each.name: each.default for each in dataclasses.fields(ours) if each.default is not None}
+        wanted = {name: value for name, value in (defaults | theirs).items() if value is not dataclasses.MISSING}
+        return all(_agrees(getattr(ours, name, None), value) for name, value in wanted.items())
+    return theirs == ("none" if ours is None else list(ours) if isinstance(ours, tuple) else ours)
+
+
 def _without_nulls(table: dict[str, Any]) -> dict[str, Any]:
     return {
         name: _without_nulls(value) if isinstance(value, dict) else "none" if value is None else value
@@ -241,6 +281,33 @@ def exported_weights(model: nn.Module) -> dict[Tensor, list[str]]:
         if weight not in added and not any(fnmatchcase(name, pattern) for pattern in skipped):
             names.setdefault(weight, []).append(name)
     return names
+
+
+def weights_matching(model: nn.Module, patterns: Collection[str]) -> set[str]:
+    """All names of the weights of which one name has a pattern as a run of whole levels, such as `layers.*.wq`."""
+    names: dict[Tensor, list[str]] = {}
+    for name, weight in model.state_dict(keep_vars=True).items() if patterns else ():
+        names.setdefault(weight, []).append(name)
+    found = (tied for tied in names.values() if any(fnmatchcase(f".{n}.", f"*.{p}.*") for n in tied for p in patterns))
+    return {name for tied in found for name in tied}
+
+
+def vocabulary_dim(stored: Sequence[int], wanted: Sequence[int], sizes: tuple[Any, Any]) -> int | None:
+    """The one dimension in which two shapes differ, if there they have the `sizes` of two vocabularies."""
+    pairs = list(zip(stored, wanted, strict=True)) if len(stored) == len(wanted) else []
+    differing = [dim for dim, (one, other) in enumerate(pairs) if one != other]
+    return differing[0] if len(differing) == 1 and pairs[differing[0]] == sizes else None
+
+
+def resized(weight: Tensor, shape: Sequence[int]) -> Tensor:
+    """For another vocabulary. A new row is the mean of the others, as in `resize_token_embeddings`."""
+    for dim, (size, wanted) in enumerate(zip(weight.shape, shape, strict=True)):
+        if size < wanted:
+            is_float = weight.is_floating_point()
+            row = weight.mean(dim, keepdim=True, dtype=torch.float32) if is_float else weight.narrow(dim, 0, 1)
+            weight = torch.cat([weight, row.to(weight.dtype).repeat_interleave(wanted - size, dim)], dim)
+        weight = weight.narrow(dim, 0, wanted)
+    return weight
 
 
 def stored_with(adapter: Any, name: str) -> list[str]:

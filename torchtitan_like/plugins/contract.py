@@ -13,6 +13,7 @@ from torchtitan_like.config import JobConfig
 from torchtitan_like.config.load import explain
 from torchtitan_like.config.section import Section
 from torchtitan_like.errors import ConfigError, did_you_mean
+from torchtitan_like.model.probes import Probes
 from torchtitan_like.protocols import Spec
 
 Settings = TypeVar("Settings", bound=Section)
@@ -65,6 +66,8 @@ class AdapterBase:
     is_causal: bool = True
     ties: Sequence[Sequence[str]] = ()
     """Our names for each weight that has several."""
+    hf_tensor: Callable[[str, Tensor], Tensor] = lambda name, weight: weight
+    """Gives one of our weights as that model holds it."""
 
 
 class Plugin:
@@ -110,6 +113,9 @@ class Plugin:
     def augmentation(self, model: nn.Module, config: JobConfig) -> nn.Module | None:
         """Change the unsplit model and the config in place, or return another model."""
         raise ConfigError(f"plugin {self.name} sets requires_augmentation, but has no augmentation method")
+
+    def check(self, probes: Probes) -> None:
+        """Raise a `ConfigError` for what would fail later. It is called before a new run prepares its data."""
 
     def callbacks(self, trainer: TrainState) -> Sequence[Callback]:
         """Called once the model is split, before it has values and before the callbacks' state is restored."""

@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import cache
 from typing import Any, ClassVar
 
@@ -20,6 +20,8 @@ from torchtitan_like.console import notice
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.model.info import blocks_of
 from torchtitan_like.model.names import named_parameters
+from torchtitan_like.model.probes import Probes
+from torchtitan_like.model.twin import Twin
 from torchtitan_like.plugins.contract import AdapterBase, Names, Plugin, Weights
 from torchtitan_like.plugins.patterns import matches, no_match, role
 from torchtitan_like.plugins.registry import register_plugin
@@ -75,9 +77,12 @@ class LoRA(Plugin):
         self.scale = self.settings.alpha / self.settings.rank
 
     def augmentation(self, model: nn.Module, config: JobConfig) -> None:
-        names = self._hf_names(model, config.model.hf_assets_path)
+        build: Any = getattr(self.spec, "state_dict_adapter", None)
+        is_wanted = self.settings.targets or self.settings.modules_to_save or hasattr(build, "unadaptable")
+        adapter = build(self.model_args, config.model.hf_assets_path) if build and is_wanted else None
+        names = self._hf_names(model, adapter if self.settings.targets or self.settings.modules_to_save else None)
         whole = self._trained_whole(model, names)
-        targets, rank = self._targets(model, names, whole), self.settings.rank
+        targets, rank = self._targets(model, names, whole, getattr(adapter, "unadaptable", dict)()), self.settings.rank
         if rank > (widest := max(min(linear.weight.shape) for linear in targets)):
             raise self.error("lora.rank", f"= {rank} is more than the full rank of every target; use at most {widest}")
         for parameter in model.parameters():
@@ -92,11 +97,9 @@ class LoRA(Plugin):
         also = f", and {len(whole)} parameters are trained whole" * bool(whole)
         notice(f"LoRA adapts {len(targets)} linears{also}{'; stacked experts stay frozen' if stacked else ''}.")
 
-    def _hf_names(self, model: nn.Module, assets: str | None) -> dict[str, list[str]]:
+    def _hf_names(self, model: nn.Module, adapter: Any) -> dict[str, list[str]]:
         """Each parameter's own name, and what the spec's adapter calls it."""
-        build: Any = getattr(self.spec, "state_dict_adapter", None)
-        wanted = build and (self.settings.targets or self.settings.modules_to_save)
-        adapter, names = build(self.model_args, assets) if wanted else None, {}
+        names = {}
         for name, parameter in model.named_parameters(remove_duplicate=False):
             names[name] = [name]
             with suppress(ConfigError, KeyError):  # One that a plugin added.
@@ -111,7 +114,10 @@ class LoRA(Plugin):
             whole |= set(map(model.get_parameter, found))
         return whole
 
-    def _targets(self, model: nn.Module, names: dict[str, list[str]], whole: set[nn.Parameter]) -> list[nn.Linear]:
+    def _targets(
+        self, model: nn.Module, names: dict[str, list[str]], whole: set[nn.Parameter], idle: dict[str, str]
+    ) -> list[nn.Linear]:
+        """The `idle` linears, such as an image encoder's, are passed over where a pattern also means others."""
         linears = {name: module for name, module in model.named_modules() if isinstance(module, nn.Linear)}
         obstacles, chosen = _obstacles(model, linears, whole), set()
         spellings = {
@@ -122,9 +128,12 @@ class LoRA(Plugin):
             if pattern == ALL:
                 blocks = tuple(f"{block}." for block in blocks_of(model))
                 inside = (name for name in linears if name.startswith(blocks or "") and not matches(name, "router"))
-                chosen |= set(inside) - obstacles.keys()
+                chosen |= set(inside) - obstacles.keys() - idle.keys()
                 continue
             found = _matching(spellings, pattern)
+            if found and idle.keys() >= set(found):
+                raise self.error("lora.targets", f"has {pattern!r}, but {found[0]} {idle[found[0]]}; leave it out")
+            found = [name for name in found if name not in idle]
             usable = [name for name in found if name in linears]
             for name in (name for name in found if name in obstacles):
                 # A pattern such as `w1` may also mean linears beside the stacked experts; one of them will do.
@@ -136,6 +145,10 @@ class LoRA(Plugin):
         if not chosen:
             raise self.error("lora.targets", "selects no nn.Linear; name at least one")
         return [linear for name, linear in linears.items() if name in chosen]
+
+    def check(self, probes: Probes) -> None:
+        if (verdict := probes.verdict(_uncalled_target)).holds is False:
+            raise self.error("lora.targets", f"selects {verdict.detail}, which the model never calls; leave it out")
 
     def callbacks(self, trainer: TrainState) -> list[Callback]:
         return [_ReachCheck(self)]
@@ -163,7 +176,10 @@ class LoRA(Plugin):
             for factor in Adapted.added_parameters
         }
         saved = self._saved_weights(weights, base)
-        tensors |= {f"base_model.model.{theirs}": weights.read(name).clone() for theirs, name in saved.items()}
+        tensors |= {
+            f"base_model.model.{theirs}": base.hf_tensor(name, weights.read(name)).clone()
+            for theirs, name in saved.items()
+        }
         settings = {
             "peft_type": "LORA",
             "task_type": "CAUSAL_LM" if base.is_causal else None,  # peft has no task for masked models.
@@ -221,8 +237,20 @@ def _obstacles(model: nn.Module, linears: dict[str, nn.Linear], whole: set[nn.Pa
     return found
 
 
-class _ReachCheck(Callback):
+def _uncalled_target(twin: Twin) -> str | None:
     """A model that reads `linear.weight` instead of calling the linear would train as if it had no adapter there."""
+    called = set[str]()
+    with ExitStack() as hooks:
+        for name, module in twin.info.modules.items():
+            hooks.enter_context(module.register_forward_pre_hook(lambda *_, name=name: called.add(role(f"{name}."))))
+        twin.run(twin.inputs)
+    targets = (name for name, module in twin.info.modules.items() if isinstance(module, Adapted))
+    missed = (name for name in targets if role(f"{name}.") not in called)
+    return next((name for name in missed if "." in name and role(name.rpartition(".")[0] + ".") in called), None)
+
+
+class _ReachCheck(Callback):
+    """For a target outside the modules that a probe runs: only a whole step shows whether some term calls it."""
 
     def __init__(self, plugin: Plugin) -> None:
         self.plugin, self.checked = plugin, False

@@ -3,33 +3,41 @@
 import json
 import math
 import os
+import shutil
 import tempfile
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cache, partial, reduce
 from pathlib import Path
 from typing import Any
 
+import safetensors.torch
 import torch
 from torch import Tensor, nn
 
 from torchtitan_like.checkpoint import keys
 from torchtitan_like.config import to_toml
 from torchtitan_like.console import notice
-from torchtitan_like.engine.imported import ANY_FAMILY
+from torchtitan_like.data.encoding.tokenizer_files import VOCABULARY_FILES
+from torchtitan_like.engine.imported import ANY_FAMILY, ImportedModel
 from torchtitan_like.engine.trained import TrainedModel
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.hub.card import model_card
-from torchtitan_like.hub.files import CONFIG, GENERATION_CONFIG, ModelFiles
-from torchtitan_like.hub.importing import differing_args, read_origin
+from torchtitan_like.hub.exporting import Form, Tensors, generation_settings, known_form, settings_of
+from torchtitan_like.hub.files import CONFIG, GENERATION_CONFIG, INDEX, WEIGHTS, ModelFiles
+from torchtitan_like.hub.matching import Parts, some
+from torchtitan_like.hub.origin import KEPT, ModelOrigin, read_origin
 from torchtitan_like.hub.own_code import with_own_code
-from torchtitan_like.hub.shards import Parts, write_shards
+from torchtitan_like.hub.shards import write_shards
+from torchtitan_like.hub.start import trained_length
 from torchtitan_like.inference.sampling import is_causal
 from torchtitan_like.metrics.records import FILE_NAME, each_record
-from torchtitan_like.model.adapter import OWN_MODEL_TYPE, OwnCodeAdapter, exported_weights, stored_with
+from torchtitan_like.model.adapter import OWN_MODEL_TYPE, OwnCodeAdapter, differing_args, exported_weights
 from torchtitan_like.plugins import AdapterBase, export_adapter
 from torchtitan_like.runtime.store import Location, StoreError
 
+_TOKENIZER_CONFIG, _ADAPTER_WEIGHTS = "tokenizer_config.json", "adapter_model.safetensors"
 _MAKE_IT_LOADABLE = (CONFIG, "adapter_config.json")
 
 
@@ -69,67 +77,122 @@ def empty_folder(place: str) -> Location:
     return out
 
 
-def plan_model(trained: TrainedModel, dtype: str = "float32", with_code: bool = False) -> Export:
-    """`dtype` is that of the parameters. Buffers, such as a router's bias, keep their own."""
+def plan_model(trained: TrainedModel, dtype: str | None = None, with_code: bool = False) -> Export:
+    """`dtype` is that of the parameters. Without one, those that are as imported keep theirs; others are float32."""
     _require_plain(trained)
-    adapter: Any
-    adapter, hf_config = (None, None) if with_code else _known_form(trained)
-    files = _tokenizer_files(trained)
-    if hf_config is None:
-        adapter, seed = OwnCodeAdapter(trained.model_args), trained.config.training.seed
+    origin, files = _origin(trained), dict[str, bytes]()
+    form = None if with_code else known_form(trained, origin)
+    if form is None:
+        seed = trained.config.training.seed
         hf_config, code = with_own_code(trained.spec.model_cls, trained.model_args, trained.blueprint, seed)
-        files |= {name: text.encode() for name, text in code.items()}
+        form, files = Form(OwnCodeAdapter(trained.model_args), hf_config), {n: x.encode() for n, x in code.items()}
         notice(f"The export carries its code ({len(code)} files), and loads with trust_remote_code=True.")
-    hf_config, generation = _complete_configs(trained, {**hf_config, "dtype": dtype, "torch_dtype": dtype})
-    for name, table in {CONFIG: hf_config, GENERATION_CONFIG: generation}.items():
-        files[name] = (json.dumps(table, indent=2) + "\n").encode()
-
-    def planned(weight: Tensor) -> Tensor:
-        converts = isinstance(weight, nn.Parameter) and weight.is_floating_point()
-        return torch.empty_like(weight, device="meta", dtype=getattr(torch, dtype) if converts else None)
+    if origin.carried and not form.is_as_imported:
+        notice(f"This class has no place for the imported tensors that the run did not use: {some(origin.carried)}.")
+    tensors, kept = Tensors(trained.blueprint, form, origin, dtype), _kept(trained)
+    carried = cache(partial(_carried_tensors, kept))
 
     def read(name: str) -> Tensor:
-        weight = trained.read(name)
-        _require_finite(trained, name, weight)
-        if dtype == "float16" and weight.is_floating_point() and (weight.half().isinf() & ~weight.isinf()).any():
-            raise ConfigError(f"--dtype float16 cannot hold the values of {name}; use bfloat16 or float32")
+        _require_finite(trained, name, weight := trained.read(name))
         return weight
 
-    def converted(name: str, value: Callable[[str], Tensor] = read) -> Parts:
-        members = stored_with(adapter, name)
-        return adapter.to_hf({member: value(member) for member in members}) if name == members[0] else {}
+    def converted(leader: str) -> Parts:
+        parts = {leader: carried()[0].read(leader)} if leader in tensors.carried else tensors.convert(leader, read)
+        for name, planned in tensors.planned[leader].items():
+            if planned.dtype == torch.float16 and (parts[name].half().isinf() & ~parts[name].isinf()).any():
+                raise ConfigError(f"--dtype float16 cannot hold the values of {name}; use bfloat16 or float32")
+        return {name: parts[name] for name in tensors.planned[leader]}
 
-    weights = {names[0]: planned(weight) for weight, names in exported_weights(trained.blueprint).items()}
-    layout = {name: parts for name in weights if (parts := converted(name, weights.__getitem__))}
-    card = _card(trained, "auto_map" in hf_config, model_type=hf_config.get("model_type"))
-    return Export(files | {"README.md": card}, layout, converted)
+    named = tensors.dtype if dtype or not form.is_as_imported else None
+    if named is None and (count := tensors.widen(read)) and tensors.dtype != torch.float32:
+        narrow, named = str(tensors.dtype).removeprefix("torch."), torch.float32
+        notice(f"{count:,} trained tensors are written in float32; --dtype {narrow} rounds them to the imported dtype.")
+    length = trained_length(trained.checkpoint.run) if trained.step else 0
+    hf_config, generation = settings_of(trained, form, origin, named, length)
+    limit = ModelOrigin(**{CONFIG: hf_config}).length
+    files |= _tokenizer_files(trained, origin if form.is_as_imported else ModelOrigin(), limit)
+    files |= {CONFIG: _as_json(hf_config), GENERATION_CONFIG: _as_json(generation)}
+    if not isinstance(trained, ImportedModel):
+        has_code = isinstance(form.adapter, OwnCodeAdapter)
+        files["README.md"] = _card(trained, has_code, model_type=hf_config.get("model_type"))
+    return Export(files, tensors.planned, converted)
 
 
 def plan_adapter(trained: TrainedModel, base_model: str | None) -> Export:
+    if isinstance(trained, ImportedModel):
+        raise ConfigError(f"--adapter needs a run with [plugins.lora], and {trained.files.place} is a model")
     _require_plain(trained)
+    origin = _origin(trained)
     if trained.config.checkpoint.initial_load_in_hf:
-        base_model, adapter = base_model or trained.config.checkpoint.initial_load_path, _imported_form(trained)
+        base_model, adapter = base_model or trained.config.checkpoint.initial_load_path, _imported_form(trained, origin)
     else:
-        adapter = _known_form(trained)[0] or OwnCodeAdapter(trained.model_args)
-
-    def hf_name(name: str) -> str:
-        names = list(adapter.to_hf({name: trained.blueprint.get_parameter(name)}))
-        if len(names) != 1:
-            raise ConfigError(f"--adapter: {name} is not one tensor in transformers; export the merged model")
-        return names[0]
-
+        form = known_form(trained, origin)
+        adapter = form.adapter if form else OwnCodeAdapter(trained.model_args)
     for name in trained.checkpoint.weight_names:
         if keys.WEIGHTS + name in trained.checkpoint.manifest.tensors:  # Those that were trained.
             _require_finite(trained, name, trained.checkpoint.read_weight(name))
     ties = [names for names in exported_weights(trained.blueprint).values() if len(names) > 1]
-    files = export_adapter(
-        trained.checkpoint, AdapterBase(base_model or "", hf_name, is_causal(trained.blueprint), ties)
-    )
-    files[GENERATION_CONFIG] = (json.dumps(_generation_config(trained), indent=2) + "\n").encode()
+
+    def files_for(convert: Callable[[Parts], Parts]) -> dict[str, bytes]:
+        def held(name: str, weight: Tensor) -> tuple[str, Tensor]:
+            if len(parts := convert({name: weight})) != 1:
+                raise ConfigError(f"--adapter: {name} is not one tensor in transformers; export the merged model")
+            return next(iter(parts.items()))
+
+        def hf_name(name: str) -> str:
+            return held(name, trained.blueprint.get_parameter(name))[0]
+
+        base = AdapterBase(base_model or "", hf_name, is_causal(trained.blueprint), ties, lambda n, x: held(n, x)[1])
+        return export_adapter(trained.checkpoint, base)
+
+    # peft names modules, which transformers may store under other names, and hold otherwise in each of its classes.
+    ways = adapter.to_modules(origin.config, origin.tensors) if hasattr(adapter, "to_modules") else [adapter.to_hf]
+    files = reduce(_joined_adapters, map(files_for, ways))
+    files[GENERATION_CONFIG] = _as_json(generation_settings(trained, origin))
     if not base_model:
         notice("The run did not start from a Hugging Face model, so the adapter names no base; see --base-model.")
     card = _card(trained, isinstance(adapter, OwnCodeAdapter), base_model or "THE_BASE_MODEL")
-    return Export(_tokenizer_files(trained) | {"README.md": card} | files)
+    return Export(_tokenizer_files(trained, ModelOrigin()) | {"README.md": card} | files)
+
+
+def _joined_adapters(one: dict[str, bytes], other: dict[str, bytes]) -> dict[str, bytes]:
+    """One adapter for two classes. peft passes over the names that the class at hand lacks."""
+    config, more = (json.loads(files["adapter_config.json"]) for files in (one, other))
+    config |= {key: sorted({*config[key], *more[key]}) for key in ("target_modules", "modules_to_save") if config[key]}
+    tensors = {k: x for files in (one, other) for k, x in safetensors.torch.load(files[_ADAPTER_WEIGHTS]).items()}
+    return {
+        "adapter_config.json": _as_json(config),
+        _ADAPTER_WEIGHTS: safetensors.torch.save(tensors, {"format": "pt"}),
+    }
+
+
+def _origin(trained: TrainedModel) -> ModelOrigin:
+    if isinstance(trained, ImportedModel):
+        return trained.imported.origin()
+    return read_origin(trained.checkpoint.location.parent)
+
+
+def _kept(trained: TrainedModel) -> Location:
+    """The folder with the tensors and files that `ModelOrigin` lists."""
+    if isinstance(trained, ImportedModel):
+        return Location.at(next(iter(trained.files.tensors.values())).file.parent)
+    return trained.checkpoint.location.parent / KEPT
+
+
+def _as_json(table: dict[str, Any]) -> bytes:
+    return (json.dumps(table, indent=2) + "\n").encode()
+
+
+def _carried_tensors(folder: Location) -> tuple[ModelFiles, Any]:
+    """With what keeps a download alive."""
+    if not {WEIGHTS, INDEX} & set(folder.names()):
+        raise ConfigError(f"{folder / WEIGHTS} is missing; it holds the imported tensors that the run did not train")
+    if folder.is_local:
+        return ModelFiles(folder.path), None
+    download = tempfile.TemporaryDirectory()
+    with (folder / WEIGHTS).reading() as source, Path(download.name, WEIGHTS).open("wb") as copy:
+        shutil.copyfileobj(source, copy, 2**24)
+    return ModelFiles(download.name), download
 
 
 def _require_plain(trained: TrainedModel) -> None:
@@ -144,18 +207,21 @@ def _require_finite(trained: TrainedModel, name: str, weight: Tensor) -> None:
     """A buffer, such as a mask, may be meant to be infinite."""
     if not (weight.is_floating_point() and weight.numel()) or all(map(math.isfinite, weight.float().aminmax())):
         return
-    if isinstance(trained.planned.get(name, nn.Parameter()), nn.Parameter) or weight.isnan().any():
+    if not isinstance(trained, ImportedModel) and (
+        isinstance(trained.planned.get(name, nn.Parameter()), nn.Parameter) or weight.isnan().any()
+    ):
         raise ConfigError(
             f"{name} is not finite in {trained.checkpoint.location}, so nothing is exported; give an earlier "
             "step's folder, which `torchtitan-like checkpoints` lists"
         )
 
 
-def _imported_form(trained: TrainedModel) -> Any:
+def _imported_form(trained: TrainedModel, origin: ModelOrigin) -> Any:
     """The adapter that read the run's base. `peft` builds that base, so a notice says how the run's model differs."""
-    theirs, spec = read_origin(trained.checkpoint.location.parent)[CONFIG], trained.spec
+    theirs, spec = origin.config, trained.spec
     build: Any = OwnCodeAdapter if theirs.get("model_type") == OWN_MODEL_TYPE else spec.state_dict_adapter
-    imported = build.args_from_hf(theirs) if theirs and hasattr(build, "args_from_hf") else {}
+    read = getattr(build, "settings_from_hf", getattr(build, "args_from_hf", None))
+    imported = read(theirs) if theirs and read else {}
     changes = [f"{name} = {ours}" for name, (ours, _) in differing_args(trained.model_args, imported).items()]
     if getattr(build, "model_cls", spec.model_cls) is not spec.model_cls:
         changes.append("a model class of its own")
@@ -164,63 +230,21 @@ def _imported_form(trained: TrainedModel) -> Any:
     return build(trained.model_args, trained.config.model.hf_assets_path)
 
 
-def _known_form(trained: TrainedModel) -> tuple[Any, dict[str, Any] | None]:
-    """The spec's adapter and its config.json, if `transformers` has a class that computes this model."""
-    build, assets = trained.spec.state_dict_adapter, trained.config.model.hf_assets_path
-    if build is None or getattr(build, "model_cls", trained.spec.model_cls) is not trained.spec.model_cls:
-        return None, None
-    adapter: Any = build(trained.model_args, assets)
-    if not hasattr(adapter, "hf_config"):  # torchtitan's kind, whose config.json is among the model's assets.
-        given = ModelFiles(assets).read_json(CONFIG) if assets and os.path.isdir(assets) else None
-        return (adapter, given) if given else (None, None)
-    try:
-        return adapter, adapter.hf_config()
-    except ConfigError as error:
-        notice(f"transformers cannot express this model: {error}.")
-        return None, None
-
-
-def _complete_configs(trained: TrainedModel, own: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """config.json and generation_config.json, with the length and the sampling settings of an imported model."""
-    origin = read_origin(trained.checkpoint.location.parent)
-    ids = {f"{kind}_token_id": getattr(trained.tokenizer, f"{kind}_id", None) for kind in ("bos", "eos")}
-    generation = _generation_config(trained) | ({"use_cache": False} if "auto_map" in own else {})
-    if "transformers_version" in own:  # The library wrote it whole, and a further key might override one of its own.
-        return own, generation
-    lengths = [trained.config.training.seq_len, origin[CONFIG].get("max_position_embeddings") or 0]
-    scaling = own.get("rope_scaling") or {}
-    before = origin[CONFIG].get("rope_scaling") or origin[CONFIG].get("rope_parameters") or {}
-    if scaling.get("factor") != before.get("factor"):
-        lengths.append(int(scaling.get("factor", 0) * scaling.get("original_max_position_embeddings", 0)))
-    return {**ids, "max_position_embeddings": max(lengths), **own}, generation
-
-
-def _generation_config(trained: TrainedModel) -> dict[str, Any]:
-    """The ids with which `generate` starts and stops, over the settings of an imported model with this tokenizer."""
-    bos, eos = (getattr(trained.tokenizer, f"{kind}_id", None) for kind in ("bos", "eos"))
-    stops = getattr(trained.tokenizer, "stop_ids", None) or [eos]
-    theirs = read_origin(trained.checkpoint.location.parent)[GENERATION_CONFIG]
-    ends = theirs.get("eos_token_id")
-    ends = ends if isinstance(ends, list) else [ends]
-    kept = {key: value for key, value in theirs.items() if not key.startswith("_") and any(e in stops for e in ends)}
-    stops = ends if sorted(map(str, ends)) == sorted(map(str, stops)) else stops
-    return {"pad_token_id": eos} | kept | {"bos_token_id": bos, "eos_token_id": stops if len(stops) > 1 else stops[0]}
-
-
-def _tokenizer_files(trained: TrainedModel) -> dict[str, bytes]:
-    with tempfile.TemporaryDirectory() as folder:
-        if hasattr(trained.tokenizer, "save"):
-            trained.tokenizer.save(Path(folder))
-        else:
+def _tokenizer_files(trained: TrainedModel, origin: ModelOrigin, length: int = 0) -> dict[str, bytes]:
+    """The imported files where the run kept their tokenizer, and those for images. `length` is the context."""
+    kept = _kept(trained)
+    files = {name: (kept / name).read() for name in kept.names() if name in origin.files}
+    if not files.keys() & set(VOCABULARY_FILES):
+        if not hasattr(trained.tokenizer, "save"):
             notice(f"The export has no tokenizer: {trained.config.model.name} has none with a save(folder) method.")
-        files = {path.name: path.read_bytes() for path in Path(folder).iterdir() if path.is_file()}
-    # GPT-2 leaves its BOS, which is its EOS, to a tokenizer class that exports do not use. A template might print one.
-    settings = json.loads(files.get("tokenizer_config.json", "{}"))
-    if settings.get("eos_token") and not (settings.get("bos_token") or settings.get("chat_template")):
-        their_bos = read_origin(trained.checkpoint.location.parent)[CONFIG].get("bos_token_id")
-        if their_bos is not None and their_bos == getattr(trained.tokenizer, "eos_id", None):
-            settings["bos_token"] = settings["eos_token"]
-            files["tokenizer_config.json"] = json.dumps(settings, indent=2).encode()
+            return files
+        with tempfile.TemporaryDirectory() as folder:
+            trained.tokenizer.save(Path(folder))
+            files |= {path.name: path.read_bytes() for path in Path(folder).iterdir() if path.is_file()}
+    settings = json.loads(files.get(_TOKENIZER_CONFIG, "{}"))
+    limit = settings.get("model_max_length")
+    if length not in (0, origin.length) and isinstance(limit, int | float) and (limit < length or not origin.config):
+        files[_TOKENIZER_CONFIG] = _as_json(settings | {"model_max_length": length})
     return files
 
 

@@ -365,3 +365,10 @@ class OutsideTokenizer(Encoder):
 
 def as_encoder(tokenizer: Any) -> Encoder | None:
     return tokenizer if tokenizer is None or isinstance(tokenizer, Encoder) else OutsideTokenizer(tokenizer)
+
+
+def token_ids(tokenizer: Any) -> dict[str, int | None]:
+    """`bos`, `eos` and `pad` of any tokenizer."""
+    pads = named_tokens(getattr(tokenizer, "settings", {})).get("pad_token")
+    pad = getattr(tokenizer, "added_tokens", {}).get(pads[0]) if pads else None
+    return {"bos": getattr(tokenizer, "bos_id", None), "eos": getattr(tokenizer, "eos_id", None), "pad": pad}

@@ -29,7 +29,7 @@ from torchtitan_like.data.preparing.convert import (
 from torchtitan_like.data.preparing.findings import inspected
 from torchtitan_like.data.preparing.recipe import Recipe
 from torchtitan_like.data.preparing.scan import Scanner
-from torchtitan_like.data.preparing.store import VERSION, Shard
+from torchtitan_like.data.preparing.store import VERSION, Shard, make_shard_folder, shard_folder
 from torchtitan_like.data.reading.unpacking import RecordFaults
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.runtime import world
@@ -64,7 +64,7 @@ def prepare(
     if limit and seed is not None:
         key = derive_seed(seed, "files")
         files = [files[permute(place, len(files), key)] for place in range(len(files))]
-    units = [Unit(group, cache / _key(group, recipe)) for group in _groups(files, recipe)]
+    units = [Unit(group, shard_folder(cache, _key(group, recipe))) for group in _groups(files, recipe)]
     try:
         while (missing := [unit for unit in _wanted(units, limit, recipe) if unit.shard is None]) and not only_cached:
             _finish(name, missing, recipe)
@@ -157,7 +157,7 @@ def _try(unit: Unit, recipe: Recipe, advance: Advance, scanner: Scanner) -> bool
     if unit.shard:
         advance(unit.size)
         return True
-    unit.folder.mkdir(parents=True, exist_ok=True)
+    make_shard_folder(unit.folder, [file.path for file in unit.files])
     try:
         lock = FileLock(unit.folder / "lock").acquire(blocking=False)  # The system frees it when its holder dies.
     except Timeout:
@@ -214,7 +214,7 @@ def _mend(files: list[DataFile], recipe: Recipe, shard: Shard, damaged: Path) ->
         raise ConfigError(problem)
     again = shard.folder / "again"
     try:
-        shard.folder.mkdir(parents=True, exist_ok=True)
+        make_shard_folder(shard.folder, [file.path for file in files])
         with FileLock(shard.folder / "lock"):
             if is_the_same(stored := Shard.open(shard.folder)) and stored and stored.has_sums and stored.is_intact():
                 return  # Another rank has mended it.

@@ -1,0 +1,200 @@
+"""The shape and the tokenizer that a run takes from what it starts from: a Hugging Face model, or another run."""
+
+import atexit
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from torchtitan_like.checkpoint import catalog
+from torchtitan_like.checkpoint.manifest import Run
+from torchtitan_like.checkpoint.past import past_of
+from torchtitan_like.config import JobConfig
+from torchtitan_like.console import notice, quiet
+from torchtitan_like.data import build_tokenizer, load_tokenizer
+from torchtitan_like.data.encoding.tokenizer_files import VOCABULARY_FILES, as_trained
+from torchtitan_like.errors import ConfigError
+from torchtitan_like.hub.files import CONFIG, INDEX, WEIGHTS, ModelFiles, text_part
+from torchtitan_like.hub.origin import ModelOrigin, read_origin
+from torchtitan_like.model.adapter import OWN_MODEL_TYPE, OwnCodeAdapter
+from torchtitan_like.model.args import fields_of
+from torchtitan_like.protocols import Spec
+from torchtitan_like.runtime.store import Location
+
+_PADDED_BYTES = 288
+
+
+def resolve_tokenizer(config: JobConfig, spec: Spec) -> Any:
+    """The run's tokenizer, once its start has filled in `config.model`. A resume takes all from its own checkpoint."""
+    is_chosen, past, settings = "vocab_size" in config.model.args, past_of(config), config.checkpoint
+    if past.own and (settings.initial_load_path or settings.initial_load_in_hf):
+        _take_from_run(config, spec, past.own, catalog.checkpoint_root(config.job.dump_folder, settings.folder))
+    elif settings.initial_load_in_hf:
+        _take_from_model(config, spec)
+    elif past.source:
+        _take_from_run(config, spec, past.source, parent_folder(config))
+    tokenizer = spec.build_tokenizer_fn(config) if spec.build_tokenizer_fn else None
+    size = config.model.args.get("vocab_size")
+    if not is_chosen and tokenizer is not None and isinstance(size, int) and 0 < size < tokenizer.vocab_size:
+        config.model.args = config.model.args | {"vocab_size": tokenizer.vocab_size}  # Room for added tokens.
+    return tokenizer
+
+
+def parent_folder(config: JobConfig) -> Location:
+    """The checkpoint folder of the run that this one starts from."""
+    return catalog.locate(config.checkpoint.initial_load_path or "")[0]
+
+
+def start_length(config: JobConfig) -> int:
+    """The context of the weights that a new run starts from; 0 if it is not known."""
+    if config.checkpoint.initial_load_in_hf:
+        with imported_files(config) as files:
+            return ModelOrigin(**{CONFIG: files.read_json(CONFIG)}).length
+    parent = past_of(config).source
+    return max(read_origin(parent_folder(config)).length, trained_length(parent)) if parent else 0
+
+
+def trained_length(run: Run) -> int:
+    stages = run.setting("training", "seq_len_schedule") or []
+    lengths = [stage["seq_len"] for stage in stages if stage["step"] <= run.step]
+    return max([run.setting("training", "seq_len") or 0, *lengths])
+
+
+def _take_from_model(config: JobConfig, spec: Spec) -> None:
+    model = config.model
+    with imported_files(config) as files:
+        args = their_args(files, spec, config)
+        if model.flavor is None:
+            if args is None:
+                raise ConfigError(f"{model.name}'s state_dict_adapter cannot read a {CONFIG}; set model.flavor")
+            model.args = _merged(args | _args_from_tensors(files, spec, config, args), model.args)
+        if _wants_tokenizer(config, spec) and has_tokenizer(files):
+            model.tokenizer = os.path.abspath(files.place) if files.is_folder else files.place
+
+
+def _take_from_run(config: JobConfig, spec: Spec, run: Run, checkpoints: Location) -> None:
+    model, name = config.model, run.setting("model", "name")
+    if name not in (None, model.name) and "name" not in model.model_fields_set:
+        raise ConfigError(f'{checkpoints} has the weights of a {name}; set model.name = "{name}"')
+    if model.flavor is None and name == model.name:
+        model.args = _merged(run.setting("model", "args") or {}, model.args)
+        model.flavor = run.setting("model", "flavor")
+        if model.flavor and "config_json" in run.model_args and not os.path.exists(model.flavor):
+            model.args = {"config_json": run.model_args["config_json"]} | model.args  # The file has gone.
+    elif model.flavor is None:  # Another spec, such as one that adds an encoder, takes the fields that it has too.
+        known = fields_of(next(iter(spec.model_args.values()), None))
+        shared = {key: "none" if x is None else x for key, x in run.model_args.items() if key in known}
+        model.args = _merged({key: x for key, x in shared.items() if not isinstance(x, dict | list)}, model.args)
+        model.args = _merged({k: x for k, x in (run.setting("model", "args") or {}).items() if k in known}, model.args)
+    if not _wants_tokenizer(config, spec):
+        return
+    if run.setting("model", "tokenizer") or run.setting("model", "hf_assets_path"):
+        model.tokenizer = run.setting("model", "tokenizer") or run.setting("model", "hf_assets_path")
+        copy = stored_tokenizer(run, checkpoints)
+        if copy is not None and copy.fingerprint == run.tokenizer:  # Not so for tiktoken's, which was converted.
+            model.tokenizer = str(copy.path.parent)
+            return
+    if config.data.chat_template is None and run.setting("data", "chat_template"):
+        config.data.chat_template = run.setting("data", "chat_template")
+        config.data.chat_template_kwargs = config.data.chat_template_kwargs or run.setting(
+            "data", "chat_template_kwargs"
+        )
+
+
+def _wants_tokenizer(config: JobConfig, spec: Spec) -> bool:
+    return spec.build_tokenizer_fn is not None and not (config.model.tokenizer or config.model.hf_assets_path)
+
+
+def stored_tokenizer(run: Run, checkpoints: Location) -> Any:
+    """A run's own copy, if it has one that we can read."""
+    source = checkpoints / catalog.TOKENIZER
+    if "tokenizer.json" not in source.names():
+        return None
+    folder = os.path.abspath(source.path)
+    if not source.is_local:
+        download = tempfile.TemporaryDirectory()
+        atexit.register(download.cleanup)
+        folder = download.name
+        for name in source.names():
+            Path(folder, name).write_bytes((source / name).read())
+    with suppress(ConfigError), quiet():
+        return as_trained(load_tokenizer(folder), run.tokenizer)
+    return None
+
+
+def has_tokenizer(files: ModelFiles) -> bool:
+    return bool(files.find("tokenizer.json") or files.find_all(VOCABULARY_FILES[1:]))
+
+
+def require_tokenizer(config: JobConfig, spec: Spec, vocab_size: int | None) -> None:
+    """Without one the run reads bytes, which mean other things to any model with a larger vocabulary."""
+    if spec.build_tokenizer_fn is not build_tokenizer or not _wants_tokenizer(config, spec):
+        return
+    with imported_files(config) as files:
+        if (vocab_size or 0) > _PADDED_BYTES or files.find("tokenizer_config.json"):
+            raise ConfigError(
+                f"{files.place} has no tokenizer that can be read; set model.tokenizer to the one that it was trained "
+                'with, or model.tokenizer = "bytes" if it reads bytes or the data are token ids'
+            )
+    notice(f"{files.place} has no tokenizer, so the run reads bytes; model.tokenizer chooses another.")
+
+
+@contextmanager
+def imported_files(config: JobConfig) -> Iterator[ModelFiles]:
+    place = config.checkpoint.initial_load_path or config.model.hf_assets_path
+    if place is None:
+        raise ConfigError("checkpoint.initial_load_in_hf needs checkpoint.initial_load_path, a folder or a hub id")
+    try:
+        yield ModelFiles(place)
+    except ConfigError as error:
+        raise ConfigError(f"checkpoint.initial_load_path: {error}") from None
+
+
+def adapter_class(files: ModelFiles, spec: Spec, config: JobConfig) -> Any:
+    if files.read_json(CONFIG, required=True).get("model_type") == OWN_MODEL_TYPE:
+        return OwnCodeAdapter
+    if spec.state_dict_adapter is None:
+        raise ConfigError(f"model.name = {config.model.name!r} has no state_dict_adapter to read {files.place} with")
+    return spec.state_dict_adapter
+
+
+def their_config(files: ModelFiles) -> dict[str, Any]:
+    """As in `transformers`, a head that is stored with other values than the embedding is not tied to it."""
+    config = files.read_json(CONFIG, required=True)
+    is_tied = text_part(config).get("tie_word_embeddings", config.get("tie_word_embeddings", True))
+    names = files.tensor_names() if is_tied and (files.find(INDEX) or files.find(WEIGHTS)) else []
+    heads = [name for name in names if name.endswith("lm_head.weight")]
+    embeddings = [name for name in names if name.endswith(("embed_tokens.weight", "wte.weight"))]
+    if len(heads) == len(embeddings) == 1:
+        head, embedding = files.read(heads[0]), files.read(embeddings[0])
+        if head.shape == embedding.shape and not torch.equal(head, embedding):
+            text_part(config)["tie_word_embeddings"] = config["tie_word_embeddings"] = False
+    return config
+
+
+def their_args(files: ModelFiles, spec: Spec, config: JobConfig) -> dict[str, Any] | None:
+    read = getattr(adapter_class(files, spec, config), "args_from_hf", None)
+    table = their_config(files)
+    try:
+        return read(table) if read else None
+    except ConfigError as error:
+        is_our_limit = "is not implemented" in str(error) and "quantization" not in str(error)
+        fix = '; model.name = "transformers" runs the library\'s own code' if is_our_limit else ""
+        raise ConfigError(f"{files.place}/{CONFIG}: {error}{fix}") from None
+
+
+def _args_from_tensors(files: ModelFiles, spec: Spec, config: JobConfig, args: dict[str, Any]) -> dict[str, Any]:
+    """A spec may borrow the adapter of a family whose args have more fields than its own."""
+    read = getattr(adapter_class(files, spec, config), "args_from_tensors", None)
+    found, flavor = read(args, files.tensor_names) if read else {}, next(iter(spec.model_args.values()), None)
+    return {name: value for name, value in found.items() if name in fields_of(flavor)}
+
+
+def _merged(imported: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
+    """The user's args over the imported ones. Setting one field of `rope_scaling` leaves its others as they were."""
+    tables = [name for name in own if isinstance(own[name], dict) and isinstance(imported.get(name), dict)]
+    return imported | own | {name: _merged(imported[name], own[name]) for name in tables}
