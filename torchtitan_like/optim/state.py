@@ -32,7 +32,7 @@ class _Table(NamedTuple):
     """A dict outside `optimizer.state[parameter]` in which an optimizer may keep something."""
 
     place: str
-    """Such as `Lookahead.optimizer.param_groups`."""
+    """Such as `Prodigy.param_groups`."""
     members: tuple[str, ...]
     """The parameters that it is about."""
     entries: dict[Any, Any]
@@ -179,10 +179,12 @@ class OptimizerState:
             ignored, is_outermost = ("state", "param_groups", "defaults"), not members
             rates = _RATES if is_outermost and not self.habits.sets_own_rate else ()
             members = self._members(owner.param_groups) or members
-            for group in (group for group in owner.param_groups if id(group) not in seen):
-                seen.add(id(group))
-                own = self._members([group]) or members
-                yield _Table(f"{place}.param_groups", own, group, ("params", "param_names", *rates))
+            for index, group in enumerate(owner.param_groups):
+                if group["params"] and id(group) not in seen:
+                    seen.add(id(group))
+                    own = self._members([group])  # None, if it steps copies of the parameters.
+                    where = f"{place}.param_groups" if own else f"{place}.param_groups.{index}"
+                    yield _Table(where, own or members, group, ("params", "param_names", *rates))
             if is_outermost or id(owner.state) not in seen:
                 yield _Table(f"{place}.state", members, owner.state)
                 for name in (name for name in members if holders.get(name, [None])[0] is not owner):
@@ -190,10 +192,10 @@ class OptimizerState:
         attributes = getattr(owner, "__dict__", {})
         yield _Table(place, members, attributes, ignored)
         for name, value in list(attributes.items()):
-            for inner in value if isinstance(value, list | tuple) else [value]:
+            for index, inner in enumerate(value if isinstance(value, list | tuple) else [value]):
                 if name not in ignored and id(inner) not in seen and _may_keep_state(inner):
                     seen.add(id(inner))
-                    yield from self._tables_in(inner, f"{place}.{name}", members, seen, holders)
+                    yield from self._tables_in(inner, f"{place}.{name}.{index}", members, seen, holders)
 
     def _members(self, groups: list[dict[str, Any]]) -> tuple[str, ...]:
         return tuple(self._names[id(p)] for group in groups for p in group["params"] if id(p) in self._names)
