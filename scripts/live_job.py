@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import psutil
 import tomli_w
 
+from torchtitan_like.config.faults import STOPPED_BY_SIGNAL
 from torchtitan_like.config.overrides import set_key
 from torchtitan_like.errors import RunError
 
@@ -105,7 +106,7 @@ class LiveJob:
 
     def stop(self, launcher: psutil.Popen) -> None:
         launcher.terminate()
-        if launcher.wait():
+        if launcher.wait() not in (0, STOPPED_BY_SIGNAL):
             raise RunError(f"the job did not stop in good order; see {self.log}")
         self.refresh()
 

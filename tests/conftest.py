@@ -1,4 +1,5 @@
 import os
+import sys
 
 # Before torch is imported: test workers and their ranks share few cores.
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -21,6 +22,14 @@ def pytest_runtest_setup(item):
 def private_cache(tmp_path_factory):
     """Tests neither read nor fill the user's caches."""
     os.environ["TORCHTITAN_LIKE_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(autouse=True)
+def own_exit_status():
+    """A trainer that a signal has stopped sets that of its process."""
+    yield
+    if stopping := sys.modules.get("torchtitan_like.faults.stopping"):
+        stopping.take_exit_status()
 
 
 @pytest.fixture

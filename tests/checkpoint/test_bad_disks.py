@@ -146,7 +146,7 @@ def test_a_run_outlives_a_failed_save_but_not_several_in_a_row(tmp_path, monkeyp
     assert listing(tmp_path / "run/checkpoint") == ["step-1", "step-3", "step-5", "step-6"]
     monkeypatch.setattr(writer, "write_file", always)
     trainer = build(tmp_path, settings, run="full")
-    with pytest.raises(RunError, match="2 saves in a row failed.*No space left on device"):
+    with pytest.raises(RunError, match="3 saves in a row failed.*No space left on device"):
         trainer.train()
     assert trainer.step == 4
 

@@ -6,6 +6,7 @@ import fsspec
 import pytest
 
 from tests.checkpoint.runs import At, assert_identical, build, live_state, saved_state, stop_at, train
+from tests.tiny import logged
 from torchtitan_like import ConfigError
 from torchtitan_like.checkpoint import open_checkpoint
 from torchtitan_like.errors import RunError
@@ -54,7 +55,16 @@ def test_a_run_on_s3_resumes_retires_and_recovers_from_damage(s3, tmp_path, unbr
     assert_identical(live_state(resumed), unbroken.state)
     assert_identical(saved_state("s3://bucket/my run"), unbroken.state)
     names = sorted(path.rpartition("/")[2] for path in s3.ls("bucket/my run"))
-    assert names == ["aside-step-5-damaged", "step-4", "step-6", "tokenizer"]
+    assert names == [
+        "aside-step-5-damaged",
+        "history",
+        "run_record.json",
+        "status.json",
+        "step-4",
+        "step-6",
+        "tokenizer",
+    ]
+    assert logged(resumed.config) == unbroken.losses
     assert len(s3.ls("bucket/my run/aside-step-5-damaged")) == 2
     saved = open_checkpoint("s3://bucket/my run/step-4")
     assert (saved.tokenizer_folder / "tokenizer.json").is_file()
@@ -67,7 +77,7 @@ def test_a_missing_bucket_is_refused_and_a_lost_store_is_reported(s3, tmp_path, 
 
     s3.mkdir("lost")
     lose = At(3, lambda trainer: (trainer.checkpointer.wait(), s3.server.stop()))
-    with pytest.raises(RunError, match="s3://lost/run.*Step 2 is saved"):
+    with pytest.raises(RunError, match="s3://lost/run.*Step 6 is saved in .*unsent-checkpoint/step-6"):
         train(tmp_path, {"checkpoint.folder": "s3://lost/run"}, [lose])
     assert "Saving step 4 failed" in capfd.readouterr().err
     with pytest.raises(RunError, match="cannot list s3://lost/run"):  # Not a run without checkpoints.

@@ -16,6 +16,7 @@ from torchtitan_like import get_train_spec
 from torchtitan_like.callback import Callback
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.metrics import build_metrics_processor, log_text, read_records
+from torchtitan_like.metrics.display import format_line
 from torchtitan_like.runtime.dims import ParallelDims
 from torchtitan_like.trainer import Trainer
 
@@ -87,6 +88,7 @@ def test_tensorboard_has_torchtitans_tags_and_plugins_text(run):
     board = events(config)
     assert set(board.Tags()["scalars"]) >= TORCHTITAN_TAGS
     assert [event.value for event in board.Scalars("loss_metrics/global_avg_loss")] == logged(config)
+    assert [event.value for event in board.Scalars(min(board.Tags()["scalars"]))] == logged(config)  # Shown first.
     assert board.Scalars("mfu(%)")[0].value == pytest.approx(100 * logged(config, "mfu")[0])
     (text,) = board.Tensors("sample/text_summary")
     assert text.tensor_proto.string_val == [b"    # a\x1b[2J\n    <b>"]
@@ -177,8 +179,17 @@ def test_plain_lines_show_the_time_split_and_the_time_left(tmp_path, capsys):
     logger = opened(tiny_config(tmp_path, {"training.steps": 100}))
     logger.log(10, 2.5, 2.5, 1.0, {"step_seconds": 2.0, "data_seconds": 0.5, "compute_seconds": 1.5})
     logger.close()
-    line = "step  10/100  loss 2.5000  grad norm 1.000  data 25% compute 75%  ETA 0:03:00\n"
+    line = "step  10/100  loss 2.5000  grad norm 1.000  ETA 0:03:00  data 25%\n"
     assert capsys.readouterr() == ("", line)
+
+
+def test_a_line_fits_100_columns_and_keeps_its_figures():
+    record = {"step": 10**6, "loss": 10.5, "grad_norm": 123.4, "lr": 1e-3, "tokens_per_second": 1.2e7, "mfu": 0.4}
+    record |= {"step_seconds": 9.0, "data_seconds": 4.0, "peak_memory_bytes": 2**36, "loss/balance": 2.0}
+    lines = format_line(record, 10**7, eta=True).splitlines()
+    lines += format_line({"step": 1, **{f"val_loss/set-{n}": n for n in range(9)}}, 10).splitlines()
+    assert max(map(len, lines)) <= 100
+    assert all(text in "".join(lines) for text in ("loss 10.5", "MFU 40", "loss/balance 2", "val_loss/set-8 8"))
 
 
 def test_a_terminal_gets_a_progress_bar_and_its_cursor_back(tmp_path, monkeypatch):

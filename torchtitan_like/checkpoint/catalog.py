@@ -13,7 +13,7 @@ from typing import Any, Literal
 
 import tomli
 
-from torchtitan_like.checkpoint.manifest import MANIFEST
+from torchtitan_like.checkpoint.manifest import DCP_METADATA, MANIFEST
 from torchtitan_like.checkpoint.record import RunRecord
 from torchtitan_like.config.checkpoint import Checkpoint
 from torchtitan_like.errors import ConfigError
@@ -23,6 +23,7 @@ SAVING, DELETING = "saving", "deleting"
 TOKENIZER = "tokenizer"
 RUN_CONFIG = "config.toml"
 HISTORY = "history"
+UNSENT = "unsent-checkpoint"  # In the dump folder.
 ASIDE = "aside-"
 _OUR_FILE = re.compile(r"rank-[0-9]+\.safetensors|\.?manifest\.json(\.draft)?|saving|deleting")
 _STEP = re.compile(r"step-(0|[1-9][0-9]{0,17})")
@@ -89,6 +90,17 @@ def locate(place: str | os.PathLike[str]) -> tuple[Location, StepFolder | None]:
     if ours and theirs and ours.id != theirs.id:
         raise ConfigError(f"{location} has no checkpoint: its checkpoint.folder, {root}, now holds another run")
     return root, None
+
+
+def torchtitan_checkpoint(place: str) -> Location | None:
+    """The one that `place` is, or the newest of the torchtitan run that it is."""
+    given = Location.at(place)
+    if (given / DCP_METADATA).size():
+        return given
+    folders = step_folders(given) or step_folders(given / Checkpoint().folder)
+    whole = (each.location for each in folders if {MANIFEST, DCP_METADATA} & {*each.location.names()})
+    newest = next(whole, None)
+    return newest if newest and (newest / DCP_METADATA).size() else None
 
 
 def unused_name(folder: Location, name: str, suffix: str = "") -> Location:

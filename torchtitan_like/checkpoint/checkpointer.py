@@ -7,14 +7,14 @@ from typing import NoReturn
 from torch import nn
 
 from torchtitan_like.callback import Callback, StepResult, TrainState
-from torchtitan_like.checkpoint import catalog, keys, memory, resume, retention, start
+from torchtitan_like.checkpoint import catalog, keys, memory, resume, retention, start, unsent
 from torchtitan_like.checkpoint.capture import capture, weight_tensors
 from torchtitan_like.checkpoint.health import DriftError, bad_steps_of, judge, weight_norms
 from torchtitan_like.checkpoint.manifest import STANDING, Standing
 from torchtitan_like.checkpoint.reader import SavedCheckpoint
 from torchtitan_like.checkpoint.restore import Restorer
 from torchtitan_like.checkpoint.rewinder import Rewinder
-from torchtitan_like.checkpoint.saver import Saver
+from torchtitan_like.checkpoint.saver import Save, Saver
 from torchtitan_like.config import JobConfig
 from torchtitan_like.console import Dispensable, notice
 from torchtitan_like.errors import ConfigError, RunError
@@ -35,7 +35,7 @@ class Checkpointer(Callback):
         self.resumed = False  # From a checkpoint of this run, or a copy in memory.
         self.already_finished = False  # An earlier launch ran the last step. Unless `resumed`, its weights are gone.
         self._ranks = Ranks(parallel_dims)
-        self._saver = Saver(self.settings, self.root, parallel_dims, self._ranks)
+        self._saver = Saver(config, self.root, parallel_dims, self._ranks)
         self._rewinder = Rewinder(config.faults, self.root, self._ranks)
         self._copies: memory.MemoryCopies | None = None
         self._first_step, self._last_save_time, self._has_ended = 0, time.monotonic(), False
@@ -57,6 +57,8 @@ class Checkpointer(Callback):
     def restore(self, trainer: TrainState) -> set[str]:
         """Load what the run starts from, if anything, and return the names of the weights that were loaded."""
         settings, steps, loaded = self.settings, trainer.config.training.steps, set()
+        if settings.enable and self._saver.unsent:
+            unsent.send_on(self._saver.unsent, self.root, self._ranks)
         self._rewinder.begin(trainer)
         if settings.memory_interval:
             self._copies = memory.MemoryCopies(settings.memory_folder, self.root, self._ranks, steps)
@@ -68,9 +70,11 @@ class Checkpointer(Callback):
         elif choice.saved:
             loaded, self.resumed, self._saver.saved = self._resume(trainer, choice.saved), True, choice.on_disk
             self._is_overdue = (self.saved_step or 0) < trainer.step - trainer.step % settings.interval
+            self._ranks.first(trainer.run_folder.fetch_history)
             start.announce_resume(choice.saved, trainer)
         else:
             loaded = start.load_initial(trainer, self._ranks)
+        start.require_one_date(trainer, self._ranks)
         self._first_step, self.already_finished = trainer.step, trainer.step >= steps
         if not self.already_finished and (choice.saved is None or choice.saved.run is choice.on_disk):
             self._forget_copies()
@@ -94,7 +98,7 @@ class Checkpointer(Callback):
     def before_update(self, trainer: TrainState, result: StepResult) -> None:
         if self._copies:
             self._copies.wait()  # So that no step is done before the other host has the copy before it.
-        is_due = trainer.step % self.settings.interval == 0 or self._is_overdue
+        is_due = trainer.step % self.settings.interval == 0 or self._is_overdue or "save" in result.requested
         self._is_due, self._is_overdue = self.settings.enable and (is_due or self._is_time()), False
         self._norms_before = weight_norms(trainer) if self._is_due or _is_last(trainer) else None
         self._val_loss, self._final = math.inf, None
@@ -106,6 +110,12 @@ class Checkpointer(Callback):
             self._val_loss = self._ranks.first(lambda: float(metrics["val_loss"]))
 
     def after_step(self, trainer: TrainState, result: StepResult) -> None:
+        if trainer.stop_reason is not None:
+            self._saver.hurry()
+        if math.isfinite(self._val_loss):  # It is compared with the save in flight.
+            with trainer.stopwatch("checkpoint"):
+                self.wait()
+        self._report(trainer)
         may_redo_end = trainer.step >= trainer.config.training.steps and self.may_roll_back
         if bad_steps_of(trainer).is_beyond_hope() or (may_redo_end and self._judge(trainer).verdict == "diverged"):
             self._roll_back(trainer)
@@ -119,6 +129,9 @@ class Checkpointer(Callback):
         if trainer.step != self._first_step:
             self._finish(trainer)
         self._has_ended = True
+        is_finished = trainer.step >= trainer.config.training.steps
+        ending = {"state": "finished"} if is_finished else {"state": "stopped", "reason": trainer.stop_reason}
+        trainer.run_folder.report_end(**ending, last_checkpoint=self.saved_step)
 
     def close(self) -> None:
         self._saver.close()
@@ -136,7 +149,10 @@ class Checkpointer(Callback):
                 weights_only = self.settings.last_save_model_only and trainer.step >= trainer.config.training.steps
                 tensors, run = capture(trainer, weights_only)
                 run.callbacks[STANDING] = self._standing(trainer.step, health).model_dump()
-                self._saver.save(tensors, run, trainer.tokenizer, is_last, self._rewinder.way_back(trainer))
+                way_back = self._rewinder.way_back(trainer)
+                self._saver.save(
+                    Save(tensors, run, trainer.tokenizer, way_back, trainer.run_folder.before_save), is_last
+                )
         self._last_save_time, self._final = time.monotonic(), health if is_last else None
 
     def wait(self) -> None:
@@ -146,17 +162,24 @@ class Checkpointer(Callback):
     def give_up(self, trainer: TrainState) -> NoReturn:
         """End a run that will not recover, on all ranks together. A restart then begins before the trouble."""
         health, made = self._judge(trainer), self._rewinder.record.made
+        trainer.run_folder.report_end(health="diverged")
         spoilt = self._ranks.first(lambda: retention.poisoned(self.root, health.since))
         doubts = {location.name: "diverged" for location, run in spoilt.items() if run.verdict == "doubtful"}
         self._ranks.first(lambda: resume.clear_the_way(self.root, doubts, None))
         spent = f". It has used all {made} of faults.max_rollbacks" * bool(made)
         self._fail(f"step {trainer.step}: the run has diverged: {health.why}{spent}")
 
+    def _report(self, trainer: TrainState) -> None:
+        health = bad_steps_of(trainer).health(trainer.step, is_last=False).verdict
+        trainer.run_folder.report(trainer.step, trainer.tokens, health=health, last_checkpoint=self.saved_step)
+
     def _finish(self, trainer: TrainState) -> None:
         self.wait()
         if self.settings.enable and self.saved_step != trainer.step:
             self.save(trainer, is_last=True)
-        if (health := self._final or self._judge(trainer)).verdict == "diverged":
+        health = self._final or self._judge(trainer)
+        trainer.run_folder.report_end(health=health.verdict)
+        if health.verdict == "diverged":
             self._fail(f"the run ends diverged, at step {trainer.step}: {health.why}")
         if trainer.step >= trainer.config.training.steps:
             if health.verdict == "doubtful":
@@ -187,7 +210,6 @@ class Checkpointer(Callback):
     def _is_best(self) -> bool:
         if not math.isfinite(self._val_loss):
             return False
-        self.wait()
         best = self._saver.saved.standing.best_loss if self._saver.saved else None
         return best is None or self._val_loss < best
 

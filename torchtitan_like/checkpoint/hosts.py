@@ -10,12 +10,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-import psutil
 from rich.filesize import decimal
 
 from torchtitan_like.checkpoint.peers import Peer, PeerServer
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.runtime import held, tether
+from torchtitan_like.runtime.cores import available_memory
 from torchtitan_like.runtime.ranks import Ranks
 from torchtitan_like.runtime.store import Location
 
@@ -61,7 +61,7 @@ class HostMemory:
 
         def check() -> None:
             taken = sum(file.stat().st_size for file in self.folder.glob("*/*"))
-            room = taken + min(shutil.disk_usage(self.folder).free, psutil.virtual_memory().available)
+            room = taken + min(shutil.disk_usage(self.folder).free, available_memory())
             if needed > room:
                 raise ConfigError(
                     f"checkpoint.memory_interval needs {decimal(needed)} in {self.folder.parent} on "

@@ -20,6 +20,7 @@ from torchtitan_like.runtime.store import Location
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
+DCP_METADATA = ".metadata"  # In its place, a checkpoint of torchtitan has this.
 MAX_MANIFEST_BYTES = 256 * 2**20
 STANDING = "Checkpointer"  # The callback whose state is the `Standing`.
 
@@ -207,6 +208,11 @@ def parse_manifest(data: bytes, source: str = MANIFEST) -> Manifest:
 def read_manifest(folder: Location) -> Manifest:
     file = folder / MANIFEST
     size = file.size()
+    if size is None and (folder / DCP_METADATA).size():
+        raise ConfigError(
+            f"{folder} is torchtitan's checkpoint. To go on from it, train in another job.dump_folder with "
+            f"--checkpoint.initial_load_path {folder} --checkpoint.initial_load_model_only false"
+        )
     if size is None:
         raise DamagedError(f"{MANIFEST} is missing")
     if size > MAX_MANIFEST_BYTES:

@@ -5,13 +5,13 @@ import os
 from torchtitan_like.checkpoint import catalog, changes, rollbacks
 from torchtitan_like.checkpoint.manifest import Run
 from torchtitan_like.checkpoint.past import Past, past_of, readable_runs, record_in
-from torchtitan_like.checkpoint.record import RunRecord
+from torchtitan_like.checkpoint.record import RunRecord, first_launch
 from torchtitan_like.config import JobConfig
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.metrics import records
 from torchtitan_like.runtime.store import Location
 
-_IN_DUMP_FOLDER = (records.FILE_NAME, "plugins.json", "status.json")
+_IN_DUMP_FOLDER = (records.FILE_NAME, "plugins.json", "status.json", catalog.UNSENT)
 _IN_CHECKPOINT_FOLDER = (catalog.TOKENIZER, catalog.HISTORY, rollbacks.FILE_NAME, "imported.json", "status.json")
 
 
@@ -21,7 +21,7 @@ def require_own_folders(config: JobConfig) -> None:
     root = catalog.checkpoint_root(config.job.dump_folder, config.checkpoint.folder)
     last_root = _root_of_last_launch(dump_folder)
     newest = next(readable_runs(folder.location for folder in catalog.step_folders(root)), None)
-    if last_root is None and not (newest and root.is_inside(dump_folder)):
+    if not _has_had_a_run(dump_folder) and not (newest and root.is_inside(dump_folder)):
         _refuse_other_files(dump_folder, "job.dump_folder", [*_IN_DUMP_FOLDER, *_profiles(config)])
     if newest is None:
         if last_root and str(last_root) != str(root) and catalog.step_folders(last_root):
@@ -44,12 +44,13 @@ def require_own_folders(config: JobConfig) -> None:
 
 def _root_of_last_launch(dump_folder: Location) -> Location | None:
     """None, if no run has been launched in that folder. A user's own config.toml may lie there all the same."""
-    has_run = RunRecord.read(dump_folder) or (dump_folder / "provenance").names() or _has_our_metrics(dump_folder)
-    folder = catalog.stored_setting(dump_folder, "checkpoint", "folder") if has_run else None
+    folder = catalog.stored_setting(dump_folder, "checkpoint", "folder") if _has_had_a_run(dump_folder) else None
     return catalog.checkpoint_root(dump_folder.path, folder) if isinstance(folder, str) else None
 
 
-def _has_our_metrics(dump_folder: Location) -> bool:
+def _has_had_a_run(dump_folder: Location) -> bool:
+    if RunRecord.read(dump_folder) or first_launch(dump_folder):
+        return True
     file = dump_folder / records.FILE_NAME
     if not file.size():
         return False

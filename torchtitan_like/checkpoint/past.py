@@ -123,6 +123,8 @@ def _sources(config: JobConfig) -> list[Location]:
     settings = config.checkpoint
     if settings.initial_load_path is None or settings.initial_load_in_hf:
         return []
+    if catalog.torchtitan_checkpoint(settings.initial_load_path):
+        return []
     try:
         return initial_candidates(settings.initial_load_path)
     except ConfigError:

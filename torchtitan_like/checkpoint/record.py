@@ -50,6 +50,7 @@ class RunRecord(BaseModel):
     """For each of those that a flag set: what the config file said instead."""
     # Of the latest launch:
     launch: str = ""
+    launch_number: int = 0
     dump_folder: str = ""
     config: dict[str, Any] = {}
     config_file: str | None = None
@@ -76,7 +77,7 @@ class RunRecord(BaseModel):
         (folder / FILE_NAME).write(self.model_dump_json(indent=1).encode() + b"\n")
 
     def for_manifest(self) -> dict[str, Any]:
-        return self.model_dump(mode="json", exclude={"config", "config_file", "launch"})
+        return self.model_dump(mode="json", exclude={"config", "config_file", "launch", "launch_number"})
 
     def with_(self, **fields: Any) -> Self:
         return self.model_copy(update=fields)

@@ -1,4 +1,4 @@
-"""The dump folder: one live job at a time, its resolved config, and whether its run has finished."""
+"""A run's folders: one live job at a time, the record and the resolved config, and whether the run has finished."""
 
 import errno
 import fcntl
@@ -6,23 +6,27 @@ import gc
 import os
 import secrets
 import socket
+import sys
 import time
 import weakref
 from contextlib import ExitStack, closing, suppress
-from typing import IO
+from typing import IO, Any
 
 import tomli_w
 
 from torchtitan_like.checkpoint import catalog
+from torchtitan_like.checkpoint.history import History
 from torchtitan_like.checkpoint.ownership import require_own_folders
 from torchtitan_like.checkpoint.past import past_of
 from torchtitan_like.checkpoint.record import RunRecord, first_launch
 from torchtitan_like.config import JobConfig, to_dict
-from torchtitan_like.console import notice
-from torchtitan_like.errors import ConfigError
+from torchtitan_like.console import Dispensable, notice
+from torchtitan_like.errors import ConfigError, RunError
 from torchtitan_like.redact import redact
+from torchtitan_like.runtime import live
 from torchtitan_like.runtime.dims import ParallelDims
 from torchtitan_like.runtime.ranks import Ranks
+from torchtitan_like.runtime.retry import Patience, first_line
 from torchtitan_like.runtime.store import Location, StoreError
 
 _FINISHED = "finished-at-step-"  # An empty file, so that a run without checkpoints is known to be finished.
@@ -36,51 +40,136 @@ class RunFolder:
 
     def __init__(self, config: JobConfig, parallel_dims: ParallelDims) -> None:
         self.location = Location.at(config.job.dump_folder)
+        self._root = catalog.checkpoint_root(config.job.dump_folder, config.checkpoint.folder)
+        self._saves = config.checkpoint.enable
         self._locks = ExitStack()
+        # On rank 0:
+        self._beacon: live.Beacon | None = None
+        self._history: History | None = None
+        self._record: RunRecord | None = None  # This launch's, once it trains.
+        self._last_launch: RunRecord | None = None  # The one before it, as the checkpoint folder has it.
         try:
             with closing(Ranks(parallel_dims)) as ranks:
-                ranks.first(lambda: self._lock(self.location, "job.dump_folder"))
-                ranks.first(lambda: require_own_folders(config))
+                process = live.RankPlace(rank=ranks.rank, host=socket.gethostname(), pid=os.getpid())
+                processes = ranks.gather(lambda: process)
+                ranks.first(lambda: self._claim(config, processes))
                 _check_same_batch_size(config.training.global_batch_size, ranks)
                 if config.checkpoint.enable or config.checkpoint.memory_interval:
-                    root = catalog.checkpoint_root(config.job.dump_folder, config.checkpoint.folder)
-                    if root.is_local and not root.is_inside(self.location):
-                        ranks.first(lambda: self._lock(root, "checkpoint.folder"))
-                    _check_shared(root, ranks)
+                    _check_shared(self._root, ranks)
         except BaseException:
             self.close()
             raise
 
     def close(self) -> None:
+        beacon, self._beacon = self._beacon, None
+        if beacon and self._record and beacon.status.state == "running":
+            beacon.status.state = "failed"
+            beacon.status.reason = redact(first_line(error)) if (error := sys.exception()) else None
+        if beacon and self._record:
+            with suppress(RunError), Patience(0).applied():
+                self.before_save()
+        if beacon:
+            beacon.close()
         self._locks.close()
 
     def finished_step(self) -> int | None:
-        steps = [name.removeprefix(_FINISHED) for name in self.location.names() if name.startswith(_FINISHED)]
-        return max((int(step) for step in steps if step.isdecimal()), default=None)
+        return finished_step(self.location)
+
+    def fetch_history(self) -> None:
+        """On rank 0, for a resume. The latest launch may have been on another machine, which has the logs no more."""
+        theirs, ours = RunRecord.read(self._root), RunRecord.read(self.location)
+        if not (self._history and theirs):
+            return
+        if (
+            ours
+            and ours.id == theirs.id
+            and (ours.launch == theirs.launch or ours.launch_number > theirs.launch_number)
+        ):
+            return
+        mine = (ours or theirs.with_(config_file=None)).with_(id=theirs.id, launch="", launch_number=0)
+        mine.write(self.location)  # It is the run's folder, even if a kill follows.
+        self._history.fetch()
+        mine.with_(launch=theirs.launch, launch_number=theirs.launch_number).write(self.location)
 
     def record_start(self, config: JobConfig) -> None:
-        """Called once nothing can refuse the launch any more, and only if it has steps to run."""
+        """On rank 0, once nothing can refuse the launch any more, and only if it has steps to run."""
+        assert self._beacon
         tables, name = redact(to_dict(config)), self._config_file()
-        here = os.path.realpath(self.location.path)
-        record = past_of(config).record.with_(dump_folder=here, config=tables, config_file=name)
-        record.write(self.location)
-        if config.checkpoint.enable:
-            record.write(catalog.checkpoint_root(config.job.dump_folder, config.checkpoint.folder))
+        earlier = [each.launch_number for each in (RunRecord.read(self.location), self._last_launch) if each]
+        self._record = past_of(config).record.with_(
+            launch=self._beacon.status.launch,
+            launch_number=max(earlier, default=0) + 1,
+            dump_folder=os.path.realpath(self.location.path),
+            config=tables,
+            config_file=name,
+        )
+        self._record.write(self.location)
         (self.location / name).write(tomli_w.dumps(tables).encode())
         while (step := self.finished_step()) is not None:
             (self.location / f"{_FINISHED}{step}").remove()
+        if self._saves:
+            self._record.write(self._root)
+        self._beacon.begin()
 
     def record_finish(self, step: int) -> None:
         with (self.location / f"{_FINISHED}{step}").writing():
             pass
+
+    def before_save(self) -> None:
+        """On rank 0. A job that was cut off for long may have been taken for dead, and must then write no more."""
+        if self._record and self._history:
+            latest = RunRecord.read(self._root)
+            if latest and latest.launch not in (self._record.launch, self._last_launch and self._last_launch.launch):
+                raise RunError(f"another job has taken over {self._root}, from {latest.dump_folder}; this one ends")
+            if latest != self._record:
+                self._record.write(self._root)
+            with Dispensable("Storing the logs with the checkpoints"):
+                self._history.store()
+
+    def report(self, step: int, tokens: int, **fields: Any) -> None:
+        """For `status`."""
+        if self._beacon:
+            self._beacon.note_step(step, tokens, **fields)
+
+    def report_end(self, **fields: Any) -> None:
+        if self._beacon:
+            vars(self._beacon.status).update(fields)
+
+    def take_requests(self) -> set[str]:
+        """Only rank 0 has any."""
+        return self._beacon.take_requests() if self._beacon else set()
+
+    def _claim(self, config: JobConfig, processes: list[live.RankPlace]) -> None:
+        root, folders = self._root, [self.location]
+        self._lock(self.location, "job.dump_folder")
+        if self._saves or config.checkpoint.memory_interval:
+            # Also inside the dump folder, since another job may name it by its whole path.
+            is_locked = root.is_local and (self.location.is_inside(root) or self._lock(root, "checkpoint.folder"))
+            if not is_locked and (other := live.live_job(root)):
+                raise live.in_use(root, "checkpoint.folder", other)
+        require_own_folders(config)
+        if self._saves and not root.is_inside(self.location):
+            self._history, self._last_launch = History(config, root), RunRecord.read(root)
+            folders.append(root)
+        accepted = {"save": self._saves, "validate": config.validation.enable, "stop": True}
+        resumed = past_of(config).resumed
+        status = live.Status(
+            step=resumed.step if resumed else 0,
+            steps=config.training.steps,
+            ranks=processes,
+            accepts=[kind for kind, is_possible in accepted.items() if is_possible],
+        )
+        self._beacon = live.Beacon(folders, status)
+        weakref.finalize(self, self._beacon.close)
+        self._beacon.start()
 
     def _config_file(self) -> str:
         """`config.toml`, unless the user wrote that file or has edited it since."""
         record = RunRecord.read(self.location)
         is_of_release = record is None and first_launch(self.location).get("version") == 1
         last = self.location / os.path.basename((record and record.config_file) or catalog.RUN_CONFIG)
-        written = tomli_w.dumps(catalog.stored_config(self.location)).encode() if record or is_of_release else None
-        if last.size() and last.read() == written:
+        is_known = is_of_release or (record and record.config_file)
+        if is_known and last.size() and last.read() == tomli_w.dumps(catalog.stored_config(self.location)).encode():
             return last.name
         if catalog.RUN_CONFIG not in self.location.names():
             return catalog.RUN_CONFIG
@@ -88,8 +177,8 @@ class RunFolder:
         notice(f"{last} is yours and stays as it is; the resolved config goes to {file.name}.")
         return file.name
 
-    def _lock(self, folder: Location, key: str) -> None:
-        """A POSIX lock: any death releases it, forked workers do not inherit it, and it works over NFS."""
+    def _lock(self, folder: Location, key: str) -> bool:
+        """A POSIX lock, if the file system has them: any death releases it, and forked workers do not inherit it."""
         path = os.path.realpath((folder / ".lock").path)
         if path in _held:
             gc.collect()  # A trainer that was dropped without `close` holds nothing.
@@ -100,30 +189,25 @@ class RunFolder:
             file = _held[path] = self._locks.enter_context(open(path, "a+"))  # noqa: SIM115
         except OSError as error:
             raise ConfigError(f"{key}: cannot write to {folder}: {error.strerror}") from None
-        if not _acquire(file, folder):
-            file.seek(0)
-            raise ConfigError(
-                f"{key}: {folder} is in use by a live job ({file.read(200) or 'starting'}); "
-                f"wait for it, stop it, or choose another {key}"
-            )
-        with suppress(OSError):
-            file.truncate(0)
-            os.write(file.fileno(), f"process {os.getpid()} on {socket.gethostname()}".encode())
+        deadline = time.monotonic() + _LOCK_PATIENCE
+        while True:
+            try:
+                fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                return True
+            except OSError as error:
+                if error.errno not in (errno.EACCES, errno.EAGAIN):
+                    break
+            if time.monotonic() > deadline:
+                raise live.in_use(folder, key, live.read_status(folder / live.LIVE))
+            time.sleep(0.05)
+        if other := live.live_job(folder):
+            raise live.in_use(folder, key, other)
+        return False
 
 
-def _acquire(file: IO[str], folder: Location) -> bool:
-    deadline = time.monotonic() + _LOCK_PATIENCE
-    while True:
-        try:
-            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError as error:
-            if error.errno in (errno.EACCES, errno.EAGAIN):
-                if time.monotonic() > deadline:
-                    return False
-                time.sleep(0.05)
-                continue
-            notice(f"{folder} cannot be locked ({error.strerror}), so a second job on it would not be refused.")
-        return True
+def finished_step(dump_folder: Location) -> int | None:
+    steps = [name.removeprefix(_FINISHED) for name in dump_folder.names() if name.startswith(_FINISHED)]
+    return max((int(step) for step in steps if step.isdecimal()), default=None)
 
 
 def _check_same_batch_size(size: int | None, ranks: Ranks) -> None:

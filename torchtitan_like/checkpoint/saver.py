@@ -5,31 +5,47 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from torchtitan_like.checkpoint import catalog, retention
+from torchtitan_like.checkpoint import catalog, retention, unsent
 from torchtitan_like.checkpoint.frozen import FrozenWeights
 from torchtitan_like.checkpoint.manifest import DamagedError, Run
 from torchtitan_like.checkpoint.reader import SavedCheckpoint
 from torchtitan_like.checkpoint.writer import Staged, Stager, Writer
-from torchtitan_like.config.checkpoint import Checkpoint
+from torchtitan_like.config import JobConfig
 from torchtitan_like.console import notice
 from torchtitan_like.errors import RunError
 from torchtitan_like.runtime.dims import ParallelDims
 from torchtitan_like.runtime.ranks import Ranks
+from torchtitan_like.runtime.retry import Patience
 from torchtitan_like.runtime.store import Location, StoreError
 
+_FIRST_TRY_SECONDS = 10.0  # A job that is told to stop may be killed soon, so its state goes to the disk early.
 _CLOSING_PATIENCE = 60.0  # Seconds that a failing job gives a save in flight, which other ranks may never finish.
+
+
+class Save(NamedTuple):
+    tensors: dict[str, Tensor]
+    run: Run
+    tokenizer: Any
+    way_back: int | None
+    """For `retention.retire`."""
+    prepare: Callable[[], None]
+    """For rank 0 to call before anything is written."""
 
 
 class Saver:
     """All ranks call it together."""
 
-    def __init__(self, settings: Checkpoint, root: Location, dims: ParallelDims, ranks: Ranks) -> None:
+    def __init__(self, config: JobConfig, root: Location, dims: ParallelDims, ranks: Ranks) -> None:
+        settings = config.checkpoint
         self.settings, self.root, self._ranks = settings, root, ranks
+        dump_folder = Location.at(config.job.dump_folder)
+        self.unsent = None if root.is_inside(dump_folder) else dump_folder / catalog.UNSENT
+        self._patience = Patience()  # Saves share it, so that one outage holds the training up only once.
         self.saved: Run | None = None  # Of the newest complete checkpoint.
         self.stager = Stager(dims.index("pp"), pin=settings.async_mode == "async_with_pinned_mem")
         self.frozen = FrozenWeights(root, ranks, self.stager)
@@ -37,27 +53,18 @@ class Saver:
         self._writer = Writer(Ranks(dims) if writes_behind else ranks)  # A thread needs its own group.
         self._thread: threading.Thread | None = None
         self._crash: BaseException | None = None
-        self._failures: list[str] = []  # Since the last complete save.
+        self._failures: dict[int, str] = {}  # By step, since the last complete save.
 
-    def save(self, tensors: dict[str, Tensor], run: Run, tokenizer: Any, is_last: bool, way_back: int | None) -> None:
-        """The last save has no training to overlap, so it is direct. `way_back` is for `retention.retire`."""
-        is_async = self.settings.async_mode != "disabled" and not is_last
-        if not is_last:
-            self._stop_after(self.settings.max_failed_saves)
+    def save(self, save: Save, is_last: bool) -> None:
+        """The last save has no training to overlap, so it is direct. So is the last try after too many failures."""
+        if is_last or len(self._failures) >= self.settings.max_failed_saves:
+            self._save_or_end(save)
+        else:
+            self._attempt(save, self._patience, lambda: self._begin(save, self.settings.async_mode != "disabled"))
 
-        def begin() -> None:
-            self._ranks.first(lambda: self.store_tokenizer(tokenizer, replace=False))
-            own = self._in_export_dtype(tensors) if run.weights_only else self.frozen.leave_out(tensors, run)
-            if is_async:
-                arguments = (self.stager.copy(own), run, way_back)
-                self._thread = threading.Thread(target=self._write_behind, args=arguments, daemon=True)
-                self._thread.start()
-            else:
-                self._write(self.stager.view(own), run, way_back)
-
-        self._attempt(run.step, begin)
-        if not is_async:
-            self._stop_after(1 if is_last else self.settings.max_failed_saves)
+    def hurry(self) -> None:
+        """Have the save in flight give up waiting for the store, since a newer one is about to follow."""
+        self._patience.at_most = 0
 
     def wait(self) -> None:
         """Until the save in flight, if any, is complete or has failed."""
@@ -74,47 +81,87 @@ class Saver:
             self._writer.ranks.close()
         self.stager.release()
 
-    def store_tokenizer(self, tokenizer: Any, replace: bool) -> None:
+    def store_tokenizer(self, tokenizer: Any, replace: bool, root: Location | None = None) -> None:
         """On rank 0."""
-        target = self.root / catalog.TOKENIZER
+        target = (root or self.root) / catalog.TOKENIZER
         if hasattr(tokenizer, "save") and (replace or not target.names()):
             with tempfile.TemporaryDirectory() as folder:
                 tokenizer.save(Path(folder))
                 for file in filter(Path.is_file, Path(folder).iterdir()):
                     (target / file.name).write(file.read_bytes())
 
+    def _save_or_end(self, save: Save) -> None:
+        if self._attempt(save, Patience(_FIRST_TRY_SECONDS), lambda: self._begin(save, is_async=False)):
+            return
+        is_on_disk = self.unsent is not None and self._save_to_disk(save, self.unsent)
+        if self.root.is_remote and self._attempt(save, Patience(), lambda: self._begin(save, is_async=False)):
+            if self.unsent:
+                unsent.discard(self.unsent)
+            return
+        if self.unsent and is_on_disk:
+            kept = f"Step {save.run.step} is saved in {self.unsent / f'step-{save.run.step}'} instead"
+        else:
+            kept = "There is no checkpoint" if self.saved is None else f"Step {self.saved.step} is saved"
+        count = f"{len(self._failures)} saves in a row" if len(self._failures) > 1 else "the save"
+        raise RunError(
+            f"{count} failed: {[*self._failures.values()][-1]}. {kept}; mend that, then run the same command"
+        )
+
+    def _save_to_disk(self, save: Save, root: Location) -> bool:
+        """With its frozen weights, so that it needs nothing from the store."""
+        folder, run = root / f"step-{save.run.step}", save.run.model_copy(update={"frozen": None})
+        tensors = self._in_export_dtype(save.tensors) if run.weights_only else save.tensors
+        try:
+            self._ranks.first(lambda: self.store_tokenizer(save.tokenizer, replace=False, root=root))
+            Writer(self._ranks).write(folder, self.stager.view(tensors), run)
+        except StoreError as error:
+            notice(f"Saving to the local disk failed too: {error}.")
+            return False
+        notice(f"Saved {folder} on each host's own disk. The same command sends it on to {self.root}.")
+        return True
+
+    def _begin(self, save: Save, is_async: bool) -> None:
+        """All that can be is left to `_write`, so that an outage does not hold up the step of an async save."""
+        tensors, run = save.tensors, save.run
+        own = self._in_export_dtype(tensors) if run.weights_only else self.frozen.leave_out(tensors, run)
+        if is_async:
+            self._thread = threading.Thread(target=self._write_behind, args=(self.stager.copy(own), save), daemon=True)
+            self._thread.start()
+        else:
+            self._write(self.stager.view(own), save)
+
     def _in_export_dtype(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         dtype = getattr(torch, self.settings.export_dtype)
         return {key: each.detach().to(dtype) if each.is_floating_point() else each for key, each in tensors.items()}
 
-    def _write_behind(self, snapshot: Staged, run: Run, way_back: int | None) -> None:
+    def _write_behind(self, snapshot: Staged, save: Save) -> None:
         try:
-            self._attempt(run.step, lambda: self._write(snapshot, run, way_back))
+            self._attempt(save, self._patience, lambda: self._write(snapshot, save))
         except BaseException as error:
             self._crash = error
-            notice(f"Saving step {run.step} failed: {error}")
+            notice(f"Saving step {save.run.step} failed: {error}")
 
-    def _write(self, snapshot: Staged, run: Run, way_back: int | None) -> None:
+    def _write(self, snapshot: Staged, save: Save) -> None:
+        run, ranks = save.run, self._writer.ranks
         folder, standing = self.root / f"step-{run.step}", run.standing
+        ranks.first(save.prepare)
+        ranks.first(lambda: self.store_tokenizer(save.tokenizer, replace=False))
         self._writer.write(folder, snapshot, run)
-        self._writer.ranks.first(lambda: _confirm(folder))
-        self.saved, self._failures = run, []
+        ranks.first(lambda: _confirm(folder))
+        self.saved, self._failures = run, {}
         notice(f"Saved {folder}{f', as {standing.verdict}: {standing.why}' * (standing.verdict != 'healthy')}.")
         if not run.weights_only:  # That one cannot take the place of a checkpoint to resume from.
-            self._writer.ranks.first(lambda: retention.retire(self.root, self.settings, run, way_back))
+            ranks.first(lambda: retention.retire(self.root, self.settings, run, save.way_back))
 
-    def _attempt(self, step: int, work: Callable[[], None]) -> None:
+    def _attempt(self, save: Save, patience: Patience, work: Callable[[], None]) -> bool:
         try:
-            work()
+            with patience.applied():
+                work()
         except StoreError as error:
-            self._failures.append(str(error))
-            notice(f"Saving step {step} failed: {error}. Earlier checkpoints are untouched.")
-
-    def _stop_after(self, failures: int) -> None:
-        if len(self._failures) >= failures:
-            kept = "There is no checkpoint" if self.saved is None else f"Step {self.saved.step} is saved"
-            count = f"{len(self._failures)} saves in a row" if len(self._failures) > 1 else "the save"
-            raise RunError(f"{count} failed: {self._failures[-1]}. {kept}; mend that, then run the same command")
+            self._failures[save.run.step] = str(error)
+            notice(f"Saving step {save.run.step} failed: {error}. Earlier checkpoints are untouched.")
+            return False
+        return True
 
 
 def _confirm(folder: Location) -> None:

@@ -3,11 +3,12 @@
 from torchtitan_like.callback import TrainState
 from torchtitan_like.checkpoint import catalog, changes, resume
 from torchtitan_like.checkpoint.manifest import Run
+from torchtitan_like.checkpoint.past import past_of
 from torchtitan_like.checkpoint.reader import SavedCheckpoint
 from torchtitan_like.checkpoint.restore import Restorer
 from torchtitan_like.config import to_dict
 from torchtitan_like.console import notice
-from torchtitan_like.errors import ConfigError
+from torchtitan_like.errors import ConfigError, RunError
 from torchtitan_like.runtime.ranks import Ranks
 
 
@@ -18,6 +19,14 @@ def announce_resume(saved: SavedCheckpoint, trainer: TrainState) -> None:
         extend = f"Extend it with --training.steps {2 * saved.step}, or start"
         advice = "Its last checkpoint has only weights; start" if saved.run.weights_only else extend
         notice(f"{trainer.run_folder.location} has already run {saved.step} steps. {advice} {another}.")
+
+
+def require_one_date(trainer: TrainState, ranks: Ranks) -> None:
+    """At a first launch each rank takes its own, and hosts may be either side of midnight."""
+    date = past_of(trainer.config).record.date
+    prints_date = "strftime_now" in str(getattr(trainer.tokenizer, "settings", ""))
+    if prints_date and ranks.anywhere([date != ranks.first(lambda: date)])[0]:
+        raise RunError("the ranks differ on the date, which the chat template prints; give all hosts the same TZ")
 
 
 def stay_finished(trainer: TrainState, step: int, ranks: Ranks) -> None:
@@ -40,6 +49,10 @@ def load_initial(trainer: TrainState, ranks: Ranks) -> set[str]:
         raise ConfigError("checkpoint.initial_load_model_only = false needs checkpoint.initial_load_path")
     if settings.initial_load_path is None or settings.initial_load_in_hf:
         return set()
+    if folder := ranks.first(lambda: catalog.torchtitan_checkpoint(settings.initial_load_path or "")):
+        from torchtitan_like.checkpoint.from_torchtitan import TorchtitanStart
+
+        return TorchtitanStart(trainer, folder, ranks).load()
     saved = resume.choose_initial(settings.initial_load_path, ranks)
     restorer = Restorer(trainer, saved, ranks)
     if settings.initial_load_model_only:

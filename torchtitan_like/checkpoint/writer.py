@@ -227,6 +227,8 @@ class Writer:
 
 
 def _begin(folder: Location) -> None:
+    if catalog.SAVING in folder.names() and MANIFEST not in folder.names():  # An attempt that an outage cut short.
+        catalog.delete(folder)
     if folder.names():
         catalog.set_aside(folder, "replaced")
     with (folder / catalog.SAVING).writing():

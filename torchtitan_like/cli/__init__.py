@@ -12,6 +12,8 @@ from torchtitan_like.redact import redact
 
 COMMANDS = {
     "train": "train a model, or resume its run",
+    "status": "say whether a run is alive, and how far it has come",
+    "request": "ask a live run to save, validate or stop",
     "list": "show the specs, flavors, plugins and shipped configs",
     "config": "print a resolved config as TOML",
     "prepare": "tokenise a config's data ahead of the run",

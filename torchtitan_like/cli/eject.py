@@ -75,4 +75,5 @@ def run_recipe(config_toml: str, trainer_cls: Any, file: str) -> None:
             raise ConfigError(f"{file}: line {error.lineno - 1} of CONFIG: {error.msg}") from None
         # So that `generate`, `eval` and `export` get the model as it is written in this file.
         config.job.imports = [*config.job.imports, os.path.abspath(file)]
-        train_and_report(config, trainer_cls)
+        if status := train_and_report(config, trainer_cls):
+            sys.exit(status)

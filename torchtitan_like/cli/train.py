@@ -20,7 +20,7 @@ from torchtitan_like.config.overrides import split_flags
 from torchtitan_like.config.torchtitan import refuse_lacking
 from torchtitan_like.console import notice
 from torchtitan_like.errors import ConfigError, RunError
-from torchtitan_like.launch.settings import TRAIN_MODULE, Launch, read_launch, variable_set
+from torchtitan_like.launch.settings import TRAIN_MODULE, Launch, read_launch, refuse_unread_job, variable_set
 from torchtitan_like.redact import redact
 from torchtitan_like.runtime import tether
 
@@ -55,6 +55,8 @@ def _start(arguments: Sequence[str], is_rank: bool = False) -> int:
     options = _parse(arguments)
     if is_rank and (options.nproc or options.from_environment):
         raise ConfigError("torchrun has started the ranks; give it `-m torchtitan_like.train` without --nproc")
+    if not (is_rank or options.from_environment):
+        refuse_unread_job(os.environ)
     launch = read_launch(os.environ) if options.from_environment else Launch()
     launch = replace(launch, nproc=options.nproc or launch.nproc)
     # Another program checks its own config, which may have settings that ours lacks.
@@ -94,17 +96,17 @@ def _launch(launch: Launch, config: JobConfig | None, options: argparse.Namespac
         return train_and_report(config)
     try:
         arguments = [*(["--job.config_file", options.config] if options.config else []), *options.overrides]
-        launch_ranks(launch, arguments, config.training.device if config else "auto")
+        return launch_ranks(launch, arguments, config.training.device if config else "auto")
     except (ConfigError, RunError) as error:
         if launch.speaks:
             raise
         return 2 if isinstance(error, ConfigError) else 1
-    return 0
 
 
 def train_and_report(config: JobConfig, trainer_cls: Any = None) -> int:
     """Train in this process, and print the outcome. An ejected file passes its own copy of `Trainer`."""
     from torchtitan_like.engine.room import explaining_lack_of_memory
+    from torchtitan_like.faults.stopping import exit_status, take_exit_status
     from torchtitan_like.runtime import world
     from torchtitan_like.trainer import Trainer
 
@@ -114,9 +116,10 @@ def train_and_report(config: JobConfig, trainer_cls: Any = None) -> int:
     with world.left_afterwards(), explaining_lack_of_memory():
         trainer = (trainer_cls or Trainer)(config)
         trainer.train()
+    take_exit_status()
     if is_first:
         _print_outcome(trainer.config, trainer.step, trainer.stop_reason, trainer.checkpointer.saved_step is not None)
-    return 0
+    return exit_status(trainer)
 
 
 def _print_outcome(config: JobConfig, step: int, stop_reason: str | None, is_saved: bool) -> None:

@@ -27,7 +27,7 @@ class Checkpoint(Section):
     async_mode: Literal["disabled", "async", "async_with_pinned_mem"] = "async"
     """`async` copies the state to host memory and writes it while training goes on; pinning speeds a GPU's copy."""
     max_failed_saves: PositiveInt = 3
-    """Stop the run when so many saves in a row have failed. A failed last save always fails the run."""
+    """After so many failed saves in a row, the next is the last try: if it fails too, the run ends."""
     keep_latest_k: NonNegativeInt = 10
     """Delete all but so many of the newest checkpoints; 0 keeps all. Like the next two, it is kept on resume."""
     keep_every: PositiveInt | None = None

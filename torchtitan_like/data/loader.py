@@ -150,6 +150,10 @@ class Loader(StatefulDataLoader[Batch]):
                 return
         self.load_state_dict(saved.state)
 
+    def start_after(self, step: int) -> None:
+        """For a run whose first steps another trainer took. Each later step gets the batch that it has in any run."""
+        self.position.steps = step
+
     @contextmanager
     def _reopened(self, state: dict[str, Any]) -> Iterator[None]:
         """A state may come from elsewhere than the manifest that the corpus was opened by."""
@@ -174,8 +178,9 @@ class Loader(StatefulDataLoader[Batch]):
     def latest_mix(self) -> Any:
         config = self.corpus.config
         weights = [weights for step, weights in self.corpus.phases if step <= max(1, self.position.steps)][-1]
-        mix = {name: weight for name, weight in zip(self.corpus.names, weights, strict=True) if weight}
-        return [config.training.seq_len_at(self.position.steps), mix] if config.data.shuffle else None
+        tokens = [opened.training.fingerprint for opened in self.corpus.opened]  # Two corpora may have one name.
+        mix = [[source, weight] for source, weight in zip(tokens, weights, strict=True) if weight]
+        return mix if config.data.shuffle else None
 
     def source_of(self, index: int) -> int:
         return self.corpus.locate(index)[0]

@@ -4,13 +4,13 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-import psutil
 import torch
 from rich.filesize import decimal
 
 from torchtitan_like.engine.unsplit import UnsplitModel
 from torchtitan_like.errors import ConfigError, RunError
 from torchtitan_like.parallel.rules import largest_batch
+from torchtitan_like.runtime.cores import total_memory
 from torchtitan_like.runtime.device import DeviceKind
 from torchtitan_like.runtime.layouts import Layout
 
@@ -19,7 +19,7 @@ def require_room(run: UnsplitModel, layout: Layout, kind: DeviceKind) -> None:
     """Counts only what this host's memory must hold whatever the optimizer, so it refuses no run that would fit."""
     training = run.config.training
     ranks = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
-    room = psutil.virtual_memory().total + psutil.swap_memory().total
+    room = total_memory(with_swap=True)
     if not kind.is_accelerator or training.enable_cpu_offload:
         parameters = list(run.blueprint.parameters())
         whole = sum(parameter.nbytes * (1 + parameter.requires_grad) for parameter in parameters)

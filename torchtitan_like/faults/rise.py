@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 _WINDOW = 16  # The level is the median of so many steps.
 _NOISE_STEPS, _DEVIATIONS = 32, 4
+_REWARM_STEPS = 4 * _WINDOW
 _WRECKED = 1.5  # Times the loss of an untrained model.
 
 
@@ -27,6 +28,8 @@ class LossLevel:
     recent: list[float] = field(default_factory=list)
     steps: int = 0
     """Those that `noise` is taken from."""
+    held_steps: int = 0
+    """For so many more steps the level does not fall."""
 
     def add(self, step: int, loss: float, factor: float, vocabulary: int = 1) -> None:
         """Take a finite loss."""
@@ -47,9 +50,17 @@ class LossLevel:
                 self.steps += 1
                 self.noise += (abs(loss - previous[0]) - self.noise) / min(self.steps, _NOISE_STEPS)
             self.calm_step = step
-        if is_settled or not is_high:
+        if self.held_steps:
+            self.held_steps -= 1
+        elif is_settled or not is_high:
             self.level = min(statistics.median(self.recent), level if is_settled else math.inf)
 
     def start_over(self) -> None:
         """For other data, which has a level of its own."""
-        self.level, self.recent, self.steps = None, [], 0
+        self.level, self.recent, self.steps, self.held_steps = None, [], 0, 0
+
+    def expect_rise(self) -> None:
+        """For a higher rate, which may undo up to half of what has been learnt before that counts as trouble."""
+        if self.level is not None and self.untrained is not None:
+            self.level = self.level if self.held_steps else max(self.level, (self.level + self.untrained) / 2)
+            self.held_steps = _REWARM_STEPS

@@ -96,7 +96,7 @@ class Watchdog(Callback):
         while not self._closed.wait(self._tick):
             self._arm_backstop()
             self._stalled += self._tick
-            seconds, key = self._limit
+            seconds, key = self._longer if trainer.stopwatch.running == "checkpoint" else self._limit
             if self._stalled < seconds / 2:
                 continue
             store = store or _own_store(dims.world_size)

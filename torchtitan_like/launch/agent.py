@@ -16,11 +16,13 @@ import torch.distributed as dist
 from torch.distributed.elastic.agent.server import RunResult, SimpleElasticAgent, WorkerGroup, WorkerSpec, WorkerState
 from torch.distributed.elastic.rendezvous import RendezvousHandler
 
-from torchtitan_like.config.faults import LAUNCHER_REPORTS, STOP_SIGNALS
+from torchtitan_like.config.faults import LAUNCHER_REPORTS, STOP_SIGNALS, STOPPED_BY_SIGNAL
 from torchtitan_like.faults.failure import Failure
 from torchtitan_like.faults.signals import StopSignals, signal_name
+from torchtitan_like.launch.draining import go_on_or_stop, say_farewell
 from torchtitan_like.launch.other_hosts import OtherHosts
 from torchtitan_like.launch.processes import Processes, RankProcess, wait_for_an_end
+from torchtitan_like.launch.settings import Launch
 from torchtitan_like.runtime.world import attempt_store
 
 LOOPBACK = "127.0.0.1"
@@ -44,7 +46,7 @@ class Restarts:
 
 
 class Agent(SimpleElasticAgent):
-    """`run` returns when the ranks have all exited with 0, and otherwise raises the job's first failure."""
+    """`run` returns when the ranks have all exited with 0, and otherwise raises `Stopped` or the first failure."""
 
     def __init__(
         self,
@@ -54,10 +56,12 @@ class Agent(SimpleElasticAgent):
         rendezvous: RendezvousHandler,
         restarts: Restarts,
         processes: Processes | None = None,
+        launch: Launch | None = None,
     ) -> None:
         options: dict[str, Any] = {"entrypoint": command[0], "max_restarts": sys.maxsize, "monitor_interval": 1e-3}
         super().__init__(WorkerSpec("trainer", nproc, rendezvous, **options))
         self.processes, self.restarts = processes or Processes(command, environment), restarts
+        self.launch = launch or Launch()
         self.ranks: dict[int, RankProcess] = {}
         self.signals = StopSignals()
         self.store: dist.Store = dist.HashStore()  # Each attempt opens its own.
@@ -117,6 +121,8 @@ class Agent(SimpleElasticAgent):
                 self._others.say_goodbye()
             self._shutdown()
             return RunResult(WorkerState.SUCCEEDED, dict.fromkeys(statuses))
+        if all(status in (0, STOPPED_BY_SIGNAL) for status in statuses.values()):
+            return self._after_stop(worker_group)
         if not (failure := self._failure(statuses)):
             self._get_ready()
             wait_for_an_end(self.ranks.values(), 0.2)
@@ -126,6 +132,14 @@ class Agent(SimpleElasticAgent):
             time.sleep(1)  # The other hosts read the failure from our store.
         self.restarts.spend_on(failure._replace(final=True) if self.signals.received else failure)
         return RunResult(WorkerState.FAILED)
+
+    def _after_stop(self, worker_group: WorkerGroup) -> RunResult:
+        """The ranks have saved. An elastic job goes on if only some hosts were told to leave."""
+        farewell = say_farewell(self.launch, self.signals.received)
+        farewells = self._others.exchange(farewell) if self._others else []
+        self._shutdown()
+        go_on_or_stop(self.launch, farewells, worker_group.group_rank or 0)
+        return RunResult(WorkerState.FAILED)  # So that torch's loop meets the others again. It costs no restart.
 
     def _get_ready(self) -> None:
         """For a restart. Spares start once training has, since by then they find all that they need in the caches."""
@@ -137,7 +151,9 @@ class Agent(SimpleElasticAgent):
 
     def _failure(self, statuses: Mapping[int, int | None]) -> Failure | None:
         """The job's first failure, on any host."""
-        ended = sorted((status, rank) for rank, status in statuses.items() if status)
+        ended = sorted(
+            (status, rank) for rank, status in statuses.items() if status not in (None, 0, STOPPED_BY_SIGNAL)
+        )
         stopped = [rank for rank, process in self.ranks.items() if statuses[rank] is None and process.has_stopped()]
         seen_here, patience = _exit_failure(*ended[0]) if ended else None, max(p.patience for p in self.ranks.values())
         if stopped and not seen_here:

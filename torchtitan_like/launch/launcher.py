@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
 
-import psutil
 import torch
 import torch.distributed as dist
 from torch.distributed.elastic.rendezvous import (
@@ -23,12 +22,14 @@ from torch.distributed.elastic.rendezvous.dynamic_rendezvous import DynamicRende
 from torch.distributed.elastic.rendezvous.registry import get_rendezvous_handler
 
 from torchtitan_like.config import JobConfig
+from torchtitan_like.config.faults import STOPPED_BY_SIGNAL
 from torchtitan_like.errors import ConfigError, RunError
 from torchtitan_like.faults.failure import Failure
 from torchtitan_like.launch.agent import LOOPBACK, Agent, Restarts
+from torchtitan_like.launch.draining import Stopped
 from torchtitan_like.launch.processes import Processes
-from torchtitan_like.launch.settings import TRAIN_MODULE, Launch, check_log_rank, variable_set
-from torchtitan_like.runtime.cores import THREADS_CHOSEN, usable_cores
+from torchtitan_like.launch.settings import TRAIN_MODULE, Launch, check_log_rank, check_world_size, variable_set
+from torchtitan_like.runtime.cores import THREADS_CHOSEN, total_memory, usable_cores
 from torchtitan_like.runtime.device import device_type
 from torchtitan_like.runtime.layouts import resolve_layout
 from torchtitan_like.runtime.world import allow_many_connections
@@ -40,12 +41,13 @@ def settle_launch(launch: Launch, config: JobConfig | None) -> Launch:
     """Fill in the number of ranks, and refuse what can be seen to fail before any of them starts."""
     gpus = torch.cuda.device_count() if device_type(config.training.device if config else "auto") == "cuda" else 0
     nproc = launch.nproc or gpus or 1
-    most = gpus or psutil.virtual_memory().total // _LEAST_BYTES_PER_RANK
+    most = gpus or total_memory() // _LEAST_BYTES_PER_RANK
     if nproc > most:
         room = f"has {gpus} GPUs" if gpus else f"has memory for {most} at most"
         raise ConfigError(f"{nproc} processes are too many: this host {room}. COMM_MODE=fake_backend makes a dry run")
-    if "WORLD_SIZE" in os.environ and launch == Launch():  # A rank that some other launcher has started.
-        return launch
+    if "WORLD_SIZE" in os.environ and replace(launch, nproc=nproc) == Launch():  # Another launcher's rank.
+        return Launch()
+    check_world_size(os.environ, launch, nproc)
     check_log_rank(os.environ.get("LOG_RANK", ""), nproc * launch.hosts[0])
     if config:
         _check_layouts(config, launch.hosts, nproc)
@@ -62,8 +64,8 @@ def _check_layouts(config: JobConfig, host_counts: range, nproc: int) -> None:
             raise ConfigError(f"NNODES lets the job run on {hosts} of its hosts, and then {error}") from None
 
 
-def launch_ranks(launch: Launch, arguments: Sequence[str], device: str = "auto") -> None:
-    """Run this host's ranks of a settled launch to their end, or raise the job's first failure."""
+def launch_ranks(launch: Launch, arguments: Sequence[str], device: str = "auto") -> int:
+    """Run this host's ranks of a settled launch to their end and give the exit status, or raise the first failure."""
     nproc = launch.nproc or 1
     command = [sys.executable, "-u", *_program(launch.train_file), *arguments]
     environment = {
@@ -80,22 +82,30 @@ def launch_ranks(launch: Launch, arguments: Sequence[str], device: str = "auto")
     processes = Processes(command, environment, spares=is_ours, forks=forks)
     # Without this variable torch keeps the first attempt's master address, even when that host has gone.
     with variable_set("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", "1"), closing(processes):
-        while not _run_agent(launch, processes, nproc, restarts):
+        while not isinstance(outcome := _run_agent(launch, processes, nproc, restarts), int):
+            if outcome:
+                launch = outcome
+                continue
             if not restarts.is_due:  # One lost host fails the ranks and then the rendezvous, and counts once.
                 restarts.spend_on(Failure(f"no answer from RDZV_ENDPOINT {_endpoint(launch)}; does its launcher run?"))
             restarts.is_due = False
+    return outcome
 
 
-def _run_agent(launch: Launch, processes: Processes, nproc: int, restarts: Restarts) -> bool:
-    """Whether the job ran to its end. False: the rendezvous was lost, and may yet be opened again."""
+def _run_agent(launch: Launch, processes: Processes, nproc: int, restarts: Restarts) -> int | Launch | None:
+    """The exit status; or the launch with which the job goes on; or None, if the rendezvous was lost."""
     try:
-        rendezvous = _meet(launch)
+        rendezvous, closes = _meet(launch), True
         try:
-            Agent(processes.command, processes.environment, nproc, rendezvous, restarts, processes).run()
+            Agent(processes.command, processes.environment, nproc, rendezvous, restarts, processes, launch).run()
+        except Stopped as stop:
+            closes = not stop.job_goes_on  # Closing the rendezvous would end the job for the others too.
+            return stop.moved or STOPPED_BY_SIGNAL
         finally:
-            rendezvous.shutdown()
+            if closes:
+                rendezvous.shutdown()
     except (RendezvousConnectionError, dist.DistError):
-        return False
+        return None
     except RendezvousTimeoutError:
         raise RunError(
             f"fewer than {launch.hosts[0]} hosts came to {_endpoint(launch)} in time; start run_train.sh on each, "
@@ -103,7 +113,7 @@ def _run_agent(launch: Launch, processes: Processes, nproc: int, restarts: Resta
         ) from None
     except RendezvousClosedError:
         raise RunError(f"the job at {_endpoint(launch)} has ended on its other hosts") from None
-    return True
+    return 0
 
 
 def _meet(launch: Launch) -> RendezvousHandler:

@@ -1,4 +1,4 @@
-"""What to start, and on which hosts: run_train.sh's variables and Slurm's, read and checked. Imports no torch."""
+"""What to start, and on which hosts: the variables of run_train.sh, Slurm and Kubeflow. Imports no torch."""
 
 import os
 import re
@@ -22,6 +22,13 @@ RENDEZVOUS_OPTIONS = (
     "keep_alive_max_attempt",
     "is_host",
 )
+# Kubeflow gives torchrun its flags as variables. Ours of the same meaning come first.
+_FROM_TORCHRUN = {
+    **{f"PET_{name}": name for name in ("NNODES", "MAX_RESTARTS", "MASTER_ADDR", "MASTER_PORT")},
+    **{f"PET_RDZV_{name}": f"RDZV_{name}" for name in ("ENDPOINT", "ID", "BACKEND", "CONF")},
+    "PET_NPROC_PER_NODE": "NGPU",
+    "PET_LOCAL_ADDR": "RDZV_LOCAL_ADDR",
+}
 
 
 @dataclass(frozen=True)
@@ -51,6 +58,9 @@ class Launch:
 
 def read_launch(environment: Mapping[str, str]) -> Launch:
     variables = {name: value.strip() for name, value in environment.items() if value.strip()}
+    variables = {ours: variables[theirs] for theirs, ours in _FROM_TORCHRUN.items() if theirs in variables} | variables
+    if variables.get("NGPU", "").lower() in ("auto", "gpu", "cpu"):  # One CPU process uses all cores here.
+        del variables["NGPU"]
     slurm = variables if "SLURM_JOB_ID" in variables else {}
     mode = variables.get("COMM_MODE")
     if mode and mode.lower() != "fake_backend":
@@ -74,6 +84,28 @@ def read_launch(environment: Mapping[str, str]) -> Launch:
     return replace(launch, rendezvous=_rendezvous(variables, slurm), speaks=slurm.get("SLURM_NODEID", "0") == "0")
 
 
+def refuse_unread_job(environment: Mapping[str, str]) -> None:
+    """Without `--from-environment`, each of a job's pods would train the whole run alone."""
+    hosts = environment.get("PET_NNODES", "").strip()
+    if hosts not in ("", "1", "1:1") and "WORLD_SIZE" not in environment:
+        raise ConfigError(f"PET_NNODES={hosts} is read only with --from-environment; add that, or unset the variable")
+
+
+def check_world_size(environment: Mapping[str, str], launch: Launch, nproc: int) -> None:
+    """The launcher numbers its own ranks. Beside several hosts, Kubeflow's PyTorchJob counts either ranks or hosts."""
+    size = _count("WORLD_SIZE", environment.get("WORLD_SIZE", "").strip() or "1")
+    if launch.rendezvous:
+        agrees = any(size in (hosts, hosts * nproc) for hosts in launch.hosts)
+    else:
+        agrees = size == nproc and "RANK" not in environment
+    if size > 1 and not agrees:
+        raise ConfigError(
+            f"WORLD_SIZE={size} would be ignored, since this launcher starts its own job of {nproc * launch.hosts[-1]} "
+            "ranks. For several hosts, set NNODES and RDZV_ENDPOINT instead; or start each rank yourself, with "
+            "`python -m torchtitan_like.train`"
+        )
+
+
 def check_log_rank(text: str, world_size: int) -> None:
     if text:
         ranks = [_count("LOG_RANK", part, least=0) for part in text.replace(" ", "").rstrip(",").split(",")]
@@ -95,11 +127,14 @@ def _hosts(text: str) -> range:
 
 
 def _rendezvous(variables: Mapping[str, str], slurm: Mapping[str, str]) -> Rendezvous:
-    if (backend := variables.get("RDZV_BACKEND", "c10d")).lower() != "c10d":
+    if (backend := variables.get("RDZV_BACKEND", "c10d")).lower() not in ("c10d", "static"):
         raise ConfigError(f"RDZV_BACKEND={backend} is not supported; use c10d, or start torchrun yourself")
     options = _options(variables.get("RDZV_CONF", ""))
     endpoint, port = variables.get("RDZV_ENDPOINT") or variables.get("MASTER_ADDR"), "29400"
     nodes = slurm.get("SLURM_STEP_NODELIST") or slurm.get("SLURM_JOB_NODELIST") or slurm.get("SLURM_NODELIST")
+    if "PET_NODE_RANK" in variables and "RDZV_ENDPOINT" not in variables:  # A pod's host name is not its DNS name.
+        options.setdefault("is_host", "1" if variables["PET_NODE_RANK"] == "0" else "0")
+        options.setdefault("read_timeout", "300")  # The first pod may be the last to start.
     if endpoint is None and nodes:
         # Jobs that share a host need ports of their own.
         endpoint, port = first_slurm_host(nodes), str(20000 + int(slurm["SLURM_JOB_ID"]) % 10000)

@@ -21,6 +21,7 @@ _TAGS = {  # A record's key: its tag and the factor to the tag's unit. Other key
     "loss": ("loss_metrics/global_avg_loss", 1),
     "max_rank_loss": ("loss_metrics/global_max_loss", 1),
     "tokens": ("n_tokens_seen", 1),
+    **{key: (f"totals/{key}", 1) for key in ("flops", "parameters", "active_parameters")},
     "mfu": ("mfu(%)", 100),
     "step_seconds": ("time_metrics/end_to_end(s)", 1),
     "data_seconds": ("time_metrics/data_loading(s)", 1),
@@ -31,6 +32,7 @@ _TAGS = {  # A record's key: its tag and the factor to the tag's unit. Other key
     "peak_memory_bytes": ("memory/max_active(GiB)", 1 / _GIB),
     "reserved_memory_bytes": ("memory/max_reserved(GiB)", 1 / _GIB),
 }
+_FIRST_TAGS = {"loss": "0_loss/train", "val_loss": "0_loss/validation"}
 
 
 def tagged(record: Record, world_size: int) -> dict[str, float]:
@@ -63,6 +65,8 @@ class TensorBoard:
 
     def write(self, record: Record) -> None:
         scalars = tagged(record, self._world_size)
+        # TensorBoard opens on the groups whose names sort first, and torchtitan's tag for the loss does not.
+        scalars |= {tag: record[key] for key, tag in _FIRST_TAGS.items() if isinstance(record.get(key), float)}
         if "fingerprint" in scalars:  # A scalar would keep only 24 of its bits.
             self.write_text(record["step"], "fingerprint", str(scalars.pop("fingerprint")))
         self._add(step=record["step"], summary={"value": [{"tag": t, "simple_value": x} for t, x in scalars.items()]})

@@ -15,29 +15,47 @@ _FIGURES = {
     "tokens_per_second": "{:,.0f} tokens/s",
     "mfu": "MFU {:.1%}",
 }
-_SECTIONS = ("data", "compute", "optimizer", "checkpoint")
+WIDTH, _LONGEST_KEY = 100, 60
+_WAITS = ("data", "checkpoint")
 _FILES_ONLY = {"step", "max_rank_loss", "tokens", "tflops", "slowest_rank", "slowest_rank_ratio"}
 _FILES_ONLY |= {"flops", "parameters", "active_parameters", "fingerprint"}
 _MOST_EXTRAS = 4  # A plugin may log a figure for every layer.
 
 
-def format_line(record: Record, steps: int) -> str:
-    parts = [f"step {record['step']:>{len(str(steps))}}/{steps}"]
-    parts += [template.format(record[key]) for key, template in _FIGURES.items() if key in record]
-    if "peak_memory_bytes" in record:
-        parts.append(f"{record['peak_memory_bytes'] / 2**30:.2f} GiB")
-    if record.get("step_seconds"):
-        shares = {name: record.get(f"{name}_seconds", 0) / record["step_seconds"] for name in _SECTIONS}
-        parts.append(" ".join(f"{name} {share:.0%}" for name, share in shares.items() if share >= 0.005))
-    if "slowest_rank" in record:
-        parts.append(f"slowest rank {record['slowest_rank']} ({record['slowest_rank_ratio']:.2f}x)")
+def format_line(record: Record, steps: int, eta: bool = False) -> str:
+    """At most `WIDTH` columns. A step's line ends where it is full, and a validation's goes on in further lines."""
+    head = f"step {record['step']:>{len(str(steps))}}/{steps}"
+    figures = {key: template.format(record[key]) for key, template in _FIGURES.items() if key in record}
     shown = {*_FIGURES, *_FILES_ONLY}
     extras = [key for key in record if key not in shown and not key.endswith(("_seconds", "_memory_bytes"))]
     # A lone validation set's own figure, `val_loss/NAME`, only repeats `val_loss`.
     extras = [key for key in extras if "/" not in key or record[key] != record.get(key.partition("/")[0])]
-    most = _MOST_EXTRAS if "loss" in record else 3 * _MOST_EXTRAS
-    parts += [f"{key} {record[key]:.5g}" for key in extras if isinstance(record[key], int | float)][:most]
-    return "  ".join(parts)
+    parts = [f"{key[-_LONGEST_KEY:]} {record[key]:.5g}" for key in extras if isinstance(record[key], int | float)]
+    if "loss" not in record:
+        lines = [head]
+        for part in parts[: 3 * _MOST_EXTRAS]:
+            lines += [f"{head}  {part}"] if len(lines[-1]) + 2 + len(part) > WIDTH else [f"{lines.pop()}  {part}"]
+        return "\n".join(lines)
+    left = (steps - record["step"]) * record.get("step_seconds", 0) if eta and record["step"] > 1 else 0
+    wanted = [*figures.values(), *([f"ETA {timedelta(seconds=round(left))}"] if left > 0 else []), *_warnings(record)]
+    if "peak_memory_bytes" in record:
+        wanted.append(f"{record['peak_memory_bytes'] / 2**30:.2f} GiB")
+    line = _filled(head, wanted)
+    return line + "\n" + _filled(" " * len(head), parts[:_MOST_EXTRAS]) if parts else line
+
+
+def _warnings(record: Record) -> list[str]:
+    """Where time is lost. The files have all of it."""
+    shares = {name: record.get(f"{name}_seconds", 0) / (record.get("step_seconds") or 1) for name in _WAITS}
+    found = [f"{name} {share:.0%}" for name, share in shares.items() if share >= 0.05]
+    is_slow = record.get("slowest_rank_ratio", 0) >= 1.1
+    return found + ([f"rank {record['slowest_rank']} {record['slowest_rank_ratio']:.2f}x"] if is_slow else [])
+
+
+def _filled(line: str, parts: list[str]) -> str:
+    for part in parts:
+        line += f"  {part}" if len(line) + 2 + len(part) <= WIDTH else ""
+    return line
 
 
 class Display:
@@ -77,11 +95,7 @@ class Display:
             self._bar = None
 
     def write(self, record: Record) -> None:
-        line = format_line(record, self._steps)
-        left = self._steps - record["step"]
-        if not self._bar and "step_seconds" in record and left > 0 and record["step"] > 1:
-            line += f"  ETA {timedelta(seconds=round(left * record['step_seconds']))}"
-        print(line, file=sys.stderr, flush=True)
+        print(format_line(record, self._steps, eta=not self._bar), file=sys.stderr, flush=True)
 
     def write_text(self, step: int, name: str, text: str) -> None:
         print(f"step {step}/{self._steps}  {name}:\n{printable(text)}", file=sys.stderr, flush=True)

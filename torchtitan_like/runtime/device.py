@@ -15,7 +15,7 @@ import torch
 import torch.utils.deterministic
 
 from torchtitan_like.errors import ConfigError
-from torchtitan_like.runtime.cores import THREADS_CHOSEN, usable_cores
+from torchtitan_like.runtime.cores import THREADS_CHOSEN, cpu_quota, usable_cores
 from torchtitan_like.runtime.threads import as_on_one_thread
 from torchtitan_like.seeding import derive_seed
 
@@ -78,6 +78,8 @@ def _share_cores() -> None:
     under_torchrun = "TORCHELASTIC_RUN_ID" in os.environ and THREADS_CHOSEN not in os.environ
     if under_torchrun and os.environ.get("OMP_NUM_THREADS") == "1":
         torch.set_num_threads(max(1, usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))))
+    elif "OMP_NUM_THREADS" not in os.environ and (quota := cpu_quota()):  # torch counts the host's cores.
+        torch.set_num_threads(min(torch.get_num_threads(), quota))
 
 
 def _keep_freed_memory() -> None:

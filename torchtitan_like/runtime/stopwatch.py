@@ -21,14 +21,17 @@ class Stopwatch:
         self._on_gpu = kind_of(device).is_accelerator
         self._seconds: defaultdict[str, float] = defaultdict(float)
         self._pending: list[tuple[str, Any, Any]] = []
+        self.running: str | None = None
+        """The section that the host is in."""
 
     @contextmanager
     def __call__(self, section: str) -> Iterator[None]:
-        start = self.mark()
+        start, outer, self.running = self.mark(), self.running, section
         try:
             with torch.profiler.record_function(section):
                 yield
         finally:
+            self.running = outer
             self.add(section, start)
 
     def watch(self, module: torch.nn.Module, section: str) -> None:

@@ -16,7 +16,7 @@ from fsspec.implementations.local import LocalFileSystem
 
 from torchtitan_like.errors import ConfigError, RunError, require_extra
 from torchtitan_like.redact import HIDDEN
-from torchtitan_like.runtime.retry import patiently
+from torchtitan_like.runtime.retry import may_pass, patiently
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -62,12 +62,13 @@ class Location:
         if HIDDEN in text:
             raise ConfigError(f"cannot use {text}: a run does not store its credentials; give the whole URL")
         try:
-            fs, path = url_to_fs(text, use_listings_cache=False)  # Other ranks write too, so a cached listing lies.
+            # Other ranks write too, so a cached listing lies. Some file systems connect at once.
+            fs, path = patiently(lambda: url_to_fs(text, use_listings_cache=False))
             if text.startswith(_S3):
                 fs.retries = 1  # botocore retries below it and we above, and all three would multiply a time-out.
             return cls(fs, path.rstrip("/") or "/", server_of(text, path), not isinstance(fs, LocalFileSystem))
         except Exception as error:
-            raise ConfigError(f"cannot use {text}: {error}") from None
+            raise (StoreError if may_pass(error) else ConfigError)(f"cannot use {text}: {error}") from None
 
     def __truediv__(self, name: str) -> Self:
         return replace(self, path=posixpath.join(self.path, name))

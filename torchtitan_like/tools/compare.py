@@ -8,7 +8,7 @@ from typing import Any
 
 from torchtitan_like.console import printable
 from torchtitan_like.tools.estimates import CONFIDENCE, difference, spread
-from torchtitan_like.tools.logs import SEED, Group, read_groups, require_metric, shown
+from torchtitan_like.tools.logs import SEED, Group, RunLog, read_groups, require_metric, shown
 from torchtitan_like.tools.table import aligned
 
 VERSION = 1
@@ -33,6 +33,7 @@ def compare(places: Sequence[str | Path], metric: str | None = None, ignore: Seq
         "confidence": CONFIDENCE,
         "groups": rows,
         "differences": [_difference(row, rows[0]) for row in rows[1:]],
+        "fingerprints": _fingerprints(runs) if len(runs) == 2 else None,
         "warnings": [*_unfinished(groups, metric), *_unequal(groups, metric)],
     }
 
@@ -61,6 +62,15 @@ def _difference(row: Report, baseline: Report) -> Report:
         return found
     by_seed = (dict(zip(each["seeds"], each["values"], strict=True)) for each in (row, baseline))
     return found | difference(*by_seed)._asdict()
+
+
+def _fingerprints(runs: list[RunLog]) -> Report | None:
+    """Of the steps that both runs logged: the first at which their weights differ, and the last before that."""
+    one, other = ({each["step"]: each["fingerprint"] for each in run.records if "fingerprint" in each} for run in runs)
+    steps = sorted(one.keys() & other.keys())
+    first = next((step for step in steps if one[step] != other[step]), None)
+    same = [step for step in steps if first is None or step < first]
+    return {"first_difference": first, "last_equal": max(same, default=None)} if steps else None
 
 
 def _unfinished(groups: list[Group], metric: str) -> Iterator[str]:
@@ -129,7 +139,15 @@ def as_text(report: Report) -> str:
     tables = [table]
     tables += [[["setting", *(row["name"] for row in groups)], *settings]] if settings else []
     tables += [[[f"minus {groups[0]['name']}", "mean", f"{percent} interval", ""], *differences]] if differences else []
-    return printable("\n\n".join(map(aligned, tables)))
+    verdicts = [_about_fingerprints(**report["fingerprints"])] if report["fingerprints"] else []
+    return printable("\n\n".join([*map(aligned, tables), *verdicts]))
+
+
+def _about_fingerprints(first_difference: int | None, last_equal: int | None) -> str:
+    if first_difference is None:
+        return f"The fingerprints are equal at every step that both runs logged, up to step {last_equal}."
+    before = "" if last_equal is None else f"; they were equal at step {last_equal}"
+    return f"The fingerprints first differ at step {first_difference}{before}."
 
 
 def _why_no_interval(difference: Report) -> str:

@@ -1,0 +1,94 @@
+"""What a run is doing, from any machine that sees its dump folder or its checkpoint folder."""
+
+from datetime import timedelta
+
+from torchtitan_like.console import printable
+from torchtitan_like.errors import ConfigError
+from torchtitan_like.runtime import live
+from torchtitan_like.runtime.retry import Patience
+from torchtitan_like.runtime.store import Location
+
+_PATIENCE_SECONDS = 10  # Somebody is waiting for the answer.
+
+
+def find_job(place: str) -> tuple[Location, live.Status | None]:
+    """The live job, and the folder in which it shows. It may be on another machine, with another dump folder."""
+    folder = _folder_of(place)
+    if job := live.live_job(folder):
+        return folder, job
+    root = _root_of(folder)
+    return (root, job) if root != folder and (job := live.live_job(root)) else (folder, None)
+
+
+def status_of(place: str) -> live.Status:
+    with Patience(_PATIENCE_SECONDS).applied():
+        folder, job = find_job(place)
+        return job or _of_ended(folder)
+
+
+def send_request(place: str, kind: str) -> live.Status:
+    folder, job = find_job(place)
+    if job is None:
+        raise ConfigError(f"{place} has no live job to ask; it is {_of_ended(folder).state}")
+    if kind not in job.accepts:
+        key = "validation.enable" if kind == "validate" else "checkpoint.enable"
+        raise ConfigError(f"the job cannot {kind}, since it was started with {key} = false")
+    live.request(folder, job, kind)
+    return job
+
+
+def _folder_of(place: str) -> Location:
+    """From a checkpoint, or a checkpoint folder inside the dump folder, go up."""
+    given = Location.at(place)
+    if not given.names():
+        raise ConfigError(f"{given} is not a folder, or is empty; give a run's dump folder or its checkpoint.folder")
+    root = given.parent if given.name.startswith("step-") else given
+    is_inside = root.is_local and "run_record.json" in root.names() and not {live.LIVE, live.STATUS} & {*root.names()}
+    around = [root, root.parent] if is_inside or root.name == "checkpoint" else [root]
+    return next((each for each in around if {live.LIVE, live.STATUS} & {*each.names()}), given)
+
+
+def _root_of(folder: Location) -> Location:
+    from torchtitan_like.checkpoint import catalog  # It imports torch, which a live job's status does not wait for.
+
+    try:
+        return catalog.locate(str(folder))[0] if folder.is_local else folder
+    except ConfigError:  # Another run has the checkpoint folder now.
+        return folder
+
+
+def _of_ended(folder: Location) -> live.Status:
+    from torchtitan_like.checkpoint import catalog, retention
+    from torchtitan_like.checkpoint.run_folder import finished_step
+
+    root = _root_of(folder)
+    newest = next((run for _, run in retention.saved_runs(root)), None)
+    written = (live.read_status(each / name) for each in (folder, root) for name in (live.STATUS, live.LIVE))
+    if status := max(filter(None, written), key=lambda each: each.time, default=None):
+        if status.state == "running":
+            status.state, status.reason = "failed", "its process ended without a word, as when it is killed"
+    elif newest or catalog.stored_config(folder):  # An earlier release's run, or an average.
+        config = newest.config if newest else catalog.stored_config(folder)
+        status = live.Status(step=finished_step(folder) or (newest.step if newest else 0), state="stopped")
+        status.steps, status.health = config.get("training", {}).get("steps"), newest and newest.standing.verdict
+        if status.health == "diverged" or status.step >= (status.steps or 0):
+            status.state = "failed" if status.health == "diverged" else "finished"
+    else:
+        raise ConfigError(f"{folder} holds no run; give a run's dump folder or its checkpoint.folder")
+    status.step, status.last_checkpoint = max(status.step, newest.step if newest else 0), newest and newest.step
+    status.seconds_left = None
+    return status
+
+
+def as_text(status: live.Status) -> str:
+    rows = {
+        "state": status.state + (f" ({status.reason})" if status.reason else ""),
+        "step": f"{status.step:,} of {status.steps or 0:,}",
+        "rate": status.steps_per_second
+        and f"{status.steps_per_second:.3g} steps/s, {status.tokens_per_second or 0:,.0f} tokens/s",
+        "time left": status.seconds_left and str(timedelta(seconds=round(status.seconds_left))),
+        "health": status.health,
+        "last checkpoint": "none" if status.last_checkpoint is None else f"step {status.last_checkpoint:,}",
+        **{f"rank {each.rank}": f"process {each.pid} on {each.host}" for each in status.ranks},
+    }
+    return "\n".join(printable(f"{name:<16} {value}", keep="") for name, value in rows.items() if value)
