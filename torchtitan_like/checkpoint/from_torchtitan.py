@@ -3,7 +3,6 @@
 import math
 import warnings
 from collections import defaultdict
-from fnmatch import fnmatchcase
 from typing import Any
 
 import torch
@@ -14,6 +13,7 @@ from torchtitan_like.checkpoint.capture import optimizer_state
 from torchtitan_like.checkpoint.dcp import DcpCheckpoint
 from torchtitan_like.console import notice
 from torchtitan_like.errors import ConfigError
+from torchtitan_like.model.adapter import weights_matching
 from torchtitan_like.model.info import added_by_plugins
 from torchtitan_like.model.names import local, named_weights, offsets_of
 from torchtitan_like.nn.attention import Attention
@@ -60,8 +60,7 @@ class TorchtitanStart:
 
     def _match_weights(self) -> dict[str, str]:
         saved, fresh = self.saved, set(added_by_plugins(self.trainer.blueprint))
-        for pattern in self.settings.initial_fresh:
-            fresh |= {name for name in self.planned if fnmatchcase(f".{name}.", f"*.{pattern}.*")}
+        fresh |= weights_matching(self.trainer.blueprint, self.settings.initial_fresh)
         found = {name: self._key(name) for name in self.planned}
         keys = {name: key for name, key in found.items() if key and name not in fresh}
         faults = [f"{name} is missing" for name in found.keys() - keys.keys() - fresh if not name.endswith(_ONLY_OURS)]

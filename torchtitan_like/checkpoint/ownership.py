@@ -12,7 +12,7 @@ from torchtitan_like.metrics import records
 from torchtitan_like.runtime.store import Location
 
 _IN_DUMP_FOLDER = (records.FILE_NAME, "plugins.json", "status.json", catalog.UNSENT)
-_IN_CHECKPOINT_FOLDER = (catalog.TOKENIZER, catalog.HISTORY, rollbacks.FILE_NAME, "imported.json", "status.json")
+_IN_CHECKPOINT_FOLDER = (catalog.TOKENIZER, catalog.HISTORY, rollbacks.FILE_NAME, "status.json")
 
 
 def require_own_folders(config: JobConfig) -> None:

@@ -2,6 +2,7 @@
 
 import json
 import warnings
+from collections.abc import Set
 from typing import Any
 
 import torch
@@ -16,7 +17,10 @@ from torchtitan_like.checkpoint.reader import SavedCheckpoint
 from torchtitan_like.checkpoint.tensor_file import raw_bytes
 from torchtitan_like.console import notice
 from torchtitan_like.errors import ConfigError
+from torchtitan_like.model.adapter import resized, vocabulary_dim, weights_matching
 from torchtitan_like.model.info import added_by_plugins
+from torchtitan_like.model.init import copy_shard
+from torchtitan_like.model.names import named_weights
 from torchtitan_like.optim.schedule import LRSchedulersContainer
 from torchtitan_like.optim.state import Packed
 from torchtitan_like.runtime.ranks import Ranks
@@ -30,9 +34,23 @@ class Restorer:
         self.now = capture(trainer, weights_only=True)[1]
 
     def weights(self) -> set[str]:
-        """Start a new run from the weights."""
-        self._refuse(changes.conflicts(self.saved.run, self.now, same_model=False, same_optimizer=False))
-        loaded = self._load_weights(optional=_added_by_plugins(self.trainer))
+        """Start a new run from the weights. `resolve` has checked that its tokenizer goes with them."""
+        trainer, saved = self.trainer, self.saved
+        now = self.now.model_copy(update={"tokenizer": saved.run.tokenizer})
+        fresh = weights_matching(trainer.blueprint, trainer.config.checkpoint.initial_fresh)
+        self._refuse(changes.conflicts(saved.run, now, same_model=False, same_optimizer=False))
+        sizes = saved.run.model_args.get("vocab_size"), now.model_args.get("vocab_size")
+        resizable = {
+            name: weight
+            for name, weight in named_weights(trainer.model_parts).items()
+            if keys.WEIGHTS + name in saved.index and name not in fresh
+            if vocabulary_dim(saved.shape(keys.WEIGHTS + name), weight.shape, sizes) is not None
+        }
+        passed_over = {keys.WEIGHTS + name for name in (*fresh, *resizable)}
+        loaded = self._load_weights(_added_by_plugins(trainer), passed_over) | set(resizable)
+        with torch.no_grad():
+            for name, weight in resizable.items():
+                copy_shard(weight, resized(saved.read_weight(name), weight.shape))
         if changed := changes.changed_model_args(self.saved.run, self.now):
             notice(f"Changed since those weights were trained: {'; '.join(changed)}.")
         return loaded
@@ -101,10 +119,12 @@ class Restorer:
         self.ranks.gather(lambda: self._refuse(faults))
         self.ranks.gather(lambda: self.saved.load(targets))
 
-    def _load_weights(self, optional: set[str]) -> set[str]:
+    def _load_weights(self, optional: set[str], passed_over: Set[str] = frozenset()) -> set[str]:
         weights = weight_tensors(self.trainer)
         targets = {key: weight for key, weight in weights.items() if key in self.saved.index or key not in optional}
-        self._fill(targets, [f"{key} is gone" for key in self._unclaimed(keys.WEIGHTS, targets)])
+        gone = [f"{key} is gone" for key in self._unclaimed(keys.WEIGHTS, targets)]
+        targets = {key: weight for key, weight in targets.items() if key not in passed_over}
+        self._fill(targets, gone)
         return {key.removeprefix(keys.WEIGHTS) for key in targets}
 
     def _read_json(self, key: str) -> Any:

@@ -7,7 +7,6 @@ from torchtitan_like.checkpoint import catalog, retention
 from torchtitan_like.checkpoint.manifest import Run
 from torchtitan_like.checkpoint.memory import MemoryCopies
 from torchtitan_like.checkpoint.past import initial_candidates, readable_runs
-from torchtitan_like.checkpoint.past import resumed_run as resumed_run
 from torchtitan_like.checkpoint.reader import SavedCheckpoint, first_good, open_together, with_warnings
 from torchtitan_like.checkpoint.rollbacks import Rollbacks
 from torchtitan_like.console import Dispensable, notice

@@ -17,7 +17,7 @@ from torchtitan_like.config.torchtitan import refuse_lacking
 from torchtitan_like.console import quiet
 from torchtitan_like.engine.build import with_compile_decided
 from torchtitan_like.engine.checks import check_scaling, ignored_settings, inexact_settings, model_problems, rules_of
-from torchtitan_like.engine.importing import check_import
+from torchtitan_like.engine.importing import check_start
 from torchtitan_like.engine.model_args import given_args, with_vocabulary
 from torchtitan_like.engine.objective import ObjectiveProbes
 from torchtitan_like.engine.precision import with_precision_decided
@@ -129,7 +129,7 @@ def resolve(
         require_room(run, layout, kind)
     _check_training(run, refuse, needs_weights=planned is None)
     if planned is None:
-        _check_launch(run, unsplit.config, refuse)
+        _check_launch(run, refuse)
     return run
 
 
@@ -180,7 +180,7 @@ def _check_training(run: ResolvedRun, refuse: Refuse, needs_weights: bool) -> No
         check_scaling(run, run.runs_model)
 
 
-def _check_launch(run: ResolvedRun, drafted: JobConfig, refuse: Refuse) -> None:
+def _check_launch(run: ResolvedRun, refuse: Refuse) -> None:
     """The layout, and the files of tasks and imported weights."""
     with _checking(refuse):
         run.rules.check(run.layout, run.world_size)
@@ -190,7 +190,7 @@ def _check_launch(run: ResolvedRun, drafted: JobConfig, refuse: Refuse) -> None:
         files = [task for task in run.config.validation.tasks if task.path and run.tokenizer]
         open_tasks(files, run.tokenizer, run.config.training.lengths[0])
     with _checking(refuse):
-        check_import(drafted, run.spec, run.model_args, run.blueprint)
+        check_start(run)
 
 
 def _without_needless_tokenizer(spec: TrainSpec) -> TrainSpec:

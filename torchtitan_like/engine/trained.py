@@ -26,8 +26,7 @@ from torchtitan_like.data.encoding.tokenizer_files import as_trained
 from torchtitan_like.engine.model_args import resolve_model_args
 from torchtitan_like.engine.unsplit import apply_plugins, build_blueprint, find_spec
 from torchtitan_like.errors import ConfigError
-from torchtitan_like.hub.files import GENERATION_CONFIG
-from torchtitan_like.hub.importing import read_origin
+from torchtitan_like.hub.origin import KEPT, read_origin
 from torchtitan_like.model.args import override
 from torchtitan_like.model.init import materialise
 from torchtitan_like.model.names import named_weights
@@ -62,7 +61,8 @@ class TrainedModel:
         self.stored = StoredConfig(to_dict(stored), folders, given_keys(overrides), imports)
         self.stored.check(trust.MODEL)
         if (root := self.checkpoint.location.parent).is_local:
-            trust.require_own_files(Path(root.path, catalog.TOKENIZER), [self.run_folder.path, root.path])
+            for name in (catalog.TOKENIZER, KEPT):
+                trust.require_own_files(Path(root.path, name), [self.run_folder.path, root.path])
         config.job.imports = config.job.imports if imports is None else list(imports)
         if config.data.cache_folder == stored.data.cache_folder:
             config.data.cache_folder = existing_cache(stored.data.cache_folder)
@@ -132,7 +132,7 @@ class TrainedModel:
             )
         tokenizer = as_trained(build(config), self.checkpoint.run.tokenizer) if build else None
         if isinstance(tokenizer, Encoder):
-            tokenizer.stop_ids = stops_of(tokenizer, read_origin(self.checkpoint.location.parent)[GENERATION_CONFIG])
+            tokenizer.stop_ids = stops_of(tokenizer, read_origin(self.checkpoint.location.parent).generation)
         return tokenizer
 
     def _model_args(self) -> Any:

@@ -21,7 +21,7 @@ from torchtitan_like.config.checkpoint import Checkpoint
 from torchtitan_like.console import notice
 from torchtitan_like.engine.trained import TrainedModel
 from torchtitan_like.errors import ConfigError
-from torchtitan_like.hub.importing import ORIGIN
+from torchtitan_like.hub.origin import copy_origin
 from torchtitan_like.redact import redact
 from torchtitan_like.runtime.store import Location
 
@@ -128,7 +128,6 @@ def _write(folder: Location, out: Path, models: list[TrainedModel], shares: list
     (step / MANIFEST).write(Manifest(run=run, files=files, grids=grids, tensors=entries).to_bytes())
     if saved.tokenizer_folder:
         shutil.copytree(saved.tokenizer_folder, (root / catalog.TOKENIZER).path)
-    if (saved.location.parent / ORIGIN).size():
-        (root / ORIGIN).write((saved.location.parent / ORIGIN).read())
+    copy_origin(saved.location.parent, root)
     (folder / catalog.RUN_CONFIG).write(tomli_w.dumps(tables).encode())
     record.write(folder)
