@@ -11,11 +11,11 @@ import numpy as np
 import torch
 
 from torchtitan_like import Callback, JobConfig, Trainer, engine, load_config
-from torchtitan_like.callback import StepResult, TrainState
+from torchtitan_like.callback import TrainState
 
 Settings = dict[str, Any]
 BetweenSteps = Callable[[], bool]
-"""Called before the first step and after each. The run goes on while it returns True."""
+"""Called before each step. Once it returns False, the run ends soon."""
 END_OF_DOCUMENT, MEAN_DOCUMENT = 256, 1000
 
 
@@ -63,10 +63,7 @@ class _Between(Callback):
     def __init__(self, between: BetweenSteps) -> None:
         self.between = between
 
-    def on_train_start(self, trainer: TrainState) -> None:
-        self.between()
-
-    def after_step(self, trainer: TrainState, result: StepResult) -> None:
+    def before_step(self, trainer: TrainState) -> None:
         if not self.between():
             trainer.stop_reason = "it has been measured"
 

@@ -120,6 +120,7 @@ class StepResult:
     requested: frozenset[str] = frozenset()
     """What `request` has asked for after this step, on every rank alike: `save`, `validate` or `stop`."""
     _read: dict[str, float] = field(default_factory=dict, init=False, repr=False)
+    _read_norm: Tensor | None = field(default=None, init=False, repr=False)
 
     def read(self, **others: Tensor) -> dict[str, float]:
         """`loss`, `grad_norm` and any other scalars, by name. The host waits for the device only for new ones."""
@@ -127,7 +128,12 @@ class StepResult:
             scalars = {"loss": self.loss, "grad_norm": self.grad_norm, **others}
             values = torch.stack([x.to(self.loss.device).float() for x in scalars.values()]).tolist()
             self._read |= zip(scalars, values, strict=True)
+            self._read_norm = self.grad_norm
         return self._read
+
+    def nearest_norm(self) -> Tensor:
+        """`grad_norm`, on the host if it has been read already and no callback has replaced it since."""
+        return torch.tensor(self._read["grad_norm"]) if self._read_norm is self.grad_norm else self.grad_norm
 
 
 class Callback:

@@ -71,7 +71,7 @@ class Trainer:
             self.call("before_update", result)
         with self.stopwatch("optimizer"):
             if not result.skipped:
-                self.gradients.clip(result.grad_norm, training.max_norm)
+                self.gradients.clip(result.nearest_norm(), training.max_norm)
                 self.optimizers.step()
             self.lr_schedulers.step()
             self.optimizers.zero_grad()

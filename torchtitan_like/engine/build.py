@@ -96,8 +96,9 @@ def _teachers_of(draft: UnsplitModel) -> dict[str, "Teacher"]:
 def _build_teacher(
     teacher: "Teacher", student: JobConfig, dims: ParallelDims, storage: AbstractContextManager[Any] | None
 ) -> RunningTeacher:
-    """Where FSDP would cast the weights for every use, they are kept cast."""
-    draft = teacher.beside(student, dims.compute_dtype if uses_fsdp(dims, student) else torch.float32)
+    """Where the weights would be cast for every use, they are kept cast."""
+    is_cast = dims.casts_weights or uses_fsdp(dims, student)
+    draft = teacher.beside(student, dims.compute_dtype if is_cast else torch.float32)
     recording = Recording(is_tokenwise=has_head(draft.blueprint) and bool(teacher.unsplit.probes.head("head").holds))
     with quiet():
         runner = _split(draft, draft.config, dims, recording, storage)

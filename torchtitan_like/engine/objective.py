@@ -29,7 +29,7 @@ def build_objective(unsplit: UnsplitModel, config: JobConfig, dims: ParallelDims
     objective, probes = _unchecked(unsplit, config, dims), ObjectiveProbes(unsplit)
     objective.unchunked = frozenset(head for head, _ in probes.not_tokenwise())
     objective.first_call_checks = probes.first_call_checks(dims)
-    objective.compiles_head = compiles_loss(config) and not dims.kind.fuses_loss
+    objective.compiled = compiles_loss(config) and dims.kind.is_accelerator
     return objective
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -56,9 +56,27 @@ def read_counts(counts: Tensor, total: int) -> list[int]:
     return [(total + index) // len(counts) for index in range(len(counts))]
 
 
-def unsort(rows: Tensor, order: Tensor) -> Tensor:
-    """Undo `rows = unsorted[order]`."""
-    return rows.new_empty(rows.shape).index_copy_(0, order, rows)
+def inverse_of(order: Tensor) -> Tensor:
+    """For a permutation, the one that undoes it."""
+    return torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=order.device))
+
+
+class TakeRows(torch.autograd.Function):
+    """`rows[taken]`, where `places` [rows, copies] says where each row goes.
+
+    The backward pass then gathers too. Autograd's would scatter, which on a GPU needs a sort or adds in any order.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, taken: Tensor, places: Tensor) -> Tensor:
+        ctx.save_for_backward(places)
+        return rows.index_select(0, taken)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        (places,) = ctx.saved_tensors
+        copies = gradient.index_select(0, places.flatten())
+        return copies if places.shape[1] == 1 else copies.unflatten(0, places.shape).sum(1), None, None
 
 
 def grouped_linear(rows: Tensor, weight: Tensor, counts: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -122,8 +140,18 @@ class Mixture(nn.Module):
 
         if in_one_pass := kernels.replacement("route", x):
             return in_one_pass(run_sorted, x, order, weights, dtype)
-        rows = run_sorted(kernels.take_rows(x.flatten(0, -2), order // weights.shape[-1]).to(dtype))
-        return (unsort(rows, order).view(*weights.shape, -1) * weights.to(rows.dtype)[..., None]).sum(-2)
+        places = inverse_of(order).view(-1, weights.shape[-1])
+        rows = run_sorted(self.spread(x.flatten(0, -2), order, places).to(dtype))
+        return self.combine(rows, weights, order, places)
+
+    def spread(self, x: Tensor, order: Tensor, places: Tensor) -> Tensor:
+        """A copy of each token for each of its experts, sorted by expert."""
+        return TakeRows.apply(x, order // places.shape[1], places)
+
+    def combine(self, rows: Tensor, weights: Tensor, order: Tensor, places: Tensor) -> Tensor:
+        """Each token's weighted sum of the experts' sorted results."""
+        by_token = TakeRows.apply(rows, places.flatten(), order[:, None]).view(*weights.shape, -1)
+        return (by_token * weights.to(rows.dtype)[..., None]).sum(-2)
 
 
 class MixtureOfExperts(Mixture):

@@ -113,7 +113,9 @@ class Kernels:
         return import_module("fla.ops.gated_delta_rule").chunk_gated_delta_rule
 
     def grouped_product(self, rows: Tensor, weight: Tensor, counts: Tensor) -> Tensor:
-        return _grouped_product(rows, _ZeroWhereIdle.apply(weight.to(rows.dtype), counts), counts)
+        weight = weight.to(rows.dtype)
+        is_hopper = rows.is_cuda and torch.cuda.get_device_properties(rows.device).major == 9
+        return _grouped_product(rows, weight if is_hopper else _ZeroWhereIdle.apply(weight, counts), counts)
 
 
 class _CPUAttend(Attend):

@@ -66,10 +66,15 @@ class KnownGradients(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, loss: Tensor, gradients: list[Tensor | None], *inputs: Tensor) -> Tensor:
         ctx.save_for_backward(*gradients)
+        ctx.dtypes = [x.dtype for x in inputs]
         return loss.clone()
 
     @staticmethod
     def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
         if not kind_of(scale.device).is_accelerator and is_real(scale) and scale == 1:
             return None, None, *ctx.saved_tensors
-        return None, None, *(None if gradient is None else gradient * scale for gradient in ctx.saved_tensors)
+        scaled = (  # Each is rounded to its input's type in the same pass.
+            None if gradient is None else torch.mul(gradient, scale, out=torch.empty_like(gradient, dtype=dtype))
+            for gradient, dtype in zip(ctx.saved_tensors, ctx.dtypes, strict=True)
+        )
+        return None, None, *scaled

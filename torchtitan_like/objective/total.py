@@ -14,6 +14,7 @@ from torch.distributed.tensor import DTensor
 
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.model.names import whole
+from torchtitan_like.nn import Decoder
 from torchtitan_like.objective.chunked import chunked_loss
 from torchtitan_like.objective.fused import ends_in_plain_linear, fused_loss
 from torchtitan_like.objective.losses import CrossEntropy
@@ -43,7 +44,8 @@ class Objective:
     """By term. Each gets the loss, its predictions and its targets, once."""
     weight: float = 1.0
     """Of the main term's gradient."""
-    compiles_head: bool = False
+    compiled: bool = False
+    """Whether the head and the loss are compiled, which pays only on a GPU."""
 
     def __post_init__(self) -> None:
         self.scales: dict[str, Tensor] = {}  # Of the other terms, which are left out while it is empty.
@@ -71,14 +73,16 @@ class Objective:
         losses = []
         for (name, source), targets in groups.items():
             head = last.head if name == "head" else getattr(last.model, name)
-            if self.compiles_head and may_chunk and last.split.size == 1:  # Else it has hooks that make collectives.
-                head = partial(_compiled_call(), head)
             hidden = last.split.gather(last.hidden[source])
-            if may_chunk and MAIN in targets and last.split.size == 1 and self._fuses(head, output, hidden, targets):
+            is_local = may_chunk and last.split.size == 1  # Else the head has hooks that make collectives.
+            if is_local and MAIN in targets and self._fuses(head, output, hidden, targets):
                 weights = self.scale * targets[MAIN].get("weights", 1)
                 labels, note = targets[MAIN]["labels"], self.tally.add if self.tally else None
                 losses.append(fused_loss(head, output, hidden, labels, weights, self.chunk_tokens, note))  # type: ignore[arg-type]
             else:
+                # Other heads may do what no graph holds. That of `transformers` makes new modules at each call.
+                if self.compiled and is_local and isinstance(last.model, Decoder):
+                    head = partial(_compiled_call(), head)
                 repeats = 1 if name == "head" else last.split.size
                 losses.append(self._through(head, hidden, targets, may_chunk and name not in self.unchunked, repeats))
         return sum(losses[1:], losses[0])
@@ -86,7 +90,8 @@ class Objective:
     def is_fusable(self, kind: DeviceKind) -> bool:
         """Whether, in training, plain cross-entropy is all that reads the model's own predictions."""
         shared = any(term.head == "head" and not term.hidden for term in self.terms.values())
-        return kind.fuses_loss and type(self.loss_fn) is CrossEntropy and not self.loss_fn.z_loss and not shared
+        is_plain = type(self.loss_fn) is CrossEntropy and not self.loss_fn.z_loss and not shared
+        return is_plain and (self.compiled or not kind.is_accelerator)
 
     def _taught(self, name: str) -> dict[str, Tensor]:
         return {"teacher": self.teachers[name].take()} if name in self.teachers else {}

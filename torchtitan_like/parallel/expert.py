@@ -15,7 +15,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torchtitan_like.callback import Callback, StepResult, TrainState
 from torchtitan_like.model.info import ModelInfo, mixtures_of
 from torchtitan_like.nn import Experts, Router
-from torchtitan_like.nn.experts import has_values, read_counts, unsort
+from torchtitan_like.nn.experts import Mixture, TakeRows, has_values, inverse_of, read_counts
 from torchtitan_like.parallel.recompute import compile_forward
 from torchtitan_like.parallel.tensor import distribute_parameters
 from torchtitan_like.runtime.torch_private import all_to_all, group_name, vary_first_dimension
@@ -46,29 +46,50 @@ def _dispatch(
     # The rows arrive sorted by sender first, and by expert only within that.
     own = torch.arange(sent.shape[1], device=rows.device).repeat(mesh.size())
     order = own.repeat_interleave(received.flatten(), output_size=len(rows)).argsort(stable=True)
-    rows = unsort(experts(rows.index_select(0, order), received.sum(0)), order)
-    return all_to_all(rows, from_each, to_each, group, meanwhile)
+    places = inverse_of(order)
+    rows = experts(TakeRows.apply(rows, order, places[:, None]), received.sum(0))
+    return all_to_all(TakeRows.apply(rows, places, order[:, None]), from_each, to_each, group, meanwhile)
 
 
 def compile_around_experts(module: nn.Module, options: dict[str, Any] | None = None, experts: bool = False) -> None:
-    """Compile a block's attention and dense layers one by one, and perhaps its `experts`, for any number of rows.
+    """Compile a block's attention and dense layers one by one. With `experts`, also those and the way to them.
 
-    Routing has shapes that depend on the data. Inside a checkpointed block, that would leave all of the block eager.
+    Routers count on the host's side, and expert parallel has shapes that depend on the data. Inside a checkpointed
+    block, either would leave all of the block eager.
     """
     options = {**(options or {}), "wrap_inductor_compiled_regions": True}  # So that selective checkpointing sees them.
+    if experts and isinstance(module, Mixture) and _are_groupable(module.experts):
+        _compile_routing(module, options)
     for child in module.children():
         if mixtures_of(child):
             compile_around_experts(child, options, experts)
-        elif isinstance(child, Experts):
-            if experts:
-                vars(child)["forward"] = partial(_on_any_rows, compile_forward(type(child).forward, options), child)
-        elif not isinstance(child, Router) and list(child.children()):
+        elif not isinstance(child, Router | Experts) and list(child.children()):
             vars(child)["forward"] = torch.compile(child.forward, dynamic=False, options=options)
 
 
-def _on_any_rows(compiled: Callable[..., Tensor], experts: Experts, rows: Tensor, counts: Tensor) -> Tensor:
+def _are_groupable(experts: nn.Module) -> bool:
     """Widths that `grouped_mm` refuses take a loop over the counts, which no graph holds."""
-    if len(rows) < 2 or any(size % 8 for size in experts.w1.shape[1:]):
+    return isinstance(experts, Experts) and not any(size % 8 for size in experts.w1.shape[1:])
+
+
+def _compile_routing(mixture: Mixture, options: dict[str, Any]) -> None:
+    """All of `route` if the experts are on this rank, and else its parts on either side of the exchanges."""
+    if mixture.dispatch is None:
+        vars(mixture)["route"] = partial(_route_here, compile_forward(type(mixture).route, options), mixture)
+        return
+    for name in ("spread", "combine"):
+        vars(mixture)[name] = partial(compile_forward(getattr(type(mixture), name), options), mixture)
+    compiled = compile_forward(type(mixture.experts).forward, options)
+    vars(mixture.experts)["forward"] = partial(_on_any_rows, compiled, mixture.experts)
+
+
+def _route_here(compiled: Callable[..., Tensor], mixture: Mixture, *arguments: Any) -> Tensor:
+    """Without `meanwhile`, which is a new function at each call and has no exchange to overlap with."""
+    return compiled(mixture, *arguments[:4])
+
+
+def _on_any_rows(compiled: Callable[..., Tensor], experts: nn.Module, rows: Tensor, counts: Tensor) -> Tensor:
+    if len(rows) < 2:  # torch compiles these sizes apart.
         return type(experts).forward(experts, rows, counts)
     vary_first_dimension(rows)
     return compiled(experts, rows, counts)

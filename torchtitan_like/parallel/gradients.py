@@ -53,13 +53,15 @@ class Gradients:
         return self.dims.all_reduce(total, "world").sqrt().float()
 
     def clip(self, norm: Tensor, max_norm: float) -> None:
+        """A norm that is on a GPU is not looked at, since the wait would cost more than the pass that it might save."""
         gradients = [local(p.grad) for p in self.parameters.values() if p.grad is not None]
         if not gradients or not max_norm:
             return
-        factor = (max_norm / (norm + 1e-6)).clamp(max=1).to(gradients[0].device)
-        # Looking costs a GPU more than the pass that it might save.
-        if kind_of(factor.device).is_accelerator or not is_real(factor) or factor != 1:
-            foreach_scale(gradients, factor)
+        factor = (max_norm / (norm + 1e-6)).clamp(max=1)
+        if factor.is_cuda or not is_real(factor):
+            foreach_scale(gradients, factor.to(gradients[0].device))
+        elif factor != 1:
+            foreach_scale(gradients, float(factor))
 
     def _squares(self) -> Tensor:
         """The sum of squares of this rank's part of each gradient."""

@@ -9,11 +9,12 @@ from torchtitan_like.config import JobConfig
 from torchtitan_like.console import notice
 from torchtitan_like.model.contract import offered
 from torchtitan_like.model.info import ModelInfo, has_head, mixtures_of, sharding_of
+from torchtitan_like.parallel.casts import WeightCasts
 from torchtitan_like.parallel.context import apply_context_parallel
 from torchtitan_like.parallel.expert import apply_expert_parallel, compile_around_experts
 from torchtitan_like.parallel.fsdp import apply_fsdp, wrap_gathered_weights
 from torchtitan_like.parallel.recompute import wrap_blocks
-from torchtitan_like.parallel.rules import uses_fsdp
+from torchtitan_like.parallel.rules import casts_alone, uses_fsdp
 from torchtitan_like.parallel.tensor import apply_tensor_parallel
 from torchtitan_like.runtime.dims import ParallelDims
 from torchtitan_like.runtime.torch_private import overlapping_options
@@ -37,13 +38,15 @@ def parallelize(model: nn.Module, parallel_dims: ParallelDims, job_config: JobCo
     blocks = ModelInfo(model).all_blocks or ({} if has_head(model) else {"": model})  # A stage may have only the head.
     options = _compile_options(model, parallel_dims, job_config, compiled)
     recompute, whole_blocks = job_config.activation_checkpoint, compiled and not mixtures_of(model)
-    wrap_blocks(blocks, recompute, whole_blocks, kind.recomputes_elementwise, parallel_dims.exact, options)
+    wrap_blocks(blocks, recompute, whole_blocks, parallel_dims.exact, options)
     if compiled and not whole_blocks:
         experts_too = kind.is_accelerator and parallel_dims.compute_dtype == torch.bfloat16
         for block in blocks.values():
             compile_around_experts(block, options, experts_too)
     if uses_fsdp(parallel_dims, job_config):
         apply_fsdp(model, parallel_dims, job_config)
+    elif casts_alone(parallel_dims, job_config):
+        WeightCasts(model, parallel_dims.compute_dtype)
     return model
 
 

@@ -88,11 +88,10 @@ def wrap_blocks(
     blocks: dict[str, nn.Module],
     config: ActivationCheckpoint,
     compiled: bool,
-    on_cpu: bool,
     exact: bool = False,
     options: dict[str, Any] | None = None,
 ) -> None:
-    """`options` are torch.compile's. `on_cpu` is `DeviceKind.recomputes_elementwise`.
+    """`options` are torch.compile's.
 
     With `exact`, a recomputed block runs that same graph twice, since a graph that recomputes is fused otherwise.
     """
@@ -103,7 +102,7 @@ def wrap_blocks(
             runs_twice = exact and forward is not _keep_all
             traced = _keep_all if exact else forward
             forward = compile_forward(traced, options)
-            if on_cpu and traced is _keep_all:
+            if traced is _keep_all:
                 forward = partial(_keep_products, forward)
             if runs_twice:
                 forward = partial(checkpoint, forward, use_reentrant=False)

@@ -26,7 +26,13 @@ def _shards(dims: ParallelDims) -> bool:
 
 
 def uses_fsdp(dims: ParallelDims, config: JobConfig) -> bool:
-    return _shards(dims) or dims.dp_replicate > 1 or dims.casts_weights or config.training.needs_fsdp()
+    only_to_cast = dims.casts_weights and not casts_alone(dims, config)
+    return _shards(dims) or dims.dp_replicate > 1 or only_to_cast or config.training.needs_fsdp()
+
+
+def casts_alone(dims: ParallelDims, config: JobConfig) -> bool:
+    """Whether a single GPU casts its weights without FSDP. An exact run must add up as it does on several."""
+    return dims.world_size == 1 and keeps_casts(dims, config) and not config.training.exact
 
 
 def keeps_casts(dims: ParallelDims, config: JobConfig) -> bool:

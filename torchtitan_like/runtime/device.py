@@ -35,17 +35,13 @@ class DeviceKind:
     """The most that four threads gain from. More would take memory and overflow the caches."""
     flops_that_pay: float
     """For one rank, about ten minutes of arithmetic: compiling takes a minute or so, and saves a tenth or more."""
-    fuses_loss: bool
-    """Every pass over the logits shows, so the output layer and cross-entropy are one computation."""
-    recomputes_elementwise: bool
-    """Compiled blocks redo elementwise results in the backward pass's fused loops, instead of keeping them."""
 
 
 WIDE = 384
 """From this width on, matrix products take most of a CPU's step, so faster ones repay the casts to bfloat16."""
 CPU_TOKENS = 1024
-CPU = DeviceKind("cpu", False, "gloo", CPU_TOKENS, CPU_TOKENS, 1e14, fuses_loss=True, recomputes_elementwise=True)
-CUDA = DeviceKind("cuda", True, "cpu:gloo,cuda:nccl", 4096, None, 2e17, fuses_loss=False, recomputes_elementwise=False)
+CPU = DeviceKind("cpu", False, "gloo", CPU_TOKENS, CPU_TOKENS, 1e14)
+CUDA = DeviceKind("cuda", True, "cpu:gloo,cuda:nccl", 4096, None, 2e17)
 
 
 def kind_of(device: torch.device | str) -> DeviceKind:

@@ -115,6 +115,16 @@ def stored_parameter(module: nn.Module, name: str) -> Tensor | None:
     return module._parameters[name]
 
 
+def own_parameters(module: nn.Module) -> dict[str, Any]:
+    """The table in which a module keeps them. Writing to it calls no hook."""
+    return module._parameters
+
+
+def is_whole_backward_pass() -> bool:
+    """False within `torch.autograd.grad`, and within a `backward` that was given `inputs`."""
+    return torch.autograd._is_checkpoint_valid()
+
+
 @contextmanager
 def parameters_as_read(root: nn.Module) -> Iterator[None]:
     """For a while, store under each parameter's name what reading that attribute gives."""
@@ -132,7 +142,7 @@ def foreach_norm(tensors: list[Tensor]) -> list[Tensor]:
     return list(torch._foreach_norm(tensors))
 
 
-def foreach_scale(tensors: list[Tensor], factor: Tensor) -> None:
+def foreach_scale(tensors: list[Tensor], factor: Tensor | float) -> None:
     torch._foreach_mul_(tensors, factor)
 
 

@@ -1,5 +1,6 @@
 """Forward and backward over one rank's share of a batch. Pipelining or not is hidden here."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
@@ -17,6 +18,7 @@ from torchtitan_like.nn import BatchTotal
 from torchtitan_like.objective.losses import CrossEntropy
 from torchtitan_like.objective.tally import Tally
 from torchtitan_like.objective.total import Objective
+from torchtitan_like.parallel.casts import casts_of
 from torchtitan_like.parallel.context import take_own_chunks
 from torchtitan_like.parallel.fsdp import fsdp_modules
 from torchtitan_like.parallel.pipeline import Pipeline
@@ -56,6 +58,7 @@ class Runner:
         self.objective = loss_fn if isinstance(loss_fn, Objective) else Objective(loss_fn)
         self.sharded, self.is_compiled = fsdp_modules(parts), job_config.compile.enable is True
         self.keeps_casts = keeps_casts(parallel_dims, job_config) and pp_schedule is None
+        self.casts = casts_of(parts[0])
         self.rows = pp_schedule.rows if isinstance(pp_schedule, Pipeline) else job_config.training.local_batch_size
         if pp_schedule is None and not self.sharded:
             seq_len, sparsity = job_config.training.seq_len, sparsity_of(parts[0])
@@ -217,7 +220,8 @@ class Runner:
 
     def _run_all(self, share: Batch, train: bool) -> Tensor:
         """This rank's part of the main loss."""
-        with self.kernels():
+        backward_passes = math.ceil(len(share[1]) / self.rows) if train else 0
+        with self.kernels(), self.casts.in_use(backward_passes) if self.casts else nullcontext():
             return self._run_microbatches(share, train)
 
     def _run_microbatches(self, share: Batch, train: bool) -> Tensor:
@@ -259,7 +263,7 @@ class Runner:
     def _run_model(self, microbatch: Batch, train: bool) -> Tensor:
         (model,), (inputs, labels) = self.parts, microbatch
         tokens = inputs.pop("input")
-        with self.autocast():
+        with nullcontext() if self.casts else self.autocast():
             if stage_of(model):
                 loss = model(tokens, labels=labels, **inputs)
             else:
