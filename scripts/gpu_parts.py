@@ -1,47 +1,36 @@
-"""The checks of gpu_check.py. Each takes the device and an empty folder, and returns rows of the report."""
+"""The untimed checks of gpu_check.py. Each takes the device and an empty folder, and returns rows of the report."""
 
-import itertools
 import os
-import statistics
-import time
 from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
 
 import numpy as np
-import torch
 
+from scripts.gpu_speed import Row
 from tests.tiny import logged, write_corpus
-from torchtitan_like import Callback, JobConfig, Trainer, engine
+from torchtitan_like import Callback, JobConfig, Trainer
 from torchtitan_like.callback import StepResult
 from torchtitan_like.config import load_config, shipped_configs
-from torchtitan_like.metrics import flops_per_token
-from torchtitan_like.metrics.gpus import gpu_of_device
-from torchtitan_like.metrics.memory import peak_memory
-from torchtitan_like.metrics.peak import peak_flops
 from torchtitan_like.model.names import local, named_parameters, named_weights
-from torchtitan_like.runtime.device import compute_dtype, device_name
 from torchtitan_like.runtime.layouts import parse_layout
 from torchtitan_like.tools import verify as verifying
-from torchtitan_like.tools.plan import Planner
 
-Row = dict[str, Any]
-FAMILIES = [name for name in shipped_configs() if name.endswith("debug")]
-WAYS = ("eager", "compiled")
-SIDES = ("ours compiled", "transformers compiled", "ours eager", "transformers eager")
-_LLAMA = {"name": "llama3", "flavor": "debugmodel"}
-_124M = {"dim": 768, "n_layers": 12, "n_heads": 12, "ffn_dim": 2048, "vocab_size": 50_304, "tie_embeddings": True}
-_MOE = _124M | {"n_layers": 4, "n_kv_heads": 4, "head_dim": 64, "n_experts": 16, "expert_dim": 1024, "ffn_dim": None}
-# The model's table, the length of a sequence, and the sequences in a pass. A step has four passes.
-MODELS: dict[str, tuple[dict[str, Any], int, int]] = {
-    "1B": ({"name": "llama3", "flavor": "1B", "args": {}}, 2048, 4),
-    "124M": (_LLAMA | {"args": _124M}, 1024, 32),
-    "MoE": ({"name": "qwen3", "flavor": "tiny_moe", "args": _MOE}, 1024, 32),
+_WIDE_HEADS = {"model.args.linear_key_dim": 128, "model.args.head_dim": 64}  # As wide as the delta rule's kernel wants.
+_LONG = {"training.seq_len": 4608, "training.local_batch_size": 1, "training.global_batch_size": 2}
+_LIBRARY = {"model_type": "llama", "hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2}
+# A shipped config, and changes to it.
+FAMILIES: dict[str, tuple[str, dict[str, Any]]] = {
+    name: (name, _WIDE_HEADS if "next" in name else {}) for name in shipped_configs() if name.endswith("debug")
 }
-_TOY = {"dim": 32, "n_layers": 1, "n_heads": 4, "n_kv_heads": 2, "ffn_dim": 64, "vocab_size": 512}
+FAMILIES["long"] = "debug", _LONG | {"model.args.n_layers": 1}  # The loss takes two chunks.
+FAMILIES["transformers"] = "debug", {"model": {"name": "transformers", "args": _LIBRARY | {"num_attention_heads": 4}}}
+FAMILIES["recomputed"] = "qwen3_moe_debug", {"activation_checkpoint.mode": "selective"}
+FAMILIES["lora"] = "debug", {"plugins.lora": {}}
+# The types to compute in.
+WAYS = {"eager": ("float32", "bfloat16"), "compiled": ("bfloat16",)}
 # Of the whole gradient. One parameter's may differ by ten times as much: bfloat16 sends some tokens to other experts.
 TOLERANCES = {"float32": 2e-4, "bfloat16": 5e-2}
-WARM_UP, TIMED = 2, 4
 
 
 def _verdict(passed: bool) -> str:
@@ -94,23 +83,22 @@ class _FirstGradient(Callback):
         self.gradients = {name: local(p.grad).double().cpu() for name, p in found if p.grad is not None}
 
 
-def gradients(device: str, folder: Path, family: str, way: str) -> list[Row]:
-    rows = []
-    for masks in (False, True):
-        shared = {"data.document_masking": masks}
-        on_cpu = {"training.device": "cpu", "training.mixed_precision_param": "float32", "compile.enable": False}
-        Trainer(_small(family, device, folder, shared | on_cpu), [reference := _FirstGradient()]).train()
-        sizes = {name: float(gradient.norm()) for name, gradient in reference.gradients.items()}
-        size = float(np.linalg.norm(list(sizes.values())))
-        for dtype, tolerance in TOLERANCES.items():
-            own = {"training.mixed_precision_param": dtype, "compile.enable": way == "compiled"}
-            Trainer(_small(family, device, folder, shared | own), [found := _FirstGradient(reference)]).train()
-            errors = {name: float((found.gradients[name] - each).norm()) for name, each in reference.gradients.items()}
-            whole = float(np.linalg.norm(list(errors.values()))) / size
-            # A gradient that is zero in theory is pure rounding, so none counts as less than a thousandth of the whole.
-            worst, name = max((errors[name] / max(sizes[name], 1e-3 * size), name) for name in errors)
-            row = {"result": _verdict(whole <= tolerance and worst <= 10 * tolerance), "type": dtype}
-            rows.append(row | {"document masks": masks, "whole": whole, "worst parameter": worst, "which": name})
+def gradients(device: str, folder: Path, family: str, way: str, masks: bool) -> list[Row]:
+    base, settings = FAMILIES[family]
+    shared = settings | {"data.document_masking": masks}
+    on_cpu = {"training.device": "cpu", "training.mixed_precision_param": "float32", "compile.enable": False}
+    Trainer(_small(base, device, folder, shared | on_cpu), [reference := _FirstGradient()]).train()
+    sizes = {name: float(gradient.norm()) for name, gradient in reference.gradients.items()}
+    size, rows = float(np.linalg.norm(list(sizes.values()))), []
+    for dtype in WAYS[way]:
+        own = {"training.mixed_precision_param": dtype, "compile.enable": way == "compiled"}
+        Trainer(_small(base, device, folder, shared | own), [found := _FirstGradient(reference)]).train()
+        errors = {name: float((found.gradients[name] - each).norm()) for name, each in reference.gradients.items()}
+        whole = float(np.linalg.norm(list(errors.values()))) / size
+        # A gradient that is zero in theory is pure rounding, so none counts as less than a thousandth of the whole.
+        worst, name = max((errors[name] / max(sizes[name], 1e-3 * size), name) for name in errors)
+        result = _verdict(whole <= TOLERANCES[dtype] and worst <= 10 * TOLERANCES[dtype])
+        rows.append({"result": result, "type": dtype, "whole": whole, "worst parameter": worst, "which": name})
     return rows
 
 
@@ -138,74 +126,3 @@ def verify(device: str, folder: Path, layouts: list[str]) -> list[Row]:
         {"check": str(layout), "result": _verdict(found.same), "why": found.error or ", ".join(found.failures)}
         for layout, found in verifying.verify(config, [parse_layout(text) for text in layouts])
     ]
-
-
-def _timed_config(device: str, folder: Path, name: str, compiled: bool) -> JobConfig:
-    model, seq_len, rows = MODELS[name]
-    if device == "cpu":
-        toy = _TOY | ({"expert_dim": 16, "ffn_dim": None} if name == "MoE" else {})
-        model, seq_len, rows = model | {"args": model["args"] | toy}, 32, 2
-    np.save(folder / "tokens.npy", np.random.default_rng(0).integers(512, size=2**20, dtype=np.int32))
-    training = {"steps": WARM_UP + TIMED + 1, "seq_len": seq_len, "local_batch_size": rows}
-    training |= {"global_batch_size": 4 * rows, "dataset_path": str(folder / "tokens.npy"), "device": device}
-    tables = {"job": {"dump_folder": str(folder / "run")}, "training": training, "lr_scheduler": {"warmup_steps": 1}}
-    overrides = {f"model.args.{key}": value for key, value in model["args"].items()}
-    overrides |= {"compile.enable": compiled, "checkpoint.enable": False, "optimizer.lr": 1e-5}
-    return load_config(tables | {"model": model | {"args": {}}}, overrides)
-
-
-class _Clock(Callback):
-    def __init__(self, device: str) -> None:
-        self.device, self.times = device, []
-
-    def before_step(self, trainer: Trainer | None = None) -> None:
-        torch.get_device_module(self.device).synchronize()
-        self.times.append(time.perf_counter())
-
-
-def speed(device: str, folder: Path, name: str, side: str) -> list[Row]:
-    config, clock = _timed_config(device, folder, name, side.endswith("compiled")), _Clock(device)
-    if side.startswith("ours"):
-        Trainer(config, [clock]).train()
-    else:
-        _stock_loop(config, torch.device(device), clock)
-    seconds = statistics.median(b - a for a, b in itertools.pairwise(clock.times[WARM_UP:]))
-    rate = config.training.batch_size_at(1) * config.training.seq_len / seconds
-    return [_figures(config, device, rate, peak_memory(torch.device(device))[0])]
-
-
-def _stock_loop(config: JobConfig, device: torch.device, clock: _Clock) -> None:
-    """The same model and batch, with float32 weights under autocast, as `transformers.Trainer` runs them."""
-    from transformers import AutoConfig, AutoModelForCausalLM
-
-    run, training = engine.resolve(config, 1), config.training
-    theirs = AutoConfig.for_model(**run.spec.state_dict_adapter(run.model_args).hf_config() | {"use_cache": False})
-    with device:
-        model = AutoModelForCausalLM.from_config(theirs, dtype=torch.float32).train()
-    forward = torch.compile(model) if config.compile.enable else model
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
-    for _ in range(training.steps):
-        clock.before_step()
-        for tokens in torch.randint(512, (4, training.local_batch_size, training.seq_len), device=device):
-            with torch.autocast(device.type, torch.bfloat16, enabled=compute_dtype("auto", device) != torch.float32):
-                loss = forward(input_ids=tokens, labels=tokens).loss
-            (loss / 4).backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
-
-
-def estimate(device: str, folder: Path, name: str) -> list[Row]:
-    config, gpu = _timed_config(device, folder, name, True), device_name(torch.device(device))
-    if not (known := "cpu" if device == "cpu" else gpu_of_device(gpu)):
-        return [{"result": "skipped", "why": f"the table of GPUs has no {gpu}"}]
-    planned = Planner(config, 1, known).as_configured()
-    return [_figures(config, device, planned.tokens_per_second, planned.memory.total)]
-
-
-def _figures(config: JobConfig, device: str, rate: float, memory: float) -> Row:
-    spec, where = engine.find_spec(config), torch.device(device)
-    args = engine.resolve_model_args(spec, config, None)
-    flops = flops_per_token(engine.build_blueprint(spec, args), args, config.training.seq_len)
-    mfu = rate * flops / peak_flops(where, compute_dtype("auto", where))
-    return {"tokens/s": float(rate), "mfu": float(mfu), "GiB": float(memory) / 2**30}

@@ -38,7 +38,8 @@ def config_for(settings: Mapping[str, Any], folder: Path, base: str | None = Non
     """A long compiled run on made-up tokens, which saves nothing. `base` is a config's name or file."""
     tokens = folder / "tokens.npy"
     own: Settings = {"job.dump_folder": str(folder / "run"), "job.sample_tokens": None, "model.tokenizer": None}
-    own |= {"training.dataset": None, "training.dataset_path": str(tokens), "training.device": device}
+    own |= {"training.dataset": None, "training.dataset_path": None, "training.device": device}
+    own |= {"data.sources": [{"path": str(tokens), "eos_id": END_OF_DOCUMENT}]}
     own |= {"training.tokens": None, "training.steps": 1000, "lr_scheduler.warmup_steps": 500, "validation": None}
     own |= {"compile.enable": True, "checkpoint.enable": False, "metrics.enable_tensorboard": False}
     config = load_config(base or {}, own | dict(settings))
@@ -59,6 +60,11 @@ def _made_up_tokens(vocabulary: int, count: int = 2**22) -> np.ndarray:
     return tokens
 
 
+def mean_keys_seen(seq_len: int) -> float:
+    """By a query that stays within its document, in sequences of the made-up tokens."""
+    return float(np.cumsum((1 - 1 / MEAN_DOCUMENT) ** np.arange(seq_len)).mean())
+
+
 class _Between(Callback):
     def __init__(self, between: BetweenSteps) -> None:
         self.between = between
@@ -74,7 +80,7 @@ def run_ours(config: JobConfig, between: BetweenSteps) -> None:
 
 def _batches(config: JobConfig) -> Iterator[tuple[dict[str, torch.Tensor], torch.Tensor]]:
     training = config.training
-    tokens = torch.from_numpy(np.load(str(training.dataset_path))).long()
+    tokens = torch.from_numpy(np.load(config.data.sources[0].path)).long()
     size = training.local_batch_size * (training.seq_len + 1)
     for batch in itertools.cycle(tokens.split(size)[:-1]):
         rows = batch.view(training.local_batch_size, -1)

@@ -6,8 +6,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from torchtitan_like.nn import Context, KVCache, Masking, delta, delta_rule, short_convolution
-from torchtitan_like.nn.kernels import CPUKernels, on_cpu_tensors
+from torchtitan_like.nn import Context, KVCache, Masking, delta_rule, short_convolution
+from torchtitan_like.nn.kernels import CPUKernels, is_fla_good, on_cpu_tensors
+from torchtitan_like.nn.scan import scan
 
 
 def context_of(x, ids=None, cache=None):
@@ -86,13 +87,50 @@ def test_how_fast_one_document_forgets_does_not_show_in_the_rounding_of_the_next
     assert_near([one], [other], 1e-7)
 
 
-def test_the_operators_tell_the_compiler_their_true_shapes():
+def test_the_scan_tells_the_compiler_its_true_shapes():
+    decay, write, values = torch.rand(3, 2, 1, 1), torch.randn(3, 2, 5, 4), torch.randn(3, 2, 6, 5).mT
     torch.library.opcheck(
-        delta._forward, (*(x.requires_grad_() for x in inputs(70)), None), test_utils=["test_faketensor", "test_schema"]
+        scan, (decay, write, values, write, None, None, True), test_utils=["test_faketensor", "test_schema"]
     )
-    q, k, v, g, beta = inputs(70)
-    saved = delta._forward(q, k, v, g, beta, None)[2:]
-    torch.library.opcheck(delta._backward, (v, q, k, g, beta, *saved), test_utils=["test_faketensor", "test_schema"])
+
+
+@pytest.mark.parametrize("strength", [0.0, -0.5])
+def test_a_strength_of_zero_or_less_has_its_gradient(strength):
+    given = inputs(70)
+    given[-1][:, ::3] = strength
+    expected = results(lambda *x: stepwise(*x)[0], [x.double() for x in given])
+    assert_near(results(lambda *x: delta_rule(*x, context_of(given[0]), ""), given), expected, 1e-5)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_gpu_scans_in_one_kernel(compiled, capsys):
+    from torchtitan_like.kernels import scan as kernel
+
+    (q, k, _, g, beta), ids = inputs(200, width=128), documents(200)
+    given, context = (q, k, torch.randn(2, 200, 4, 128), g, beta), context_of(ids.cuda(), ids.cuda())
+    expected = results(lambda *x: stepwise(*x, ids)[0], [x.double() for x in given])
+    narrow = [x.cuda().bfloat16() for x in given[:3]] + [x.cuda() for x in given[3:]]
+    run = torch.compile(lambda *x: delta_rule(*x, context, ""), fullgraph=True, disable=not compiled)
+    assert_near(results(run, narrow), expected, 2e-2)
+    assert kernel._is_right.cache_info().currsize == 3 and "wrong" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("fla", "triton", "is_good"),
+    [((), (3, 8), False), ((0, 4, 1), (3, 8), False), ((0, 5, 2), (3, 7, 0), False), ((0, 5, 2), (3, 7, 1), True)],
+)
+def test_only_known_good_versions_of_the_library_are_used(fla, triton, is_good):
+    assert is_fla_good(fla, triton) == is_good
+
+
+def test_a_library_with_wrong_gradients_is_refused():
+    class Miscompiled(CPUKernels):
+        def delta_rule(self, k, v):
+            return lambda q, k, v, g, beta, **_: stepwise(q, k, v, g, 2 * beta - beta.detach())
+
+    with on_cpu_tensors(Miscompiled()), pytest.raises(RuntimeError, match="gives wrong values"):
+        delta_rule(*inputs(8), context_of(documents(8)), "")
 
 
 class WithLibrary(CPUKernels):

@@ -25,15 +25,18 @@ def short_convolution(x: Tensor, taps: Tensor, context: Context, owner: Hashable
     return out if x.shape[1] == length else out[:, -length:]
 
 
-def _linked(x: Tensor, ids: Tensor | None, back: int) -> Tensor:
-    """`x` has an entry for each pair of tokens that are `back` apart. Those in two documents become zero."""
-    return x if ids is None else x * (ids[:, back:] == ids[:, :-back])[..., None, None]
+def _shifted(x: Tensor, ids: Tensor | None, back: int) -> Tensor:
+    """Each token gets the value from `back` tokens earlier, or later if that is negative, within its document."""
+    padding, length = (max(back, 0), max(-back, 0)), x.shape[1]
+    window = slice(padding[1], padding[1] + length)
+    shifted = F.pad(x, (0, 0, 0, 0, *padding))[:, window]
+    return shifted if ids is None else shifted * (F.pad(ids, padding)[:, window] == ids)[..., None, None]
 
 
-def _convolve(x: Tensor, taps: Tensor, ids: Tensor | None) -> Tensor:
+def _convolve(x: Tensor, taps: Tensor, ids: Tensor | None, direction: int = 1) -> Tensor:
     total = x * taps[0]
     for back in range(1, len(taps)):
-        total[:, back:].addcmul_(_linked(x[:, :-back], ids, back), taps[back])
+        total.addcmul_(_shifted(x, ids, direction * back), taps[back])
     return total
 
 
@@ -49,9 +52,6 @@ class _Convolution(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
         x, taps, ids = ctx.saved_tensors
         gradient = torch.ops.aten.silu_backward(gradient, _convolve(x, taps, ids))
-        of_x, of_taps = gradient * taps[0], [(gradient * x).sum((0, 1))]
-        for back in range(1, len(taps)):
-            later = _linked(gradient[:, back:], ids, back)
-            of_x[:, :-back].addcmul_(later, taps[back])
-            of_taps.append((later * x[:, :-back]).sum((0, 1)))
-        return of_x, torch.stack(of_taps), None
+        # Every sum is over the whole length. torch's GPU compiler fails on sums of slightly different lengths.
+        of_taps = [(gradient * _shifted(x, ids, back)).sum((0, 1)) for back in range(len(taps))]
+        return _convolve(gradient, taps, ids, direction=-1), torch.stack(of_taps), None

@@ -4,14 +4,13 @@ A head's state S [key, value] decays with each token, is corrected towards the t
 
     S = exp(g) S;    u = beta (v - k S);    S = S + k^T u;    o = q S
 
-Within a chunk, the updates U depend on each other through a triangular system, and on the past only through the state
-at its start. So all but a few small products for each chunk are batched over the whole sequence.
+Within a chunk, the errors `v - k S` depend on each other through a triangular system, and on the past only through the
+state at the chunk's start. So everything but a `scan` over those states is batched over the whole sequence.
 """
 
 import math
-import re
 from collections.abc import Callable, Hashable
-from functools import wraps
+from functools import cache
 from typing import Any
 
 import torch
@@ -20,6 +19,7 @@ from torch import Tensor
 
 from torchtitan_like.nn.context import Context
 from torchtitan_like.nn.kernels import kernels_for
+from torchtitan_like.nn.scan import scan
 
 CHUNK = 64
 _FORGOTTEN = -30.0
@@ -41,11 +41,9 @@ def delta_rule(
         return whole(q, k, v, log_decay, strength)
     state = None if context.cache is None else context.cache.states.get(owner)
     if library := kernels_for(v.device).delta_rule(k, v):
-        q, k = (x.repeat_interleave(v.shape[2] // x.shape[2], dim=2) for x in (q, k))  # Not all its versions group.
-        options = {"initial_state": state, "output_final_state": context.cache is not None}
-        out, state = library(q, k, v, g=log_decay, beta=strength, use_qk_l2norm_in_kernel=True, **options)
+        out, state = _through_library(library, q, k, v, log_decay, strength, state)
     else:
-        out, state, *_ = _forward(q, k, v, log_decay.float(), strength.float(), state)
+        out, state = _DeltaRule.apply(q, k, v, log_decay.float(), strength.float(), state)
     if context.cache is not None:
         context.cache.states[owner] = state.detach()
     return out
@@ -54,6 +52,37 @@ def delta_rule(
 def delta_rule_flops(key_dim: int, value_dim: int) -> int:
     """For one head and token, forward and backward: three products with the state, and four with half of a chunk."""
     return 6 * (3 * key_dim * value_dim + CHUNK * (key_dim + value_dim))
+
+
+@torch.compiler.disable
+def _through_library(library: Callable[..., Any], *inputs: Any) -> tuple[Tensor, Tensor]:
+    _, k, v, *_ = inputs
+    if _gives_the_same(library, k.shape[2:], v.shape[2:], v.dtype, v.device):
+        return _call_library(library, *inputs)
+    raise RuntimeError("flash-linear-attention gives wrong values on this GPU; uninstall it, and ours will be used")
+
+
+def _call_library(library: Callable[..., Any], *inputs: Any) -> tuple[Tensor, Tensor]:
+    q, k, v, log_decay, strength, state = inputs
+    q, k = (x.repeat_interleave(v.shape[2] // x.shape[2], dim=2) for x in (q, k))
+    options = {"initial_state": state, "output_final_state": True, "use_qk_l2norm_in_kernel": True}
+    return library(q, k, v, g=log_decay, beta=strength, **options)
+
+
+@cache
+def _gives_the_same(
+    library: Callable[..., Any], keys: torch.Size, values: torch.Size, dtype: torch.dtype, device: torch.device
+) -> bool:
+    """Whether its output and gradients are ours, on a few chunks of such heads. Triton has miscompiled it before."""
+    generator = torch.Generator(device).manual_seed(0)
+    shapes = keys, keys, values, values[:1], values[:1], values
+    q, k, v, g, beta, direction = (torch.randn(1, 200, *x, generator=generator, device=device) for x in shapes)
+    results = []
+    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(lambda x: x, lambda x: x):  # Not a block's.
+        inputs = [x.requires_grad_() for x in (q.to(dtype), k.to(dtype), v.to(dtype), -g.abs() / 20, beta.sigmoid())]
+        for out, _ in (_call_library(library, *inputs, None), _DeltaRule.apply(*inputs, None)):
+            results.append([x.float() for x in (out, *torch.autograd.grad(out, inputs, direction.to(dtype)))])
+    return not any(~((found - ours).norm() <= 0.05 * ours.norm()) for found, ours in zip(*results, strict=True))
 
 
 class _Chunks:
@@ -71,6 +100,7 @@ class _Chunks:
         self.from_start, self.to_end = _decay(total), _decay(total[:, :, -1:] - total)
         self.between = _decay(total - total.mT).tril_()
         self.overall = self.from_start[:, :, -1:]
+        self.write = self.scaled(self.k, self.strength * self.to_end)  # Takes a token's error to the last state.
 
     def cut(self, x: Tensor, scale: Tensor | None = None) -> Tensor:
         """From [batch, seq, heads or key heads, dim]. Tokens of padding neither decay the state nor write to it."""
@@ -85,7 +115,7 @@ class _Chunks:
         return x.unflatten(1, (self.batch, -1)).permute(1, 0, 3, 2, 4).flatten(1, 2)[:, : self.length].contiguous()
 
     def scaled(self, x: Tensor, factor: Tensor) -> Tensor:
-        return x * factor.to(self.dtype)
+        return (x * factor).to(self.dtype)
 
 
 def _inverse_length(x: Tensor) -> Tensor:
@@ -100,126 +130,78 @@ def _dot(a: Tensor, b: Tensor) -> Tensor:
     return (a * b).sum(-1, keepdim=True, dtype=torch.float32)
 
 
-def _operator(function: Callable[..., Any]) -> Any:
-    """To the compiler and to a plan it is one node, however many chunks there are. Autocast stays out of it."""
+class _DeltaRule(torch.autograd.Function):
+    """Gives the outputs and the last state. Autocast stays out of it."""
 
-    @wraps(function)
-    def run(*args: Any) -> Any:
-        with torch.autocast(args[0].device.type, enabled=False):
-            return function(*args)
+    @staticmethod
+    def forward(
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, strength: Tensor, first: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        with torch.autocast("cpu" if v.is_meta else v.device.type, enabled=False):
+            out, last, errors, inverse = _forward(_Chunks(q, k, log_decay, strength), v, first)
+        ctx.is_generating = first is not None
+        ctx.mark_non_differentiable(last)
+        ctx.save_for_backward(q, k, log_decay, strength, errors, inverse)
+        return out, last
 
-    name = re.sub(r"\W", "_", __name__ + function.__name__)  # An export's copy gets a name of its own.
-    return torch.library.custom_op(f"torchtitan_like::{name.strip('_')}", run, mutates_args=())
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        if ctx.is_generating:
+            raise NotImplementedError("the delta rule has no gradient through generation's cache")
+        q, k, log_decay, strength, errors, inverse = ctx.saved_tensors
+        with torch.autocast("cpu" if q.is_meta else q.device.type, enabled=False):
+            c = _Chunks(q, k, log_decay, strength)
+            d_q, d_k, d_v, d_g, d_strength = _backward(c, c.cut(d_out), errors, inverse)
+            d_q, d_k = (c.join(x.unflatten(1, (-1, c.group)).sum(2)) for x in (d_q, d_k))
+            d_q, d_k = _through_scaling(d_q, q, c.q_scale, q.shape[-1]), _through_scaling(d_k, k, c.k_scale, 1)
+        return d_q, d_k, c.join(d_v), c.join(d_g)[..., 0], c.join(d_strength)[..., 0], None
 
 
-@_operator
-def _forward(
-    q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, strength: Tensor, first: Tensor | None
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The outputs and the last state; and for the backward pass, the updates and the inverse of each system."""
-    c = _Chunks(q, k, log_decay, strength)
+def _forward(c: _Chunks, v: Tensor, first: Tensor | None) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The outputs and the last state; and for the backward pass, the errors and the inverse of each system."""
     # The decays factor out of the inverse, which is then well scaled however fast a head forgets.
-    system, identity = (c.k @ c.k.mT).float().mul_(c.strength), torch.eye(c.size, device=v.device)
+    system, identity = (c.k @ c.k.mT).float() * c.strength.mT, torch.eye(c.size, device=v.device)
     inverse = torch.linalg.solve_triangular(system.mT, identity, upper=True, unitriangular=True).mT
-    inverse = inverse.mul_(c.between).to(c.dtype)
-    solve, values = c.scaled(inverse, c.strength.mT), c.cut(v)
-    from_start, to_end = c.from_start.to(c.dtype), c.to_end.to(c.dtype)
+    inverse = c.scaled(inverse, c.between)
 
-    shape = c.batch * c.heads, k.shape[-1], v.shape[-1]
-    state = log_decay.new_zeros(shape) if first is None else first.reshape(shape).float().clone()
-    updates, out = torch.empty_like(values), torch.empty_like(values)
-    for n in range(len(values)):
-        seen = state.to(c.dtype)
-        torch.bmm(c.q[n], seen, out=out[n])
-        torch.bmm(solve[n], torch.addcmul(values[n], from_start[n], c.k[n] @ seen, value=-1), out=updates[n])
-        _add_product(state.mul_(c.overall[n]), c.k[n].mT, updates[n] * to_end[n])
-    _add_product(out.mul_(from_start), (c.q @ c.k.mT).mul_(c.between), updates)
-    return c.join(out), state.view(c.batch, c.heads, *shape[1:]), updates, inverse.contiguous()
+    read = c.scaled(inverse, c.from_start.mT) @ c.k
+    first = None if first is None else first.flatten(0, 1).float()
+    states, errors, last = scan(c.overall, c.write, inverse @ c.cut(v), read, None, first, False)
+    scores = c.scaled(c.q @ c.k.mT, c.between * c.strength.mT)
+    out = c.scaled(c.q @ states, c.from_start) + scores @ errors
+    return c.join(out), last.unflatten(0, (c.batch, c.heads)), errors, inverse
 
 
-@_operator
-def _backward(
-    d_out: Tensor, q: Tensor, k: Tensor, log_decay: Tensor, strength: Tensor, updates: Tensor, inverse: Tensor
-) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+def _backward(c: _Chunks, d_out: Tensor, errors: Tensor, inverse: Tensor) -> tuple[Tensor, ...]:
     """The gradients of q, k, v, g and beta. The states are computed again, since they take more room than all else."""
-    c = _Chunks(q, k, log_decay, strength)
-    d_out, from_start, to_end = c.cut(d_out), c.from_start.to(c.dtype), c.to_end.to(c.dtype)
-    written, d_read, scores = updates * to_end, d_out * from_start, (c.q @ c.k.mT).mul_(c.between)
-    states = log_decay.new_zeros(*updates.shape[:2], k.shape[-1], updates.shape[-1])
-    for n in range(1, len(states)):
-        _add_product(torch.mul(states[n - 1], c.overall[n - 1], out=states[n]), c.k[n - 1].mT, written[n - 1])
+    states = scan(c.overall, c.write, errors, None, None, None, False)[0]
+    similarity, d_read = c.q @ c.k.mT, c.scaled(d_out, c.from_start)
 
-    d_updates, d_v, d_state = scores.mT @ d_out, torch.empty_like(updates), torch.zeros_like(states[0])
-    d_q, d_k, d_k_written = (torch.empty_like(c.k) for _ in range(3))
-    d_overall, strengths = torch.empty_like(c.overall), c.strength.to(c.dtype)
-    for n in reversed(range(len(states))):
-        seen, d_seen = states[n].to(c.dtype), d_state.to(c.dtype)
-        d_updates[n] = inverse[n].mT @ torch.addcmul(d_updates[n], to_end[n], c.k[n] @ d_seen)
-        d_recalled = torch.mul(d_updates[n], strengths[n], out=d_v[n]) * -from_start[n]
-        torch.bmm(d_read[n], seen.mT, out=d_q[n])
-        torch.bmm(d_recalled, seen.mT, out=d_k[n])
-        torch.bmm(written[n], d_seen.mT, out=d_k_written[n])
-        d_overall[n] = _dot(states[n].flatten(1), d_state.flatten(1))[..., None]
-        _add_product(d_state.mul_(c.overall[n]), c.q[n].mT, d_read[n])
-        _add_product(d_state, c.k[n].mT, d_recalled)
-    del states, written, d_read
+    # The gradient of the state goes backward through the chunks as the state went forward.
+    d_errors = c.scaled(similarity, c.between * c.strength.mT).mT @ d_out
+    write, read = c.scaled(c.k, -c.from_start), c.scaled(inverse, -c.strength * c.to_end).mT @ c.k
+    d_states, d_v, _ = scan(c.overall, write, inverse.mT @ d_errors, read, c.q.mT @ d_read, None, True)
+    d_q, d_k_recalled = d_read @ states.mT, c.scaled(d_v @ states.mT, -c.from_start)
+    d_k_written = c.scaled(errors @ d_states.mT, c.to_end)  # Still without the strength, as are the next three.
 
     # A token's g acts on every pair of a write before it and a read from it on. Each term below holds the decay that
     # it went through, so nothing large cancels where a head forgets at once.
-    d_scores, d_system = d_out @ updates.mT, (d_v @ updates.mT).mul_(c.between).tril_(-1).neg_()
-    pairs, earlier = scores.mul_(d_scores).addcmul_(d_system, c.k @ c.k.mT), scores.new_ones(c.size, c.size).triu_(1)
-    within = (pairs @ earlier).tril_().sum(-2, dtype=torch.float32)[..., None]
-    reads, writes = _dot(c.q, d_q) + _dot(c.k, d_k), F.pad(_dot(c.k, d_k_written)[:, :, :-1], (0, 0, 1, 0))
-    d_g = within + reads.flip(2).cumsum(2).flip(2) + writes.cumsum(2) + d_overall * c.overall
-    d_strength = _dot(d_updates, updates) / c.strength.clamp(min=1e-30)
+    d_scores, d_system = (d_out @ errors.mT) * c.between, ((d_v @ errors.mT) * -c.between).tril(-1)
+    pairs = d_scores * similarity + d_system * (c.k @ c.k.mT)
+    earlier = torch.ones(c.size, c.size, dtype=c.dtype, device=pairs.device).triu(1)
+    within = (c.scaled(pairs, c.strength.mT) @ earlier).tril().sum(-2, dtype=torch.float32)[..., None]
+    reads, writes = _dot(c.q, d_q) + _dot(c.k, d_k_recalled), _dot(c.k, d_k_written)
+    writes_before = F.pad((writes * c.strength)[:, :, :-1], (0, 0, 1, 0)).cumsum(2)
+    d_overall = _dot(states.flatten(2), d_states.flatten(2))[..., None]
+    d_g = within + reads.flip(2).cumsum(2).flip(2) + writes_before + d_overall * c.overall
+    d_strength = pairs.sum(-2)[..., None] + writes
 
-    _add_product(d_q, d_scores.mul_(c.between), c.k)
-    _add_product(d_k.add_(d_k_written), d_scores.mT, c.q)
-    _add_product(d_k, d_system + d_system.mT, c.k)
-    d_q, d_k = (c.join(x.unflatten(1, (-1, c.group)).sum(2)) for x in (d_q, d_k))
-    d_q, d_k = _through_scaling(d_q, q, c.q_scale, q.shape[-1]), _through_scaling(d_k, k, c.k_scale, 1)
-    return d_q, d_k, c.join(d_v), c.join(d_g)[..., 0], c.join(d_strength)[..., 0]
+    d_scores, d_system = c.scaled(d_scores, c.strength.mT), c.scaled(d_system, c.strength.mT)
+    d_k = d_k_recalled + c.scaled(d_k_written, c.strength) + d_scores.mT @ c.q + (d_system + d_system.mT) @ c.k
+    return d_q + d_scores @ c.k, d_k, d_v, d_g, d_strength
 
 
 def _through_scaling(gradient: Tensor, x: Tensor, scale: Tensor, shrink: int) -> Tensor:
     """The gradient of `x` from that of `x * scale`, whose squared length is `1 / shrink`."""
-    return gradient.addcmul_(x, (_dot(gradient, x) * scale.square() * -shrink).to(x.dtype)).mul_(scale)
-
-
-def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
-    """States add up in float32, whatever the precision of the products."""
-    if total.dtype == left.dtype:
-        total.flatten(0, -3).baddbmm_(left.flatten(0, -3), right.flatten(0, -3))
-    else:
-        total.add_(left @ right)
-
-
-def _forward_shapes(q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, *_: Any) -> tuple[Tensor, ...]:
-    batch, length, heads, width = v.shape
-    size = min(CHUNK, length)
-    chunks = -(-length // size), batch * heads, size
-    state = log_decay.new_empty(batch, heads, k.shape[-1], width)
-    return v.new_empty(v.shape), state, v.new_empty(*chunks, width), v.new_empty(*chunks, size)
-
-
-def _backward_shapes(d_out: Tensor, q: Tensor, k: Tensor, g: Tensor, strength: Tensor, *_: Any) -> tuple[Tensor, ...]:
-    return tuple(x.new_empty(x.shape) for x in (q, k, d_out, g, strength))
-
-
-def _keep(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    q, k, _, log_decay, strength, first = inputs
-    ctx.is_generating = first is not None
-    ctx.set_materialize_grads(False)
-    ctx.mark_non_differentiable(*output[1:])
-    ctx.save_for_backward(q, k, log_decay, strength, *output[2:])
-
-
-def _gradients(ctx: Any, d_out: Tensor, *_: Any) -> tuple[Tensor | None, ...]:
-    if ctx.is_generating:
-        raise NotImplementedError("the delta rule has no gradient through generation's cache")
-    return *_backward(d_out, *ctx.saved_tensors), None
-
-
-_forward.register_fake(_forward_shapes)
-_backward.register_fake(_backward_shapes)
-_forward.register_autograd(_gradients, setup_context=_keep)
+    along_x = _dot(gradient, x) * scale.square() * shrink
+    return ((gradient - x * along_x) * scale).to(x.dtype)

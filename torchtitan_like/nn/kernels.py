@@ -1,11 +1,11 @@
 """Every choice that a block makes by the kind of device."""
 
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import astuple, dataclass
 from functools import cache, lru_cache
-from importlib import import_module
-from importlib.util import find_spec
+from importlib import import_module, metadata
 from typing import Any
 
 import torch
@@ -14,7 +14,20 @@ from torch import Tensor
 
 from torchtitan_like.nn.attend import Attend, Mask
 
-_HAS_FLA = find_spec("fla") is not None  # Asked inside a compiled block, it would break the graph.
+
+def installed_version(name: str) -> tuple[int, ...]:
+    """Empty if the package is not installed."""
+    versions = [each.version for each in metadata.distributions(name=name)]
+    return tuple(int(number) for number in re.findall(r"\d+", versions[0])[:3]) if versions else ()
+
+
+def is_fla_good(fla: tuple[int, ...], triton: tuple[int, ...]) -> bool:
+    """Other versions of flash-linear-attention, or an older Triton, give wrong gradients on an H100 or refuse it."""
+    return (0, 5, 2) <= fla < (0, 7) and triton >= (3, 7, 1)
+
+
+# Asked inside a compiled block, it would break the graph.
+_HAS_FLA = is_fla_good(installed_version("fla-core"), installed_version("triton"))
 
 
 def has_values(tensor: Tensor) -> bool:
@@ -103,7 +116,7 @@ class Kernels:
         return None
 
     def delta_rule(self, k: Tensor, v: Tensor) -> Callable[..., Any] | None:
-        """flash-linear-attention's `chunk_gated_delta_rule`, if it is installed and takes these tensors.
+        """flash-linear-attention's `chunk_gated_delta_rule`, if a good version is installed and takes these tensors.
 
         It chooses its kernels by timing them, so two ranks need not get the same bits.
         """
