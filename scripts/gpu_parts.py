@@ -7,6 +7,7 @@ from xml.etree import ElementTree
 
 import numpy as np
 
+from scripts.gpu_runs import with_flavor_saved
 from scripts.gpu_speed import Row
 from tests.tiny import logged, write_corpus
 from torchtitan_like import Callback, JobConfig, Trainer
@@ -19,12 +20,13 @@ from torchtitan_like.tools import verify as verifying
 _WIDE_HEADS = {"model.args.linear_key_dim": 128, "model.args.head_dim": 64}  # As wide as the delta rule's kernel wants.
 _LONG = {"training.seq_len": 4608, "training.local_batch_size": 1, "training.global_batch_size": 2}
 _LIBRARY = {"model_type": "llama", "hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2}
+_LIBRARY |= {"num_attention_heads": 4, "vocab_size": 264}
 # A shipped config, and changes to it.
 FAMILIES: dict[str, tuple[str, dict[str, Any]]] = {
     name: (name, _WIDE_HEADS if "next" in name else {}) for name in shipped_configs() if name.endswith("debug")
 }
 FAMILIES["long"] = "debug", _LONG | {"model.args.n_layers": 1}  # The loss takes two chunks.
-FAMILIES["transformers"] = "debug", {"model": {"name": "transformers", "args": _LIBRARY | {"num_attention_heads": 4}}}
+FAMILIES["transformers"] = "debug", {"model.name": "transformers", "model.flavor": _LIBRARY}
 FAMILIES["recomputed"] = "qwen3_moe_debug", {"activation_checkpoint.mode": "selective"}
 FAMILIES["lora"] = "debug", {"plugins.lora": {}}
 # The types to compute in.
@@ -85,7 +87,7 @@ class _FirstGradient(Callback):
 
 def gradients(device: str, folder: Path, family: str, way: str, masks: bool) -> list[Row]:
     base, settings = FAMILIES[family]
-    shared = settings | {"data.document_masking": masks}
+    shared = with_flavor_saved(settings, folder) | {"data.document_masking": masks}
     on_cpu = {"training.device": "cpu", "training.mixed_precision_param": "float32", "compile.enable": False}
     Trainer(_small(base, device, folder, shared | on_cpu), [reference := _FirstGradient()]).train()
     sizes = {name: float(gradient.norm()) for name, gradient in reference.gradients.items()}

@@ -1,6 +1,7 @@
 """The runs that are timed on a real GPU and counted on the null one: their shapes, and each trainer that takes them."""
 
 import itertools
+import json
 import os
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
@@ -34,18 +35,26 @@ SHAPES = {
 }
 
 
+def with_flavor_saved(settings: Mapping[str, Any], folder: Path) -> Settings:
+    """For `transformers`, a `model.flavor` that is a table becomes a folder with that config.json."""
+    if not isinstance(flavor := settings.get("model.flavor"), dict):
+        return dict(settings)
+    (folder / "config.json").write_text(json.dumps(flavor), encoding="utf-8")
+    return {**settings, "model.flavor": str(folder)}
+
+
 def config_for(settings: Mapping[str, Any], folder: Path, base: str | None = None, device: str = "cuda") -> JobConfig:
     """A long compiled run on made-up tokens, which saves nothing. `base` is a config's name or file."""
-    tokens = folder / "tokens.npy"
+    tokens, settings = folder / "tokens.npy", with_flavor_saved(settings, folder)
     own: Settings = {"job.dump_folder": str(folder / "run"), "job.sample_tokens": None, "model.tokenizer": None}
     own |= {"training.dataset": None, "training.dataset_path": None, "training.device": device}
     own |= {"data.sources": [{"path": str(tokens), "eos_id": END_OF_DOCUMENT}]}
     own |= {"training.tokens": None, "training.steps": 1000, "lr_scheduler.warmup_steps": 500, "validation": None}
     own |= {"compile.enable": True, "checkpoint.enable": False, "metrics.enable_tensorboard": False}
-    config = load_config(base or {}, own | dict(settings))
+    config = load_config(base or {}, own | settings)
     vocabulary = model_args_of(config).vocab_size or END_OF_DOCUMENT + 1
     np.save(tokens, _made_up_tokens(vocabulary))
-    return load_config(base or {}, own | {"model.args.vocab_size": vocabulary} | dict(settings))
+    return load_config(base or {}, own | {"model.args.vocab_size": vocabulary} | settings)
 
 
 def model_args_of(config: JobConfig) -> Any:
