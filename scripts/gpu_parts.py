@@ -28,6 +28,7 @@ FAMILIES: dict[str, tuple[str, dict[str, Any]]] = {
 FAMILIES["long"] = "debug", _LONG | {"model.args.n_layers": 1}  # The loss takes two chunks.
 FAMILIES["transformers"] = "debug", {"model.name": "transformers", "model.flavor": _LIBRARY}
 FAMILIES["recomputed"] = "qwen3_moe_debug", {"activation_checkpoint.mode": "selective"}
+FAMILIES["offloaded"] = "debug", {"activation_checkpoint": {"mode": "full", "offload": True}}
 FAMILIES["lora"] = "debug", {"plugins.lora": {}}
 # The types to compute in.
 WAYS = {"eager": ("float32", "bfloat16"), "compiled": ("bfloat16",)}

@@ -19,6 +19,11 @@ from torch._dynamo.utils import counters
 from scripts import gpu_runs
 from scripts.null_gpu.counting import Counting, driver_counts
 from torchtitan_like.nn import experts
+from torchtitan_like.parallel import pipeline
+from torchtitan_like.runtime import world
+from torchtitan_like.runtime.dims import ParallelDims
+from torchtitan_like.runtime.ranks import Ranks
+from torchtitan_like.tools.plan import fake
 
 _aten = torch.library.Library("aten", "IMPL")
 
@@ -31,6 +36,24 @@ def stand_in_for_values() -> None:
     torch.cuda._device_count_nvml = lambda: -1  # So that it asks the runtime.
     torch.nn.init.trunc_normal_ = lambda tensor, *_, **__: tensor  # It draws until its values are in range.
     experts.has_values = lambda tensor: False  # Tokens are then routed evenly.
+
+
+def stand_in_for_other_ranks(ranks: int, rank: int) -> None:
+    """On torch's fake process group, collectives return at once. What ranks tell each other, this one decides alone."""
+    dist.init_process_group("fake", rank=rank, world_size=ranks)
+    world.wait_for_all = lambda: None
+    alone, make_ranks = ParallelDims(), Ranks.__init__
+    Ranks.__init__ = lambda self, dims: make_ranks(self, alone)
+
+    def gather_own(values: list[Any], value: Any, group: Any = None) -> None:
+        values[:] = [value if other is None else other for other in values]
+        values[dist.get_rank(group)] = value
+
+    def make_schedule(*arguments: Any, plain: Any = pipeline._schedule) -> Any:
+        fake.skip_shape_vote(schedule := plain(*arguments))
+        return schedule
+
+    dist.all_gather_object, pipeline._schedule = gather_own, make_schedule
 
 
 class Steps:
@@ -61,7 +84,7 @@ class Steps:
 def main(out: str, trainer: str, base: str | None, settings: dict[str, Any], ranks: int, rank: int) -> None:
     stand_in_for_values()
     if ranks > 1:
-        dist.init_process_group("fake", rank=rank, world_size=ranks)
+        stand_in_for_other_ranks(ranks, rank)
     steps = Steps()
     with tempfile.TemporaryDirectory() as folder:
         gpu_runs.TRAINERS[trainer](gpu_runs.config_for(settings, Path(folder), base), steps.between)

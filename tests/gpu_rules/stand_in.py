@@ -60,9 +60,29 @@ def _overlap(module):
     module.recompile()
 
 
-class _Kernels(kernels.Kernels):
+class StandInKernels(kernels.Kernels):
     def has_flash(self, device):
         return True
+
+    def attention_part(self, q, k, v, causal, scale):
+        scores, values = _scores(q, k, causal, scale), v.repeat_interleave(q.shape[2] // v.shape[2], dim=2)
+        return torch.einsum("bhqk,bkhd->bqhd", scores.softmax(-1), values), scores.logsumexp(-1)
+
+    def attention_part_backward(self, d_out, q, k, v, out, log_totals, causal, scale):
+        """As every flash kernel does, it takes the weights from `log_totals`, and their mean gradient from `out`."""
+        keys, values = (x.repeat_interleave(q.shape[2] // x.shape[2], dim=2) for x in (k, v))
+        weights = (_scores(q, k, causal, scale) - log_totals[..., None]).exp()
+        d_weights = torch.einsum("bqhd,bkhd->bhqk", d_out, values) - (d_out * out).sum(-1).mT[..., None]
+        d_scores = weights * d_weights * (scale or q.shape[-1] ** -0.5)
+        d_k, d_v = torch.einsum("bhqk,bqhd->bkhd", d_scores, q), torch.einsum("bhqk,bqhd->bkhd", weights, d_out)
+        d_k, d_v = (x.unflatten(2, (k.shape[2], -1)).sum(3) for x in (d_k, d_v))
+        return torch.einsum("bhqk,bkhd->bqhd", d_scores, keys), d_k, d_v
+
+
+def _scores(q, k, causal, scale):
+    scores = torch.einsum("bqhd,bkhd->bhqk", q, k.repeat_interleave(q.shape[2] // k.shape[2], dim=2))
+    scores = scores * (scale or q.shape[-1] ** -0.5)
+    return scores + torch.full_like(scores, -torch.inf).triu(1) if causal else scores
 
 
 class _Event:
@@ -88,7 +108,7 @@ def as_on_a_gpu(compiles=True):
             backends[repr(options)] = graphs.backend(options or {})
         return real_compile(function, backend=backends[repr(options)], **others) if compiles else function
 
-    with pytest.MonkeyPatch.context() as patch, kernels.on_cpu_tensors(_Kernels()):
+    with pytest.MonkeyPatch.context() as patch, kernels.on_cpu_tensors(StandInKernels()):
         patch.setattr(device, "CPU", replace(device.CUDA, name="cpu", backend="gloo", loss_chunk_tokens=48))
         patch.setattr(torch, "compile", compile_)
         patch.setattr(flex_attention, "_validate_device", lambda *tensors: None)

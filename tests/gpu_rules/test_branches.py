@@ -11,7 +11,7 @@ from torch.distributed.fsdp import FSDPModule
 
 from tests.families import GPT_OSS, MTP, QWEN3_MOE, QWEN3_NEXT
 from tests.gpu_rules.stand_in import as_on_a_gpu
-from tests.gpu_rules.traffic import SecondStep, Traffic
+from tests.gpu_rules.traffic import Traffic
 from tests.tiny import logged, tiny_config
 from torchtitan_like import Trainer
 from torchtitan_like.callback import Callback
@@ -68,8 +68,8 @@ def test_flex_attention_and_float8_are_one_graph_for_all_blocks_and_recompute_no
     recipe = "rowwise" if torch.__version__ >= "2.13" else "tensorwise"  # 2.11 has no other on a CPU.
     float8 = {"plugins.float8.recipe_name": recipe}
     forward, backward, options = beside_a_cpu(tmp_path, settings, float8, rel=5e-2)
-    assert forward == {"_scaled_mm": 7, "flex_attention": 1, "mm": 1}  # The last is the head's.
-    assert backward == {"_scaled_mm": 14, "flex_attention_backward": 1, "mm": 2}
+    assert forward == {"_scaled_mm": 7, "flex_attention": 1}
+    assert backward == {"_scaled_mm": 14, "flex_attention_backward": 1}
     assert ({"emulate_precision_casts": True} in options) == (recipe == "rowwise")
 
 
@@ -160,17 +160,6 @@ def test_float8_all_gather_sends_less_for_the_same_run_and_resumes(tmp_path):
     assert scales - scales_ahead == 3 * 3 * 7 - 4
     assert logged(configs[1]) == pytest.approx(logged(configs[0]), rel=5e-3)
     assert logged(configs[2]) == logged(configs[1]) and logged(configs[3]) == logged(configs[2])[1:]
-
-
-def test_one_gpu_casts_its_weights_once_a_step_and_reads_once(tmp_path, monkeypatch):
-    from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
-
-    casts, cast = [], FSDPParam.to_unsharded
-    monkeypatch.setattr(FSDPParam, "to_unsharded", lambda parameter: casts.append(cast(parameter)))
-    config = tiny_config(tmp_path, BASE | ON_GPU | {"metrics.log_freq": 9})
-    with as_on_a_gpu(compiles=False):
-        trainer = (traffic := Traffic()).train(config, [step := SecondStep(traffic)])
-    assert (len(casts), *step.found()) == (3 * len(list(trainer.blueprint.parameters())), [], 1)
 
 
 @pytest.mark.parametrize(("dtype", "width"), [(torch.bfloat16, 16), (torch.bfloat16, 8), (torch.float32, 8)])

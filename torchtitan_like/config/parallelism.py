@@ -1,8 +1,8 @@
 """`[parallelism]`, `[activation_checkpoint]` and `[compile]`: settings that never change the run."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import Field, PositiveInt, field_validator
+from pydantic import Field, PositiveInt, field_validator, model_validator
 
 from torchtitan_like.config.section import Section
 
@@ -15,7 +15,7 @@ class Parallelism(Section):
     data_parallel_shard_degree: Annotated[int, Field(ge=-1)] = -1
     """Ranks over which FSDP shards each copy; -1 takes the ranks that the other degrees leave."""
     fsdp_reshard_after_forward: Literal["default", "always", "never"] = "default"
-    """Free gathered weights between forward and backward; `default` does so except in a pipeline."""
+    """Free gathered weights between forward and backward; `default` keeps them in a pipeline, or where they fit."""
     tensor_parallel_degree: PositiveInt = 1
     """Ranks that split each matrix, with sequence parallel and a vocabulary-parallel loss."""
     enable_async_tensor_parallel: bool = False
@@ -50,6 +50,14 @@ class ActivationCheckpoint(Section):
     """`full` keeps only each block's input."""
     selective_ac_option: Literal["op"] | PositiveInt = "op"
     """For `selective`: `op` keeps the results of matrix products and attention; N recomputes every Nth block."""
+    offload: bool = False
+    """With `full`, keep the blocks' inputs in the host's memory instead of the GPU's."""
+
+    @model_validator(mode="after")
+    def _offloads_only_inputs(self) -> Self:
+        if self.offload and self.mode != "full":
+            raise ValueError('offload moves only what mode = "full" keeps; set that mode too')
+        return self
 
     @field_validator("selective_ac_option", mode="before")
     @classmethod

@@ -33,7 +33,7 @@ from torchtitan_like.parallel.rules import casts_weights, uses_fsdp
 from torchtitan_like.parallel.stage import Stage, stage_of
 from torchtitan_like.protocols import MetricsProcessor, Optimizers, Validator
 from torchtitan_like.runtime import world
-from torchtitan_like.runtime.device import DeviceKind, compute_dtype, missing_for_compile
+from torchtitan_like.runtime.device import DeviceKind, compute_dtype, has_triton
 from torchtitan_like.runtime.dims import ParallelDims
 from torchtitan_like.runtime.layouts import Layout
 from torchtitan_like.runtime.threads import on_threads
@@ -144,7 +144,7 @@ def _split(
     runner = runner_class(dims)(parts, dims, config, objective, schedule, has_first, has_last)
     if storage is None and not dims.kind.is_accelerator:
         runner.kernels = kernels_for_steps(width_of(blueprint), config.compile.enable is True)
-    elif storage is None and not missing_for_compile(dims.kind) and dims.device.type == "cuda":
+    elif storage is None and has_triton(dims.device):
         import torchtitan_like.kernels.scan  # noqa: F401
     is_cut_finer = runner.rows < config.training.local_batch_size and not schedule
     if is_cut_finer and probes.trait("separate_samples").holds is False:

@@ -116,6 +116,8 @@ class Mixture(nn.Module):
     """Holds the parameters to be dealt out, and no others. Each is stacked by expert."""
     dispatch: Callable[..., Tensor] | None = None
     """Set by expert parallel."""
+    waves: int = 1
+    """`dispatch` gets the rows in so many equal runs, each sorted by expert, with the counts of each run."""
 
     def route(
         self,
@@ -129,8 +131,12 @@ class Mixture(nn.Module):
 
         Expert parallel calls `meanwhile` while the results travel back.
         """
-        choices, order = choices.flatten().sort(stable=True)
-        counts = choices.new_zeros(self.n_experts).scatter_add_(0, choices, torch.ones_like(choices))
+        choices = choices.flatten()
+        if self.waves > 1:
+            wave = torch.arange(len(choices), device=choices.device) * self.waves // len(choices)
+            choices = choices + self.n_experts * wave
+        choices, order = choices.sort(stable=True)
+        counts = choices.new_zeros(self.waves * self.n_experts).scatter_add_(0, choices, torch.ones_like(choices))
 
         is_cast = not x.is_meta and torch.is_autocast_enabled(x.device.type)  # Autocast does not know `grouped_mm`.
         dtype, kernels = torch.get_autocast_dtype(x.device.type) if is_cast else x.dtype, kernels_for(x.device)

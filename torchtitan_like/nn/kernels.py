@@ -28,6 +28,19 @@ def is_fla_good(fla: tuple[int, ...], triton: tuple[int, ...]) -> bool:
 
 # Asked inside a compiled block, it would break the graph.
 _HAS_FLA = is_fla_good(installed_version("fla-core"), installed_version("triton"))
+_HAS_CUDNN_ATTENTION = installed_version("nvidia-cudnn-cu13") >= (9, 15, 1) or installed_version(
+    "nvidia-cudnn-cu12"
+) >= (9, 15, 1)
+
+
+def _generation(like: Tensor) -> int:
+    """Of the GPU that it is on: 9 is Hopper, and 10 Blackwell."""
+    return torch.cuda.get_device_properties(like.device).major if like.is_cuda else 0
+
+
+def _heads_first(*tensors: Tensor) -> list[Tensor]:
+    """cuDNN wants all of a call's tensors laid out alike."""
+    return [x.contiguous().transpose(1, 2) for x in tensors]
 
 
 def has_values(tensor: Tensor) -> bool:
@@ -80,6 +93,30 @@ class Kernels:
     def has_flash(self, device: torch.device) -> bool:
         return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
 
+    def has_parts(self, q: Tensor, v: Tensor) -> bool:
+        """Whether `attention_part` takes these. It is cuDNN's, whose gradients add up in any order."""
+        fits = v.dtype == torch.bfloat16 and q.shape[-1] == v.shape[-1] in range(8, 129, 8) and q.shape[1] >= 256
+        is_allowed = _HAS_CUDNN_ATTENTION and not torch.are_deterministic_algorithms_enabled()
+        return fits and is_allowed and _generation(v) >= 9
+
+    def attention_part(
+        self, q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float | None
+    ) -> tuple[Tensor, Tensor]:
+        """Attention, and the log of each softmax's denominator as [batch, heads, seq]."""
+        q, k, v = _heads_first(q, k, v)
+        attend = torch.ops.aten._scaled_dot_product_cudnn_attention
+        out, log_totals, *_ = attend(q, k, v, None, True, 0.0, causal, False, scale=scale)
+        return out.transpose(1, 2), log_totals.flatten(2)
+
+    def attention_part_backward(
+        self, d_out: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, log_totals: Tensor, causal: bool, scale: Any
+    ) -> list[Tensor]:
+        tensors, unused_seed = _heads_first(d_out, q, k, v, out), q.new_empty((), dtype=torch.long)
+        unmasked = None, None, None, q.shape[1], k.shape[1], 0.0
+        backward = torch.ops.aten._scaled_dot_product_cudnn_attention_backward
+        gradients = backward(*tensors, log_totals[..., None], unused_seed, unused_seed, *unmasked, causal, scale=scale)
+        return [x.transpose(1, 2) for x in gradients]
+
     def masked_attention(self, mask: Mask, device: torch.device) -> Attend:
         """Flex attention skips masked blocks, but is compiled for each length, and pays only on long sequences."""
         queries, keys = len(mask.queries), len(mask.keys)
@@ -127,8 +164,9 @@ class Kernels:
 
     def grouped_product(self, rows: Tensor, weight: Tensor, counts: Tensor) -> Tensor:
         weight = weight.to(rows.dtype)
-        is_hopper = rows.is_cuda and torch.cuda.get_device_properties(rows.device).major == 9
-        return _grouped_product(rows, weight if is_hopper else _ZeroWhereIdle.apply(weight, counts), counts)
+        return _grouped_product(
+            rows, weight if _generation(rows) == 9 else _ZeroWhereIdle.apply(weight, counts), counts
+        )
 
 
 class _CPUAttend(Attend):

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torchtitan_like.nn.attend import Attend, AttendInChunks, Mask
 from torchtitan_like.nn.kernels import kernels_for
 from torchtitan_like.nn.sequence import SequenceSplit, SequenceView
+from torchtitan_like.nn.split_attention import SplitAttention
 
 
 class Masking(nn.Module):
@@ -67,6 +68,8 @@ class PassAttention:
         """
         width = v.shape[-1]
         if (split := self.sequence.context_split) and not gathered:
+            if self.is_plain_causal and window is None and sinks is None and kernels_for(self.device).has_parts(q, v):
+                return SplitAttention.apply(q.to(v.dtype), k.to(v.dtype), v, scale, split)
             k, v = split.gather(torch.cat([k, v], dim=-1)).split([k.shape[-1], width], dim=-1)
         padding = kernels_for(self.device).value_width(k, v) - width
         attend = self.by_window[window] if window in self.by_window else self.plan(window)
@@ -74,6 +77,10 @@ class PassAttention:
             q, k, F.pad(v, (0, padding)) if padding else v, scale, **({} if sinks is None else {"sinks": sinks})
         )
         return out[..., :width] if padding else out
+
+    @property
+    def is_plain_causal(self) -> bool:
+        return self.masking.causal and self.sequence.document_ids is None and type(self.masking).build is Masking.build
 
     def plan(self, window: int | None) -> Callable[..., Tensor]:
         masking, ids, split = self.masking, self.sequence.document_ids, self.sequence.context_split or SequenceSplit()

@@ -31,6 +31,14 @@ class SequenceSplit:
         """The whole sequence in order, from every rank's part."""
         return x
 
+    def start_gather(self, x: Tensor) -> Callable[[], Tensor]:
+        """Begin `gather`, without a gradient. The function that it returns waits for the result."""
+        return lambda: x
+
+    def start_sum_of_own(self, whole: Tensor) -> Callable[[], Tensor]:
+        """Likewise for this rank's chunks of the sum over all ranks."""
+        return lambda: whole
+
     def to_heads(self, x: Tensor) -> Tensor:
         """The whole sequence of some heads, from this rank's part [batch, seq, heads, ...]. Here they are all."""
         return self.gather(x)

@@ -5,6 +5,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from torchtitan_like.runtime.device import has_wide_products
 from torchtitan_like.runtime.torch_private import is_whole_backward_pass
 
 
@@ -43,7 +44,7 @@ def add_product(total: Tensor, left: Tensor, right: Tensor, first: bool) -> None
     """`total += left @ right`, or if `first`, `total = left @ right`."""
     if left.dtype == total.dtype:
         total.addmm_(left, right, beta=0 if first else 1)
-    elif total.is_cuda:  # Only there can a product's result be wider than its factors.
+    elif has_wide_products(total.device):
         torch.addmm(total, left, right, total.dtype, beta=0 if first else 1, out=total)
     elif first:
         total.copy_(left @ right)

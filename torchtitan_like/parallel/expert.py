@@ -4,6 +4,8 @@ Each rank of an expert-parallel group holds a run of the experts. It sends its t
 experts, and gets the results back, so an expert's gradient already covers the tokens of the whole group.
 """
 
+import itertools
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -18,37 +20,55 @@ from torchtitan_like.nn import Experts, Router
 from torchtitan_like.nn.experts import Mixture, TakeRows, has_values, inverse_of, read_counts
 from torchtitan_like.parallel.recompute import compile_forward
 from torchtitan_like.parallel.tensor import distribute_parameters
-from torchtitan_like.runtime.torch_private import all_to_all, group_name, vary_first_dimension
+from torchtitan_like.runtime.collectives import RowExchange
+from torchtitan_like.runtime.torch_private import group_name, start_all_to_all, vary_first_dimension, wait_for
 
 
-def apply_expert_parallel(model: nn.Module, mesh: DeviceMesh) -> None:
+def apply_expert_parallel(model: nn.Module, mesh: DeviceMesh, waves: int = 1) -> None:
+    """With several `waves`, some rows travel while the experts work on others."""
     for mixture in mixtures_of(model):
         for module in mixture.experts.modules():  # Whatever a plugin added is stacked by expert too.
             by_expert = {name: 0 for name, _ in module.named_parameters(recurse=False)}
             distribute_parameters(module, mesh, by_expert, {})
-        mixture.dispatch = partial(_dispatch, mesh)
+        mixture.dispatch, mixture.waves = partial(_dispatch, mesh, waves), waves
 
 
 def _dispatch(
     mesh: DeviceMesh,
+    waves: int,
     experts: Callable[[Tensor, Tensor], Tensor],
     rows: Tensor,
     counts: Tensor,
     meanwhile: Callable[[], object] | None = None,
 ) -> Tensor:
     """`experts(rows, counts)`, wherever the experts are. Every rank takes part in full, even one that gets no rows."""
-    group, sent, one_each = group_name(mesh), counts.view(mesh.size(), -1), [1] * mesh.size()  # [rank, its expert]
-    received = all_to_all(sent, one_each, one_each, group)
-    totals = torch.stack([sent.sum(1), received.sum(1)]).to("cpu", copy=True)  # The layer's one wait for the device.
-    to_each, from_each = (read_counts(way, len(rows)) for way in totals)
-    rows = all_to_all(rows, to_each, from_each, group)
+    group, one_each = group_name(mesh), [1] * mesh.size()
+    sent = counts.view(waves, mesh.size(), -1).transpose(0, 1)  # [rank, wave, that rank's expert]
+    received = wait_for(start_all_to_all(sent, one_each, one_each, group))
+    totals = torch.stack([sent.sum(2), received.sum(2)]).to("cpu", copy=True)  # The layer's one wait for the device.
+    starts = [math.ceil(wave * len(rows) / waves) for wave in range(waves + 1)]
+    lengths = [end - start for start, end in itertools.pairwise(starts)]
+    sizes = [[read_counts(way[:, wave], lengths[wave]) for way in totals] for wave in range(waves)]
 
-    # The rows arrive sorted by sender first, and by expert only within that.
-    own = torch.arange(sent.shape[1], device=rows.device).repeat(mesh.size())
-    order = own.repeat_interleave(received.flatten(), output_size=len(rows)).argsort(stable=True)
+    parts = rows.split(lengths) if waves > 1 else [rows]
+    arriving = [RowExchange(part, *ways, group) for part, ways in zip(parts, sizes, strict=True)]
+    returning = []
+    for wave, (to_each, from_each) in enumerate(sizes):
+        results = _run_by_expert(experts, arriving[wave].finish(), received[:, wave])
+        returning.append(RowExchange(results, from_each, to_each, group))
+    if meanwhile:
+        meanwhile()
+    returned = [exchange.finish() for exchange in returning]
+    return torch.cat(returned) if waves > 1 else returned[0]
+
+
+def _run_by_expert(experts: Callable[[Tensor, Tensor], Tensor], rows: Tensor, counts: Tensor) -> Tensor:
+    """The rows are sorted by sender first, and by expert only within that. `counts` is [sender, expert]."""
+    own = torch.arange(counts.shape[1], device=rows.device).repeat(len(counts))
+    order = own.repeat_interleave(counts.flatten(), output_size=len(rows)).argsort(stable=True)
     places = inverse_of(order)
-    rows = experts(TakeRows.apply(rows, order, places[:, None]), received.sum(0))
-    return all_to_all(TakeRows.apply(rows, places, order[:, None]), from_each, to_each, group, meanwhile)
+    results = experts(TakeRows.apply(rows, order, places[:, None]), counts.sum(0))
+    return TakeRows.apply(results, places, order[:, None])
 
 
 def compile_around_experts(module: nn.Module, options: dict[str, Any] | None = None, experts: bool = False) -> None:

@@ -58,7 +58,7 @@ class Gradients:
         if not gradients or not max_norm:
             return
         factor = (max_norm / (norm + 1e-6)).clamp(max=1)
-        if factor.is_cuda or not is_real(factor):
+        if kind_of(factor.device).is_accelerator or not is_real(factor):
             foreach_scale(gradients, factor.to(gradients[0].device))
         elif factor != 1:
             foreach_scale(gradients, float(factor))

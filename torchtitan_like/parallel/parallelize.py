@@ -13,6 +13,7 @@ from torchtitan_like.parallel.casts import WeightCasts
 from torchtitan_like.parallel.context import apply_context_parallel
 from torchtitan_like.parallel.expert import apply_expert_parallel, compile_around_experts
 from torchtitan_like.parallel.fsdp import apply_fsdp, wrap_gathered_weights
+from torchtitan_like.parallel.offload import offload_inputs
 from torchtitan_like.parallel.recompute import wrap_blocks
 from torchtitan_like.parallel.rules import casts_alone, uses_fsdp
 from torchtitan_like.parallel.tensor import apply_tensor_parallel
@@ -25,7 +26,7 @@ def parallelize(model: nn.Module, parallel_dims: ParallelDims, job_config: JobCo
     if parallel_dims.size("fsdp") > 1:
         wrap_gathered_weights(model, parallel_dims)
     if parallel_dims.ep > 1:
-        apply_expert_parallel(model, parallel_dims.get_mesh("ep"))
+        apply_expert_parallel(model, parallel_dims.get_mesh("ep"), parallel_dims.kind.exchange_waves)
     if parallel_dims.tp > 1:
         sharding = sharding_of(model)
         if sharding is None:
@@ -43,6 +44,8 @@ def parallelize(model: nn.Module, parallel_dims: ParallelDims, job_config: JobCo
         experts_too = kind.is_accelerator and parallel_dims.compute_dtype == torch.bfloat16
         for block in blocks.values():
             compile_around_experts(block, options, experts_too)
+    if recompute.offload:
+        offload_inputs(blocks.values(), parallel_dims.device)
     if uses_fsdp(parallel_dims, job_config):
         apply_fsdp(model, parallel_dims, job_config)
     elif casts_alone(parallel_dims, job_config):

@@ -41,6 +41,12 @@ def keeps_casts(dims: ParallelDims, config: JobConfig) -> bool:
     return dims.casts_weights and not _shards(dims) and not each_time
 
 
+def may_stay_gathered(dims: ParallelDims, config: JobConfig) -> bool:
+    """Whether sharded weights are gathered once a step where memory allows, and not twice for each microbatch."""
+    is_free = config.parallelism.fsdp_reshard_after_forward != "always" and not config.training.needs_fsdp()
+    return is_free and dims.kind.is_accelerator and _shards(dims) and dims.pp == 1 and not config.training.exact
+
+
 def reshards(config: Parallelism, pp: int) -> bool:
     """Whether FSDP frees a block's gathered weights between its forward and its backward pass."""
     return {"always": True, "never": False, "default": pp == 1}[config.fsdp_reshard_after_forward]

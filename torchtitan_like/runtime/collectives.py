@@ -11,7 +11,14 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from torchtitan_like.nn.sequence import SequenceSplit
-from torchtitan_like.runtime.torch_private import all_gather, all_reduce, all_to_all, group_name, reduce_scatter
+from torchtitan_like.runtime.torch_private import (
+    group_name,
+    start_all_gather,
+    start_all_reduce,
+    start_all_to_all,
+    start_reduce_scatter,
+    wait_for,
+)
 
 Collective = Callable[[Tensor, str, int], Tensor]
 
@@ -36,6 +43,14 @@ class MeshSplit(SequenceSplit):
     def gather(self, x: Tensor) -> Tensor:
         return self._in_order(gather_sequence(x, self.mesh))
 
+    def start_gather(self, x: Tensor) -> Callable[[], Tensor]:
+        arriving = start_all_gather(x.contiguous(), group_name(self.mesh), self.size)
+        return lambda: self._in_order(torch.cat(wait_for(arriving).chunk(self.size), dim=1))
+
+    def start_sum_of_own(self, whole: Tensor) -> Callable[[], Tensor]:
+        arriving = start_reduce_scatter(torch.cat(self._by_rank(whole)).contiguous(), group_name(self.mesh), self.size)
+        return lambda: wait_for(arriving)
+
     def to_heads(self, x: Tensor) -> Tensor:
         by_rank = self._padded(x.movedim(2, 0)).unflatten(0, (self.size, -1)).movedim(1, 3)
         return self._in_order(self._swap(by_rank).movedim(0, 1).flatten(1, 2))
@@ -44,9 +59,10 @@ class MeshSplit(SequenceSplit):
         return self._padded(weights).chunk(self.size)[self.rank]
 
     def to_positions(self, x: Tensor, heads: int) -> Tensor:
-        chunks = x.chunk(self.size * (1 + self.balanced), dim=1)
-        by_rank = [torch.cat([chunks[r], chunks[-1 - r]], 1) if self.balanced else chunks[r] for r in range(self.size)]
-        return self._swap(torch.stack(by_rank)).movedim(0, 2).flatten(2, 3)[:, :, :heads]
+        return self._swap(torch.stack(self._by_rank(x))).movedim(0, 2).flatten(2, 3)[:, :, :heads]
+
+    def _by_rank(self, whole: Tensor) -> list[Tensor]:
+        return [SequenceSplit(rank, self.size, self.balanced).own(whole) for rank in range(self.size)]
 
     def _padded(self, heads: Tensor) -> Tensor:
         """Heads of zeros make the shares equal."""
@@ -61,6 +77,50 @@ class MeshSplit(SequenceSplit):
             return by_rank
         chunks = by_rank.chunk(2 * self.size, dim=1)
         return torch.cat([*chunks[::2], *chunks[:0:-2]], dim=1)
+
+
+class RowExchange:
+    """An all-to-all of rows, which begins here and ends in `finish`. What runs between the two overlaps it.
+
+    The backward pass runs in the reverse order, so there the gradients travel during the same work.
+    """
+
+    def __init__(self, rows: Tensor, to_each: list[int], from_each: list[int], group: str) -> None:
+        self.to_each, self.from_each, self.group = to_each, from_each, group
+        self.under_way: list[Tensor] = []  # The rows, and later their gradients.
+        self.ticket = _StartExchange.apply(rows, self)
+
+    def finish(self) -> Tensor:
+        ticket = self.ticket
+        del self.ticket  # Its graph refers to this object.
+        return _FinishExchange.apply(ticket, self)
+
+
+class _StartExchange(torch.autograd.Function):
+    """Gives an empty ticket, which only links the two ends in the graph."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, exchange: RowExchange) -> Tensor:
+        ctx.exchange = exchange
+        exchange.under_way.append(start_all_to_all(rows, exchange.to_each, exchange.from_each, exchange.group))
+        return rows.new_empty(0)
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor) -> tuple[Tensor, None]:
+        return wait_for(ctx.exchange.under_way.pop()), None
+
+
+class _FinishExchange(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, ticket: Tensor, exchange: RowExchange) -> Tensor:
+        ctx.exchange = exchange
+        return wait_for(exchange.under_way.pop())
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        exchange = ctx.exchange
+        exchange.under_way.append(start_all_to_all(gradient, exchange.from_each, exchange.to_each, exchange.group))
+        return gradient.new_empty(0), None
 
 
 def sum_for_shared_work(x: Tensor, mesh: DeviceMesh) -> Tensor:
@@ -93,19 +153,19 @@ class _Paired(torch.autograd.Function):
 
 # Each makes its input contiguous, since gloo silently gives wrong values otherwise.
 def _gather(x: Tensor, group: str, size: int) -> Tensor:
-    return torch.cat(all_gather(x.contiguous(), group, size).chunk(size), dim=1)
+    return torch.cat(wait_for(start_all_gather(x.contiguous(), group, size)).chunk(size), dim=1)
 
 
 def _sum_and_scatter(x: Tensor, group: str, size: int) -> Tensor:
-    return reduce_scatter(torch.cat(x.chunk(size, dim=1)).contiguous(), group, size)
+    return wait_for(start_reduce_scatter(torch.cat(x.chunk(size, dim=1)).contiguous(), group, size))
 
 
 def _exchange(x: Tensor, group: str, size: int) -> Tensor:
-    return all_to_all(x, [1] * size, [1] * size, group)
+    return wait_for(start_all_to_all(x, [1] * size, [1] * size, group))
 
 
 def _sum(x: Tensor, group: str, size: int) -> Tensor:
-    return all_reduce(x.contiguous(), group)
+    return wait_for(start_all_reduce(x.contiguous(), group))
 
 
 def _keep(x: Tensor, group: str, size: int) -> Tensor:

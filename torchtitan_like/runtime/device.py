@@ -9,7 +9,7 @@ import sysconfig
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.utils.deterministic
@@ -35,13 +35,15 @@ class DeviceKind:
     """The most that four threads gain from. More would take memory and overflow the caches."""
     flops_that_pay: float
     """For one rank, about ten minutes of arithmetic: compiling takes a minute or so, and saves a tenth or more."""
+    exchange_waves: int
+    """Expert parallel sends its rows in so many parts. A CPU would do the sending on the cores that compute."""
 
 
 WIDE = 384
 """From this width on, matrix products take most of a CPU's step, so faster ones repay the casts to bfloat16."""
 CPU_TOKENS = 1024
-CPU = DeviceKind("cpu", False, "gloo", CPU_TOKENS, CPU_TOKENS, 1e14)
-CUDA = DeviceKind("cuda", True, "cpu:gloo,cuda:nccl", 4096, None, 2e17)
+CPU = DeviceKind("cpu", False, "gloo", CPU_TOKENS, CPU_TOKENS, 1e14, exchange_waves=1)
+CUDA = DeviceKind("cuda", True, "cpu:gloo,cuda:nccl", 4096, None, 2e17, exchange_waves=2)
 
 
 def kind_of(device: torch.device | str) -> DeviceKind:
@@ -135,6 +137,36 @@ def instruction_sets() -> list[str]:
 def libraries_lag() -> bool:
     """On AMD's processors with AVX-512, MKL reaches half of our products' rate, and oneDNN less than all of it."""
     return "AMD" in torch.cpu.get_capabilities().get("cpu_name", "") and "avx512_bf16" in instruction_sets()
+
+
+def has_wide_products(device: torch.device) -> bool:
+    """Whether a product of bfloat16 matrices can add into a float32 one."""
+    return device.type == "cuda"
+
+
+def has_triton(device: torch.device) -> bool:
+    return device.type == "cuda" and not missing_for_compile(CUDA)
+
+
+def can_pin(device: torch.device) -> bool:
+    """Whether the host's memory can be pinned for copies to and from this device."""
+    return device.type == "cuda"
+
+
+class MemoryUse(NamedTuple):
+    """Bytes in tensors on an accelerator. `capacity` leaves out what its context, NCCL and other processes hold."""
+
+    in_use: int = 0
+    peak: int = 0
+    capacity: int = 0
+
+
+def memory_use(device: torch.device) -> MemoryUse:
+    if device.type != "cuda":
+        return MemoryUse()
+    unused, total = torch.cuda.mem_get_info(device)
+    capacity = min(total, unused + torch.cuda.memory_reserved(device))
+    return MemoryUse(torch.cuda.memory_allocated(device), torch.cuda.max_memory_allocated(device), capacity)
 
 
 def has_float8(device: torch.device) -> bool:

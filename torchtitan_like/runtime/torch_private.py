@@ -79,6 +79,13 @@ def end_without_backward(root: Any) -> None:
             module.reshard()
 
 
+def reshards_after_forward(module: Any) -> bool:
+    """Whether an FSDP module frees its gathered weights between the forward and the backward pass."""
+    state = module._get_fsdp_state()
+    groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]  # torch 2.11 has one at most.
+    return any(group and group.post_forward_mesh_info is not None for group in groups)
+
+
 def unwrapped(tensor: Tensor) -> Tensor:
     """Without the wrapper through which FSDP gathers a weight in another type."""
     return getattr(tensor, "_tensor", tensor) if hasattr(tensor, "fsdp_pre_all_gather") else tensor
@@ -256,24 +263,22 @@ def group_name(mesh: DeviceMesh) -> str:
     return mesh._dim_group_names[0]
 
 
-def all_gather(x: Tensor, group: str, size: int) -> Tensor:
-    return torch.ops._c10d_functional.wait_tensor(torch.ops._c10d_functional.all_gather_into_tensor(x, size, group))
+def wait_for(result: Tensor) -> Tensor:
+    """Of a collective that was started."""
+    return torch.ops._c10d_functional.wait_tensor(result)
 
 
-def reduce_scatter(x: Tensor, group: str, size: int) -> Tensor:
-    scattered = torch.ops._c10d_functional.reduce_scatter_tensor(x, "sum", size, group)
-    return torch.ops._c10d_functional.wait_tensor(scattered)
+def start_all_gather(x: Tensor, group: str, size: int) -> Tensor:
+    return torch.ops._c10d_functional.all_gather_into_tensor(x, size, group)
 
 
-def all_reduce(x: Tensor, group: str) -> Tensor:
-    return torch.ops._c10d_functional.wait_tensor(torch.ops._c10d_functional.all_reduce(x, "sum", group))
+def start_reduce_scatter(x: Tensor, group: str, size: int) -> Tensor:
+    return torch.ops._c10d_functional.reduce_scatter_tensor(x, "sum", size, group)
 
 
-def all_to_all(
-    rows: Tensor, to_each: list[int], from_each: list[int], group: str, meanwhile: Callable[[], object] | None = None
-) -> Tensor:
-    """It has a gradient of its own."""
-    arriving = torch.ops._c10d_functional.all_to_all_single(rows.contiguous(), from_each, to_each, group)
-    if meanwhile:
-        meanwhile()
-    return torch.ops._c10d_functional.wait_tensor(arriving)
+def start_all_reduce(x: Tensor, group: str) -> Tensor:
+    return torch.ops._c10d_functional.all_reduce(x, "sum", group)
+
+
+def start_all_to_all(rows: Tensor, to_each: list[int], from_each: list[int], group: str) -> Tensor:
+    return torch.ops._c10d_functional.all_to_all_single(rows.contiguous(), from_each, to_each, group)

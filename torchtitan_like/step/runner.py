@@ -21,8 +21,9 @@ from torchtitan_like.objective.total import Objective
 from torchtitan_like.parallel.casts import casts_of
 from torchtitan_like.parallel.context import take_own_chunks
 from torchtitan_like.parallel.fsdp import fsdp_modules
+from torchtitan_like.parallel.gathering import Gathering
 from torchtitan_like.parallel.pipeline import Pipeline
-from torchtitan_like.parallel.rules import keeps_casts, microbatch_rows
+from torchtitan_like.parallel.rules import microbatch_rows
 from torchtitan_like.parallel.stage import LABELS, stage_of
 from torchtitan_like.protocols import IGNORE_INDEX, Batch, Pair, PipelineSchedule, Score
 from torchtitan_like.runtime.dims import ParallelDims
@@ -57,7 +58,7 @@ class Runner:
         self.has_first_stage, self.has_last_stage = has_first_stage, has_last_stage
         self.objective = loss_fn if isinstance(loss_fn, Objective) else Objective(loss_fn)
         self.sharded, self.is_compiled = fsdp_modules(parts), job_config.compile.enable is True
-        self.keeps_casts = keeps_casts(parallel_dims, job_config) and pp_schedule is None
+        self.gathering = Gathering(parts, parallel_dims, job_config)
         self.casts = casts_of(parts[0])
         self.rows = pp_schedule.rows if isinstance(pp_schedule, Pipeline) else job_config.training.local_batch_size
         if pp_schedule is None and not self.sharded:
@@ -227,12 +228,7 @@ class Runner:
     def _run_microbatches(self, share: Batch, train: bool) -> Tensor:
         microbatches = split_rows(self._own_tokens(share), self.rows)
         total = torch.zeros((), dtype=torch.float64, device=self.dims.device)
-        for microbatch in microbatches:
-            for module in self.sharded if self.dims.dp_replicate > 1 and self.schedule is None else ():
-                module.set_requires_all_reduce(microbatch is microbatches[-1], recurse=False)  # Once a step will do.
-            for module in self.sharded if self.keeps_casts and train else ():
-                module.set_requires_gradient_sync(microbatch is microbatches[-1], recurse=False)
-                module.set_reshard_after_backward(microbatch is microbatches[-1], recurse=False)
+        for microbatch in microbatches if self.schedule else self.gathering.each(microbatches, train):
             total += self.run(microbatch, train)
         return total * (self.dims.index("tp") == 0)
 

@@ -1,0 +1,86 @@
+"""A single GPU's mixed precision, against plain autograd on a bfloat16 copy of the model."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from torchtitan_like.parallel.casts import WeightCasts
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.up, self.down = nn.LayerNorm(8), nn.Linear(8, 16), nn.Linear(16, 8, bias=False)
+        self.unused, self.frozen = nn.Linear(8, 8), nn.Linear(8, 8).requires_grad_(False)
+
+    def forward(self, x):
+        return x + self.down(self.up(self.norm(x)).tanh()) + self.frozen(x)
+
+
+class Looped(nn.Module):
+    """Each weight is used more than once in a pass."""
+
+    def __init__(self):
+        super().__init__()
+        self.embedding, self.layers = nn.Embedding(11, 8, padding_idx=3), nn.ModuleList([Block(), Block()])
+        self.output = nn.Linear(8, 11, bias=False)
+        self.output.weight = self.embedding.weight
+
+    def forward(self, tokens, call):
+        x = self.embedding(tokens)
+        for block in [*self.layers, *self.layers]:
+            x = call(block, x)
+        return self.output(x).float().square().mean()
+
+
+def plainly(block, x):
+    return block(x)
+
+
+def with_an_inner_gradient(block, x):
+    """As in a gradient penalty. It must add nothing to the weights' gradients by itself."""
+    (slope,) = torch.autograd.grad(block(x).sum(), x, create_graph=True)
+    return block(x) + 0.1 * slope
+
+
+CALLS = {
+    "eager": plainly,
+    "compiled": torch.compile(plainly, fullgraph=True),
+    "recomputed": lambda block, x: checkpoint(block, x, use_reentrant=False),
+    "inner gradient": with_an_inner_gradient,
+}
+
+
+@pytest.mark.parametrize(("way", "passes"), [("eager", 1), *((way, 3) for way in CALLS)])
+def test_gradients_add_up_in_float32_as_in_plain_pytorch(way, passes):
+    torch.manual_seed(0)
+    model, batches = Looped(), torch.randint(11, (2, passes, 2, 9))
+    narrow, expected = copy.deepcopy(model).bfloat16(), {}
+    for tokens in batches.flatten(0, 1):
+        narrow(tokens, CALLS[way]).backward()
+        for name, weight in narrow.named_parameters():
+            if weight.grad is not None:
+                expected[name], weight.grad = expected.get(name, 0) + weight.grad.float(), None
+
+    casts, weights = WeightCasts(model, torch.bfloat16), list(model.parameters())
+    for share in batches:  # The second call adds to the first's gradients.
+        with casts.in_use(passes):
+            for tokens in share:
+                model(tokens, CALLS[way]).backward()
+    assert all(a is b for a, b in zip(weights, model.parameters(), strict=True))
+    assert type(model.layers[0].up) is nn.Linear
+    found = {name: weight.grad for name, weight in model.named_parameters() if weight.grad is not None}
+    assert found.keys() == expected.keys()
+    for name, gradient in found.items():
+        assert gradient.dtype == torch.float32
+        assert (gradient - expected[name]).norm() < 2e-2 * expected[name].norm(), name
+
+
+def test_the_padding_row_of_an_embedding_gets_no_gradient():
+    model = Looped()
+    with WeightCasts(model, torch.bfloat16).in_use(backward_passes=2):
+        model.embedding(torch.tensor([2, 3, 2])).sum().backward()
+    assert model.embedding.weight.grad[:, 0].tolist() == [0, 0, 2, *[0] * 8]
