@@ -59,7 +59,7 @@ DENSE = shape("llama3", "1B", 4096, 2, passes=2, n_layers=2)
 EXPERTS = shape("qwen3", "30B-A3B", 4096, 2, passes=2, n_layers=2)
 DEEPSEEK = shape("deepseek_v3", "16B", 4096, 1, passes=2, n_layers=2) | {"data.document_masking": False}
 HYBRID = shape("qwen3_next", "80B-A3B", 4096, 1, passes=2, n_layers=4, n_experts=64)
-STAGES = shape("llama3", "1B", 4096, 1, passes=8, n_layers=4, tie_embeddings=False)
+STAGES = shape("llama3", "1B", 4096, 1, passes=8, n_layers=4, tie_embeddings=False, vocab_size=8192)
 MASKS, EXACT = {"data.document_masking": True}, {"training.exact": True}
 FULL, SELECTIVE = ({"activation_checkpoint.mode": mode} for mode in ("full", "selective"))
 LONGEST = FULL | {"training.seq_len": 131_072, "training.global_batch_size": 8, "activation_checkpoint.offload": True}
@@ -161,8 +161,7 @@ def main() -> int:
     with ThreadPoolExecutor(options.jobs) as pool:
         for (name, case), figures in zip(cases.items(), pool.map(attempt, cases.values()), strict=True):
             if isinstance(figures, RuntimeError):
-                found = str(figures).splitlines()[-25:]
-                lines = [f"{name}: it crashes"]
+                lines, found = [f"{name}:", *str(figures).splitlines()[-14:]], ["it crashes"]
             else:
                 found = list(faults(case, figures))
                 lines = [f"{name}: {summary(figures)}", *filter(None, [figures.get("beside")])]

@@ -41,7 +41,7 @@ def stand_in_for_values() -> None:
 def stand_in_for_other_ranks(ranks: int, rank: int) -> None:
     """On torch's fake process group, collectives return at once. What ranks tell each other, this one decides alone."""
     dist.init_process_group("fake", rank=rank, world_size=ranks)
-    world.wait_for_all = lambda: None
+    world.wait_for_all = dist.ProcessGroup.set_timeout = lambda *_: None
     alone, make_ranks = ParallelDims(), Ranks.__init__
     Ranks.__init__ = lambda self, dims: make_ranks(self, alone)
 
