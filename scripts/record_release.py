@@ -1,8 +1,8 @@
 """Record what a release offers and stores, for tests/release to check of every later version.
 
-    python scripts/record_release.py CHECKOUT
+    python scripts/record_release.py CHECKOUT NAME
 
-CHECKOUT holds the released code, which alone runs. The record goes into tests/release/VERSION.
+CHECKOUT holds the released code, which alone runs. The record goes into tests/release/NAME.
 """
 
 import argparse
@@ -48,10 +48,13 @@ CONFIGS = {
     "dense": {},
     "experts": {"model.name": "deepseek_v3", "model.flavor": "tiny", "optimizer.name": "Muon", **EXPERTS, **LATENT},
     "lora": {"plugins.lora.rank": 2, "plugins.ema.decay": 0.5, "checkpoint.initial_load_path": "runs/dense"},
-    "balanced": {"model.name": "qwen3", "model.flavor": "tiny_moe", "model.args.n_kv_heads": 1, **EXPERTS},
+    "exact": {"training.exact": True},
+    "chat": {"training.dataset_path": "chats.jsonl", "training.seq_len": 64, "data.chat_template": "plain"},
+    "transformers": {"model": {"name": "transformers", "flavor": "library_model"}},
 }
-STORED_RUNS = ("dense", "experts", "lora")
-EJECTED = ("dense", "balanced")
+LIBRARY_MODEL = {"model_type": "gpt2", "n_embd": 8, "n_layer": 2, "n_head": 2, "n_positions": 64, "vocab_size": 257}
+STORED_RUNS = ("dense", "experts", "lora", "exact", "chat", "transformers")
+EJECTED = ("dense",)
 SWEEP = {
     "config": "dense.toml",
     "folder": "sweep",
@@ -78,6 +81,10 @@ def write_inputs():
     draw, words = random.Random(0), ["the", "loss", "falls", "on", "every", "rank", "and", "step", "é"]
     texts = [" ".join(draw.choices(words, k=draw.randint(5, 60))) for _ in range(60)]
     Path("corpus.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
+    chats = [[{"role": "user", "content": x[:12]}, {"role": "assistant", "content": x[-12:]}] for x in texts]
+    Path("chats.jsonl").write_text("".join(json.dumps({"messages": chat}) + "\n" for chat in chats))
+    Path("library_model").mkdir()
+    Path("library_model/config.json").write_text(json.dumps(LIBRARY_MODEL))
     Path("sweep.toml").write_text(tomli_w.dumps(SWEEP))
     for name, settings in CONFIGS.items():
         raw = {}
@@ -92,6 +99,7 @@ def store():
     run("sweep", "sweep.toml", "--trials=1")  # First, since it copies the whole folder.
     for name in STORED_RUNS:
         run("train", f"{name}.toml", "--data.cache_folder=cache")
+    run("average", "runs/dense", "runs/exact", "--out", "runs/averaged")
     for name in EJECTED:
         run("eject", f"{name}.toml", f"ejected_{name}.py")
     run("new-model", "my_model")
@@ -116,9 +124,8 @@ def use_stored():
     """What the release itself makes of the stored files."""
     from tests.release import runs
 
-    attributes = sorted(name for name in vars(runs.built_trainer("dense.toml")) if not name.startswith("_"))
-    results = {"trainer": attributes, "exports": {}, "trainings": {}}
-    for name in STORED_RUNS:
+    results = {"exports": {}, "trainings": {}}
+    for name in (*STORED_RUNS, "averaged"):
         run("export", f"runs/{name}", f"exports/{name}")
         results["exports"][name] = runs.exported(f"exports/{name}")
     for name, command, folder in trainings():
@@ -167,11 +174,10 @@ def write_json(path, record, depth=1):
 
 
 def record(out):
-    from tests.release import names, settings
+    from tests.release import settings
     from torchtitan_like.config import shipped_configs
 
     out.mkdir()
-    (out / "names.txt").write_text(names.describe())
     write_json(out / "commands.json", settings.describe_commands())
     write_json(out / "keys.json", settings.describe_keys())
     write_json(out / "tables.json", settings.describe_tables())
@@ -184,7 +190,9 @@ def record(out):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("checkout", type=Path, help="a checkout of the release")
-    package = parser.parse_args().checkout.resolve() / "torchtitan_like"
+    parser.add_argument("name", help="its version, or its commit")
+    options = parser.parse_args()
+    package = options.checkout.resolve() / "torchtitan_like"
     if not package.is_dir():
         parser.error(f"{package.parent} has no folder torchtitan_like")
     if STAGE.exists():
@@ -195,9 +203,7 @@ def main():
         os.chdir(STAGE / "project")
         sys.path[:0] = [str(STAGE / "code"), str(HERE)]
         os.environ.update(PYTHONPATH=sys.path[0], TORCHTITAN_LIKE_CACHE=str(STAGE / "cache"), OMP_NUM_THREADS="1")
-        import torchtitan_like
-
-        out = HERE / "tests" / "release" / torchtitan_like.__version__
+        out = HERE / "tests" / "release" / options.name
         if out.exists():
             parser.error(f"{out} exists, and a release is recorded once")
         record(STAGE / "record")

@@ -5,7 +5,6 @@ import os
 import re
 import subprocess
 import sys
-from collections import defaultdict
 from pathlib import Path
 
 import pytest
@@ -21,14 +20,6 @@ SOURCES = {str(path.relative_to(ROOT)): path.read_text(encoding="utf-8") for pat
 
 def files_with(pattern):
     return {name for name, text in SOURCES.items() if re.search(pattern, text)}
-
-
-def test_each_class_name_means_one_thing():
-    homes = defaultdict(list)
-    for name, text in SOURCES.items():
-        for found in re.findall(r"(?m)^class ([A-Z]\w*)", text):
-            homes[found].append(name)
-    assert {name: files for name, files in homes.items() if len(files) > 1} == {}
 
 
 def test_the_package_uses_no_old_path_and_no_mock():

@@ -12,7 +12,7 @@ from unittest import mock
 import torch
 from safetensors.torch import load_file
 
-from torchtitan_like import Trainer, load_config, train_spec
+from torchtitan_like import train_spec
 from torchtitan_like.cli import main
 
 FIGURES = ("loss", "grad_norm", "val_loss")
@@ -57,9 +57,3 @@ def exported(folder):
         "projection": float(values @ torch.arange(len(values), dtype=torch.float64).cos()),
         "norm": float(values.norm()),
     }
-
-
-def built_trainer(config):
-    trainer = Trainer(load_config(config, {"job.dump_folder": "built"}))
-    trainer.close()
-    return trainer

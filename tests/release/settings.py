@@ -5,9 +5,11 @@ import dataclasses
 import json
 import pkgutil
 from contextlib import suppress
+from importlib import import_module
+from pathlib import Path
 from unittest import mock
 
-from tests.release import names
+import torchtitan_like
 from torchtitan_like import ConfigError, JobConfig, get_train_spec, load_config
 from torchtitan_like.cli import COMMANDS, main
 from torchtitan_like.config import torchtitan
@@ -20,6 +22,9 @@ SAMPLES = (2, 0.5, "text", ["text"], [2])
 """A key is recorded with the first of these that it takes, beside its default and its choices."""
 ENTRIES = {
     "training.batch_size_schedule": {"step": 2, "global_batch_size": 8},
+    "training.seq_len_schedule": {"step": 2, "seq_len": 8},
+    "validation.tasks": {"path": "text"},
+    "lr_scheduler.restarts": {"step": 2},
     "data.sources": {"path": "text"},
     "data.weight_schedule": {"step": 2, "weights": {"text": 1.0}},
     "optimizer.groups": {"pattern": "*"},
@@ -162,7 +167,7 @@ def describe_tables():
     """The keys outside the schema: each plugin's table, the sweep file and the file of GPUs."""
     return {
         f"{module.__name__}:{name} {key}": _describe_field(field)
-        for module in names.modules()
+        for module in _modules()
         for name, table in vars(module).items()
         if isinstance(table, type) and issubclass(table, Section) and table.__module__ == module.__name__
         if ".config." not in module.__name__ and not name.startswith("_")
@@ -208,3 +213,10 @@ def changes(was, now, prefix=""):
             yield from changes(value, now[key], f"{prefix}{key}.")
         elif now[key] != value:
             yield f"{prefix}{key} was {value!r} and is {now[key]!r}"
+
+
+def _modules():
+    root = Path(torchtitan_like.__file__).parent
+    paths = sorted(path.relative_to(root.parent).with_suffix("").parts for path in root.rglob("*.py"))
+    names = (".".join(parts).removesuffix(".__init__") for parts in paths)
+    return [import_module(name) for name in names if name != "torchtitan_like.kernels.scan"]  # It needs Triton.
