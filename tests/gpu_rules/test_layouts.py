@@ -143,7 +143,9 @@ def test_experts_exchange_tokens_twice_each_way_even_when_recomputed_and_the_nex
     ranks, layers, top_k = runs["fsdp cp ep"][2], 2, 3
     rows = 4 * SEQ // 2 * top_k
     found = [tally(step, kind="all_to_all") for _, step, _ in ranks]
-    assert {(each["all_to_all", "int64"][0], each["all_to_all", "bfloat16"][0]) for each in found} == {(2, 16)}  # In halves.
+    assert {(each["all_to_all", "int64"][0], each["all_to_all", "bfloat16"][0]) for each in found} == {
+        (2, 16)
+    }  # In halves.
     assert sum(each["all_to_all", "bfloat16"][1] for each in found) == len(ranks) * 4 * layers * rows * DIM
     kinds = [call.kind for call in ranks[0][1] if call.by_fsdp or call.dtype == "int64"]
     assert kinds[: kinds.index("all_to_all")].count("all_gather") == 1 + 1 + 2 * layers  # The root and all blocks.

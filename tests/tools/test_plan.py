@@ -135,3 +135,14 @@ def test_what_cannot_be_planned_is_named(cli, tmp_path, flags, status, message):
 )
 def test_the_big_configs_fit_the_gpus_that_they_are_for(name, gpus):
     assert Planner(load_config(name), gpus, "h100").as_configured().fits
+
+
+def test_a_job_that_fits_no_other_way_offloads_the_inputs_of_its_blocks():
+    settings = {"training.seq_len": 131_072, "training.global_batch_size": 8}
+    planner = Planner(load_config("llama3_8b", settings), 8, "h100")
+    best = planner.best(planner.job.layout)
+    chosen = load_config("llama3_8b", settings | best.overrides)
+    assert best.fits and chosen.activation_checkpoint.offload
+    chosen.activation_checkpoint.offload = False
+    inputs = 32 * 131_072 * 4096 * 2
+    assert Planner(chosen, 8, "h100").as_configured().memory.total - best.memory.total == pytest.approx(inputs, rel=0.1)

@@ -98,10 +98,10 @@ class _StageMemory:
         self.rank, self.piped = split.weights(stages), split.dims.pp > 1
         # Bytes for an element: of gathered weights and their gradients; of the buffer in which an all-gather lands;
         # and of a reduce-scatter's input, which lives until the next one starts.
-        self.gathered = split.job.dtype.itemsize * split.sharded
+        self.gathered = split.job.dtype.itemsize * split.has_copies
         self.landing = self.gathered * (split.dims.size("fsdp") > 1)
         self.reducing = FLOAT32 * (split.sharded and not self.piped)
-        self.stays_gathered = self.piped and (later or not split.reshards)
+        self.stays_gathered = split.casts_alone or (self.piped and (later or not split.reshards))
         # The embedding and the head are one FSDP group, the root.
         self.ends = [each.unit.weights for each in stage if each.unit.name in (EMBED, HEAD)]
         self.tied = split.tied if len(self.ends) == 2 else Elements()
@@ -159,6 +159,8 @@ class _StageMemory:
         last = self.stage[-1].unit
         if stretch.unit.name == HEAD:
             return 0
+        if self.split.casts_alone and self.later:
+            return 0
         waiting = self.gathered if self.split.sharded else FLOAT32 * (not self.later)
         done = (
             _first_block(self.stage)
@@ -198,6 +200,11 @@ def _head_cost(split: Split, run: Stretch, rows: int, fused: bool) -> _Cost:
     sums, narrow = FLOAT32 * run.unit.weights.trained, job.dtype.itemsize * run.unit.weights.trained
     vocabulary = fields_of(job.draft.model_args).get("vocab_size")
     if fused and split.dims.tp == 1 and vocabulary:  # It needs values, so no trace shows it.
+        if split.costs.kind.is_accelerator:
+            forward, backward = 3 * hidden + job.dtype.itemsize * chunk * vocabulary, 3 * hidden + narrow
+            return _Cost(
+                sums + hidden, 0, sums + forward, sums + backward, forward if split.casts_alone else sums + backward
+            )
         # In bfloat16, the logits and the weight's gradient exist in both precisions; so does an autocast weight.
         casts = job.dtype.itemsize < FLOAT32
         logits = (FLOAT32 + casts * job.dtype.itemsize) * chunk * vocabulary
@@ -217,7 +224,9 @@ def _traced_cost(unit: Segment, rows: float, recompute: str, hidden: float) -> _
     forward = rows * unit.forward.by_row + unit.kept_share * unit.forward.fixed
     backward = forward[-1] + rows * unit.backward.by_row + unit.kept_share * unit.backward.fixed
     gradients = unit.kept_share * unit.backward.gradients
-    held = {"none": unit.forward.by_row[-1], "full": hidden, "selective": hidden + unit.forward.counts["costly"]}
+    held = {"none": unit.forward.by_row[-1], "selective": hidden + unit.forward.counts["costly"], "full": hidden}
+    if recompute == "offload":  # Only this block's input is on the device, and the one that is on its way.
+        held["offload"], forward, backward = 0, forward + rows * hidden, backward + rows * hidden
     again = max(forward.max(), rows * held[recompute])
     return _Cost(
         rows * held[recompute],

@@ -32,7 +32,7 @@ USABLE = 0.9
 MAX_GPUS = 2**17
 MAX_PIPELINE = 16
 _RECOMPUTE, _SCHEDULE = "activation_checkpoint.mode", "parallelism.pipeline_parallel_schedule"
-_BATCH = "training.local_batch_size"
+_BATCH, _OFFLOAD = "training.local_batch_size", "activation_checkpoint.offload"
 
 
 @dataclass
@@ -166,7 +166,7 @@ class Planner:
         data_ranks, local = layout.dp_replicate * layout.dp_shard, config.training.local_batch_size
         share = -(-config.training.batch_size_at(1) // data_ranks)
         sizes = [local] if _BATCH in pinned else [n for n in divisors(share) if n <= max(local, 8)][::-1]
-        modes = [config.activation_checkpoint.mode] if _RECOMPUTE in pinned else ["none", "selective", "full"]
+        modes = self._modes(pinned)
         own = config.parallelism.pipeline_parallel_schedule
         schedules = [own] if _SCHEDULE in pinned or pp == 1 else ["1F1B", "Interleaved1F1B"]
         for schedule in schedules:
@@ -183,7 +183,21 @@ class Planner:
                 for mode in modes if number >= least_microbatches(schedule, pp) and rows <= size else ():
                     every = config.activation_checkpoint.selective_ac_option
                     overrides = {_RECOMPUTE: mode, _BATCH: size} | ({_SCHEDULE: schedule} if pp > 1 else {})
+                    if mode == "offload":
+                        overrides |= {_RECOMPUTE: "full", _OFFLOAD: True}
+                    elif config.activation_checkpoint.offload:
+                        overrides[_OFFLOAD] = False
                     yield Setting(rows, number, mode, every, schedule, layers), overrides
+
+    def _modes(self, pinned: set[str]) -> list[str]:
+        """From the one that keeps the most to the one that keeps the least."""
+        own, may_offload = self.config.activation_checkpoint, self.costs.kind.is_accelerator
+        if own.offload and may_offload and pinned & {_RECOMPUTE, _OFFLOAD}:
+            return ["offload"]
+        if _RECOMPUTE in pinned:
+            return [own.mode]
+        modes = ["none", "selective", "full"]
+        return [*modes, "offload"] if may_offload and _OFFLOAD not in pinned else modes
 
     def _accumulate(self, layout: Layout, share: int, rows: int) -> tuple[int, int]:
         """The size and number of microbatches, as `Runner` cuts them."""

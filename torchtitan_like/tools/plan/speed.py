@@ -106,7 +106,7 @@ class Clock:
         """One microbatch through one unit, forward and backward."""
         unit, dims, rates = run.unit, self.split.dims, self.efficiency
         forward, backward, tokens = unit.forward.counts, unit.backward.counts, rows * self.split.tokens_per_row
-        again, all_again = run.recompute != "none", run.recompute == "full"
+        again, all_again = run.recompute != "none", run.recompute in ("full", "offload")
         passes = 2 + unit.weights.trained / max(1, unit.weights.whole) + all_again
         rate = self.plain_rate if unit.name == HEAD else self.block_rate
         each = (unit.linear_flops - unit.expert_flops) / rate + unit.expert_flops / self.plain_rate  # No float8 there.
@@ -120,6 +120,9 @@ class Clock:
         sent = {axis: rows * (forward[axis] * (1 + again) + backward[axis]) for axis in ("tp", "cp")}
         sent["ep"] = rows * self.split.hidden * unit.routed * (4 + 2 * all_again) * (1 - 1 / dims.ep)
         waiting = sum(self._transfer(axis, size, 4 + 2 * again) for axis, size in sent.items())
+        if run.recompute == "offload":
+            copies = 2 * rows * self.split.hidden / (rates.host_gb_per_s * 1e9)
+            seconds = max(seconds, copies) + rates.exposed * min(seconds, copies)
         return _Time(max(seconds, launches), waiting, sum(sent.values()))
 
     def _transfer(self, axis: str, size: float, collectives: float) -> float:

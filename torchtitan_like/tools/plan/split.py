@@ -17,6 +17,7 @@ from torchtitan_like.model.info import ModelInfo, blocks_of, mixtures_of
 from torchtitan_like.optim.groups import parameter_groups
 from torchtitan_like.parallel.pipeline import stage_layers
 from torchtitan_like.parallel.rules import (
+    casts_alone,
     casts_weights,
     expert_shard_dim,
     keeps_casts,
@@ -75,6 +76,7 @@ class Setting(NamedTuple):
     rows: int
     microbatches: int
     recompute: str
+    """A mode of `activation_checkpoint`, or `offload`."""
     every: int | str
     schedule: str
     layers: tuple[int, ...]
@@ -92,6 +94,7 @@ class ModelCosts:
         objective = build_objective(job.draft, eager, ParallelDims())
         self.chunks_loss = self.info.has_head and "head" not in objective.unchunked
         self.head_passes = len({("head", None), *((term.head, term.hidden) for term in objective.terms.values())})
+        objective.compiled = self.config.compile.enable is not False and "loss" in self.config.compile.components
         self.fuses_loss = objective.is_fusable(self.kind)
         self.sparsity = sparsity_of(self.model)
         self.casts_weights = casts_weights(self.kind, job.dtype, self.model)
@@ -180,11 +183,13 @@ class Split:
         self.costs, self.job, self.config, self.layout = costs, costs.job, costs.config, layout
         self.dims = dims = ParallelDims(**layout._asdict())
         dims.casts_weights = costs.casts_weights
-        self.sharded = uses_fsdp(dims, self.config)
+        self.sharded, self.casts_alone = uses_fsdp(dims, self.config), casts_alone(dims, self.config)
+        self.has_copies = self.sharded or self.casts_alone
+        """Whether the passes compute with copies of the weights in the job's precision."""
         self.reshards = (
             self.sharded and reshards(self.config.parallelism, dims.pp) and not keeps_casts(dims, self.config)
         )
-        autocast = not self.sharded and self.job.dtype != torch.float32
+        autocast = not self.has_copies and self.job.dtype != torch.float32
         self.units, self.tied = costs.units(dims.tp, dims.cp, dims.ep, dims.size("fsdp"), autocast)
         self.hidden = costs.trace(dims.tp, dims.cp, autocast).hidden
         self.tokens_per_row = self.config.training.seq_len // dims.cp

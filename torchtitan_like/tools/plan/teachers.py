@@ -24,7 +24,7 @@ class TeacherCosts:
     def memory(self, student: Split, setting: Setting, memory: Memory) -> Memory:
         """With its fullest stage. Its pass comes when none of the student's activations live."""
         split, setting = self._like(student, setting)
-        width, piped = split.job.dtype.itemsize if split.sharded else FLOAT32, split.dims.pp > 1
+        width, piped = split.job.dtype.itemsize if split.has_copies else FLOAT32, split.dims.pp > 1
         ranks, gathered = [split.weights(stages) for stages in split.ranks(setting).values()], width * split.sharded
         is_offloaded = split.costs.kind.is_accelerator and split.config.training.enable_cpu_offload
         weights = width * max(rank.shard for rank in ranks) * (not is_offloaded)
