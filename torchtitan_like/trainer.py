@@ -48,13 +48,16 @@ class Trainer:
             raise RunError("this Trainer has ended; build a new one, which resumes from the run's last checkpoint")
         with closing(self):
             self.call("on_train_start")
-            batches = engine.checked_batches(self.dataloader, self._run, self.runner)
+            batches = self.batches()
             while self.step < self.config.training.steps and self.stop_reason is None:
                 self.step += 1
                 self.call("before_step")
                 result = self.train_step(batches)
                 self.call("after_step", result)
             self.call("on_train_end")
+
+    def batches(self) -> Iterator[Batch]:
+        return engine.checked_batches(self.dataloader, self._run, self.runner)
 
     def train_step(self, batches: Iterator[Batch]) -> StepResult:
         training = self.config.training

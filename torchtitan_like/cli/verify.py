@@ -1,10 +1,11 @@
-"""`verify`: compare layouts with one process."""
+"""`verify`: compare the trainer with a plain PyTorch loop."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from torchtitan_like.cli.parser import Parser
 from torchtitan_like.config import load_config
+from torchtitan_like.errors import did_you_mean
 
 if TYPE_CHECKING:
     from torchtitan_like.tools.verify import Findings
@@ -22,6 +23,12 @@ def main(arguments: Sequence[str]) -> int:
         help="degrees such as dp_shard=2,tp=2, of dp_replicate, dp_shard, cp, tp, pp and ep; may be repeated "
         "(default: each axis alone, and the config's own combination)",
     )
+    parser.add_argument(
+        "--checks",
+        metavar="A,B",
+        help="the rows beside the layouts: none, or some of padding, packing, local_batch_size, recomputation, "
+        "kernels, transformers, eval, export and compiling (default: all)",
+    )
     options = parser.parse(arguments)
     config = load_config(options.config, options.overrides)
 
@@ -29,21 +36,30 @@ def main(arguments: Sequence[str]) -> int:
 
     layouts = [parse_layout(text) for text in options.layout]
 
-    from torchtitan_like.tools.verify import verify
+    from torchtitan_like.tools.verify import CHECKS, verify
 
-    faults, against = [], []
-    for index, (layout, findings) in enumerate(verify(config, layouts)):
+    checks = CHECKS if options.checks is None else options.checks.lower().replace(",", " ").split()
+    for unknown in (check for check in checks if check not in (*CHECKS, "none")):
+        parser.error(f"--checks has no {unknown}{did_you_mean(unknown, CHECKS)}")
+
+    faults, remarks = [], []
+    for index, (row, findings) in enumerate(verify(config, layouts, checks)):
         if index == 0:
-            print(_row("layout", "result", _COLUMNS))
-        result = "same" if findings.same else "FAILED" if findings.error else "DIFFERS"
-        print(_row(str(layout), result, [_cell(findings, check) for check in _COLUMNS]), flush=True)
-        faults += [f"{layout}: {findings.error}"] if findings.error else []
-        other = findings.same_bits_as or "one process"
+            print(_row("run", "result", _COLUMNS))
+        result = (
+            "skipped" if findings.skipped else "same" if findings.same else "FAILED" if findings.error else "DIFFERS"
+        )
+        print(_row(str(row), result, [_cell(findings, check) for check in _COLUMNS]), flush=True)
+        faults += [f"{row}: {findings.error}"] if findings.error else []
         for check, (size, where) in findings.failures.items():
-            faults.append(f"{layout}: {check}: {where} differs from {other} by {size:.1e}")
-        against += [f"{layout} has the same bits as {other}."] if findings.same_bits_as else []
-    sound = ["Every layout gives the run of one process (largest relative differences shown).", *against]
-    print("", *faults or sound, sep="\n")
+            other = findings.same_bits_as or ("the unbroken run" if check == "resume" else findings.against)
+            faults.append(f"{row}: {check}: {where} differs from {other} by {size:.1e}")
+        if findings.skipped:
+            remarks.append(f"{row} is skipped: {findings.skipped}.")
+        if findings.same_bits_as and findings.same:
+            remarks.append(f"{row} has the same bits as {findings.same_bits_as}.")
+    sound = "Every row gives the run of the plain loop (largest relative differences shown)."
+    print("", *remarks, *faults or [sound], sep="\n")
     return 1 if faults else 0
 
 

@@ -1,9 +1,10 @@
-"""`verify`: a few steps in one process and in each layout, compared."""
+"""`verify`: a few steps of the trainer, in each layout and under all that must not matter, against a plain loop."""
 
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from collections.abc import Callable, Collection, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +12,9 @@ from torchtitan_like.config import JobConfig
 from torchtitan_like.console import notice
 from torchtitan_like.errors import ConfigError, RunError
 from torchtitan_like.launch.spawn import run_ranks
-from torchtitan_like.model.info import ModelInfo
+from torchtitan_like.model.info import mixtures_of
 from torchtitan_like.runtime.layouts import Layout
-from torchtitan_like.tools.verify.findings import Findings
+from torchtitan_like.tools.verify.findings import CHECKS, Findings
 from torchtitan_like.tools.verify.laptop import (
     choose_layouts,
     in_float32,
@@ -22,68 +23,111 @@ from torchtitan_like.tools.verify.laptop import (
     look_at,
     own_layout,
 )
+from torchtitan_like.tools.verify.rows import Rows, prepare
 from torchtitan_like.tools.verify.runs import compare, record
 from torchtitan_like.tools.verify.teacher import with_teacher, without_teacher
 
-__all__ = ["Findings", "verify"]
+__all__ = ["CHECKS", "Findings", "verify"]
+
+Row = Layout | str
+_ONE_PROCESS = Layout()
 
 
-def verify(config: JobConfig, layouts: Sequence[Layout] = ()) -> Iterator[tuple[Layout, Findings]]:
-    """Check the given layouts, or by default each axis alone and the config's own combination.
+def verify(
+    config: JobConfig, layouts: Sequence[Layout] = (), checks: Collection[str] = CHECKS
+) -> Iterator[tuple[Row, Findings]]:
+    """One process, then the given layouts (by default each axis alone and the config's own), then the `checks`.
 
-    Under `training.exact`, each must have the bits of the fewest ranks at its tensor, context and expert degrees. Those
-    fewest are compared with one process, to rounding.
+    Under `training.exact`, a layout must have the bits of the fewest ranks at its tensor, context and expert degrees,
+    and those fewest are compared with the plain loop.
     """
     with tempfile.TemporaryDirectory(prefix="verify-") as temporary:
-        folder = Path(temporary)
+        folder, must_save = Path(temporary), config.checkpoint.enable
         small = laptop_config(without_teacher(config), layouts, folder / "unused", bitwise=config.training.exact)
         as_trained = with_teacher(small, config, folder / "teacher")
         config, seq_len = in_float32(as_trained), config.training.seq_len
         required = layouts or [own_layout(config)]
         layouts = choose_layouts(config, layouts, seq_len)
-        routes = ModelInfo(look_at(config).blueprint).routers
-        checked = False
-        if config.training.exact:
-            bases = list(dict.fromkeys(layout.fewest_ranks() for layout in layouts))
-            for index, base in enumerate(bases):
-                alike = [each for each in layouts if each.fewest_ranks() == base]
-                if larger := [each for each in alike if each != base or base == Layout()]:
-                    checked = True
-                    yield from _check(as_trained, larger, folder / f"exact-{index}", base)
-            layouts = [base for base in bases if base != Layout()]
-        for index, (layout, findings) in enumerate(_check(config, layouts, folder / "first")):
+        bases = {layout: layout.fewest_ranks() if config.training.exact else layout for layout in layouts}
+        routes = mixtures_of(look_at(config).blueprint)
+
+        @cache
+        def reseeded() -> Rows:
+            other = config.model_copy(deep=True)
+            other.training.seed ^= 1
+            rows, _ = _launch(1, other, prepare, other, folder / "second", must_save)[0]
+            _measure(rows, [_ONE_PROCESS])  # The layouts resume from its checkpoint.
+            return rows
+
+        rows, notes = _launch(1, config, prepare, config, folder / "first", must_save)[0]
+        for note in notes:
+            notice(note)
+        split = [layout for layout in dict.fromkeys(bases.values()) if layout != _ONE_PROCESS]
+        for row, findings in _each_row(rows, split, [check for check in CHECKS if check in checks]):
             last_line = (findings.error or "").strip().rpartition("\n")[2]
-            if layout not in required and last_line.startswith("NotImplementedError") and not findings.worst:
-                notice(f"Not checking {layout}, which the spec turns down with {last_line}")
+            if row in split and row not in required and last_line.startswith("NotImplementedError"):
+                notice(f"Not checking {row}, which the spec turns down with {last_line}")
                 continue
             if routes and findings.failures and not findings.error:
                 # Two experts' scores may tie to within rounding, by chance. A fault shows under any seed.
-                notice(f"{layout} differs, perhaps by a tie in expert routing; trying it with another seed.")
-                reseeded = config.model_copy(deep=True)
-                reseeded.training.seed ^= 1
-                ((_, findings),) = _check(reseeded, [layout], folder / f"second-{index}")
-            checked = True
-            yield layout, findings
-        if not checked:
-            raise RunError("the spec runs in no layout, so there was nothing to compare")
+                notice(f"{row} differs, perhaps by a tie in expert routing; trying it with another seed.")
+                second = reseeded()
+                for run in ("stopped", "stopped-plain", "resumed") if row == _ONE_PROCESS else ():
+                    shutil.rmtree(second.folder / run, ignore_errors=True)
+                (findings,) = _measure(second, [row])
+            yield row, findings
+        for index, base in enumerate(dict.fromkeys(bases.values())):
+            larger = [layout for layout in layouts if bases[layout] == base != layout]
+            yield from _same_bits(as_trained, larger, base, folder / f"exact-{index}")
 
 
-def _check(
-    config: JobConfig, layouts: Sequence[Layout], folder: Path, same_bits_as: Layout | None = None
+def _launch(ranks: int, config: JobConfig, function: Callable[..., Any], *arguments: Any) -> list[Any]:
+    return run_ranks(ranks, function, *arguments, device=config.training.device, timeout=1800)
+
+
+def _each_row(rows: Rows, layouts: Sequence[Layout], checks: Sequence[str]) -> Iterator[tuple[Row, Findings]]:
+    """Compiling takes longest, so on a CPU it goes on beside the others."""
+    others = [check for check in checks if check != "compiling"]
+    with ThreadPoolExecutor(1) as beside:
+        compiling = partial(_measure, rows, ["compiling"] if "compiling" in checks else [])
+        compiled = beside.submit(compiling).result if rows.config.training.device == "cpu" else compiling
+        for layout in (_ONE_PROCESS, *layouts):
+            yield layout, _measure(rows, [layout])[0]
+        yield from zip(others, _measure(rows, others), strict=True)
+        yield from zip(["compiling"], compiled(), strict=False)
+
+
+def _measure(rows: Rows, wanted: Sequence[Row]) -> list[Findings]:
+    """One layout, or any number of rows of one process."""
+    if not wanted:
+        return []
+    findings, first = Findings(), wanted[0]
+    try:
+        if isinstance(first, str) or first == _ONE_PROCESS:
+            return _launch(1, rows.config, rows.each, [str(row) for row in wanted])[0]
+        findings.merge(*_launch(first.world_size, rows.config, rows.there, first))
+        if rows.start.saves:
+            findings.merge(*_launch(1, rows.config, rows.and_back, first))
+    except (ConfigError, RunError) as error:
+        findings.error = str(error)
+    return [findings] * len(wanted)
+
+
+def _same_bits(
+    config: JobConfig, layouts: Sequence[Layout], base: Layout, folder: Path
 ) -> Iterator[tuple[Layout, Findings]]:
-    """Each run stops one step short, and the last step is taken in the other layout, from its checkpoint."""
+    """With the run's own precision and dropout. Each run stops one step short, and goes on in the other layout."""
     if not layouts:
         return
     folder.mkdir()
-    base, stop = same_bits_as or Layout(), config.training.steps - 1
+    stop = config.training.steps - 1
 
     def on_ranks(function: Callable[..., Any], layout: Layout, run: Path, *arguments: Any) -> list[Any]:
-        function, given = partial(function, bitwise=bool(same_bits_as)), in_layout(config, layout, run)
-        return run_ranks(layout.world_size, function, given, folder, *arguments, device=config.training.device)
+        given = in_layout(config, layout, run)
+        return _launch(layout.world_size, config, partial(function, bitwise=True), given, folder, *arguments)
 
-    for note in on_ranks(record, base, folder / "unbroken")[0]:
-        notice(note)
-    repeated = Findings(same_bits_as=same_bits_as)
+    on_ranks(record, base, folder / "unbroken")
+    repeated = Findings(same_bits_as=base)
     repeated.merge(*on_ranks(compare, base, folder / "stopped", stop))
     if not repeated.same:
         notice(f"The run of {base} does not repeat itself, so something draws random numbers outside the seed.")
@@ -92,7 +136,7 @@ def _check(
     for index, layout in enumerate(layouts):
         fresh, resumed = folder / f"fresh-{index}", folder / f"resumed-{index}"
         shutil.copytree(folder / "stopped", resumed)
-        findings = Findings(same_bits_as=same_bits_as)
+        findings = Findings(same_bits_as=base)
         try:
             for where, run, until in ((layout, fresh, stop), (layout, resumed, None), (base, fresh, None)):
                 findings.merge(*on_ranks(compare, where, run, until))

@@ -1,4 +1,4 @@
-"""The differences from one process that a layout showed, and how large each may be."""
+"""The differences that a row of `verify` showed, and how large each may be."""
 
 import math
 from dataclasses import dataclass, field
@@ -6,15 +6,32 @@ from typing import NamedTuple
 
 from torchtitan_like.runtime.layouts import Layout
 
+CHECKS = (
+    "padding",
+    "packing",
+    "local_batch_size",
+    "recomputation",
+    "kernels",
+    "transformers",
+    "eval",
+    "export",
+    "compiling",
+)
+"""The rows beside the layouts."""
 TOLERANCES = {
     "initial weights": 0.0,
     "batches": 0.0,
     "loss": 1e-5,
+    "logits": 1e-4,
     "gradient norm": 1e-4,
     "gradients": 1e-4,
     "weights": 1e-4,
     "resume": 1e-4,
 }
+
+
+class NotCheckedError(Exception):
+    """A check does not apply to this run. The message says why."""
 
 
 class Difference(NamedTuple):
@@ -27,9 +44,12 @@ class Findings:
     worst: dict[str, Difference] = field(default_factory=dict)
     """For each check that was made, the largest relative difference."""
     error: str | None = None
-    """Why the layout did not run to its end."""
+    """Why the row did not run to its end."""
+    skipped: str | None = None
+    """Why it does not apply."""
+    against: str = "the plain loop"
     same_bits_as: Layout | None = None
-    """Under `training.exact`, the layout that was compared with, and with no tolerance. Else that was one process."""
+    """Under `training.exact`, the layout that was compared with, and with no tolerance."""
 
     def add(self, check: str, size: float, where: str) -> None:
         size = math.inf if math.isnan(size) else size

@@ -50,7 +50,7 @@ def laptop_config(config: JobConfig, layouts: Sequence[Layout], folder: Path, bi
     shorter, config = config.training.lengths[:-1], config.at_length(config.training.lengths[-1])
     if not bitwise and (rounded := layout_dependent_keys(config)):
         notice(f"These checks leave out {', '.join(rounded)}, whose rounding depends on the layout.")
-        config = _changed(config, dict.fromkeys(rounded))
+        config = changed(config, dict.fromkeys(rounded))
     run = look_at(config)
     parameters = sum(parameter.numel() for parameter in run.blueprint.parameters())
 
@@ -64,7 +64,7 @@ def laptop_config(config: JobConfig, layouts: Sequence[Layout], folder: Path, bi
     if seq_len := changes.get("training.seq_len"):
         smaller |= shrunk_spans(run.model_args, config.training.seq_len, seq_len)
     changes |= {f"model.args.{name}": value for name, value in smaller.items()}
-    if seq_len and (span := longest_span(look_at(_changed(config, changes)), config.training.seq_len)) >= seq_len:
+    if seq_len and (span := longest_span(look_at(changed(config, changes)), config.training.seq_len)) >= seq_len:
         changes["training.seq_len"] = min(config.training.seq_len, seq_len * (3 * span // (2 * seq_len) + 1))
         notice(
             f"The model has a window or chunk of {span} tokens that none of its args sets, so sequences stay longer."
@@ -84,10 +84,11 @@ def laptop_config(config: JobConfig, layouts: Sequence[Layout], folder: Path, bi
         "training.max_minutes",
         *(f"training.{key}" for key in LENGTHS),
     )
-    config = _changed(
+    config = changed(
         config,
         dict.fromkeys(reset)
         | {
+            "data.max_left_out": 1.0,  # Shorter rows may hold few of the examples.
             "metrics": {"enable_tensorboard": False},
             "lr_scheduler": {"warmup_steps": 1},
             "training.steps": max(STEPS, len(shorter) + 1),
@@ -103,8 +104,8 @@ def laptop_config(config: JobConfig, layouts: Sequence[Layout], folder: Path, bi
 
 
 def in_float32(config: JobConfig) -> JobConfig:
-    """For a comparison to rounding. It takes SGD, because Adam hides a gradient's wrong scale."""
-    return _changed(config, {"optimizer": {"name": "SGD", "lr": 0.05}, "training.mixed_precision_param": "float32"})
+    """For a comparison to rounding."""
+    return changed(config, {"training.mixed_precision_param": "float32"})
 
 
 def look_at(config: JobConfig) -> engine.ResolvedRun:
@@ -117,16 +118,16 @@ def _with_inputs_at_hand(config: JobConfig, folder: Path) -> JobConfig:
     """Data and a tokenizer that are on this machine, and no more of the data than a few steps need."""
     spec = engine.find_spec(config)
     job = {"imports": config.job.imports, "dump_folder": str(folder)}
-    config = _changed(config, {"job": job, "validation": None, "checkpoint.folder": None})
+    config = changed(config, {"job": job, "validation": None, "checkpoint.folder": None})
     if not has_stock_loader(spec) and not config.data.sources:
         notice("The spec has its own dataloader, which gets the config's data as it is.")
     elif not data.is_local(config):
         notice("The config's data is remote or absent, so these checks use the embedded corpus.")
         keys = ("training.dataset_path", "training.dataset", "data.sources", "data.weight_schedule")
-        config = _changed(config, dict.fromkeys(keys))
+        config = changed(config, dict.fromkeys(keys))
     elif config.training.dataset_path and not config.data.sources:
         sources = [{"path": config.training.dataset_path}]
-        config = _changed(config, {"training.dataset_path": None, "training.dataset": None, "data.sources": sources})
+        config = changed(config, {"training.dataset_path": None, "training.dataset": None, "data.sources": sources})
     for source in config.data.sources:
         source.max_tokens = min(source.max_tokens or MAX_TOKENS, MAX_TOKENS)
     try:
@@ -134,7 +135,7 @@ def _with_inputs_at_hand(config: JobConfig, folder: Path) -> JobConfig:
             spec.build_tokenizer_fn(config)
     except ConfigError as error:
         notice(f"These checks use the byte tokenizer, because: {error}")
-        config = _changed(config, {"model.tokenizer": None, "model.hf_assets_path": None})
+        config = changed(config, {"model.tokenizer": None, "model.hf_assets_path": None})
     return config
 
 
@@ -143,9 +144,10 @@ def choose_layouts(config: JobConfig, asked: Sequence[Layout], seq_len: int | No
 
     The model is probed at `seq_len`, the length from before it was shrunk.
     """
-    run, own = look_at(_changed(config, {"training.seq_len": seq_len} if seq_len else {})), own_layout(config)
+    run, own = look_at(changed(config, {"training.seq_len": seq_len} if seq_len else {})), own_layout(config)
     if not asked and own != wanted_layout(config.parallelism):
         notice(f"The config's own combination is checked as {own}.")
+    replace(run.rules, config=in_layout(config, Layout(), Path())).check(Layout(), 1)
     chosen = []
     for layout in dict.fromkeys(asked or [*_SINGLE_AXES, *([own] if own.world_size > 1 else [])]):
         if layout.world_size > MAX_RANKS:
@@ -168,10 +170,10 @@ def in_layout(config: JobConfig, layout: Layout, folder: Path) -> JobConfig:
     changes: dict[str, Any] = {**layout.overrides(), "job.dump_folder": str(folder)}
     if layout.pp != config.parallelism.pipeline_parallel_degree:
         changes["parallelism.pipeline_parallel_stage_layers"] = None
-    return _changed(config, changes)
+    return changed(config, changes)
 
 
-def _changed(config: JobConfig, changes: dict[str, Any]) -> JobConfig:
+def changed(config: JobConfig, changes: dict[str, Any]) -> JobConfig:
     raw = to_dict(config)
     for key, value in changes.items():
         set_key(raw, key, value)

@@ -4,26 +4,29 @@ import dataclasses
 import logging
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager, nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
+from torch.utils._pytree import keystr, tree_flatten_with_path
 
 from torchtitan_like import engine
 from torchtitan_like.callback import Callback, StepResult, TrainState
 from torchtitan_like.config import JobConfig
-from torchtitan_like.errors import RunError
+from torchtitan_like.errors import ConfigError, RunError
+from torchtitan_like.kernels.own import LEAST_WIDTH, kernels_for_steps
+from torchtitan_like.model.init import copy_shard
 from torchtitan_like.model.names import first_names, named_parameters, named_weights, whole
-from torchtitan_like.optim import build_lr_schedulers, build_optimizers
+from torchtitan_like.plugins.record import PluginRecord
 from torchtitan_like.protocols import IGNORE_INDEX, Batch
-from torchtitan_like.runtime.device import random_state
-from torchtitan_like.step.batches import pad_rows, split_rows
+from torchtitan_like.runtime.device import random_state, seed_step
+from torchtitan_like.step.batches import pad_rows, split_rows, take_share
 from torchtitan_like.tools.verify.findings import Findings
-from torchtitan_like.train_spec import TrainSpec
 from torchtitan_like.trainer import Trainer
 
 # A gradient that is zero in theory, such as a key bias's, is pure rounding. So no tensor counts as smaller than this
@@ -31,62 +34,162 @@ from torchtitan_like.trainer import Trainer
 GRADIENT_FLOOR = 1e-2
 
 
-def record(config: JobConfig, folder: Path, bitwise: bool = False) -> list[str]:
-    """Run, and leave in `folder` what other runs must match. Returns what the user should know.
+class Setup(NamedTuple):
+    """How a run differs from what its config says."""
+
+    replays: bool = False
+    """The recorded batches take the place of the spec's loader."""
+    callbacks: bool = True
+    """Whether those of the plugins run."""
+    kernels: bool | None = None
+    """Whether our C++ kernels are in use. None leaves that to the trainer."""
+
+
+_AS_CONFIGURED = Setup()
+
+
+@dataclasses.dataclass
+class Start:
+    """What building the run has shown of it."""
+
+    callbacks: list[str]
+    """Those of its plugins."""
+    saves: bool
+    loader_saves: bool
+    replays: bool
+    """Whether its loader depends on the ranks."""
+    has_dropout: bool
+    draws: bool
+
+    def notes(self) -> list[str]:
+        notes = []
+        if self.has_dropout:
+            notes.append("Dropout is off in these checks: its random draws depend on the layout.")
+        if self.draws:
+            notes.append(
+                "The model draws random numbers in a step, and they depend on the layout, so expect differences. "
+                "Turn its dropout or noise off for this check, with --model.args.KEY 0."
+            )
+        if not self.saves:
+            notes.append("The run saves nothing, and its optimizer could not be saved, so no resume is checked.")
+        elif not self.loader_saves:
+            notes.append("The run saves nothing, and its dataloader has no state, so resumes replay its batches.")
+        if self.replays:
+            notes.append("The spec's dataloader depends on the ranks, so each layout replays the batches of one.")
+        return notes
+
+
+def path_of(folder: Path, kind: str, step: int) -> Path:
+    return folder / f"{kind}-{step}.safetensors"
+
+
+def write(folder: Path, kind: str, step: int, tensors: dict[str, Tensor]) -> None:
+    if kind == "result" and not all(value.isfinite() for value in tensors.values()):
+        raise RunError(f"the loss or gradient of step {step} is not finite even in one process")
+    save_file({name: x.detach().cpu().contiguous().clone() for name, x in tensors.items()}, path_of(folder, kind, step))
+
+
+def write_batch(folder: Path, step: int, batch: Batch) -> None:
+    write(folder, "batch", step, {**batch[0], "labels": batch[1]})
+
+
+def read_batch(folder: Path, step: int) -> Batch:
+    inputs = load_file(path_of(folder, "batch", step))
+    return inputs, inputs.pop("labels")
+
+
+def gather(config: JobConfig, folder: Path, must_save: bool) -> Start:
+    """Leave the run's initial weights and its batches in `folder`. Unless it `must_save`, it need not be able to."""
+    saves, end = True, Callback()
+    with silent():
+        try:
+            trainer = _Trainer(config, end, _AS_CONFIGURED, folder)
+        except ConfigError:
+            if must_save:
+                raise
+            saves, config.checkpoint.enable = False, False
+            trainer = _Trainer(config, end, _AS_CONFIGURED, folder)
+        with closing(trainer):
+            write(folder, "weights", 0, named_weights(trainer.model_parts))
+            has_dropout = any([stop_dropout(module) for module in trainer.model_parts[0].modules()])  # noqa: C419
+            batches, training = trainer.batches(), trainer.config.training
+            for step in range(1, training.steps + 1):
+                seed_step(training.seed, step, 0, trainer.device)
+                write_batch(folder, step, take_share(batches, training.batch_size_at(step), 1))
+            before = random_state(trainer.device)
+            trainer.runner.accumulate(split_rows(read_batch(folder, 1), trainer.runner.rows)[0])
+            draws = not torch.equal(before, random_state(trainer.device))
+            has_state = hasattr(trainer.dataloader, "state_dict")
+            state: Any = trainer.dataloader.state_dict() if has_state else None
+    replays = not (isinstance(state, dict) and state.get("layout_independent"))
+    callbacks = [callback.name for callback in _of_plugins(trainer)]
+    return Start(callbacks, saves, has_state or must_save, replays, has_dropout, draws)
+
+
+def record(config: JobConfig, folder: Path, bitwise: bool = False) -> None:
+    """Run, and leave in `folder` what other runs must match.
 
     A `bitwise` check leaves dropout and the loader as they are, since `training.exact` answers for them.
     """
-    recorder = _Recorder(folder, bitwise)
-    _train(config, _spec(config), recorder)
-    notes = ["Dropout is off in these checks: its random draws depend on the layout."] if recorder.had_dropout else []
-    if recorder.drew and not bitwise:
-        notes.append(
-            "The model draws random numbers in a step, and they depend on the layout, so expect differences. "
-            "Turn its dropout or noise off for this check, with --model.args.KEY 0."
-        )
-    if engine.find_spec(config).build_optimizers_fn is not build_optimizers:
-        notes.append("These checks use the stock SGD in place of the spec's own optimizers.")
-    if (folder / "replay").exists():
-        notes.append("The spec's dataloader depends on the ranks, so every layout replays the batches of one process.")
-    return notes
+    with silent():
+        _Trainer(config, _Recorder(folder, bitwise), _AS_CONFIGURED, folder).train()
 
 
 def compare(
-    config: JobConfig, folder: Path, stop: int | None = None, floor: float = GRADIENT_FLOOR, bitwise: bool = False
+    config: JobConfig,
+    folder: Path,
+    stop: int | None = None,
+    floor: float = GRADIENT_FLOOR,
+    bitwise: bool = False,
+    setup: Setup | None = None,
 ) -> Findings:
     """Run, or resume, until step `stop`, and compare all that this rank sees with the record."""
-    spec = _spec(config)
-    if (folder / "replay").exists():
-        spec.build_dataloader_fn = lambda *, dp_world_size, dp_rank, **_: _Replay(folder, dp_world_size, dp_rank)
     comparer = _Comparer(folder, stop, floor, bitwise)
-    _train(config, spec, comparer)
+    with silent():
+        trainer = _Trainer(config, comparer, setup or Setup(replays=(folder / "replay").exists()), folder)
+        if not bitwise:  # Chunks that end inside sequences, however short.
+            trainer.runner.objective.chunk_tokens = 3 * config.training.seq_len // 2 - 1
+        trainer.train()
     return comparer.findings
 
 
-def _spec(config: JobConfig) -> TrainSpec:
-    """The stock optimizers, because a spec's own need not know SGD, and Adam hides a gradient's wrong scale."""
-    return dataclasses.replace(
-        engine.find_spec(config),
-        build_optimizers_fn=build_optimizers,
-        build_lr_schedulers_fn=build_lr_schedulers,
-        build_metrics_processor_fn=None,
-    )
-
-
-def _train(config: JobConfig, spec: TrainSpec, watcher: "_Watcher") -> None:
+@contextmanager
+def silent() -> Iterator[None]:
     # Gathering a weight that is split along two axes makes every rank warn that it could be done faster.
     logging.getLogger("torch.distributed.tensor._redistribute").setLevel(logging.ERROR)
     speaker, os.environ["LOG_RANK"] = os.environ.get("LOG_RANK", ""), "none"
     try:
-        trainer = Trainer(config, [watcher], spec)
-        if isinstance(watcher, _Comparer) and not watcher.bitwise:  # Chunks that end inside sequences, however short.
-            trainer.runner.objective.chunk_tokens = 3 * config.training.seq_len // 2 - 1
-        trainer.train()
+        yield
     finally:
         os.environ["LOG_RANK"] = speaker
 
 
-def _stop_dropout(module: nn.Module) -> bool:
+class _Trainer(Trainer):
+    def __init__(self, config: JobConfig, watcher: Callback, setup: Setup, folder: Path) -> None:
+        self.setup, spec = setup, dataclasses.replace(engine.find_spec(config), build_metrics_processor_fn=None)
+        if setup.replays:
+            spec.build_dataloader_fn = lambda *, dp_world_size, dp_rank, **_: _Replay(folder, dp_world_size, dp_rank)
+        super().__init__(config, [watcher], spec)
+        self.watcher = watcher
+        if setup.kernels is not None:
+            self.runner.kernels = kernels_for_steps(LEAST_WIDTH, True) if setup.kernels else nullcontext
+
+    def _attach(self, own_callbacks: Sequence[Callback]) -> None:
+        self.plugins = self.plugins if self.setup.callbacks else []
+        super()._attach(own_callbacks)
+
+    def batches(self) -> Iterator[Batch]:
+        """Replayed ones have been checked as they were recorded."""
+        return iter(self.dataloader) if self.setup.replays else super().batches()
+
+
+def _of_plugins(trainer: Any) -> list[Callback]:
+    """They come between the plugins' record and the caller's own."""
+    first = next((n for n, callback in enumerate(trainer.callbacks) if isinstance(callback, PluginRecord)), None)
+    return [] if first is None else trainer.callbacks[first + 1 : trainer.callbacks.index(trainer.watcher)]
+
+
+def stop_dropout(module: nn.Module) -> bool:
     """Zero a dropout layer's rate, and any rate that a module keeps for a functional call, as attention does."""
     is_layer = "drop" in type(module).__name__.lower()
     rates = [
@@ -105,24 +208,18 @@ class _Watcher(Callback):
 
     def __init__(self, folder: Path, bitwise: bool) -> None:
         self.folder, self.bitwise = folder, bitwise
-        self.had_dropout = self.drew = False
 
     def see(self, trainer: TrainState, kind: str, tensors: dict[str, Tensor]) -> None:
         raise NotImplementedError
 
-    def path(self, kind: str, step: int) -> Path:
-        return self.folder / f"{kind}-{step}.safetensors"
-
     def on_train_start(self, trainer: TrainState) -> None:
         for module in (module for part in trainer.model_parts for module in part.modules() if not self.bitwise):
-            self.had_dropout |= _stop_dropout(module)
+            stop_dropout(module)
         accumulate = trainer.runner.accumulate
 
         def watched(share: Batch) -> tuple[Tensor, Tensor]:
             self.see(trainer, "batch", {**share[0], "labels": share[1]})
-            before, losses = random_state(trainer.device), accumulate(share)
-            self.drew |= not torch.equal(before, random_state(trainer.device))
-            return losses
+            return accumulate(share)
 
         vars(trainer.runner)["accumulate"] = watched
         self._see_whole(trainer, "weights", named_weights(trainer.model_parts))
@@ -136,6 +233,13 @@ class _Watcher(Callback):
 
     def after_step(self, trainer: TrainState, result: StepResult) -> None:
         self._see_whole(trainer, "weights", named_weights(trainer.model_parts))
+        state = {}
+        for callback in _of_plugins(trainer):
+            for path, value in tree_flatten_with_path(callback.state_dict())[0]:
+                if isinstance(value, Tensor | int):  # Its other numbers may be times.
+                    state[callback.name + keystr(path)] = whole(torch.as_tensor(value).detach()).cpu()
+        if state:
+            self.see(trainer, "callbacks", state)
 
     def _see_whole(self, trainer: TrainState, kind: str, tensors: dict[str, Tensor]) -> None:
         same = first_names(trainer.blueprint)  # A pipeline stage may know a tied weight by its second name.
@@ -144,18 +248,17 @@ class _Watcher(Callback):
 
 class _Recorder(_Watcher):
     def see(self, trainer: TrainState, kind: str, tensors: dict[str, Tensor]) -> None:
-        if kind == "result" and not all(value.isfinite() for value in tensors.values()):
-            raise RunError(f"the loss or gradient of step {trainer.step} is not finite even in one process")
         dims, tensors = trainer.parallel_dims, {name: t.cpu().contiguous().clone() for name, t in tensors.items()}
         if kind == "batch" and dims.size("batch") > 1:
             shares: list[Any] = [None] * dims.size("batch")
             dist.all_gather_object(shares, tensors, dims.get_group("batch"))
             tensors = {name: torch.cat([share[name] for share in shares]) for name in tensors}
         if dims.rank == 0:
-            save_file(tensors, self.path(kind, trainer.step))
+            write(self.folder, kind, trainer.step, tensors)
 
     def on_train_end(self, trainer: TrainState) -> None:
-        if not self.bitwise and not trainer.dataloader.state_dict().get("layout_independent"):
+        state = trainer.dataloader.state_dict()
+        if not self.bitwise and not (isinstance(state, dict) and state.get("layout_independent")):
             (self.folder / "replay").touch()
 
 
@@ -169,17 +272,31 @@ class _Comparer(_Watcher):
         self.resumed = trainer.step > 0
         super().on_train_start(trainer)
 
+    def before_update(self, trainer: TrainState, result: StepResult) -> None:
+        """Once compared, the gradients give way to the record's. Adam would make a whole step of their rounding."""
+        super().before_update(trainer, result)
+        if self.bitwise:
+            return
+        gradients, same = load_file(path_of(self.folder, "gradients", trainer.step)), first_names(trainer.blueprint)
+        for name, parameter in named_parameters(trainer.model_parts).items():
+            if parameter.grad is not None and same.get(name, name) in gradients:
+                copy_shard(parameter.grad, gradients[same.get(name, name)])
+        norm = load_file(path_of(self.folder, "result", trainer.step))["gradient norm"]
+        result.grad_norm = norm.to(result.grad_norm)
+
     def after_step(self, trainer: TrainState, result: StepResult) -> None:
         super().after_step(trainer, result)
         if trainer.step == self.stop:
             trainer.stop_reason = "the check goes on in another layout"
 
     def see(self, trainer: TrainState, kind: str, tensors: dict[str, Tensor]) -> None:
-        expected = load_file(self.path(kind, trainer.step))
+        expected = load_file(path_of(self.folder, kind, trainer.step))
         if kind == "batch":
             inputs, labels = _share(expected, trainer.parallel_dims.size("batch"), trainer.parallel_dims.index("batch"))
+            if labels.shape != tensors["labels"].shape:
+                return self._add("batches", math.inf, f"the shape of step {trainer.step}")
             trained = (labels != IGNORE_INDEX) | (tensors["labels"].cpu() != IGNORE_INDEX)
-            real = trained.any(1)  # Padding may hold anything.
+            real = trained.reshape(len(labels), -1).any(1)  # Padding may hold anything.
             for name, wanted in {**inputs, "labels": labels}.items():
                 equal = name in tensors and torch.equal(tensors[name].cpu()[real], wanted[real])
                 self._add("batches", 0.0 if equal else math.inf, f"{name} of step {trainer.step}")
@@ -192,12 +309,17 @@ class _Comparer(_Watcher):
             for name, size in _sizes(expected, self.floor).items():
                 if name in tensors:
                     self._add("gradients", _relative(tensors[name], expected[name], size), name)
+        elif kind == "callbacks":
+            for name in tensors.keys() & expected.keys():
+                self._add(
+                    "weights", _relative(tensors[name], expected[name], _norm(expected[name])), f"the state {name}"
+                )
         else:
             self._compare_weights(trainer.step, tensors, expected)
 
     def _compare_weights(self, step: int, weights: dict[str, Tensor], expected: dict[str, Tensor]) -> None:
         """Relative to how far the steps moved a weight, since beside the weight itself a wrong update looks small."""
-        initial = load_file(self.path("weights", 0))
+        initial = load_file(path_of(self.folder, "weights", 0))
         moved = _sizes({name: expected[name].double() - initial[name].double() for name in expected}, self.floor)
         for name, weight in weights.items():
             if step == 0:
@@ -242,11 +364,12 @@ class _Replay:
     data_ranks: int
     rank: int
     step: int = 0
+    follows_seq_len_schedule = True
 
     def __iter__(self) -> Iterator[Batch]:
         while True:
             self.step += 1
-            yield _share(load_file(self.folder / f"batch-{self.step}.safetensors"), self.data_ranks, self.rank)
+            yield _share(load_file(path_of(self.folder, "batch", self.step)), self.data_ranks, self.rank)
 
     def state_dict(self) -> dict[str, Any]:
         return {"layout_independent": True, "step": self.step}

@@ -1,0 +1,71 @@
+"""The same examples in another shape: with more or less padding, and packed or each in a row of its own."""
+
+from collections.abc import Collection
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from torchtitan_like.protocols import IGNORE_INDEX, Batch
+from torchtitan_like.step.batches import real_tokens
+
+
+def _by_token(batch: Batch, whole: Collection[str]) -> list[str]:
+    """`whole` names the inputs that each sample has once."""
+    return [name for name, x in batch[0].items() if x.shape[:2] == batch[1].shape[:2] and name not in whole]
+
+
+def _used_length(batch: Batch, causal: bool) -> int:
+    return int(real_tokens(batch, causal).any(0).nonzero().max()) + 1
+
+
+def padded(batch: Batch, causal: bool) -> Batch:
+    """With padding at the end of every row. Where the batch has none, it takes the place of the last quarter."""
+    inputs, labels = {name: x.clone() for name, x in batch[0].items()}, batch[1].clone()
+    if _used_length(batch, causal) == (length := labels.shape[1]):
+        end = length - max(1, length // 4)
+        labels[:, end:] = IGNORE_INDEX
+        for name in inputs.keys() & {"input", "token_mask", "attention_mask", "loss_weights"}:
+            inputs[name][:, end:] = 0
+    return inputs, labels
+
+
+def cropped(batch: Batch, causal: bool, whole: Collection[str]) -> Batch:
+    """Without the positions that are padding in every row."""
+    end = _used_length(batch, causal)
+    return batch[0] | {name: batch[0][name][:, :end] for name in _by_token(batch, whole)}, batch[1][:, :end]
+
+
+def packed(batch: Batch) -> Batch:
+    """With several documents in a row. Where the batch has none such, each row is cut amid its labels."""
+    inputs, labels = batch
+    if "document_ids" in inputs and (inputs["document_ids"] != inputs["document_ids"][:, :1]).any():
+        return batch
+    trained = (labels != IGNORE_INDEX).reshape(*labels.shape[:2], -1).any(-1)
+    labels_before = trained.cumsum(1) - trained.long()
+    is_second = labels_before >= (trained.sum(1, keepdim=True) // 2).clamp(min=1)
+    is_second &= trained.sum(1, keepdim=True) > 1
+    positions = torch.arange(labels.shape[1]) - is_second * (~is_second).sum(1, keepdim=True)
+    return inputs | {"document_ids": is_second.long(), "positions": positions}, labels
+
+
+def unpacked(batch: Batch, whole: Collection[str]) -> Batch:
+    """Each document alone in a row, with padding after it."""
+    if "document_ids" not in batch[0]:
+        return batch
+    inputs, labels = {name: x for name, x in batch[0].items() if name not in ("document_ids", "positions")}, batch[1]
+    spans = []
+    for row, ids in enumerate(batch[0]["document_ids"]):
+        ends = ids.unique_consecutive(return_counts=True)[1].cumsum(0).tolist()
+        spans += [(row, slice(start, end)) for start, end in zip([0, *ends], ends, strict=False)]
+    rows, length = torch.tensor([row for row, _ in spans]), max(span.stop - span.start for _, span in spans)
+
+    def apart(x: Tensor, blank: int) -> Tensor:
+        pieces = [x[row, span] for row, span in spans]
+        return torch.stack([F.pad(p, (0, 0) * (p.ndim - 1) + (0, length - len(p)), value=blank) for p in pieces])
+
+    by_token = _by_token((inputs, labels), whole)
+    inputs = {name: apart(x, 0) if name in by_token else x[rows] for name, x in inputs.items()}
+    if "loss_denominator" in inputs:
+        inputs["loss_denominator"] = inputs["loss_denominator"].double() / rows.bincount()[rows]
+    return inputs, apart(labels, IGNORE_INDEX)
