@@ -11,11 +11,12 @@ from hypothesis import strategies as st
 
 from tests.tiny import logged, tiny_config
 from torchtitan_like import Trainer
-from torchtitan_like.kernels import attention, library, own, products
+from torchtitan_like.kernels import attention, delta, library, own, products
 from torchtitan_like.nn import Masking, MixtureOfExperts, Router
 from torchtitan_like.nn.attend import Mask
 from torchtitan_like.nn.kernels import CPUKernels, on_cpu_tensors
 from torchtitan_like.runtime.threads import on_threads
+from torchtitan_like.tools.verify.plain_kernels import PlainKernels
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs a C++ compiler with OpenMP")
 dtypes = st.sampled_from([torch.float32, torch.bfloat16])
@@ -198,3 +199,26 @@ def test_the_released_ways_to_the_attention_kernel_reach_it():
         assert_same(masking(torch.zeros(2, 70)), plain, inputs)
     assert attention.OPERATOR.name() in {event.name for event in profile.events()}
     assert_same(lambda *qkv: attention.causal_attention(*qkv, 1 / 8)[0], plain, inputs)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("size", [1e3, 1e5, 1e9])
+def test_attention_is_as_accurate_as_torchs_at_large_scores(dtype, size):
+    torch.manual_seed(0)
+    q, k, v = torch.randn(3, 1, 128, 2, 64)
+    inputs, mask = [(q * size**0.5).to(dtype), (k * size**0.5).to(dtype), v.to(dtype)], Mask(range(128), range(128))
+    torchs = CPUKernels().attention(mask, q.device)
+    results = (
+        outcome(attention.OwnAttend(mask), inputs),
+        outcome(torchs, inputs),
+        outcome(torchs, inputs, torch.float64),
+    )
+    for ours, theirs, exact in zip(*results, strict=True):
+        assert (ours - exact).abs().max() <= 4 * (theirs - exact).abs().max()
+
+
+def test_the_delta_rule_has_a_gradient_for_a_beta_of_zero_or_less():
+    torch.manual_seed(0)
+    beta = torch.rand(1, 150, 2) * torch.tensor([1, 0, -0.5]).repeat(50)[:, None]
+    inputs = [*torch.randn(3, 1, 150, 2, 8), -torch.rand(1, 150, 2) / 8, beta]
+    assert_same(delta.delta_rule, PlainKernels().replacement("delta_rule", beta), inputs)

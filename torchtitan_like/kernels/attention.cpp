@@ -1,7 +1,8 @@
 // Attention by blocks of 64 queries and 64 keys that stay in the caches. Blocks that the mask hides are skipped.
 //
-// Scores are held as [key, query], so that a vector spans queries and the softmax never sums across one. They are in
-// base 2. One thread does a whole head, so the result does not depend on the number of threads.
+// Scores are held as [key, query], so that a vector spans queries and the softmax never sums across one. They are
+// scaled only after their peak is taken off, so that the largest gives exactly 1, however large it is. One thread does
+// a whole head, so the result does not depend on the number of threads.
 
 #include <vector>
 
@@ -93,14 +94,14 @@ void write_turned(View out, const Matrix& sums, const float* factors) {
         }
 }
 
-template <bool PAIRS> void forward_head(View q, View k, View v, View out, float* log_totals, float sink, float scale, Mask mask) {
+template <bool PAIRS> void forward_head(View q, View k, View v, View out, float* softmaxes, float sink, float scale, Mask mask) {
     const Matrix keys = padded<PAIRS, false>(k, round_up(k.rows, BLOCK), k.columns), values = turned_blocks<PAIRS>(v);
     const Matrix scores(BLOCK, BLOCK), shares(BLOCK, BLOCK), sums(v.columns, BLOCK);
     const float rate = scale * LOG2_E;
     for (int64_t query = 0; query < q.rows; query += BLOCK) {
         const Matrix queries = padded<PAIRS, true>(q.part(query, BLOCK).turned(), q.columns, BLOCK);
         float peaks[BLOCK], totals[BLOCK];
-        std::fill_n(peaks, BLOCK, std::max(sink * LOG2_E, -1e30f)), std::fill_n(totals, BLOCK, sink != -INFINITY);
+        std::fill_n(peaks, BLOCK, std::max(sink / scale, -1e38f)), std::fill_n(totals, BLOCK, sink != -INFINITY);
         sums.clear();
         mask.each_block(query, [&](int64_t key, bool sees_all) {
             multiply<PAIRS, false>(from(scores), from(keys, key), from(queries), BLOCK, BLOCK, keys.columns);
@@ -108,28 +109,29 @@ template <bool PAIRS> void forward_head(View q, View k, View v, View out, float*
             for (int64_t j = 0; j < BLOCK; j += LANES) {
                 Vector peak = at(scores[0] + j), total = {};
                 for (int64_t i = 0; i < BLOCK; i += 2) peak = higher(higher(at(scores[i] + j), at(scores[i + 1] + j)), peak);
-                peak = higher(peak * rate, at(peaks + j));
+                peak = higher(peak, at(peaks + j));
                 for (int64_t i = 0; i < BLOCK; i += 2) {
-                    const Vector first = power_of_2(at(scores[i] + j) * rate - peak);
-                    const Vector second = power_of_2(at(scores[i + 1] + j) * rate - peak);
+                    const Vector first = power_of_2((at(scores[i] + j) - peak) * rate);
+                    const Vector second = power_of_2((at(scores[i + 1] + j) - peak) * rate);
                     put_right<PAIRS>(shares, i, j, first, second);
                     total += first + second;
                 }
-                const Vector shrink = power_of_2(at(peaks + j) - peak);
+                const Vector shrink = power_of_2((at(peaks + j) - peak) * rate);
                 for (int64_t d = 0; d < v.columns; d++) at(sums[d] + j) *= shrink;
                 at(totals + j) = at(totals + j) * shrink + total, at(peaks + j) = peak;
             }
             multiply<PAIRS, true>(from(sums), from(values, key / BLOCK * round_up(v.columns, 16)), from(shares), v.columns,
                                   BLOCK, depth_of<PAIRS>(std::min(BLOCK, k.rows - key)));
         });
-        for (int64_t i = 0; i < std::min(BLOCK, q.rows - query); i++) log_totals[query + i] = peaks[i] + std::log2(totals[i]);
+        for (int64_t i = 0; i < std::min(BLOCK, q.rows - query); i++)
+            softmaxes[query + i] = peaks[i], softmaxes[q.rows + query + i] = std::log2(totals[i]);
         for (float& total : totals) total = 1 / total;
         write_turned(out.part(query, BLOCK), sums, totals);
     }
 }
 
 template <bool PAIRS>
-void backward_head(View q, View k, View v, View d_out, View d_q, View d_k, View d_v, const float* log_totals,
+void backward_head(View q, View k, View v, View d_out, View d_q, View d_k, View d_v, const float* softmaxes,
                    const float* dots, float scale, Mask mask) {
     const int64_t length = round_up(k.rows, BLOCK);
     const Matrix keys = padded<PAIRS, false>(k, length, k.columns), values = padded<PAIRS, false>(v, length, v.columns);
@@ -144,17 +146,18 @@ void backward_head(View q, View k, View v, View d_out, View d_q, View d_k, View 
         const Matrix queries = padded<PAIRS, true>(own.turned(), q.columns, BLOCK), query_rows = right_factor<PAIRS>(own);
         const Matrix errors = padded<PAIRS, true>(own_errors.turned(), v.columns, BLOCK);
         const Matrix error_rows = right_factor<PAIRS>(own_errors);
-        float shifts[BLOCK] = {}, means[BLOCK] = {};
-        std::copy_n(log_totals + query, own.rows, shifts), std::copy_n(dots + query, own.rows, means);
+        float peaks[BLOCK] = {}, shifts[BLOCK] = {}, means[BLOCK] = {};
+        std::copy_n(softmaxes + query, own.rows, peaks), std::copy_n(softmaxes + q.rows + query, own.rows, shifts);
+        std::copy_n(dots + query, own.rows, means);
         d_queries.clear();
         mask.each_block(query, [&](int64_t key, bool sees_all) {
             multiply<PAIRS, false>(from(scores), from(keys, key), from(queries), BLOCK, BLOCK, keys.columns);
             if (!sees_all) mask.hide(scores, key, query);
             multiply<PAIRS, false>(from(d_scores), from(values, key), from(errors), BLOCK, BLOCK, values.columns);
             for (int64_t j = 0; j < BLOCK; j += LANES) {
-                const Vector shift = at(shifts + j), mean = at(means + j);
+                const Vector peak = at(peaks + j), shift = at(shifts + j), mean = at(means + j);
                 auto gradient = [&](int64_t i) __attribute__((always_inline)) {
-                    const Vector share = power_of_2(at(scores[i] + j) * rate - shift);
+                    const Vector share = power_of_2((at(scores[i] + j) - peak) * rate - shift);
                     const Vector d_score = share * (at(d_scores[i] + j) - mean);
                     put_left<PAIRS>(shares, i, j, share), put_left<PAIRS>(d_left, i, j, d_score);
                     return d_score;
@@ -180,23 +183,24 @@ Mask mask_of(int64_t task, Tensor* q, Tensor* k, Tensor* ids, const int64_t* rea
 
 }  // namespace
 
-// Tensors are [batch, length, heads, dim], log_totals is [batch, heads, length], and `reach` is the start of a Mask.
-extern "C" void attend(int threads, Tensor* out, Tensor* log_totals, Tensor* q, Tensor* k, Tensor* v, Tensor* ids,
+// Tensors are [batch, length, heads, dim], and `reach` is the start of a Mask. softmaxes is [batch, heads, 2, length]:
+// each query's highest unscaled score, and the logarithm in base 2 of its denominator once that score is taken off.
+extern "C" void attend(int threads, Tensor* out, Tensor* softmaxes, Tensor* q, Tensor* k, Tensor* v, Tensor* ids,
                        Tensor* sinks, const int64_t* reach, double scale) {
     each_head(threads, q, [&](auto pairs, auto of, int64_t task) {
         const Mask mask = mask_of(task, q, k, ids, reach);
         const float sink = sinks ? reinterpret_cast<float*>(sinks->data)[task % q->sizes[2]] : -INFINITY;
-        forward_head<pairs>(of(q), of(k), of(v), of(out), (float*)log_totals->data + task * q->sizes[1], sink, scale, mask);
+        forward_head<pairs>(of(q), of(k), of(v), of(out), (float*)softmaxes->data + 2 * task * q->sizes[1], sink, scale, mask);
     });
 }
 
-// dots, laid out like log_totals, holds each row of out times its gradient. d_k and d_v have a head for each of q's.
+// dots, [batch, heads, length], holds each row of out times its gradient. d_k and d_v have a head for each of q's.
 extern "C" void attend_backward(int threads, Tensor* d_q, Tensor* d_k, Tensor* d_v, Tensor* q, Tensor* k, Tensor* v,
-                                Tensor* ids, Tensor* d_out, Tensor* log_totals, Tensor* dots, const int64_t* reach,
+                                Tensor* ids, Tensor* d_out, Tensor* softmaxes, Tensor* dots, const int64_t* reach,
                                 double scale) {
     each_head(threads, q, [&](auto pairs, auto of, int64_t task) {
         const Mask mask = mask_of(task, q, k, ids, reach);
         backward_head<pairs>(of(q), of(k), of(v), of(d_out), of(d_q), of(d_k), of(d_v),
-                             (float*)log_totals->data + task * q->sizes[1], (float*)dots->data + task * q->sizes[1], scale, mask);
+                             (float*)softmaxes->data + 2 * task * q->sizes[1], (float*)dots->data + task * q->sizes[1], scale, mask);
     });
 }

@@ -43,7 +43,7 @@ class OwnAttend:
 
 def _forward_outputs(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
     batch, length, heads, _dim = q.shape
-    return q.new_empty(batch, length, heads, v.shape[3]), q.new_empty(batch, heads, length, dtype=torch.float32)
+    return q.new_empty(batch, length, heads, v.shape[3]), q.new_empty(batch, heads, 2, length, dtype=torch.float32)
 
 
 def _backward_outputs(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
@@ -55,7 +55,7 @@ def _backward_outputs(q: Tensor, k: Tensor, v: Tensor, *_: Any) -> tuple[Tensor,
 def attention(
     q: Tensor, k: Tensor, v: Tensor, ids: Tensor | None, sinks: Tensor | None, reach: list[int], scale: float
 ) -> tuple[Tensor, Tensor]:
-    """Over [batch, seq, heads, dim]. Returns the result, and the logarithm in base 2 of each softmax's denominator."""
+    """Over [batch, seq, heads, dim]. Returns the result, and what the backward pass needs of each softmax."""
     outputs, inputs = _forward_outputs(q, k, v), (x if x is None else by_rows(x) for x in (q, k, v, ids, sinks))
     call("attend", *outputs, *inputs, list(reach), scale)
     return outputs
@@ -68,13 +68,13 @@ def _gradients_by_head(
     v: Tensor,
     ids: Tensor | None,
     gradient: Tensor,
-    log_totals: Tensor,
+    softmaxes: Tensor,
     dots: Tensor,
     reach: list[int],
     scale: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
     outputs, inputs = _backward_outputs(q, k, v), (x if x is None else by_rows(x) for x in (q, k, v, ids, gradient))
-    call("attend_backward", *outputs, *inputs, log_totals.contiguous(), dots.contiguous(), list(reach), scale)
+    call("attend_backward", *outputs, *inputs, softmaxes.contiguous(), dots.contiguous(), list(reach), scale)
     return outputs
 
 
@@ -84,10 +84,14 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
 
 
 def _backward(ctx: Any, gradient: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-    q, k, v, ids, sinks, out, log_totals = ctx.saved_tensors
+    q, k, v, ids, sinks, out, softmaxes = ctx.saved_tensors
     dots = (out.float() * gradient).sum(-1).transpose(1, 2)
-    for_q, for_k, for_v = _gradients_by_head(q, k, v, ids, gradient, log_totals, dots, ctx.reach, ctx.scale)
-    for_sinks = None if sinks is None else -((sinks[:, None] / math.log(2) - log_totals).exp2() * dots).sum((0, 2))
+    for_q, for_k, for_v = _gradients_by_head(q, k, v, ids, gradient, softmaxes, dots, ctx.reach, ctx.scale)
+    for_sinks = None
+    if sinks is not None:
+        peaks, log_totals = softmaxes.unbind(2)
+        shares = ((sinks[:, None] / ctx.scale - peaks) * (ctx.scale / math.log(2)) - log_totals).exp2()
+        for_sinks = -(shares * dots).sum((0, 2))
     return for_q, shared_gradient(for_k, k), shared_gradient(for_v, v), None, for_sinks, None, None
 
 

@@ -109,6 +109,11 @@ Matrix times(Matrix a, const Matrix& b) {
     return a;
 }
 
+Matrix scaled_columns(Matrix x, const float* by_column) {
+    assign(x, [&](int64_t i, int64_t j) { return x(i, j) * load(by_column + j); });
+    return x;
+}
+
 Matrix zeros(int64_t rows, int64_t columns) {
     return make(rows, columns, [](int64_t, int64_t) { return Vector{}; });
 }
@@ -125,19 +130,21 @@ Matrix inverse_of(const Matrix& system) {
     return inverse;
 }
 
-template <bool PAIRS> void forward_head(View qs, View ks, View vs, View gates, View outs, View kept_updates, View inverses) {
+// An update is beta times a residual. It is the residuals that are kept, since beta's gradient needs them where it is 0.
+template <bool PAIRS> void forward_head(View qs, View ks, View vs, View gates, View outs, View kept_residuals, View inverses) {
     Matrix state = zeros(ks.columns, vs.columns);
     for (int64_t first = 0; first < qs.rows; first += CHUNK) {
         auto own = [&](View whole) { return whole.part(first, CHUNK); };
         const Gates c(own(gates));
         const Matrix q = Unit(own(qs), qs.columns).rows, k = Unit(own(ks), 1).rows, v = read(own(vs));
         const Matrix between = c.between(), recalled = multiplied<PAIRS>(k, state);
-        const Matrix inverse = times(inverse_of(scaled(multiplied<PAIRS>(k, k.turned()), c.strength)), between);
-        assign(v, [&](int64_t i, int64_t j) { return (v(i, j) - c.from_start[i] * recalled(i, j)) * c.strength[i]; });
-        const Matrix updates = multiplied<PAIRS>(inverse, v), out = scaled(multiplied<PAIRS>(q, state), c.from_start);
+        const Matrix inverse = times(inverse_of(scaled_columns(multiplied<PAIRS>(k, k.turned()), c.strength)), between);
+        assign(v, [&](int64_t i, int64_t j) { return v(i, j) - c.from_start[i] * recalled(i, j); });
+        const Matrix residuals = multiplied<PAIRS>(inverse, v), updates = scaled(residuals, c.strength);
+        const Matrix out = scaled(multiplied<PAIRS>(q, state), c.from_start);
         add_product<PAIRS>(out, times(multiplied<PAIRS>(q, k.turned()), between), updates);
         state = c.next_state<PAIRS>(state, k, updates);
-        write(own(outs), out), write(own(kept_updates), updates), write(own(inverses), inverse);
+        write(own(outs), out), write(own(kept_residuals), residuals), write(own(inverses), inverse);
     }
 }
 
@@ -154,24 +161,27 @@ void write_decay_gradient(View d_gates, const Matrix& pairs, const float* reads,
 }
 
 template <bool PAIRS>
-void backward_head(View qs, View ks, View gates, View kept_updates, View inverses, View d_outs, View d_qs, View d_ks,
+void backward_head(View qs, View ks, View gates, View kept_residuals, View inverses, View d_outs, View d_qs, View d_ks,
                    View d_vs, View d_gates) {
     int64_t first = 0;
     auto own = [&](View whole) { return whole.part(first, CHUNK); };
     std::vector<Matrix> states;
-    for (states.push_back(zeros(ks.columns, d_vs.columns)); first + CHUNK < qs.rows; first += CHUNK)
-        states.push_back(Gates(own(gates)).next_state<PAIRS>(states.back(), Unit(own(ks), 1).rows, read(own(kept_updates))));
+    for (states.push_back(zeros(ks.columns, d_vs.columns)); first + CHUNK < qs.rows; first += CHUNK) {
+        const Gates c(own(gates));
+        states.push_back(c.next_state<PAIRS>(states.back(), Unit(own(ks), 1).rows, scaled(read(own(kept_residuals)), c.strength)));
+    }
     const Matrix d_state = zeros(ks.columns, d_vs.columns);
     for (; first >= 0; first -= CHUNK) {
         const Gates c(own(gates));
         const Unit unit_q(own(qs), qs.columns), unit_k(own(ks), 1);
         const Matrix &q = unit_q.rows, &k = unit_k.rows, &state = states[first / CHUNK], between = c.between();
-        const Matrix updates = read(own(kept_updates)), d_out = read(own(d_outs)), d_read = scaled(d_out, c.from_start);
+        const Matrix residuals = read(own(kept_residuals)), updates = scaled(residuals, c.strength);
+        const Matrix d_out = read(own(d_outs)), d_read = scaled(d_out, c.from_start);
         const Matrix scores = times(multiplied<PAIRS>(q, k.turned()), between);
 
         const Matrix of_updates = scaled(multiplied<PAIRS>(k, d_state), c.to_end);
         add_product<PAIRS>(of_updates, scores.turned(), d_out);
-        const Matrix d_updates = multiplied<PAIRS>(read(own(inverses)).turned(), of_updates), d_v = scaled(d_updates, c.strength);
+        const Matrix d_v = multiplied<PAIRS>(read(own(inverses)).turned(), scaled(of_updates, c.strength));
         const Matrix d_recalled = make(CHUNK, d_v.columns, [&](int64_t i, int64_t j) { return -c.from_start[i] * d_v(i, j); });
         const Matrix d_q = multiplied<PAIRS>(d_read, state.turned()), d_k = multiplied<PAIRS>(d_recalled, state.turned());
         const Matrix d_k_written = scaled(multiplied<PAIRS>(updates, d_state.turned()), c.to_end);
@@ -182,13 +192,17 @@ void backward_head(View qs, View ks, View gates, View kept_updates, View inverse
         assign(d_state, [&](int64_t i, int64_t j) { return d_state(i, j) * c.overall; });
         add_product<PAIRS>(d_state, q.turned(), d_read), add_product<PAIRS>(d_state, k.turned(), d_recalled);
 
-        const Matrix d_scores = multiplied<PAIRS>(d_out, updates.turned()), d_system = multiplied<PAIRS>(d_v, updates.turned());
+        const Matrix d_scores = multiplied<PAIRS>(d_out, updates.turned()), d_system = multiplied<PAIRS>(d_v, residuals.turned());
         const Matrix pairs = multiplied<PAIRS>(k, k.turned());
         assign(d_system, [&](int64_t i, int64_t j) { return up_to(i - 1, j) ? -d_system(i, j) * between(i, j) : 0; });
+        float through_later[CHUNK] = {};  // What each beta does to the later residuals of its chunk.
+        for (int64_t i = 1; i < CHUNK; i++)
+            for (int64_t j = 0; j < CHUNK; j += LANES) at(through_later + j) += pairs(i, j) * d_system(i, j);
+        assign(d_system, [&](int64_t i, int64_t j) { return d_system(i, j) * load(c.strength + j); });
         assign(pairs, [&](int64_t i, int64_t j) { return pairs(i, j) * d_system(i, j) + scores(i, j) * d_scores(i, j); });
         write_decay_gradient(own(d_gates), pairs, reads, writes, d_overall * c.overall);
         for (int64_t i = 0; i < own(d_gates).rows; i++)
-            gate(own(d_gates), i, 1) = dot(d_updates, updates, i) / std::max(c.strength[i], 1e-30f);
+            gate(own(d_gates), i, 1) = dot(of_updates, residuals, i) + through_later[i];
 
         assign(d_scores, [&](int64_t i, int64_t j) { return d_scores(i, j) * between(i, j); });
         assign(d_k, [&](int64_t i, int64_t j) { return d_k(i, j) + d_k_written(i, j); });
@@ -202,17 +216,17 @@ void backward_head(View qs, View ks, View gates, View kept_updates, View inverse
 }  // namespace
 
 // All are [batch, length, heads, ...]. The gates are float32, and the inverses are CHUNK wide.
-extern "C" void delta_rule(int threads, Tensor* out, Tensor* updates, Tensor* inverses, Tensor* q, Tensor* k, Tensor* v,
+extern "C" void delta_rule(int threads, Tensor* out, Tensor* residuals, Tensor* inverses, Tensor* q, Tensor* k, Tensor* v,
                            Tensor* gates) {
     each_head(threads, out, [&](auto pairs, auto of, int64_t) {
-        forward_head<pairs>(of(q), of(k), of(v), of(gates), of(out), of(updates), of(inverses));
+        forward_head<pairs>(of(q), of(k), of(v), of(gates), of(out), of(residuals), of(inverses));
     });
 }
 
 extern "C" void delta_rule_backward(int threads, Tensor* d_q, Tensor* d_k, Tensor* d_v, Tensor* d_gates, Tensor* q,
-                                    Tensor* k, Tensor* gates, Tensor* updates, Tensor* inverses, Tensor* d_out) {
+                                    Tensor* k, Tensor* gates, Tensor* residuals, Tensor* inverses, Tensor* d_out) {
     each_head(threads, d_v, [&](auto pairs, auto of, int64_t) {
-        backward_head<pairs>(of(q), of(k), of(gates), of(updates), of(inverses), of(d_out), of(d_q), of(d_k), of(d_v),
+        backward_head<pairs>(of(q), of(k), of(gates), of(residuals), of(inverses), of(d_out), of(d_q), of(d_k), of(d_v),
                              of(d_gates));
     });
 }

@@ -21,24 +21,29 @@ def _forward_outputs(q: Tensor, k: Tensor, v: Tensor, gates: Tensor) -> tuple[Te
     return v.new_empty(v.shape), v.new_empty(v.shape), v.new_empty(*v.shape[:3], CHUNK)
 
 
-def _backward_outputs(q: Tensor, k: Tensor, gates: Tensor, updates: Tensor, *_: Any) -> tuple[Tensor, ...]:
-    by_head = *updates.shape[:3], k.shape[3]
-    return q.new_empty(by_head), k.new_empty(by_head), updates.new_empty(updates.shape), gates.new_empty(gates.shape)
+def _backward_outputs(q: Tensor, k: Tensor, gates: Tensor, residuals: Tensor, *_: Any) -> tuple[Tensor, ...]:
+    by_head = *residuals.shape[:3], k.shape[3]
+    return (
+        q.new_empty(by_head),
+        k.new_empty(by_head),
+        residuals.new_empty(residuals.shape),
+        gates.new_empty(gates.shape),
+    )
 
 
 @torch.library.custom_op("torchtitan_like::delta_rule", mutates_args=(), device_types="cpu")
 def _forward(q: Tensor, k: Tensor, v: Tensor, gates: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The outputs; and for the backward pass, the updates and the inverse of each chunk's system."""
+    """The outputs; and for the backward pass, the residuals and the inverse of each chunk's system."""
     call("delta_rule", *(outputs := _forward_outputs(q, k, v, gates)), *map(by_rows, (q, k, v, gates)))
     return outputs
 
 
 @torch.library.custom_op("torchtitan_like::delta_rule_backward", mutates_args=(), device_types="cpu")
 def _gradients_by_head(
-    q: Tensor, k: Tensor, gates: Tensor, updates: Tensor, inverses: Tensor, gradient: Tensor
+    q: Tensor, k: Tensor, gates: Tensor, residuals: Tensor, inverses: Tensor, gradient: Tensor
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    outputs: Any = _backward_outputs(q, k, gates, updates)
-    call("delta_rule_backward", *outputs, *map(by_rows, (q, k, gates, updates, inverses, gradient)))
+    outputs: Any = _backward_outputs(q, k, gates, residuals)
+    call("delta_rule_backward", *outputs, *map(by_rows, (q, k, gates, residuals, inverses, gradient)))
     return outputs
 
 

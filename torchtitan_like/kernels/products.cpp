@@ -58,7 +58,7 @@ template <bool PAIRS> void run(const Task& task) {
     const int64_t step = round_up(parts(length, passes), LANES * (1 + PAIRS));
     for (int64_t pass = 0; pass < passes; pass++) {
         const View b = task.b.part(pass * step, step), to = pass == passes - 1 ? out : partial;
-        pack<PAIRS, true>(right[0], PANEL, b, DEPTH * PANEL);
+        pack<PAIRS, true>(right[0], right.stride, b, DEPTH * right.stride);  // Without AVX, that is more than PANEL.
         for (int64_t top = 0; top < out.rows; top += HEIGHT) {
             pack<PAIRS, false>(left[0], left.stride, task.a.part(top, HEIGHT, pass * step, step));
             for (int64_t row = top; row < std::min(top + HEIGHT, out.rows); row += ROWS)
