@@ -1,4 +1,4 @@
-"""Trains random combinations of features, and compares each with one unbroken process.
+"""Trains random combinations of features, and compares each with the plain loop of `verify` and an unbroken run.
 
     python scripts/combinations.py --draws 200
 
@@ -8,6 +8,7 @@ It must match, or be refused at a start. Draw N is the same in every call, so `-
 
 import argparse
 import json
+import math
 import os
 import random
 import sys
@@ -20,6 +21,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors.torch import load_file
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
@@ -35,6 +37,8 @@ from torchtitan_like.launch.spawn import run_ranks
 from torchtitan_like.metrics import read_records
 from torchtitan_like.runtime import world
 from torchtitan_like.runtime.layouts import Layout, all_layouts
+from torchtitan_like.tools.verify.reference import record_plain
+from torchtitan_like.tools.verify.runs import gather, path_of
 
 Settings = dict[str, Any]
 STEPS = 4
@@ -115,6 +119,7 @@ ARRANGEMENTS: list[dict[str, Settings]] = [
     {"": {"checkpoint.async_mode": "disabled"}, "async": {}},
     {name: {SCHEDULE: name} for name in SCHEDULES},
 ]
+PLAIN = {"training.mixed_precision_param": "float32", "training.exact": False, "checkpoint.enable": False}
 EXPERTS = {"qwen3_moe", "deepseek", "mtp", "gpt_oss", "qwen3_next", "mixtral"}
 
 
@@ -148,6 +153,7 @@ class Start:
 class Draw:
     name: str
     starts: list[Start]  # The unbroken run, then each start of the other.
+    plain: JobConfig  # Its dump folder gets the plain loop's record.
 
 
 def write_inputs(folder: Path) -> None:
@@ -191,7 +197,7 @@ def draw(number: int, folder: Path) -> Draw:
         arranged, own = pick(chance, ARRANGEMENTS if layout.pp > 1 else ARRANGEMENTS[:-1])
         names += [f"[{' '.join([str(layout), *arranged])}]", *(["crash" if ends.crash else "stop"] if ends else [])]
         starts.append(start("drawn", len(starts), layout, own, ends))
-    return Draw(f"{number}: {' '.join(names)}", starts)
+    return Draw(f"{number}: {' '.join(names)}", starts, start("plain", 0, Layout(), PLAIN).config)
 
 
 def train_each(starts: list[Start]) -> None:
@@ -207,6 +213,13 @@ def train_each(starts: list[Start]) -> None:
         world.wait_for_all()
         if world.rank() == 0:
             start.outcome.write_text(outcome)
+
+
+def train_plainly(configs: list[JobConfig]) -> None:
+    for config in configs:
+        (folder := Path(config.job.dump_folder, "record")).mkdir(parents=True)
+        gather(config, folder, must_save=False)
+        record_plain(config, folder, folder, STEPS)
 
 
 def launch(starts: list[Start]) -> None:
@@ -237,13 +250,35 @@ def figures(config: JobConfig) -> list[tuple[str, float]]:
     return sorted((f"{key} of step {r['step']}", r[key]) for r in records for key in r if key.startswith(kept))
 
 
+def against_plain(config: JobConfig, record: Path) -> tuple[str | None, float]:
+    """The first figure that differs, and the error in the last weights beside how far they moved."""
+    is_rounded = "bfloat16" in (config.optimizer.state_dtype, config.training.mixed_precision_param)
+    of_figures, of_weights = ROUNDED if is_rounded else FLOAT32
+    logged = dict(figures(config))
+    for step in range(1, STEPS + 1):
+        for key, wanted in load_file(path_of(record, "result", step)).items():
+            name = f"{key.replace('gradient norm', 'grad_norm')} of step {step}"
+            if not abs(logged[name] - wanted) <= of_figures * abs(wanted):
+                return f"{name} is {logged[name]}, and {float(wanted)} in the plain loop", math.nan
+    saved = open_checkpoint(Path(config.job.dump_folder, config.checkpoint.folder, f"step-{STEPS}"))
+    first, last = (load_file(path_of(record, "weights", step)) for step in (0, STEPS))
+    names = load_file(path_of(record, "gradients", 1)) if is_rounded else last  # Rounding may change experts' loads.
+    errors = torch.cat([(saved.read_weight(name) - last[name]).flatten() for name in names])
+    error = float(errors.norm() / torch.cat([(last[name] - first[name]).flatten() for name in names]).norm())
+    return None if error <= of_weights else f"weights by {error:.0e} from the plain loop", error
+
+
 def judge(drawn: Draw) -> str:
     if problem := setback(drawn):
         return problem
     unbroken, config = drawn.starts[0].config, drawn.starts[-1].config
+    problem, of_plain = against_plain(config, Path(drawn.plain.job.dump_folder, "record"))
+    if problem:
+        return f"differs: {problem}"
+    plainly = f"weights within {of_plain:.0e} of the plain loop"
     if config.training.exact:
         found = differences(config, unbroken)
-        return f"differs: {', '.join(found[:4])}" if found else "identical"
+        return f"differs: {', '.join(found[:4])}" if found else f"identical: {plainly}"
     of_figures, of_weights = ROUNDED if config.optimizer.state_dtype == "bfloat16" else FLOAT32
     ours, theirs = figures(config), figures(unbroken)
     if [name for name, _ in ours] != [name for name, _ in theirs]:
@@ -253,7 +288,7 @@ def judge(drawn: Draw) -> str:
             return f"differs: {name} is {value}, not {wanted}"
     last = weights(unbroken, STEPS)
     error = float((weights(config, STEPS) - last).norm() / (last - weights(unbroken, 1)).norm())
-    return f"matches: weights within {error:.0e}" if error <= of_weights else f"differs: weights by {error:.0e}"
+    return f"matches: {plainly}" if error <= of_weights else f"differs: weights by {error:.0e}"
 
 
 def check(numbers: Iterable[int], folder: Path) -> dict[str, str]:
@@ -262,6 +297,7 @@ def check(numbers: Iterable[int], folder: Path) -> dict[str, str]:
     draws = [draw(number, folder) for number in numbers]
     for index in range(3):
         launch([drawn.starts[index] for drawn in draws if index < len(drawn.starts) and not setback(drawn)])
+    run_ranks(1, train_plainly, [drawn.plain for drawn in draws if not setback(drawn)])
     return {drawn.name: judge(drawn) for drawn in draws}
 
 

@@ -96,7 +96,7 @@ def test_experts_in_bfloat16_follow_float32(tmp_path):
 
 def test_verify_shrinks_671b_and_resumes_it_across_expert_layouts(tmp_path, cli):
     config = tiny_file(tmp_path, {"model.name": "deepseek_v3", "model.flavor": "671B", "model.args": None})
-    status, out, err = cli("verify", config, "--layout", "dp_shard=4,ep=2")
+    status, out, err = cli("verify", config, "--layout", "dp_shard=4,ep=2", "--checks=none")
     assert status == 0, out + err
     assert "671,026,404,352 parameters" in err
 

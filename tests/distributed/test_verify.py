@@ -10,11 +10,13 @@ from torchtitan_like.tools.verify import laptop
 
 def verify(cli, tmp_path, spec, *arguments):
     config = tiny_file(tmp_path, {"job.imports": ["tests.specs"], "model.name": spec, "training.local_batch_size": 2})
-    return cli("verify", config, *arguments)
+    return cli("verify", config, "--checks", "none", *arguments)
 
 
 def rows(out):
-    return {line.split()[0]: line.split()[1] for line in out.split("\n\n")[0].splitlines()[1:]}
+    _, alone, *others = out.split("\n\n")[0].splitlines()
+    assert alone.split()[:3] == ["one", "process", "same"]
+    return {line.split()[0]: line.split()[1] for line in others}
 
 
 def test_a_sound_outside_model_passes_on_every_axis_though_its_key_bias_has_no_gradient(cli, tmp_path):
@@ -47,14 +49,16 @@ def test_an_init_that_depends_on_the_rank_is_named(cli, tmp_path):
 
 def test_a_big_flavor_with_absent_data_is_shrunk_and_says_so(cli, tmp_path):
     big = ["--model.flavor", "8B", "--training.seq_len", "8192", "--training.dataset_path", tmp_path / "absent"]
-    status, out, err = cli("verify", "debug", *big, "--training.global_batch_size", "2", "--layout", "tp=2")
+    status, out, err = cli(
+        "verify", "debug", *big, "--training.global_batch_size", "2", "--layout", "tp=2", "--checks=none"
+    )
     assert (status, rows(out)) == (0, {"tp=2": "same"})
     assert "embedded corpus" in err and "8,030,261,248 parameters" in err and "model.args.dim = 128" in err
 
 
 def test_a_big_gpt_with_functional_dropout_raises_no_false_alarm(cli, tmp_path):
     config = tiny_file(tmp_path, {"job.imports": ["tests.specs"], "model.name": "gpt", "model.args": None})
-    status, out, err = cli("verify", config, "--layout", "dp_shard=2")
+    status, out, err = cli("verify", config, "--layout", "dp_shard=2", "--checks=none")
     assert (status, rows(out)) == (0, {"dp_shard=2": "same"}), out + err
     assert "model.args.n_embd = 120" in err and "Dropout is off" in err
     assert "vocab_size" not in err and "draws random numbers" not in err

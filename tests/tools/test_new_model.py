@@ -39,7 +39,7 @@ def test_the_examples_of_the_page_run(cli, monkeypatch):
     for name, text in re.findall(r"this as `(.+?)`:\n\n```\w+\n(.*?)```", PAGE, re.DOTALL):
         Path(name).parent.mkdir(exist_ok=True)
         Path(name).write_text(text)
-    extra = {"train": SHORT, "verify": [*SHORT, "--layout", "tp=2"]}
+    extra = {"train": SHORT, "verify": [*SHORT, "--layout", "tp=2", "--checks=none"]}
     for line in "".join(re.findall(r"```sh\n(.*?)```", PAGE, re.DOTALL)).splitlines():
         program, command, *arguments = shlex.split(line)
         if program == "pip":

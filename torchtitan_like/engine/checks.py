@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from torchtitan_like.checkpoint import resumed_run
+from torchtitan_like.checkpoint import past_of, resumed_run
 from torchtitan_like.config import JobConfig
 from torchtitan_like.config.data import Source
 from torchtitan_like.console import notice
@@ -176,7 +176,7 @@ def missing_inputs(spec: TrainSpec, config: JobConfig) -> Iterator[str]:
     weight_phases(config)
     for key, source in _local_sources(config):
         try:
-            list_files(source, key.startswith("validation"))
+            list_files(source, key.startswith("validation"), rules=past_of(config).record.rules)
         except ConfigError as error:
             yield f"{key}: {error}"
 

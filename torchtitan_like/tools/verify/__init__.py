@@ -1,5 +1,6 @@
 """`verify`: a few steps of the trainer, in each layout and under all that must not matter, against a plain loop."""
 
+import os
 import shutil
 import tempfile
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -104,13 +105,18 @@ def _measure(rows: Rows, wanted: Sequence[Row]) -> list[Findings]:
     findings, first = Findings(), wanted[0]
     try:
         if isinstance(first, str) or first == _ONE_PROCESS:
-            return _launch(1, rows.config, rows.each, [str(row) for row in wanted])[0]
+            return _launch(1, rows.config, _each, rows, [str(row) for row in wanted])[0]
         findings.merge(*_launch(first.world_size, rows.config, rows.there, first))
         if rows.start.saves:
             findings.merge(*_launch(1, rows.config, rows.and_back, first))
     except (ConfigError, RunError) as error:
         findings.error = str(error)
     return [findings] * len(wanted)
+
+
+def _each(rows: Rows, names: Sequence[str]) -> list[Findings]:
+    os.environ["HF_MODULES_CACHE"] = str(rows.folder / "modules")  # `transformers` copies an export's code there.
+    return rows.each(names)
 
 
 def _same_bits(

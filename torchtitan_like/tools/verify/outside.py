@@ -47,7 +47,9 @@ def _transformers() -> Any:
 
 
 def _load(folder: Path, **options: Any) -> Any:
-    return _transformers().AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, **options).eval()
+    classes = json.loads((folder / "config.json").read_text()).get("auto_map", {})
+    kind = next((name for name in classes if name.startswith("AutoModelFor")), "AutoModelForCausalLM")
+    return getattr(_transformers(), kind).from_pretrained(folder, dtype=torch.float32, **options).eval()
 
 
 def _examples(start: Path) -> tuple[Tensor, Tensor]:
