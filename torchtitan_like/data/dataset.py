@@ -140,6 +140,9 @@ class RowLoader:
             seeds = [derive_seed(training.seed, "sample", index) for index in indices] if self.transform else []
             yield transformed(batch, self.transform, seeds) if self.transform else batch
 
+    def start_after(self, step: int) -> None:
+        self.steps = step
+
     def state_dict(self) -> dict[str, Any]:
         past = {"rows": self.fingerprint, "seed": self.seed, "samples": self.order.end(self.steps)}
         return {"layout_independent": True, "dataset_version": 1, "steps": self.steps, **past}

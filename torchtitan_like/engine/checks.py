@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from torchtitan_like.checkpoint import past_of, resumed_run
+from torchtitan_like.checkpoint import past_of
 from torchtitan_like.config import JobConfig
 from torchtitan_like.config.data import Source
 from torchtitan_like.console import notice
@@ -166,7 +166,7 @@ def missing_inputs(spec: TrainSpec, config: JobConfig) -> Iterator[str]:
     """What training finds only as it opens the data and its first weights, as far as local folders show it."""
     settings, path = config.checkpoint, config.checkpoint.initial_load_path
     is_local = not any("://" in (place or "") for place in (config.job.dump_folder, settings.folder, path))
-    if is_local and not settings.initial_load_in_hf and resumed_run(config) is None:
+    if is_local and not settings.initial_load_in_hf and past_of(config).resumed is None:
         if path is None and not settings.initial_load_model_only:
             yield "checkpoint.initial_load_model_only = false needs checkpoint.initial_load_path"
         if path and not os.path.exists(os.path.expanduser(path)):

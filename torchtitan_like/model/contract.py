@@ -37,6 +37,8 @@ class TrainableModel(Protocol):
     """With `embed` and `head`, it allows tensor, context and pipeline parallel."""
     traits: Traits
     """What need not be probed."""
+    numbers_are_labels: bool
+    """Whether blocks that differ only in their own number compute alike, so that the probes need not run them all."""
     extra_inputs: Mapping[str, ExtraInput]
     """The batch's inputs of fixed shape for each sample, by name."""
     mask_token_id: int

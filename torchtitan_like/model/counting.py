@@ -51,7 +51,7 @@ def _count(blueprint: nn.Module) -> Work | None:
     for length in _LENGTHS:
         with suppress(Exception), seeded(0, CPU_DEVICE), torch.no_grad(), on_cpu_tensors(CPUKernels()):
             zeros = {id(x): torch.zeros_like(x, device="cpu") for x in (*blueprint.buffers(), *held) if x.is_meta}
-            return _Counter(Twin(blueprint, 2, zeros).draw_batch(length), ModelInfo(blueprint).kinds()).count()
+            return _Counter(Twin(blueprint, 2, zeros).draw_batch(length), ModelInfo(blueprint).kinds_to_probe()).count()
     return None
 
 

@@ -88,12 +88,19 @@ class ModelInfo:
         first: dict[Any, str] = {}
         known: dict[int, str] = {}
         outlines = {name: _outline(block, known) for name, block in self.blocks.items()}
-        numbers = [{key for key, value in each.items() if value == repr(n)} for n, each in enumerate(outlines.values())]
-        left_out = set() if count_numbers or not numbers else set.intersection(*numbers)
+        settings = [(key, value == repr(n)) for n, each in enumerate(outlines.values()) for key, value in each.items()]
+        # A hybrid has its number under another name in each kind of block.
+        left_out = (
+            set() if count_numbers else {key for key, _ in settings} - {key for key, same in settings if not same}
+        )
         return {
             name: first.setdefault(tuple(item for item in outline.items() if item[0] not in left_out), name)
             for name, outline in outlines.items()
         }
+
+    def kinds_to_probe(self) -> dict[str, str]:
+        """As `kinds`, without the numbers if the model says that they make no difference."""
+        return self.kinds(count_numbers=not offered(self.model, "numbers_are_labels", False))
 
     @property
     def first_stage(self) -> tuple[str, ...]:

@@ -32,7 +32,7 @@ def thin_copy(model: nn.Module, stand_ins: dict[int, Tensor] | None = None) -> t
     `stand_ins` replace other tensors, by their `id`.
     """
     info, values = ModelInfo(model), dict[int, Any](stand_ins or {})
-    kinds, made, seen = info.kinds(), Counter[str](), Counter[Any]()
+    kinds, made, seen = info.kinds_to_probe(), Counter[str](), Counter[Any]()
     for name, kind in kinds.items():
         made[kind] += 1
         for own, first in zip(info.blocks[name].parameters(), info.blocks[kind].parameters(), strict=True):
