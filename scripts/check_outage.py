@@ -59,9 +59,8 @@ def check(trouble: str, folder: Path, store: ObjectStore, seconds: float) -> boo
     began = time.monotonic()
     if trouble == "gone":
         status = job.wait()
-        print(
-            f"gone: exit status {status} after {time.monotonic() - began:.0f} s, with {log.read_text().splitlines()[-1]}"
-        )
+        print(f"gone: exit status {status} after {time.monotonic() - began:.0f} s")
+        print(log.read_text().splitlines()[-1], flush=True)
         store.start()
         job = start("train", config)
     else:

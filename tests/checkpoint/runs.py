@@ -85,7 +85,9 @@ def assert_identical(actual, expected):
 
 def listing(folder):
     return sorted(
-        path.name for path in Path(folder).iterdir() if path.name not in ("tokenizer", "run_record.json", ".lock")
+        path.name
+        for path in Path(folder).iterdir()
+        if path.name not in ("tokenizer", "run_record.json", ".lock", "imported.json")
     )
 
 
