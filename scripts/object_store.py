@@ -25,7 +25,7 @@ class ObjectStore:
         with ExitStack() as stack:
             ports = [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in parts]
         self._command = [*prefix, "weed", "server", "-s3", f"-dir={folder}", f"-ip={address}", "-s3.port.iceberg=0"]
-        self._command += [f"-s3.config={folder}/keys.json", "-master.volumeSizeLimitMB=64", "-master.telemetry=false"]
+        self._command += [f"-s3.config={folder}/keys.json", "-master.volumeSizeLimitMB=512", "-master.telemetry=false"]
         self._command += [f"-{part}={port}" for part, port in zip(parts, ports, strict=True)]
         self._folder, self._prefix = folder, prefix
         self.variables = {"AWS_ENDPOINT_URL": f"http://{address}:{ports[0]}", "AWS_EC2_METADATA_DISABLED": "true"}

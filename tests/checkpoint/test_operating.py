@@ -13,7 +13,17 @@ import pytest
 from fsspec.implementations.dirfs import DirFileSystem
 from fsspec.implementations.local import LocalFileSystem
 
-from tests.checkpoint.runs import At, assert_identical, build, listing, live_state, saved_state, stop_at, train
+from tests.checkpoint.runs import (
+    At,
+    assert_identical,
+    build,
+    contents,
+    listing,
+    live_state,
+    saved_state,
+    stop_at,
+    train,
+)
 from tests.launch.jobs import CHECKOUT, wait_until
 from tests.tiny import logged, tiny_file
 from torchtitan_like import ConfigError
@@ -83,6 +93,14 @@ def test_the_history_follows_the_run_from_machine_to_machine(store, tmp_path, un
         assert logged(config) == unbroken.losses[:last]
     assert len(listing(tmp_path / "a/tb")) == len(list(tmp_path.glob("a/provenance/*.json"))) == 3
     assert (tmp_path / "store/run/history/metrics.jsonl").read_text() == (tmp_path / "a/metrics.jsonl").read_text()
+
+
+def test_a_run_at_a_url_with_a_password_resumes_and_stores_it_nowhere(store, tmp_path, monkeypatch):
+    flaky = fsspec.get_filesystem_class("flaky")
+    monkeypatch.setattr(flaky, "_strip_protocol", classmethod(lambda _, url: url.rpartition("@host/")[2]))
+    for last in (1, 2):
+        assert train(tmp_path, {"checkpoint.folder": "flaky://me:DUMMY@host/run"}, [stop_at(last)]).step == last
+    assert not [path for path, data in contents(tmp_path).items() if b"DUMMY" in data]
 
 
 def test_a_second_job_at_a_url_is_refused_and_one_that_was_taken_for_dead_writes_no_more(store, tmp_path, monkeypatch):

@@ -3,6 +3,8 @@
 import dataclasses
 import json
 import shutil
+from datetime import datetime
+from pathlib import Path
 
 import pytest
 
@@ -62,6 +64,18 @@ def test_only_the_same_experiment_goes_on_from_another_dump_folder(tmp_path):
     assert train(tmp_path, shared | {"training.steps": 8}, [stop_at(4)], run="c").checkpointer.resumed
     run_id = json.loads((tmp_path / "disk/run_record.json").read_text())["id"]
     assert train(tmp_path, shared | {"optimizer.lr": 0.5, "checkpoint.run_id": run_id}, run="d").checkpointer.resumed
+
+
+def test_an_earlier_releases_run_gets_a_record_and_its_checkpoints_stay_as_they_are(tmp_path, monkeypatch, cli):
+    shutil.copytree(Path(__file__).parents[1] / "release/0.1.0/files", tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+    before = contents("runs/dense/checkpoint")
+    assert cli("train", "runs/dense/config.toml", "--training.steps", 3)[0] == 0
+    assert before.items() <= contents("runs/dense/checkpoint").items()
+    record = RunRecord.of(open_checkpoint("runs/dense").run)
+    began = json.loads(Path("runs/dense/provenance/launch-1.json").read_text())["time"]
+    assert (record.rules, record.date) == (2, datetime.fromisoformat(began).astimezone().date())
+    assert load_config("runs/dense/config.toml").training.steps == 3
 
 
 def test_a_users_own_config_file_is_left_alone(tmp_path, cli):

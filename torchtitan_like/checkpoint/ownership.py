@@ -9,6 +9,7 @@ from torchtitan_like.checkpoint.record import RunRecord, first_launch
 from torchtitan_like.config import JobConfig
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.metrics import records
+from torchtitan_like.redact import redact
 from torchtitan_like.runtime.store import Location
 
 _IN_DUMP_FOLDER = (records.FILE_NAME, "plugins.json", "status.json", catalog.UNSENT)
@@ -19,7 +20,7 @@ def require_own_folders(config: JobConfig) -> None:
     """On rank 0, under the locks, and before anything is written."""
     past, dump_folder = past_of(config), Location.at(config.job.dump_folder)
     root = catalog.checkpoint_root(config.job.dump_folder, config.checkpoint.folder)
-    last_root = _root_of_last_launch(dump_folder)
+    last_root = _root_of_last_launch(dump_folder, config.checkpoint.folder)
     newest = next(readable_runs(folder.location for folder in catalog.step_folders(root)), None)
     if not _has_had_a_run(dump_folder) and not (newest and root.is_inside(dump_folder)):
         _refuse_other_files(dump_folder, "job.dump_folder", [*_IN_DUMP_FOLDER, *_profiles(config)])
@@ -42,9 +43,10 @@ def require_own_folders(config: JobConfig) -> None:
         _refuse_another_experiment(config, past, record, newest, root)
 
 
-def _root_of_last_launch(dump_folder: Location) -> Location | None:
+def _root_of_last_launch(dump_folder: Location, now: str = "") -> Location | None:
     """None, if no run has been launched in that folder. A user's own config.toml may lie there all the same."""
     folder = catalog.stored_setting(dump_folder, "checkpoint", "folder") if _has_had_a_run(dump_folder) else None
+    folder = now if folder == redact(now) else folder  # A URL was stored without its credentials.
     return catalog.checkpoint_root(dump_folder.path, folder) if isinstance(folder, str) else None
 
 
@@ -77,7 +79,7 @@ def _refuse_another_experiment(config: JobConfig, past: Past, record: RunRecord,
     here, there = Location.at(config.job.dump_folder), Location.at(record.dump_folder or os.devnull)
     is_here = _holds(here, record, newest, root)
     is_still_there = not (here.is_inside(there) and there.is_inside(here)) and _holds(there, record, newest, root)
-    last_root = _root_of_last_launch(here)
+    last_root = _root_of_last_launch(here, config.checkpoint.folder)
     if not is_here and last_root and str(last_root) != str(root):
         raise ConfigError(
             f"job.dump_folder: {here} holds another run than checkpoint.folder = {root} does; to go on with the "

@@ -26,7 +26,7 @@ from torchtitan_like.redact import redact
 from torchtitan_like.runtime import live
 from torchtitan_like.runtime.dims import ParallelDims
 from torchtitan_like.runtime.ranks import Ranks
-from torchtitan_like.runtime.retry import Patience, first_line
+from torchtitan_like.runtime.retry import Patience, first_line, may_pass
 from torchtitan_like.runtime.store import Location, StoreError
 
 _FINISHED = "finished-at-step-"  # An empty file, so that a run without checkpoints is known to be finished.
@@ -240,7 +240,8 @@ def _check_shared(root: Location, ranks: Ranks) -> None:
         token = ranks.first(write)
         ranks.gather(lambda: read(token))
     except StoreError as error:
-        raise ConfigError(f"checkpoint.folder: {error}") from None
+        is_outage = root.is_remote and may_pass(error)
+        raise (StoreError if is_outage else ConfigError)(f"checkpoint.folder: {error}") from None
     finally:
         if ranks.rank == 0:
             with suppress(StoreError):

@@ -11,7 +11,7 @@ LAUNCHED_AT = "TORCHTITAN_LIKE_LAUNCHED_AT"
 """The variable with the `train` command's start time, so that start-up and restarts count in `training.max_minutes`."""
 LAUNCHER_REPORTS = "TORCHTITAN_LIKE_LAUNCHER_REPORTS"
 """The variable that our launcher sets. It prints a failure itself, so the ranks do not."""
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP)
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGINT, signal.SIGHUP)
 STOPPED_BY_SIGNAL = 75
 """The exit status of a run that a signal has stopped early, in good order: `EX_TEMPFAIL`, or "try again"."""
 

@@ -19,7 +19,7 @@ from pydantic import BaseModel, Field, ValidationError
 
 from torchtitan_like.console import notice
 from torchtitan_like.errors import ConfigError
-from torchtitan_like.runtime.retry import Patience
+from torchtitan_like.runtime.retry import Patience, may_pass
 from torchtitan_like.runtime.store import Location, StoreError
 
 LIVE, STATUS, REQUESTS = ".live.json", "status.json", ".requests"
@@ -118,7 +118,7 @@ class Beacon:
                 self._write(folder / LIVE)
             except StoreError as error:
                 if folder.is_remote:
-                    raise ConfigError(f"checkpoint.folder: {error}") from None
+                    raise (StoreError if may_pass(error) else ConfigError)(f"checkpoint.folder: {error}") from None
             if folder.is_remote:
                 time.sleep(BEAT_SECONDS / 4)  # Of two jobs that found it free at once, the later writer keeps it.
                 if other := self._other_job(folder):

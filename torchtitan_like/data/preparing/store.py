@@ -199,8 +199,14 @@ def shard_folder(cache: Path, key: str) -> Path:
 
 def make_shard_folder(folder: Path, sources: Sequence[str]) -> None:
     """Tokens are as good as the text, so only those who can read that may read them."""
-    make_cache_folder(folder.parent)
-    folder.mkdir(exist_ok=True)
+    try:
+        make_cache_folder(folder.parent)
+        folder.mkdir(exist_ok=True)
+    except OSError as error:
+        raise ConfigError(
+            f"cannot make the cache folder {error.filename}: {error.strerror}; "
+            "set TORCHTITAN_LIKE_CACHE or data.cache_folder to a folder that you can write to, with room"
+        ) from None
     restrict_like(folder, sources)
 
 
