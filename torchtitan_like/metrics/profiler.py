@@ -1,6 +1,7 @@
 """`[profiling]`: a trace and a memory snapshot of each rank, every `profile_freq` steps."""
 
 import json
+import os
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ class Profiler(Callback):
     """Windows end at the multiples of `profile_freq`, so a resumed run traces the same steps."""
 
     def __init__(self, config: Profiling) -> None:
+        os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Or its `USDT` lines break up the progress bar.
         self.config = config
         self._profile: Any = None
         self._tracing = False
