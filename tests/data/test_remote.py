@@ -24,6 +24,7 @@ from torchtitan_like.data.listing import once
 from torchtitan_like.data.listing.urls import Remote
 from torchtitan_like.errors import ConfigError, RunError
 from torchtitan_like.hub.files import ModelFiles
+from torchtitan_like.runtime.busy_hub import cached_or_fetched
 from torchtitan_like.runtime.store import Location
 from torchtitan_like.snapshot.store import Place
 
@@ -135,6 +136,20 @@ def test_downloads_ask_the_api_nothing_and_its_rate_limit_is_waited_for(hub, tmp
     tokens_of(tmp_path, f"hf://{REPOSITORY}", max_tokens=10**6)
     first = next(number for number, path in enumerate(hub.asked) if "/resolve/main/en" in path)
     assert len(hub.asked[first:]) == 8 and {round(pause) for pause in pauses} == {200}
+
+
+def test_of_the_ranks_that_load_a_task_only_the_first_goes_online(monkeypatch):
+    from huggingface_hub import constants
+
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    fetches = []
+
+    def load():
+        if not constants.HF_HUB_OFFLINE:
+            fetches.append("questions")
+        return fetches[0]
+
+    assert [cached_or_fetched(load) for _ in range(3)] == ["questions"] * 3 and len(fetches) == 1
 
 
 def test_c4_fetches_what_the_run_needs_and_a_longer_run_keeps_those_files(hub, tmp_path, capsys):

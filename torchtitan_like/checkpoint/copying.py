@@ -2,6 +2,7 @@
 
 import os
 from contextlib import suppress
+from itertools import starmap
 from pathlib import Path
 
 from torchtitan_like.checkpoint import catalog
@@ -22,7 +23,7 @@ def copy_checkpoint(saved: SavedCheckpoint, root: Location, ranks: Ranks) -> Non
     for name in (catalog.TOKENIZER, *([saved.run.frozen.folder] if saved.run.frozen else [])):
         folder = source.parent / name
         pairs += [(folder / file, root / name / file) for file in folder.names() if (folder / file).size() is not None]
-    ranks.gather(lambda: [_link_or_copy(*pair) for pair in pairs[ranks.rank :: ranks.size]])
+    ranks.gather(lambda: list(starmap(_link_or_copy, pairs[ranks.rank :: ranks.size])))
     ranks.first(lambda: (target / MANIFEST).write((source / MANIFEST).read()))
 
 

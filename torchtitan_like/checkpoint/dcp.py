@@ -95,7 +95,7 @@ class DcpCheckpoint:
         return box
 
     def _index(self, metadata: Any) -> None:
-        sizes = {}
+        sizes: dict[tuple[str, Extent], Extent] = {}
         for key, entry in metadata.state_dict_metadata.items():
             if hasattr(entry, "chunks"):
                 self.shapes[str(key)] = tuple(map(int, entry.size))

@@ -54,7 +54,7 @@ class Past:
         # A launch that saved nothing binds the next one only in its name, its date and its retention.
         unsaved, shared = RunRecord.read(dump_folder), RunRecord.read(root)
         kept = unsaved.model_dump(include={"id", "date", "retention", "overruled", "config"}) if unsaved else {}
-        record = RunRecord(**kept | ({"date": shared.date} if shared else {}))
+        record = RunRecord.model_validate(kept | ({"date": shared.date} if shared else {}))
         runs = readable_runs(_sources(config))
         if (source := next(runs, None)) is None:
             imported = settings.initial_load_path or (settings.initial_load_in_hf and config.model.hf_assets_path)

@@ -31,8 +31,13 @@ def send_on(unsent: Location, root: Location, ranks: Ranks) -> None:
         notice(f"{unsent / name} is not used: some of its files are on hosts that this job does not have.")
         return
     ranks.first(lambda: (root / name / catalog.SAVING).write(b""))
-    mine = [file for file, rank in senders.items() if rank == ranks.rank]
-    ranks.gather(lambda: [(unsent / name / file).copy(root / name / file) for file in mine])
+
+    def send() -> None:
+        for file, rank in senders.items():
+            if rank == ranks.rank:
+                (unsent / name / file).copy(root / name / file)
+
+    ranks.gather(send)
     ranks.first(lambda: (root / name / MANIFEST).write((unsent / name / MANIFEST).read()))
     ranks.first(lambda: (root / name / catalog.SAVING).remove())
     notice(f"Sent {unsent / name} on to {root}.")

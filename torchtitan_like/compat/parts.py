@@ -87,7 +87,7 @@ def get_dense_model_nparams_and_flops(
 
 def apply_ac(model: nn.Module, ac_config: ActivationCheckpoint, **_: Any) -> None:
     """Selective recomputation keeps the same results as for the built-in models, whatever `op_sac_save_list` says."""
-    wrap_blocks(blocks_of(model), ac_config, compiled=False, on_cpu=False)
+    wrap_blocks(blocks_of(model), ac_config, compiled=False)
 
 
 def apply_cp_to_attention_module(*args: Any, **kwargs: Any) -> NoReturn:

@@ -75,7 +75,7 @@ def prepare(config: JobConfig) -> dict[str, int]:
     tokens = {name: opened.training.tokens for name, opened in zip(corpus.names, corpus.opened, strict=True)}
     if config.validation.enable:
         sets = open_validation_sets(data.config, data.tokenizer)
-        tokens |= {f"{each.name} (validation)": each.samples.tokens for each in sets}
+        tokens |= {f"{each.name} (validation)": each.samples.tokens for each in sets if hasattr(each.samples, "tokens")}
     return tokens
 
 

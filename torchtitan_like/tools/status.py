@@ -70,12 +70,16 @@ def _of_ended(folder: Location) -> live.Status:
     elif newest or catalog.stored_config(folder):  # An earlier release's run, or an average.
         config = newest.config if newest else catalog.stored_config(folder)
         status = live.Status(step=finished_step(folder) or (newest.step if newest else 0), state="stopped")
-        status.steps, status.health = config.get("training", {}).get("steps"), newest and newest.standing.verdict
+        status.steps, status.health = (
+            config.get("training", {}).get("steps"),
+            newest.standing.verdict if newest else None,
+        )
         if status.health == "diverged" or status.step >= (status.steps or 0):
             status.state = "failed" if status.health == "diverged" else "finished"
     else:
         raise ConfigError(f"{folder} holds no run; give a run's dump folder or its checkpoint.folder")
-    status.step, status.last_checkpoint = max(status.step, newest.step if newest else 0), newest and newest.step
+    status.last_checkpoint = newest.step if newest else None
+    status.step = max(status.step, status.last_checkpoint or 0)
     status.seconds_left = None
     return status
 

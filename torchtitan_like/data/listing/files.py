@@ -274,7 +274,7 @@ def _list_remote(url: str, prefix_first: bool) -> Listing:
 def download(file: DataFile, target: Path) -> Path:
     def attempt() -> None:
         if (on_hub := _ON_THE_HUB.fullmatch(file.path)) and file.size < _MOST_HUB_BYTES:
-            _download_from_hub(*on_hub.groups(), target)
+            _download_from_hub(target, *on_hub.groups())
         else:
             remote = Remote(file.path)
             remote.system.get_file(remote.path, str(target))
@@ -288,15 +288,16 @@ def download(file: DataFile, target: Path) -> Path:
     return target
 
 
-def _download_from_hub(kind: str | None, repository: str, revision: str | None, name: str, target: Path) -> None:
+def _download_from_hub(target: Path, kind: str | None, repository: str, revision: str | None, name: str) -> None:
     """By its resolve URL. The hub's file system would list the whole folder again, which the rate limit counts."""
     from huggingface_hub import hf_hub_url
     from huggingface_hub.file_download import http_get
     from huggingface_hub.utils import build_hf_headers, tqdm
 
     url = hf_hub_url(repository, name, repo_type=kind, revision=revision and unquote(revision))
+    no_bar: Any = functools.partial(tqdm, disable=True)
     with target.open("wb") as file:
-        http_get(url, file, headers=build_hf_headers(), tqdm_class=functools.partial(tqdm, disable=True))
+        http_get(url, file, headers=build_hf_headers(), tqdm_class=no_bar)
 
 
 def _with_retries(attempt: Callable[[], Result], what: str, retry: bool = True) -> Result:

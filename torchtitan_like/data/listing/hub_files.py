@@ -1,24 +1,16 @@
 """Files of a model's repository on the Hugging Face hub. One rank of a launch asks, and a later one need not."""
 
 import os
-from collections.abc import Callable, Collection, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import TypeVar
-
-from filelock import FileLock
 
 from torchtitan_like.console import notice
 from torchtitan_like.data.listing.once import once_per_launch
 from torchtitan_like.errors import ConfigError, RunError
-from torchtitan_like.runtime.cache import cache_root, make_cache_folder
-from torchtitan_like.runtime.retry import Patience, first_line, patiently, status_of
-
-Result = TypeVar("Result")
-
-
-class HubBusy(RunError):
-    """The hub answers, but is overloaded or limits our rate. That is no mistake in the config: a restart may help."""
+from torchtitan_like.runtime.busy_hub import HubBusy, raise_if_busy
+from torchtitan_like.runtime.busy_hub import cached_or_fetched as cached_or_fetched
+from torchtitan_like.runtime.cache import cache_root
+from torchtitan_like.runtime.retry import Patience, patiently, status_of
 
 
 def hub_files(repository: str, names: Sequence[str], rare: Collection[str] = ()) -> dict[str, Path]:
@@ -45,50 +37,6 @@ def hub_files(repository: str, names: Sequence[str], rare: Collection[str] = ())
     return {name: Path(path) for name, path in paths.items()}
 
 
-def cached_or_fetched(load: Callable[[], Result]) -> Result:
-    """What `load` reads through `datasets`. Of the ranks that share a cache, one asks the hub, and only if it must."""
-    with suppress(Exception):
-        return _offline(load)
-    with ExitStack() as held:
-        with suppress(OSError):  # A cache that is only read.
-            make_cache_folder(cache_root() / "remote")
-            held.enter_context(FileLock(cache_root() / "remote" / f"datasets-{os.geteuid()}.lock"))
-        with suppress(Exception):
-            return _offline(load)
-        return patiently(lambda: _online(load))
-
-
-def _offline(load: Callable[[], Result]) -> Result:
-    """Even with all files cached, `datasets` would ask whether they have changed."""
-    import datasets
-    from huggingface_hub import constants
-
-    before = constants.HF_HUB_OFFLINE, datasets.config.HF_HUB_OFFLINE, datasets.logging.get_verbosity()
-    constants.HF_HUB_OFFLINE = datasets.config.HF_HUB_OFFLINE = True
-    datasets.logging.set_verbosity_error()
-    try:
-        return load()
-    finally:
-        constants.HF_HUB_OFFLINE, datasets.config.HF_HUB_OFFLINE = before[:2]
-        datasets.logging.set_verbosity(before[2])
-
-
-def _online(load: Callable[[], Result]) -> Result:
-    try:
-        return load()
-    except ConfigError:
-        raise
-    except Exception as error:
-        _raise_if_busy(error, "a task's data")
-        _raise_if_busy(error.__cause__, "a task's data")
-        raise RunError(f"lm-eval could not read a task's data: {first_line(error)}") from None
-
-
-def _raise_if_busy(error: BaseException | None, what: str) -> None:
-    if error and ((status := status_of(error) or 0) == 429 or status >= 500):
-        raise HubBusy(f"the hub did not give {what}: {first_line(error)}") from error
-
-
 def _download(repository: str, name: str, is_rare: bool) -> str | None:
     from huggingface_hub import constants, hf_hub_download, try_to_load_from_cache
     from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
@@ -98,7 +46,7 @@ def _download(repository: str, name: str, is_rare: bool) -> str | None:
     except LocalEntryNotFoundError as error:  # The hub could not be asked, or a mirror said 404 in its own way.
         if status_of(error.__cause__) == 404 or try_to_load_from_cache(repository, name) is not None:
             return None
-        _raise_if_busy(error.__cause__, repository)
+        raise_if_busy(error.__cause__, repository)
         if not (is_rare or constants.HF_HUB_OFFLINE) or name in ("tokenizer.json", "config.json"):
             reason = str(error.__cause__ or error).strip().split("\n")[0]
             raise RunError(f"it could not be asked for {name}: {reason}") from None
@@ -106,7 +54,7 @@ def _download(repository: str, name: str, is_rare: bool) -> str | None:
     except EntryNotFoundError:
         pass
     except Exception as error:  # The hub's errors and those of its HTTP client share no other base.
-        _raise_if_busy(error, repository)
+        raise_if_busy(error, repository)
         kind = ConfigError if status_of(error) in (401, 403, 404) or isinstance(error, ValueError) else RunError
         raise kind(str(error).strip().split("\n")[0]) from None
     return None
