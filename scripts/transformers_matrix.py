@@ -3,8 +3,9 @@
     python scripts/transformers_matrix.py --out DIR [TYPE[:CHECK,...] ...]
 
 Each type is shrunk and trained for a step in one process, where it must match plain `transformers`, and then on two
-ranks, where it must match that. A run goes on where the last one in DIR ended; named types are tried anew. The exit
-status is 1 if any result is wrong or a crash, since all else must be refused at the start.
+ranks, where it must match that. It is also saved as models are published, imported, exported and adapted. A run
+goes on where the last one in DIR ended; named types are tried anew. The exit status is 1 if any result is wrong or a
+crash, since all else must be refused at the start.
 """
 
 import argparse
@@ -65,6 +66,7 @@ def table(results: dict[str, dict[str, str]]) -> str:
     refused = ", ".join(groups.pop(None, []))
     lines = [
         f"Of the {len(results)} types in `transformers` {transformers.__version__}, {counts['one process']} train.",
+        f"Of those, {counts['published']} come back as published, and `peft` loads {counts['lora']} adapters.",
         "",
         "| FSDP2 | pipeline | context | tensor | experts | document masking | types |",
         "|---|---|---|---|---|---|---|",

@@ -107,7 +107,7 @@ class Cuts:
 
         def run(number: int, original: nn.Module, *args: Any, **kwargs: Any) -> Any:
             hidden = args[0] if args else kwargs.pop(input_name(original), None)
-            return _shaped_like(self.results[number], block(number, hidden, BlockCall(args[1:], kwargs)))
+            return shaped_like(self.results[number], block(number, hidden, BlockCall(args[1:], kwargs)))
 
         body = self.blank.get_submodule(self.body)
         members = body if isinstance(body, nn.ModuleList) else [body]
@@ -140,7 +140,7 @@ def _with_forward(module: nn.Module, forward: Callable[..., Any] | None) -> nn.M
     return stand_in
 
 
-def _shaped_like(example: Any, hidden: Tensor) -> Any:
+def shaped_like(example: Any, hidden: Tensor) -> Any:
     if isinstance(example, Mapping):  # A `ModelOutput`.
         return type(example)(**{next(iter(example)): hidden})
     return hidden if isinstance(example, Tensor) else (hidden, *[None] * (len(example) - 1))

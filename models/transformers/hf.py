@@ -78,7 +78,7 @@ class TransformersAdapter:
         return for_both_versions(_updated(theirs, cleaned(theirs), json.loads(self.text)), {})
 
     def keeps_float32(self, hf_name: str) -> bool:
-        return any(part in hf_name for part in self.model._keep_in_fp32_modules_strict or ())
+        return self._targets([hf_name])[0][1] in survey_of(self.text).float32_weights
 
     def unadaptable(self) -> dict[str, str]:
         """The linears on which LoRA would do nothing, or which `peft` refuses, with the reason."""

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 import transformers
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.hub.files import text_part
@@ -68,7 +69,7 @@ def _meaning(table: Mapping[str, Any]) -> Any:
         config = read_config(json.dumps(cleaned(table))).to_dict()
         rope = text_part(config).get("rope_parameters") or {}
         for key in ("partial_rotary_factor", "rope_theta"):
-            if key in rope and text_part(config).get(key) in (None, rope[key]):
+            if rope.get(key, 1.0) != 1.0 and text_part(config).get(key) in (None, rope[key]):
                 text_part(config).pop(key, None)
         rope.pop("type", None)
         return config
@@ -128,14 +129,26 @@ def dropout_rates(config: Any) -> Iterator[tuple[Any, str]]:
             yield config, name
 
 
-def build(text: str, active_rates: tuple[str, ...] = ()) -> nn.Module:
-    """The library's model for a config.json, in float32, with no dropout but that of `active_rates`."""
+class _LargeOnMeta(TorchFunctionMode):
+    """A stack of experts can be larger than the memory, and no caller wants its values from the constructor."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in (torch.empty, torch.zeros, torch.ones, torch.randn):
+            blank = func(*args, **kwargs | {"device": "meta"})
+            if blank.numel() > 2**26:
+                return blank
+        return func(*args, **kwargs)
+
+
+def build(text: str, active_rates: tuple[str, ...] = (), dtype: torch.dtype = torch.float32) -> nn.Module:
+    """The library's model for a config.json, with no dropout but that of `active_rates`."""
     config = read_config(text)
     for owner, name in dropout_rates(config):
         if name not in active_rates:
             setattr(owner, name, 0.0)
-    with refusing(f"transformers cannot build this {config.model_type}"):
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=False)
+    with refusing(f"transformers cannot build this {config.model_type}"), _LargeOnMeta():
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=False)
     return model
 
 

@@ -10,10 +10,11 @@ from torchtitan_like.model.flops import module_flops
 from torchtitan_like.models.transformers.args import TransformersArgs
 from torchtitan_like.models.transformers.layers import DealtExperts, RouterLoss, mix_in, without_hub_kernels
 from torchtitan_like.models.transformers.library import as_plain_linears, build
+from torchtitan_like.models.transformers.precision import Float32Weights, keep_float32
 from torchtitan_like.models.transformers.survey import silence_routers, survey_of
 from torchtitan_like.models.transformers.weights import constructor_values, init_weights
 from torchtitan_like.models.transformers.wrapper import WrappedModel, our_name
-from torchtitan_like.nn import BatchTotal
+from torchtitan_like.nn import BatchTotal, Traits
 
 
 class TransformersModel(WrappedModel):
@@ -27,8 +28,15 @@ class TransformersModel(WrappedModel):
             wrapping.trains, wrapping.always_native = True, True
         super().__init__(inner, wrapping)
         without_hub_kernels(self)
+        for name, whole in survey.float32_modules.items():
+            keep_float32(self.get_submodule(our_name(name)), whole)
+        wholes = tuple(f"{name}." for name, whole in survey.float32_modules.items() if whole)
+        for name in {name.rpartition(".")[0] for name in survey.float32_weights if name.startswith(wholes)}:
+            mix_in(self.get_submodule(our_name(name)), Float32Weights)
         self.sharding, self.parameter_roles = survey.sharding, _roles(self)
-        self.max_positions = survey.max_positions
+        self.max_positions, self.numbers_are_labels = survey.max_positions, bool(survey.repeated)
+        if survey.repeated:  # The survey has shown both. Probing a deep model for them again would take long.
+            self.traits = Traits(causal=survey.is_causal, tokenwise_head=bool(wrapping.cuts.body) or None)
         for name, (count, top_k) in survey.experts.items():
             mix_in(self.get_submodule(name), DealtExperts, n_experts=count, top_k=top_k)
         if survey.balance:

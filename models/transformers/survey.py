@@ -24,8 +24,10 @@ from torchtitan_like.model.thin import FewRows, random_like
 from torchtitan_like.model.twin import CPU_DEVICE, differ
 from torchtitan_like.models.transformers.attention import PassMask
 from torchtitan_like.models.transformers.cuts import Cuts, logits_of
+from torchtitan_like.models.transformers.depth import repeated_blocks, skip, with_skipped
 from torchtitan_like.models.transformers.layers import DealtExperts, RouterLoss, mix_in
 from torchtitan_like.models.transformers.library import as_plain_linears, build, refusing, set_implementation
+from torchtitan_like.models.transformers.precision import find_float32_modules, kept_in_float32
 from torchtitan_like.models.transformers.splitting import Region, Splitter, deals_rightly, find_experts
 from torchtitan_like.models.transformers.trace import ModuleTrace, beside, cuts_at_blocks, cuts_at_body, trace
 from torchtitan_like.models.transformers.wrapper import WrappedModel, Wrapping, our_name
@@ -51,12 +53,14 @@ def survey_of(text: str) -> "Survey":
         with parameters_on_meta():
             blank = build(text)
         as_plain_linears(blank)
-        return Survey(blank, is_composite="text_config" in json.loads(text))
+        with torch.device("meta"):
+            float32_weights = kept_in_float32(build(text, dtype=torch.bfloat16))
+        return Survey(blank, float32_weights, is_composite="text_config" in json.loads(text))
 
 
 class Survey:
-    def __init__(self, blank: Any, is_composite: bool) -> None:
-        self.is_composite = is_composite
+    def __init__(self, blank: Any, float32_weights: set[str], is_composite: bool) -> None:
+        self.float32_weights, self.is_composite = float32_weights, is_composite
         self.name, self.config = type(blank).__name__, blank.config.get_text_config(decoder=True)
         self.wants_balance = bool(getattr(self.config, "output_router_logits", False))
         silence_routers(blank)
@@ -65,20 +69,25 @@ class Survey:
         self._objections: dict[tuple[str, int, int], str | None] = {}
         with probing():
             self.plain = copy.deepcopy(blank, {id(weight): random_like(weight) for weight in blank.parameters()})
+            self.repeated = repeated_blocks(blank)
+            skip(self.plain, self.repeated)
+            classes = [*map(type, self.plain.modules())]
             self.tokens = torch.randint(min(self.config.vocab_size, 200), _SHAPE)
             if (padding := getattr(self.config, "pad_token_id", -1)) in range(self.config.vocab_size):
                 self.tokens[1, 3] = padding
             self.draws = differ(logits_of(self.plain.train(), self.tokens), logits_of(self.plain, self.tokens))
-            self.seen = trace(self.plain.train(not self.draws), lambda: logits_of(self.plain, self.tokens))
+            seen = trace(self.plain.train(not self.draws), lambda: logits_of(self.plain, self.tokens))
+            self.seen = with_skipped(seen, self.repeated)
             if not self.seen.result.isfinite().all() or self.seen.result.shape[:2] != _SHAPE:
                 raise ConfigError(f"{self.name} does not give finite logits for each token")
-            if [*map(type, self.plain.modules())] != [*map(type, blank.modules())]:
+            if [*map(type, self.plain.modules())] != classes:
                 raise ConfigError(f"{self.name} replaces its own modules as it runs; choose another attention type")
             shared = {id(weight): weight for weight in self.plain.parameters()}
             self.wrapping = Wrapping(Cuts(blank.to("meta")), trains=not self.draws)
             self.twin = WrappedModel(copy.deepcopy(self.plain, shared), self.wrapping)
             self._find_cuts(blank)
             self._find_attention()
+            self.float32_modules = self._float32_modules()
             self.experts = find_experts(self.plain, self.seen)
             self.balance = self._router_loss() if self.wants_balance else None
             self.sharding = self._sharding() if self.wrapping.cuts.has_blocks else None
@@ -116,13 +125,26 @@ class Survey:
             self.no_attention = self._fault(wrapping, "it reads or builds masks itself")
             if not self.no_attention:
                 break
-        self.own_seen = trace(self.twin, lambda: self.twin(self.tokens))
+        self.own_seen = with_skipped(trace(self.twin, lambda: self.twin(self.tokens)), self.repeated)
         masks = [x for call in self.own_seen.calls.values() for x in call.values if isinstance(x, PassMask)]
         if self.wrapping.own_attention and not masks:
             self.no_attention = "it has none"
             self.wrapping = replace(self.wrapping, own_attention=False)
         self.wrapping.windows = tuple(dict.fromkeys(mask.window for mask in masks if mask.dense is None))
         self.twin.wrap(self.wrapping)
+
+    def _float32_modules(self) -> dict[str, bool]:
+        weights = {
+            id(x): _in_bfloat16(x) for name, x in self.plain.named_parameters() if name not in self.float32_weights
+        }
+        narrow = copy.deepcopy(self.plain, {id(weight): weight for weight in self.plain.parameters()} | weights)
+        found = find_float32_modules(narrow, lambda: logits_of(narrow, self.tokens))
+        return {other: whole for name, whole in found.items() for other in self._alike(name)}
+
+    def _alike(self, name: str) -> list[str]:
+        """A module, and those in its place in the skipped blocks."""
+        skipped = ((block, first) for block, first in self.repeated.items() if name.startswith(f"{first}."))
+        return [name, *(block + name.removeprefix(first) for block, first in skipped)]
 
     def has_router_loss(self) -> bool:
         with suppress(ConfigError), probing(), refusing("its router loss"):
@@ -137,7 +159,8 @@ class Survey:
         with suppress(Exception), shadowing(self.plain, _loss_function=lambda *args, **kwargs: torch.zeros(())):
             given = {"input_ids": self.tokens, "labels": self.tokens, "use_cache": False}
             output = self.plain(**given, output_router_logits=True)
-            routers = dict(self._source_of(logits) for logits in output.router_logits)
+            sources = (self._source_of(logits) for logits in output.router_logits)
+            routers = {other: place for name, place in sources for other in self._alike(name)}
             scores = torch.cat([logits.reshape(*_SHAPE, -1) for logits in output.router_logits], 1).softmax(-1)
             for top_k in range(1, scores.shape[-1] + 1) if self.wrapping.cuts.has_blocks else ():
                 loss = RouterLoss(routers, scores.shape[-1], top_k, float(f"{output.loss / output.aux_loss:.6g}"))
@@ -149,7 +172,8 @@ class Survey:
         )
 
     def _source_of(self, logits: Tensor) -> tuple[str, int | None]:
-        for name, call in reversed(self.seen.calls.items()):
+        skipped = tuple(f"{block}." for block in self.repeated)
+        for name, call in (item for item in reversed(self.seen.calls.items()) if not item[0].startswith(skipped)):
             results = enumerate(call.output) if isinstance(call.output, tuple) else [(None, call.output)]
             for place, x in results:
                 if isinstance(x, Tensor) and x.numel() == logits.numel() and not differ(x.flatten(), logits.flatten()):
@@ -292,6 +316,14 @@ class _CountingFrom(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         return result + self.start if func is torch.arange and len(result) == _SHAPE[1] else result
+
+
+def _in_bfloat16(weight: Tensor) -> Tensor:
+    """A large one stays a view of a few numbers."""
+    if not weight.is_floating_point():
+        return weight
+    stored = weight.as_strided([weight.untyped_storage().nbytes() // weight.element_size()], [1]).bfloat16()
+    return nn.Parameter(stored.as_strided(weight.shape, weight.stride()), requires_grad=False)
 
 
 def silence_routers(model: nn.Module) -> None:

@@ -72,6 +72,7 @@ _OWN = {
     "dory": {"n_input_layers": 2, "n_recurrent_layers": 2, "n_output_layers": 2, "num_hidden_layers": 6},
     "dots1": {"n_routed_experts": 8, "n_shared_experts": 1},
     "dots3_note_text": {"per_layer_config": {}, "head_dim": 16},
+    "emu3": {"vocabulary_map": {"<image>": 270, "<|extra_200|>": 271}},
     "falcon_h1": _MAMBA | {"mamba_d_ssm": 128},
     "gemma3_text": _WINDOWS,
     "gemma3n_text": _WINDOWS | {"num_kv_shared_layers": 2},

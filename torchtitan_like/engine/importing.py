@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 from torchtitan_like.callback import TrainState
 from torchtitan_like.checkpoint.past import past_of
 from torchtitan_like.config import JobConfig
-from torchtitan_like.console import quiet
+from torchtitan_like.console import notice
 from torchtitan_like.data.encoding.tokenizer import token_ids
 from torchtitan_like.engine.model_args import given_args
 from torchtitan_like.errors import ConfigError
@@ -49,14 +49,24 @@ def _settle_original_length(config: JobConfig, spec: TrainSpec) -> None:
     source = past_of(config).source
     if source and source.model_args.get("rope_scaling"):  # A run of an earlier release took the default.
         return
-    from torchtitan_like.hub.start import start_length
+    length = 0
+    if _has_start(config):
+        from torchtitan_like.hub.start import start_length
 
-    if not (length := start_length(config)):
+        length = start_length(config)
+    published = (fields_of(flavor).get("rope_scaling") for flavor in spec.model_args.values())
+    alike = [each for each in published if each and each.factor == scaling.get("factor", each.factor)]
+    if length:
+        config.model.args = config.model.args | {"rope_scaling": scaling | {_ORIGINAL_LENGTH: length}}
+    elif alike:  # As torchtitan's configs spell it.
+        notice(
+            f"rope_scaling is the published model's, with {_ORIGINAL_LENGTH} = {getattr(alike[0], _ORIGINAL_LENGTH)}."
+        )
+    else:
         raise ConfigError(
             f"model.args.rope_scaling needs the length to stretch; set model.args.rope_scaling.{_ORIGINAL_LENGTH}"
             f" = {config.training.seq_len}, or that of the training before this"
         )
-    config.model.args = config.model.args | {"rope_scaling": scaling | {_ORIGINAL_LENGTH: length}}
 
 
 def check_start(model: "UnsplitModel") -> None:
@@ -78,18 +88,6 @@ def check_start(model: "UnsplitModel") -> None:
         origin = check_import(model)
         if config.checkpoint.enable:
             rehearse(model, origin)
-
-
-def check_import(config: JobConfig, spec: TrainSpec, model_args: Any, blueprint: Any) -> None:
-    if config.checkpoint.initial_load_in_hf and not past_of(config).own:
-        from types import SimpleNamespace
-
-        from torchtitan_like import hub
-
-        with quiet():
-            tokenizer = spec.build_tokenizer_fn(config) if spec.build_tokenizer_fn else None
-        parts = {"spec": spec, "tokenizer": tokenizer, "model_args": model_args, "blueprint": blueprint}
-        hub.check_import(SimpleNamespace(config=config, **parts))
 
 
 def import_weights(trainer: TrainState) -> set[str]:

@@ -21,15 +21,13 @@ from torchtitan_like.hub import start, vocabulary
 from torchtitan_like.hub.exporting import WholeModel
 from torchtitan_like.hub.files import CONFIG, GENERATION_CONFIG, ModelFiles, text_part
 from torchtitan_like.hub.matching import match_tensors, role_of, some
-from torchtitan_like.hub.origin import KEPT, ORIGIN, Kinship, ModelOrigin, copy_origin, read_origin
+from torchtitan_like.hub.origin import KEPT, Kinship, ModelOrigin, copy_origin, read_origin
 from torchtitan_like.hub.shards import write_shards
 from torchtitan_like.model.adapter import differing_args, resized, weights_matching
 from torchtitan_like.model.args import fields_of
 from torchtitan_like.model.init import copy_shard
 from torchtitan_like.model.names import named_weights
 from torchtitan_like.runtime.store import Location
-
-__all__ = ["ORIGIN", "ImportedWeights", "check_import", "fetch_import", "import_weights", "read_origin"]
 
 _TOKENIZER_FILES = [
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", "tokenizer.model"),

@@ -48,9 +48,6 @@ class ModelOrigin(BaseModel):
         limits = (text_part(self.config).get(key) for key in LENGTH_KEYS)
         return max(self.trained_length, next((limit for limit in limits if type(limit) is int), 0))
 
-    def __getitem__(self, name: str) -> dict[str, Any]:
-        return {CONFIG: self.config, GENERATION_CONFIG: self.generation}[name]
-
     def write(self, checkpoints: Location) -> None:
         (checkpoints / ORIGIN).write(json.dumps(self.model_dump(by_alias=True)).encode())
 

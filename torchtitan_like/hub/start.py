@@ -1,8 +1,6 @@
 """The shape and the tokenizer that a run takes from what it starts from: a Hugging Face model, or another run."""
 
-import atexit
 import os
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -13,13 +11,14 @@ import torch
 from torchtitan_like.checkpoint import catalog
 from torchtitan_like.checkpoint.manifest import Run
 from torchtitan_like.checkpoint.past import past_of
-from torchtitan_like.config import JobConfig
+from torchtitan_like.config import JobConfig, trust
 from torchtitan_like.console import notice, quiet
 from torchtitan_like.data import build_tokenizer, load_tokenizer
-from torchtitan_like.data.encoding.tokenizer_files import VOCABULARY_FILES, as_trained
+from torchtitan_like.data.encoding.chat_template import templates_of
+from torchtitan_like.data.encoding.tokenizer_files import VOCABULARY_FILES, as_trained, local_copy
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.hub.files import CONFIG, INDEX, WEIGHTS, ModelFiles, text_part
-from torchtitan_like.hub.origin import ModelOrigin, read_origin
+from torchtitan_like.hub.origin import KEPT, ModelOrigin, read_origin
 from torchtitan_like.model.adapter import OWN_MODEL_TYPE, OwnCodeAdapter
 from torchtitan_like.model.args import fields_of
 from torchtitan_like.protocols import Spec
@@ -90,19 +89,21 @@ def _take_from_run(config: JobConfig, spec: Spec, run: Run, checkpoints: Locatio
         shared = {key: "none" if x is None else x for key, x in run.model_args.items() if key in known}
         model.args = _merged({key: x for key, x in shared.items() if not isinstance(x, dict | list)}, model.args)
         model.args = _merged({k: x for k, x in (run.setting("model", "args") or {}).items() if k in known}, model.args)
+    is_own, copy = run is past_of(config).own, checkpoints / catalog.TOKENIZER
+    for folder in (copy, checkpoints / KEPT) if checkpoints.is_local and not is_own else ():
+        trust.require_own_files(Path(folder.path), [checkpoints.path])  # An export would publish what they link to.
     if not _wants_tokenizer(config, spec):
         return
+    stored = stored_tokenizer(run, checkpoints)
     if run.setting("model", "tokenizer") or run.setting("model", "hf_assets_path"):
-        model.tokenizer = run.setting("model", "tokenizer") or run.setting("model", "hf_assets_path")
-        copy = stored_tokenizer(run, checkpoints)
-        if copy is not None and copy.fingerprint == run.tokenizer:  # Not so for tiktoken's, which was converted.
-            model.tokenizer = str(copy.path.parent)
+        if stored is not None and stored.fingerprint == run.tokenizer:  # Not so for tiktoken's, which was converted.
+            model.tokenizer = str(stored.path.parent)
             return
-    if config.data.chat_template is None and run.setting("data", "chat_template"):
-        config.data.chat_template = run.setting("data", "chat_template")
-        config.data.chat_template_kwargs = config.data.chat_template_kwargs or run.setting(
-            "data", "chat_template_kwargs"
-        )
+        if not is_own:
+            trust.StoredConfig(run.config, [str(checkpoints)]).check(("model.tokenizer", "model.hf_assets_path"))
+        model.tokenizer = run.setting("model", "tokenizer") or run.setting("model", "hf_assets_path")
+    if config.data.chat_template is None and stored is not None and templates_of(stored.settings):
+        config.data.chat_template = str(stored.path.parent)
 
 
 def _wants_tokenizer(config: JobConfig, spec: Spec) -> bool:
@@ -114,15 +115,8 @@ def stored_tokenizer(run: Run, checkpoints: Location) -> Any:
     source = checkpoints / catalog.TOKENIZER
     if "tokenizer.json" not in source.names():
         return None
-    folder = os.path.abspath(source.path)
-    if not source.is_local:
-        download = tempfile.TemporaryDirectory()
-        atexit.register(download.cleanup)
-        folder = download.name
-        for name in source.names():
-            Path(folder, name).write_bytes((source / name).read())
     with suppress(ConfigError), quiet():
-        return as_trained(load_tokenizer(folder), run.tokenizer)
+        return as_trained(load_tokenizer(local_copy(source)), run.tokenizer)
     return None
 
 
@@ -170,7 +164,7 @@ def their_config(files: ModelFiles) -> dict[str, Any]:
     heads = [name for name in names if name.endswith("lm_head.weight")]
     embeddings = [name for name in names if name.endswith(("embed_tokens.weight", "wte.weight"))]
     if len(heads) == len(embeddings) == 1:
-        head, embedding = files.read(heads[0]), files.read(embeddings[0])
+        head, embedding = (files.read(name)[:: files.tensors[name].shape[0] // 999 + 1] for name in heads + embeddings)
         if head.shape == embedding.shape and not torch.equal(head, embedding):
             text_part(config)["tie_word_embeddings"] = config["tie_word_embeddings"] = False
     return config

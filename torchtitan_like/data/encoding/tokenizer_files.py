@@ -1,9 +1,11 @@
 """From what `model.tokenizer` says to a tokenizer."""
 
+import atexit
 import base64
 import json
 import os
 import re
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +34,7 @@ from torchtitan_like.data.encoding.tokenizer import (
 )
 from torchtitan_like.data.listing.hub_files import hub_files
 from torchtitan_like.errors import ConfigError, did_you_mean
+from torchtitan_like.runtime.store import Location
 
 Tokenizer = ByteTokenizer | HuggingFaceTokenizer | TiktokenTokenizer
 MAX_FILE_BYTES = 2**28
@@ -133,7 +136,9 @@ def load_tokenizer(name: str | os.PathLike[str]) -> Tokenizer:
         return ByteTokenizer()
     if name.lower().startswith("tiktoken:"):
         return _named_tiktoken(name.partition(":")[2])
-    if not os.path.exists(path):
+    if "://" in name:
+        path = local_copy(Location.at(name))
+    elif not os.path.exists(path):
         path = _download(name)
     if path.is_dir():
         found = [path / file for file in VOCABULARY_FILES if (path / file).is_file()]
@@ -156,6 +161,19 @@ def _read(path: Path) -> str:
         return path.read_text("utf-8-sig", errors="replace")
     except OSError as error:
         raise ConfigError(f"cannot read {path}: {error.strerror}") from None
+
+
+def local_copy(source: Location) -> Path:
+    """Of a tokenizer's folder in a store, or of one file with those beside it. It lasts as long as this process."""
+    if source.is_local:
+        return Path(source.path).absolute()
+    is_file = source.size() is not None
+    folder, copy = source.parent if is_file else source, tempfile.TemporaryDirectory()
+    atexit.register(copy.cleanup)
+    wanted = {*VOCABULARY_FILES, *_BESIDE_IT, *_RARELY_BESIDE_IT, "merges.txt", MODEL_CONFIG, source.name}
+    for name in wanted.intersection(folder.names()):
+        Path(copy.name, name).write_bytes((folder / name).read())
+    return Path(copy.name, source.name if is_file else "")
 
 
 def _download(repository: str) -> Path:

@@ -1,0 +1,95 @@
+"""What published checkpoints have and tiny configs lack: depth, image encoders, float32 routers and odd settings."""
+
+import json
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import save_file
+
+from tests.any_model.cases import Case
+from tests.any_model.published import TOKENS, Published, tensors_in
+from tests.hub.models import edit_json, train
+from torchtitan_like import Trainer, engine
+from torchtitan_like.models.transformers.survey import survey_of
+
+
+def published(folder, kind, **changes):
+    case = Case(folder, kind, **changes)
+    (model := Published(folder, case.flavor, case.settings)).save()
+    return model
+
+
+@pytest.mark.parametrize("kind", ["qwen3_5", "mamba"])  # An encoder that the causal class lacks; linears that are read.
+def test_a_published_model_comes_back_and_peft_loads_its_adapter(tmp_path, kind):
+    model = published(tmp_path, kind)
+    assert (model.comes_back(), model.adapts()) == (None, None)
+
+
+def test_old_buffers_labels_and_names_without_a_prefix_come_back(tmp_path):
+    model = published(tmp_path, "gpt2")
+    tensors = {name.removeprefix("transformer."): tensor for name, tensor in tensors_in(model.base).items()}
+    for file in model.base.glob("model*"):
+        file.unlink()
+    save_file(tensors | {"h.0.attn.masked_bias": torch.tensor(-1e4)}, model.base / "model.safetensors")
+    edit_json(model.base / "config.json", id2label={"0": "LABEL_0"}, label2id={"LABEL_0": 0})
+    assert model.comes_back() is None
+
+
+def test_an_image_encoder_is_neither_decayed_nor_adapted(tmp_path, cli):
+    model = published(tmp_path, "gemma3")
+    for run, more in {"whole": {}, "lora": {"plugins.lora.targets": ["q_proj"]}}.items():
+        model.train(run, {"optimizer.name": "AdamW", "optimizer.lr": 0.1, **more})
+        assert cli("export", tmp_path / run, tmp_path / f"{run}-out")[0] == 0
+        before, after = tensors_in(model.base), tensors_in(tmp_path / f"{run}-out")
+        changed = [
+            name for name in before if before[name].dtype != after[name].dtype or (before[name] != after[name]).any()
+        ]
+        assert changed and all("language_model" in name for name in changed)
+
+
+def test_a_deep_model_is_surveyed_on_a_few_blocks_and_trains_as_in_the_library(tmp_path):
+    case = Case(tmp_path, "qwen3_next", num_hidden_layers=12)
+    assert case.run(["documents"])[0]["one process"] == "ok" and case.settings["model.args.output_router_logits"]
+    survey = survey_of(engine.resolve(case.config("run")).model_args.text())
+    assert len(survey.repeated) == 7 and len(survey.experts) == len(survey.balance.routers) == 12 and not survey.unused
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_router_that_the_library_keeps_in_float32_is_not_rounded(tmp_path, compiled):
+    case = Case(tmp_path, "deepseek_v3").save()
+    trainer = Trainer(case.config("run"))
+    trainer.close()
+    router, x = trainer.model_parts[0].model.layers[1].mlp.gate, torch.randn(2, 5, 64)
+    wanted = router(x)
+
+    def recomputed(x):
+        return torch.utils.checkpoint.checkpoint(router, x, use_reentrant=False)
+
+    with torch.autocast("cpu", torch.bfloat16):
+        got = (torch.compile(recomputed, backend="aot_eager", fullgraph=True) if compiled else router)(x)
+    torch.testing.assert_close(got, wanted)
+
+
+def test_from_scratch_the_token_ids_are_the_tokenizers_and_no_real_token_is_padding(tmp_path, cli):
+    case = Case(tmp_path, "llama", pad_token_id=32, rope_parameters={"rope_type": "default", "rope_theta": 77.0})
+    scratch = {"model.flavor": str(case.flavor), "checkpoint.initial_load_path": None, "checkpoint.enable": True}
+    run, model = train(case.config("run", scratch | {"checkpoint.initial_load_in_hf": None, "training.seq_len": 160}))
+    assert model.model.embed_tokens.weight[32].any() and cli("export", run, tmp_path / "out")[0] == 0
+    config = json.loads((tmp_path / "out/config.json").read_text())
+    wanted = {"pad_token_id": None, "eos_token_id": 256, "max_position_embeddings": 160, "rope_theta": 77.0}
+    assert {key: config[key] for key in wanted} == wanted
+
+
+def test_a_changed_rotary_setting_reaches_the_model_and_both_spellings_of_the_export(tmp_path, cli):
+    model = published(tmp_path, "qwen2")
+    config = json.loads((model.base / "config.json").read_text())
+    del config["rope_parameters"]
+    yarn = {"type": "yarn", "factor": 2.0, "original_max_position_embeddings": 16}
+    (model.base / "config.json").write_text(json.dumps(config | {"rope_theta": 100.0, "rope_scaling": yarn}))
+    trainer, _ = model.train("run", {"model.args.rope_parameters.factor": 16.0})
+    assert cli("export", tmp_path / "run", tmp_path / "out")[0] == 0
+    config = json.loads((tmp_path / "out/config.json").read_text())
+    assert (config["rope_theta"], config["rope_scaling"]["factor"], config["max_position_embeddings"]) == (100, 16, 256)
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
+    torch.testing.assert_close(theirs(TOKENS).logits, trainer.model_parts[0](TOKENS), atol=1e-4, rtol=0)
