@@ -13,6 +13,7 @@ import torch
 
 from torchtitan_like import Callback, JobConfig, Trainer, engine, load_config
 from torchtitan_like.callback import TrainState
+from torchtitan_like.engine.model_args import given_args
 
 Settings = dict[str, Any]
 BetweenSteps = Callable[[], bool]
@@ -52,7 +53,7 @@ def config_for(settings: Mapping[str, Any], folder: Path, base: str | None = Non
     own |= {"training.tokens": None, "training.steps": 1000, "lr_scheduler.warmup_steps": 500, "validation": None}
     own |= {"compile.enable": True, "checkpoint.enable": False, "metrics.enable_tensorboard": False}
     config = load_config(base or {}, own | settings)
-    vocabulary = model_args_of(config).vocab_size or END_OF_DOCUMENT + 1
+    vocabulary = given_args(engine.find_spec(config), config).vocab_size or END_OF_DOCUMENT + 1
     np.save(tokens, _made_up_tokens(vocabulary))
     return load_config(base or {}, own | {"model.args.vocab_size": vocabulary} | settings)
 

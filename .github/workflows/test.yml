@@ -35,3 +35,23 @@ jobs:
         with:
           python-version: "3.11"
       - run: scripts/check_install.sh
+
+  null-gpu:
+    runs-on: ubuntu-latest
+    timeout-minutes: 120
+    strategy:
+      fail-fast: false
+      matrix:
+        torch: ["2.11.0", "2.16.0"]
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.11"
+      # torch's CUDA build, which takes 5 GB.
+      - run: pip install --no-cache-dir torch==${{ matrix.torch }} ".[hf,float8]"
+      # torchtitan 0.2.2 is measured on the torch of its time.
+      - if: matrix.torch == '2.11.0'
+        run: pip install --no-cache-dir torchtitan==0.2.2 && python -m scripts.null_gpu.check --jobs 4
+      - if: matrix.torch != '2.11.0'
+        run: pip install --no-cache-dir fla-core==0.6.2 && python -m scripts.null_gpu.check --jobs 4 --without beside

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from torchtitan_like.model.calls import first_output, input_name
+from torchtitan_like.models.transformers import attention
 
 
 @dataclass
@@ -35,8 +36,13 @@ def _stop(value: Any) -> Any:
 
 
 def logits_of(model: nn.Module, tokens: Tensor, positions: Tensor | None = None) -> Tensor:
-    """A cache, or a jump in the positions without a mask of ones, would make the library build masks of its own."""
-    given = {} if positions is None else {"position_ids": positions, "attention_mask": torch.ones_like(tokens)}
+    """A cache, or a jump in the positions without a mask of ones, would make the library build masks of its own.
+
+    Even looking for such a jump makes the host wait for the device. Our attention never reads the mask of ones.
+    """
+    given = {} if positions is None else {"position_ids": positions}
+    if positions is not None or model.config._attn_implementation == attention.NAME:
+        given["attention_mask"] = torch.ones_like(tokens)
     return model(input_ids=tokens, use_cache=False, **given).logits
 
 

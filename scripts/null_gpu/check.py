@@ -153,8 +153,10 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("starts", nargs="*", default=[""], help="of the cases' names")
     parser.add_argument("--jobs", type=int, default=1, help="cases to run at once")
+    parser.add_argument("--without", nargs="+", default=[], metavar="START", help="cases to leave out")
     options = parser.parse_args()
     cases = {name: case for name, case in CASES.items() if name.startswith(tuple(options.starts))}
+    cases = {name: case for name, case in cases.items() if not name.startswith(tuple(options.without))}
     if not cases:
         parser.error(f"no case starts so; there are: {'; '.join(CASES)}")
     failed = []
