@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 from torchtitan_like.config import JobConfig
 from torchtitan_like.config.data import Source
@@ -26,7 +26,7 @@ class ValidationSet:
     """The same samples in every validation and in every layout."""
 
     name: str
-    samples: Samples | Rows
+    samples: Samples
     count: int
     """How many of the samples are read, spread evenly over the set."""
     encoder: Encoder | None
@@ -38,7 +38,7 @@ class ValidationSet:
     @classmethod
     def of_rows(cls, rows: Rows, config: JobConfig) -> "ValidationSet":
         """Their ids may be any tokenizer's, so there are no bits per byte."""
-        return cls("dataset", rows, _divide(_limit(config), [len(rows)])[0], None, 0, config)
+        return cls("dataset", cast(Samples, rows), _divide(_limit(config), [len(rows)])[0], None, 0, config)
 
     def shares(
         self, dp_world_size: int = 1, dp_rank: int = 0, transform: Transform | None = None
