@@ -72,6 +72,11 @@ class ByShard(Descent):
         return float(self.state[p].setdefault("norm", torch.zeros(())).add_(p.grad.to_local().norm()))
 
 
+class ByWholeNorm(Descent):
+    def factor(self, group, p):
+        return 1 / sum(each.grad.norm() for each in group["params"])
+
+
 class InClosure(Descent):
     def __init__(self, parameters, lr):
         super().__init__(parameters, lr)
@@ -136,6 +141,8 @@ def on_two_ranks(folder):
         found[kind] = trained(folder, kind, kind.__name__, parse_layout(second).overrides())
     with pytest.raises(ConfigError, match="tok_embeddings.weight/norm differs between ranks"):
         build(folder, ByShard, "local")
+    with pytest.raises(ConfigError, match="a statistic over several parameters"):
+        build(folder, ByWholeNorm, "stages", parse_layout("pp=2").overrides())
     return found
 
 

@@ -8,11 +8,11 @@ from typing import Any
 from torch import nn
 
 from torchtitan_like.checkpoint import past_of
-from torchtitan_like.config import JobConfig
+from torchtitan_like.config import JobConfig, config_from_dict
 from torchtitan_like.config.data import Source
 from torchtitan_like.console import notice
 from torchtitan_like.data import build_dataloader
-from torchtitan_like.data.listing.files import is_remote, list_files
+from torchtitan_like.data.listing.files import STDLIB, is_remote, list_files
 from torchtitan_like.data.ordering.plan import is_our_state, weight_phases
 from torchtitan_like.data.sources import training_sources, validation_sources
 from torchtitan_like.engine.objective import ObjectiveProbes
@@ -121,6 +121,19 @@ def check_validation(config: JobConfig, spec: TrainSpec, loader: Any) -> None:
             f"validation.enable is true, but {config.model.name}'s own dataloader holds nothing out, so validation "
             f"would measure {', '.join(training_sources(config))}; set validation.dataset_path, or turn it off"
         )
+    if has_stock_loader(spec) and (parent := past_of(config).source):
+        then = config_from_dict(parent.config, run_code=False)
+        seen = {source.path for source in training_sources(then).values()}
+        is_same_part = holds_out(then) and then.validation.fraction == config.validation.fraction
+        for name, source in training_sources(config).items():
+            if source.path in seen and not is_same_part:
+                notice(f"The starting weights were trained on what validation holds out of {name}; it will look easy.")
+
+
+def holds_out(config: JobConfig) -> bool:
+    """Whether the default loader keeps a part of each of its sources from training."""
+    is_asked = (config.validation.enable or config.validation.fraction) and not validation_sources(config)
+    return bool(is_asked) or all(source.path == STDLIB for source in training_sources(config).values())
 
 
 def check_scaling(unsplit: UnsplitModel, runs_model: bool) -> None:

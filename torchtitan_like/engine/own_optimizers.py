@@ -50,6 +50,8 @@ class OptimizerTrial:
             self._check_settings(_outline(state))
             rates = _rates(state)
             failure = self._anywhere(self._failure(state))
+            if not failure and self.dims.pp > 1:
+                self._check_stages()
             if not failure and (saving.enable or saving.memory_interval):
                 state.habits.sets_own_rate = _rates(state) != rates
                 saved, habits, expected = self._saved(state), state.habits, self._steps(state, _AFTER_SAVE)
@@ -94,6 +96,21 @@ class OptimizerTrial:
             return True
         return not self._anywhere(_first_difference(*moves))
 
+    def _check_stages(self) -> None:
+        """Each stage has optimizers of its own, so one parameter's gradient must not sway another's step."""
+        first, results = next(iter(self.trained), ""), []
+        for loud in ("", first):
+            state = self.build(self.run.config.optimizer)
+            moves = self._steps(state, _BEFORE_SAVE, loud)
+            tables = state.pack().values if self.run.config.checkpoint.enable else {}
+            shared = {key: _numbers(value) for key, value in tables.items() if len(value.get("members", ())) > 1}
+            results.append(shared | {name: move for name, move in moves.items() if name != first})
+        self._refuse(
+            _first_difference(*results)
+            and f"parallelism.pipeline_parallel_degree = {self.dims.pp}, but the optimizer of {self.builder} takes a "
+            "statistic over several parameters, of which a stage has only some; use another axis"
+        )
+
     def _failure(self, state: OptimizerState) -> str | None:
         try:
             self._steps(state, _BEFORE_SAVE)
@@ -110,7 +127,7 @@ class OptimizerTrial:
             key: [*x.shape, float(x.double().norm())] for key, x in packed.tensors.items() if not isinstance(x, DTensor)
         }
         for key, value in packed.values.items():
-            marks[key] = [leaf for leaf in tree_leaves(value) if isinstance(leaf, int | float)]
+            marks[key] = _numbers(value)
         first_of_stage = self.dims.index("pp") * (self.dims.world_size // self.dims.pp)
         differing = _first_difference(marks, self._from_all(marks)[first_of_stage])
         self._refuse(
@@ -135,8 +152,8 @@ class OptimizerTrial:
             "checkpoint reaches; keep that in `state`, `param_groups` or an attribute, or set checkpoint.enable = false"
         )
 
-    def _steps(self, state: OptimizerState, steps: range) -> dict[str, list[float]]:
-        """How far each step moves each parameter, and in which direction."""
+    def _steps(self, state: OptimizerState, steps: range, loud: str = "") -> dict[str, list[float]]:
+        """How far each step moves each parameter, and in which direction. One may have a `loud` gradient."""
         moves: dict[str, list[float]] = {name: [] for name in self.trained}
         for optimizer in state.optimizers:
             getattr(optimizer, "train", lambda: None)()  # Schedule-free ones refuse to step until then.
@@ -145,7 +162,7 @@ class OptimizerTrial:
                 self._fill_weights(step)
                 for name, parameter in self.trained.items():
                     parameter.grad = torch.empty_like(parameter, requires_grad=False)
-                    local(parameter.grad).copy_(self._noise(name, "gradient", step))
+                    local(parameter.grad).copy_(self._noise(name, "gradient", step) * (-30 if name == loud else 1))
                 with seeded(step, self.dims.device):
                     state.optimizers.step()
                 for name, parameter in self.trained.items():
@@ -190,6 +207,10 @@ def follow_weights(run: UnsplitModel, parts: list[nn.Module], dims: ParallelDims
         fresh = OptimizerTrial(run, parts, dims).build(run.config.optimizer, state.habits).pack()
     for key, tensor in state.pack().tensors.items():
         local(tensor).copy_(local(fresh.tensors[key]))
+
+
+def _numbers(value: Any) -> list[float]:
+    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, int | float)]
 
 
 def _groups(state: OptimizerState) -> list[dict[str, Any]]:

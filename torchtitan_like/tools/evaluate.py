@@ -10,10 +10,9 @@ import torch
 from torchtitan_like import engine
 from torchtitan_like.config import JobConfig
 from torchtitan_like.console import notice
-from torchtitan_like.data.listing.files import STDLIB
 from torchtitan_like.data.ordering.plan import is_our_state
 from torchtitan_like.data.sources import training_sources, validation_sources
-from torchtitan_like.engine.checks import has_stock_loader, has_stock_validator
+from torchtitan_like.engine.checks import has_stock_loader, has_stock_validator, holds_out
 from torchtitan_like.engine.imported import ImportedModel
 from torchtitan_like.engine.objective import build_objective
 from torchtitan_like.engine.trained import TrainedModel
@@ -76,11 +75,9 @@ def _say_what_is_measured(trained: TrainedModel, config: JobConfig) -> None:
     run, then = trained.checkpoint.run, trained.checkpoint.config
     names_data = then.training.dataset or then.training.dataset_path or then.data.sources
     is_our_data = (names_data and has_stock_loader(trained.spec)) if run.weights_only else is_our_state(run.dataloader)
-    always_held = all(source.path == STDLIB for source in training_sources(then).values())
-    was_held = (then.validation.enable or then.validation.fraction) and not validation_sources(then)
     if not is_our_data:
         problem = "the run's data came from a loader or data set of its own, or is not on record"
-    elif not (always_held or was_held):
+    elif not holds_out(then):
         problem = "the run held nothing out for validation, so this would measure its training text"
     elif config.validation.fraction != then.validation.fraction:
         problem = "another validation.fraction than the run's would take in its training text"
