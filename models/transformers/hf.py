@@ -31,6 +31,7 @@ from torchtitan_like.models.transformers.library import (
 from torchtitan_like.models.transformers.survey import survey_of
 from torchtitan_like.models.transformers.wrapper import our_name
 
+_OF_TEXT_PART = re.compile(r"\b(text_model|language_model)\.")  # Not every causal class finds itself in its composite.
 # peft refuses these, since the library's fused kernels read their weights without calling them.
 _NOT_FOR_PEFT = {"falcon_h1", "mamba", "mamba2", "falcon_mamba", "nemotron_h"}, ("out_proj",)
 
@@ -61,6 +62,14 @@ class TransformersAdapter:
     def settings_from_hf(config: Mapping[str, Any]) -> dict[str, Any]:
         return {key: "none" if value is None else value for key, value in cleaned(config).items()}
 
+    @staticmethod
+    def ties_head(config: Mapping[str, Any]) -> bool:
+        """Some classes do not, whatever their config says."""
+        check_type(config)
+        with torch.device("meta"):
+            model: Any = build(json.dumps(cleaned(config), sort_keys=True))
+        return getattr(model.get_output_embeddings(), "weight", None) is model.get_input_embeddings().weight
+
     args_for_tokenizer = staticmethod(args_for_tokenizer)
 
     def hf_config(self) -> dict[str, Any]:
@@ -82,7 +91,7 @@ class TransformersAdapter:
 
     def unadaptable(self) -> dict[str, str]:
         """The linears on which LoRA would do nothing, or which `peft` refuses, with the reason."""
-        found = dict.fromkeys(map(our_name, survey_of(self.text).uncalled), "is never called on text")
+        found = dict.fromkeys(map(our_name, survey_of(self.text).idle_linears), "is no plain linear that text trains")
         if self.model.config.model_type in _NOT_FOR_PEFT[0]:
             names = (our_name(name) for name, _ in self.model.named_modules() if name.endswith(_NOT_FOR_PEFT[1]))
             found |= dict.fromkeys(names, "is one that peft does not adapt in this family")
@@ -169,6 +178,9 @@ class TransformersAdapter:
         prefix, targets = self.model.base_model_prefix, []
         for name in sorted(hf_names, key=loading.dot_natural_key):
             target, pattern = loading.rename_source_key(name, *self._transforms, prefix, self.held)
+            if target not in self.held and (inner := _OF_TEXT_PART.sub("", name, 1)) != name:
+                renamed = loading.rename_source_key(inner, *self._transforms, prefix, self.held)
+                target, pattern = renamed if renamed[0] in self.held else (target, pattern)
             targets.append(
                 (name, name, None) if target not in self.held and name in self.held else (name, target, pattern)
             )

@@ -7,7 +7,7 @@ import copy
 import json
 import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property, lru_cache, partial
 from typing import Any
@@ -29,7 +29,14 @@ from torchtitan_like.models.transformers.layers import DealtExperts, RouterLoss,
 from torchtitan_like.models.transformers.library import as_plain_linears, build, refusing, set_implementation
 from torchtitan_like.models.transformers.precision import find_float32_modules, kept_in_float32
 from torchtitan_like.models.transformers.splitting import Region, Splitter, deals_rightly, find_experts
-from torchtitan_like.models.transformers.trace import ModuleTrace, beside, cuts_at_blocks, cuts_at_body, trace
+from torchtitan_like.models.transformers.trace import (
+    ModuleCall,
+    ModuleTrace,
+    beside,
+    cuts_at_blocks,
+    cuts_at_body,
+    trace,
+)
 from torchtitan_like.models.transformers.wrapper import WrappedModel, Wrapping, our_name
 from torchtitan_like.nn import Sharding
 from torchtitan_like.nn.kernels import CPUKernels, on_cpu_tensors
@@ -91,9 +98,6 @@ class Survey:
             self.experts = find_experts(self.plain, self.seen)
             self.balance = self._router_loss() if self.wants_balance else None
             self.sharding = self._sharding() if self.wrapping.cuts.has_blocks else None
-        called = {_ROLE.sub("", name) for name in self.seen.calls}  # An expert may have got none of the tokens.
-        linears = (name for name, module in blank.named_modules() if isinstance(module, nn.Linear))
-        self.uncalled = [name for name in linears if _ROLE.sub("", name) not in called]
         self.unused = [name for name in _unused(blank, self.seen) if list(blank.get_submodule(name).parameters())]
 
     def _fault(self, make: Callable[[], Wrapping], usual: str = "") -> str:
@@ -145,6 +149,30 @@ class Survey:
         """A module, and those in its place in the skipped blocks."""
         skipped = ((block, first) for block, first in self.repeated.items() if name.startswith(f"{first}."))
         return [name, *(block + name.removeprefix(first) for block, first in skipped)]
+
+    @cached_property
+    def idle_linears(self) -> list[str]:
+        """Those that get no gradient through a call: an image encoder's, an indexer's, and those that are only read.
+
+        Also those of a subclass that computes something else, such as a grouped product.
+        """
+        linears = {name: module for name, module in self.plain.named_modules() if isinstance(module, nn.Linear)}
+        others = [
+            name for name in linears if name in self.seen.calls and not _is_linear(linears[name], self.seen.calls[name])
+        ]
+        linears = {name: module for name, module in linears.items() if name not in others}
+        marks = {_ROLE.sub("", name): torch.zeros((), requires_grad=True) for name in linears}  # An expert may be idle.
+        with probing(), torch.enable_grad(), ExitStack() as hooks:
+            for name, linear in linears.items():
+                mark = marks[_ROLE.sub("", name)]
+                hooks.enter_context(linear.register_forward_hook(lambda _, args, output, mark=mark: output + mark))
+            unseen, nodes = [logits_of(self.plain, self.tokens).grad_fn], set[Any]()
+        while unseen:
+            if (node := unseen.pop()) is not None and node not in nodes:
+                nodes.add(node)
+                unseen += [earlier for earlier, _ in node.next_functions]
+        reached = {node.variable for node in nodes if hasattr(node, "variable")}
+        return others + [name for name in linears if marks[_ROLE.sub("", name)] not in reached]
 
     def has_router_loss(self) -> bool:
         with suppress(ConfigError), probing(), refusing("its router loss"):
@@ -316,6 +344,10 @@ class _CountingFrom(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         return result + self.start if func is torch.arange and len(result) == _SHAPE[1] else result
+
+
+def _is_linear(module: nn.Linear, call: ModuleCall) -> bool:
+    return isinstance(call.output, Tensor) and call.output.shape == (*call.values[0].shape[:-1], module.out_features)
 
 
 def _in_bfloat16(weight: Tensor) -> Tensor:

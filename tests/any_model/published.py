@@ -59,6 +59,8 @@ class Published:
         narrow = self.cls.from_pretrained(self.folder / "wide", dtype=torch.bfloat16)
         narrow.save_pretrained(self.base, max_shard_size="100KB")
         load_tokenizer("bytes").save(self.base)
+        report = AutoModelForCausalLM.from_pretrained(self.base, output_loading_info=True)[1]
+        self.classes = dict.fromkeys([self.cls] if report["missing_keys"] else [AutoModelForCausalLM, self.cls])
 
     def train(self, run, settings):
         self.save()
@@ -71,7 +73,7 @@ class Published:
         trainer, trained = self.train("unchanged", {"optimizer.lr": 1e-30})
         with torch.no_grad():
             ours = trainer.model_parts[0].eval()(TOKENS)
-        if error := gap(ours, logits_of(AutoModelForCausalLM.from_pretrained(self.base, dtype=torch.float32))):
+        if error := gap(ours, logits_of(next(iter(self.classes)).from_pretrained(self.base, dtype=torch.float32))):
             return f"its logits differ by {error}"
         plan_model(trained).write(empty_folder(str(out := self.folder / "back")), 10**9)
         before, after = tensors_in(self.base), tensors_in(out)
@@ -99,7 +101,7 @@ class Published:
         _, trained = self.train("lora", settings | {"training.mixed_precision_param": "bfloat16"})
         plan_model(trained).write(empty_folder(str(self.folder / "merged")), 10**9)
         plan_adapter(trained, None).write(empty_folder(str(self.folder / "adapter")), 10**9)
-        for cls in dict.fromkeys([AutoModelForCausalLM, self.cls]):
+        for cls in self.classes:
             base = cls.from_pretrained(self.base, dtype=torch.float32)
             merged = logits_of(cls.from_pretrained(self.folder / "merged", dtype=torch.float32))
             if not gap(logits_of(base), merged):

@@ -85,7 +85,7 @@ def check_start(model: "UnsplitModel") -> None:
         from torchtitan_like.hub.exporting import rehearse
         from torchtitan_like.hub.importing import check_import
 
-        origin = check_import(model)
+        origin = check_import(config, spec, model.model_args, model.blueprint, model.tokenizer)
         if config.checkpoint.enable:
             rehearse(model, origin)
 

@@ -155,7 +155,7 @@ def settings_of(
         ids = token_ids(model.tokenizer)
         config = {f"{kind}_token_id": id for kind, id in ids.items() if id is not None or kind != "pad"} | config
     before, now = _follow_length(text_part(config), form, origin, max(length, origin.length))
-    if before != now and generation.get("max_length") == before:
+    if before and before != now and generation.get("max_length") == before:
         generation["max_length"] = now
     return config, generation | ({"use_cache": False} if config.get("model_type") == OWN_MODEL_TYPE else {})
 

@@ -3,10 +3,11 @@
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from torchtitan_like.callback import TrainState
 from torchtitan_like.checkpoint.manifest import DTYPES
@@ -42,7 +43,8 @@ class ImportedWeights:
 
     def __init__(self, files: ModelFiles, model: WholeModel) -> None:
         config, self.files, self.model = model.config, files, model
-        build, theirs = start.adapter_class(files, model.spec, config), start.their_config(files)
+        build = start.adapter_class(files, model.spec, config)
+        self.their_config = theirs = start.their_config(files, build)
         read_settings = getattr(build, "settings_from_hf", None)
         imported = read_settings(theirs) if read_settings else start.their_args(files, model.spec, config) or {}
         changed = {
@@ -88,7 +90,7 @@ class ImportedWeights:
         kinship = vocabulary.checked_kinship(self.model, own, files.place, fresh_weights(self.model))
         is_plain = kinship == "same" and not own.settings.keys() & {"auto_map", "additional_chat_templates"}
         return ModelOrigin(
-            **{CONFIG: start.their_config(files), GENERATION_CONFIG: files.read_json(GENERATION_CONFIG)},
+            **{CONFIG: self.their_config, GENERATION_CONFIG: files.read_json(GENERATION_CONFIG)},
             tensors={name: (each.dtype, each.shape) for name, each in files.tensors.items()},
             carried=self.unread,
             files=[name for name in self._other_files if is_plain or name in _PROCESSOR_FILES],
@@ -122,9 +124,14 @@ def fetch_import(config: JobConfig) -> None:
             len(files.tensors)
 
 
-def check_import(model: WholeModel) -> ModelOrigin:
+def check_import(
+    config: JobConfig, spec: Any, model_args: Any, blueprint: nn.Module, tokenizer: Any = None
+) -> ModelOrigin:
     """Refuse weights, or a tokenizer, that do not fit a new run. The result is what it will keep of them."""
-    config, names = model.config, list(model.blueprint.state_dict())
+    if past_of(config).own:
+        return ModelOrigin()
+    model = SimpleNamespace(config=config, spec=spec, model_args=model_args, blueprint=blueprint, tokenizer=tokenizer)
+    names = list(blueprint.state_dict())
     for pattern in config.checkpoint.initial_fresh:
         if not weights_matching(model.blueprint, [pattern]):
             levels = {level for name in names for level in name.split(".")}

@@ -90,7 +90,7 @@ def match_tensors(
 
 
 def _advice(unfit: list[str], sources: Collection[str]) -> list[str]:
-    if not unfit:
+    if not unfit or len(set(sources) - set(unfit)) < 2:  # If hardly anything fits, it is another model.
         return []
     whole = {role_of(name) for name in unfit} - {role_of(name) for name in sources if name not in unfit}
     patterns = list(dict.fromkeys(role_of(name) if role_of(name) in whole else name for name in unfit))

@@ -47,7 +47,8 @@ class Repository:
     def upload(self, folder: Location, message: str) -> str:
         """The commit's URL. Earlier weights, templates and tokens go, since a loader would prefer them; others stay."""
         names = folder.names()
-        kinds = [_WEIGHT_FILES, *[_TOKENIZER_FILES] * ("tokenizer.json" in names)]
+        kinds = [_WEIGHT_FILES] if any(map(_WEIGHT_FILES.fullmatch, names)) else []  # A GGUF file goes beside them.
+        kinds += [_TOKENIZER_FILES] if "tokenizer.json" in names else []
         stale = sorted(name for name in self._present - set(names) if any(kind.fullmatch(name) for kind in kinds))
         with tempfile.TemporaryDirectory() as copies:
             for name in names if not folder.is_local else ():

@@ -156,23 +156,24 @@ def adapter_class(files: ModelFiles, spec: Spec, config: JobConfig) -> Any:
     return spec.state_dict_adapter
 
 
-def their_config(files: ModelFiles) -> dict[str, Any]:
+def their_config(files: ModelFiles, adapter: Any) -> dict[str, Any]:
     """As in `transformers`, a head that is stored with other values than the embedding is not tied to it."""
     config = files.read_json(CONFIG, required=True)
-    is_tied = text_part(config).get("tie_word_embeddings", config.get("tie_word_embeddings", True))
-    names = files.tensor_names() if is_tied and (files.find(INDEX) or files.find(WEIGHTS)) else []
+    may_tie = text_part(config).get("tie_word_embeddings", config.get("tie_word_embeddings", True))
+    has_weights = may_tie and hasattr(adapter, "ties_head") and (files.find(INDEX) or files.find(WEIGHTS))
+    names = files.tensor_names() if has_weights else []
     heads = [name for name in names if name.endswith("lm_head.weight")]
     embeddings = [name for name in names if name.endswith(("embed_tokens.weight", "wte.weight"))]
-    if len(heads) == len(embeddings) == 1:
+    if len(heads) == len(embeddings) == 1 and adapter.ties_head(config):
         head, embedding = (files.read(name)[:: files.tensors[name].shape[0] // 999 + 1] for name in heads + embeddings)
-        if head.shape == embedding.shape and not torch.equal(head, embedding):
+        if not torch.equal(head, embedding):
             text_part(config)["tie_word_embeddings"] = config["tie_word_embeddings"] = False
     return config
 
 
 def their_args(files: ModelFiles, spec: Spec, config: JobConfig) -> dict[str, Any] | None:
-    read = getattr(adapter_class(files, spec, config), "args_from_hf", None)
-    table = their_config(files)
+    adapter = adapter_class(files, spec, config)
+    read, table = getattr(adapter, "args_from_hf", None), their_config(files, adapter)
     try:
         return read(table) if read else None
     except ConfigError as error:

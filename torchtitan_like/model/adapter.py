@@ -146,6 +146,10 @@ class TableAdapter:
         return converted | {name: torch.stack([parts[i] for i in range(len(parts))]) for name, parts in stacks.items()}
 
     @classmethod
+    def ties_head(cls, config: Mapping[str, Any]) -> bool:
+        return bool(config.get("tie_word_embeddings", cls.defaults.get("tie_word_embeddings")))
+
+    @classmethod
     def args_from_tensors(cls, args: Mapping[str, Any], hf_names: Callable[[], list[str]]) -> dict[str, Any]:
         """Beside those of `args_from_hf`, the args that only the names of the stored tensors show."""
         return {}

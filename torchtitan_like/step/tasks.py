@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any, Protocol
 
 from torchtitan_like.config.data import Task
+from torchtitan_like.console import notice
 from torchtitan_like.data.reading.questions import read_questions
 from torchtitan_like.errors import ConfigError, require_extra
 from torchtitan_like.inference.likelihood import Scorer, encode_pair
@@ -45,6 +46,8 @@ class FileTask:
                 if not 0 < (count := len(self.pairs[-1][1])) <= window:
                     fix = f"raise training.seq_len from {window}" if count else "give the task a delimiter"
                     raise ConfigError(f"{task.path}, line {line}: an answer has {count} tokens of its own; {fix}")
+        if (longest := max(len(context) + len(ending) for context, ending in self.pairs) - 1) > window:
+            notice(f"{task.path}: long questions lose their start; training.seq_len = {longest} would hold all.")
 
     def figures(self, scorer: Scorer, window: int) -> dict[str, float]:
         """A cloze answer is right if greedy decoding would write it."""

@@ -5,7 +5,7 @@ import math
 import os
 import shutil
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cache, partial, reduce
@@ -48,6 +48,8 @@ class Export:
     files: dict[str, bytes]
     planned: dict[str, Parts] = field(default_factory=dict)
     read: Callable[[str], Parts] = dict  # type: ignore[assignment]
+    carried: Collection[str] = ()
+    """Those of `planned` that were imported, and are no part of the model that was trained."""
 
     def write(self, out: Location, max_shard_bytes: int) -> None:
         """The file that makes the folder loadable comes last, and a failure removes all that was written."""
@@ -115,7 +117,7 @@ def plan_model(trained: TrainedModel, dtype: str | None = None, with_code: bool 
     if not isinstance(trained, ImportedModel):
         has_code = isinstance(form.adapter, OwnCodeAdapter)
         files["README.md"] = _card(trained, has_code, model_type=hf_config.get("model_type"))
-    return Export(files, tensors.planned, converted)
+    return Export(files, tensors.planned, converted, tensors.carried)
 
 
 def plan_adapter(trained: TrainedModel, base_model: str | None) -> Export:

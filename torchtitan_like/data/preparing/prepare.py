@@ -157,7 +157,8 @@ def _try(unit: Unit, recipe: Recipe, advance: Advance, scanner: Scanner) -> bool
     if unit.shard:
         advance(unit.size)
         return True
-    make_shard_folder(unit.folder, [file.path for file in unit.files])
+    if not (unit.folder / "shard.json").exists():  # One that is only to be checked keeps its permissions.
+        make_shard_folder(unit.folder, [file.path for file in unit.files])
     try:
         lock = FileLock(unit.folder / "lock").acquire(blocking=False)  # The system frees it when its holder dies.
     except Timeout:
