@@ -51,7 +51,13 @@ def _count(blueprint: nn.Module) -> Work | None:
     for length in _LENGTHS:
         with suppress(Exception), seeded(0, CPU_DEVICE), torch.no_grad(), on_cpu_tensors(CPUKernels()):
             zeros = {id(x): torch.zeros_like(x, device="cpu") for x in (*blueprint.buffers(), *held) if x.is_meta}
-            return _Counter(Twin(blueprint, 2, zeros).draw_batch(length), ModelInfo(blueprint).kinds_to_probe()).count()
+            twin = Twin(blueprint, 2, zeros).draw_batch(length)
+            work = _Counter(twin, ModelInfo(blueprint)).count()
+            # The twin is in reference cycles, and a run collects those seldom.
+            for parameter in twin.model.parameters():
+                parameter.data = parameter.new_empty(0)
+            vars(twin).clear()
+            return work
     return None
 
 
@@ -75,11 +81,12 @@ def _attention(width: float, causal: bool, window: int | None, seq_len: int) -> 
 
 
 class _Counter(TorchDispatchMode):
-    def __init__(self, twin: Twin, kinds: dict[str, str]) -> None:
+    def __init__(self, twin: Twin, planned: ModelInfo) -> None:
         super().__init__()
         self.twin, self.work, self.causal = twin, Work(), is_causal(twin.model)
         self.length, self.tokens = twin.places.shape[1], twin.places.numel()
-        self.kinds, self.of_kind = kinds, dict[str, list[Cost]]()
+        self.kinds, self.of_kind = planned.kinds_to_probe(), dict[str, list[Cost]]()
+        self.planned = planned.modules
         self.block = ""
         self.is_paused = False  # Inside something that has been counted as a whole.
         self.is_per_sample = False  # Inside a module that encodes an extra input, such as an image.
@@ -117,7 +124,7 @@ class _Counter(TorchDispatchMode):
         if self.twin.runs.get(name) is False:  # The twin skips it, after two of its kind.
             self.work.costs[name] += self.of_kind[self.kinds[name]]
             return forward(*args, **kwargs)
-        declared, earlier = _declared(self.twin.info.modules[name]), len(self.work.costs.get(name, ()))
+        declared, earlier = _declared(self.planned[name]), len(self.work.costs.get(name, ()))
         block = name if name in self.kinds else self.block
         with self.within(block=block, is_per_sample=not self.is_paused and (self.is_per_sample or is_encoder)):
             if declared:

@@ -21,6 +21,7 @@ from torch.optim import Optimizer
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.model.names import named_parameters
 from torchtitan_like.protocols import Optimizers
+from torchtitan_like.runtime.device import kind_of
 from torchtitan_like.seeding import derive_seed
 
 _VALUES = (type(None), bool, int, float, str, bytes, set, frozenset, np.generic, np.ndarray)
@@ -201,6 +202,10 @@ class OptimizerState:
         return tuple(self._names[id(p)] for group in groups for p in group["params"] if id(p) in self._names)
 
 
+def _is_on_host(device: torch.device) -> bool:
+    return not kind_of(device).is_accelerator
+
+
 def _is_hook(key: Any) -> bool:
     return isinstance(key, str) and key.startswith("_optimizer_") and key.endswith("_hooks")
 
@@ -241,11 +246,11 @@ class _Packer:
         if id(value) in self.names:
             return _PARAMETER, self.names[id(value)]
         if type(value) is Tensor and value.ndim == 0:
-            return _SCALAR, value.item(), str(value.dtype).removeprefix("torch."), value.is_cpu
+            return _SCALAR, value.item(), str(value.dtype).removeprefix("torch."), _is_on_host(value.device)
         if isinstance(value, Tensor):
             return _TENSOR, self._keys.get(id(value)) or self.add(value, key)
         if isinstance(value, torch.Generator):
-            return _GENERATOR, value.get_state().numpy().tobytes(), value.device.type == "cpu"
+            return _GENERATOR, value.get_state().numpy().tobytes(), _is_on_host(value.device)
         if isinstance(value, Mapping):
             pairs = enumerate(value.items())
             return {self.pack(k, f"{key}/key-{n}"): self.pack(v, f"{key}/{n}") for n, (k, v) in pairs}

@@ -49,7 +49,10 @@ def evaluate(trained: TrainedModel) -> dict[str, float]:
     config.validation.enable, config.compile.enable = True, False
     has_data = not isinstance(trained, ImportedModel) or validation_sources(config)
     if not (has_data or config.validation.tasks):
-        raise ConfigError("a Hugging Face model has no validation data of its own; give --data or --tasks")
+        raise ConfigError(
+            "a Hugging Face model has no validation data of its own; give --data or --tasks. "
+            "Tasks run in float32, and take none of the loss's settings, such as training.mixed_precision_param"
+        )
     if has_data and has_stock_validator(trained.spec):
         _say_what_is_measured(trained, config)
     device, dims = claim_device(config.training.device), ParallelDims()
