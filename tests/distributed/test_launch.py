@@ -45,7 +45,7 @@ def test_a_job_comes_back_from_a_killed_rank_and_saves_when_told_to_stop(tmp_pat
     with run_train(tmp_path / "log", NGPU=2, MAX_RESTARTS=2, CONFIG_FILE=config.name) as launcher:
         status = launcher.wait()
     log = (tmp_path / "log").read_text()
-    assert status == 0, log
+    assert status == 75, log
     assert "rank 1 was killed by SIGKILL" in log and "restart 1 of 2" in log and "restart 2" not in log
     assert "Stopped at step 5 of 8 (SIGTERM)" in log and "Traceback" not in log
     assert (tmp_path / "run" / "checkpoint" / "step-5").is_dir()
