@@ -119,6 +119,9 @@ def _with_inputs_at_hand(config: JobConfig, folder: Path) -> JobConfig:
     spec = engine.find_spec(config)
     job = {"imports": config.job.imports, "dump_folder": str(folder)}
     config = changed(config, {"job": job, "validation": None, "checkpoint.folder": None})
+    if config.checkpoint.initial_load_path or config.checkpoint.initial_load_in_hf:
+        notice("These checks take the shape and the tokenizer of the model that the run starts from, but new weights.")
+        config = changed(config, {"model": to_dict(look_at(config).stored_config)["model"], "checkpoint": None})
     if not has_stock_loader(spec) and not config.data.sources:
         notice("The spec has its own dataloader, which gets the config's data as it is.")
     elif not data.is_local(config):
