@@ -88,10 +88,6 @@ def past_of(config: JobConfig) -> Past:
     return config.past or Past.read(config)
 
 
-def resumed_run(config: JobConfig) -> Run | None:
-    return past_of(config).resumed
-
-
 def record_in(root: Location, newest: Run, dump_folder: Location) -> RunRecord:
     """The file is of the latest launch, unless the checkpoints beside it were copied in from another run."""
     latest, saved = RunRecord.read(root), RunRecord.of(newest, dump_folder)
