@@ -3,11 +3,14 @@
 import os
 import shutil
 import tempfile
+import threading
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
+
+from tqdm import tqdm
 
 from torchtitan_like.config import JobConfig
 from torchtitan_like.console import notice
@@ -90,15 +93,16 @@ def _launch(ranks: int, config: JobConfig, function: Callable[..., Any], *argume
 
 
 def _each_row(rows: Rows, layouts: Sequence[Layout], checks: Sequence[str]) -> Iterator[tuple[Row, Findings]]:
-    """Compiling takes longest, so on a CPU it goes on beside the others."""
-    others = [check for check in checks if check != "compiling"]
-    with ThreadPoolExecutor(1) as beside:
-        compiling = partial(_measure, rows, ["compiling"] if "compiling" in checks else [])
-        compiled = beside.submit(compiling).result if rows.config.training.device == "cpu" else compiling
+    """On a CPU, the checks run beside the layouts. Compiling takes longest, and gets a process of its own."""
+    groups = [[check for check in checks if (check == "compiling") == compiles] for compiles in (False, True)]
+    with ThreadPoolExecutor(len(groups)) as beside:
+        results: list[Callable[[], list[Findings]]] = [partial(_measure, rows, group) for group in groups]
+        if rows.config.training.device == "cpu":
+            results = [beside.submit(result).result for result in results]
         for layout in (_ONE_PROCESS, *layouts):
             yield layout, _measure(rows, [layout])[0]
-        yield from zip(others, _measure(rows, others), strict=True)
-        yield from zip(["compiling"], compiled(), strict=False)
+        for group, result in zip(groups, results, strict=True):
+            yield from zip(group, result(), strict=True)
 
 
 def _measure(rows: Rows, wanted: Sequence[Row]) -> list[Findings]:
@@ -119,6 +123,7 @@ def _measure(rows: Rows, wanted: Sequence[Row]) -> list[Findings]:
 
 def _each(rows: Rows, names: Sequence[str]) -> list[Findings]:
     os.environ["HF_MODULES_CACHE"] = str(rows.folder / "modules")  # `transformers` copies an export's code there.
+    tqdm.set_lock(threading.RLock())  # The compiler's bar would take a semaphore, which is reported as leaked.
     return rows.each(names)
 
 

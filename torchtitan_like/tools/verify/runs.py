@@ -320,7 +320,7 @@ class _Comparer(_Watcher):
     def _compare_weights(self, step: int, weights: dict[str, Tensor], expected: dict[str, Tensor]) -> None:
         """Relative to how far the steps moved a weight, since beside the weight itself a wrong update looks small."""
         initial = load_file(path_of(self.folder, "weights", 0))
-        moved = _sizes({name: expected[name].double() - initial[name].double() for name in expected}, self.floor)
+        moved = _sizes({name: _minus(expected[name], initial[name]) for name in expected}, self.floor)
         for name, weight in weights.items():
             if step == 0:
                 self._add("initial weights", _relative(weight, expected[name], _norm(expected[name])), name)
@@ -332,7 +332,8 @@ class _Comparer(_Watcher):
 
 
 def _norm(tensor: Tensor) -> float:
-    return float(torch.linalg.vector_norm(tensor if tensor.is_complex() else tensor.double()))
+    is_wide = tensor.is_complex() or tensor.dtype == torch.float32
+    return float(torch.linalg.vector_norm(tensor if is_wide else tensor.double()))
 
 
 def _relative(actual: Tensor, expected: Tensor, size: float) -> float:
@@ -340,7 +341,12 @@ def _relative(actual: Tensor, expected: Tensor, size: float) -> float:
         return math.inf
     if torch.equal(actual, expected):
         return 0.0
-    return _norm(actual.double() - expected.double()) / size if size else math.inf
+    # A difference too small for its square must not pass for none.
+    return max(_norm(_minus(actual, expected)), 1e-30) / size if size else math.inf
+
+
+def _minus(one: Tensor, other: Tensor) -> Tensor:
+    return one - other if one.dtype == other.dtype == torch.float32 else one.double() - other.double()
 
 
 def _sizes(tensors: dict[str, Tensor], floor: float) -> dict[str, float]:
