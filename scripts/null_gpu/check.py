@@ -99,6 +99,12 @@ CASES = {
     "ep": split(EXPERTS, "dp_shard=8,ep=8", waits=1 + 2 * 2),
     "ep, selective": split(DEEPSEEK | SELECTIVE, "dp_shard=8,ep=4", waits=1 + 2),
     "8B at 131,072 tokens": Case(LONGEST, "llama3_8b", 8, at_most={"peak_gib": 0.9 * 79.6}, of_plan=(0.75, 1.05)),
+    "plan, dense hybrid": Case(
+        HYBRID | {"model.args.n_experts": 0, "model.args.vocab_size": 8192, "training.seq_len": 16_384},
+        of_plan=(0.75, 1.05),
+        graph_breaks=IN_LIBRARY,
+    ),
+    "plan, experts": Case(SHAPES["experts"], of_plan=(0.75, 1.05)),
     "plan, 1B": Case(SHAPES["1B"], of_plan=(0.75, 1.05)),
 }
 for _schedule in typing.get_args(Parallelism.model_fields["pipeline_parallel_schedule"].annotation):

@@ -138,11 +138,11 @@ def test_the_big_configs_fit_the_gpus_that_they_are_for(name, gpus):
 
 
 def test_a_job_that_fits_no_other_way_offloads_the_inputs_of_its_blocks():
-    settings = {"training.seq_len": 131_072, "training.global_batch_size": 8}
+    settings = {"training.seq_len": 196_608, "training.global_batch_size": 8}
     planner = Planner(load_config("llama3_8b", settings), 8, "h100")
     best = planner.best(planner.job.layout)
     chosen = load_config("llama3_8b", settings | best.overrides)
     assert best.fits and chosen.activation_checkpoint.offload
     chosen.activation_checkpoint.offload = False
     kept = Planner(chosen, 8, "h100").as_configured()
-    assert not kept.fits and kept.memory.total - best.memory.total <= 32 * 131_072 * 4096 * 2
+    assert not kept.fits and kept.memory.total - best.memory.total <= 32 * 196_608 * 4096 * 2

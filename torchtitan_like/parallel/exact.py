@@ -37,7 +37,10 @@ def deal_rows(x: Tensor, unit: int, shift: int, dims: ParallelDims) -> Tensor:
     takers = [(row // unit + shift) % ranks for row in range(rows * ranks)]
     own = takers[rank * rows : (rank + 1) * rows]
     to_each, from_each = Counter(own), Counter(row // rows for row, taker in enumerate(takers) if taker == rank)
-    sent, received = x[sorted(range(rows), key=own.__getitem__)], x.new_empty(from_each.total(), *x.shape[1:])
+    by_taker = (
+        torch.tensor(own).argsort(stable=True).to(x.device, non_blocking=True)
+    )  # A list would make the host wait.
+    sent, received = x[by_taker], x.new_empty(from_each.total(), *x.shape[1:])
     incoming, outgoing = ([counts[other] for other in range(ranks)] for counts in (from_each, to_each))
     dist.all_to_all_single(received, sent.contiguous(), incoming, outgoing, dims.get_group("batch"))
     return received

@@ -48,7 +48,9 @@ def _plan(config: JobConfig, job: PlannedJob) -> Candidate | None:
     with suppress(RunError), quiet():
         if not job.own_builders:
             hardware = "cpu" if job.device_type == "cpu" else "h100"
-            return Planner(config, job.world_size, hardware).as_configured()
+            eager = config.model_copy(deep=True)
+            eager.compile.enable = False  # As the dry run is.
+            return Planner(eager, job.world_size, hardware).as_configured()
     return None
 
 

@@ -175,7 +175,8 @@ def _first_block(stage: list[Stretch]) -> float:
 
 
 def _cost(split: Split, run: Stretch, rows: int) -> _Cost:
-    cost = _traced_cost(run.unit, rows, run.recompute, split.hidden)
+    is_one_graph = split.costs.compiles_blocks and run.unit.name not in (EMBED, HEAD) and not run.unit.routed
+    cost = _traced_cost(run.unit, rows, run.recompute, split.hidden, is_one_graph)
     if run.recompute == "selective" and split.dims.ep > 1:  # The rows that came and went, which no trace shows.
         cost = cost._replace(held=cost.held + 2 * rows * split.hidden * run.unit.routed)
     if run.unit.name != HEAD or not split.costs.chunks_loss:
@@ -220,11 +221,17 @@ def _head_cost(split: Split, run: Stretch, rows: int, fused: bool) -> _Cost:
 
 
 @lru_cache(maxsize=2**14)
-def _traced_cost(unit: Segment, rows: float, recompute: str, hidden: float) -> _Cost:
-    forward = rows * unit.forward.by_row + unit.kept_share * unit.forward.fixed
-    backward = forward[-1] + rows * unit.backward.by_row + unit.kept_share * unit.backward.fixed
+def _traced_cost(unit: Segment, rows: float, recompute: str, hidden: float, is_one_graph: bool = False) -> _Cost:
+    forward_by_row, backward_by_row = unit.forward.by_row, unit.backward.by_row
+    if is_one_graph:
+        # The trace is eager. A compiled block keeps only what is costly, and its backward pass needs as much again.
+        kept = hidden + unit.forward.counts["costly"]
+        forward_by_row = np.minimum(forward_by_row, kept)
+        backward_by_row = np.minimum(unit.forward.by_row[-1] + backward_by_row, 2 * kept) - forward_by_row[-1]
+    forward = rows * forward_by_row + unit.kept_share * unit.forward.fixed
+    backward = forward[-1] + rows * backward_by_row + unit.kept_share * unit.backward.fixed
     gradients = unit.kept_share * unit.backward.gradients
-    held = {"none": unit.forward.by_row[-1], "selective": hidden + unit.forward.counts["costly"], "full": hidden}
+    held = {"none": forward_by_row[-1], "selective": hidden + unit.forward.counts["costly"], "full": hidden}
     if recompute == "offload":  # Only this block's input is on the device, and the one that is on its way.
         held["offload"], forward, backward = 0, forward + rows * hidden, backward + rows * hidden
     again = max(forward.max(), rows * held[recompute])

@@ -96,6 +96,8 @@ class ModelCosts:
         self.head_passes = len({("head", None), *((term.head, term.hidden) for term in objective.terms.values())})
         objective.compiled = self.config.compile.enable is not False and "loss" in self.config.compile.components
         self.fuses_loss = objective.is_fusable(self.kind)
+        compiling = self.config.compile
+        self.compiles_blocks = self.kind.is_accelerator and compiling.enable is True and "model" in compiling.components
         self.sparsity = sparsity_of(self.model)
         self.casts_weights = casts_weights(self.kind, job.dtype, self.model)
         self.trace = cache(self._trace)
