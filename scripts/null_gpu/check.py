@@ -104,6 +104,7 @@ CASES = {
         of_plan=(0.75, 1.05),
         graph_breaks=IN_LIBRARY,
     ),
+    "plan, recomputed": Case(SHAPES["1B"] | FULL, of_plan=(0.75, 1.05)),
     "plan, experts": Case(SHAPES["experts"], of_plan=(0.75, 1.05)),
     "plan, 1B": Case(SHAPES["1B"], of_plan=(0.75, 1.05)),
 }
