@@ -60,7 +60,8 @@ class TransformersArgs:
         if self.vocab_size < 0:
             raise ValueError(f"vocab_size = {self.vocab_size} must be more than 0, or 0 for the tokenizer's")
         for name in (name for name in self.active_rates if "layerdrop" in name):
-            raise ValueError(f"{name} would let each rank skip other layers; set it to 0")
+            key = _path_to(json.loads(self.config_json), name)
+            raise ValueError(f"{name} would let each rank skip other layers; set model.args.{key} = 0")
 
     def update_from_config(self, job_config: JobConfig) -> None:
         if self.vocab_size < 0 or "active_rates" in job_config.model.args:  # The args of a finished run have it.
@@ -175,7 +176,11 @@ def _merged(table: Mapping[str, Any], changes: Mapping[str, Any], known: Mapping
     merged, known = dict(table), cleaned({**table, **known})
     for key, value in changes.items():
         if key not in known and at.endswith(("args", "config")):
-            hint = "; set rope_parameters.rope_theta" if key == "rope_theta" else did_you_mean(key, known)
+            hint = did_you_mean(key, known)
+            if key in (known.get("text_config") or ()) or (key == "rope_theta" and "text_config" in known):
+                hint = f"; set {at}.text_config.{key} instead"
+            elif key in (known.get("rope_parameters") or ()):
+                hint = f"; set {at}.rope_parameters.{key} = {value} instead"
             raise ConfigError(f"{at}.{key} is not a field of this model's config{hint}")
         current = known.get(key)
         if isinstance(value, Mapping) and isinstance(current, dict):

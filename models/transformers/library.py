@@ -38,7 +38,7 @@ def cleaned(table: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def for_both_versions(table: dict[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
-    """With rotary settings that transformers 4 reads too: each spelling that means the same to the installed one.
+    """With the keys that transformers 4 reads in the place of newer ones: each that means the same to the installed one.
 
     `given` is the user's table of the same model, whose own spellings come first.
     """
@@ -49,7 +49,7 @@ def for_both_versions(table: dict[str, Any], given: Mapping[str, Any]) -> dict[s
     full, sliding = rope.get("full_attention") or rope, rope.get("sliding_attention") or {}
     keys = earlier_rope_keys({"rope_parameters": full})
     keys |= {"rotary_emb_base": keys.get("rope_theta"), "rotary_pct": keys.get("partial_rotary_factor")}
-    keys |= {"global_rope_theta": keys.get("rope_theta")}
+    keys |= {"global_rope_theta": keys.get("rope_theta"), "num_experts": inner.get("num_local_experts")}
     keys |= dict.fromkeys(("rope_local_base_freq", "local_rope_theta"), sliding.get("rope_theta"))
     scalings = [text_part(dict(given)).get("rope_scaling"), keys.pop("rope_scaling", None)]
     if full.get("rope_type") == "longrope":  # Phi-3 took no other fields.

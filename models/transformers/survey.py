@@ -253,7 +253,8 @@ class Survey:
             )
             return f"{self.name} lets a token see later ones, and so its own label{fix}"
         if seq_len > (self.max_positions or seq_len):
-            return f"training.seq_len = {seq_len} is more than the {self.max_positions} positions that {self.name} has"
+            most = f"the {self.max_positions} positions that {self.name} has"
+            return f"training.seq_len = {seq_len} is more than {most}; set training.seq_len = {self.max_positions}"
         return None
 
     @cached_property

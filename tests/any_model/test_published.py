@@ -1,6 +1,7 @@
 """What published checkpoints have and tiny configs lack: depth, image encoders, float32 routers and odd settings."""
 
 import json
+import re
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from safetensors.torch import save_file
 
 from tests.any_model.cases import Case
 from tests.any_model.published import TOKENS, Published, tensors_in
+from tests.data.test_meaning import advice
 from tests.hub.models import edit_json, train
 from torchtitan_like import Trainer, engine
 from torchtitan_like.models.transformers.survey import survey_of
@@ -93,3 +95,34 @@ def test_a_changed_rotary_setting_reaches_the_model_and_both_spellings_of_the_ex
     assert (config["rope_theta"], config["rope_scaling"]["factor"], config["max_position_embeddings"]) == (100, 16, 256)
     theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
     torch.testing.assert_close(theirs(TOKENS).logits, trainer.model_parts[0](TOKENS), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("kind", "fields", "settings"),
+    [
+        ("bert", {"is_decoder": False}, {}),
+        ("deepseek_v3", {"output_router_logits": True}, {}),
+        ("llama", {}, {"model.args.vocab_size": 200}),
+        ("llama", {}, {"plugins.lora.rank": 99}),
+        ("llama", {}, {"model.args.rope_theta": 5.0}),
+        ("gpt2", {}, {"training.seq_len": 200}),
+        ("opt", {}, {"model.args.layerdrop": 0.1}),
+    ],
+)
+def test_a_refusal_names_a_setting_with_which_the_run_starts(tmp_path, kind, fields, settings):
+    case = Case(tmp_path, kind, **fields).save()
+    fix = advice(lambda: engine.resolve(case.config("run", settings)))[-1]
+    if "model.args.rope_parameters.rope_theta" in fix:
+        settings = {}
+    engine.resolve(case.config("run", settings | fix))
+
+
+def test_the_flags_that_notices_advise_work_in_a_composite_model(tmp_path, capsys):
+    case = Case(tmp_path, "qwen3_5_moe")
+    config = json.loads((case.flavor / "config.json").read_text())
+    edit_json(case.flavor / "config.json", text_config=config["text_config"] | {"attention_dropout": 0.1})
+    engine.resolve(case.save().config("run"))
+    flags = dict(re.findall(r"--(model\S+) (true|RATE)", capsys.readouterr().err))
+    assert len(flags) == 2
+    run = engine.resolve(case.config("run", {key: x == "true" or 0.2 for key, x in flags.items()}))
+    assert run.blueprint.wrapping.balance and run.model_args.active_rates == ["attention_dropout"]

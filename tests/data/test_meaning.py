@@ -32,7 +32,7 @@ def advice(action):
     """Each setting that the refusal spells out, as a table."""
     with pytest.raises(ConfigError) as refusal:
         action()
-    settings = re.findall(r"""[\w.]+ = (?:\{.*?\}|\[.*?\]|"[^"]*"|\d+(?:\.\d+)?)""", str(refusal.value))
+    settings = re.findall(r"""[\w.]+ = (?:\{.*?\}|\[.*?\]|"[^"]*"|true|false|\d+(?:\.\d+)?)""", str(refusal.value))
     found = [{setting.partition(" ")[0]: tomli.loads("x" + setting[setting.index(" ") :])["x"]} for setting in settings]
     return [each for each in found if "data.on_error" not in each]
 

@@ -85,7 +85,7 @@ def test_targets_are_patterns_over_whole_levels_of_a_name(tmp_path, targets, exp
         ({"targets": ["output"]}, "output has a tied weight"),
         ({"targets": []}, "selects no nn.Linear"),
         ({"rank": 0}, "plugin lora: plugins.lora.rank = 0: it must be greater than 0"),
-        ({"rank": 10**9}, "use at most 32"),
+        ({"rank": 10**9}, "use at most plugins.lora.rank = 32"),
         ({"alpha": "big"}, "plugins.lora.alpha = 'big': expected float"),
         ({"rnak": 4}, "plugins.lora.rnak is not a setting; did you mean rank?"),
     ],

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from torchtitan_like.checkpoint.manifest import DTYPES
 from torchtitan_like.config import JobConfig
-from torchtitan_like.console import notice
+from torchtitan_like.console import is_speaker, notice
 from torchtitan_like.data.encoding.tokenizer import token_ids
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.hub.files import CONFIG, ModelFiles, text_part
@@ -223,7 +223,8 @@ def rehearse(model: WholeModel, origin: ModelOrigin) -> None:
     config = model.config
     if (form := known_form(model, origin)) is None:
         try:
-            with_own_code(model.spec.model_cls, model.model_args, model.blueprint, config.training.seed)
+            if is_speaker():
+                with_own_code(model.spec.model_cls, model.model_args, model.blueprint, config.training.seed)
         except ConfigError as error:
             notice(f"This run will train and generate, but `export` will refuse it: {error}.")
         return

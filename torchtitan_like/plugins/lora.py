@@ -84,7 +84,10 @@ class LoRA(Plugin):
         whole = self._trained_whole(model, names)
         targets, rank = self._targets(model, names, whole, getattr(adapter, "unadaptable", dict)()), self.settings.rank
         if rank > (widest := max(min(linear.weight.shape) for linear in targets)):
-            raise self.error("lora.rank", f"= {rank} is more than the full rank of every target; use at most {widest}")
+            raise self.error(
+                "lora.rank",
+                f"= {rank} is more than the full rank of every target; use at most plugins.lora.rank = {widest}",
+            )
         for parameter in model.parameters():
             parameter.requires_grad_(parameter in whole)
         for linear in targets:

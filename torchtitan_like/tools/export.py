@@ -18,8 +18,9 @@ from torch import Tensor, nn
 
 from torchtitan_like.checkpoint import keys
 from torchtitan_like.config import to_toml
-from torchtitan_like.console import notice
-from torchtitan_like.data.encoding.tokenizer_files import VOCABULARY_FILES
+from torchtitan_like.console import notice, quiet
+from torchtitan_like.data.encoding.library import PROBES
+from torchtitan_like.data.encoding.tokenizer_files import VOCABULARY_FILES, load_tokenizer
 from torchtitan_like.engine.imported import ANY_FAMILY, ImportedModel
 from torchtitan_like.engine.trained import TrainedModel
 from torchtitan_like.errors import ConfigError
@@ -114,6 +115,8 @@ def plan_model(trained: TrainedModel, dtype: str | None = None, with_code: bool 
     limit = ModelOrigin(**{CONFIG: hf_config}).length
     files |= _tokenizer_files(trained, origin if form.is_as_imported else ModelOrigin(), limit)
     files |= {CONFIG: _as_json(hf_config), GENERATION_CONFIG: _as_json(generation)}
+    if trained.config.model.name == ANY_FAMILY and "tokenizer.json" in files.keys() - set(origin.files):
+        _check_auto_tokenizer(trained, files)
     if not isinstance(trained, ImportedModel):
         has_code = isinstance(form.adapter, OwnCodeAdapter)
         files["README.md"] = _card(trained, has_code, model_type=hf_config.get("model_type"))
@@ -248,6 +251,16 @@ def _tokenizer_files(trained: TrainedModel, origin: ModelOrigin, length: int = 0
     if length not in (0, origin.length) and isinstance(limit, int | float) and (limit < length or not origin.config):
         files[_TOKENIZER_CONFIG] = _as_json(settings | {"model_max_length": length})
     return files
+
+
+def _check_auto_tokenizer(trained: TrainedModel, files: dict[str, bytes]) -> None:
+    """For a few types, `AutoTokenizer` builds that family's tokenizer whatever the files say."""
+    with tempfile.TemporaryDirectory() as folder, quiet():
+        for name, data in files.items():
+            Path(folder, name).write_bytes(data)
+        theirs = load_tokenizer(folder)
+    if any(theirs.encode(text) != trained.tokenizer.encode(text) for text in PROBES):
+        notice("AutoTokenizer splits text otherwise for this model_type; load it with PreTrainedTokenizerFast instead.")
 
 
 def _card(trained: TrainedModel, has_code: bool, base_model: str | None = None, model_type: str | None = None) -> bytes:
