@@ -95,6 +95,11 @@ class TransformersAdapter:
         if self.model.config.model_type in _NOT_FOR_PEFT[0]:
             names = (our_name(name) for name, _ in self.model.named_modules() if name.endswith(_NOT_FOR_PEFT[1]))
             found |= dict.fromkeys(names, "is one that peft does not adapt in this family")
+        for name in (name for name in self.held if name.endswith(".weight")):
+            # peft takes an adapter's names for stored ones, and some renamings also match what they have made.
+            renamed = loading.rename_source_key(name, self._transforms[0], [])[0]
+            if renamed not in self.held and not name.endswith(renamed):
+                found[our_name(name).removesuffix(".weight")] = "is one whose adapter peft loses as it loads"
         return found
 
     def _as_held(self, state_dict: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -38,7 +38,7 @@ def cleaned(table: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def for_both_versions(table: dict[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
-    """With the keys that transformers 4 reads in the place of newer ones: each that means the same to the installed one.
+    """With the keys that transformers 4 reads in the place of newer ones, where they change nothing here.
 
     `given` is the user's table of the same model, whose own spellings come first.
     """

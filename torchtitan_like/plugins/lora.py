@@ -130,6 +130,9 @@ class LoRA(Plugin):
         for pattern in [ALL] if self.settings.targets is None else self.settings.targets:
             if pattern == ALL:
                 blocks = tuple(f"{block}." for block in blocks_of(model))
+                # Where the layers are of several classes, a list within one of them may have been taken for the blocks.
+                lists = (f"{name}." for name, module in model.named_modules() if isinstance(module, nn.ModuleList))
+                blocks += tuple(name for name in lists if any(block.startswith(name) for block in blocks))
                 inside = (name for name in linears if name.startswith(blocks or "") and not matches(name, "router"))
                 chosen |= set(inside) - obstacles.keys() - idle.keys()
                 continue

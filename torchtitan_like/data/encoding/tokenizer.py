@@ -232,7 +232,8 @@ class HuggingFaceTokenizer(Encoder):
         folder = Path(folder)
         folder.mkdir(parents=True, exist_ok=True)
         backend, settings = self.backend, self._saved_settings()
-        if self.always_bos and backend.encode("a").ids != self.encode("a", add_bos=True):
+        in_template = self.start_ids and self.settings["bos_token"] in "".join(templates_of(settings).values())
+        if self.always_bos and not in_template and backend.encode("a").ids != self.encode("a", add_bos=True):
             settings[OWN_POST_PROCESSOR] = json.loads(text := backend.to_str())["post_processor"]
             backend = tokenizers.Tokenizer.from_str(text)  # Others are to start a text as training does.
             bos = self.settings["bos_token"] if self.start_ids else None
