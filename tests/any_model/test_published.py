@@ -22,6 +22,7 @@ def published(folder, kind, **changes):
     return model
 
 
+@pytest.mark.filterwarnings("ignore:Found unexpected adapter keys")  # Those for the other of its two classes.
 @pytest.mark.parametrize("kind", ["qwen3_5", "mamba"])  # An encoder that the causal class lacks; linears that are read.
 def test_a_published_model_comes_back_and_peft_loads_its_adapter(tmp_path, kind):
     model = published(tmp_path, kind)

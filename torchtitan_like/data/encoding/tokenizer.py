@@ -232,11 +232,11 @@ class HuggingFaceTokenizer(Encoder):
         folder = Path(folder)
         folder.mkdir(parents=True, exist_ok=True)
         backend, settings = self.backend, self._saved_settings()
-        in_template = self.start_ids and self.settings["bos_token"] in "".join(templates_of(settings).values())
+        bos = self.settings["bos_token"] if self.always_bos and self.start_ids else None
+        in_template = bos and bos in "".join(templates_of(settings).values())  # A chat would then get two.
         if self.always_bos and not in_template and backend.encode("a").ids != self.encode("a", add_bos=True):
             settings[OWN_POST_PROCESSOR] = json.loads(text := backend.to_str())["post_processor"]
             backend = tokenizers.Tokenizer.from_str(text)  # Others are to start a text as training does.
-            bos = self.settings["bos_token"] if self.start_ids else None
             backend.post_processor = starting_with(bos, self.bos_id or 0)
         (folder / "tokenizer.json").write_text(backend.to_str(), encoding="utf-8")
         (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=2))
