@@ -35,7 +35,7 @@ def _stop(value: Any) -> Any:
     raise _Reached(value)
 
 
-def logits_of(model: nn.Module, tokens: Tensor, positions: Tensor | None = None) -> Tensor:
+def logits_of(model: Any, tokens: Tensor, positions: Tensor | None = None) -> Tensor:
     """A cache, or a jump in the positions without a mask of ones, would make the library build masks of its own.
 
     Even looking for such a jump makes the host wait for the device. Our attention never reads the mask of ones.

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import torch
 import transformers
@@ -43,7 +43,7 @@ class TransformersAdapter:
     def __init__(self, model_args: TransformersArgs, hf_assets_path: str | None = None) -> None:
         self.text = model_args.text()
         with torch.device("meta"):
-            self.model: Any = build(self.text)
+            self.model = cast(Any, build(self.text))
         self.held = self.model.state_dict()
         self.theirs = {our_name(name): name for name in self.held}
         self.transposed = set(as_plain_linears(self.model))

@@ -93,7 +93,7 @@ class Tensors:
                 self._members.setdefault(leader, []).append(name)
                 if leader == name and spellings[name]:
                     self.planned[name] = {key: self._typed(key, x, weight) for key, x in spellings[name].items()}
-        copies = getattr(self.adapter, "copies", dict)()
+        copies: dict[str, str] = getattr(self.adapter, "copies", dict)()
         self._copies = {key: name for key, name in copies.items() if key in self.stored or not self.stored}
         for key, name in self._copies.items():
             self.planned[key] = {key: self._typed(key, weight := blueprint.get_parameter(name), weight)}

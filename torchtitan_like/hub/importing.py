@@ -20,7 +20,7 @@ from torchtitan_like.data.ordering.examples import ExampleSamples
 from torchtitan_like.errors import ConfigError, did_you_mean
 from torchtitan_like.hub import start, vocabulary
 from torchtitan_like.hub.exporting import WholeModel
-from torchtitan_like.hub.files import CONFIG, GENERATION_CONFIG, ModelFiles, text_part
+from torchtitan_like.hub.files import GENERATION_CONFIG, ModelFiles, text_part
 from torchtitan_like.hub.matching import match_tensors, role_of, some
 from torchtitan_like.hub.origin import KEPT, Kinship, ModelOrigin, copy_origin, read_origin
 from torchtitan_like.hub.shards import write_shards
@@ -90,7 +90,8 @@ class ImportedWeights:
         kinship = vocabulary.checked_kinship(self.model, own, files.place, fresh_weights(self.model))
         is_plain = kinship == "same" and not own.settings.keys() & {"auto_map", "additional_chat_templates"}
         return ModelOrigin(
-            **{CONFIG: self.their_config, GENERATION_CONFIG: files.read_json(GENERATION_CONFIG)},
+            config=self.their_config,
+            generation=files.read_json(GENERATION_CONFIG),
             tensors={name: (each.dtype, each.shape) for name, each in files.tensors.items()},
             carried=self.unread,
             files=[name for name in self._other_files if is_plain or name in _PROCESSOR_FILES],
@@ -149,7 +150,8 @@ def _inherited(model: WholeModel) -> ModelOrigin:
     config, past = model.config, past_of(model.config)
     if past.source is None:
         return ModelOrigin()
-    folder, kinship = start.parent_folder(config), "same"
+    folder = start.parent_folder(config)
+    kinship: Kinship = "same"
     origin, own = read_origin(folder), start.stored_tokenizer(past.source, folder)
     is_same = getattr(model.tokenizer, "fingerprint", past.source.tokenizer) == past.source.tokenizer
     if own is not None and not past.is_branch:
@@ -158,7 +160,7 @@ def _inherited(model: WholeModel) -> ModelOrigin:
         kinship = vocabulary.refuse_unless_fresh(model, str(folder), "its ids cannot be compared", fresh_weights(model))
     order: list[Kinship | None] = [None, "same", "extended", "other"]
     if kinship != "same":
-        origin.tokenizer = max(origin.tokenizer, kinship, key=order.index)  # type: ignore[assignment]
+        origin.tokenizer = max(origin.tokenizer, kinship, key=order.index)
         origin.files = [name for name in origin.files if name in _PROCESSOR_FILES]
     origin.trained_length = max(origin.trained_length, start.trained_length(past.source))
     return origin

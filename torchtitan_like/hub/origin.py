@@ -26,8 +26,10 @@ class ModelOrigin(BaseModel):
     model_config = ConfigDict(populate_by_name=True)
 
     version: int = VERSION
-    config: dict[str, Any] = Field({}, alias=CONFIG)
-    generation: dict[str, Any] = Field({}, alias=GENERATION_CONFIG)
+    config: dict[str, Any] = Field(default={}, validation_alias=CONFIG, serialization_alias=CONFIG)
+    generation: dict[str, Any] = Field(
+        default={}, validation_alias=GENERATION_CONFIG, serialization_alias=GENERATION_CONFIG
+    )
     tensors: dict[str, tuple[str, tuple[int, ...]]] = {}
     """The dtype and the shape of each stored tensor."""
     carried: list[str] = []

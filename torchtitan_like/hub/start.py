@@ -52,7 +52,7 @@ def start_length(config: JobConfig) -> int:
     """The context of the weights that a new run starts from; 0 if it is not known."""
     if config.checkpoint.initial_load_in_hf:
         with imported_files(config) as files:
-            return ModelOrigin(**{CONFIG: files.read_json(CONFIG)}).length
+            return ModelOrigin(config=files.read_json(CONFIG)).length
     parent = past_of(config).source
     return max(read_origin(parent_folder(config)).length, trained_length(parent)) if parent else 0
 

@@ -31,6 +31,7 @@ def checked_kinship(model: WholeModel, own: Any, place: str, fresh: Collection[s
     """`own` is the tokenizer of the weights at `place`. One that cannot be read is taken on trust."""
     if own is None or model.tokenizer is None:
         return "extended"
+    ours: Any
     ours, own = (x.converted() if isinstance(x, RankedTokenizer) else as_encoder(x) for x in (model.tokenizer, own))
     if difference := _difference(ours, own):
         return refuse_unless_fresh(model, place, difference, fresh)

@@ -216,7 +216,9 @@ class HuggingFaceTokenizer(Encoder):
         added = np.zeros(self.vocab_size, np.int64)
         alone, after_special = self.encode_with_specials(["a", self.settings["eos_token"] + "a"])
         added[list(self.special_tokens.values())] = self._sizes[np.asarray(after_special)].sum() > 1
-        added[self.start_ids[-1:] or [self.eos_id]] = self._sizes[np.asarray(alone, np.int64)].sum() > 1
+        added[self.start_ids[-1] if self.start_ids else self.eos_id] = (
+            self._sizes[np.asarray(alone, np.int64)].sum() > 1
+        )
         return added
 
     @cached_property

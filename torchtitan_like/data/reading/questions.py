@@ -97,7 +97,7 @@ def _question(line: int, record: Record, task: Task) -> _Asked:
         raise ValueError("an answer is empty")
     for name in unread_texts(rest, texts):
         if "context" not in (task.fields or {}) or name.strip().lower() in QUESTION_PARTS:
-            own = (task.fields or {}).get("context") or [find_field(n, record) for n in _USUAL_NAMES["context"]]
+            own: Any = (task.fields or {}).get("context") or [find_field(n, record) for n in _USUAL_NAMES["context"]]
             parts = [name, *filter(None, [own] if isinstance(own, str) else own)]
             named = _fields_with(task, context=parts) if isinstance(record[name], str) else ""
             raise ValueError(f"its field {name!r} would not be read; {_in_the_task(task, named, [name])}")
@@ -106,7 +106,8 @@ def _question(line: int, record: Record, task: Task) -> _Asked:
 
 
 def _fields_with(task: Task, **more: Any) -> str:
-    fields = ", ".join(f"{key} = {json.dumps(name)}" for key, name in {**(task.fields or {}), **more}.items())
+    names = dict[str, Any]([*(task.fields or {}).items(), *more.items()])
+    fields = ", ".join(f"{key} = {json.dumps(name)}" for key, name in names.items())
     return f"fields = {{ {fields} }}"
 
 
