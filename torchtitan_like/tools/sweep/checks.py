@@ -168,6 +168,7 @@ class _Models:
         if key not in self._prepared:
             self._prepared.add(key)
             config.training.settle(1)
+            config.validation.tasks = [task for task in config.validation.tasks if task.path]  # The rest need the Hub.
             prepare(config)
 
     def _check_integer_ranges(self, model_args: Any) -> None:
