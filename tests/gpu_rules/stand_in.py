@@ -66,21 +66,22 @@ class StandInKernels(kernels.Kernels):
 
     def attention_part(self, q, k, v, causal, scale):
         scores, values = _scores(q, k, causal, scale), v.repeat_interleave(q.shape[2] // v.shape[2], dim=2)
-        return torch.einsum("bhqk,bkhd->bqhd", scores.softmax(-1), values), scores.logsumexp(-1)
+        return torch.einsum("bhqk,bkhd->bqhd", scores.softmax(-1), values.float()).to(q.dtype), scores.logsumexp(-1)
 
     def attention_part_backward(self, d_out, q, k, v, out, log_totals, causal, scale):
         """As every flash kernel does, it takes the weights from `log_totals`, and their mean gradient from `out`."""
+        dtype, (d_out, q, k, v, out) = q.dtype, (x.float() for x in (d_out, q, k, v, out))
         keys, values = (x.repeat_interleave(q.shape[2] // x.shape[2], dim=2) for x in (k, v))
         weights = (_scores(q, k, causal, scale) - log_totals[..., None]).exp()
         d_weights = torch.einsum("bqhd,bkhd->bhqk", d_out, values) - (d_out * out).sum(-1).mT[..., None]
         d_scores = weights * d_weights * (scale or q.shape[-1] ** -0.5)
         d_k, d_v = torch.einsum("bhqk,bqhd->bkhd", d_scores, q), torch.einsum("bhqk,bqhd->bkhd", weights, d_out)
         d_k, d_v = (x.unflatten(2, (k.shape[2], -1)).sum(3) for x in (d_k, d_v))
-        return torch.einsum("bhqk,bkhd->bqhd", d_scores, keys), d_k, d_v
+        return [x.to(dtype) for x in (torch.einsum("bhqk,bkhd->bqhd", d_scores, keys), d_k, d_v)]
 
 
 def _scores(q, k, causal, scale):
-    scores = torch.einsum("bqhd,bkhd->bhqk", q, k.repeat_interleave(q.shape[2] // k.shape[2], dim=2))
+    scores = torch.einsum("bqhd,bkhd->bhqk", q.float(), k.float().repeat_interleave(q.shape[2] // k.shape[2], dim=2))
     scores = scores * (scale or q.shape[-1] ** -0.5)
     return scores + torch.full_like(scores, -torch.inf).triu(1) if causal else scores
 

@@ -125,8 +125,8 @@ def test_flash_linear_attention_is_sought_outside_the_graph_and_left_out_of_exac
     choose = torch.compile(lambda x: choices.delta_rule(on_gpu, on_gpu) or -x, backend="eager", fullgraph=True)
     assert choose(torch.ones(())) == -1
     monkeypatch.setattr(kernels, "_HAS_FLA", True)
-    monkeypatch.setitem(sys.modules, "fla.ops.gated_delta_rule", SimpleNamespace(chunk_gated_delta_rule=print))
-    assert choices.delta_rule(on_gpu, on_gpu) is print
+    monkeypatch.setitem(sys.modules, "fla.ops.gated_delta_rule", SimpleNamespace(chunk_gated_delta_rule=abs))
+    assert choices.delta_rule(on_gpu, on_gpu)(-3) == 3
     with repeatable(torch.device("cuda")):
         assert choices.delta_rule(on_gpu, on_gpu) is None
 

@@ -8,6 +8,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from torchtitan_like.parallel.casts import WeightCasts
+from torchtitan_like.runtime.device import has_wide_products
 
 
 class Block(nn.Module):
@@ -84,3 +85,8 @@ def test_the_padding_row_of_an_embedding_gets_no_gradient():
     with WeightCasts(model, torch.bfloat16).in_use(backward_passes=2):
         model.embedding(torch.tensor([2, 3, 2])).sum().backward()
     assert model.embedding.weight.grad[:, 0].tolist() == [0, 0, 2, *[0] * 8]
+
+
+@pytest.mark.gpu
+def test_a_gpu_adds_products_into_float32():
+    assert has_wide_products(torch.device("cuda")) == (torch.cuda.get_device_capability() >= (8, 0))

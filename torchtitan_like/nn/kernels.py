@@ -34,8 +34,8 @@ _HAS_CUDNN_ATTENTION = installed_version("nvidia-cudnn-cu13") >= (9, 15, 1) or i
 
 
 def _generation(like: Tensor) -> int:
-    """Of the GPU that it is on: 9 is Hopper, and 10 Blackwell."""
-    return torch.cuda.get_device_properties(like.device).major if like.is_cuda else 0
+    """Of the NVIDIA GPU that it is on: 9 is Hopper, and 10 Blackwell. Anywhere else, 0."""
+    return torch.cuda.get_device_properties(like.device).major if like.is_cuda and not torch.version.hip else 0
 
 
 def _heads_first(*tensors: Tensor) -> list[Tensor]:
@@ -160,7 +160,7 @@ class Kernels:
         fits = v.dtype == torch.bfloat16 and k.shape[-1] <= 256 and k.shape[-1] % 2 == v.shape[-1] % 2 == 0
         if not (_HAS_FLA and fits and v.is_cuda) or torch.are_deterministic_algorithms_enabled():
             return None
-        return import_module("fla.ops.gated_delta_rule").chunk_gated_delta_rule
+        return _fla_delta_rule
 
     def grouped_product(self, rows: Tensor, weight: Tensor, counts: Tensor) -> Tensor:
         weight = weight.to(rows.dtype)
@@ -232,6 +232,10 @@ def on_cpu_tensors(kernels: Kernels) -> Iterator[None]:
         _IN_USE["cpu"] = before
 
 
+def _fla_delta_rule(*args: Any, **kwargs: Any) -> Any:
+    return import_module("fla.ops.gated_delta_rule").chunk_gated_delta_rule(*args, **kwargs)
+
+
 def _blocks(mask: Mask, device: torch.device) -> Any:
     from torch.nn.attention.flex_attention import create_block_mask
 
@@ -269,7 +273,7 @@ def _grouped_product(rows: Tensor, weight: Tensor, counts: Tensor) -> Tensor:
 
 
 class _ZeroWhereIdle(torch.autograd.Function):
-    """On Blackwell GPUs, `grouped_mm` leaves the gradient of an expert without rows unwritten."""
+    """On Blackwell and on AMD's GPUs, `grouped_mm` leaves the gradient of an expert without rows unwritten."""
 
     @staticmethod
     def forward(ctx: Any, weight: Tensor, counts: Tensor) -> Tensor:

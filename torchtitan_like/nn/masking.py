@@ -68,7 +68,8 @@ class PassAttention:
         """
         width = v.shape[-1]
         if (split := self.sequence.context_split) and not gathered:
-            if self.is_plain_causal and window is None and sinks is None and kernels_for(self.device).has_parts(q, v):
+            is_plain = self.is_plain_causal and window is None and sinks is None
+            if is_plain and split.attends_in_parts and kernels_for(self.device).has_parts(q, v):
                 return SplitAttention.apply(q.to(v.dtype), k.to(v.dtype), v, scale, split)
             k, v = split.gather(torch.cat([k, v], dim=-1)).split([k.shape[-1], width], dim=-1)
         padding = kernels_for(self.device).value_width(k, v) - width

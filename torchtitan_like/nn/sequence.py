@@ -16,6 +16,8 @@ class SequenceSplit:
     size: int = 1
     balanced: bool = False
     """Rank r holds chunks r and 2 * size - 1 - r, so under a causal mask every rank has the same amount of work."""
+    attends_in_parts: bool = False
+    """Whether `SplitAttention` has been found right on this device."""
 
     def ranges(self, seq_len: int) -> list[range]:
         chunks = (self.rank, 2 * self.size - 1 - self.rank) if self.balanced else (self.rank,)

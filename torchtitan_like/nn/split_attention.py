@@ -20,14 +20,14 @@ class SplitAttention(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, scale: float | None, split: SequenceSplit) -> Tensor:
-        attend, pairs = kernels_for(q.device).attention_part, torch.stack([k, v], dim=2)
-        finish_gather = split.start_gather(pairs)
+        attend = kernels_for(q.device).attention_part
+        finish_gather = split.start_gather(torch.cat([k, v], dim=-1))  # As a rank that does without this sends them.
         chunks = list(_chunks(split, q.shape[1]))
         near = [attend(q[:, own], k[:, own], v[:, own], True, scale) for own, _ in chunks]
         whole, outs, log_totals = finish_gather(), [], []
         for (own, start), (out, log_total) in zip(chunks, near, strict=True):
             if start:
-                far, far_log_total = attend(q[:, own], whole[:, :start, 0], whole[:, :start, 1], False, scale)
+                far, far_log_total = attend(q[:, own], *whole[:, :start].chunk(2, dim=-1), False, scale)
                 far_share = torch.sigmoid(far_log_total - log_total).mT[..., None]
                 out = torch.lerp(out.float(), far.float(), far_share).to(q.dtype)
                 log_total = torch.logaddexp(log_total, far_log_total)
@@ -46,18 +46,18 @@ class SplitAttention(torch.autograd.Function):
         chunks = list(_chunks(ctx.split, q.shape[1]))
 
         def of_part(number: int, keys: slice, causal: bool) -> tuple[Tensor, Tensor]:
-            own, k, v = chunks[number][0], whole[:, keys, 0], whole[:, keys, 1]
+            own, (k, v) = chunks[number][0], whole[:, keys].chunk(2, dim=-1)
             d_q, d_k, d_v = backward(d_out[:, own], q[:, own], k, v, out[:, own], log_totals[number], causal, ctx.scale)
-            return d_q, torch.stack([d_k, d_v], dim=2)
+            return d_q, torch.cat([d_k, d_v], dim=-1)
 
         far = {number: of_part(number, slice(0, start), False) for number, (_, start) in enumerate(chunks) if start}
-        padded = [F.pad(x, (0, 0, 0, 0, 0, 0, 0, whole.shape[1] - x.shape[1])) for _, x in far.values()]
+        padded = [F.pad(x, (0, 0, 0, 0, 0, whole.shape[1] - x.shape[1])) for _, x in far.values()]
         finish_sum = ctx.split.start_sum_of_own(sum(padded[1:], padded[0]))
         length = q.shape[1] // len(chunks)
         near = [of_part(number, slice(start, start + length), True) for number, (_, start) in enumerate(chunks)]
         d_q = torch.cat([x + far[number][0] if number in far else x for number, (x, _) in enumerate(near)], dim=1)
         d_pairs = finish_sum() + torch.cat([x for _, x in near], dim=1)
-        return d_q, d_pairs[:, :, 0], d_pairs[:, :, 1], None, None
+        return d_q, *d_pairs.chunk(2, dim=-1), None, None
 
 
 def _chunks(split: SequenceSplit, own_length: int) -> Iterator[tuple[slice, int]]:

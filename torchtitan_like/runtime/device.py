@@ -9,6 +9,7 @@ import sysconfig
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -139,9 +140,19 @@ def libraries_lag() -> bool:
     return "AMD" in torch.cpu.get_capabilities().get("cpu_name", "") and "avx512_bf16" in instruction_sets()
 
 
+@cache
 def has_wide_products(device: torch.device) -> bool:
-    """Whether a product of bfloat16 matrices can add into a float32 one."""
-    return device.type == "cuda"
+    """Whether a product of bfloat16 matrices can replace a float32 one, and add into it, as seen by trying both."""
+    if device.type != "cuda":
+        return False
+    factor = (torch.arange(64 * 32, device=device) % 7).view(64, 32).bfloat16()  # Whole numbers leave no rounding.
+    total = torch.full((32, 32), torch.nan, device=device)
+    try:
+        for beta in (0, 1):
+            torch.addmm(total, factor.T, factor, total.dtype, beta=beta, out=total)
+    except RuntimeError:  # GPUs before Ampere refuse it.
+        return False
+    return not (total != 2 * (factor[:, :, None].float() * factor[:, None].float()).sum(0)).any()
 
 
 def has_triton(device: torch.device) -> bool:

@@ -223,15 +223,16 @@ def _head_cost(split: Split, run: Stretch, rows: int, fused: bool) -> _Cost:
 @lru_cache(maxsize=2**14)
 def _traced_cost(unit: Segment, rows: float, recompute: str, hidden: float, is_one_graph: bool = False) -> _Cost:
     forward_by_row, backward_by_row = unit.forward.by_row, unit.backward.by_row
+    kept = hidden + unit.forward.counts["compiled" if is_one_graph else "costly"]
     if is_one_graph:
         # The trace is eager. A compiled block keeps only what is costly, and its backward pass needs as much again.
-        kept = hidden + unit.forward.counts["costly"]
-        forward_by_row = np.minimum(forward_by_row, kept)
-        backward_by_row = np.minimum(unit.forward.by_row[-1] + backward_by_row, 2 * kept) - forward_by_row[-1]
+        most = 2 * (hidden + max(unit.forward.counts[name] for name in ("compiled", "costly")))
+        forward_by_row = np.minimum(forward_by_row, most / 2)
+        backward_by_row = np.minimum(unit.forward.by_row[-1] + backward_by_row, most) - forward_by_row[-1]
     forward = rows * forward_by_row + unit.kept_share * unit.forward.fixed
     backward = forward[-1] + rows * backward_by_row + unit.kept_share * unit.backward.fixed
     gradients = unit.kept_share * unit.backward.gradients
-    held = {"none": forward_by_row[-1], "selective": hidden + unit.forward.counts["costly"], "full": hidden}
+    held = {"none": forward_by_row[-1], "selective": kept, "full": hidden}
     if recompute == "offload":  # Only this block's input is on the device, and the one that is on its way.
         held["offload"], forward, backward = 0, forward + rows * hidden, backward + rows * hidden
     again = max(forward.max(), rows * held[recompute])

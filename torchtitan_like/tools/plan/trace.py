@@ -31,6 +31,8 @@ _TOKENS = 2**38
 _LARGEST_WEIGHT = 2**36
 _MOST_OPERATORS = 20_000
 _COSTLY = frozenset(costly_ops())
+_KEPT_WHEN_COMPILED = _COSTLY | {torch.ops.aten.bmm.default}
+_REDUCE_SCATTER = torch.ops._c10d_functional.reduce_scatter_tensor.default
 
 
 @dataclass
@@ -41,7 +43,7 @@ class Pass:
     fixed: np.ndarray
     gradients: np.ndarray
     counts: defaultdict[str, float]
-    """For each row, the bytes that are `costly` to recompute, of memory `traffic`, and sent on `tp` and `cp`."""
+    """Bytes for each row: `costly` to recompute, kept if `compiled`, of `traffic`, and sent on `tp` and `cp`."""
     operators: float
 
 
@@ -183,6 +185,8 @@ class _Recorder(fake.LiveTensors):
         )
         if operator in _COSTLY:
             counts["costly"] += sum(made) / self.rows
+        if operator in _KEPT_WHEN_COMPILED:  # But not a product that is only summed over the ranks.
+            counts["compiled"] += (sum(made) - (sum(read) if operator is _REDUCE_SCATTER else 0)) / self.rows
         if operator in fake.COLLECTIVES and (axis := self.axes.get(args[-1])):
             share = 1 - 1 / self.dims.size(axis)
             counts[axis] += max(made + read, default=0) * fake.COLLECTIVES[operator] * share / self.rows
