@@ -184,8 +184,7 @@ def _download(repository: str) -> Path:
     if looks_local or not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", repository):
         raise ConfigError(f"{repository} does not exist; {_CHOICES}")
     try:
-        rare = [*_RARELY_BESIDE_IT, MODEL_CONFIG]
-        paths = hub_files(repository, ["tokenizer.json", *_BESIDE_IT, *rare], rare)
+        paths = hub_files(repository, ["tokenizer.json", *_BESIDE_IT, *_RARELY_BESIDE_IT], _RARELY_BESIDE_IT)
         if "tokenizer.json" not in paths:
             paths = hub_files(repository, [*_OLDER_FORMS, "merges.txt"])
         reason = "it has none"
@@ -194,6 +193,10 @@ def _download(repository: str) -> Path:
     if not paths:
         hint = did_you_mean(repository, ["bytes"]) or f"; {_CHOICES}"
         raise ConfigError(f"{repository} is no file, and the hub gave no tokenizer.json ({reason}){hint}")
+    try:
+        hub_files(repository, [MODEL_CONFIG])  # It may decide the tokenizer's class.
+    except ConfigError:
+        notice(f"The hub could not be asked for {MODEL_CONFIG} of {repository}, so it is taken to have none.")
     return next(iter(paths.values())).parent
 
 
