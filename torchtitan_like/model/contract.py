@@ -63,6 +63,9 @@ class TrainableModel(Protocol):
     def flops_per_token(self, seq_len: int) -> int:
         """Forward and backward, of the module with all that it holds."""
 
+    float32_parameters: tuple[str, ...]
+    """Those of its own that stay in float32 where the others are cast to bfloat16, such as a router's weight."""
+
     def init_added_parameters(self) -> None:
         """Set what a plugin added, which `init_weights` cannot know."""
 

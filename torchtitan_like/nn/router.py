@@ -107,6 +107,7 @@ class BiasRouter(Router):
     """
 
     expert_bias: Tensor
+    float32_parameters = ("weight",)  # As `transformers` holds it.
 
     def __init__(
         self,
