@@ -50,6 +50,8 @@ jobs:
           python-version: "3.11"
       # torch's CUDA build, which takes 5 GB.
       - run: pip install --no-cache-dir torch==${{ matrix.torch }} ".[hf,float8]"
+      # Triton's interpreter needs an older NumPy.
+      - run: pip install pytest pytest-timeout hypothesis "numpy<2.4" && python -m pytest tests/gpu_rules/test_scan_kernel.py
       # torchtitan 0.2.2 is measured on the torch of its time.
       - if: matrix.torch == '2.11.0'
         run: pip install --no-cache-dir torchtitan==0.2.2 && python -m scripts.null_gpu.check --jobs 4

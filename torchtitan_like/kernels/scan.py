@@ -1,6 +1,7 @@
 """`nn.scan` as one Triton kernel, where a loop would launch several for each chunk. Importing this puts it in use."""
 
 from functools import cache
+from typing import Any
 
 import torch
 import triton
@@ -16,7 +17,7 @@ _COLUMNS = 32
 """Of the state, in each program. Columns do not depend on each other."""
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["chunks", "batch"])  # So that the binary which was checked is the one that runs.
 def _scan_kernel(  # type: ignore[no-untyped-def]
     decay,
     write,
@@ -89,14 +90,9 @@ def _is_right(sizes: tuple[int, int, int], given: tuple[bool, ...], reverse: boo
         return torch.randn(chunks, batch, *shape, generator=generator, device=device) / shape[-1] ** 0.5
 
     write, values, read = (draw(positions, size).bfloat16() for size in (keys, width, keys))
-    optional = read, draw(keys, width).bfloat16(), draw(keys, width)[0]
-    inputs = [
-        draw(1, 1).sigmoid(),
-        write,
-        values,
-        *(x if wanted else None for x, wanted in zip(optional, given, strict=True)),
-    ]
-    pairs = zip(scan_at_once(*inputs, reverse), scan_by_chunk(*inputs, reverse), strict=True)
+    optional = zip((read, draw(keys, width).bfloat16(), draw(keys, width)[0]), given, strict=True)
+    inputs: Any = [draw(1, 1).sigmoid(), write, values, *(x if is_given else None for x, is_given in optional), reverse]
+    pairs = zip(scan_at_once(*inputs), scan_by_chunk(*inputs), strict=True)
     is_wrong = any(~((found - wanted).float().norm() <= 0.02 * wanted.float().norm()) for found, wanted in pairs)
     if is_wrong:
         notice("Triton's kernel for the delta rule gives wrong values on this GPU, so a slower loop takes its place.")

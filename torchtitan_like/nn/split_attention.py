@@ -27,7 +27,8 @@ class SplitAttention(torch.autograd.Function):
         whole, outs, log_totals = finish_gather(), [], []
         for (own, start), (out, log_total) in zip(chunks, near, strict=True):
             if start:
-                far, far_log_total = attend(q[:, own], *whole[:, :start].chunk(2, dim=-1), False, scale)
+                earlier_k, earlier_v = whole[:, :start].chunk(2, dim=-1)
+                far, far_log_total = attend(q[:, own], earlier_k, earlier_v, False, scale)
                 far_share = torch.sigmoid(far_log_total - log_total).mT[..., None]
                 out = torch.lerp(out.float(), far.float(), far_share).to(q.dtype)
                 log_total = torch.logaddexp(log_total, far_log_total)

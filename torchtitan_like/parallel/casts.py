@@ -39,7 +39,7 @@ class WeightCasts:
         places = [(table, name, weight) for table in tables for name, weight in table.items() if weight is not None]
         copies = {weight: self._copy(weight) for weight in self.model.parameters()}
         trained = [weight for weight in copies if weight.requires_grad and backward_passes]
-        sums = {weight: GradientSum(weight) for weight in trained}
+        sums: dict[Tensor, GradientSum] = {weight: GradientSum(weight) for weight in trained}
         for weight in trained:
             copies[weight].register_post_accumulate_grad_hook(partial(_move_gradient, sums[weight]))
 

@@ -55,7 +55,8 @@ def can_attend_in_parts(kernels: Kernels, device: torch.device) -> bool:
 def _plainly(q: Tensor, k: Tensor, v: Tensor, d_out: Tensor) -> list[Tensor]:
     """The output, and the gradients of the queries, keys and values."""
     inputs = [x.float().requires_grad_() for x in (q, k, v)]
-    out = F.scaled_dot_product_attention(*(x.transpose(1, 2) for x in inputs), is_causal=True, enable_gqa=True)
+    q, k, v = (x.transpose(1, 2) for x in inputs)
+    out = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
     return [out.transpose(1, 2), *torch.autograd.grad(out, inputs, d_out.float().transpose(1, 2))]
 
 

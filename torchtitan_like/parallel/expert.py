@@ -51,7 +51,9 @@ def _dispatch(
     sizes = [[read_counts(way[:, wave], lengths[wave]) for way in totals] for wave in range(waves)]
 
     parts = rows.split(lengths) if waves > 1 else [rows]
-    arriving = [RowExchange(part, *ways, group) for part, ways in zip(parts, sizes, strict=True)]
+    arriving = [
+        RowExchange(part, to_each, from_each, group) for part, (to_each, from_each) in zip(parts, sizes, strict=True)
+    ]
     returning = []
     for wave, (to_each, from_each) in enumerate(sizes):
         results = _run_by_expert(experts, arriving[wave].finish(), received[:, wave])

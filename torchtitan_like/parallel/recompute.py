@@ -53,7 +53,7 @@ def _keep_products(compiled: Callable[..., Any], *args: Any, **kwargs: Any) -> A
 
 def _keep_input(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
     # Without a policy, the compiler keeps the results of collectives, such as tensor parallel's whole sequences.
-    policy = {"context_fn": _recomputing_contexts} if torch.compiler.is_compiling() else {}
+    policy: Any = {"context_fn": _recomputing_contexts} if torch.compiler.is_compiling() else {}
     return checkpoint(_keep_all, block, *args, use_reentrant=False, **policy, **kwargs)
 
 
