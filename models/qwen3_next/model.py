@@ -99,14 +99,16 @@ class GatedDeltaNet(nn.Module):
         self.step_bias.uniform_(math.log(1e-3), math.log(0.1)).exp_().expm1_().log_()
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
-        sequence, widths = context.sequence, [*self.widths, self.widths[-1]]
-        *qkv, gate = self.wqkvz(x).unflatten(-1, (-1, sum(widths))).split(widths, dim=-1)
+        sequence, widths = context.sequence, [sum(self.widths), self.widths[-1]]
+        qkv, gate = self.wqkvz(x).unflatten(-1, (-1, sum(widths))).split(widths, dim=-1)
         b, a = self.wba(x).float().unflatten(-1, (-1, 2, self.group)).unbind(-2)
         log_decay = -self.log_rate.float().exp().view(a.shape[2:]) * F.softplus(a + self.step_bias.view(a.shape[2:]))
 
         # From here to `to_positions`, a context-parallel rank has whole sequences, and a share of the groups.
-        taps = sequence.own_heads(self.taps.view(-1, sum(self.widths), self.args.linear_taps)).split(self.widths, dim=1)
-        q, k, v = (short_convolution(sequence.to_heads(qkv[i]), taps[i], context, owner=(self, i)) for i in range(3))
+        taps = sequence.own_heads(self.taps.view(-1, sum(self.widths), self.args.linear_taps))
+        q, k, v = short_convolution(sequence.to_heads(qkv), taps, context, owner=(self, "taps")).split(
+            self.widths, dim=-1
+        )
         log_decay, strength = sequence.to_heads(torch.stack([log_decay, b.sigmoid()], dim=-1)).flatten(2, 3).unbind(-1)
         out = delta_rule(q, k, v.unflatten(-1, (self.group, -1)).flatten(2, 3), log_decay, strength, context, self)
         out = sequence.to_positions(out.unflatten(2, (-1, self.group)), like=gate)

@@ -27,10 +27,10 @@ def short_convolution(x: Tensor, taps: Tensor, context: Context, owner: Hashable
 
 def _shifted(x: Tensor, ids: Tensor | None, back: int) -> Tensor:
     """Each token gets the value from `back` tokens earlier, or later if that is negative, within its document."""
-    padding, length = (max(back, 0), max(-back, 0)), x.shape[1]
-    window = slice(padding[1], padding[1] + length)
-    shifted = F.pad(x, (0, 0, 0, 0, *padding))[:, window]
-    return shifted if ids is None else shifted * (F.pad(ids, padding)[:, window] == ids)[..., None, None]
+    wanted = torch.arange(x.shape[1], device=x.device) - back  # The compiler would keep a padded copy for each tap.
+    source = wanted.clamp(0, x.shape[1] - 1)
+    is_there = source == wanted if ids is None else (source == wanted) & (ids[:, source] == ids)
+    return x[:, source] * is_there[..., None, None]
 
 
 def _convolve(x: Tensor, taps: Tensor, ids: Tensor | None, direction: int = 1) -> Tensor:
