@@ -18,6 +18,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.hub.files import text_part
+from torchtitan_like.hub.matching import role_of
 from torchtitan_like.models.transformers.args import TransformersArgs, args_for_tokenizer
 from torchtitan_like.models.transformers.library import (
     as_plain_linears,
@@ -46,7 +47,7 @@ class TransformersAdapter:
             self.model = cast(Any, build(self.text))
         self.held = self.model.state_dict()
         self.theirs = {our_name(name): name for name in self.held}
-        self.transposed = set(as_plain_linears(self.model))
+        self.transposed, self._alone = set(as_plain_linears(self.model)), dict[Any, bool]()
         limit = getattr(self.model.config.get_text_config(decoder=True), "max_position_embeddings", None)
         self.defaults = {"max_position_embeddings": limit}
         conversions = get_model_conversion_mapping(self.model, add_legacy=False)  # It would look them up each time.
@@ -85,9 +86,6 @@ class TransformersAdapter:
         """The config.json of the model that the run imported, with what the run changed."""
         theirs = {key: value for key, value in theirs.items() if key != "quantization_config"}
         return for_both_versions(_updated(theirs, cleaned(theirs), json.loads(self.text)), {})
-
-    def keeps_float32(self, hf_name: str) -> bool:
-        return self._targets([hf_name])[0][1] in survey_of(self.text).float32_weights
 
     def unadaptable(self) -> dict[str, str]:
         """The linears on which LoRA would do nothing, or which `peft` refuses, with the reason."""
@@ -142,11 +140,14 @@ class TransformersAdapter:
         return [self._as_held, lambda ours: {renamed.get(name, name): x for name, x in self._as_held(ours).items()}]
 
     def _converts_alone(self, name: str) -> bool:
-        try:
-            back = self._converted(loading.revert_weight_conversion(self.model, {name: self.held[name]}))
-        except Exception:
-            return False
-        return {key: tensor.shape for key, tensor in back.items()} == {name: self.held[name].shape}
+        """Tried once for all layers, since a stack of experts may become hundreds of tensors."""
+        shape = self.held[name].shape
+        if (kind := (role_of(name), shape)) not in self._alone:
+            self._alone[kind] = False
+            with suppress(Exception):
+                back = self._converted(loading.revert_weight_conversion(self.model, {name: self.held[name]}))
+                self._alone[kind] = {key: tensor.shape for key, tensor in back.items()} == {name: shape}
+        return self._alone[kind]
 
     def from_hf(self, hf_state_dict: dict[str, Tensor]) -> dict[str, Tensor]:
         converted = self._converted(hf_state_dict)

@@ -23,6 +23,7 @@ _LEFT_OUT = {"auto_map", "custom_pipelines", "configuration_files", "architectur
 _LEFT_OUT |= {"dtype", "torch_dtype", "attn_implementation", "experts_implementation", "gradient_checkpointing"}
 _LEFT_OUT |= {"return_dict", "output_attentions", "output_hidden_states", "quantization_config"}
 
+_DRAWS = (nn.init.normal_, nn.init.kaiming_uniform_, torch.Tensor.normal_)
 
 ROPE_KEYS = {"rope_theta", "rope_scaling", "partial_rotary_factor", "rotary_pct", "rotary_emb_base"}
 ROPE_KEYS |= {"rope_local_base_freq", "global_rope_theta", "local_rope_theta"}
@@ -134,6 +135,8 @@ class _LargeOnMeta(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if func in _DRAWS and (weight := args[0] if args else kwargs["tensor"]).is_meta:
+            return weight  # torch would work the draw out in Python.
         if func in (torch.empty, torch.zeros, torch.ones, torch.randn):
             blank = func(*args, **kwargs | {"device": "meta"})
             if blank.numel() > 2**26:

@@ -10,7 +10,7 @@ from torchtitan_like.model.flops import module_flops
 from torchtitan_like.models.transformers.args import TransformersArgs
 from torchtitan_like.models.transformers.layers import DealtExperts, RouterLoss, mix_in, without_hub_kernels
 from torchtitan_like.models.transformers.library import as_plain_linears, build
-from torchtitan_like.models.transformers.precision import Float32Weights, keep_float32
+from torchtitan_like.models.transformers.precision import AsWideAsInput, Float32Weights, keep_float32
 from torchtitan_like.models.transformers.survey import silence_routers, survey_of
 from torchtitan_like.models.transformers.weights import constructor_values, init_weights
 from torchtitan_like.models.transformers.wrapper import WrappedModel, our_name
@@ -31,8 +31,13 @@ class TransformersModel(WrappedModel):
         for name, whole in survey.float32_modules.items():
             keep_float32(self.get_submodule(our_name(name)), whole)
         wholes = tuple(f"{name}." for name, whole in survey.float32_modules.items() if whole)
-        for name in {name.rpartition(".")[0] for name in survey.float32_weights if name.startswith(wholes)}:
-            mix_in(self.get_submodule(our_name(name)), Float32Weights)
+        for name, _, key in (name.rpartition(".") for name in sorted(survey.float32_weights)):
+            module = self.get_submodule(our_name(name))
+            vars(module)["float32_parameters"] = (*vars(module).get("float32_parameters", ()), key)
+            if f"{name}.".startswith(wholes) and not isinstance(module, Float32Weights):
+                mix_in(module, Float32Weights)
+        for module in [module for module in self.modules() if type(module) in survey.too_narrow]:
+            mix_in(module, AsWideAsInput)
         self.sharding, self.parameter_roles = survey.sharding, _roles(self)
         self.max_positions, self.numbers_are_labels = survey.max_positions, bool(survey.repeated)
         if survey.repeated:  # The survey has shown both. Probing a deep model for them again would take long.

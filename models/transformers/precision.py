@@ -18,6 +18,7 @@ from torch.overrides import TorchFunctionMode
 from torchtitan_like.models.transformers.trace import outermost
 
 _PRODUCTS = (F.linear, F.conv1d, torch.einsum, torch.matmul, torch.mm, torch.bmm, Tensor.matmul, Tensor.__matmul__)
+_WRITES = (Tensor.index_add_, Tensor.__setitem__)
 
 
 def kept_in_float32(narrow: Any) -> set[str]:
@@ -27,23 +28,33 @@ def kept_in_float32(narrow: Any) -> set[str]:
     return {name for name, weight in weights if weight.dtype == torch.float32 or is_listed(name)}
 
 
-def find_float32_modules(narrow: nn.Module, run: Callable[[], Any]) -> dict[str, bool]:
-    """The modules with a product in float32 when a bfloat16 model is `run`, and whether all within them are such."""
-    running, kinds = [""], defaultdict[str, set[torch.dtype]](set)
+def _watch(model: nn.Module, run: Callable[[], Any], call: Callable[..., Any]) -> None:
+    """`call(func, args, kwargs, running, ended)` stands for each of torch's functions, between those two modules."""
+    running, ended = [""], [""]
 
     class Watching(TorchFunctionMode):
         def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-            result = func(*args, **(kwargs or {}))
-            if func in _PRODUCTS:
-                kinds[running[-1]].add(result.dtype)
-            return result
+            return call(func, args, kwargs or {}, running[-1], ended[-1])
 
     with ExitStack() as hooks, suppress(RuntimeError):  # A few types cannot run in bfloat16 by themselves.
-        for name, module in narrow.named_modules():
+        for name, module in model.named_modules():
             hooks.enter_context(module.register_forward_pre_hook(lambda *_, name=name: running.append(name)))
-            hooks.enter_context(module.register_forward_hook(lambda *_: running.__delitem__(-1)))
+            hooks.enter_context(module.register_forward_hook(lambda *_: ended.append(running.pop())))
         with Watching():
             run()
+
+
+def find_float32_modules(narrow: nn.Module, run: Callable[[], Any]) -> dict[str, bool]:
+    """The modules with a product in float32 when a bfloat16 model is `run`, and whether all within them are such."""
+    kinds = defaultdict[str, set[torch.dtype]](set)
+
+    def call(func: Any, args: Any, kwargs: Any, running: str, ended: str) -> Any:
+        result = func(*args, **kwargs)
+        if func in _PRODUCTS:
+            kinds[running].add(result.dtype)
+        return result
+
+    _watch(narrow, run, call)
     found = {}
     for name in (name for name, dtypes in kinds.items() if torch.float32 in dtypes):
         is_linear = isinstance(narrow.get_submodule(name), nn.Linear)  # Its class must stay one that can be split.
@@ -55,6 +66,30 @@ def find_float32_modules(narrow: nn.Module, run: Callable[[], Any]) -> dict[str,
             found[holder] = is_whole
     wholes = outermost(name for name, is_whole in found.items() if is_whole)
     return {name: is_whole for name, is_whole in found.items() if not is_whole or name in wholes}
+
+
+def find_too_narrow(model: Any, run: Callable[[], Any]) -> set[type]:
+    """The classes whose results a model writes into a float32 tensor, which fails when autocast has narrowed them."""
+    found = set()
+
+    def call(func: Any, args: Any, kwargs: Any, running: str, ended: str) -> Any:
+        if func in _WRITES and getattr(args[-1], "dtype", None) == torch.bfloat16 != args[0].dtype:
+            try:
+                return func(*args, **kwargs)
+            except RuntimeError:
+                found.add(type(model.get_submodule(ended)))
+                args = *args[:-1], args[-1].float()
+        return func(*args, **kwargs)
+
+    widening = model.get_input_embeddings().register_forward_hook(lambda _, args, hidden: hidden.float())
+    with widening, torch.autocast("cpu", torch.bfloat16):
+        _watch(model, run, call)
+    return found
+
+
+class AsWideAsInput(nn.Module):
+    def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        return super().forward(x, *args, **kwargs).to(x.dtype)
 
 
 def keep_float32(module: nn.Module, whole: bool) -> None:
@@ -87,7 +122,10 @@ class _CastOperands(TorchFunctionMode):
 
 
 class Float32Weights(nn.Module):
-    """For a module that does not cast its weights, since the library holds them in float32. FSDP does not."""
+    """For a module that does not cast its weights, since the library holds them in float32.
+
+    `plan` and a spec's own FSDP hand it rounded ones.
+    """
 
     def __getattr__(self, name: str) -> Any:
         value = super().__getattr__(name)

@@ -27,7 +27,7 @@ from torchtitan_like.models.transformers.cuts import Cuts, logits_of
 from torchtitan_like.models.transformers.depth import repeated_blocks, skip, with_skipped
 from torchtitan_like.models.transformers.layers import DealtExperts, RouterLoss, mix_in
 from torchtitan_like.models.transformers.library import as_plain_linears, build, refusing, set_implementation
-from torchtitan_like.models.transformers.precision import find_float32_modules, kept_in_float32
+from torchtitan_like.models.transformers.precision import find_float32_modules, find_too_narrow, kept_in_float32
 from torchtitan_like.models.transformers.splitting import Region, Splitter, deals_rightly, find_experts
 from torchtitan_like.models.transformers.trace import (
     ModuleCall,
@@ -82,8 +82,10 @@ class Survey:
             self.tokens = torch.randint(min(self.config.vocab_size, 200), _SHAPE)
             if (padding := getattr(self.config, "pad_token_id", -1)) in range(self.config.vocab_size):
                 self.tokens[1, 3] = padding
-            self.draws = differ(logits_of(self.plain.train(), self.tokens), logits_of(self.plain, self.tokens))
-            seen = trace(self.plain.train(not self.draws), lambda: logits_of(self.plain, self.tokens))
+            seen = trace(self.plain.train(), lambda: logits_of(self.plain, self.tokens))
+            self.draws = differ(seen.result, logits_of(self.plain, self.tokens))
+            if self.draws:
+                seen = trace(self.plain.eval(), lambda: logits_of(self.plain, self.tokens))
             self.seen = with_skipped(seen, self.repeated)
             if not self.seen.result.isfinite().all() or self.seen.result.shape[:2] != _SHAPE:
                 raise ConfigError(f"{self.name} does not give finite logits for each token")
@@ -94,7 +96,7 @@ class Survey:
             self.twin = WrappedModel(copy.deepcopy(self.plain, shared), self.wrapping)
             self._find_cuts(blank)
             self._find_attention()
-            self.float32_modules = self._float32_modules()
+            self._find_precisions()
             self.experts = find_experts(self.plain, self.seen)
             self.balance = self._router_loss() if self.wants_balance else None
             self.sharding = self._sharding() if self.wrapping.cuts.has_blocks else None
@@ -137,13 +139,18 @@ class Survey:
         self.wrapping.windows = tuple(dict.fromkeys(mask.window for mask in masks if mask.dense is None))
         self.twin.wrap(self.wrapping)
 
-    def _float32_modules(self) -> dict[str, bool]:
-        weights = {
-            id(x): _in_bfloat16(x) for name, x in self.plain.named_parameters() if name not in self.float32_weights
-        }
-        narrow = copy.deepcopy(self.plain, {id(weight): weight for weight in self.plain.parameters()} | weights)
-        found = find_float32_modules(narrow, lambda: logits_of(narrow, self.tokens))
-        return {other: whole for name, whole in found.items() for other in self._alike(name)}
+    def _find_precisions(self) -> None:
+        def rounded(is_rounded: Callable[[str, Tensor], bool]) -> tuple[Any, Callable[[], Tensor]]:
+            weights = {
+                id(x): _in_bfloat16(x) if is_rounded(name, x) else x for name, x in self.plain.named_parameters()
+            }
+            model = copy.deepcopy(self.plain, weights)
+            return model, lambda: logits_of(model, self.tokens[:1, :8])
+
+        found = find_float32_modules(*rounded(lambda name, _: name not in self.float32_weights))
+        self.float32_modules = {other: whole for name, whole in found.items() for other in self._alike(name)}
+        # Autocast would make each thin weight whole as it casts it.
+        self.too_narrow = find_too_narrow(*rounded(lambda _, weight: not weight.is_contiguous()))
 
     def _alike(self, name: str) -> list[str]:
         """A module, and those in its place in the skipped blocks."""
@@ -216,6 +223,7 @@ class Survey:
             return None
         self.splitter = Splitter(self.twin, self.own_seen, _SHAPE, self.wrapping.own_attention)
         kinds = ModelInfo(self.twin, Sharding(blocks=cuts.body)).kinds(count_numbers=False)
+        kinds = {block: first for block, first in kinds.items() if block not in self.repeated}
         found = [self.splitter.of_block(block) for block in dict.fromkeys(kinds.values())]
         regions, whole = [r for of_block, _ in found for r in of_block], [w for _, of_block in found for w in of_block]
 

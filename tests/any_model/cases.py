@@ -40,7 +40,7 @@ DOCUMENTS = {"data.document_masking": True, "model.args.output_router_logits": N
 AXES = {"fsdp": "dp_shard=2", "pipeline": "pp=2", "context": "cp=2", "tensor": "tp=2", "experts": "dp_shard=2,ep=2"}
 MANNERS = {mode: {"activation_checkpoint.mode": mode} for mode in ("selective", "full")}
 MANNERS |= {"exact": {"training.exact": True}}
-CHECKS = ("scratch", "export", "published", "lora", "documents", *MANNERS, *AXES)
+CHECKS = ("scratch", "export", "published", "casts", "lora", "documents", *MANNERS, *AXES)
 UNFINISHED = "CRASH: it did not finish"
 BASE = {key: None for key in SETTINGS if key.startswith("model.args.")} | {
     "model.name": "transformers",
@@ -108,7 +108,7 @@ class Case:
         if "export" in checks:
             results["export"] = outcome(self._export)
         published = Published(self.folder, self.flavor, self.settings)
-        as_published = {"published": published.comes_back, "lora": published.adapts}
+        as_published = {"published": published.comes_back, "casts": published.casts, "lora": published.adapts}
         results |= {name: outcome(check) for name, check in as_published.items() if name in checks}
         for axis in (axis for axis in AXES if axis in checks):
             name = "documents" if axis == "context" and results["documents"] == "ok" else "alone"

@@ -11,9 +11,11 @@ import transformers
 from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from tests.gpu_rules.stand_in import as_on_a_gpu
 from tests.tiny import tiny_config
 from torchtitan_like.data import load_tokenizer
 from torchtitan_like.engine.trained import TrainedModel
+from torchtitan_like.models.transformers.wrapper import our_name
 from torchtitan_like.tools.export import empty_folder, plan_adapter, plan_model
 from torchtitan_like.trainer import Trainer
 
@@ -70,7 +72,7 @@ class Published:
 
     def comes_back(self):
         """It computes what the library's loads as, and a run that changes nothing exports what it imported."""
-        trainer, trained = self.train("unchanged", {"optimizer.lr": 1e-30})
+        trainer, trained = self.train("unchanged", {"optimizer.lr": 0.0})
         with torch.no_grad():
             ours = trainer.model_parts[0].eval()(TOKENS)
         if error := gap(ours, logits_of(next(iter(self.classes)).from_pretrained(self.base, dtype=torch.float32))):
@@ -80,7 +82,7 @@ class Published:
         for name in before.keys() ^ after.keys():
             return f"only one of the import and the export has {name}"
         for name, tensor in before.items():
-            if tensor.dtype != after[name].dtype or not torch.allclose(tensor, after[name], rtol=0, atol=1e-20):
+            if tensor.dtype != after[name].dtype or not torch.equal(tensor, after[name]):
                 return f"{name} has changed"
         settings = [AutoConfig.from_pretrained(each).to_dict() | {"_name_or_path": ""} for each in (self.base, out)]
         for table in (*settings, *(each.get("text_config") or {} for each in settings)):
@@ -92,6 +94,21 @@ class Published:
         for file in (file for file in self.base.glob("*.json") if not file.name.startswith(("model.", "config."))):
             if json.loads(file.read_text()) != json.loads((out / file.name).read_text()):
                 return f"{file.name} has changed"
+
+    def casts(self):
+        """Where a GPU casts the weights for a bfloat16 step, each has the dtype in which the library loads it."""
+        self.save()
+        settings = {"training.mixed_precision_param": "bfloat16", "checkpoint.enable": False}
+        with as_on_a_gpu(compiles=False):
+            trainer, used = Trainer(tiny_config(self.folder, self.settings | settings, "cast")), {}
+            (model,) = trainer.model_parts
+            model.register_forward_hook(lambda *_: used.update({name: x.dtype for name, x in model.named_parameters()}))
+            trainer.train()
+        if torch.bfloat16 in used.values():  # A model that cannot be cut at its blocks is left to autocast.
+            theirs = AutoModelForCausalLM.from_pretrained(self.base, dtype=torch.bfloat16)
+            for name, weight in theirs.named_parameters():
+                if used[our_name(name)] != weight.dtype:
+                    return f"{name} is used in {used[our_name(name)]}"
 
     def adapts(self):
         """After a bfloat16 step, `peft` loads the default adapter, on either class, with the merged model's logits."""

@@ -2,6 +2,7 @@
 
 import json
 import re
+from functools import partial
 
 import pytest
 import torch
@@ -11,9 +12,13 @@ from safetensors.torch import save_file
 from tests.any_model.cases import Case
 from tests.any_model.published import TOKENS, Published, tensors_in
 from tests.data.test_meaning import advice
+from tests.gpu_rules.stand_in import as_on_a_gpu
 from tests.hub.models import edit_json, train
+from tests.tiny import logged
 from torchtitan_like import Trainer, engine
+from torchtitan_like.launch.spawn import run_ranks
 from torchtitan_like.models.transformers.survey import survey_of
+from torchtitan_like.runtime.layouts import parse_layout
 
 
 def published(folder, kind, **changes):
@@ -72,6 +77,55 @@ def test_a_router_that_the_library_keeps_in_float32_is_not_rounded(tmp_path, com
     with torch.autocast("cpu", torch.bfloat16):
         got = (torch.compile(recomputed, backend="aot_eager", fullgraph=True) if compiled else router)(x)
     torch.testing.assert_close(got, wanted)
+
+
+def test_a_gpu_leaves_in_float32_what_the_library_does(tmp_path):
+    assert published(tmp_path, "bailing_hybrid").casts() is None  # A router, and a recurrence's own weights.
+
+
+def routers_as_on_gpus(configs):
+    """For each run, the dtypes in which a router's weight and the weights beside it were used."""
+    found = []
+    for config in configs:
+        with as_on_a_gpu(compiles=False):
+            trainer, used = Trainer(config), set()
+            for module in trainer.model_parts[0].modules():
+                kind = "router" if "Router" in type(module).__name__ else "linear"
+                if kind == "router" or isinstance(module, torch.nn.Linear):
+                    module.register_forward_pre_hook(partial(note_dtype, used, kind))
+            trainer.train()
+        found.append(used)
+    return found
+
+
+def note_dtype(used, kind, module, args):
+    used.add((kind, module._parameters["weight"].dtype))
+
+
+def test_no_layout_rounds_a_float32_router(tmp_path):
+    case = Case(tmp_path, "deepseek_v3", {"training.mixed_precision_param": "bfloat16", "training.steps": 2}).save()
+    one_row = {"training.local_batch_size": 1}
+    splits = [
+        parse_layout("dp_shard=2").overrides() | {"model.name": "deepseek_v3"},
+        parse_layout("dp_replicate=2").overrides() | one_row,
+        parse_layout("tp=2").overrides(),
+        parse_layout("dp_shard=2").overrides() | {"training.exact": True},
+    ]
+    configs = [case.config(f"run-{number}", split) for number, split in enumerate([one_row, *splits])]
+    used = routers_as_on_gpus(configs[:1]) + run_ranks(2, routers_as_on_gpus, configs[1:])[0]
+    assert used == [{("router", torch.float32), ("linear", torch.bfloat16)}] * 5
+    Trainer(wide := case.config("wide", {"training.mixed_precision_param": "float32"})).train()
+    for config in configs:
+        assert logged(config) == pytest.approx(logged(wide), rel=5e-3)
+
+
+@pytest.mark.parametrize("kind", ["dbrx", "xmod"])
+def test_a_model_that_writes_results_into_float32_tensors_trains_under_autocast(tmp_path, kind):
+    case = Case(tmp_path, kind).save()
+    configs = [case.config(dtype, {"training.mixed_precision_param": dtype}) for dtype in ("float32", "bfloat16")]
+    for config in configs:
+        Trainer(config).train()
+    assert logged(configs[1]) == pytest.approx(logged(configs[0]), rel=2e-3)
 
 
 def test_from_scratch_the_token_ids_are_the_tokenizers_and_no_real_token_is_padding(tmp_path, cli):

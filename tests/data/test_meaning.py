@@ -106,7 +106,7 @@ OPENERS = "{% for m in messages %}{{ '<|start|>' if m.role == 'user' else '<|fin
         (
             OPENERS + "{{ '<|final|>' if add_generation_prompt }}",
             chat("q", "a", "Q")["messages"][1:],
-            ["a<|start|>", "A"],
+            ["a<|start|>", "A<|start|>"],
         ),
     ],
 )

@@ -19,6 +19,7 @@ from tests.hub.models import edit_json, importing, save_random_llama, tensors_in
 from tests.hub.test_import import imported_model, rewrite_tensors
 from tests.tiny import tiny_config, write_corpus
 from torchtitan_like import Trainer, get_train_spec
+from torchtitan_like.config import to_toml
 from torchtitan_like.data import load_tokenizer
 from torchtitan_like.data.encoding.bpe import train_bpe
 from torchtitan_like.data.encoding.tokenizer import HuggingFaceTokenizer
@@ -73,10 +74,13 @@ def test_a_model_without_its_tokenizer_is_not_given_bytes(tmp_path):
     resolve(importing(tmp_path, tmp_path / "base", fix))
 
 
-def test_a_run_that_changes_nothing_gives_back_every_file_as_does_exporting_the_folder(base, tmp_path, cli):
+@pytest.mark.parametrize(
+    "nothing", [{"training.steps": 0}, {"optimizer.lr": 0.0}, {"training.steps": 0, "plugins.lora.rank": 2}]
+)
+def test_a_run_that_changes_nothing_gives_back_every_file_as_does_exporting_the_folder(base, tmp_path, cli, nothing):
     rewrite_tensors(base, {"vision.weight": torch.ones(3, dtype=torch.float16), "model.norm.weight": torch.rand(32)})
     (base / "preprocessor_config.json").write_text("{}")
-    run, _ = train(importing(tmp_path, base, {"training.seq_len": 8}))
+    run, _ = train(importing(tmp_path, base, {"training.seq_len": 8, **nothing}))
     original = shutil.move(base, tmp_path / "moved")
     for number, source in enumerate((run, original)):
         out = tmp_path / f"out-{number}"
@@ -85,6 +89,19 @@ def test_a_run_that_changes_nothing_gives_back_every_file_as_does_exporting_the_
         for file in original.glob("*.json"):
             assert read(out / file.name).items() >= read(file).items()
         assert read(out / "config.json")["rope_theta"] == 100  # For transformers 4.
+
+
+def test_the_command_of_a_finished_fine_tune_can_be_given_again(base, tmp_path, capsys):
+    for _ in range(2):
+        Trainer(importing(tmp_path, base, {"training.seq_len": 8})).train()
+    assert "Changed" not in capsys.readouterr().err
+
+
+def test_peek_does_not_open_the_weights_of_a_tied_model(base, tmp_path, cli):
+    edit_json(base / "config.json", tie_word_embeddings=True)
+    (base / "model.safetensors").write_text("On the hub, opening this would download it.")
+    (tmp_path / "run.toml").write_text(to_toml(importing(tmp_path, base, {"training.seq_len": 8})))
+    assert cli("peek", tmp_path / "run.toml")[0] == 0
 
 
 @pytest.mark.parametrize("source", ["model", "run"])

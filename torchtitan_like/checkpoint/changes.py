@@ -36,6 +36,8 @@ def changed_model_args(old: Run, new: Run, only: set[str] | None = None) -> list
 def changed_settings(old: Run, new: Run) -> list[str]:
     found, defaults = [], to_dict(JobConfig())  # An earlier release stored none of the keys that came later.
     free = _LAUNCH_KEYS | ({"mixed_precision_param"} if old.precision and old.precision == new.precision else set())
+    if old.tokenizer and old.tokenizer == new.tokenizer:  # A run that started from other weights reads its own copy.
+        free.add("tokenizer")
     for section in _RUN_SECTIONS:
         before, now = redact(old.config.get(section)), redact(new.config.get(section, {}))
         before, now = (defaults.get(section, {}) | (each if isinstance(each, dict) else {}) for each in (before, now))

@@ -75,7 +75,8 @@ class Checkpointer(Callback):
         else:
             loaded = start.load_initial(trainer, self._ranks)
         start.require_one_date(trainer, self._ranks)
-        self._first_step, self.already_finished = trainer.step, trainer.step >= steps
+        is_new = finished is None and not choice.saved  # A new run of no steps still saves what it starts from.
+        self._first_step, self.already_finished = trainer.step, trainer.step >= steps and not is_new
         if not self.already_finished and (choice.saved is None or choice.saved.run is choice.on_disk):
             self._forget_copies()
         self._clear_the_way(trainer, choice.in_the_way)
@@ -126,7 +127,7 @@ class Checkpointer(Callback):
             self._copy(trainer, self._copies)
 
     def on_train_end(self, trainer: TrainState) -> None:
-        if trainer.step != self._first_step:
+        if trainer.step != self._first_step or not (self.already_finished or trainer.config.training.steps):
             self._finish(trainer)
         self._has_ended = True
         is_finished = trainer.step >= trainer.config.training.steps

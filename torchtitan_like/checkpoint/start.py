@@ -16,7 +16,7 @@ def announce_resume(saved: SavedCheckpoint, trainer: TrainState) -> None:
     notice(f"Resumed from {saved.location}.")
     another = changes.another_run(trainer.config)
     if saved.step >= trainer.config.training.steps:
-        extend = f"Extend it with --training.steps {2 * saved.step}, or start"
+        extend = f"Extend it with --training.steps {2 * saved.step or 100}, or start"
         advice = "Its last checkpoint has only weights; start" if saved.run.weights_only else extend
         notice(f"{trainer.run_folder.location} has already run {saved.step} steps. {advice} {another}.")
 

@@ -39,7 +39,7 @@ class Optimizer(Section):
 
     name: Algorithm = "AdamW"
     """The algorithm. Muon takes the hidden matrices, and leaves embeddings, head and norms to AdamW."""
-    lr: PositiveFloat = 8e-4
+    lr: NonNegativeFloat = 8e-4
     """The peak learning rate. Muon's updates are scaled to suit the same rate as AdamW's."""
     weight_decay: NonNegativeFloat = 0.1
     """For all but norms and biases. Adam adds it to the gradient; the others shrink the weights directly."""

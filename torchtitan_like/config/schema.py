@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
-from pydantic import Field, PrivateAttr
+from pydantic import Field, PrivateAttr, model_validator
 
 from torchtitan_like.config.checkpoint import Checkpoint
 from torchtitan_like.config.data import Data, Validation
@@ -49,6 +49,14 @@ class JobConfig(Section):
 
     _unhonoured: dict[str, tuple[Any, str | None]] = PrivateAttr(default_factory=dict)
     _attached: _Attached = PrivateAttr(default_factory=_Attached)
+
+    @model_validator(mode="after")
+    def _check_zeros(self) -> Self:
+        """A run that learns nothing can only pass on the weights that it starts from."""
+        for key, value in {"training.steps": self.training.steps, "optimizer.lr": self.optimizer.lr}.items():
+            if value == 0 and not (self.checkpoint.initial_load_path or self.checkpoint.initial_load_in_hf):
+                raise ValueError(f"{key} = 0 must be greater than 0, unless checkpoint.initial_load_path is set")
+        return self
 
     @property
     def overridden(self) -> dict[str, Any]:

@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Callable
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from torchtitan_like.config.section import Section, UserPath, require_rising
 
@@ -53,8 +53,8 @@ class SeqLenChange(Section):
 class Training(Section):
     """How long to train, on what, in which batches and precision."""
 
-    steps: PositiveInt = 100
-    """Optimizer steps in the whole run."""
+    steps: NonNegativeInt = 100
+    """Optimizer steps in the whole run. With 0, it only saves the weights that it starts from."""
     tokens: Annotated[int, Field(gt=0, le=10**18)] | None = None
     """The run's length in tokens, rounded up to whole steps, in place of `steps`."""
     flops: Annotated[float, Field(gt=0, le=1e30)] | None = None

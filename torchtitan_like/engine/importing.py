@@ -27,7 +27,7 @@ def resolve_tokenizer(config: JobConfig, spec: TrainSpec) -> Any:
     if _has_start(config):
         from torchtitan_like import hub
 
-        tokenizer = hub.resolve_tokenizer(config, spec)
+        tokenizer = hub.resolve_tokenizer(config, spec, reads_weights=True)
     else:
         tokenizer = spec.build_tokenizer_fn(config) if spec.build_tokenizer_fn else None
     _settle_original_length(config, spec)

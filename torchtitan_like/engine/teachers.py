@@ -29,6 +29,7 @@ from torchtitan_like.model.args import fields_of
 from torchtitan_like.model.info import ModelInfo, accepts, is_causal, without
 from torchtitan_like.model.init import copy_shard
 from torchtitan_like.model.names import named_weights
+from torchtitan_like.parallel.casts import float32_weights
 from torchtitan_like.redact import redact
 from torchtitan_like.runtime.dims import ParallelDims
 from torchtitan_like.runtime.ranks import Ranks
@@ -49,7 +50,7 @@ class Teacher:
         """As it runs: frozen, in the student's layout, and without the blocks that only its own terms needed."""
         model = self.unsplit.blueprint
         model = without(model, ModelInfo(model).later_blocks).requires_grad_(False)
-        for parameter in model.parameters():
+        for parameter in set(model.parameters()) - float32_weights(model):
             parameter.data = parameter.data.to(dtype) if parameter.is_floating_point() else parameter.data
         return replace(self.unsplit, config=_like_student(self.unsplit.config, student), blueprint=model)
 

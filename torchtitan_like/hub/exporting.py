@@ -20,8 +20,9 @@ from torchtitan_like.hub.files import CONFIG, ModelFiles, text_part
 from torchtitan_like.hub.matching import Parts, spellings_of
 from torchtitan_like.hub.origin import LENGTH_KEYS, ModelOrigin
 from torchtitan_like.model.adapter import OWN_MODEL_TYPE, exported_weights, stored_with
+from torchtitan_like.parallel.casts import float32_weights
 
-_NO_CHANGE = 1e-12
+_NO_CHANGE = 1e-7  # Below any step that is meant to train.
 _NAMES_TOKENS = ("_token_id", "_token_ids", "_ids", "suppress_tokens", "sequence_bias")
 
 
@@ -80,7 +81,7 @@ class Tensors:
             sizes[DTYPES[kind]] += torch.Size(shape).numel() if DTYPES[kind].is_floating_point else 0
         self._usual = max(sizes, key=sizes.__getitem__) if self.stored else torch.float32
         self.dtype: torch.dtype = getattr(torch, dtype) if dtype else self._usual
-        weights = exported_weights(blueprint)
+        weights, self._wide = exported_weights(blueprint), float32_weights(blueprint)
         self._first = {name: names[0] for names in weights.values() for name in names}
         self._members, self.planned = dict[str, list[str]](), dict[str, Parts]()
         """By the first weight of each group: its weights, and its tensors on the meta device."""
@@ -107,8 +108,7 @@ class Tensors:
             own = DTYPES[self.stored[name][0]]
             dtype = self.dtype if own == self._usual else own
         elif isinstance(weight, nn.Parameter) and part.is_floating_point():
-            is_kept = getattr(self.adapter, "keeps_float32", lambda name: False)(name)
-            dtype = torch.float32 if is_kept else self.dtype
+            dtype = torch.float32 if weight in self._wide else self.dtype
         else:
             dtype = part.dtype
         return torch.empty(part.shape, dtype=dtype, device="meta")

@@ -46,7 +46,8 @@ class ImportedWeights:
         build = start.adapter_class(files, model.spec, config)
         self.their_config = theirs = start.their_config(files, build)
         read_settings = getattr(build, "settings_from_hf", None)
-        imported = read_settings(theirs) if read_settings else start.their_args(files, model.spec, config) or {}
+        their_args = start.their_args(files, build, theirs) or {}
+        imported = read_settings(theirs) if read_settings else their_args
         changed = {
             name: pair for name, pair in differing_args(model.model_args, imported).items() if name != "vocab_size"
         }
@@ -57,9 +58,7 @@ class ImportedWeights:
                     f"Take the imported shape with --model.flavor none, or say which you mean in model.args.{name}"
                 )
         self.adapter = build(model.model_args, config.model.hf_assets_path)
-        size = text_part(theirs).get("vocab_size") or (start.their_args(files, model.spec, config) or {}).get(
-            "vocab_size"
-        )
+        size = text_part(theirs).get("vocab_size") or their_args.get("vocab_size")
         sizes, fresh = (size, fields_of(model.model_args).get("vocab_size")), fresh_weights(model)
         self._shapes = {name: weight.shape for name, weight in model.blueprint.state_dict().items()}
         self.sources, self.unread = match_tensors(files, self.adapter, model.blueprint, sizes, fresh, bool(changed))

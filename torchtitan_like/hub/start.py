@@ -27,13 +27,16 @@ from torchtitan_like.runtime.store import Location
 _PADDED_BYTES = 288
 
 
-def resolve_tokenizer(config: JobConfig, spec: Spec) -> Any:
-    """The run's tokenizer, once its start has filled in `config.model`. A resume takes all from its own checkpoint."""
+def resolve_tokenizer(config: JobConfig, spec: Spec, reads_weights: bool = False) -> Any:
+    """The run's tokenizer, once its start has filled in `config.model`. A resume takes all from its own checkpoint.
+
+    Unless it `reads_weights`, which may have to be downloaded, the args lack what only those show.
+    """
     is_chosen, past, settings = "vocab_size" in config.model.args, past_of(config), config.checkpoint
     if past.own and (settings.initial_load_path or settings.initial_load_in_hf):
         _take_from_run(config, spec, past.own, catalog.checkpoint_root(config.job.dump_folder, settings.folder))
     elif settings.initial_load_in_hf:
-        _take_from_model(config, spec)
+        _take_from_model(config, spec, reads_weights)
     elif past.source:
         _take_from_run(config, spec, past.source, parent_folder(config))
     tokenizer = spec.build_tokenizer_fn(config) if spec.build_tokenizer_fn else None
@@ -63,14 +66,16 @@ def trained_length(run: Run) -> int:
     return max([run.setting("training", "seq_len") or 0, *lengths])
 
 
-def _take_from_model(config: JobConfig, spec: Spec) -> None:
+def _take_from_model(config: JobConfig, spec: Spec, reads_weights: bool) -> None:
     model = config.model
     with imported_files(config) as files:
-        args = their_args(files, spec, config)
+        adapter = adapter_class(files, spec, config)
+        args = their_args(files, adapter, their_config(files, adapter) if reads_weights else files.read_json(CONFIG))
         if model.flavor is None:
             if args is None:
                 raise ConfigError(f"{model.name}'s state_dict_adapter cannot read a {CONFIG}; set model.flavor")
-            model.args = _merged(args | _args_from_tensors(files, spec, config, args), model.args)
+            args |= _args_from_tensors(files, adapter, spec, args) if reads_weights else {}
+            model.args = _merged(args, model.args)
         if _wants_tokenizer(config, spec) and has_tokenizer(files):
             model.tokenizer = os.path.abspath(files.place) if files.is_folder else files.place
 
@@ -103,7 +108,8 @@ def _take_from_run(config: JobConfig, spec: Spec, run: Run, checkpoints: Locatio
             trust.StoredConfig(run.config, [str(checkpoints)]).check(("model.tokenizer", "model.hf_assets_path"))
         model.tokenizer = run.setting("model", "tokenizer") or run.setting("model", "hf_assets_path")
     if config.data.chat_template is None and stored is not None and templates_of(stored.settings):
-        config.data.chat_template = str(stored.path.parent)
+        named = run.setting("data", "chat_template") if is_own else None  # Another name would count as a change.
+        config.data.chat_template = named if named and os.path.exists(named) else str(stored.path.parent)
 
 
 def _wants_tokenizer(config: JobConfig, spec: Spec) -> bool:
@@ -171,9 +177,8 @@ def their_config(files: ModelFiles, adapter: Any) -> dict[str, Any]:
     return config
 
 
-def their_args(files: ModelFiles, spec: Spec, config: JobConfig) -> dict[str, Any] | None:
-    adapter = adapter_class(files, spec, config)
-    read, table = getattr(adapter, "args_from_hf", None), their_config(files, adapter)
+def their_args(files: ModelFiles, adapter: Any, table: dict[str, Any]) -> dict[str, Any] | None:
+    read = getattr(adapter, "args_from_hf", None)
     try:
         return read(table) if read else None
     except ConfigError as error:
@@ -182,9 +187,9 @@ def their_args(files: ModelFiles, spec: Spec, config: JobConfig) -> dict[str, An
         raise ConfigError(f"{files.place}/{CONFIG}: {error}{fix}") from None
 
 
-def _args_from_tensors(files: ModelFiles, spec: Spec, config: JobConfig, args: dict[str, Any]) -> dict[str, Any]:
+def _args_from_tensors(files: ModelFiles, adapter: Any, spec: Spec, args: dict[str, Any]) -> dict[str, Any]:
     """A spec may borrow the adapter of a family whose args have more fields than its own."""
-    read = getattr(adapter_class(files, spec, config), "args_from_tensors", None)
+    read = getattr(adapter, "args_from_tensors", None)
     found, flavor = read(args, files.tensor_names) if read else {}, next(iter(spec.model_args.values()), None)
     return {name: value for name, value in found.items() if name in fields_of(flavor)}
 

@@ -101,6 +101,7 @@ class LRSchedulersContainer:
 
 
 def build_lr_schedulers(optimizers: Iterable[Optimizer], config: LRScheduler, steps: int) -> LRSchedulersContainer:
+    steps = max(1, steps)  # A run of no steps only saves the weights that it starts from.
     schedule = Schedule.from_config(config, steps)
     if schedule.warmup_steps < config.warmup_steps:
         notice(

@@ -14,6 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from torchtitan_like.model.contract import offered
 from torchtitan_like.model.info import ModelInfo
 from torchtitan_like.objective.sums import GradientSum
 from torchtitan_like.runtime.torch_private import own_parameters
@@ -37,7 +38,10 @@ class WeightCasts:
         """The model computes with copies of its weights. At the end, their gradients are the weights' own."""
         tables = [own_parameters(module) for module in self.model.modules()]
         places = [(table, name, weight) for table in tables for name, weight in table.items() if weight is not None]
-        copies = {weight: self._copy(weight) for weight in self.model.parameters()}
+        wide = float32_weights(self.model)
+        copies = {
+            weight: _copy(weight, weight.dtype if weight in wide else self.dtype) for weight in self.model.parameters()
+        }
         trained = [weight for weight in copies if weight.requires_grad and backward_passes]
         sums: dict[Tensor, GradientSum] = {weight: GradientSum(weight) for weight in trained}
         for weight in trained:
@@ -45,7 +49,8 @@ class WeightCasts:
 
         # A sum takes its memory before the forward pass. A single pass does better to take it as activations go.
         layers = [module for module in self.model.modules() if isinstance(module, nn.Linear | nn.Embedding)]
-        classes = {layer: type(layer) for layer in layers if backward_passes > 1 and layer.weight in sums}
+        layers = [layer for layer in layers if layer.weight in sums and layer.weight not in wide]
+        classes = {layer: type(layer) for layer in layers if backward_passes > 1}
         try:
             for layer, cls in classes.items():
                 vars(layer)["gradient_sum"] = sums[layer.weight].allocated()
@@ -62,9 +67,20 @@ class WeightCasts:
         for weight in trained:
             weight.grad = sums[weight].result()
 
-    def _copy(self, weight: nn.Parameter) -> nn.Parameter:
-        values = weight.detach().to(self.dtype) if weight.is_floating_point() else weight.detach()
-        return nn.Parameter(values, weight.requires_grad)
+
+def float32_weights(model: nn.Module) -> set[nn.Parameter]:
+    """Those that mixed precision must not round, with what a plugin has added beside them."""
+    found = set()
+    for module in model.modules():
+        if names := offered(module, "float32_parameters"):
+            names = (*names, *offered(module, "added_parameters", ()))
+            found |= {weight for name, weight in module.named_parameters(recurse=False) if name in names}
+    return found
+
+
+def _copy(weight: nn.Parameter, dtype: torch.dtype) -> nn.Parameter:
+    values = weight.detach().to(dtype) if weight.is_floating_point() else weight.detach()
+    return nn.Parameter(values, weight.requires_grad)
 
 
 def casts_of(model: nn.Module) -> WeightCasts | None:

@@ -9,17 +9,24 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, fully_shard
 from torch.distributed.tensor import Shard
 
 from torchtitan_like.config import JobConfig
 from torchtitan_like.model.contract import offered
 from torchtitan_like.model.info import ModelInfo, find_module, mixtures_of
+from torchtitan_like.parallel.casts import float32_weights
 from torchtitan_like.parallel.rules import expert_shard_dim, keeps_casts, reshards
 from torchtitan_like.parallel.stage import OWN_GROUP
 from torchtitan_like.runtime.device import kind_of
 from torchtitan_like.runtime.dims import ParallelDims
-from torchtitan_like.runtime.torch_private import ddp_group, shard_on_mesh, shards_on_two_meshes
+from torchtitan_like.runtime.torch_private import (
+    ddp_group,
+    gather_in_float32,
+    precision_policy,
+    shard_on_mesh,
+    shards_on_two_meshes,
+)
 
 
 def apply_fsdp(model: nn.Module, dims: ParallelDims, config: JobConfig) -> None:
@@ -27,8 +34,7 @@ def apply_fsdp(model: nn.Module, dims: ParallelDims, config: JobConfig) -> None:
     options: dict[str, Any] = {
         "mesh": _mesh(dims, "fsdp"),
         "shard_placement_fn": _expert_placements(model, dims) if mixtures_of(model) else None,
-        # Casting inputs would round the rotary angles and the loss's weights.
-        "mp_policy": MixedPrecisionPolicy(dims.compute_dtype, reduce_dtype=torch.float32, cast_forward_inputs=False),
+        "mp_policy": precision_policy(dims.compute_dtype, float32_weights(model)),
     }
     if config.training.enable_cpu_offload:
         options["offload_policy"] = CPUOffloadPolicy(pin_memory=kind_of(dims.device).is_accelerator)
@@ -56,6 +62,7 @@ def apply_fsdp(model: nn.Module, dims: ParallelDims, config: JobConfig) -> None:
         fully_shard(output, reshard_after_forward=policy == "always", **options)
         vars(output)[OWN_GROUP] = True
     fully_shard(model, reshard_after_forward=policy == "always", **options)
+    gather_in_float32(fsdp_modules([model]), float32_weights(model))
     if dims.ep > 1:
         _prefetch(groups)
 

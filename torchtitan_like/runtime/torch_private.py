@@ -1,14 +1,14 @@
 """Training's every use of torch's private interfaces. A new torch version has this to check, and tools/plan/fake.py."""
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import FSDPModule
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy
 from torch.distributed.tensor import Placement
 from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 
@@ -81,9 +81,44 @@ def end_without_backward(root: Any) -> None:
 
 def reshards_after_forward(module: Any) -> bool:
     """Whether an FSDP module frees its gathered weights between the forward and the backward pass."""
+    return any(group.post_forward_mesh_info is not None for group in _groups_of(module))
+
+
+def _groups_of(module: Any) -> list[Any]:
     state = module._get_fsdp_state()
     groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]  # torch 2.11 has one at most.
-    return any(group and group.post_forward_mesh_info is not None for group in groups)
+    return [group for group in groups if group]
+
+
+_OVERRIDES_DTYPES = "param_dtype_override_fn" in MixedPrecisionPolicy.__dataclass_fields__  # From torch 2.15 on.
+
+
+def precision_policy(dtype: torch.dtype, wide: Collection[Tensor]) -> MixedPrecisionPolicy:
+    """FSDP computes in `dtype`, except with the `wide` weights. Before torch 2.15, see `gather_in_float32`."""
+    more: dict[str, Any] = {}
+    if wide and _OVERRIDES_DTYPES:
+        more["param_dtype_override_fn"] = lambda weight: torch.float32 if weight in wide else None
+    # Casting inputs would round the rotary angles and the loss's weights.
+    return MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False, **more)
+
+
+def gather_in_float32(modules: list[Any], wide: Collection[Tensor]) -> None:
+    """For sharded weights. Their gradients have the dtype of their group's others, which are reduced with them."""
+    from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
+
+    class Unrounded(FSDPParam):
+        def init_dtype_attrs(self, mp_policy: MixedPrecisionPolicy) -> None:
+            super().init_dtype_attrs(mp_policy)
+            self.gradient_dtype, self.param_dtype = self.param_dtype or self.orig_dtype, None
+
+        def init_unsharded_param(self) -> None:
+            super().init_unsharded_param()
+            self._unsharded_param.grad_dtype = self.gradient_dtype
+
+    for group in (group for module in modules for group in _groups_of(module)):
+        for each in group.fsdp_params:
+            if each.sharded_param in wide and not _OVERRIDES_DTYPES:
+                each.__class__ = Unrounded
 
 
 def unwrapped(tensor: Tensor) -> Tensor:

@@ -46,8 +46,12 @@ class FileTask:
                 if not 0 < (count := len(self.pairs[-1][1])) <= window:
                     fix = f"raise training.seq_len from {window}" if count else "give the task a delimiter"
                     raise ConfigError(f"{task.path}, line {line}: an answer has {count} tokens of its own; {fix}")
-        if (longest := max(len(context) + len(ending) for context, ending in self.pairs) - 1) > window:
-            notice(f"{task.path}: long questions lose their start; training.seq_len = {longest} would hold all.")
+        lengths = [len(context) + len(ending) - 1 for context, ending in self.pairs]
+        if cut := sum(length > window for length in lengths):
+            notice(
+                f"{task.path}: {cut:,} of {len(lengths):,} answers are scored without the start of their question, as "
+                f"in the harness; training.seq_len = {max(lengths)} would hold all."
+            )
 
     def figures(self, scorer: Scorer, window: int) -> dict[str, float]:
         """A cloze answer is right if greedy decoding would write it."""

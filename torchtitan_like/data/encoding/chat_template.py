@@ -26,6 +26,14 @@ _OPEN, _CLOSE, _OTHER = "\ufdd1", "\ufdd2", "\ufdd3"  # Unicode keeps these for 
 NAMED_TEMPLATES = "additional_chat_templates"
 """The folder in which `transformers` saves all but the default template, and the setting that holds them here."""
 
+_MARK, _QUESTION = "Zq0qZ", {"role": "user", "content": "Why?"}
+_RESULT = {"role": "tool", "content": "4", "tool_call_id": "123456789"}
+
+
+def _calling(arguments: Any, count: int) -> Message:
+    call = {"id": "123456789", "type": "function", "function": {"name": _MARK, "arguments": arguments}}
+    return {"content": None if arguments else "", "tool_calls": [call] * count}
+
 
 def any_of(spellings: Iterable[str]) -> re.Pattern[str]:
     return re.compile("|".join(map(re.escape, sorted(spellings, key=len, reverse=True))) or "(?!)")
@@ -116,22 +124,33 @@ class ChatTemplate:
 
     def answer_ends(self, tokens: re.Pattern[str]) -> tuple[set[str], set[str]]:
         """Those of the tokens with which it ends the assistant's turns, and those that end only a thought."""
-        question, mark = {"role": "user", "content": "Why?"}, "Zq0qZ"
 
         def after_mark(answer: Message, *later: Message) -> list[str]:
-            with suppress(ValueError):
-                text = self.render([question, {"role": "assistant", **answer}, *later]).rpartition(mark)
-                return tokens.findall(text[2].partition(_OTHER)[0]) if text[1] else []
-            return []
+            return tokens.findall(self._after_mark(answer, *later) or "")
 
-        def calling(arguments: Any, count: int) -> Message:
-            call = {"id": "123456789", "type": "function", "function": {"name": mark, "arguments": arguments}}
-            return {"content": None if arguments else "", "tool_calls": [call] * count}
-
-        calls = (after_mark(calling(arguments, count)) for count in (2, 1) for arguments in (dict[str, Any](), "{}"))
-        ends = after_mark({"content": mark})[:1] + after_mark({"content": mark}, question)[:1]
-        thought = after_mark({"reasoning_content": mark, "thinking": mark, "content": _OTHER})
+        calls = (after_mark(_calling(arguments, count)) for count in (2, 1) for arguments in (dict[str, Any](), "{}"))
+        ends = after_mark({"content": _MARK})[:1] + after_mark({"content": _MARK}, _QUESTION)[:1]
+        thought = after_mark({"reasoning_content": _MARK, "thinking": _MARK, "content": _OTHER})
         return {*ends, *next(filter(None, calls), [])[-1:]}, set(thought)
+
+    def _after_mark(self, answer: Message, *later: Message) -> str | None:
+        """What it writes after the mark in a trial answer."""
+        with suppress(ValueError):
+            _, found, rest = self.render([_QUESTION, {"role": "assistant", **answer}, *later]).rpartition(_MARK)
+            return rest.partition(_OTHER)[0] if found else None
+        return None
+
+    @cached_property
+    def openers(self) -> dict[bool, str]:
+        """GLM's answers end only with the token that opens the next turn. That token, by whether they call a tool."""
+        found = {}
+        for calls, answer, later in ((False, {"content": _MARK}, _QUESTION), (True, _calling({}, 1), _RESULT)):
+            alone, followed = self._after_mark(answer), self._after_mark(answer, later) or ""
+            if alone is None or not self.turn_ends or self.turn_ends.search(alone) or not followed.startswith(alone):
+                break
+            if opener := self._specials.match(followed, len(alone)):
+                found[calls] = opener[0]
+        return found
 
     def with_answers(
         self, messages: list[Message], tools: Any, first: int = 0, variables: Any = None, but: Collection[int] = ()
@@ -142,7 +161,13 @@ class ChatTemplate:
         turns = [turn for turn in range(first, len(messages)) if messages[turn]["role"] == "assistant"]
         if not self._marks:
             answers = {turn: self._answer(text, chat, turn) for turn in turns if turn not in but}
-            return text, [self._up_to_stop(text, chat, turn, *span) for turn, span in answers.items()]
+            spans = [self._up_to_stop(text, chat, turn, *span) for turn, span in answers.items()]
+            for place, turn in enumerate(answers if self.is_exact else ()):
+                opener, (start, end) = self.openers.get(bool(messages[turn].get("tool_calls")), ""), spans[place]
+                if turn == len(messages) - 1 and end == len(text):  # As TRL's template for training does.
+                    text += opener
+                spans[place] = start, end + len(opener) if text.startswith(opener, end) else end
+            return text, spans
         marks = re.finditer(f"{_OPEN}[^{_CLOSE}]*{_CLOSE}", marked)
         spans = [(mark.start() - 2 * done, mark.end() - 2 * done - 2) for done, mark in enumerate(marks)]
         hidden = [(0, self._answer_start(text, chat, first))] if first else []

@@ -91,6 +91,8 @@ class Folder:
         """Whether the user could have meant it as data."""
         is_note = self.source.format in ("chat", "ids") and kinds.format_by_name(name) == "text"
         is_media = (mimetypes.guess_type(name)[0] or "").startswith(("image/", "audio/", "video/"))
+        if name.endswith(".mds"):  # The reader refuses their index by the name of the format.
+            return False
         return not (is_note or is_media or kinds.is_about_the_data(name) or kinds.is_by_product(name))
 
     def _may_be_data(self, name: str) -> bool:
