@@ -34,7 +34,8 @@ def files_with(text, *folders):
     [
         *('api_key = "{}"', "+SERVICE_API_KEY={}", "export OTHER_TOKEN={}", '  "clientSecret": "{}",', "password: {}"),
         *("ftp://me:{}@host/a", "https://{}@host/a", "https://host/a?n=1&X-Amz-Signature={}", "'Bearer {}'"),
-        'os.environ["WANDB_API_KEY"] = "{}"',
+        *('os.environ["WANDB_API_KEY"] = "{}"', '"Server=db;Pwd={};Uid=me"', "hf auth login --token {}"),
+        *('api_keys = ["{}"]', "see token={} for access", "https://discord.com/api/webhooks/1/{}", "smtp_pass: {}"),
     ],
 )
 def test_a_secret_in_text_is_hidden(form):
@@ -43,17 +44,21 @@ def test_a_secret_in_text_is_hidden(form):
 
 def test_settings_are_hidden_by_name_and_those_of_the_model_are_not():
     hidden = {"token": "abc", "hfToken": "abc", "password": 1234, "api-keys": ["abc"], "credentials": {"user": "abc"}}
+    hidden |= {"key": "abc-1234-def", "accesstoken": "abc", "tokens": ["abc-1234-def"], "bearer": "abc"}
     assert "abc" not in str(redact(hidden)) and redact(hidden)["password"] == "***"
     kept = {"eos_token": "END", "think_token": "<t>", "sort_key": "q_proj", "max_tokens": 5, "secret_file": "a.txt"}
     kept |= {"path": "abfs://container@account/a", "hub": "hf://datasets/a/b@main/c"}
+    kept |= {"yes_token": "Yes", "key": "layer_12_q", "tokens": "20000000k", "file": "data/key=2024abcd/a.jsonl"}
     assert redact(kept) == kept
 
 
 def test_ordinary_code_comes_through_unchanged():
     code = 'token = next_token\nkey = "q_proj"\npassword: str\napi_key = os.environ["KEY"]\nf"ftp://{me}:{word}@host"\n'
+    assert redact(code) == code  # As in a patch.
+    code += 'secret_word = "banana"\napi_key = key1\nwebhook_method = "POST"\nkey = "Conv2dLayer"\n'
     package = Path(torchtitan_like.__file__).parent
-    for text in (code, *(file.read_text() for file in package.glob("*/**/*.py")), (package / "redact.py").read_text()):
-        assert redact(text) == text
+    for text in (code, *(file.read_text() for file in package.glob("**/*.py"))):
+        assert redact(text, is_code=True) == text
 
 
 def test_no_file_of_a_run_its_cache_or_its_export_holds_a_secret_and_it_resumes(tmp_path, cli, monkeypatch):
@@ -76,12 +81,14 @@ def test_no_file_of_a_run_its_cache_or_its_export_holds_a_secret_and_it_resumes(
 
 def test_a_snapshot_holds_no_secret_and_is_no_more_readable_than_its_source(tmp_path):
     (project := tmp_path / "project").mkdir()
-    files = {".env": f"ANY={SECRET}", "run.toml": f'api_key = "{SECRET}"', "model.py": "a = 1"}
+    files = {".env": f"ANY={SECRET}", "run.toml": f'api_key = "{SECRET}"', "model.py": "api_key = key1"}
+    files |= {"hf_token.txt": SECRET, "secrets.yaml": f"a: {SECRET}"}
     for name, text in files.items():
         (project / name).write_text(text)
     (project / "model.py").chmod(0o600)
     copy = take_snapshot(tmp_path / "copies", root=project)
     assert copy.files == ["model.py", "run.toml"] and files_with(SECRET, copy.path) == []
+    assert (copy.path / "model.py").read_text() == files["model.py"]
     assert stat.S_IMODE((copy.path / "model.py").stat().st_mode) == 0o600
 
 
@@ -107,10 +114,14 @@ def test_no_command_runs_code_that_came_with_a_run(tmp_path, cli):
     (run / "leaky_extra.py").write_text("raise SystemExit('it ran')")
     commands = [["peek", run], ["generate", run / "checkpoint/step-2"], ["replay", run, "--step", 3], ["eval", run]]
     commands += [[name, run / "config.toml"] for name in ("peek", "config", "prepare", "train")]
+    commands += [["train", run / "provenance/launch-1.toml"], ["config", run / "provenance/launch-1.toml"]]
     for command in commands:
         status, _, err = cli(*command)
         assert status == 2 and "which came with the run" in err, command
     assert cli("peek", run, "--imports")[0] == 0
+    stored = run / "config.toml"
+    stored.write_text(stored.read_text().replace("snapshot = false", "snapshot = true"))
+    assert "job.snapshot names a copy of code" in cli("train", stored, "--job.imports", "[]")[2]
 
 
 @pytest.mark.parametrize(("folder", "imports"), [("run/tasks", None), (".", None), ("mine", [])])

@@ -8,25 +8,32 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import PurePath
-from typing import Any, TypeVar, cast
+from typing import Any, Literal, TypeVar, cast
 
 Value = TypeVar("Value")
+Context = Literal["setting", "text", "code"]
+"""Where a named value stands. Each needs more evidence than the one before, since hiding the wrong one costs more."""
+
 HIDDEN = "***"
 CREDENTIAL_FILES = (
     *(".env", ".env.*", "*.env", ".envrc", ".netrc", ".pypirc", ".npmrc", ".pgpass", ".git-credentials", ".s3cfg"),
-    *("*.pem", "*.p12", "id_rsa*", "id_ecdsa*", "id_ed25519*", "credentials", "credentials.json", "huggingface/token"),
+    *("*.pem", "*.p12", "*.key", "id_rsa*", "id_ecdsa*", "id_ed25519*", "credentials", "credentials.json"),
+    *("huggingface/token", "hf_token", "hf_token.txt", "token.txt", "*api_key", "*api_key.txt", ".*_key", ".*_token"),
+    *(".secrets", "secrets.toml", "secrets.json", "secrets.yaml", "secrets.yml"),
 )
 CREDENTIAL_FOLDERS = (".ssh", ".aws", ".azure", ".gnupg", ".kube", ".docker", "gcloud")
 
-_SECRET_NAME = re.compile(
-    r"secret|passw|passphrase|credential|authorization|webhook|apikey|^(pwd|pass|auth|dsn|cookie)$"
-    r"|(api|access|private|account|auth|license|signing|subscription|encryption|wandb)_key"
-    r"|(api|access|auth|bearer|refresh|session|hf|hub|github|slack|bot)_token"
+_SECRET_WORD = (
+    r"secret|passw(or)?d|passphrase|credential|authorization|webhook(_url)?|^(pwd|pass|auth|bearer|dsn|cookie)$"
+    r"|(api|access|secret|private|account|auth|license|signing|subscription|encryption|wandb)_?key"
+    r"|(api|access|auth|bearer|refresh|session|hf|hub|github|slack|bot)_?token(?!iz)"
 )
-_MAYBE_SECRET_NAME = re.compile(r"(^|_)(token|key)(_\d+)?$")
-_NAMES_A_PLACE = re.compile(r"_(file|path|dir|folder|env|var|variable|name|id)$")
-_NAMES_A_SPECIAL_TOKEN = re.compile(
-    r"(bos|eos|eot|pad|unk|mask|sep|cls|start|end|stop|special|image|audio|video)_token"
+_ENDS_IN_A_SECRET_WORD = re.compile(rf"({_SECRET_WORD})s?(_\d+)?$")
+_HAS_A_SECRET_WORD = re.compile(_SECRET_WORD)
+_MAY_BE_A_SECRET = re.compile(r"(^|_)(token|key|pass|pwd)s?(_\d+)?$")
+_IS_NO_SECRET = re.compile(
+    r"_(file|path|dir|folder|env|var|variable|name|id)$"
+    r"|(bos|eos|eot|pad|unk|mask|sep|cls|start|end|stop|special|image|audio|video)_token"
 )
 _TABLE_OF_SECRETS = re.compile(r"secrets?|credentials?|auth")
 
@@ -36,22 +43,22 @@ _URL_QUERY = re.compile(
     r"([?&][\w-]{0,40}(?:token|key|secret|password|sig|signature|credential)=)[^\s&\"'{$][^\s&\"']*", re.IGNORECASE
 )
 _KNOWN_FORMS = re.compile(
-    r"\b(hf_[A-Za-z0-9]{30,}|gh[opsu]_[A-Za-z0-9]{30,}|github_pat_\w{30,}|sk-[\w-]{32,}|xox[abp]-[\w-]{20,}"
-    r"|A[KS]IA[A-Z0-9]{16})\b|(?<=Bearer )[\w.~+/=-]{12,}|(?<=hooks\.slack\.com/services/)[\w/]+"
-    r"|-{5}BEGIN [A-Z ]*PRIVATE KEY-{5}[^\"']{40,8000}?-{5}END [A-Z ]*PRIVATE KEY-{5}"
+    r"\b(hf_[A-Za-z0-9]{30,}|gh[opsu]_[A-Za-z0-9]{30,}|(github_pat_|glpat-|xox[abp]-)[\w-]{20,}|(sk-|AIza)[\w-]{32,}"
+    r"|A[KS]IA[A-Z0-9]{16})\b|(?<=Bearer )[\w.~+/=-]{12,}|(?<=wandb login )\w{30,}"
+    r"|((?<=hooks\.slack\.com/services/)|(?<=\.com/api/webhooks/))[\w/-]+|(?<=api\.telegram\.org/bot)\d+:[\w-]+"
+    r"|-{5}BEGIN [A-Z ]*PRIVATE KEY-{5}[^\"']{4,8000}?-{5}END [A-Z ]*PRIVATE KEY-{5}"
 )
-_NAME = r"(?<![\w.-])(?P<name>[\w.-]{3,80})"
-_QUOTED = re.compile(_NAME + r"""["']?\]?(?:: ?str)?[ \t]*[:=][ \t]*(["'])(?P<value>[^\s"'{}$]{4,})\2""")
-# As in a .env, YAML or INI file, a shell script, or a patch of one.
-_BARE = re.compile(
-    r"^[-+ \t]*(?:export )?"
-    + _NAME
-    + r"(?P<sign>[ \t]*[:=][ \t]*)(?P<value>[^\s\"'()\[\]{}$,]{4,})[ \t]*(?: #.*)?\r?$",
-    re.MULTILINE,
+# The value is only looked ahead at, because it may hold further pairs, as a connection string does.
+_PAIR = re.compile(
+    r"""(?<![\w./-]) (?P<name> (?P<flag>--)? [\w.-]{3,80}+ ) ["']? \]? (?: :[ ]?str )?
+    (?P<sign> [ \t\xa0]*[:=][ \t\xa0]* | (?(flag)[ ]|(?!)) )
+    (?= \[? (?P<quote>["']) (?P<quoted>[^\n"'{}$]{4,2000}+) (?P=quote)
+      | (?P<bare>[^\s"'`()\[\]{}$,;&]{4,2000}+) (?![(\[]) (?P<ends_line>[ \t]*(?:[ ]\#|\r|$))? )""",
+    re.VERBOSE | re.MULTILINE,
 )
 
 
-def redact(value: Value, name: str = "") -> Value:
+def redact(value: Value, name: str = "", is_code: bool = False) -> Value:
     """A copy of text, or of nested tables and lists, with `***` for each secret. `name` is the value's own key."""
     found: Any = value
     if isinstance(value, Mapping):
@@ -60,7 +67,7 @@ def redact(value: Value, name: str = "") -> Value:
     elif isinstance(value, list | tuple):
         found = [redact(item, name) for item in value]
     elif isinstance(value, str):
-        found = HIDDEN if value and _is_secret(name, value, is_setting=True) else _in_text(value)
+        found = HIDDEN if value and _is_secret(name, value, "setting") else _in_text(value, is_code)
     elif type(value) is int and "passw" in name.lower():
         found = HIDDEN
     return cast(Value, found)
@@ -85,47 +92,56 @@ def holds_credentials(path: PurePath) -> bool:
 
 
 def _plain(name: str) -> str:
-    """`api_key` for `plugins.notify.apiKey` and for `API-KEY`."""
-    return re.sub(r"(?<=[a-z])(?=[A-Z])|-", "_", name.rpartition(".")[2]).lower()
+    """`api_key` for `plugins.notify.apiKey` and for `--API-KEY`."""
+    return re.sub(r"(?<=[a-z])(?=[A-Z])|-", "_", name.rpartition(".")[2].lstrip("-")).lower()
 
 
-def _is_secret(name: str, value: str, is_setting: bool) -> bool:
-    """In source code `token` is most often a word of text, so there its value must also look random."""
+def _is_secret(name: str, value: str, context: Context) -> bool:
+    """`token` and `key` most often name a word of text or a weight, so their values must also look generated."""
     name = _plain(name)
-    if _NAMES_A_PLACE.search(name) or re.fullmatch(r"<.*>|\[.*\]", value):
+    if _IS_NO_SECRET.search(name) or re.fullmatch(r"<.*>|\[.*\]", value):
         return False
-    if _SECRET_NAME.search(name):
+    if _ENDS_IN_A_SECRET_WORD.search(name):
         return True
-    if not _MAYBE_SECRET_NAME.search(name) or _NAMES_A_SPECIAL_TOKEN.search(name):
+    has_secret_word = _HAS_A_SECRET_WORD.search(name)
+    if not (has_secret_word or _MAY_BE_A_SECRET.search(name)):
         return False
-    looks_random = bool(re.fullmatch(r"(?=.*\d.*\d.*\d)(?=.*[A-Za-z])[\w+=-]{12,}", value))
-    return looks_random or (is_setting and "token" in name)
+    is_token = name == "token" or (name.endswith("token") and len(value) >= 8)
+    if context == "setting" and (has_secret_word or is_token):
+        return True
+    if not re.fullmatch(r"[\w+=-]+", value) or re.fullmatch(r"[a-z\d]{,12}(_[a-z\d]{,12})+", value):
+        return False
+    shortest, fewest_digits = (12, 3) if context == "code" else (8, 1)
+    digits, letters = sum(map(str.isdigit, value)), sum(map(str.isalpha, value))
+    return len(value) >= shortest and digits >= fewest_digits and letters >= 3
 
 
-def _in_text(text: str) -> str:
+def _in_text(text: str, is_code: bool) -> str:
     for name, value in os.environ.items():
-        is_ordinary = len(value) < 8 or re.fullmatch(r"[a-z]{,15}|\d+|/.*/.*", value)  # It would match other text.
-        if not is_ordinary and value in text and _is_secret(name, value, is_setting=True):
-            text = text.replace(value, HIDDEN)
+        if len(value) >= 8 and value in text and _is_secret(name, value, "setting"):
+            is_ordinary = re.fullmatch(r"[a-z]{,15}|\d+|/.*/.*", value)  # It would match other text.
+            text = text if is_ordinary else text.replace(value, HIDDEN)
     text = _WEB_USER.sub(rf"\1{HIDDEN}", _URL_LOGIN.sub(HIDDEN, text))
     text = _KNOWN_FORMS.sub(HIDDEN, _URL_QUERY.sub(rf"\1{HIDDEN}", text))
-    return _BARE.sub(_hide_bare, _QUOTED.sub(_hide_quoted, text))
+    pieces, done = [], 0
+    for pair in _PAIR.finditer(text):
+        start, end = pair.span("quoted" if pair["quoted"] else "bare")
+        if start >= done and _gives_secret(pair, is_code):
+            pieces += [text[done:start], HIDDEN]
+            done = end
+    return "".join(pieces) + text[done:]
 
 
-def _hide_quoted(found: re.Match[str]) -> str:
-    return _hidden(found) if _is_secret(found["name"], found["value"], is_setting=False) else found[0]
-
-
-def _hide_bare(found: re.Match[str]) -> str:
-    is_variable = found["name"].isupper() and found["sign"] == "="
-    is_python = re.fullmatch(r"[A-Za-z_][a-z_.]*|[A-Za-z_]\w*(\.\w+)+|[A-Z_]+|\d{,7}", found["value"])
-    is_plain_word = (
-        ":" in found["sign"] and found["value"].isalpha() and len(found["value"]) > 5 and found["value"].islower()
-    )
-    is_value = is_variable or is_plain_word or not is_python
-    return _hidden(found) if is_value and _is_secret(found["name"], found["value"], is_variable) else found[0]
-
-
-def _hidden(found: re.Match[str]) -> str:
-    start, end = (place - found.start() for place in found.span("value"))
-    return found[0][:start] + HIDDEN + found[0][end:]
+def _gives_secret(pair: re.Match[str], is_code: bool) -> bool:
+    name, value = pair["name"], pair["quoted"] or pair["bare"]
+    if is_code:  # What has no quotes there is an expression.
+        is_message_or_variable = " " in value or re.fullmatch(r"[A-Z]+(_[A-Z]+)+", value)
+        return bool(pair["quoted"]) and not is_message_or_variable and _is_secret(name, value, "code")
+    is_variable = name.isupper() and pair["sign"] == "="
+    if pair["bare"] and not is_variable:  # It may be prose, a number, or a patch of code.
+        is_constant = re.fullmatch(r"[\d.e+-]+|None|null|[Tt]rue|[Ff]alse", value)
+        is_name = "=" in pair["sign"] and (value == name or re.fullmatch(r"[A-Za-z]*([_.][A-Za-z]+)+", value))
+        is_prose = re.fullmatch(r"[A-Za-z_.]+", value) and pair["sign"] != "=" and pair["ends_line"] is None
+        if is_constant or is_name or is_prose:
+            return False
+    return _is_secret(name, value, "setting" if is_variable else "text")

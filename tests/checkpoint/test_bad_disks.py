@@ -66,8 +66,8 @@ def test_with_no_good_checkpoint_the_run_stops_every_time(finished, tmp_path):
 
 def test_a_newer_format_is_refused_rather_than_set_aside(finished, tmp_path):
     manifest = finished / "step-6/manifest.json"
-    manifest.write_text(manifest.read_text().replace('"format_version": 1', '"format_version": 2'))
-    with pytest.raises(ConfigError, match="format version 2"):
+    manifest.write_text(manifest.read_text().replace('"format_version": 2', '"format_version": 3'))
+    with pytest.raises(ConfigError, match="format version 3"):
         train(tmp_path)
     assert listing(finished) == ["step-2", "step-4", "step-6"]
 

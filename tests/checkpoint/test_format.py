@@ -16,7 +16,7 @@ from torchtitan_like.checkpoint import open_checkpoint
 from torchtitan_like.checkpoint.codec import decode, encode
 from torchtitan_like.checkpoint.manifest import DTYPES, DamagedError, Run, parse_manifest
 from torchtitan_like.checkpoint.tensor_file import raw_bytes
-from torchtitan_like.checkpoint.writer import Block, Stager, Writer, make_plan
+from torchtitan_like.checkpoint.writer import Slab, Stager, Writer, merge_offers, offer, plan_writing
 from torchtitan_like.errors import ConfigError, RunError
 from torchtitan_like.runtime.dims import ParallelDims
 from torchtitan_like.runtime.ranks import Ranks
@@ -148,15 +148,19 @@ def test_any_bytes_in_place_of_a_manifest_are_called_damaged(data):
 
 def test_a_thousand_ranks_write_each_block_once_and_share_their_grids():
     shards, replicas = 256, 4
-    offers = [
-        (0, {f"w{layer}": Block("F32", (shards * 2, 4096), (rank % shards * 2, 0), (2, 4096)) for layer in range(8)})
-        for rank in range(shards * replicas)
-    ]
-    plan = make_plan(offers)
+
+    def plan_for(size):
+        offers = {}
+        for rank in range(size):
+            block = Slab("F32", (shards * 2, 4096), (rank % shards * 2, 0), (2, 4096))
+            merge_offers(offers, offer(rank, 0, {f"w{layer}": block for layer in range(8)}))
+        return plan_writing(offers, size)
+
+    plan = plan_for(shards * replicas)
     assert {len(keys) for keys in plan.keys_by_rank} == {2}
     assert len(plan.grids) == replicas
     with pytest.raises(RunError, match="do not make one tensor"):
-        make_plan(offers[: shards - 1])
+        plan_for(shards - 1)
 
 
 @pytest.mark.gpu

@@ -2,10 +2,11 @@
 
 import json
 import os
-import signal
+import shutil
 import socket
 import subprocess
 import sys
+import threading
 import time
 
 import fsspec
@@ -27,6 +28,7 @@ from tests.checkpoint.runs import (
 from tests.launch.jobs import CHECKOUT, wait_until
 from tests.tiny import logged, tiny_file
 from torchtitan_like import ConfigError
+from torchtitan_like.checkpoint import saver
 from torchtitan_like.errors import RunError
 from torchtitan_like.runtime import live
 from torchtitan_like.runtime.store import Location
@@ -84,6 +86,31 @@ def test_the_last_resort_is_the_local_disk_from_which_the_same_command_goes_on(s
     assert resumed.step == 3 and not (tmp_path / "run/unsent-checkpoint").exists()
     resumed.train()
     assert logged(resumed.config) == unbroken.losses
+
+
+def test_a_store_that_hangs_does_not_keep_the_last_save_from_the_disk(store, tmp_path, monkeypatch):
+    on_disk, hangs = tmp_path / "run/unsent-checkpoint/step-3/manifest.json", threading.Event()
+    answer = store._strip_protocol
+
+    def answer_once_it_is_on_the_disk(self, path):
+        if hangs.is_set():
+            wait_until(on_disk.exists, seconds=20)
+            hangs.clear()
+        return answer(self, path)
+
+    monkeypatch.setattr(store, "_strip_protocol", answer_once_it_is_on_the_disk)
+    monkeypatch.setattr(saver, "_FIRST_TRY_SECONDS", 0.1)
+    train(tmp_path, ON_STORE, [At(2, lambda _: hangs.set()), stop_at(3)])  # Step 2's save hangs too.
+    assert saved_state("flaky://run/step-3") and not on_disk.exists()
+
+
+def test_a_copy_of_a_live_jobs_folder_has_no_job(tmp_path, monkeypatch):
+    monkeypatch.setattr(live, "BEAT_SECONDS", 0.01)
+    folder = Location.at(tmp_path / "run")
+    beacon = live.Beacon([folder], live.Status(ranks=[live.RankPlace(rank=0, host="here", pid=os.getppid())]))
+    beacon._write(folder / live.LIVE)
+    shutil.copytree(tmp_path / "run", tmp_path / "copy")
+    assert live.live_job(folder) and not live.live_job(Location.at(tmp_path / "copy"))
 
 
 def test_the_history_follows_the_run_from_machine_to_machine(store, tmp_path, unbroken):
@@ -155,26 +182,28 @@ def test_status_tells_how_a_run_ended(finished, tmp_path, cli):
 
 
 SCRIPT = """
-import os, signal, sys
+import shutil, signal, sys
 from torchtitan_like import Callback, Trainer, load_config
 
 class Signal(Callback):
     def before_step(self, trainer):
-        os.kill(os.getpid(), int(sys.argv[2]))
+        folder = trainer.config.job.dump_folder
+        shutil.copy(f"{folder}/.live.json", f"{folder}/at-step-1.json")
+        signal.raise_signal(signal.SIGTERM)
 
 Trainer(load_config(sys.argv[1]), [Signal()]).train()
 print("the script goes on")
 """
 
 
-@pytest.mark.parametrize(
-    ("number", "status", "state"), [(signal.SIGTERM, 75, "stopped"), (signal.SIGKILL, -9, "failed")]
-)
-def test_a_script_that_a_signal_ends_does_not_look_finished(tmp_path, cli, number, status, state):
-    command = [sys.executable, "-c", SCRIPT, tiny_file(tmp_path), str(number.value)]
+def test_a_script_that_a_signal_ends_does_not_look_finished(tmp_path, cli):
+    command = [sys.executable, "-c", SCRIPT, tiny_file(tmp_path)]
     done = subprocess.run(command, cwd=CHECKOUT, capture_output=True, text=True, check=False)
-    assert (done.returncode, bool(done.stdout)) == (status, state == "stopped"), done.stderr
-    assert json.loads(cli("status", tmp_path / "run", "--json")[1])["state"] == state
+    assert (done.returncode, done.stdout) == (75, "the script goes on\n"), done.stderr
+    assert json.loads(cli("status", tmp_path / "run", "--json")[1])["state"] == "stopped"
+    (tmp_path / "run/at-step-1.json").rename(tmp_path / "run" / live.LIVE)  # As a kill would have left it.
+    (tmp_path / "run" / live.STATUS).unlink()
+    assert json.loads(cli("status", tmp_path / "run", "--json")[1])["state"] == "failed"
 
 
 def test_compare_names_the_first_step_whose_fingerprints_differ(tmp_path, unbroken, cli):

@@ -66,6 +66,21 @@ def test_only_the_same_experiment_goes_on_from_another_dump_folder(tmp_path):
     assert train(tmp_path, shared | {"optimizer.lr": 0.5, "checkpoint.run_id": run_id}, run="d").checkpointer.resumed
 
 
+def test_one_runs_dump_folder_is_not_anothers_checkpoint_folder_nor_the_other_way_round(finished, tmp_path):
+    before = contents(tmp_path / "run")
+    with pytest.raises(ConfigError, match="is a run's checkpoint folder"):
+        build(tmp_path, run="run/checkpoint")
+    with pytest.raises(ConfigError, match="is a run's dump folder"):
+        build(tmp_path, {"checkpoint.folder": str(tmp_path / "run")}, run="other")
+    assert contents(tmp_path / "run") == before
+
+
+def test_a_users_status_file_is_not_written_over_by_a_run_that_has_begun(finished, tmp_path):
+    (tmp_path / "run/status.json").write_text('{"state": "finished"}')
+    with pytest.raises(ConfigError, match="status.json is not this run's"):
+        build(tmp_path, {"training.steps": 7})
+
+
 def test_an_earlier_releases_run_gets_a_record_and_its_checkpoints_stay_as_they_are(tmp_path, monkeypatch, cli):
     shutil.copytree(Path(__file__).parents[1] / "release/0.1.0/files", tmp_path, dirs_exist_ok=True)
     monkeypatch.chdir(tmp_path)

@@ -45,7 +45,7 @@ def test_the_safetensors_library_reads_what_was_saved(unbroken):
     folder = unbroken.run / "checkpoint" / "step-6"
     assert listing(folder) == ["manifest.json", "rank-00000.safetensors"]
     assert_identical(load_file(folder / "rank-00000.safetensors"), unbroken.state)
-    assert json.loads((folder / "manifest.json").read_text())["format_version"] == 1
+    assert json.loads((folder / "manifest.json").read_text())["format_version"] == 2
 
 
 def test_a_checkpoint_opens_by_run_folder_or_step(unbroken):

@@ -26,6 +26,7 @@ def test_kubeflows_variables_make_one_job():
     [
         (PET, [], "PET_NNODES=2 is read only with --from-environment"),
         ({"WORLD_SIZE": "4", "RANK": "1", "NGPU": "2"}, ["--from-environment"], "WORLD_SIZE=4 would be ignored"),
+        ({"WORLD_SIZE": "2"}, [], "WORLD_SIZE=2 would be ignored"),
         ({"WORLD_SIZE": "2", "RANK": "0"}, ["--nproc", "2"], "WORLD_SIZE=2 would be ignored"),
         ({"WORLD_SIZE": "2", "RANK": "0", "MAX_RESTARTS": "1"}, ["--from-environment"], "would be ignored"),
     ],

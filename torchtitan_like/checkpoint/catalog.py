@@ -115,9 +115,8 @@ def set_aside(folder: Location, why: str) -> Location:
     if folder.is_local:
         folder.move(target)
     else:
-        for name in filter(
-            _OUR_FILE.fullmatch, folder.names()
-        ):  # All are copied before any is removed, so that a kill leaves one whole folder.
+        # All are copied before any is removed, so that a kill leaves one whole folder.
+        for name in filter(_OUR_FILE.fullmatch, folder.names()):
             (folder / name).copy(target / name)
         delete(folder)
     return target

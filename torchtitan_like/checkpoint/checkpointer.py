@@ -143,17 +143,17 @@ class Checkpointer(Callback):
     def save(self, trainer: TrainState, is_last: bool = False) -> None:
         """Save `trainer.step`, on all ranks together."""
         with trainer.stopwatch("checkpoint"):
-            health = self._judge(trainer)
+            store_is_away = is_last and self._saver.store_is_away()  # Then the save in flight may hang for minutes.
+            health = self._judge(trainer, waits=not store_is_away)
         trainer.call("on_checkpoint")
-        if self.saved_step != trainer.step:
+        if store_is_away or self.saved_step != trainer.step:
             with trainer.stopwatch("checkpoint"):
                 weights_only = self.settings.last_save_model_only and trainer.step >= trainer.config.training.steps
                 tensors, run = capture(trainer, weights_only)
                 run.callbacks[STANDING] = self._standing(trainer.step, health).model_dump()
                 way_back = self._rewinder.way_back(trainer)
-                self._saver.save(
-                    Save(tensors, run, trainer.tokenizer, way_back, trainer.run_folder.before_save), is_last
-                )
+                save = Save(tensors, run, trainer.tokenizer, way_back, trainer.run_folder.before_save)
+                self._saver.save(save, is_last, store_is_away)
         self._last_save_time, self._final = time.monotonic(), health if is_last else None
 
     def wait(self) -> None:
@@ -190,8 +190,9 @@ class Checkpointer(Callback):
             self._copies.wait()
             self._ranks.first(lambda: memory.disown(self.root))
 
-    def _judge(self, trainer: TrainState) -> Health:
-        self.wait()
+    def _judge(self, trainer: TrainState, waits: bool = True) -> Health:
+        if waits:
+            self.wait()
         try:
             return judge(trainer, self._norms_before)
         except DriftError as error:

@@ -18,7 +18,7 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, ValidationErr
 from torchtitan_like.errors import ConfigError, RunError
 from torchtitan_like.runtime.store import Location
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # Version 1 has no `run.record`.
 MANIFEST = "manifest.json"
 DCP_METADATA = ".metadata"  # In its place, a checkpoint of torchtitan has this.
 MAX_MANIFEST_BYTES = 256 * 2**20

@@ -1,29 +1,34 @@
 """Whether a launch may write to its folders: they hold its own run, or nothing that it would overwrite."""
 
 import os
+from collections.abc import Sequence
 
-from torchtitan_like.checkpoint import catalog, changes, rollbacks
+from torchtitan_like.checkpoint import catalog, changes, retention, rollbacks
 from torchtitan_like.checkpoint.manifest import Run
-from torchtitan_like.checkpoint.past import Past, past_of, readable_runs, record_in
+from torchtitan_like.checkpoint.past import Past, past_of, record_in
 from torchtitan_like.checkpoint.record import RunRecord, first_launch
 from torchtitan_like.config import JobConfig
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.metrics import records
 from torchtitan_like.redact import redact
+from torchtitan_like.runtime import live
 from torchtitan_like.runtime.store import Location
 
-_IN_DUMP_FOLDER = (records.FILE_NAME, "plugins.json", "status.json", catalog.UNSENT)
-_IN_CHECKPOINT_FOLDER = (catalog.TOKENIZER, catalog.HISTORY, rollbacks.FILE_NAME, "status.json")
+_IN_DUMP_FOLDER = (records.FILE_NAME, "bad_steps.jsonl", "plugins.json", catalog.UNSENT)
+_IN_CHECKPOINT_FOLDER = (catalog.TOKENIZER, catalog.HISTORY, rollbacks.FILE_NAME)
 
 
 def require_own_folders(config: JobConfig) -> None:
     """On rank 0, under the locks, and before anything is written."""
     past, dump_folder = past_of(config), Location.at(config.job.dump_folder)
     root = catalog.checkpoint_root(config.job.dump_folder, config.checkpoint.folder)
-    last_root = _root_of_last_launch(dump_folder, config.checkpoint.folder)
-    newest = next(readable_runs(folder.location for folder in catalog.step_folders(root)), None)
+    last_root, newest = _root_of_last_launch(dump_folder, config.checkpoint.folder), retention.newest_run(root)
+    _refuse_swapped_roles(dump_folder, root)
     if not _has_had_a_run(dump_folder) and not (newest and root.is_inside(dump_folder)):
         _refuse_other_files(dump_folder, "job.dump_folder", [*_IN_DUMP_FOLDER, *_profiles(config)])
+    for folder, key in ((dump_folder, "job.dump_folder"), (root, "checkpoint.folder")):
+        if (folder / live.STATUS).size() and not live.read_status(folder / live.STATUS):
+            _refuse_other_files(folder, key, [live.STATUS])
     if newest is None:
         if last_root and str(last_root) != str(root) and catalog.step_folders(last_root):
             raise ConfigError(  # A forgotten `--checkpoint.folder` must not start the run afresh over its own metrics.
@@ -32,7 +37,7 @@ def require_own_folders(config: JobConfig) -> None:
                 "choose another job.dump_folder"
             )
         if config.checkpoint.enable and str(last_root) != str(root) and RunRecord.read(root) is None:
-            _refuse_other_files(root, "checkpoint.folder", list(_IN_CHECKPOINT_FOLDER))
+            _refuse_other_files(root, "checkpoint.folder", _IN_CHECKPOINT_FOLDER)
         return
     record = record_in(root, newest, dump_folder)
     if record.id != past.record.id:
@@ -43,6 +48,16 @@ def require_own_folders(config: JobConfig) -> None:
         _refuse_another_experiment(config, past, record, newest, root)
 
 
+def _refuse_swapped_roles(dump_folder: Location, root: Location) -> None:
+    """Both kinds of folder hold a record, so taking another run's for the other kind would overwrite its identity."""
+    if root.is_same(dump_folder):
+        return
+    if not _has_logs(dump_folder) and retention.newest_run(dump_folder) and not retention.newest_run(root):
+        raise ConfigError(f"job.dump_folder: {dump_folder} is a run's checkpoint folder; choose another")
+    if _has_logs(root) and not retention.newest_run(root):
+        raise ConfigError(f"checkpoint.folder: {root} is a run's dump folder; choose another")
+
+
 def _root_of_last_launch(dump_folder: Location, now: str = "") -> Location | None:
     """None, if no run has been launched in that folder. A user's own config.toml may lie there all the same."""
     folder = catalog.stored_setting(dump_folder, "checkpoint", "folder") if _has_had_a_run(dump_folder) else None
@@ -51,7 +66,11 @@ def _root_of_last_launch(dump_folder: Location, now: str = "") -> Location | Non
 
 
 def _has_had_a_run(dump_folder: Location) -> bool:
-    if RunRecord.read(dump_folder) or first_launch(dump_folder):
+    return RunRecord.read(dump_folder) is not None or _has_logs(dump_folder)
+
+
+def _has_logs(dump_folder: Location) -> bool:
+    if first_launch(dump_folder):
         return True
     file = dump_folder / records.FILE_NAME
     if not file.size():
@@ -66,7 +85,7 @@ def _profiles(config: JobConfig) -> list[str]:
     return traces + ([settings.save_memory_snapshot_folder] if settings.enable_memory_snapshot else [])
 
 
-def _refuse_other_files(folder: Location, key: str, names: list[str]) -> None:
+def _refuse_other_files(folder: Location, key: str, names: Sequence[str]) -> None:
     for place in (folder / name for name in names):
         if place.size() or place.names():
             raise ConfigError(
@@ -78,7 +97,7 @@ def _refuse_another_experiment(config: JobConfig, past: Past, record: RunRecord,
     """From any dump folder but its own, a run goes on only with the settings that it had."""
     here, there = Location.at(config.job.dump_folder), Location.at(record.dump_folder or os.devnull)
     is_here = _holds(here, record, newest, root)
-    is_still_there = not (here.is_inside(there) and there.is_inside(here)) and _holds(there, record, newest, root)
+    is_still_there = not here.is_same(there) and _holds(there, record, newest, root)
     last_root = _root_of_last_launch(here, config.checkpoint.folder)
     if not is_here and last_root and str(last_root) != str(root):
         raise ConfigError(
@@ -88,13 +107,8 @@ def _refuse_another_experiment(config: JobConfig, past: Past, record: RunRecord,
     if config.checkpoint.run_id or (is_here and not is_still_there):
         return
     skips = rollbacks.Rollbacks.read(root).batches
-    changed = min(
-        (
-            changes.changed_experiment(then, past.record.config, newest, skips)
-            for then in (record.config, newest.config)
-        ),
-        key=len,
-    )
+    earlier = record.config, newest.config  # The latest launch may have saved nothing.
+    changed = min((changes.changed_experiment(then, past.record.config, newest, skips) for then in earlier), key=len)
     if not is_still_there:  # Its machine is gone, and the run is being extended on another.
         changed = [change for change in changed if not change.startswith("training.steps ")]
     changed += [f"checkpoint.{key} is left out" for key in past.held[:1]]

@@ -18,6 +18,10 @@ def saved_runs(root: Location) -> Iterator[tuple[Location, Run]]:
             yield folder.location, read_manifest(folder.location).run
 
 
+def newest_run(root: Location) -> Run | None:
+    return next((run for _, run in saved_runs(root)), None)
+
+
 def healthy_steps(root: Location) -> Iterator[int]:
     runs = (run for _, run in saved_runs(root))
     return (run.step for run in runs if run.standing.verdict == "healthy" and not run.weights_only)

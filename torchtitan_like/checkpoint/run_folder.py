@@ -62,10 +62,10 @@ class RunFolder:
 
     def close(self) -> None:
         beacon, self._beacon = self._beacon, None
-        if beacon and self._record and beacon.status.state == "running":
-            beacon.status.state = "failed"
-            beacon.status.reason = redact(first_line(error)) if (error := sys.exception()) else None
         if beacon and self._record:
+            if beacon.status.state == "running":
+                beacon.status.state = "failed"
+                beacon.status.reason = redact(first_line(error)) if (error := sys.exception()) else None
             with suppress(RunError), Patience(0).applied():
                 self.before_save()
         if beacon:
@@ -80,11 +80,8 @@ class RunFolder:
         theirs, ours = RunRecord.read(self._root), RunRecord.read(self.location)
         if not (self._history and theirs):
             return
-        if (
-            ours
-            and ours.id == theirs.id
-            and (ours.launch == theirs.launch or ours.launch_number > theirs.launch_number)
-        ):
+        has_latest = ours and (ours.launch == theirs.launch or ours.launch_number > theirs.launch_number)
+        if ours and ours.id == theirs.id and has_latest:
             return
         mine = (ours or theirs.with_(config_file=None)).with_(id=theirs.id, launch="", launch_number=0)
         mine.write(self.location)  # It is the run's folder, even if a kill follows.

@@ -4,6 +4,7 @@ import tempfile
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ from torch import Tensor
 
 from torchtitan_like.checkpoint import catalog, retention, unsent
 from torchtitan_like.checkpoint.frozen import FrozenWeights
-from torchtitan_like.checkpoint.manifest import DamagedError, Run
+from torchtitan_like.checkpoint.manifest import MANIFEST, DamagedError, Run
 from torchtitan_like.checkpoint.reader import SavedCheckpoint
 from torchtitan_like.checkpoint.writer import Staged, Stager, Writer
 from torchtitan_like.config import JobConfig
@@ -23,7 +24,7 @@ from torchtitan_like.runtime.ranks import Ranks
 from torchtitan_like.runtime.retry import Patience
 from torchtitan_like.runtime.store import Location, StoreError
 
-_FIRST_TRY_SECONDS = 10.0  # A job that is told to stop may be killed soon, so its state goes to the disk early.
+_FIRST_TRY_SECONDS = 5.0  # A job that is told to stop may be killed soon, so its state goes to the disk early.
 _CLOSING_PATIENCE = 60.0  # Seconds that a failing job gives a save in flight, which other ranks may never finish.
 
 
@@ -55,10 +56,14 @@ class Saver:
         self._crash: BaseException | None = None
         self._failures: dict[int, str] = {}  # By step, since the last complete save.
 
-    def save(self, save: Save, is_last: bool) -> None:
+    def store_is_away(self) -> bool:
+        """Whether it gives no answer soon. A client's own time-outs and retries add up to minutes."""
+        return self.root.is_remote and not self._ranks.first(lambda: _answers(self.root))
+
+    def save(self, save: Save, is_last: bool, store_is_away: bool = False) -> None:
         """The last save has no training to overlap, so it is direct. So is the last try after too many failures."""
         if is_last or len(self._failures) >= self.settings.max_failed_saves:
-            self._save_or_end(save)
+            self._save_or_end(save, store_is_away)
         else:
             self._attempt(save, self._patience, lambda: self._begin(save, self.settings.async_mode != "disabled"))
 
@@ -90,11 +95,13 @@ class Saver:
                 for file in filter(Path.is_file, Path(folder).iterdir()):
                     (target / file.name).write(file.read_bytes())
 
-    def _save_or_end(self, save: Save) -> None:
-        if self._attempt(save, Patience(_FIRST_TRY_SECONDS), lambda: self._begin(save, is_async=False)):
+    def _save_or_end(self, save: Save, store_is_away: bool) -> None:
+        write = partial(self._begin, save, is_async=False)
+        if not store_is_away and self._attempt(save, Patience(_FIRST_TRY_SECONDS), write):
             return
         is_on_disk = self.unsent is not None and self._save_to_disk(save, self.unsent)
-        if self.root.is_remote and self._attempt(save, Patience(), lambda: self._begin(save, is_async=False)):
+        self.wait()
+        if self.root.is_remote and self._attempt(save, Patience(), write):
             if self.unsent:
                 unsent.discard(self.unsent)
             return
@@ -162,6 +169,20 @@ class Saver:
             notice(f"Saving step {save.run.step} failed: {error}. Earlier checkpoints are untouched.")
             return False
         return True
+
+
+def _answers(root: Location) -> bool:
+    answered = threading.Event()
+
+    def ask() -> None:
+        with suppress(StoreError), Patience(0).applied():
+            (root / MANIFEST).size()
+            answered.set()
+
+    thread = threading.Thread(target=ask, daemon=True)
+    thread.start()
+    thread.join(_FIRST_TRY_SECONDS)
+    return answered.is_set()
 
 
 def _confirm(folder: Location) -> None:

@@ -1,10 +1,10 @@
 """The last resort of a save: the dump folder's disk. The next launch sends that checkpoint on to its proper place."""
 
 import shutil
+from collections import defaultdict
 
-from torchtitan_like.checkpoint import catalog
+from torchtitan_like.checkpoint import catalog, retention
 from torchtitan_like.checkpoint.manifest import MANIFEST, Manifest, read_manifest
-from torchtitan_like.checkpoint.past import readable_runs
 from torchtitan_like.checkpoint.record import RunRecord
 from torchtitan_like.console import notice
 from torchtitan_like.runtime.ranks import Ranks
@@ -16,17 +16,12 @@ def send_on(unsent: Location, root: Location, ranks: Ranks) -> None:
     if (manifest := ranks.first(lambda: _waiting(unsent, root))) is None:
         return
     name = f"step-{manifest.run.step}"
-    seen = ranks.gather(
-        lambda: [file.name for file in manifest.files if (unsent / name / file.name).size() == file.size]
-    )
-
-    def share_out() -> dict[str, int]:
-        holders = {
-            file.name: [rank for rank, names in enumerate(seen) if file.name in names] for file in manifest.files
-        }
-        return {file: each[number % len(each)] for number, (file, each) in enumerate(holders.items()) if each}
-
-    senders = ranks.first(share_out)
+    here = [file.name for file in manifest.files if (unsent / name / file.name).size() == file.size]
+    holders: dict[str, list[int]] = defaultdict(list)
+    for rank, files in enumerate(ranks.gather(lambda: here)):
+        for file in files:
+            holders[file].append(rank)
+    senders = ranks.first(lambda: {file: each[turn % len(each)] for turn, (file, each) in enumerate(holders.items())})
     if len(senders) < len(manifest.files):
         notice(f"{unsent / name} is not used: some of its files are on hosts that this job does not have.")
         return
@@ -51,10 +46,10 @@ def discard(unsent: Location) -> None:
 def _waiting(unsent: Location, root: Location) -> Manifest | None:
     """Unless the run has gone on from elsewhere meanwhile."""
     folders = [folder for folder in catalog.step_folders(unsent) if (folder.location / MANIFEST).size()]
-    if not folders or root.is_inside(unsent):
+    if not folders:
         return None
     manifest, latest = read_manifest(folders[0].location), RunRecord.read(root)
-    newest = next(readable_runs(folder.location for folder in catalog.step_folders(root)), None)
+    newest = retention.newest_run(root)
     if (newest and newest.step >= manifest.run.step) or (latest and latest.id != RunRecord.of(manifest.run).id):
         notice(f"{folders[0].location} is not needed any more, and may be deleted.")
         return None

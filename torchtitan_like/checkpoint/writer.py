@@ -5,7 +5,6 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from functools import reduce
 from typing import NamedTuple
 
 import torch
@@ -114,11 +113,6 @@ def merge_offers(offers: Offers, later: Offers) -> Offers:
         for block, ranks in holders.items():
             offers.setdefault(keys, {}).setdefault(block, []).extend(ranks)
     return offers
-
-
-def make_plan(offers: list[tuple[int, dict[str, Slab]]]) -> Plan:
-    """`plan_writing`, from each rank's (stage, blocks)."""
-    return plan_writing(reduce(merge_offers, (offer(rank, *its) for rank, its in enumerate(offers)), {}), len(offers))
 
 
 def plan_writing(offers: Offers, size: int) -> Plan:

@@ -14,8 +14,9 @@ from typing import Any
 import tomli_w
 
 from torchtitan_like.cli.parser import Parser, positive_int
-from torchtitan_like.config import JobConfig, load_config, to_dict
+from torchtitan_like.config import JobConfig, load_config, to_dict, trust
 from torchtitan_like.config.faults import LAUNCHED_AT
+from torchtitan_like.config.load import find_config
 from torchtitan_like.config.overrides import split_flags
 from torchtitan_like.config.torchtitan import refuse_lacking
 from torchtitan_like.console import notice
@@ -70,6 +71,8 @@ def _start(arguments: Sequence[str], is_rank: bool = False) -> int:
     if config and config.job.snapshot:
         from torchtitan_like import snapshot
 
+        if source := options.config or dict(split_flags(options.overrides)).get("job.config_file"):
+            trust.check_file(find_config(source), to_dict(config), config.overridden, trust.SNAPSHOT)
         if environment := snapshot.pin(config):
             return _start_again(arguments, environment)
     if config and is_rank:

@@ -2,10 +2,8 @@
 
 import codecs
 import copy
-import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +19,7 @@ from torchtitan_like.config.overrides import MAX_NESTING, set_key, split_flags
 from torchtitan_like.config.schema import JobConfig
 from torchtitan_like.config.section import choices
 from torchtitan_like.config.training import LENGTHS
-from torchtitan_like.config.trust import TRAINING, StoredConfig
+from torchtitan_like.config.trust import TRAINING, check_file
 from torchtitan_like.console import notice
 from torchtitan_like.errors import ConfigError, did_you_mean
 from torchtitan_like.redact import HIDDEN
@@ -123,10 +121,9 @@ def load_config(
             notice(f"{path} has no settings, so the defaults apply.")
     version = ported.torchtitan_version(raw)
     torchtitan.rename(raw)
-    if path and _is_stored_by_a_run(path, raw):
-        StoredConfig(raw, [str(path.parent)], given_keys(dict(given))).check(TRAINING)
-        if HIDDEN in str(raw.get("plugins")) and LAUNCHER_REPORTS not in os.environ:
-            notice(f"{path} has {HIDDEN} in the place of each secret; give those that a plugin needs as flags.")
+    is_stored = path and check_file(path, raw, given_keys(dict(given)), TRAINING)
+    if is_stored and HIDDEN in str(raw.get("plugins")) and LAUNCHER_REPORTS not in os.environ:
+        notice(f"{path} has {HIDDEN} in the place of each secret; give those that a plugin needs as flags.")
     if not isinstance(overrides, Mapping):
         module = dict(given).get(outside.KEY, torchtitan.look_up(raw, outside.KEY))
         schema = _schema(module) if run_code else outside.untyped_schema(raw)
@@ -144,14 +141,6 @@ def given_keys(overrides: Mapping[str, Any] | Sequence[str]) -> set[str]:
     """The keys that overrides set or drop."""
     values = overrides if isinstance(overrides, Mapping) else dict(split_flags(overrides))
     return {*values, *_outdone(values)}
-
-
-def _is_stored_by_a_run(path: Path, raw: Mapping[str, Any]) -> bool:
-    """Rather than the user's own file in a dump folder."""
-    with suppress(OSError, ValueError, AttributeError):
-        return bool(json.loads(path.with_name("run_record.json").read_bytes()).get("config_file") == path.name)
-    has_every_key = torchtitan.look_up(raw, "data.on_error") is not None
-    return has_every_key and path.name == "config.toml" and path.with_name("metrics.jsonl").exists()
 
 
 def _begun(raw: Mapping[str, Any]) -> dict[str, Any]:

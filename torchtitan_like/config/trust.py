@@ -1,8 +1,10 @@
 """What a config that a run has stored may do. The run may be a stranger's, so every command asks here first."""
 
 import importlib.machinery
+import json
 import os
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,6 +20,9 @@ SCHEMA = ("job.custom_config_module",)
 DATA = ("training.dataset_path", "data.sources.*.path", "validation.dataset_path", "validation.sources.*.path")
 TASKS = ("validation.tasks.*.path", "validation.tasks.*.include_path")
 TRAINING = (*MODEL, *SCHEMA, *DATA, *TASKS, "optimizer.name", "optimizer.groups.*.name")
+SNAPSHOT = ("job.snapshot",)
+RUNNING_FROM = "TORCHTITAN_LIKE_SNAPSHOT"
+"""The variable with the folder of the snapshot whose code this process runs."""
 _SYSTEM_FOLDERS = ("/etc", "/proc", "/sys", "/run/secrets", "/var/run/secrets")
 
 
@@ -34,7 +39,14 @@ class StoredConfig:
     def check(self, keys: Sequence[str]) -> None:
         """It may name code that this machine already had, and files that hold no credentials. The rest is refused."""
         for key, value in (found for pattern in keys for found in _entries(self.tables, pattern.split("."))):
-            if any(f"{key}.".startswith(f"{given}.") for given in self.given) or not isinstance(value, str):
+            if any(f"{key}.".startswith(f"{given}.") for given in self.given):
+                continue
+            if key in SNAPSHOT and value:
+                raise ConfigError(
+                    "the run's job.snapshot names a copy of code which came with the run; if you trust it, give "
+                    "--job.snapshot, or else --job.snapshot false"
+                )
+            if not isinstance(value, str):
                 continue
             if key.startswith("job.") or key.endswith("include_path") or (key.endswith(".name") and "." in value):
                 self._check_code(key, value)
@@ -61,6 +73,21 @@ class StoredConfig:
             return
         fix = f"{IMPORTS_HINT} (in a command without that, --job.imports)" if is_import else f"give it with --{key}"
         raise ConfigError(f"the run's {key} names {source}, {why}; if you trust it, {fix}")
+
+
+def check_file(path: Path, tables: Mapping[str, Any], given: Collection[str], keys: Sequence[str]) -> bool:
+    """Check a config file if a run stored it, and say whether one did. The user's own may lie in a dump folder too."""
+    is_resolved = any(_entries(tables, ["data", "on_error"]))  # A run writes every key.
+    if path.parent.name == "provenance":
+        folder, is_stored = path.parent.parent, is_resolved
+    else:
+        folder = path.parent
+        is_stored = is_resolved and path.name == "config.toml" and (folder / "metrics.jsonl").exists()
+        with suppress(OSError, ValueError, AttributeError):
+            is_stored = json.loads((folder / "run_record.json").read_bytes()).get("config_file") == path.name
+    if is_stored and RUNNING_FROM not in os.environ:  # Or else it was checked before the snapshot's code began.
+        StoredConfig(tables, [str(folder)], given).check(keys)
+    return is_stored
 
 
 def require_own_files(folder: Path, run_folders: Sequence[str]) -> None:

@@ -3,6 +3,7 @@
 import atexit
 import ctypes
 import os
+import sys
 import time
 
 import torch
@@ -73,5 +74,7 @@ def _exit_as_stopped() -> None:
 
     `os._exit` here would skip Python's remaining clean-up, so the C library calls it after that.
     """
+    if hasattr(sys, "last_value"):  # An exception has ended it, or it is interactive.
+        return
     libc = ctypes.CDLL(None)
     libc["__cxa_atexit"](libc["_exit"], ctypes.c_void_p(STOPPED_BY_SIGNAL), None)

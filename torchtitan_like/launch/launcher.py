@@ -45,7 +45,8 @@ def settle_launch(launch: Launch, config: JobConfig | None) -> Launch:
     if nproc > most:
         room = f"has {gpus} GPUs" if gpus else f"has memory for {most} at most"
         raise ConfigError(f"{nproc} processes are too many: this host {room}. COMM_MODE=fake_backend makes a dry run")
-    if "WORLD_SIZE" in os.environ and replace(launch, nproc=nproc) == Launch():  # Another launcher's rank.
+    is_rank = all(name in os.environ for name in ("WORLD_SIZE", "RANK", "MASTER_ADDR"))  # Of another launcher.
+    if is_rank and replace(launch, nproc=nproc) == Launch():
         return Launch()
     check_world_size(os.environ, launch, nproc)
     check_log_rank(os.environ.get("LOG_RANK", ""), nproc * launch.hosts[0])

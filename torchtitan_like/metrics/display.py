@@ -34,7 +34,9 @@ def format_line(record: Record, steps: int, eta: bool = False) -> str:
     if "loss" not in record:
         lines = [head]
         for part in parts[: 3 * _MOST_EXTRAS]:
-            lines += [f"{head}  {part}"] if len(lines[-1]) + 2 + len(part) > WIDTH else [f"{lines.pop()}  {part}"]
+            if len(lines[-1]) + 2 + len(part) > WIDTH:
+                lines.append(head)
+            lines[-1] += f"  {part}"
         return "\n".join(lines)
     left = (steps - record["step"]) * record.get("step_seconds", 0) if eta and record["step"] > 1 else 0
     wanted = [*figures.values(), *([f"ETA {timedelta(seconds=round(left))}"] if left > 0 else []), *_warnings(record)]

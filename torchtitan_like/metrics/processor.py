@@ -11,6 +11,7 @@ from torchtitan_like.errors import ConfigError, require_extra
 from torchtitan_like.metrics.dashboards import TensorBoard, WeightsAndBiases
 from torchtitan_like.metrics.display import Display
 from torchtitan_like.metrics.records import FILE_NAME, Record, RecordFile
+from torchtitan_like.redact import redact
 from torchtitan_like.runtime.dims import ParallelDims
 
 
@@ -68,7 +69,7 @@ class MetricsLogger:
         self._write({"step": step}, figures)
 
     def log_text(self, step: int, name: str, text: str) -> None:
-        self._each(lambda sink: sink.write_text(step, name, text))
+        self._each(lambda sink: sink.write_text(step, name, redact(text)))
 
     def flush(self) -> None:
         """Make what is logged outlast a crash of the host."""

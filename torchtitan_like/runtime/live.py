@@ -61,6 +61,8 @@ class Status(BaseModel):
     launch: str = Field(default_factory=lambda: secrets.token_hex(6))
     machine: str = Field(default_factory=_machine)
     """That of rank 0."""
+    folder: str = ""
+    """Where the job wrote this, since a copy of a live job's folder has no job."""
 
     def holder(self) -> str:
         return f"process {self.ranks[0].pid} on {self.ranks[0].host}" if self.ranks else "starting"
@@ -69,7 +71,8 @@ class Status(BaseModel):
 def read_status(file: Location) -> Status | None:
     for _ in range(5):  # A store without an atomic rename, such as FTP, shows a file while it is being written.
         try:
-            return None if file.size() is None else Status.model_validate_json(file.read())
+            status = None if file.size() is None else Status.model_validate_json(file.read())
+            return status if status and "launch" in status.model_fields_set else None  # Or else it is a user's file.
         except ValidationError:
             time.sleep(0.1)
         except StoreError as error:
@@ -84,17 +87,28 @@ def live_job(folder: Location) -> Status | None:
     if first is None or not first.ranks:
         return None
     if first.machine == _machine() and first.ranks[0].pid != os.getpid():
-        with suppress(psutil.Error):
-            process = psutil.Process(first.ranks[0].pid)
-            is_the_same = process.create_time() < first.time + 2  # Ids are used again.
-            return first if is_the_same and process.status() != psutil.STATUS_ZOMBIE else None
-        return None
+        if not _is_alive(first):
+            return None
+        if first.folder == _spelling(folder):
+            return first
     deadline = time.monotonic() + (_MISSED_BEATS * BEAT_SECONDS if time.time() - first.time < _LONG_DEAD_SECONDS else 0)
     while time.monotonic() < deadline:
         time.sleep(BEAT_SECONDS / 4)
         if (now := read_status(folder / LIVE)) != first:
             return now
     return None
+
+
+def _is_alive(job: Status) -> bool:
+    with suppress(psutil.Error):
+        process = psutil.Process(job.ranks[0].pid)
+        is_the_same = process.create_time() < job.time + 2  # Ids are used again.
+        return is_the_same and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def _spelling(folder: Location) -> str:
+    return os.path.realpath(folder.path) if folder.is_local else folder.path
 
 
 def request(folder: Location, job: Status, kind: str) -> None:
@@ -121,7 +135,7 @@ class Beacon:
                     raise (StoreError if may_pass(error) else ConfigError)(f"checkpoint.folder: {error}") from None
             if folder.is_remote:
                 time.sleep(BEAT_SECONDS / 4)  # Of two jobs that found it free at once, the later writer keeps it.
-                if other := self._other_job(folder):
+                if other := self._other_job(folder / LIVE):
                     raise in_use(folder, "checkpoint.folder", other)
             self._threads.append(threading.Thread(target=self._beat, args=(folder,), name="beacon", daemon=True))
             self._threads[-1].start()
@@ -156,25 +170,20 @@ class Beacon:
                     self._collect_requests(folder)
                     if time.monotonic() - beaten >= BEAT_SECONDS:
                         beaten = time.monotonic()
-                        if folder.is_remote and (other := self._other_job(folder)):
+                        if other := self._other_job(folder / LIVE):
                             notice(f"Another job has taken {folder} ({other.holder()}).")
                             return
                         self._write(folder / LIVE)
-            if self._has_begun and not (folder.is_remote and self._is_displaced(folder)):
-                with suppress(StoreError):
+            with suppress(StoreError):
+                if self._has_begun and not self._other_job(folder / STATUS):
                     self._write(folder / STATUS)
             with suppress(StoreError):
-                if not (folder.is_remote and self._other_job(folder)):
+                if not self._other_job(folder / LIVE):
                     (folder / LIVE).remove()
 
-    def _is_displaced(self, folder: Location) -> bool:
-        with suppress(StoreError):
-            latest = read_status(folder / STATUS)
-            return latest is not None and latest.launch != self.status.launch
-        return True
-
-    def _other_job(self, folder: Location) -> Status | None:
-        found = read_status(folder / LIVE)
+    def _other_job(self, file: Location) -> Status | None:
+        """Only a store can be taken from a live job, since a disk has a lock."""
+        found = read_status(file) if file.is_remote else None
         return found if found and found.launch != self.status.launch else None
 
     def _collect_requests(self, folder: Location) -> None:
@@ -185,7 +194,8 @@ class Beacon:
                 self._requests.append(kind)
 
     def _write(self, file: Location) -> None:
-        status, progress = self.status.model_copy(update={"time": time.time()}), list(self._progress)
+        status = self.status.model_copy(update={"time": time.time(), "folder": _spelling(file.parent)})
+        progress = list(self._progress)
         if len(progress) > 1:
             seconds, steps, tokens = (last - first for first, last in zip(progress[0], progress[-1], strict=True))
             status.steps_per_second, status.tokens_per_second = steps / seconds, tokens / seconds
@@ -194,7 +204,7 @@ class Beacon:
 
 
 def in_use(folder: Location, key: str, job: Status | None) -> ConfigError:
+    holder = f" ({job.holder()})" if job else ""
     return ConfigError(
-        f"{key}: {folder} is in use by a live job ({job.holder() if job else 'starting'}); "
-        f"wait for it, stop it, or choose another {key}"
+        f"{key}: {folder} is in use by a live job{holder}; wait for it, stop it, or choose another {key}"
     )

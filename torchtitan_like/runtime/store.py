@@ -94,6 +94,9 @@ class Location:
             return False
         return Path(os.path.realpath(self.path)).is_relative_to(os.path.realpath(folder.path))
 
+    def is_same(self, folder: "Location") -> bool:
+        return self.is_inside(folder) and folder.is_inside(self)
+
     def patiently(self, work: Callable[[], Result]) -> Result:
         """For work through `reading` or `writing`, which must begin again after an outage."""
         return patiently(work) if self.is_remote else work()

@@ -23,7 +23,7 @@ _patient_groups: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()  # By the def
 
 
 def size() -> int:
-    return dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", "1"))
+    return dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE") or 1)
 
 
 def rank() -> int:

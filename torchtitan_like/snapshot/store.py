@@ -15,6 +15,7 @@ from typing import Any
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
+from torchtitan_like.config.trust import RUNNING_FROM
 from torchtitan_like.console import notice
 from torchtitan_like.errors import ConfigError, RunError
 from torchtitan_like.redact import HIDDEN, redact
@@ -26,7 +27,7 @@ from torchtitan_like.snapshot.files import MANIFEST, project_root
 from torchtitan_like.snapshot.git import git_state
 
 VERSION = 1
-RUNNING_FROM = "TORCHTITAN_LIKE_SNAPSHOT"
+_CODE_SUFFIXES = (".py", ".pyi", ".pyx", ".c", ".cc", ".cpp", ".h", ".cu", ".cuh", ".rs", ".jinja")
 """Holds the path of the copy that this process runs from."""
 
 
@@ -220,7 +221,8 @@ def _without_secrets(path: Path) -> bytes:
     content = path.read_bytes()
     if b"\0" in content:
         return content
-    shown = redact(content.decode(errors="surrogateescape")).encode(errors="surrogateescape")
+    text = redact(content.decode(errors="surrogateescape"), is_code=path.suffix in _CODE_SUFFIXES)
+    shown = text.encode(errors="surrogateescape")
     if shown != content:
         notice(f"The snapshot has {HIDDEN} for a secret in {path}; code should take those from the environment.")
     return shown

@@ -43,8 +43,7 @@ def _folder_of(place: str) -> Location:
     if not given.names():
         raise ConfigError(f"{given} is not a folder, or is empty; give a run's dump folder or its checkpoint.folder")
     root = given.parent if given.name.startswith("step-") else given
-    is_inside = root.is_local and "run_record.json" in root.names() and not {live.LIVE, live.STATUS} & {*root.names()}
-    around = [root, root.parent] if is_inside or root.name == "checkpoint" else [root]
+    around = [root, root.parent] if root.is_local and "run_record.json" in root.names() else [root]
     return next((each for each in around if {live.LIVE, live.STATUS} & {*each.names()}), given)
 
 
@@ -62,20 +61,20 @@ def _of_ended(folder: Location) -> live.Status:
     from torchtitan_like.checkpoint.run_folder import finished_step
 
     root = _root_of(folder)
-    newest = next((run for _, run in retention.saved_runs(root)), None)
+    newest = retention.newest_run(root)
     written = (live.read_status(each / name) for each in (folder, root) for name in (live.STATUS, live.LIVE))
     if status := max(filter(None, written), key=lambda each: each.time, default=None):
         if status.state == "running":
             status.state, status.reason = "failed", "its process ended without a word, as when it is killed"
     elif newest or catalog.stored_config(folder):  # An earlier release's run, or an average.
         config = newest.config if newest else catalog.stored_config(folder)
-        status = live.Status(step=finished_step(folder) or (newest.step if newest else 0), state="stopped")
-        status.steps, status.health = (
-            config.get("training", {}).get("steps"),
-            newest.standing.verdict if newest else None,
-        )
-        if status.health == "diverged" or status.step >= (status.steps or 0):
-            status.state = "failed" if status.health == "diverged" else "finished"
+        step = finished_step(folder) or (newest.step if newest else 0)
+        steps, health = config.get("training", {}).get("steps"), newest.standing.verdict if newest else None
+        status = live.Status(state="stopped", step=step, steps=steps, health=health)
+        if health == "diverged":
+            status.state = "failed"
+        elif step >= (steps or 0):
+            status.state = "finished"
     else:
         raise ConfigError(f"{folder} holds no run; give a run's dump folder or its checkpoint.folder")
     status.last_checkpoint = newest.step if newest else None

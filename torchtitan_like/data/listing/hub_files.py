@@ -8,7 +8,6 @@ from torchtitan_like.console import notice
 from torchtitan_like.data.listing.once import once_per_launch
 from torchtitan_like.errors import ConfigError, RunError
 from torchtitan_like.runtime.busy_hub import HubBusy, raise_if_busy
-from torchtitan_like.runtime.busy_hub import cached_or_fetched as cached_or_fetched
 from torchtitan_like.runtime.cache import cache_root
 from torchtitan_like.runtime.retry import Patience, patiently, status_of
 
