@@ -5,8 +5,10 @@ import copy
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils.stateless import _reparametrize_module as swapped_weights
 from torch.utils.checkpoint import checkpoint
 
+from torchtitan_like.objective.fused import fused_loss
 from torchtitan_like.parallel.casts import WeightCasts
 from torchtitan_like.runtime.device import has_wide_products
 
@@ -47,11 +49,18 @@ def with_an_inner_gradient(block, x):
     return block(x) + 0.1 * slope
 
 
+def with_other_weights(block, x):
+    """As in weight noise or a fast-weight update: the layers are called with tensors that are not their own."""
+    doubled = {name: 2 * weight for name, weight in block.named_parameters()}
+    return block(x) + torch.func.functional_call(block, doubled, x)
+
+
 CALLS = {
     "eager": plainly,
     "compiled": torch.compile(plainly, fullgraph=True),
     "recomputed": lambda block, x: checkpoint(block, x, use_reentrant=False),
     "inner gradient": with_an_inner_gradient,
+    "other weights": with_other_weights,
 }
 
 
@@ -85,6 +94,23 @@ def test_the_padding_row_of_an_embedding_gets_no_gradient():
     with WeightCasts(model, torch.bfloat16).in_use(backward_passes=2):
         model.embedding(torch.tensor([2, 3, 2])).sum().backward()
     assert model.embedding.weight.grad[:, 0].tolist() == [0, 0, 2, *[0] * 8]
+
+
+def test_the_embedding_and_the_loss_can_be_called_with_other_weights():
+    model, tokens = Looped(), torch.tensor([[2, 4, 2]])
+    narrow = copy.deepcopy(model).bfloat16()
+
+    def run(model, loss):
+        table = 2 * model.embedding.weight
+        hidden = torch.func.functional_call(model.embedding, {"weight": table}, tokens)
+        with swapped_weights(model.output, {"weight": table}):
+            loss(model.output, hidden).backward()
+
+    run(narrow, lambda output, x: nn.functional.cross_entropy(output(x)[0].float(), tokens[0], reduction="sum"))
+    with WeightCasts(model, torch.bfloat16).in_use(backward_passes=2):
+        run(model, lambda output, x: fused_loss(output, output, x, tokens, 1.0))
+    expected = narrow.embedding.weight.grad.float()
+    assert (model.embedding.weight.grad - expected).norm() < 2e-2 * expected.norm()
 
 
 @pytest.mark.gpu

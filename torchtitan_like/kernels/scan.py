@@ -92,7 +92,11 @@ def _is_right(sizes: tuple[int, int, int], given: tuple[bool, ...], reverse: boo
     write, values, read = (draw(positions, size).bfloat16() for size in (keys, width, keys))
     optional = zip((read, draw(keys, width).bfloat16(), draw(keys, width)[0]), given, strict=True)
     inputs: Any = [draw(1, 1).sigmoid(), write, values, *(x if is_given else None for x, is_given in optional), reverse]
-    pairs = zip(scan_at_once(*inputs), scan_by_chunk(*inputs), strict=True)
+    try:
+        pairs = zip(scan_at_once(*inputs), scan_by_chunk(*inputs), strict=True)
+    except triton.TritonError as error:  # Such as too little shared memory for these sizes.
+        notice(f"Triton cannot build the delta rule's kernel for this GPU, so a slower loop takes its place: {error}")
+        return False
     is_wrong = any(~((found - wanted).float().norm() <= 0.02 * wanted.float().norm()) for found, wanted in pairs)
     if is_wrong:
         notice("Triton's kernel for the delta rule gives wrong values on this GPU, so a slower loop takes its place.")

@@ -16,6 +16,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
 
 from torchtitan_like.nn.context import Context
 from torchtitan_like.nn.kernels import kernels_for
@@ -57,7 +58,9 @@ def delta_rule_flops(key_dim: int, value_dim: int) -> int:
 @torch.compiler.disable
 def _through_library(library: Callable[..., Any], *inputs: Any) -> tuple[Tensor, Tensor]:
     _, k, v, *_ = inputs
-    if _gives_the_same(library, k.shape[2:], v.shape[2:], v.dtype, v.device):
+    with _disable_current_modes():  # Selective checkpointing must not take the trial for a part of the block.
+        is_right = _gives_the_same(library, k.shape[2:], v.shape[2:], v.dtype, v.device)
+    if is_right:
         return _call_library(library, *inputs)
     raise RuntimeError("flash-linear-attention gives wrong values on this GPU; uninstall it, and ours will be used")
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from torchtitan_like.nn.kernels import kernels_for
 from torchtitan_like.objective.chunked import KnownGradients
-from torchtitan_like.objective.sums import GradientSum, add_product
+from torchtitan_like.objective.sums import add_product, sum_of
 from torchtitan_like.protocols import IGNORE_INDEX
 from torchtitan_like.runtime.device import kind_of
 from torchtitan_like.runtime.threads import on_threads, usable_threads
@@ -55,7 +55,7 @@ def fused_loss(
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else features.dtype
     losses_and_errors = _compiled_losses_and_errors if kind.is_accelerator else _losses_and_errors
     # Where the step's sum is at hand, the gradient goes straight there: the step's backward pass starts from 1.
-    step_sum: GradientSum | None = getattr(output, "gradient_sum", None)
+    step_sum = sum_of(output)
     with torch.no_grad(), torch.autocast(device, enabled=False):
         rows, matrix = features.flatten(0, 1).to(dtype), output.weight.to(dtype)
         weights = (weights * (labels != IGNORE_INDEX)).reshape(-1, 1)

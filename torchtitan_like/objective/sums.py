@@ -3,7 +3,7 @@
 from typing import Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from torchtitan_like.runtime.device import has_wide_products
 from torchtitan_like.runtime.torch_private import is_whole_backward_pass
@@ -14,8 +14,8 @@ class GradientSum:
 
     total: Tensor
 
-    def __init__(self, weight: Tensor) -> None:
-        self.weight = weight
+    def __init__(self, weight: Tensor, copy: Tensor) -> None:
+        self.weight, self.copy = weight, copy
         self.has_begun = torch.tensor(weight.grad is not None)
         """On the host. Until it is true, `total` holds no values."""
         if weight.grad is not None:
@@ -38,6 +38,12 @@ class GradientSum:
 
     def result(self) -> Tensor | None:
         return self.total if self.has_begun else None
+
+
+def sum_of(layer: nn.Module) -> GradientSum | None:
+    """The sum to which a layer may add directly. It has none while `functional_call` gives it another weight."""
+    found: GradientSum | None = getattr(layer, "gradient_sum", None)
+    return found if found is not None and layer.weight is found.copy else None
 
 
 def add_product(total: Tensor, left: Tensor, right: Tensor, first: bool) -> None:

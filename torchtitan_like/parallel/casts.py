@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from torchtitan_like.model.contract import offered
 from torchtitan_like.model.info import ModelInfo
-from torchtitan_like.objective.sums import GradientSum
+from torchtitan_like.objective.sums import GradientSum, sum_of
 from torchtitan_like.runtime.torch_private import own_parameters
 
 
@@ -43,7 +43,7 @@ class WeightCasts:
             weight: _copy(weight, weight.dtype if weight in wide else self.dtype) for weight in self.model.parameters()
         }
         trained = [weight for weight in copies if weight.requires_grad and backward_passes]
-        sums: dict[Tensor, GradientSum] = {weight: GradientSum(weight) for weight in trained}
+        sums: dict[Tensor, GradientSum] = {weight: GradientSum(weight, copies[weight]) for weight in trained}
         for weight in trained:
             copies[weight].register_post_accumulate_grad_hook(partial(_move_gradient, sums[weight]))
 
@@ -98,20 +98,22 @@ def _is_plain_embedding(module: nn.Module) -> bool:
 
 
 class _SummingLinear(nn.Linear):
-    gradient_sum: GradientSum
-
     def forward(self, input: Tensor) -> Tensor:
+        gradient = sum_of(self)
+        if gradient is None:
+            return F.linear(input, self.weight, self.bias)
         rows = input.reshape(-1, self.in_features)
-        out = _Product.apply(rows, self.weight, self.gradient_sum.total, self.gradient_sum.has_begun)
+        out = _Product.apply(rows, self.weight, gradient.total, gradient.has_begun)
         out = out.reshape(*input.shape[:-1], self.out_features)
         return out if self.bias is None else out + self.bias
 
 
 class _SummingEmbedding(nn.Embedding):
-    gradient_sum: GradientSum
-
     def forward(self, input: Tensor) -> Tensor:
-        return _Lookup.apply(input, self.weight, self.padding_idx, self.gradient_sum.total, self.gradient_sum.has_begun)
+        gradient = sum_of(self)
+        if gradient is None:
+            return F.embedding(input, self.weight, self.padding_idx)
+        return _Lookup.apply(input, self.weight, self.padding_idx, gradient.total, gradient.has_begun)
 
 
 class _Product(torch.autograd.Function):

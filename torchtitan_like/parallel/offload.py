@@ -44,6 +44,8 @@ class _Input:
         if self.value is None and self.on_host is not None:
             self.value = torch.empty_like(self.on_host, device=self.device)
             self._copy(self.value, self.on_host)
+            if self.value.is_cuda:  # If no gradient needs it after all, it is freed while the copy may still run.
+                self.value.record_stream(self.stream)
 
     def take(self) -> Tensor:
         self.start_fetching()
