@@ -11,7 +11,6 @@ import pytest
 
 import torchtitan_like
 from tests.tiny import tiny_file
-from torchtitan_like import released
 from torchtitan_like.model.contract import MEMBERS
 
 ROOT = Path(torchtitan_like.__file__).parent
@@ -22,8 +21,8 @@ def files_with(pattern):
     return {name for name, text in SOURCES.items() if re.search(pattern, text)}
 
 
-def test_the_package_uses_no_old_path_and_no_mock():
-    assert files_with(rf"torchtitan_like\.({'|'.join(map(re.escape, released.MODULES))})\b|unittest") == set()
+def test_the_package_uses_no_mock():
+    assert files_with("unittest") == set()
 
 
 def test_only_two_files_choose_by_the_kind_of_device():

@@ -1,13 +1,9 @@
 """A pretraining trainer for language models in which the parallel layout never changes the run."""
 
-import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from torchtitan_like import released
 from torchtitan_like.version import __version__ as __version__
-
-sys.meta_path.insert(0, released.Finder())
 
 # Imported on first use, so that `--help` does not wait for torch.
 _HOMES = {

@@ -188,19 +188,6 @@ def test_without_a_compiler_the_kernels_stay_torchs(monkeypatch, capsys):
     assert "torch's slower CPU kernels" in capsys.readouterr().err
 
 
-def test_the_released_ways_to_the_attention_kernel_reach_it():
-    def plain(*qkv):
-        heads_first = (x.transpose(1, 2) for x in qkv)
-        return torch.nn.functional.scaled_dot_product_attention(*heads_first, is_causal=True).transpose(1, 2)
-
-    inputs, masking = torch.randn(3, 2, 70, 2, 64, generator=torch.Generator().manual_seed(0)).unbind(), Masking()
-    attention.use_own_attention(masking)
-    with torch.profiler.profile() as profile:
-        assert_same(masking(torch.zeros(2, 70)), plain, inputs)
-    assert attention.OPERATOR.name() in {event.name for event in profile.events()}
-    assert_same(lambda *qkv: attention.causal_attention(*qkv, 1 / 8)[0], plain, inputs)
-
-
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("size", [1e3, 1e5, 1e9])
 def test_attention_is_as_accurate_as_torchs_at_large_scores(dtype, size):

@@ -9,6 +9,7 @@ import pytest
 
 from tests.release import runs
 from tests.release.conftest import each, read
+from torchtitan_like.checkpoint.manifest import parse_manifest
 
 pytestmark = pytest.mark.usefixtures("stored")
 
@@ -16,6 +17,8 @@ ROUNDING = {"loss": 1e-6, "val_loss": 1e-6, "grad_norm": 1e-5}
 """Relative. With PyTorch's and MKL's vector kernels switched off, losses moved by 1.1e-7 and norms by 8.1e-7."""
 CORRECTED = {"shipped diffusion_debug": {"val_loss 3"}}
 """Figures that a release got wrong. Here the model attended to the padding of validation's last sample."""
+EJECT_AGAIN = {"0.1.0"}
+"""Releases whose ejected files import names that are gone. CHANGELOG.md gives the upgrade step."""
 
 
 def assert_same_figures(folder, recorded, wrong=()):
@@ -38,16 +41,42 @@ def test_a_shipped_config_has_the_same_first_losses(release, name):
     train_as_recorded(release, name)
 
 
-@each("trainings", ("ejected", "new-model"))
-def test_code_that_the_release_wrote_trains_with_the_same_losses(release, name):
+@each("trainings", "new-model")
+def test_a_model_that_the_release_wrote_trains_with_the_same_losses(release, name):
     train_as_recorded(release, name)
 
 
 @each("trainings", "ejected")
-def test_an_ejected_file_is_known_to_be_unedited(release, name, cli):
+def test_an_ejected_file_trains_with_the_same_losses_or_its_successor_does(release, name, cli):
+    if release.name in EJECT_AGAIN:
+        file = Path(read(release)["trainings"][name]["command"][0])
+        file.unlink()
+        assert cli("eject", f"{name.split()[1]}.toml", file)[0] == 0
+    train_as_recorded(release, name)
+
+
+@each("trainings", "ejected")
+def test_check_lists_the_users_edits_of_an_ejected_file(release, name, cli):
     name = name.split()[1]
-    _, out, err = cli("eject", f"{name}.toml", f"ejected_{name}.py", "--check")
-    assert "the installed version" in out and "by you" not in out, out + err
+    file = Path(f"ejected_{name}.py")
+    file.write_text(file.read_text().replace("self.step += 1", "self.step += 2"))
+    _, out, err = cli("eject", f"{name}.toml", file, "--check")
+    assert [line.partition(":")[0] for line in out.splitlines() if "by you" in line] == ["Trainer.train"], out + err
+
+
+def test_the_run_of_an_ejected_file_opens_and_resumes_with_a_new_file(release, cli):
+    """Such a run differs from the stored one only in that it names the file among its imports."""
+    manifest_file = Path("runs/dense/checkpoint/step-2/manifest.json")
+    manifest = parse_manifest(manifest_file.read_bytes())
+    manifest.run.config["job"]["imports"] = [os.path.abspath("ejected_dense.py")]
+    manifest_file.write_bytes(manifest.to_bytes())
+    assert cli("eject", "dense.toml", "new_recipe.py")[0] == 0
+
+    assert runs.run(["export", "runs/dense", "exported", "--imports", "new_recipe.py"]) == 0
+    assert runs.exported("exported")["norm"] == pytest.approx(read(release)["exports"]["dense"]["norm"])
+    assert runs.run(["new_recipe.py", "--training.steps=5"]) == 0
+    assert_same_figures("runs/dense", read(release)["trainings"]["resumed dense"]["figures"])
+    assert Path("runs/dense/provenance/launch-2.json").exists()
 
 
 @each("trainings", "resumed")

@@ -10,7 +10,7 @@ from torchtitan_like.engine.build import (
     try_optimizers,
 )
 from torchtitan_like.engine.callbacks import build_callbacks
-from torchtitan_like.engine.checks import check_loader, check_settings, check_validation, layout_rules
+from torchtitan_like.engine.checks import check_loader, check_validation, layout_rules
 from torchtitan_like.engine.first_batch import checked_batches
 from torchtitan_like.engine.given_dataset import with_dataset
 from torchtitan_like.engine.importing import import_weights
@@ -44,7 +44,6 @@ __all__ = [
     "build_runner",
     "build_validator",
     "check_loader",
-    "check_settings",
     "check_validation",
     "checked_batches",
     "draft_model",

@@ -204,11 +204,3 @@ def _local_sources(config: JobConfig) -> Iterator[tuple[str, Source]]:
         short = f"{table}.dataset_path" if getattr(config, table).dataset_path else f"{table}.dataset"
         key = f"{listing}.sources" if getattr(config, listing).sources else short
         yield from ((key, source) for source in sources.values() if not is_remote(source.path))
-
-
-def check_settings(spec: TrainSpec, blueprint: nn.Module, config: JobConfig) -> None:
-    """Refuse settings that this spec would ignore, or the loop of release 0.1.0, whose ejected files call this."""
-    if config.model.base_args or config.training.seq_len_schedule:
-        raise ConfigError("this file's loop predates model.base_args and training.seq_len_schedule; eject it again")
-    for problem in ignored_settings(spec, blueprint, config):
-        raise ConfigError(problem)

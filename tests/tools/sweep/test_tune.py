@@ -219,7 +219,7 @@ def test_a_silent_machines_trial_is_taken_over_with_its_values(monkeypatch):
         raise KeyboardInterrupt(self.study.params(0)["x"])
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt) as died:
-        patch.setattr(runner.Runner, "run", die)
+        patch.setattr(runner.Sweeper, "run", die)
         quick(objective, trials=1)
     monkeypatch.setattr(runner, "SILENCE_SECONDS", 1.5)
     assert [trial.value for trial in quick(objective, trials=1).trials] == [died.value.args[0]]
