@@ -1,4 +1,4 @@
-"""A single GPU's mixed precision, against plain autograd on a bfloat16 copy of the model."""
+"""A single process's mixed precision, against plain autograd on a bfloat16 copy of the model or under autocast."""
 
 import copy
 
@@ -8,8 +8,11 @@ from torch import nn
 from torch.nn.utils.stateless import _reparametrize_module as swapped_weights
 from torch.utils.checkpoint import checkpoint
 
+from torchtitan_like.kernels import library, products
+from torchtitan_like.kernels.own import WithOwnProducts
+from torchtitan_like.nn.kernels import on_cpu_tensors
 from torchtitan_like.objective.fused import fused_loss
-from torchtitan_like.parallel.casts import WeightCasts
+from torchtitan_like.parallel.casts import CastsInProducts, WeightCasts
 from torchtitan_like.runtime.device import has_wide_products
 
 
@@ -87,6 +90,34 @@ def test_gradients_add_up_in_float32_as_in_plain_pytorch(way, passes):
     for name, gradient in found.items():
         assert gradient.dtype == torch.float32
         assert (gradient - expected[name]).norm() < 2e-2 * expected[name].norm(), name
+
+
+@pytest.mark.parametrize("way", CALLS)
+def test_casting_inside_our_products_gives_the_gradients_of_autocast(way, monkeypatch):
+    torch.manual_seed(0)
+    model, batches, kernels = Looped(), torch.randint(11, (2, 2, 2, 9)), []
+    plain = copy.deepcopy(model)
+    for each in (model, plain):
+        each.layers[1].up.weight.register_hook(lambda gradient: 3 * gradient)
+
+    def run(model, share):
+        for tokens in share:
+            with torch.autocast("cpu", torch.bfloat16):
+                loss = model(tokens, CALLS[way])
+            loss.backward()
+
+    run(plain, batches.flatten(0, 1))
+    monkeypatch.setattr(products, "call", lambda name, *rest: (kernels.append(name), library.call(name, *rest)))
+    casts = CastsInProducts(model)
+    for share in batches:
+        with on_cpu_tensors(WithOwnProducts()), casts.in_use(len(share)):
+            run(model, share)
+    assert "product" in kernels
+    for (name, weight), wanted in zip(model.named_parameters(), plain.parameters(), strict=True):
+        if wanted.grad is None:
+            assert weight.grad is None, name
+        else:
+            assert (weight.grad - wanted.grad).norm() < 2e-2 * wanted.grad.norm(), name
 
 
 def test_the_padding_row_of_an_embedding_gets_no_gradient():

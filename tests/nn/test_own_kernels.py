@@ -15,6 +15,7 @@ from torchtitan_like.kernels import attention, delta, library, own, products
 from torchtitan_like.nn import Masking, MixtureOfExperts, Router
 from torchtitan_like.nn.attend import Mask
 from torchtitan_like.nn.kernels import CPUKernels, on_cpu_tensors
+from torchtitan_like.parallel.casts import CastsInProducts, casts_of
 from torchtitan_like.runtime.threads import on_threads
 from torchtitan_like.tools.verify.plain_kernels import PlainKernels
 
@@ -171,6 +172,21 @@ def test_a_run_with_our_kernels_equals_one_with_torchs(tmp_path, monkeypatch, mo
     assert calls.count("grouped_product") == 54 * ("model.name" in more)  # Recomputation repeats none.
     for key in ("loss", "grad_norm"):
         assert logged(ours, key) == pytest.approx(logged(plain, key), rel=1e-5)
+
+
+@pytest.mark.parametrize("more", [COMPILED, {"activation_checkpoint.mode": "selective"}, {"plugins.lora.rank": 2}])
+def test_a_bfloat16_run_with_our_products_follows_one_with_torchs(tmp_path, monkeypatch, more):
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager_decomp_partition"))
+    more = more | {"model.args.init_std": 0.2, "optimizer.name": "SGD", "optimizer.lr": 0.5}
+    more |= {"training.mixed_precision_param": "bfloat16", "training.local_batch_size": 1}
+    Trainer(plain := tiny_config(tmp_path, more | {"compile.enable": False})).train()
+    monkeypatch.setattr(own, "LEAST_WIDTH", 32)
+    monkeypatch.setattr(own, "libraries_lag", lambda: True)
+    trainer = Trainer(ours := tiny_config(tmp_path, more, "ours"))
+    trainer.train()
+    assert isinstance(casts_of(trainer.model_parts[0]), CastsInProducts)
+    for key in ("loss", "grad_norm"):
+        assert logged(ours, key) == pytest.approx(logged(plain, key), rel=2e-2)
 
 
 def test_a_compiled_run_in_bfloat16_does_not_redo_attention(tmp_path, monkeypatch):

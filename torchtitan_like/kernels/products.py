@@ -57,6 +57,44 @@ def _factor(matrices: Tensor) -> Tensor:
     return matrices if matrices.stride(1) == 1 else by_rows(matrices)
 
 
+def add_product(total: Tensor, a: Tensor, b: Tensor, first: bool) -> None:
+    """`total += a @ b`, or if `first`, `total = a @ b`. The total may be float32 where the factors are bfloat16."""
+    _check_sizes(a, b, total)
+    call("product", total[None], _factor(a[None]), _factor(b[None]), None if first else total[None])
+
+
+@torch.library.custom_op("torchtitan_like::rounded_product", mutates_args=(), device_types="cpu")
+def rounded_product(rows: Tensor, weight: Tensor) -> Tensor:
+    """`rows @ weight` in the precision of the rows. A float32 weight is rounded as it is read."""
+    out = _product_like(rows, weight)
+    add_product(out, rows, weight, first=True)
+    return out
+
+
+def _check_sizes(a: Tensor, b: Tensor, out: Tensor) -> None:
+    """The C++ would read and write out of bounds."""
+    fits = a.shape[1] == len(b) and out.shape == (len(a), b.shape[1]) and out.is_contiguous()
+    if not fits or any(x.dtype not in DTYPES for x in (a, b, out)):
+        raise ValueError(f"cannot multiply {a.dtype} {list(a.shape)} by {b.dtype} {list(b.shape)}")
+
+
+def _product_like(rows: Tensor, weight: Tensor) -> Tensor:
+    return rows.new_empty(len(rows), weight.shape[1])
+
+
+def _save_factors(ctx: Any, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs)
+
+
+def _product_backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
+    rows, weight = ctx.saved_tensors
+    return rounded_product(gradient, weight.T), (rows.T @ gradient).to(weight.dtype)
+
+
+rounded_product.register_fake(_product_like)
+rounded_product.register_autograd(_product_backward, setup_context=_save_factors)
+
+
 @torch.library.custom_op("torchtitan_like::grouped_product", mutates_args=(), device_types="cpu")
 def grouped_product(rows: Tensor, weight: Tensor, counts: Tensor) -> Tensor:
     """`grouped_linear` in the precision of the rows. A float32 weight is rounded as it is read, so no copy is kept."""
@@ -94,4 +132,4 @@ def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
 
 grouped_product.register_fake(_rows_like)
 _weight_gradient.register_fake(lambda rows, weight, *_: weight.new_empty(weight.shape))
-grouped_product.register_autograd(_backward, setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs))
+grouped_product.register_autograd(_backward, setup_context=_save_factors)

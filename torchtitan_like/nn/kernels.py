@@ -149,7 +149,7 @@ class Kernels:
         return rows.dtype == torch.bfloat16
 
     def replacement(self, name: str, like: Tensor) -> Callable[..., Tensor] | None:
-        """One kernel for all of `delta_rule`, `convolve`, `route` or `softmax_at`, where the trainer has put one."""
+        """One kernel for a whole operation, such as `delta_rule` or `route`, where the trainer has put one."""
         return None
 
     def delta_rule(self, k: Tensor, v: Tensor) -> Callable[..., Any] | None:

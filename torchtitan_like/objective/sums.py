@@ -5,6 +5,7 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
+from torchtitan_like.nn.kernels import kernels_for
 from torchtitan_like.runtime.device import has_wide_products
 from torchtitan_like.runtime.torch_private import is_whole_backward_pass
 
@@ -52,6 +53,8 @@ def add_product(total: Tensor, left: Tensor, right: Tensor, first: bool) -> None
         total.addmm_(left, right, beta=0 if first else 1)
     elif has_wide_products(total.device):
         torch.addmm(total, left, right, total.dtype, beta=0 if first else 1, out=total)
+    elif own := kernels_for(total.device).replacement("add_product", left):
+        own(total, left, right, first)
     elif first:
         total.copy_(left @ right)
     else:

@@ -1,37 +1,26 @@
-"""Mixed precision on a single GPU: bfloat16 copies of the weights for a step's passes, and float32 gradients.
-
-FSDP would do the same on one rank, but it copies each gradient three times more. Here a linear layer's product adds
-straight into the float32 sum.
-"""
+"""Mixed precision in a single process, where the gradients of a step's microbatches add up in float32."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from torchtitan_like.model.contract import offered
-from torchtitan_like.model.info import ModelInfo
-from torchtitan_like.objective.sums import GradientSum, sum_of
-from torchtitan_like.runtime.torch_private import own_parameters
+from torchtitan_like.objective.sums import GradientSum
+from torchtitan_like.parallel.summing import SummingLayers
+from torchtitan_like.runtime.torch_private import has_gradient_hooks, own_parameters
 
 
-@dataclass
 class WeightCasts:
-    model: nn.Module
-    dtype: torch.dtype
+    """On a GPU: bfloat16 copies of the weights for a step. FSDP would copy each gradient three times more."""
 
-    def __post_init__(self) -> None:
-        # The head's layers stay as they are, because the chunked loss asks autograd for their gradients.
-        blocks = ModelInfo(self.model).all_blocks.values()
-        linears = [module for block in blocks for module in block.modules() if type(module) is nn.Linear]
-        self.summing: dict[nn.Module, type] = dict.fromkeys(linears, _SummingLinear)
-        self.summing |= dict.fromkeys(filter(_is_plain_embedding, self.model.modules()), _SummingEmbedding)
-        vars(self.model)["weight_casts"] = self
+    replaces_autocast = True
+
+    def __init__(self, model: nn.Module, dtype: torch.dtype) -> None:
+        self.model, self.dtype, self.summing = model, dtype, SummingLayers(model)
+        vars(model)["weight_casts"] = self
 
     @contextmanager
     def in_use(self, backward_passes: int) -> Iterator[None]:
@@ -48,24 +37,40 @@ class WeightCasts:
             copies[weight].register_post_accumulate_grad_hook(partial(_move_gradient, sums[weight]))
 
         # A sum takes its memory before the forward pass. A single pass does better to take it as activations go.
-        layers = [module for module in self.model.modules() if isinstance(module, nn.Linear | nn.Embedding)]
-        layers = [layer for layer in layers if layer.weight in sums and layer.weight not in wide]
-        classes = {layer: type(layer) for layer in layers if backward_passes > 1}
-        try:
-            for layer, cls in classes.items():
-                vars(layer)["gradient_sum"] = sums[layer.weight].allocated()
-                layer.__class__ = self.summing.get(layer, cls)
-            for table, name, weight in places:
-                table[name] = copies[weight]
-            yield
-        finally:
-            for table, name, weight in places:
-                table[name] = weight
-            for layer, cls in classes.items():
-                vars(layer).pop("gradient_sum", None)
-                layer.__class__ = cls
+        direct = {weight: sums[weight] for weight in trained if weight not in wide} if backward_passes > 1 else {}
+        with self.summing.adding_to(direct):
+            try:
+                for table, name, weight in places:
+                    table[name] = copies[weight]
+                yield
+            finally:
+                for table, name, weight in places:
+                    table[name] = weight
         for weight in trained:
             weight.grad = sums[weight].result()
+
+
+class CastsInProducts:
+    """On a CPU with our own matrix products, under autocast: they round a weight as they read it, and need no copy."""
+
+    replaces_autocast = False
+
+    def __init__(self, model: nn.Module) -> None:
+        self.summing = SummingLayers(model)
+        vars(model)["weight_casts"] = self
+
+    @contextmanager
+    def in_use(self, backward_passes: int) -> Iterator[None]:
+        weights = {layer.weight for layer in self.summing.layers} if backward_passes else set()
+        trained = [x for x in weights if isinstance(x, nn.Parameter) and x.requires_grad and not has_gradient_hooks(x)]
+        sums: dict[Tensor, GradientSum] = {weight: GradientSum(weight, weight) for weight in trained}
+        for weight in trained:
+            weight.grad = None  # Its sum has taken the earlier gradient.
+        with self.summing.adding_to(sums):
+            yield
+        for weight, total in sums.items():
+            _move_gradient(total, weight)  # What other uses of the weight have given.
+            weight.grad = total.result()
 
 
 def float32_weights(model: nn.Module) -> set[nn.Parameter]:
@@ -83,7 +88,7 @@ def _copy(weight: nn.Parameter, dtype: torch.dtype) -> nn.Parameter:
     return nn.Parameter(values, weight.requires_grad)
 
 
-def casts_of(model: nn.Module) -> WeightCasts | None:
+def casts_of(model: nn.Module) -> WeightCasts | CastsInProducts | None:
     return vars(model).get("weight_casts")
 
 
@@ -91,57 +96,3 @@ def _move_gradient(total: GradientSum, copy: Tensor) -> None:
     if copy.grad is not None:
         total.add(copy.grad)
         copy.grad = None
-
-
-def _is_plain_embedding(module: nn.Module) -> bool:
-    return type(module) is nn.Embedding and not (module.max_norm or module.scale_grad_by_freq or module.sparse)
-
-
-class _SummingLinear(nn.Linear):
-    def forward(self, input: Tensor) -> Tensor:
-        gradient = sum_of(self)
-        if gradient is None:
-            return F.linear(input, self.weight, self.bias)
-        rows = input.reshape(-1, self.in_features)
-        out = _Product.apply(rows, self.weight, gradient.total, gradient.has_begun)
-        out = out.reshape(*input.shape[:-1], self.out_features)
-        return out if self.bias is None else out + self.bias
-
-
-class _SummingEmbedding(nn.Embedding):
-    def forward(self, input: Tensor) -> Tensor:
-        gradient = sum_of(self)
-        if gradient is None:
-            return F.embedding(input, self.weight, self.padding_idx)
-        return _Lookup.apply(input, self.weight, self.padding_idx, gradient.total, gradient.has_begun)
-
-
-class _Product(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, total: Tensor, has_begun: Tensor) -> Tensor:
-        ctx.save_for_backward(x, weight, total, has_begun)
-        return F.linear(x, weight)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight, total, has_begun = ctx.saved_tensors
-        torch.ops.torchtitan_like.sum_product(total, has_begun, gradient, x)
-        return gradient @ weight if ctx.needs_input_grad[0] else None, None, None, None
-
-
-class _Lookup(torch.autograd.Function):
-    """Only the rows that were looked up are touched, where autograd would make a gradient for the whole table."""
-
-    @staticmethod
-    def forward(ctx: Any, ids: Tensor, weight: Tensor, padding: int | None, total: Tensor, has_begun: Tensor) -> Tensor:
-        ctx.save_for_backward(ids, total, has_begun)
-        ctx.padding = padding
-        return F.embedding(ids, weight)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[None, ...]:
-        ids, total, has_begun = ctx.saved_tensors
-        if ctx.padding is not None:
-            gradient = gradient.masked_fill((ids == ctx.padding)[..., None], 0)
-        torch.ops.torchtitan_like.sum_rows(total, has_begun, ids.flatten(), gradient.reshape(-1, gradient.shape[-1]))
-        return None, None, None, None, None

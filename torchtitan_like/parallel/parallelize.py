@@ -7,9 +7,11 @@ from torch import nn
 
 from torchtitan_like.config import JobConfig
 from torchtitan_like.console import notice
+from torchtitan_like.kernels.own import has_own_products
 from torchtitan_like.model.contract import offered
+from torchtitan_like.model.flops import width_of
 from torchtitan_like.model.info import ModelInfo, has_head, mixtures_of, sharding_of
-from torchtitan_like.parallel.casts import WeightCasts
+from torchtitan_like.parallel.casts import CastsInProducts, WeightCasts
 from torchtitan_like.parallel.context import apply_context_parallel
 from torchtitan_like.parallel.expert import apply_expert_parallel, compile_around_experts
 from torchtitan_like.parallel.fsdp import apply_fsdp, wrap_gathered_weights
@@ -50,7 +52,14 @@ def parallelize(model: nn.Module, parallel_dims: ParallelDims, job_config: JobCo
         apply_fsdp(model, parallel_dims, job_config)
     elif casts_alone(parallel_dims, job_config):
         WeightCasts(model, parallel_dims.compute_dtype)
+    elif _casts_in_products(model, parallel_dims):
+        CastsInProducts(model)
     return model
+
+
+def _casts_in_products(model: nn.Module, dims: ParallelDims) -> bool:
+    is_alone = dims.world_size == 1 and not dims.exact and not dims.kind.is_accelerator
+    return is_alone and dims.compute_dtype == torch.bfloat16 and has_own_products(width_of(model))
 
 
 def _compile_options(model: nn.Module, dims: ParallelDims, config: JobConfig, compiled: bool) -> dict[str, Any]:

@@ -277,6 +277,10 @@ def has_hooks(module: nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks or module._backward_hooks)
 
 
+def has_gradient_hooks(weight: Tensor) -> bool:
+    return bool(weight._backward_hooks or weight._post_accumulate_grad_hooks)
+
+
 def forget_weak_references(model: nn.Module) -> None:
     """torch's recurrent layers keep some to their weights, which `swap_tensors` then refuses."""
     for module in model.modules():

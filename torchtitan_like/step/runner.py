@@ -259,7 +259,7 @@ class Runner:
     def _run_model(self, microbatch: Batch, train: bool) -> Tensor:
         (model,), (inputs, labels) = self.parts, microbatch
         tokens = inputs.pop("input")
-        with nullcontext() if self.casts else self.autocast():
+        with nullcontext() if self.casts and self.casts.replaces_autocast else self.autocast():
             if stage_of(model):
                 loss = model(tokens, labels=labels, **inputs)
             else:
