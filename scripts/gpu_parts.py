@@ -126,6 +126,6 @@ def resume(device: str, folder: Path) -> list[Row]:
 def verify(device: str, folder: Path, layouts: list[str]) -> list[Row]:
     config = _small("qwen3_moe_debug", device, folder, {"training.steps": 3, "model.args.n_layers": 2})
     return [
-        {"check": str(layout), "result": _verdict(found.same), "why": found.error or ", ".join(found.failures)}
-        for layout, found in verifying.verify(config, [parse_layout(text) for text in layouts])
+        {"check": str(row), "result": _verdict(found.same), "why": found.error or ", ".join(found.failures)}
+        for row, found in verifying.verify(config, [parse_layout(text) for text in layouts], checks=())
     ]

@@ -1,7 +1,10 @@
 """On two ranks with a GPU's choices: what travels while a rank computes, and that the gradients stay the same."""
 
+from functools import partial
+
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 from tests.families import DEEPSEEK
 from tests.gpu_rules.stand_in import StandInKernels, as_on_a_gpu
@@ -124,3 +127,16 @@ def test_weights_are_gathered_once_a_step_if_they_fit_on_every_rank(runs):
 
 def test_each_input_but_the_last_leaves_the_device(runs):
     assert runs["offloaded"][2] == ["release"] * 2
+
+
+@pytest.mark.parametrize("blocks", [1, 3])
+def test_an_offloaded_input_that_is_changed_in_place_is_an_error_as_in_plain_checkpointing(blocks):
+    layers = [torch.nn.Linear(4, 4) for _ in range(blocks)]
+    for layer in layers:
+        layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
+    offload.offload_inputs(layers, torch.device("cpu"))
+    x = torch.randn(2, 4, requires_grad=True) * 1
+    with pytest.raises(RuntimeError, match="inplace"):
+        for layer in layers:
+            x += layer(x)
+        x.sum().backward()

@@ -27,6 +27,7 @@ class _Input:
     def __init__(self, value: Tensor, stream: Any, earlier: "_Input | None") -> None:
         self.value: Tensor | None = value.detach()
         self.stream, self.earlier, self.device = stream, earlier, value.device
+        self.version = value._version
         self.on_host: Tensor | None = None
         self.copied: Any = None
 
@@ -37,6 +38,7 @@ class _Input:
 
     def release(self) -> None:
         """Work that reuses its memory is queued behind the copy."""
+        self._require_unchanged()
         self._computing().wait_event(self.copied)
         self.value = None
 
@@ -48,6 +50,8 @@ class _Input:
                 self.value.record_stream(self.stream)
 
     def take(self) -> Tensor:
+        if self.on_host is None:
+            self._require_unchanged()
         self.start_fetching()
         if self.copied is not None:
             self._computing().wait_event(self.copied)
@@ -55,6 +59,11 @@ class _Input:
             self.earlier.start_fetching()
         assert self.value is not None
         return self.value
+
+    def _require_unchanged(self) -> None:
+        """Autograd makes this check itself, but not for tensors that a hook has packed."""
+        if self.value is not None and self.value._version != self.version:
+            raise RuntimeError("the input of a recomputed block was modified by an inplace operation; use `x = x + y`")
 
     def _computing(self) -> Any:
         return torch.get_device_module(self.device).current_stream(self.device)
