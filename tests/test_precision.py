@@ -6,7 +6,7 @@ import torch
 from tests.tiny import tiny_config
 from torchtitan_like import Trainer, engine
 from torchtitan_like.checkpoint.manifest import Run
-from torchtitan_like.engine.precision import with_precision_decided
+from torchtitan_like.engine.settle import settle_precision
 from torchtitan_like.runtime import device
 
 AUTO = {"training.mixed_precision_param": "auto", "model.args.n_layers": 1}
@@ -50,5 +50,6 @@ def test_a_run_of_the_first_release_keeps_what_that_chose(tmp_path, cpu_with, in
     cpu_with(instructions)
     stored = Run(step=1, config={"training": {"mixed_precision_param": "auto"}})
     for width in (32, 512):
-        config = with_precision_decided(tiny_config(tmp_path, AUTO), torch.nn.Linear(width, width), device.CPU, stored)
+        config = tiny_config(tmp_path, AUTO)
+        settle_precision(config, torch.nn.Linear(width, width), device.CPU, stored)
         assert config.training.mixed_precision_param == expected

@@ -1,5 +1,6 @@
 """What import-linter cannot see."""
 
+import importlib.util
 import json
 import os
 import re
@@ -36,6 +37,7 @@ def test_the_contracts_page_has_every_member():
 
 
 TRAINING = """
+import importlib.util
 import json, os, sys
 from torchtitan_like.cli import main
 from torchtitan_like.train_spec import get_train_spec, shipped_families
@@ -56,9 +58,25 @@ def after_training(tmp_path_factory):
     return json.loads(subprocess.check_output(command, env=environment, cwd=ROOT.parent).splitlines()[-1])
 
 
-def test_training_a_shipped_model_imports_no_tool_hub_or_sweep_code(after_training):
-    unwanted = r"(torchtitan_like\.(tools|hub|bundle)|transformers|huggingface_hub|optuna)\b"
-    assert [name for name in after_training["modules"] if re.match(unwanted, name)] == []
+OPTIONAL = {
+    "": "tools hub bundle snapshot compat",
+    "checkpoint": "dcp from_torchtitan hosts memory peers",
+    "engine": "hf_model teachers trained",
+    "launch": "agent draining forks launcher other_hosts processes spawn",
+    "metrics": "profiler",
+    "plugins": "ema float8 freeze lora sample watch",
+}
+"""By their folder, the modules that a run imports only if its config asks for their feature."""
+
+
+def test_training_a_shipped_model_imports_no_optional_module(after_training):
+    ours = [
+        ".".join(filter(None, ["torchtitan_like", folder, name]))
+        for folder, names in OPTIONAL.items()
+        for name in names.split()
+    ]
+    assert [name for name in ours if not importlib.util.find_spec(name)] == []
+    assert {*ours, "transformers", "huggingface_hub", "optuna"} & set(after_training["modules"]) == set()
 
 
 def test_a_gpus_allocator_is_configured_before_anything_can_start_cuda(after_training):

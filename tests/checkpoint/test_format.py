@@ -16,7 +16,7 @@ from torchtitan_like.checkpoint import open_checkpoint
 from torchtitan_like.checkpoint.codec import decode, encode
 from torchtitan_like.checkpoint.manifest import DTYPES, DamagedError, Run, parse_manifest
 from torchtitan_like.checkpoint.tensor_file import raw_bytes
-from torchtitan_like.checkpoint.writer import Slab, Stager, Writer, merge_offers, offer, plan_writing
+from torchtitan_like.checkpoint.writer import Block, Stager, Writer, merge_offers, offer, plan_writing
 from torchtitan_like.errors import ConfigError, RunError
 from torchtitan_like.runtime.dims import ParallelDims
 from torchtitan_like.runtime.ranks import Ranks
@@ -152,7 +152,7 @@ def test_a_thousand_ranks_write_each_block_once_and_share_their_grids():
     def plan_for(size):
         offers = {}
         for rank in range(size):
-            block = Slab("F32", (shards * 2, 4096), (rank % shards * 2, 0), (2, 4096))
+            block = Block("F32", (shards * 2, 4096), (rank % shards * 2, 0), (2, 4096))
             merge_offers(offers, offer(rank, 0, {f"w{layer}": block for layer in range(8)}))
         return plan_writing(offers, size)
 

@@ -61,7 +61,7 @@ def store(tmp_path, monkeypatch):
 
 def test_a_short_outage_at_the_last_save_or_at_a_resume_is_waited_out(store, tmp_path, unbroken, monkeypatch):
     monkeypatch.setenv("TORCHTITAN_LIKE_RETRY_SECONDS", "60")
-    monkeypatch.setattr(live.Beacon, "_collect_requests", lambda *_: None)
+    monkeypatch.setattr(live.StatusWriter, "_collect_requests", lambda *_: None)
     monkeypatch.setattr(live, "BEAT_SECONDS", 2)
     train(tmp_path, ON_STORE, [stop_at(3), At(3, lambda _: setattr(store, "failures", 3))])
     assert "step-3" in listing(tmp_path / "store/run")
@@ -107,7 +107,7 @@ def test_a_store_that_hangs_does_not_keep_the_last_save_from_the_disk(store, tmp
 def test_a_copy_of_a_live_jobs_folder_has_no_job(tmp_path, monkeypatch):
     monkeypatch.setattr(live, "BEAT_SECONDS", 0.01)
     folder = Location.at(tmp_path / "run")
-    beacon = live.Beacon([folder], live.Status(ranks=[live.RankPlace(rank=0, host="here", pid=os.getppid())]))
+    beacon = live.StatusWriter([folder], live.Status(ranks=[live.RankProcessId(rank=0, host="here", pid=os.getppid())]))
     beacon._write(folder / live.LIVE)
     shutil.copytree(tmp_path / "run", tmp_path / "copy")
     assert live.live_job(folder) and not live.live_job(Location.at(tmp_path / "copy"))
@@ -137,7 +137,7 @@ def test_a_second_job_at_a_url_is_refused_and_one_that_was_taken_for_dead_writes
             build(tmp_path, ON_STORE, run="b")
         with monkeypatch.context() as patch:
             patch.setattr(live, "live_job", lambda _: None)  # As if the first had been frozen.
-            patch.setattr(live.Beacon, "_other_job", lambda *_: None)
+            patch.setattr(live.StatusWriter, "_other_job", lambda *_: None)
             train(tmp_path, ON_STORE | {"checkpoint.interval": 5}, [stop_at(3)], run="b")
 
     with pytest.raises(RunError, match="another job has taken over"):

@@ -10,9 +10,10 @@ import pytest
 
 from tests.checkpoint.runs import SETTINGS, build, contents, listing, stop_at, train
 from tests.tiny import tiny_config, tiny_file
-from torchtitan_like import ConfigError, get_train_spec, load_config, resolve
+from torchtitan_like import ConfigError, Trainer, get_train_spec, load_config, resolve
 from torchtitan_like.checkpoint import open_checkpoint, past
-from torchtitan_like.checkpoint.record import RunRecord
+from torchtitan_like.checkpoint.migrate import record_of
+from torchtitan_like.config import to_dict
 from torchtitan_like.models.llama3.model import Llama
 
 
@@ -87,7 +88,7 @@ def test_an_earlier_releases_run_gets_a_record_and_its_checkpoints_stay_as_they_
     before = contents("runs/dense/checkpoint")
     assert cli("train", "runs/dense/config.toml", "--training.steps", 3)[0] == 0
     assert before.items() <= contents("runs/dense/checkpoint").items()
-    record = RunRecord.of(open_checkpoint("runs/dense").run)
+    record = record_of(open_checkpoint("runs/dense").run)
     began = json.loads(Path("runs/dense/provenance/launch-1.json").read_text())["time"]
     assert (record.rules, record.date) == (2, datetime.fromisoformat(began).astimezone().date())
     assert load_config("runs/dense/config.toml").training.steps == 3
@@ -145,7 +146,7 @@ def test_the_first_days_date_is_kept_by_a_resume_and_by_a_branch(finished, tmp_p
     file = finished / "run_record.json"
     file.write_text(json.dumps(json.loads(file.read_text()) | {"date": "2020-02-03"}))
     train(tmp_path, {"training.steps": 7})
-    assert str(RunRecord.of(open_checkpoint(finished).run).date) == "2020-02-03"
+    assert str(record_of(open_checkpoint(finished).run).date) == "2020-02-03"
     start = {**SETTINGS, "training.steps": 9, "checkpoint.initial_load_path": str(finished)}
     for only_weights in (False, True):
         run = resolve(tiny_config(tmp_path, start | {"checkpoint.initial_load_model_only": only_weights}, "new"))
@@ -158,3 +159,13 @@ def test_the_mean_of_fine_tunes_of_unrelated_bases_gets_a_notice(tmp_path, unbro
         train(tmp_path, {"checkpoint.initial_load_path": str(base), "training.steps": 1}, run=name)
     assert "do not line up" in cli("average", tmp_path / "one", tmp_path / "two", "--out", tmp_path / "mean")[2]
     assert "do not line up" not in cli("average", tmp_path / "one", unbroken.run, "--out", tmp_path / "akin")[2]
+
+
+def test_training_changes_neither_of_the_two_configs_nor_the_given_one(tmp_path):
+    given = tiny_config(tmp_path, SETTINGS | {"plugins.lora.rank": 2, "validation.enable": True})
+    before, run = to_dict(given), resolve(given)
+    trainer = Trainer(given)
+    trainer.train()
+    assert to_dict(given) == before
+    assert to_dict(trainer.stored_config) == to_dict(run.stored_config)
+    assert to_dict(trainer.config) == to_dict(run.config)

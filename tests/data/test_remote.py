@@ -26,7 +26,7 @@ from torchtitan_like.errors import ConfigError, RunError
 from torchtitan_like.hub.files import ModelFiles
 from torchtitan_like.runtime.busy_hub import cached_or_fetched
 from torchtitan_like.runtime.store import Location
-from torchtitan_like.snapshot.store import Place
+from torchtitan_like.snapshot.store import SnapshotFolder
 
 REPOSITORY = "datasets/allenai/c4"
 
@@ -287,7 +287,7 @@ def test_a_url_keeps_its_host_and_a_failed_subfolder_is_not_passed_over(tmp_path
 )
 def test_checkpoints_and_snapshots_are_named_with_their_host(url, shown):
     fsspec.register_implementation("hosted", Hosted, clobber=True)
-    assert str((Location.at(url) / "a" / "b").parent) == str(Place(url, "a")) == shown
+    assert str((Location.at(url) / "a" / "b").parent) == str(SnapshotFolder(url, "a")) == shown
 
 
 def test_a_url_may_name_the_root_of_its_host():

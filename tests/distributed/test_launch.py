@@ -55,9 +55,9 @@ def test_a_job_comes_back_from_a_killed_rank_and_saves_when_told_to_stop(tmp_pat
 def test_a_spare_as_on_a_gpu_waits_with_its_data_open_and_its_device_unclaimed(tmp_path, cli, monkeypatch):
     hooks = """
     from torchtitan_like.data import opening
-    from torchtitan_like.runtime import tether, world
+    from torchtitan_like.runtime import spare, world
 
-    for module, name in [(opening, "_prepared"), (tether, "wait_for_turn"), (world, "claim_device")] * ATTEMPT:
+    for module, name in [(opening, "_prepared"), (spare, "wait_for_turn"), (world, "claim_device")] * ATTEMPT:
         def noting(*arguments, call=getattr(module, name), name=name, **options):
             with (HERE / "calls").open("a") as file:
                 print(name, file=file)

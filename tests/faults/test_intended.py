@@ -18,7 +18,7 @@ def corpus(path, texts):
 def verdict(folder):
     return open_checkpoint(
         max(folder.glob("checkpoint/step-*"), key=lambda path: int(path.name[5:]))
-    ).run.standing.verdict
+    ).run.health.verdict
 
 
 def test_a_branch_onto_harder_data_of_the_same_name_is_healthy(tmp_path):

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from torchtitan_like.checkpoint.reader import _overlaps
-from torchtitan_like.checkpoint.writer import Slab, merge_offers, offer, plan_writing
+from torchtitan_like.checkpoint.writer import Block, merge_offers, offer, plan_writing
 from torchtitan_like.data.listing.once import once_per_launch
 from torchtitan_like.errors import RunError
 from torchtitan_like.runtime.dims import ParallelDims
@@ -50,7 +50,7 @@ def cost(found):
 
 def blocks_of(rank):
     """HSDP: each layer's weight, and its optimizer's count of steps, which all ranks have."""
-    weight, count = Slab("F32", (8 * SHARDS, 64), (rank % SHARDS * 8, 0), (8, 64)), Slab("F32", (), (), ())
+    weight, count = Block("F32", (8 * SHARDS, 64), (rank % SHARDS * 8, 0), (8, 64)), Block("F32", (), (), ())
     return {f"{layer}.{name}": block for layer in range(LAYERS) for name, block in [("w", weight), ("step", count)]}
 
 

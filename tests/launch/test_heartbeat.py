@@ -16,13 +16,13 @@ from torchtitan_like.metrics.stragglers import Stragglers
 PATIENCE = 0.2
 PROGRAM = """
 import ctypes, os, signal, time
-from torchtitan_like.runtime import tether
-tether.start_heartbeat({patience})
+from torchtitan_like.runtime import heartbeat
+heartbeat.start({patience})
 {before}
-tether.tell(is_ready=True)
+heartbeat.report(is_ready=True)
 {then}
 """
-STEPPED = "tether.tell(has_stepped=True)"
+STEPPED = "heartbeat.report(has_stepped=True)"
 SLEEP_WITH_THE_LOCK = "ctypes.PyDLL(None).sleep(600)"
 
 
@@ -42,7 +42,7 @@ def test_only_a_rank_that_is_silent_and_idle_has_stopped(before, then, has_stopp
     rank = Processes(command, os.environ | {"PYTHONPATH": str(CHECKOUT)}).start({"LOCAL_RANK": "0"}, {})
     with closing(rank):
         try:
-            wait_until(lambda: rank.listen() and "is_ready" in rank.news, rank.process)
+            wait_until(lambda: rank.listen() and "is_ready" in rank.reported, rank.process)
             if has_stopped:
                 wait_until(rank.has_stopped, rank.process, seconds=60)
             for _ in range(0 if has_stopped else 20):

@@ -11,6 +11,7 @@ from tests.snapshot.outside_model import seen, write_model
 from tests.snapshot.projects import commit_all, git, start_python, write
 from tests.tiny import logged, tiny_config, tiny_file
 from torchtitan_like import ConfigError, Trainer, load_config
+from torchtitan_like.engine import require_pinned
 from torchtitan_like.redact import redact_command
 from torchtitan_like.snapshot import pin, snapshot_of_run
 from torchtitan_like.snapshot.contents import PACKAGE
@@ -86,7 +87,7 @@ def test_a_trainer_in_a_process_of_live_code_refuses_a_snapshot(project):
 
 
 def test_snapshot_settings_without_a_snapshot_get_a_notice(project, capfd):
-    assert pin(tiny_config(".", {"job.snapshot_folder": "copies"})) is None
+    require_pinned(tiny_config(".", {"job.snapshot_folder": "copies"}))
     assert "job.snapshot_folder has no effect without --job.snapshot" in capfd.readouterr().err
 
 

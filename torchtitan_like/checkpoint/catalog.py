@@ -9,21 +9,20 @@ import os
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, Literal
-
-import tomli
+from typing import Literal
 
 from torchtitan_like.checkpoint.manifest import DCP_METADATA, MANIFEST
-from torchtitan_like.checkpoint.record import RunRecord
+from torchtitan_like.checkpoint.migrate import stored_config
+from torchtitan_like.checkpoint.record import RUN_CONFIG, RunRecord
 from torchtitan_like.config.checkpoint import Checkpoint
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.runtime.store import Location
 
 SAVING, DELETING = "saving", "deleting"
 TOKENIZER = "tokenizer"
-RUN_CONFIG = "config.toml"
 HISTORY = "history"
 UNSENT = "unsent-checkpoint"  # In the dump folder.
+MEMORY_TOKEN = ".memory"  # It names the copies in memory that belong to this run.
 ASIDE = "aside-"
 _OUR_FILE = re.compile(r"rank-[0-9]+\.safetensors|\.?manifest\.json(\.draft)?|saving|deleting")
 _STEP = re.compile(r"step-(0|[1-9][0-9]{0,17})")
@@ -54,17 +53,6 @@ def step_folders(root: Location) -> list[StepFolder]:
     """Newest first."""
     found = [StepFolder(int(match[1]), root / match[0]) for match in map(_STEP.fullmatch, root.names()) if match]
     return sorted(found, key=lambda folder: -folder.step)
-
-
-def stored_config(run: Location) -> dict[str, Any]:
-    """The tables of a dump folder's resolved config, if it has one. Earlier releases kept them only in the file."""
-    if record := RunRecord.read(run):
-        return record.config
-    file = run / RUN_CONFIG
-    try:
-        return {} if file.size() is None else tomli.loads(file.read().decode("utf-8-sig"))
-    except (ValueError, RecursionError) as error:
-        raise ConfigError(f"{file} is not the config that the run stored ({error}); mend or remove it") from None
 
 
 def stored_setting(run: Location, section: str, key: str) -> object:
@@ -133,6 +121,12 @@ def delete(folder: Location) -> None:
             (folder / name).remove()
     if len(ours) == len(names):
         folder.remove_empty_folder()
+
+
+def invalidate_memory_copies(root: Location) -> None:
+    """Make sure that no copy in memory so far is resumed from. This needs no free space on the disk."""
+    if (root / MEMORY_TOKEN).size() is not None:
+        (root / MEMORY_TOKEN).remove()
 
 
 def expired(steps: Iterable[int], keep_latest_k: int, keep_every: int | None) -> list[int]:

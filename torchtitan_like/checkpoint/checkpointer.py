@@ -2,15 +2,15 @@
 
 import math
 import time
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 from torch import nn
 
 from torchtitan_like.callback import Callback, StepResult, TrainState
-from torchtitan_like.checkpoint import catalog, keys, memory, resume, retention, start, unsent
+from torchtitan_like.checkpoint import catalog, keys, resume, retention, start, unsent
 from torchtitan_like.checkpoint.capture import capture, weight_tensors
 from torchtitan_like.checkpoint.health import DriftError, bad_steps_of, judge, weight_norms
-from torchtitan_like.checkpoint.manifest import STANDING, Standing
+from torchtitan_like.checkpoint.manifest import HEALTH_KEY, SavedHealth
 from torchtitan_like.checkpoint.reader import SavedCheckpoint
 from torchtitan_like.checkpoint.restore import Restorer
 from torchtitan_like.checkpoint.rewinder import Rewinder
@@ -25,9 +25,12 @@ from torchtitan_like.runtime.dims import ParallelDims
 from torchtitan_like.runtime.ranks import Ranks
 from torchtitan_like.runtime.store import StoreError
 
+if TYPE_CHECKING:
+    from torchtitan_like.checkpoint.memory import MemoryCopies
+
 
 class Checkpointer(Callback):
-    name = STANDING
+    name = HEALTH_KEY
 
     def __init__(self, config: JobConfig, parallel_dims: ParallelDims) -> None:
         self.settings = config.checkpoint
@@ -37,7 +40,7 @@ class Checkpointer(Callback):
         self._ranks = Ranks(parallel_dims)
         self._saver = Saver(config, self.root, parallel_dims, self._ranks)
         self._rewinder = Rewinder(config.faults, self.root, self._ranks)
-        self._copies: memory.MemoryCopies | None = None
+        self._copies: MemoryCopies | None = None
         self._first_step, self._last_save_time, self._has_ended = 0, time.monotonic(), False
         self._is_overdue = False  # A kill cut a save short, and the run went on from memory.
         # Of the present step:
@@ -61,7 +64,9 @@ class Checkpointer(Callback):
             unsent.send_on(self._saver.unsent, self.root, self._ranks)
         self._rewinder.begin(trainer)
         if settings.memory_interval:
-            self._copies = memory.MemoryCopies(settings.memory_folder, self.root, self._ranks, steps)
+            from torchtitan_like.checkpoint.memory import MemoryCopies
+
+            self._copies = MemoryCopies(settings.memory_folder, self.root, self._ranks, steps)
         choice = resume.choose_own(self.root, settings.load_step, self._ranks, self._rewinder.record, self._copies)
         finished = self._ranks.first(trainer.run_folder.finished_step)
         ran_on_unsaved = choice.saved and not settings.enable and choice.saved.step < steps == finished
@@ -79,7 +84,7 @@ class Checkpointer(Callback):
         self._first_step, self.already_finished = trainer.step, trainer.step >= steps and not is_new
         if not self.already_finished and (choice.saved is None or choice.saved.run is choice.on_disk):
             self._forget_copies()
-        self._clear_the_way(trainer, choice.in_the_way)
+        self._set_aside(trainer, choice.to_set_aside)
         return loaded
 
     def on_train_start(self, trainer: TrainState) -> None:
@@ -88,7 +93,7 @@ class Checkpointer(Callback):
         if (self.settings.enable or self._copies) and not self.resumed:  # What cannot be saved is refused now.
             self._ranks.gather(lambda: len(self._saver.stager.view(capture(trainer)[0]).blocks))
         if self._copies:
-            self._copies.memory.require_room(self._bytes_to_copy(trainer, self._copies))
+            self._copies.memory.check_capacity(self._bytes_to_copy(trainer, self._copies))
         self._ranks.first(lambda: self._record_start(trainer))
         if self.may_roll_back and self._ranks.first(lambda: next(retention.healthy_steps(self.root), None)) is None:
             self.save(trainer)
@@ -150,9 +155,9 @@ class Checkpointer(Callback):
             with trainer.stopwatch("checkpoint"):
                 weights_only = self.settings.last_save_model_only and trainer.step >= trainer.config.training.steps
                 tensors, run = capture(trainer, weights_only)
-                run.callbacks[STANDING] = self._standing(trainer.step, health).model_dump()
-                way_back = self._rewinder.way_back(trainer)
-                save = Save(tensors, run, trainer.tokenizer, way_back, trainer.run_folder.before_save)
+                run.callbacks[HEALTH_KEY] = self._saved_health(trainer.step, health).model_dump()
+                rollback_step = self._rewinder.rollback_step(trainer)
+                save = Save(tensors, run, trainer.tokenizer, rollback_step, trainer.run_folder.before_save)
                 self._saver.save(save, is_last, store_is_away)
         self._last_save_time, self._final = time.monotonic(), health if is_last else None
 
@@ -164,9 +169,9 @@ class Checkpointer(Callback):
         """End a run that will not recover, on all ranks together. A restart then begins before the trouble."""
         health, made = self._judge(trainer), self._rewinder.record.made
         trainer.run_folder.report_end(health="diverged")
-        spoilt = self._ranks.first(lambda: retention.poisoned(self.root, health.since))
-        doubts = {location.name: "diverged" for location, run in spoilt.items() if run.verdict == "doubtful"}
-        self._ranks.first(lambda: resume.clear_the_way(self.root, doubts, None))
+        diverged = self._ranks.first(lambda: retention.diverged_checkpoints(self.root, health.since))
+        doubts = {location.name: "diverged" for location, run in diverged.items() if run.verdict == "doubtful"}
+        self._ranks.first(lambda: resume.set_aside_all(self.root, doubts, None))
         spent = f". It has used all {made} of faults.max_rollbacks" * bool(made)
         self._fail(f"step {trainer.step}: the run has diverged: {health.why}{spent}")
 
@@ -188,7 +193,7 @@ class Checkpointer(Callback):
             self._ranks.first(lambda: _record_finish(trainer))
         if self._copies:
             self._copies.wait()
-            self._ranks.first(lambda: memory.disown(self.root))
+            self._ranks.first(lambda: catalog.invalidate_memory_copies(self.root))
 
     def _judge(self, trainer: TrainState, waits: bool = True) -> Health:
         if waits:
@@ -204,34 +209,34 @@ class Checkpointer(Callback):
         way = f"Step {step} is the last healthy checkpoint: go back with --checkpoint.load_step {step}"
         raise RunError(f"{text}. {'There is no healthy checkpoint, so start over' if step is None else way}{cure}")
 
-    def _standing(self, step: int, health: Health) -> Standing:
-        best = self._saver.saved.standing if self._saver.saved and self.settings.keep_best else Standing()
+    def _saved_health(self, step: int, health: Health) -> SavedHealth:
+        best = self._saver.saved.health if self._saver.saved and self.settings.keep_best else SavedHealth()
         best_step, best_loss = (step, self._val_loss) if self._is_best() else (best.best_step, best.best_loss)
-        return Standing(**health._asdict(), best_step=best_step, best_loss=best_loss)
+        return SavedHealth(**health._asdict(), best_step=best_step, best_loss=best_loss)
 
     def _is_best(self) -> bool:
         if not math.isfinite(self._val_loss):
             return False
-        best = self._saver.saved.standing.best_loss if self._saver.saved else None
+        best = self._saver.saved.health.best_loss if self._saver.saved else None
         return best is None or self._val_loss < best
 
     def _is_time(self) -> bool:
         minutes = self.settings.interval_minutes
         return bool(minutes and self._ranks.anywhere([time.monotonic() - self._last_save_time >= 60 * minutes])[0])
 
-    def _copy(self, trainer: TrainState, copies: memory.MemoryCopies) -> None:
+    def _copy(self, trainer: TrainState, copies: "MemoryCopies") -> None:
         """It is judged by the losses alone, since judging the weights would cost as much as copying them."""
         trainer.call("on_checkpoint")
         with trainer.stopwatch("checkpoint"):
             tensors, run = capture(trainer)
-            run.callbacks[STANDING] = bad_steps_of(trainer).health(trainer.step, is_last=False)._asdict()
+            run.callbacks[HEALTH_KEY] = bad_steps_of(trainer).health(trainer.step, is_last=False)._asdict()
             try:
                 own = self._saver.frozen.leave_out(tensors, run) if self.settings.enable else tensors
                 copies.copy(self._saver.stager.view(own), run)
             except StoreError as error:
                 copies.guard.report(error)
 
-    def _bytes_to_copy(self, trainer: TrainState, copies: memory.MemoryCopies) -> int:
+    def _bytes_to_copy(self, trainer: TrainState, copies: "MemoryCopies") -> int:
         """Before its first step, an optimizer is taken to keep two tensors for each weight, and SGD one."""
         tensors = capture(trainer)[0]
         has_state = any(key.startswith(keys.OPTIMIZER) for key in tensors)
@@ -248,7 +253,7 @@ class Checkpointer(Callback):
         if self._copies:
             self._copies.start_afresh()
         else:
-            self._ranks.first(lambda: memory.disown(self.root))
+            self._ranks.first(lambda: catalog.invalidate_memory_copies(self.root))
 
     def _roll_back(self, trainer: TrainState) -> None:
         if not self._rewinder.decide(trainer, self._judge(trainer).why):
@@ -260,7 +265,7 @@ class Checkpointer(Callback):
         self._resume(trainer, choice.saved)
         self._saver.saved, self._norms_before = choice.on_disk, None
         notice(f"Resumed from {choice.saved.location}.")
-        self._clear_the_way(trainer, choice.in_the_way, goes_back=True)
+        self._set_aside(trainer, choice.to_set_aside, goes_back=True)
         self._ranks.first(lambda: self._record_start(trainer))
         trainer.call("on_rollback")
 
@@ -269,9 +274,9 @@ class Checkpointer(Callback):
         self._saver.frozen.adopt(saved, weight_tensors(trainer))
         return loaded
 
-    def _clear_the_way(self, trainer: TrainState, in_the_way: dict[str, str], goes_back: bool = False) -> None:
+    def _set_aside(self, trainer: TrainState, to_set_aside: dict[str, str], goes_back: bool = False) -> None:
         metrics = trainer.run_folder.location / records.FILE_NAME
-        self._ranks.first(lambda: resume.clear_the_way(self.root, in_the_way, metrics, goes_back))
+        self._ranks.first(lambda: resume.set_aside_all(self.root, to_set_aside, metrics, goes_back))
 
     def _record_start(self, trainer: TrainState) -> None:
         with Dispensable("Storing the config"):

@@ -117,7 +117,7 @@ class DcpCheckpoint:
                 return opened.read(chunk.length)
 
         try:
-            return torch.load(io.BytesIO(file.patiently(fetch)), map_location="cpu", weights_only=True)
+            return torch.load(io.BytesIO(file.with_retries(fetch)), map_location="cpu", weights_only=True)
         except StoreError:
             if file.size() is not None:
                 raise

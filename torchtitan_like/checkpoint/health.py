@@ -52,8 +52,8 @@ def weight_norms(trainer: TrainState) -> dict[str, float]:
 
 def _health_of_weights(step: int, now: dict[str, float], before: dict[str, float] | None) -> Health:
     """No loss has been computed from the latest update yet, so it is judged by what it did to the norm."""
-    if spoilt := [name for name, squares in now.items() if not math.isfinite(squares)]:
-        return Health("diverged", step, f"{spoilt[0]} is not finite, or nearly overflows")
+    if diverged := [name for name, squares in now.items() if not math.isfinite(squares)]:
+        return Health("diverged", step, f"{diverged[0]} is not finite, or nearly overflows")
     old, new = math.sqrt(sum((before or now).values())), math.sqrt(sum(now.values()))
     if not old > 0 or old / _DOUBTFUL_JUMP < new < old * _DOUBTFUL_JUMP:
         return Health()

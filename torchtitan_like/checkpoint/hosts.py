@@ -14,7 +14,7 @@ from rich.filesize import decimal
 
 from torchtitan_like.checkpoint.peers import Peer, PeerServer
 from torchtitan_like.errors import ConfigError
-from torchtitan_like.runtime import held, tether
+from torchtitan_like.runtime import folder_locks, heartbeat
 from torchtitan_like.runtime.cores import available_memory
 from torchtitan_like.runtime.ranks import Ranks
 from torchtitan_like.runtime.store import Location
@@ -36,14 +36,14 @@ class HostMemory:
         prefix = f"torchtitan_like-{os.geteuid()}-"
         self.folder = Path(memory_folder).absolute() / (prefix + hashlib.sha256(str(root).encode()).hexdigest()[:16])
         self._ranks = ranks
-        self._hold: int | None = None
+        self._lock: int | None = None
         self._server: PeerServer | None = None
         self._places = _places(ranks.gather(self._enter))  # Only rank 0 has all.
         self.host, hosts, self.here, self.guests = ranks.scatter(self._places)
         self.is_first = ranks.rank == self.here[0]
         if self.is_first:
             for left in set(self.folder.parent.glob(f"{prefix}*")) - {self.folder}:
-                held.reclaim(str(left))
+                folder_locks.remove_if_unlocked(str(left))
             self._server = PeerServer(self.folder) if hosts > 1 else None
         peers = ranks.gather(lambda: self._server and self._server.peer)
         self.peers: list[Peer] = ranks.first(lambda: [peer for peer in peers if peer])
@@ -52,7 +52,7 @@ class HostMemory:
     def next_host(self) -> Peer | None:
         return self.peers[(self.host + 1) % len(self.peers)] if self.peers else None
 
-    def require_room(self, own_bytes: int) -> None:
+    def check_capacity(self, own_bytes: int) -> None:
         """For two copies of each file: the newest stays whole while the next is written."""
         sizes = self._ranks.gather(lambda: own_bytes)
         hosts = {place.host: place for place in self._places}
@@ -61,11 +61,11 @@ class HostMemory:
 
         def check() -> None:
             taken = sum(file.stat().st_size for file in self.folder.glob("*/*"))
-            room = taken + min(shutil.disk_usage(self.folder).free, available_memory())
-            if needed > room:
+            available = taken + min(shutil.disk_usage(self.folder).free, available_memory())
+            if needed > available:
                 raise ConfigError(
                     f"checkpoint.memory_interval needs {decimal(needed)} in {self.folder.parent} on "
-                    f"{socket.gethostname()}, which has room for {decimal(room)}; enlarge it (in Docker, with "
+                    f"{socket.gethostname()}, which has room for {decimal(available)}; enlarge it (in Docker, with "
                     "--shm-size), set checkpoint.memory_folder, or unset checkpoint.memory_interval"
                 )
 
@@ -76,15 +76,15 @@ class HostMemory:
             self._server.close()
         if release:
             shutil.rmtree(self.folder, ignore_errors=True)
-        if self._hold is not None:
-            os.close(self._hold)
-        self._server = self._hold = None
+        if self._lock is not None:
+            os.close(self._lock)
+        self._server = self._lock = None
 
     def _enter(self) -> str:
         """The name that the first rank to come gave this host's folder."""
         try:
-            self._hold = held.hold(str(self.folder))
-            tether.tell(memory=str(self.folder))
+            self._lock = folder_locks.lock(str(self.folder))
+            heartbeat.report(memory=str(self.folder))
             with suppress(FileExistsError):
                 os.symlink(secrets.token_hex(8), self.folder / "host")
             return os.readlink(self.folder / "host")

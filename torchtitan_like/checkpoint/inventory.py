@@ -39,8 +39,8 @@ def _inspect(folder: catalog.StepFolder, check: bool) -> Row:
         state = folder.state()  # Asked last, because retention may have taken the files meanwhile.
         return Row(name, _NOT_COMMITTED.get(state, f"damaged: {error}"), is_damaged=state == "committed")
     verdict = ("good" if check else "complete") + (", weights only" if saved.run.weights_only else "")
-    if (standing := saved.run.standing).verdict != "healthy":
-        verdict = f"{'intact' if check else verdict}, but {standing.verdict}: {standing.why}"
-    elif standing.best_step == saved.step:
-        verdict += f", val_loss {standing.best_loss:.4f}"
+    if (health := saved.run.health).verdict != "healthy":
+        verdict = f"{'intact' if check else verdict}, but {health.verdict}: {health.why}"
+    elif health.best_step == saved.step:
+        verdict += f", val_loss {health.best_loss:.4f}"
     return Row(name, verdict, saved.tokens, saved.manifest.size)

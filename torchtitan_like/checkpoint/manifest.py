@@ -22,7 +22,7 @@ FORMAT_VERSION = 2  # Version 1 has no `run.record`.
 MANIFEST = "manifest.json"
 DCP_METADATA = ".metadata"  # In its place, a checkpoint of torchtitan has this.
 MAX_MANIFEST_BYTES = 256 * 2**20
-STANDING = "Checkpointer"  # The callback whose state is the `Standing`.
+HEALTH_KEY = "Checkpointer"  # The callback whose state is the `SavedHealth`.
 
 DTYPES = {  # By their names in safetensors.
     "F64": torch.float64,
@@ -101,7 +101,7 @@ class Frozen(_Record):
     checksum: str
 
 
-class Standing(_Record):
+class SavedHealth(_Record):
     """How the run was doing. A checkpoint without this record counts as healthy."""
 
     verdict: Literal["healthy", "doubtful", "diverged"] = "healthy"
@@ -131,11 +131,11 @@ class Run(_Record):
     callbacks: dict[str, Any] = {}
     frozen: Frozen | None = None
     record: dict[str, Any] | None = None
-    """The run's record, which `RunRecord.of` reads."""
+    """The run's record, which `record_of` reads."""
 
     @property
-    def standing(self) -> Standing:
-        return Standing.model_validate(self.callbacks.get(STANDING, {}))
+    def health(self) -> SavedHealth:
+        return SavedHealth.model_validate(self.callbacks.get(HEALTH_KEY, {}))
 
     def setting(self, section: str, key: str) -> Any:
         table = self.config.get(section)
@@ -159,7 +159,7 @@ class Manifest(_Record):
         needed = sum(math.prod(self.grids[e.grid].shape) * DTYPES[e.dtype].itemsize for e in self.tensors.values())
         if needed > self.size:
             raise ValueError("the tensors are larger than the files")
-        _ = self.run.standing
+        _ = self.run.health
         return self
 
     @property

@@ -17,9 +17,10 @@ import torch
 import xxhash
 from torch import Tensor
 
+from torchtitan_like.checkpoint.catalog import MEMORY_TOKEN, invalidate_memory_copies
 from torchtitan_like.checkpoint.hosts import HostMemory
 from torchtitan_like.checkpoint.manifest import MANIFEST, DamagedError, File, Run, file_name, parse_manifest
-from torchtitan_like.checkpoint.peers import Peer, SpreadFolder, make_room
+from torchtitan_like.checkpoint.peers import Peer, SpreadFolder, allocate_file
 from torchtitan_like.checkpoint.reader import SavedCheckpoint, open_together
 from torchtitan_like.checkpoint.tensor_file import lay_out, raw_bytes
 from torchtitan_like.checkpoint.writer import Staged, Writer
@@ -28,7 +29,6 @@ from torchtitan_like.runtime.ranks import Ranks
 from torchtitan_like.runtime.store import Location, StoreError
 from torchtitan_like.runtime.threads import on_threads, usable_threads
 
-_TOKEN = ".memory"
 _SEGMENT = 2**24
 
 
@@ -38,7 +38,8 @@ class MemoryCopies:
     def __init__(self, memory_folder: str, root: Location, ranks: Ranks, steps: int) -> None:
         self.memory, self._root, self._ranks = HostMemory(memory_folder, root, ranks), root, ranks
         self.writer, self._steps = Writer(ranks), steps
-        self._token = ranks.first(lambda: (root / _TOKEN).read().hex() if (root / _TOKEN).size() == 8 else "")
+        token_file = root / MEMORY_TOKEN
+        self._token = ranks.first(lambda: token_file.read().hex() if token_file.size() == 8 else "")
         self._turn = 0  # The folder that the next copy goes to.
         self._mapped: dict[Path, tuple[int, Tensor]] = {}
         self._sending: threading.Thread | None = None
@@ -96,9 +97,9 @@ class MemoryCopies:
 
     def _new_token(self) -> str:
         token = secrets.token_bytes(8)
-        disown(self._root)
+        invalidate_memory_copies(self._root)
         with self.guard:
-            (self._root / _TOKEN).write(token)
+            (self._root / MEMORY_TOKEN).write(token)
         return token.hex()
 
     def _manifests(self) -> list[tuple[int, int, bytes]]:
@@ -140,7 +141,7 @@ class MemoryCopies:
                     stale.unlink()
             if not tensors:
                 return None
-            make_room(path, size := len(header) + sum(tensor.nbytes for tensor in ordered))
+            allocate_file(path, size := len(header) + sum(tensor.nbytes for tensor in ordered))
             inode, whole = self._mapped.get(path, (None, torch.empty(0)))
             if (inode, len(whole)) != (path.stat().st_ino, size):
                 whole = torch.from_file(str(path), shared=True, size=size, dtype=torch.uint8, device="cpu")
@@ -161,12 +162,6 @@ class MemoryCopies:
         with self.guard:
             for name in names:
                 peer.send(f"{folder.name}/{name}", folder / name)
-
-
-def disown(root: Location) -> None:
-    """On rank 0. It needs no room on the disk."""
-    if (root / _TOKEN).size() is not None:
-        (root / _TOKEN).remove()
 
 
 def _checksum(whole: Tensor) -> str:

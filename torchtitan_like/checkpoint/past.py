@@ -9,6 +9,7 @@ from typing import Any, Self
 
 from torchtitan_like.checkpoint import catalog
 from torchtitan_like.checkpoint.manifest import DamagedError, Run, read_manifest
+from torchtitan_like.checkpoint.migrate import record_of
 from torchtitan_like.checkpoint.reader import SavedCheckpoint, checkpoints_at
 from torchtitan_like.checkpoint.record import RunRecord
 from torchtitan_like.config import JobConfig
@@ -59,7 +60,7 @@ class Past:
         if (source := next(runs, None)) is None:
             imported = settings.initial_load_path or (settings.initial_load_in_hf and config.model.hf_assets_path)
             return cls(record.with_(ancestor=location_of(imported) if imported else f"seed {config.training.seed}"))
-        parent = RunRecord.of(source)
+        parent = record_of(source)
         record = record.with_(ancestor=parent.ancestor)
         if settings.initial_load_model_only:
             return cls(record, source=source)
@@ -72,7 +73,7 @@ class Past:
         """The run as of one of its checkpoints, wherever that lies now."""
         root = saved.location.parent
         earlier = (folder.location for folder in catalog.step_folders(root) if folder.step < saved.step)
-        record = RunRecord.of(saved.run, root.parent if root.is_local else None)
+        record = record_of(saved.run, root.parent if root.is_local else None)
         return cls(record, saved.run, with_data=_with_data(chain([saved.run], readable_runs(earlier))))
 
     def noting(self, **fields: Any) -> Self:
@@ -90,7 +91,7 @@ def past_of(config: JobConfig) -> Past:
 
 def record_in(root: Location, newest: Run, dump_folder: Location) -> RunRecord:
     """The file is of the latest launch, unless the checkpoints beside it were copied in from another run."""
-    latest, saved = RunRecord.read(root), RunRecord.of(newest, dump_folder)
+    latest, saved = RunRecord.read(root), record_of(newest, dump_folder)
     return latest if latest and (newest.record is None or latest.id == saved.id) else saved
 
 

@@ -53,7 +53,7 @@ def _receive(connection: socket.socket, target: Any) -> None:
             done += count
 
 
-def make_room(file: Path, size: int) -> None:
+def allocate_file(file: Path, size: int) -> None:
     """Touching a page for which there is no memory would kill the process, so all are claimed first."""
     file.parent.mkdir(exist_ok=True)
     with file.open("ab") as opened:
@@ -88,7 +88,7 @@ class PeerServer(socketserver.ThreadingTCPServer):
                 if not _NAME.fullmatch(name):
                     return
                 if verb == "put":
-                    make_room(self.folder / name, size)
+                    allocate_file(self.folder / name, size)
                 with (self.folder / name).open("r+b") as file:
                     if verb == "put":
                         with mmap.mmap(file.fileno(), size) as target:

@@ -134,7 +134,7 @@ class SavedCheckpoint:
             for rank, sizes, in_block, in_part in _overlaps(grid, offsets[key], tuple(part.shape)):
                 by_file[folder / file_name(rank)].append((key, part[in_part], sizes, in_block))
         for source, requests in by_file.items():
-            source.patiently(functools.partial(self._fill_from, source, requests))
+            source.with_retries(functools.partial(self._fill_from, source, requests))
 
     def _fill_from(self, source: Location, requests: list[tuple[str, Tensor, Extent, Slices]]) -> None:
         with source.reading() as file:
@@ -188,8 +188,8 @@ def checkpoints_at(place: str | os.PathLike[str]) -> list[Location]:
     found = [one] if one else [folder for folder in catalog.step_folders(root) if folder.state() == "committed"]
     if not found:
         raise ConfigError(f"{os.fspath(place)} has no checkpoint; looked for step-N folders in {root}")
-    spoilt = {} if one else retention.poisoned(root)
-    return [folder.location for folder in found if folder.location not in spoilt] or [found[0].location]
+    diverged = {} if one else retention.diverged_checkpoints(root)
+    return [folder.location for folder in found if folder.location not in diverged] or [found[0].location]
 
 
 def open_together(location: Location, ranks: Ranks) -> SavedCheckpoint:
@@ -218,9 +218,9 @@ def open_checkpoint(place: str | os.PathLike[str]) -> SavedCheckpoint:
 def with_warnings(saved: SavedCheckpoint, place: str | os.PathLike[str]) -> SavedCheckpoint:
     """Say so if the run had diverged at the checkpoint that `place` gave, or at later ones that were passed over."""
     root, one = catalog.locate(place)
-    if saved.run.standing.verdict == "diverged":
-        notice(f"The run had diverged when it saved {saved.location}: {saved.run.standing.why}.")
-    elif spoilt := {} if one else retention.poisoned(root):
-        location, standing = next(iter(spoilt.items()))
-        notice(f"Taking {saved.location.name}, since the run had diverged by {location.name}: {standing.why}.")
+    if saved.run.health.verdict == "diverged":
+        notice(f"The run had diverged when it saved {saved.location}: {saved.run.health.why}.")
+    elif diverged := {} if one else retention.diverged_checkpoints(root):
+        location, health = next(iter(diverged.items()))
+        notice(f"Taking {saved.location.name}, since the run had diverged by {location.name}: {health.why}.")
     return saved

@@ -4,7 +4,6 @@ Every manifest has a copy too, so that a checkpoint that is copied alone still s
 """
 
 import datetime
-import hashlib
 import json
 import secrets
 from contextlib import suppress
@@ -14,10 +13,10 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from torchtitan_like.checkpoint.manifest import Run
 from torchtitan_like.errors import ConfigError
-from torchtitan_like.redact import redact
 from torchtitan_like.runtime.store import Location
 
 FILE_NAME = "run_record.json"
+RUN_CONFIG = "config.toml"
 VERSION = 1
 RULES = 3
 BASE_KEYS = ("initial_load_path", "initial_load_model_only", "initial_load_in_hf")
@@ -67,10 +66,9 @@ class RunRecord(BaseModel):
             raise ConfigError(f"{file} is not the record that a run wrote; move it away") from None
 
     @classmethod
-    def of(cls, run: Run, dump_folder: Location | None = None) -> Self:
-        """The record in a checkpoint's manifest, or the one that an earlier release would have written."""
+    def in_manifest(cls, run: Run) -> Self | None:
         if run.record is None:
-            return cls._migrate(run, dump_folder)
+            return None
         return cls._parse(run.record | {"config": run.config}, f"the manifest of step {run.step}")
 
     def write(self, folder: Location) -> None:
@@ -91,25 +89,6 @@ class RunRecord(BaseModel):
             if version == VERSION:
                 return cls.model_validate(fields)
         raise ConfigError(f"{source} is not the record that a run wrote; move it away")
-
-    @classmethod
-    def _migrate(cls, run: Run, dump_folder: Location | None) -> Self:
-        """From what releases without records stored. It writes nothing."""
-        config = redact(run.config)
-        settings = config.get("checkpoint", {})
-        base = {key: settings[key] for key in BASE_KEYS if key in settings}
-        began = first_launch(dump_folder).get("time") if dump_folder else None
-        return cls(
-            id=hashlib.sha256(json.dumps([run.step, run.config]).encode()).hexdigest()[:12],
-            migrated=True,
-            date=datetime.datetime.fromisoformat(began).astimezone().date() if began else datetime.date.today(),
-            rules=2,
-            base=base,
-            ancestor=base.get("initial_load_path") or f"seed {run.setting('training', 'seed')}",
-            retention={key: settings.get(key) for key in RETENTION_KEYS if key in settings or key == "keep_every"},
-            dump_folder=str(run.setting("job", "dump_folder") or ""),
-            config=config,
-        )
 
 
 def first_launch(dump_folder: Location) -> dict[str, Any]:

@@ -2,10 +2,10 @@
 
 import itertools
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from torchtitan_like.checkpoint import catalog, retention
 from torchtitan_like.checkpoint.manifest import Run
-from torchtitan_like.checkpoint.memory import MemoryCopies
 from torchtitan_like.checkpoint.past import initial_candidates, readable_runs
 from torchtitan_like.checkpoint.reader import SavedCheckpoint, first_good, open_together, with_warnings
 from torchtitan_like.checkpoint.rollbacks import Rollbacks
@@ -14,11 +14,14 @@ from torchtitan_like.errors import ConfigError
 from torchtitan_like.runtime.ranks import Ranks
 from torchtitan_like.runtime.store import Location
 
+if TYPE_CHECKING:
+    from torchtitan_like.checkpoint.memory import MemoryCopies
+
 
 @dataclass
 class Choice:
     saved: SavedCheckpoint | None = None
-    in_the_way: dict[str, str] = field(default_factory=dict)
+    to_set_aside: dict[str, str] = field(default_factory=dict)
     """The folders to set aside once the checkpoint has loaded, each with the reason."""
     on_disk: Run | None = None
     """Of `saved`, or if that is a copy in memory, of the newest checkpoint."""
@@ -27,50 +30,54 @@ class Choice:
 def _survey(root: Location, load_step: int, rollbacks: Rollbacks) -> tuple[list[str], dict[str, str]]:
     """The names of the folders to try, in order, and of those to set aside."""
     states = {folder: folder.state() for folder in catalog.step_folders(root)}
-    in_the_way = {folder.location.name: "unfinished" for folder, state in states.items() if state == "saving"}
+    to_set_aside = {folder.location.name: "unfinished" for folder, state in states.items() if state == "saving"}
     steps = {folder.step: folder.location for folder, state in states.items() if state == "committed"}
     if rollbacks.rollbacks:  # A kill may have cut the latest short.
         undone = itertools.takewhile(lambda saved: rollbacks.undo(saved[1]), retention.saved_runs(root))
-        in_the_way |= {location.name: "rewound" for location, _ in undone}
-    spoilt = retention.poisoned(root)
+        to_set_aside |= {location.name: "rewound" for location, _ in undone}
+    diverged = retention.diverged_checkpoints(root)
     if load_step >= 0:
         later = [location for step, location in steps.items() if step > load_step]
-        newest = next(readable_runs([location for location in later if location not in spoilt]), None)
+        newest = next(readable_runs([location for location in later if location not in diverged]), None)
         if newest and newest.setting("checkpoint", "load_step") == load_step:
             notice(f"The run went back to step {load_step} in an earlier launch, and goes on from where that got to.")
         elif load_step in steps:
-            return [steps[load_step].name], in_the_way | {location.name: "rewound" for location in later}
+            return [steps[load_step].name], to_set_aside | {location.name: "rewound" for location in later}
         else:
             held = ", ".join(map(str, sorted(steps))) or "none"
             raise ConfigError(
                 f"checkpoint.load_step = {load_step}: {root} has no such step; its steps are: {held}. "
                 f"For a step of another run, give its step-{load_step} folder as checkpoint.initial_load_path"
             )
-    for location, standing in spoilt.items():
-        notice(f"Passing over {location.name}, where the run had diverged: {standing.why}.")
-        in_the_way[location.name] = "diverged"
-    return [location.name for location in steps.values() if location.name not in in_the_way], in_the_way
+    for location, health in diverged.items():
+        notice(f"Passing over {location.name}, where the run had diverged: {health.why}.")
+        to_set_aside[location.name] = "diverged"
+    return [location.name for location in steps.values() if location.name not in to_set_aside], to_set_aside
 
 
 def choose_own(
-    root: Location, load_step: int, ranks: Ranks, rollbacks: Rollbacks | None = None, memory: MemoryCopies | None = None
+    root: Location,
+    load_step: int,
+    ranks: Ranks,
+    rollbacks: Rollbacks | None = None,
+    memory: "MemoryCopies | None" = None,
 ) -> Choice:
     record = rollbacks or Rollbacks()
-    names, in_the_way = ranks.first(lambda: _survey(root, load_step, record))
+    names, to_set_aside = ranks.first(lambda: _survey(root, load_step, record))
     if memory:
         on_disk = ranks.first(lambda: next(readable_runs([root / name for name in names]), None))
 
         def is_wanted(run: Run) -> bool:
             went_back = load_step in (-1, run.setting("checkpoint", "load_step"))
-            is_sound = run.standing.verdict != "diverged" and not record.undo(run)
+            is_sound = run.health.verdict != "diverged" and not record.undo(run)
             return went_back and is_sound and run.step >= (on_disk.step if on_disk else 0)
 
         if copy := memory.newest(is_wanted):
-            return Choice(copy, in_the_way, on_disk)
+            return Choice(copy, to_set_aside, on_disk)
     if not names:
-        return Choice(None, in_the_way)
+        return Choice(None, to_set_aside)
     saved, damaged = first_good([root / name for name in names], lambda location: open_together(location, ranks))
-    return Choice(saved, in_the_way | {location.name: "damaged" for location in damaged}, saved.run)
+    return Choice(saved, to_set_aside | {location.name: "damaged" for location in damaged}, saved.run)
 
 
 def choose_initial(path: str, ranks: Ranks) -> SavedCheckpoint:
@@ -80,14 +87,14 @@ def choose_initial(path: str, ranks: Ranks) -> SavedCheckpoint:
     return saved
 
 
-def clear_the_way(
-    root: Location, in_the_way: dict[str, str], metrics: Location | None, goes_back: bool = False
+def set_aside_all(
+    root: Location, to_set_aside: dict[str, str], metrics: Location | None, goes_back: bool = False
 ) -> None:
     """On rank 0. Going back cuts the metrics short too, so a copy of them is kept first."""
-    if (goes_back or {"rewound", "diverged"} & {*in_the_way.values()}) and metrics and metrics.size():
+    if (goes_back or {"rewound", "diverged"} & {*to_set_aside.values()}) and metrics and metrics.size():
         with Dispensable("Copying the metrics so far"):
             copy = catalog.unused_name(metrics.parent, "metrics-rewound", ".jsonl")
             copy.write(metrics.read())
             notice(f"The metrics so far are kept as {copy}.")
-    for name, why in reversed(in_the_way.items()):  # The newest last, since after a kill it must still tell why.
+    for name, why in reversed(to_set_aside.items()):  # The newest last, since after a kill it must still tell why.
         notice(f"Set the {why} checkpoint {name} aside as {catalog.set_aside(root / name, why)}.")

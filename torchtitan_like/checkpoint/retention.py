@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from torchtitan_like.checkpoint import catalog
-from torchtitan_like.checkpoint.manifest import DamagedError, Run, Standing, read_manifest
+from torchtitan_like.checkpoint.manifest import DamagedError, Run, SavedHealth, read_manifest
 from torchtitan_like.config.checkpoint import Checkpoint
 from torchtitan_like.console import notice
 from torchtitan_like.runtime.store import Location, StoreError
@@ -24,34 +24,35 @@ def newest_run(root: Location) -> Run | None:
 
 def healthy_steps(root: Location) -> Iterator[int]:
     runs = (run for _, run in saved_runs(root))
-    return (run.step for run in runs if run.standing.verdict == "healthy" and not run.weights_only)
+    return (run.step for run in runs if run.health.verdict == "healthy" and not run.weights_only)
 
 
-def poisoned(root: Location, since: float = float("inf")) -> dict[Location, Standing]:
+def diverged_checkpoints(root: Location, since: float = float("inf")) -> dict[Location, SavedHealth]:
     """The newest checkpoints, as far as they had diverged, or were doubtful in the trouble that began at `since`."""
     found = {}
     for location, run in saved_runs(root):
-        standing = run.standing
-        if standing.verdict == "diverged":
-            since = min(since, standing.since)
-        elif standing.verdict == "healthy" or run.step < since:
+        health = run.health
+        if health.verdict == "diverged":
+            since = min(since, health.since)
+        elif health.verdict == "healthy" or run.step < since:
             break
-        found[location] = standing
+        found[location] = health
     return found
 
 
-def retire(root: Location, settings: Checkpoint, newest: Run, way_back: int | None) -> None:
-    """On rank 0, after a save. A rollback would need a healthy step that is `way_back` at the latest."""
+def retire(root: Location, settings: Checkpoint, newest: Run, rollback_step: int | None) -> None:
+    """On rank 0, after a save. A rollback would need a healthy step that is `rollback_step` at the latest."""
     folders = []
     try:
-        standing, kept = newest.standing, {newest.standing.best_step}
-        if standing.verdict != "healthy":
-            spoilt = poisoned(root)
-            sound = next((run.step for location, run in saved_runs(root) if location not in spoilt), None)
+        health, kept = newest.health, {newest.health.best_step}
+        if health.verdict != "healthy":
+            diverged = diverged_checkpoints(root)
+            sound = next((run.step for location, run in saved_runs(root) if location not in diverged), None)
             kept |= {sound, next(healthy_steps(root), None)}
-        if way_back is not None:
+        if rollback_step is not None:
             healthy = sorted(healthy_steps(root))
-            kept.update(healthy[max(0, bisect_right(healthy, way_back) - 1) :][:2])  # And the next to take its place.
+            target = max(0, bisect_right(healthy, rollback_step) - 1)
+            kept.update(healthy[target : target + 2])  # The second is the next to take its place.
         names = {f"step-{step}" for step in kept}
         folders = [folder for folder in catalog.to_retire(root, settings) if folder.name not in names]
     except StoreError as error:

@@ -35,7 +35,7 @@ class Rewinder:
         self.record = self._ranks.first(lambda: Rollbacks.of(trainer.config))
         self._skip_batches(trainer)
 
-    def way_back(self, trainer: TrainState) -> int | None:
+    def rollback_step(self, trainer: TrainState) -> int | None:
         """The last step that a rollback would leave as it is. It follows from the losses, not from what is saved."""
         if not self.has_some_left:
             return None
@@ -45,7 +45,7 @@ class Rewinder:
     def decide(self, trainer: TrainState, why: str) -> bool:
         """Whether there is a way back. If so it is recorded, and after a kill the restart would take it."""
         healthy, loader = self._ranks.first(lambda: list(retention.healthy_steps(self._root))), trainer.dataloader
-        if (kept := self.way_back(trainer)) is None or not healthy or not isinstance(loader, TracesSamples):
+        if (kept := self.rollback_step(trainer)) is None or not healthy or not isinstance(loader, TracesSamples):
             return False
         step, kept = trainer.step, max(kept, min(healthy))
         batches = loader.latest_batches(step - kept)

@@ -16,9 +16,10 @@ import tomli_w
 
 from torchtitan_like.checkpoint import catalog
 from torchtitan_like.checkpoint.history import History
+from torchtitan_like.checkpoint.migrate import config_file_of
 from torchtitan_like.checkpoint.ownership import require_own_folders
 from torchtitan_like.checkpoint.past import past_of
-from torchtitan_like.checkpoint.record import RunRecord, first_launch
+from torchtitan_like.checkpoint.record import RunRecord
 from torchtitan_like.config import JobConfig, to_dict
 from torchtitan_like.console import Dispensable, notice
 from torchtitan_like.errors import ConfigError, RunError
@@ -26,7 +27,7 @@ from torchtitan_like.redact import redact
 from torchtitan_like.runtime import live
 from torchtitan_like.runtime.dims import ParallelDims
 from torchtitan_like.runtime.ranks import Ranks
-from torchtitan_like.runtime.retry import Patience, first_line, may_pass
+from torchtitan_like.runtime.retry import RetryBudget, first_line, is_transient
 from torchtitan_like.runtime.store import Location, StoreError
 
 _FINISHED = "finished-at-step-"  # An empty file, so that a run without checkpoints is known to be finished.
@@ -44,13 +45,13 @@ class RunFolder:
         self._saves = config.checkpoint.enable
         self._locks = ExitStack()
         # On rank 0:
-        self._beacon: live.Beacon | None = None
+        self._status_writer: live.StatusWriter | None = None
         self._history: History | None = None
         self._record: RunRecord | None = None  # This launch's, once it trains.
         self._last_launch: RunRecord | None = None  # The one before it, as the checkpoint folder has it.
         try:
             with closing(Ranks(parallel_dims)) as ranks:
-                process = live.RankPlace(rank=ranks.rank, host=socket.gethostname(), pid=os.getpid())
+                process = live.RankProcessId(rank=ranks.rank, host=socket.gethostname(), pid=os.getpid())
                 processes = ranks.gather(lambda: process)
                 ranks.first(lambda: self._claim(config, processes))
                 _check_same_batch_size(config.training.global_batch_size, ranks)
@@ -61,15 +62,15 @@ class RunFolder:
             raise
 
     def close(self) -> None:
-        beacon, self._beacon = self._beacon, None
-        if beacon and self._record:
-            if beacon.status.state == "running":
-                beacon.status.state = "failed"
-                beacon.status.reason = redact(first_line(error)) if (error := sys.exception()) else None
-            with suppress(RunError), Patience(0).applied():
+        writer, self._status_writer = self._status_writer, None
+        if writer and self._record:
+            if writer.status.state == "running":
+                writer.status.state = "failed"
+                writer.status.reason = redact(first_line(error)) if (error := sys.exception()) else None
+            with suppress(RunError), RetryBudget(0).applied():
                 self.before_save()
-        if beacon:
-            beacon.close()
+        if writer:
+            writer.close()
         self._locks.close()
 
     def finished_step(self) -> int | None:
@@ -90,11 +91,11 @@ class RunFolder:
 
     def record_start(self, config: JobConfig) -> None:
         """On rank 0, once nothing can refuse the launch any more, and only if it has steps to run."""
-        assert self._beacon
+        assert self._status_writer
         tables, name = redact(to_dict(config)), self._config_file()
         earlier = [each.launch_number for each in (RunRecord.read(self.location), self._last_launch) if each]
         self._record = past_of(config).record.with_(
-            launch=self._beacon.status.launch,
+            launch=self._status_writer.status.launch,
             launch_number=max(earlier, default=0) + 1,
             dump_folder=os.path.realpath(self.location.path),
             config=tables,
@@ -106,7 +107,7 @@ class RunFolder:
             (self.location / f"{_FINISHED}{step}").remove()
         if self._saves:
             self._record.write(self._root)
-        self._beacon.begin()
+        self._status_writer.begin()
 
     def record_finish(self, step: int) -> None:
         with (self.location / f"{_FINISHED}{step}").writing():
@@ -125,18 +126,18 @@ class RunFolder:
 
     def report(self, step: int, tokens: int, **fields: Any) -> None:
         """For `status`."""
-        if self._beacon:
-            self._beacon.note_step(step, tokens, **fields)
+        if self._status_writer:
+            self._status_writer.note_step(step, tokens, **fields)
 
     def report_end(self, **fields: Any) -> None:
-        if self._beacon:
-            vars(self._beacon.status).update(fields)
+        if self._status_writer:
+            vars(self._status_writer.status).update(fields)
 
     def take_requests(self) -> set[str]:
         """Only rank 0 has any."""
-        return self._beacon.take_requests() if self._beacon else set()
+        return self._status_writer.take_requests() if self._status_writer else set()
 
-    def _claim(self, config: JobConfig, processes: list[live.RankPlace]) -> None:
+    def _claim(self, config: JobConfig, processes: list[live.RankProcessId]) -> None:
         root, folders = self._root, [self.location]
         self._lock(self.location, "job.dump_folder")
         if self._saves or config.checkpoint.memory_interval:
@@ -156,17 +157,15 @@ class RunFolder:
             ranks=processes,
             accepts=[kind for kind, is_possible in accepted.items() if is_possible],
         )
-        self._beacon = live.Beacon(folders, status)
-        weakref.finalize(self, self._beacon.close)
-        self._beacon.start()
+        self._status_writer = live.StatusWriter(folders, status)
+        weakref.finalize(self, self._status_writer.close)
+        self._status_writer.start()
 
     def _config_file(self) -> str:
         """`config.toml`, unless the user wrote that file or has edited it since."""
-        record = RunRecord.read(self.location)
-        is_of_release = record is None and first_launch(self.location).get("version") == 1
-        last = self.location / os.path.basename((record and record.config_file) or catalog.RUN_CONFIG)
-        is_known = is_of_release or (record and record.config_file)
-        if is_known and last.size() and last.read() == tomli_w.dumps(catalog.stored_config(self.location)).encode():
+        name = config_file_of(self.location)
+        last = self.location / os.path.basename(name or catalog.RUN_CONFIG)
+        if name and last.size() and last.read() == tomli_w.dumps(catalog.stored_config(self.location)).encode():
             return last.name
         if catalog.RUN_CONFIG not in self.location.names():
             return catalog.RUN_CONFIG
@@ -237,7 +236,7 @@ def _check_shared(root: Location, ranks: Ranks) -> None:
         token = ranks.first(write)
         ranks.gather(lambda: read(token))
     except StoreError as error:
-        is_outage = root.is_remote and may_pass(error)
+        is_outage = root.is_remote and is_transient(error)
         raise (StoreError if is_outage else ConfigError)(f"checkpoint.folder: {error}") from None
     finally:
         if ranks.rank == 0:

@@ -21,7 +21,7 @@ from torchtitan_like.console import notice
 from torchtitan_like.errors import RunError
 from torchtitan_like.runtime.dims import ParallelDims
 from torchtitan_like.runtime.ranks import Ranks
-from torchtitan_like.runtime.retry import Patience
+from torchtitan_like.runtime.retry import RetryBudget
 from torchtitan_like.runtime.store import Location, StoreError
 
 _FIRST_TRY_SECONDS = 5.0  # A job that is told to stop may be killed soon, so its state goes to the disk early.
@@ -32,7 +32,7 @@ class Save(NamedTuple):
     tensors: dict[str, Tensor]
     run: Run
     tokenizer: Any
-    way_back: int | None
+    rollback_step: int | None
     """For `retention.retire`."""
     prepare: Callable[[], None]
     """For rank 0 to call before anything is written."""
@@ -46,7 +46,7 @@ class Saver:
         self.settings, self.root, self._ranks = settings, root, ranks
         dump_folder = Location.at(config.job.dump_folder)
         self.unsent = None if root.is_inside(dump_folder) else dump_folder / catalog.UNSENT
-        self._patience = Patience()  # Saves share it, so that one outage holds the training up only once.
+        self._budget = RetryBudget()  # Saves share it, so that one outage holds the training up only once.
         self.saved: Run | None = None  # Of the newest complete checkpoint.
         self.stager = Stager(dims.index("pp"), pin=settings.async_mode == "async_with_pinned_mem")
         self.frozen = FrozenWeights(root, ranks, self.stager)
@@ -65,11 +65,11 @@ class Saver:
         if is_last or len(self._failures) >= self.settings.max_failed_saves:
             self._save_or_end(save, store_is_away)
         else:
-            self._attempt(save, self._patience, lambda: self._begin(save, self.settings.async_mode != "disabled"))
+            self._attempt(save, self._budget, lambda: self._begin(save, self.settings.async_mode != "disabled"))
 
     def hurry(self) -> None:
         """Have the save in flight give up waiting for the store, since a newer one is about to follow."""
-        self._patience.at_most = 0
+        self._budget.at_most = 0
 
     def wait(self) -> None:
         """Until the save in flight, if any, is complete or has failed."""
@@ -97,11 +97,11 @@ class Saver:
 
     def _save_or_end(self, save: Save, store_is_away: bool) -> None:
         write = partial(self._begin, save, is_async=False)
-        if not store_is_away and self._attempt(save, Patience(_FIRST_TRY_SECONDS), write):
+        if not store_is_away and self._attempt(save, RetryBudget(_FIRST_TRY_SECONDS), write):
             return
         is_on_disk = self.unsent is not None and self._save_to_disk(save, self.unsent)
         self.wait()
-        if self.root.is_remote and self._attempt(save, Patience(), write):
+        if self.root.is_remote and self._attempt(save, RetryBudget(), write):
             if self.unsent:
                 unsent.discard(self.unsent)
             return
@@ -143,26 +143,27 @@ class Saver:
 
     def _write_behind(self, snapshot: Staged, save: Save) -> None:
         try:
-            self._attempt(save, self._patience, lambda: self._write(snapshot, save))
+            self._attempt(save, self._budget, lambda: self._write(snapshot, save))
         except BaseException as error:
             self._crash = error
             notice(f"Saving step {save.run.step} failed: {error}")
 
     def _write(self, snapshot: Staged, save: Save) -> None:
         run, ranks = save.run, self._writer.ranks
-        folder, standing = self.root / f"step-{run.step}", run.standing
+        folder, health = self.root / f"step-{run.step}", run.health
         ranks.first(save.prepare)
         ranks.first(lambda: self.store_tokenizer(save.tokenizer, replace=False))
         self._writer.write(folder, snapshot, run)
         ranks.first(lambda: _confirm(folder))
         self.saved, self._failures = run, {}
-        notice(f"Saved {folder}{f', as {standing.verdict}: {standing.why}' * (standing.verdict != 'healthy')}.")
+        doubts = "" if health.verdict == "healthy" else f", as {health.verdict}: {health.why}"
+        notice(f"Saved {folder}{doubts}.")
         if not run.weights_only:  # That one cannot take the place of a checkpoint to resume from.
-            ranks.first(lambda: retention.retire(self.root, self.settings, run, save.way_back))
+            ranks.first(lambda: retention.retire(self.root, self.settings, run, save.rollback_step))
 
-    def _attempt(self, save: Save, patience: Patience, work: Callable[[], None]) -> bool:
+    def _attempt(self, save: Save, budget: RetryBudget, work: Callable[[], None]) -> bool:
         try:
-            with patience.applied():
+            with budget.applied():
                 work()
         except StoreError as error:
             self._failures[save.run.step] = str(error)
@@ -175,7 +176,7 @@ def _answers(root: Location) -> bool:
     answered = threading.Event()
 
     def ask() -> None:
-        with suppress(StoreError), Patience(0).applied():
+        with suppress(StoreError), RetryBudget(0).applied():
             (root / MANIFEST).size()
             answered.set()
 

@@ -41,7 +41,7 @@ def lay_out(tensors: dict[str, Tensor]) -> tuple[bytes, list[Tensor]]:
 
 
 def write_file(target: Location, tensors: dict[str, Tensor]) -> File:
-    return target.patiently(lambda: _write_file(target, tensors))
+    return target.with_retries(lambda: _write_file(target, tensors))
 
 
 def _write_file(target: Location, tensors: dict[str, Tensor]) -> File:
@@ -65,7 +65,7 @@ def check_file(folder: Location, record: File) -> None:
     if size != record.size:
         raise DamagedError(f"{label} " + ("is missing" if size is None else f"has {size} of {record.size} bytes"))
     try:
-        checksum = source.patiently(lambda: _checksum(source))
+        checksum = source.with_retries(lambda: _checksum(source))
     except StoreError as error:
         if source.is_local and getattr(error.__cause__, "errno", None) == errno.EIO:
             raise DamagedError(f"{label} cannot be read from the disk") from None

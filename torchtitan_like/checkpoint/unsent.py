@@ -5,6 +5,7 @@ from collections import defaultdict
 
 from torchtitan_like.checkpoint import catalog, retention
 from torchtitan_like.checkpoint.manifest import MANIFEST, Manifest, read_manifest
+from torchtitan_like.checkpoint.migrate import record_of
 from torchtitan_like.checkpoint.record import RunRecord
 from torchtitan_like.console import notice
 from torchtitan_like.runtime.ranks import Ranks
@@ -50,7 +51,7 @@ def _waiting(unsent: Location, root: Location) -> Manifest | None:
         return None
     manifest, latest = read_manifest(folders[0].location), RunRecord.read(root)
     newest = retention.newest_run(root)
-    if (newest and newest.step >= manifest.run.step) or (latest and latest.id != RunRecord.of(manifest.run).id):
+    if (newest and newest.step >= manifest.run.step) or (latest and latest.id != record_of(manifest.run).id):
         notice(f"{folders[0].location} is not needed any more, and may be deleted.")
         return None
     return manifest

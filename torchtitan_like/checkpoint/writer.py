@@ -34,7 +34,7 @@ from torchtitan_like.runtime.store import Location, StoreError
 _WRITING_REPLICAS, _SMALL = 8, 256
 
 
-class Slab(NamedTuple):
+class Block(NamedTuple):
     """Where a rank's part lies in the whole tensor."""
 
     dtype: str
@@ -47,7 +47,7 @@ class Staged(NamedTuple):
     """One rank's parts of the tensors."""
 
     stage: int
-    blocks: dict[str, Slab]
+    blocks: dict[str, Block]
     data: dict[str, Tensor]
 
 
@@ -66,7 +66,7 @@ class Stager:
         for key, tensor in tensors.items():
             if tensor.dtype not in DTYPE_NAMES:
                 raise ConfigError(f"{key} has the type {tensor.dtype}, which safetensors cannot hold")
-            blocks[key] = Slab(DTYPE_NAMES[tensor.dtype], tuple(tensor.shape), offsets[key], tuple(data[key].shape))
+            blocks[key] = Block(DTYPE_NAMES[tensor.dtype], tuple(tensor.shape), offsets[key], tuple(data[key].shape))
         return Staged(self._stage, blocks, data)
 
     def copy(self, tensors: dict[str, Tensor]) -> Staged:
@@ -96,11 +96,11 @@ class Plan(NamedTuple):
     tensors: dict[str, Entry]
 
 
-Offers = dict[tuple[int, tuple[str, ...]], dict[Slab, list[int]]]
+Offers = dict[tuple[int, tuple[str, ...]], dict[Block, list[int]]]
 """For a stage and the keys that are cut alike on some ranks: the ranks that hold each block of those tensors."""
 
 
-def offer(rank: int, stage: int, blocks: dict[str, Slab]) -> Offers:
+def offer(rank: int, stage: int, blocks: dict[str, Block]) -> Offers:
     """A model has thousands of tensors but few ways to cut them, so ranks send, and rank 0 plans, only the ways."""
     alike = defaultdict(list)
     for key, block in blocks.items():
@@ -133,7 +133,7 @@ def plan_writing(offers: Offers, size: int) -> Plan:
     return plan._replace(keys_by_rank=_keys_by_rank(plan.grids, keys_of, size))
 
 
-def _cut_alike(offers: Offers) -> Iterator[tuple[list[str], dict[Slab, list[int]]]]:
+def _cut_alike(offers: Offers) -> Iterator[tuple[list[str], dict[Block, list[int]]]]:
     """Each set of tensors that all ranks cut alike, with the ranks that hold each block."""
     groups, stage_of, groups_of, alike = list(offers.values()), dict[str, int](), defaultdict(list), defaultdict(list)
     for number, (stage, keys) in enumerate(offers):
@@ -143,7 +143,7 @@ def _cut_alike(offers: Offers) -> Iterator[tuple[list[str], dict[Slab, list[int]
     for key, numbers in groups_of.items():
         alike[tuple(numbers)].append(key)
     for cut, names in alike.items():
-        holders: dict[Slab, list[int]] = defaultdict(list)
+        holders: dict[Block, list[int]] = defaultdict(list)
         for block, ranks in (item for number in cut for item in groups[number].items()):
             holders[block] += ranks
         yield names, holders
@@ -159,7 +159,7 @@ def _keys_by_rank(grids: list[Grid], keys_of: dict[int, list[str]], size: int) -
     return [lists[tuple(own)] for own in indices]
 
 
-def _grid(key: str, writers: dict[Slab, int]) -> Grid:
+def _grid(key: str, writers: dict[Block, int]) -> Grid:
     first = next(iter(writers))
     blocks = sorted(block for block in writers if all(block.sizes))
     cuts = [sorted({0, length, *(block.offsets[dim] for block in blocks)}) for dim, length in enumerate(first.shape)]
@@ -177,7 +177,7 @@ class Writer:
 
     def __init__(self, ranks: Ranks) -> None:
         self.ranks = ranks
-        self._planned: dict[str, Slab] | None = None
+        self._planned: dict[str, Block] | None = None
         self._plan = Plan([], [], {})  # Only rank 0 has it.
         self._my_keys: list[str] = []
 

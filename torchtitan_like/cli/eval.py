@@ -62,7 +62,7 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
 def main(arguments: Sequence[str]) -> int:
     options = _parse(arguments)
 
-    from torchtitan_like.engine.imported import open_model
+    from torchtitan_like.engine.hf_model import open_model
     from torchtitan_like.runtime.device import claim_device
     from torchtitan_like.tools.evaluate import evaluate
 

@@ -49,7 +49,7 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
 def main(arguments: Sequence[str]) -> int:
     options = _parse(arguments)
 
-    from torchtitan_like.engine.imported import open_model
+    from torchtitan_like.engine.hf_model import open_model
     from torchtitan_like.hub.push import Repository
     from torchtitan_like.tools.export import empty_folder, plan_adapter, plan_model
 

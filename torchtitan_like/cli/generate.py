@@ -37,7 +37,7 @@ def main(arguments: Sequence[str]) -> int:
     add("--window", type=positive_int, metavar="N", help="the most tokens that the model sees at once")
     options = parser.parse(arguments)
 
-    from torchtitan_like.engine.imported import open_model
+    from torchtitan_like.engine.hf_model import open_model
     from torchtitan_like.tools.generate import Sampling, continue_prompt
 
     sampling = Sampling(options.temperature, options.top_k, options.top_p, options.seed)

@@ -23,7 +23,7 @@ from torchtitan_like.console import notice
 from torchtitan_like.errors import ConfigError, RunError
 from torchtitan_like.launch.settings import TRAIN_MODULE, Launch, read_launch, refuse_unread_job, variable_set
 from torchtitan_like.redact import redact
-from torchtitan_like.runtime import tether
+from torchtitan_like.runtime import spare
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -33,7 +33,7 @@ def main(arguments: Sequence[str]) -> int:
         signal.signal(signal.SIGINT, signal.SIG_DFL)  # Until training starts, end without a traceback per rank.
         from torchtitan_like.faults.failure import reporting_failure
 
-        with reporting_failure(), tether.standing_by():
+        with reporting_failure(), spare.silent_while_spare():
             return _start(arguments, is_rank=True)
 
 
@@ -90,13 +90,15 @@ def _start_again(arguments: Sequence[str], environment: dict[str, str]) -> int:
 def _launch(launch: Launch, config: JobConfig | None, options: argparse.Namespace) -> int:
     # torch reads this on import. Its warnings about a lost host are pages of C++ frames, and we say it in a line.
     with variable_set("TORCH_CPP_LOG_LEVEL", "ERROR") if launch.rendezvous else nullcontext():
-        from torchtitan_like.launch.launcher import launch_ranks, settle_launch
+        from torchtitan_like.launch.checks import settle_launch
 
     launch = settle_launch(launch, config)
     if not options.from_environment and os.environ.get("MAX_RESTARTS", "").strip() not in ("", "0"):
         notice("MAX_RESTARTS is read only with --from-environment, so a failure will end this job.")
     if config and launch.nproc == 1 and not launch.rendezvous and not launch.max_restarts:
         return train_and_report(config)
+    from torchtitan_like.launch.launcher import launch_ranks
+
     try:
         arguments = [*(["--job.config_file", options.config] if options.config else []), *options.overrides]
         return launch_ranks(launch, arguments, config.training.device if config else "auto")
@@ -108,7 +110,7 @@ def _launch(launch: Launch, config: JobConfig | None, options: argparse.Namespac
 
 def train_and_report(config: JobConfig, trainer_cls: Any = None) -> int:
     """Train in this process, and print the outcome. An ejected file passes its own copy of `Trainer`."""
-    from torchtitan_like.engine.room import explaining_lack_of_memory
+    from torchtitan_like.engine.host_memory import explaining_lack_of_memory
     from torchtitan_like.faults.stopping import exit_status, take_exit_status
     from torchtitan_like.runtime import world
     from torchtitan_like.trainer import Trainer

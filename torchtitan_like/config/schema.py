@@ -79,8 +79,10 @@ class JobConfig(Section):
 
     def at_length(self, seq_len: int) -> Self:
         """With one sequence length in the place of a schedule of them. The other sections are shared, not copied."""
+        if not self.training.seq_len_schedule:
+            return self
         training = self.training.model_copy(update={"seq_len": seq_len, "seq_len_schedule": []})
-        return self.model_copy(update={"training": training}) if self.training.seq_len_schedule else self
+        return self.model_copy(update={"training": training})
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """A schema with outside sections is made at run time, so another process cannot find it by name."""

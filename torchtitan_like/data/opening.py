@@ -24,7 +24,7 @@ from torchtitan_like.data.reading.records import list_fields
 from torchtitan_like.data.sources import validation_sources
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.runtime.cache import cache_root
-from torchtitan_like.runtime.tether import kept_by_spares
+from torchtitan_like.runtime.spare import cached_in_spares
 
 DEFAULT_FRACTION = 0.01
 DEFAULT_HELD_OUT_TOKENS = 10**7
@@ -90,7 +90,7 @@ def cached_stream(source: Source, encoder: Encoder | None, config: JobConfig, by
     return None
 
 
-@kept_by_spares
+@cached_in_spares
 def open_source(
     name: str,
     source: Source,

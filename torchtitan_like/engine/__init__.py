@@ -13,11 +13,12 @@ from torchtitan_like.engine.callbacks import build_callbacks
 from torchtitan_like.engine.checks import check_loader, check_validation, layout_rules
 from torchtitan_like.engine.first_batch import checked_batches
 from torchtitan_like.engine.given_dataset import with_dataset
-from torchtitan_like.engine.importing import import_weights
 from torchtitan_like.engine.model_args import resolve_model_args, with_vocabulary
 from torchtitan_like.engine.own_optimizers import follow_weights
+from torchtitan_like.engine.provenance import require_pinned
 from torchtitan_like.engine.resolved import ResolvedRun, resolve
-from torchtitan_like.engine.standby import warm_up
+from torchtitan_like.engine.spare import warm_up
+from torchtitan_like.engine.start import import_weights
 from torchtitan_like.engine.unsplit import UnsplitModel, apply_plugins, build_blueprint, draft_model, find_spec
 from torchtitan_like.metrics import build_metrics_processor
 from torchtitan_like.optim.state import OptimizerState
@@ -25,7 +26,6 @@ from torchtitan_like.parallel.gradients import Gradients
 from torchtitan_like.runtime import world
 from torchtitan_like.runtime.device import seed_step
 from torchtitan_like.runtime.stopwatch import Stopwatch
-from torchtitan_like.snapshot import require_pinned
 from torchtitan_like.step.batches import take_share
 
 __all__ = [

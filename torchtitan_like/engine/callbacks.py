@@ -1,15 +1,15 @@
 """The callbacks of every run, in their order."""
 
+import gc
 from collections.abc import Sequence
 
-from torchtitan_like.callback import Callback, TrainState
-from torchtitan_like.engine.garbage import GarbageCollection
+from torchtitan_like.callback import Callback, StepResult, TrainState
+from torchtitan_like.engine.provenance import Provenance
 from torchtitan_like.faults import build_fault_callbacks
 from torchtitan_like.metrics import build_metrics_callbacks
 from torchtitan_like.parallel.expert import balancing_callbacks
 from torchtitan_like.plugins import Plugin, plugin_callbacks
 from torchtitan_like.protocols import Validator
-from torchtitan_like.snapshot import Provenance
 from torchtitan_like.step.audit import Audit
 from torchtitan_like.step.exact import Exactness, ExactRunner
 from torchtitan_like.step.teacher import SameTeachers
@@ -37,3 +37,24 @@ def build_callbacks(
         *([ValidationCallback(validator)] if validator else []),
         GarbageCollection(trainer.config.training.gc_freq),
     ]
+
+
+class GarbageCollection(Callback):
+    """Collects Python's garbage on all ranks at the same step, since a pause on any one would stall the rest."""
+
+    def __init__(self, every: int) -> None:
+        self.every = every
+        self.was_enabled = gc.isenabled()
+
+    def on_train_start(self, trainer: TrainState) -> None:
+        gc.freeze()  # The millions of objects that imports made need no second look.
+        gc.disable()
+
+    def after_step(self, trainer: TrainState, result: StepResult) -> None:
+        if trainer.step % self.every == 0:
+            gc.collect()
+
+    def close(self) -> None:
+        gc.unfreeze()
+        if self.was_enabled:
+            gc.enable()

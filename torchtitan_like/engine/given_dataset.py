@@ -27,11 +27,11 @@ def with_dataset(run: UnsplitModel, dataset: Any) -> TrainSpec:
 
     holds_out = config.validation.enable and has_stock_validator(spec) and not validation_sources(config)
     vocab_size = fields_of(run.model_args).get("vocab_size") or getattr(run.tokenizer, "vocab_size", None)
-    training, held = split_rows(dataset, config, vocab_size, holds_out)
+    training, held_out = split_rows(dataset, config, vocab_size, holds_out)
     instead = f", in place of {config.training.dataset}" if config.training.dataset else ""
-    notice(f"Training on {len(training):,} rows of the given data set{instead}; {len(held):,} more are held out.")
+    notice(f"Training on {len(training):,} rows of the given data set{instead}; {len(held_out):,} more are held out.")
 
     transform = getattr(spec.build_dataloader_fn, "keywords", {}).get("transform") if has_stock_loader(spec) else None
     spec = replace(spec, build_dataloader_fn=partial(RowLoader, training, transform))
     validate: Any = spec.build_validator_fn
-    return replace(spec, build_validator_fn=partial(validate, held_out=held)) if holds_out else spec
+    return replace(spec, build_validator_fn=partial(validate, held_out=held_out)) if holds_out else spec

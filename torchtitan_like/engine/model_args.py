@@ -61,7 +61,12 @@ def resolve_model_args(spec: TrainSpec, config: JobConfig, tokenizer: Any) -> An
     return args
 
 
+def vocabulary_of(model_args: Any) -> dict[str, Any]:
+    """Return the entry of `model.args` that spells out the vocabulary, against which a loader checks token ids."""
+    return {key: value for key, value in fields_of(model_args).items() if key == "vocab_size"}
+
+
 def with_vocabulary(config: JobConfig, model_args: Any) -> JobConfig:
-    """The config with the model's vocabulary spelled out, so that a loader can check token ids against it."""
-    size = {key: value for key, value in fields_of(model_args).items() if key == "vocab_size"}
-    return config.model_copy(update={"model": config.model.model_copy(update={"args": config.model.args | size})})
+    """Return a copy of the config with that entry, for tools that open the data without `resolve`."""
+    model = config.model.model_copy(update={"args": config.model.args | vocabulary_of(model_args)})
+    return config.model_copy(update={"model": model})

@@ -13,15 +13,15 @@ from torchtitan_like.checkpoint.changes import another_run
 from torchtitan_like.checkpoint.past import Past
 from torchtitan_like.checkpoint.record import class_name
 from torchtitan_like.config import JobConfig, to_dict
+from torchtitan_like.config.ported import show_their_keys
 from torchtitan_like.config.torchtitan import refuse_lacking
 from torchtitan_like.console import quiet
-from torchtitan_like.engine.build import with_compile_decided
 from torchtitan_like.engine.checks import check_scaling, ignored_settings, inexact_settings, model_problems, rules_of
-from torchtitan_like.engine.importing import check_start
-from torchtitan_like.engine.model_args import given_args, with_vocabulary
+from torchtitan_like.engine.host_memory import check_host_memory
+from torchtitan_like.engine.model_args import given_args, vocabulary_of
 from torchtitan_like.engine.objective import ObjectiveProbes
-from torchtitan_like.engine.precision import with_precision_decided
-from torchtitan_like.engine.room import require_room
+from torchtitan_like.engine.settle import settle_compile, settle_precision
+from torchtitan_like.engine.start import check_start
 from torchtitan_like.engine.unsplit import UnsplitModel, draft_model, find_spec
 from torchtitan_like.errors import ConfigError, require_extra
 from torchtitan_like.model.args import fields_of
@@ -114,19 +114,22 @@ def resolve(
         past = _completed(past, stored, unsplit, refuse)
         stored.attach(past=past)
         unsplit.config.attach(past=past)
-    final = with_vocabulary(unsplit.config, unsplit.model_args)
-    final = with_precision_decided(final, unsplit.blueprint, kind, past and past.resumed)
-    final = final if planned else with_compile_decided(final, unsplit, world_size, kind)
+    effective = unsplit.config  # It is the copy that the plugins have changed.
+    effective.model.args = effective.model.args | vocabulary_of(unsplit.model_args)
+    settle_precision(effective, unsplit.blueprint, kind, past and past.resumed)
+    if not planned:
+        settle_compile(effective, unsplit.blueprint, unsplit.model_args, world_size, kind)
+        show_their_keys(effective)
     parts = unsplit.tokenizer, unsplit.model_args, unsplit.blueprint, unsplit.plugins, unsplit.given
-    run = ResolvedRun(final, spec, *parts, stored, layout, world_size, kind, runs_model)
-    if final.training.exact:
+    run = ResolvedRun(effective, spec, *parts, stored, layout, world_size, kind, runs_model)
+    if effective.training.exact:
         separate = run.probes.trait("separate_samples").holds is not False
-        run = replace(run, config=with_units_decided(final, kind, separate))
-        for problem in inexact_settings(run, final):
+        run = replace(run, config=with_units_decided(effective, kind, separate))
+        for problem in inexact_settings(run, effective):
             refuse(ConfigError(problem))
 
     if trains_here:
-        require_room(run, layout, kind)
+        check_host_memory(run, layout, kind)
     _check_training(run, refuse, needs_weights=planned is None)
     if planned is None:
         _check_launch(run, refuse)

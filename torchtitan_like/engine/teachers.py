@@ -19,7 +19,7 @@ from torchtitan_like.checkpoint.reader import SavedCheckpoint, checkpoints_at, w
 from torchtitan_like.config import JobConfig
 from torchtitan_like.console import Dispensable, notice, quiet
 from torchtitan_like.data.encoding.tokenizer import as_encoder
-from torchtitan_like.engine.imported import ImportedModel
+from torchtitan_like.engine.hf_model import ImportedModel
 from torchtitan_like.engine.objective import ObjectiveProbes
 from torchtitan_like.engine.trained import TrainedModel
 from torchtitan_like.engine.unsplit import UnsplitModel

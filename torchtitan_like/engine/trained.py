@@ -26,7 +26,7 @@ from torchtitan_like.data.encoding.tokenizer_files import as_trained
 from torchtitan_like.engine.model_args import resolve_model_args
 from torchtitan_like.engine.unsplit import apply_plugins, build_blueprint, find_spec
 from torchtitan_like.errors import ConfigError
-from torchtitan_like.hub.origin import KEPT, read_origin
+from torchtitan_like.hub.origin import IMPORTED_FOLDER, read_origin
 from torchtitan_like.model.args import override
 from torchtitan_like.model.init import materialise
 from torchtitan_like.model.names import named_weights
@@ -61,7 +61,7 @@ class TrainedModel:
         self.stored = StoredConfig(to_dict(stored), folders, given_keys(overrides), imports)
         self.stored.check(trust.MODEL)
         if (root := self.checkpoint.location.parent).is_local:
-            for name in (catalog.TOKENIZER, KEPT):
+            for name in (catalog.TOKENIZER, IMPORTED_FOLDER):
                 trust.require_own_files(Path(root.path, name), [self.run_folder.path, root.path])
         config.job.imports = config.job.imports if imports is None else list(imports)
         if config.data.cache_folder == stored.data.cache_folder:

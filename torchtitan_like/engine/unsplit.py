@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from torchtitan_like.config import JobConfig
 from torchtitan_like.config.imports import import_all
 from torchtitan_like.console import notice, quiet
-from torchtitan_like.engine.importing import resolve_tokenizer
-from torchtitan_like.engine.length import length_needs_model, settle_length
 from torchtitan_like.engine.model_args import resolve_model_args
+from torchtitan_like.engine.settle import length_needs_model, settle_length
+from torchtitan_like.engine.start import resolve_tokenizer
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.model.args import fields_of, narrowed, override
 from torchtitan_like.model.contract import offered

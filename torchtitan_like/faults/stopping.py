@@ -14,7 +14,7 @@ from torchtitan_like.config.faults import LAUNCHED_AT, STOPPED_BY_SIGNAL
 from torchtitan_like.console import is_speaker, notice
 from torchtitan_like.faults.signals import StopSignals, signal_name
 from torchtitan_like.runtime.live import KINDS
-from torchtitan_like.runtime.parent import outlive_stand_in
+from torchtitan_like.runtime.parent import outlive_proxy
 
 _OUT_OF_TIME = 1000  # Shares one integer with the signal numbers.
 _REQUESTS = 2 ** len(KINDS)  # And that with a bit for each request.
@@ -44,7 +44,7 @@ class Stopping(Callback):
         result.requested = frozenset(kind for bit, kind in enumerate(KINDS) if code >> bit & 1)
         stops = cause or "stop" in result.requested
         if stops or trainer.step >= trainer.config.training.steps:
-            outlive_stand_in()
+            outlive_proxy()
         if stops and trainer.step < trainer.config.training.steps:
             reasons = {0: "request stop", _OUT_OF_TIME: f"training.max_minutes = {self.max_minutes}"}
             trainer.stop_reason = reasons.get(cause) or signal_name(cause)

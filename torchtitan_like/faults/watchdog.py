@@ -19,7 +19,7 @@ from torchtitan_like.callback import Callback, StepResult, TrainState
 from torchtitan_like.config.faults import Comm
 from torchtitan_like.faults.failure import Failure, end_rank
 from torchtitan_like.faults.recorder import save_collectives
-from torchtitan_like.runtime import tether
+from torchtitan_like.runtime import heartbeat
 
 _GATHER_SECONDS = 10  # How long the first rank to give up waits for the others' stacks.
 _AXES = ("world", "pp", "dp_replicate", "fsdp", "tp", "batch", "cp", "loss")
@@ -69,7 +69,7 @@ class Watchdog(Callback):
     def after_step(self, trainer: TrainState, result: StepResult) -> None:
         if not self._has_stepped:
             self._has_stepped = True
-            tether.tell(has_stepped=True)  # The data is prepared and the blocks are compiled, so spares may start.
+            heartbeat.report(has_stepped=True)  # The data is prepared and the blocks are compiled, so spares may start.
         self._allow(self._usual)
 
     def on_checkpoint(self, trainer: TrainState) -> None:

@@ -6,8 +6,6 @@ origin.py       what the run keeps of it for the export
 exporting.py    an export's tensors and settings
 """
 
-from torchtitan_like.hub.importing import check_import, fetch_import, import_weights
-from torchtitan_like.hub.start import resolve_tokenizer
 from torchtitan_like.model.adapter import TableAdapter
 
-__all__ = ["TableAdapter", "check_import", "fetch_import", "import_weights", "resolve_tokenizer"]
+__all__ = ["TableAdapter"]

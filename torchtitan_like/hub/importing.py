@@ -22,7 +22,7 @@ from torchtitan_like.hub import start, vocabulary
 from torchtitan_like.hub.exporting import WholeModel
 from torchtitan_like.hub.files import GENERATION_CONFIG, ModelFiles, text_part
 from torchtitan_like.hub.matching import match_tensors, role_of, some
-from torchtitan_like.hub.origin import KEPT, Kinship, ModelOrigin, copy_origin, read_origin
+from torchtitan_like.hub.origin import IMPORTED_FOLDER, ModelOrigin, TokenizerRelation, copy_origin, read_origin
 from torchtitan_like.hub.shards import write_shards
 from torchtitan_like.model.adapter import differing_args, resized, weights_matching
 from torchtitan_like.model.args import fields_of
@@ -86,20 +86,20 @@ class ImportedWeights:
 
     def origin(self) -> ModelOrigin:
         files, own = self.files, self.own_tokenizer
-        kinship = vocabulary.checked_kinship(self.model, own, files.place, fresh_weights(self.model))
-        is_plain = kinship == "same" and not own.settings.keys() & {"auto_map", "additional_chat_templates"}
+        relation = vocabulary.checked_relation(self.model, own, files.place, fresh_weights(self.model))
+        is_plain = relation == "same" and not own.settings.keys() & {"auto_map", "additional_chat_templates"}
         return ModelOrigin(
             config=self.their_config,
             generation=files.read_json(GENERATION_CONFIG),
             tensors={name: (each.dtype, each.shape) for name, each in files.tensors.items()},
             carried=self.unread,
             files=[name for name in self._other_files if is_plain or name in _PROCESSOR_FILES],
-            tokenizer=kinship,
+            tokenizer=relation,
             token_ids=token_ids(own or self.model.tokenizer),
         )
 
     def keep(self, origin: ModelOrigin, checkpoints: Location) -> None:
-        folder, stored = checkpoints / KEPT, self.files.tensors
+        folder, stored = checkpoints / IMPORTED_FOLDER, self.files.tensors
         for name, path in self._other_files.items():
             if name in origin.files:
                 (folder / name).write(path.read_bytes())
@@ -150,16 +150,18 @@ def _inherited(model: WholeModel) -> ModelOrigin:
     if past.source is None:
         return ModelOrigin()
     folder = start.parent_folder(config)
-    kinship: Kinship = "same"
+    relation: TokenizerRelation = "same"
     origin, own = read_origin(folder), start.stored_tokenizer(past.source, folder)
     is_same = getattr(model.tokenizer, "fingerprint", past.source.tokenizer) == past.source.tokenizer
     if own is not None and not past.is_branch:
-        kinship = vocabulary.checked_kinship(model, own, str(folder), fresh_weights(model))
+        relation = vocabulary.checked_relation(model, own, str(folder), fresh_weights(model))
     elif not is_same and not past.is_branch:  # A branch is refused as it loads.
-        kinship = vocabulary.refuse_unless_fresh(model, str(folder), "its ids cannot be compared", fresh_weights(model))
-    order: list[Kinship | None] = [None, "same", "extended", "other"]
-    if kinship != "same":
-        origin.tokenizer = max(origin.tokenizer, kinship, key=order.index)
+        relation = vocabulary.refuse_unless_fresh(
+            model, str(folder), "its ids cannot be compared", fresh_weights(model)
+        )
+    order: list[TokenizerRelation | None] = [None, "same", "extended", "other"]
+    if relation != "same":
+        origin.tokenizer = max(origin.tokenizer, relation, key=order.index)
         origin.files = [name for name in origin.files if name in _PROCESSOR_FILES]
     origin.trained_length = max(origin.trained_length, start.trained_length(past.source))
     return origin

@@ -4,7 +4,6 @@ Beside the checkpoints lie `imported.json`, and the folder `imported` with files
 """
 
 import json
-import shutil
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -13,10 +12,10 @@ from torchtitan_like.errors import ConfigError
 from torchtitan_like.hub.files import CONFIG, GENERATION_CONFIG, text_part
 from torchtitan_like.runtime.store import Location
 
-ORIGIN, KEPT = "imported.json", "imported"
+ORIGIN_FILE, IMPORTED_FOLDER = "imported.json", "imported"
 VERSION = 1
 LENGTH_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "max_target_positions", "context_length")
-Kinship = Literal["same", "extended", "other"]
+TokenizerRelation = Literal["same", "extended", "other"]
 """How a tokenizer relates to that of some weights. An `extended` one has their ids, and other markers or settings."""
 
 
@@ -36,7 +35,7 @@ class ModelOrigin(BaseModel):
     """Those that the run has no place for, which are in the folder."""
     files: list[str] = []
     """The other files in the folder: the tokenizer's if it is the `same`, and those of image and audio inputs."""
-    tokenizer: Kinship | None = None
+    tokenizer: TokenizerRelation | None = None
     token_ids: dict[str, int | None] = {}
     """`bos`, `eos` and `pad` of the model's own tokenizer."""
     trained_length: int = 0
@@ -51,11 +50,11 @@ class ModelOrigin(BaseModel):
         return max(self.trained_length, next((limit for limit in limits if type(limit) is int), 0))
 
     def write(self, checkpoints: Location) -> None:
-        (checkpoints / ORIGIN).write(json.dumps(self.model_dump(by_alias=True)).encode())
+        (checkpoints / ORIGIN_FILE).write(json.dumps(self.model_dump(by_alias=True)).encode())
 
 
 def read_origin(checkpoints: Location) -> ModelOrigin:
-    file = checkpoints / ORIGIN
+    file = checkpoints / ORIGIN_FILE
     try:
         fields = json.loads(file.read()) if file.size() else {}
         if fields.get("version", VERSION) == VERSION:
@@ -67,8 +66,7 @@ def read_origin(checkpoints: Location) -> ModelOrigin:
 
 def copy_origin(source: Location, target: Location) -> None:
     """From one run's checkpoint folder to another's."""
-    for name in (source / KEPT).names():
-        with (source / KEPT / name).reading() as original, (target / KEPT / name).writing() as copy:
-            shutil.copyfileobj(original, copy, 2**24)
-    if (source / ORIGIN).size():
-        (target / ORIGIN).write((source / ORIGIN).read())
+    for name in (source / IMPORTED_FOLDER).names():
+        (source / IMPORTED_FOLDER / name).copy(target / IMPORTED_FOLDER / name)
+    if (source / ORIGIN_FILE).size():
+        (target / ORIGIN_FILE).write((source / ORIGIN_FILE).read())

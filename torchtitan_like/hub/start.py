@@ -18,7 +18,7 @@ from torchtitan_like.data.encoding.chat_template import templates_of
 from torchtitan_like.data.encoding.tokenizer_files import VOCABULARY_FILES, as_trained, local_copy
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.hub.files import CONFIG, INDEX, WEIGHTS, ModelFiles, text_part
-from torchtitan_like.hub.origin import KEPT, ModelOrigin, read_origin
+from torchtitan_like.hub.origin import IMPORTED_FOLDER, ModelOrigin, read_origin
 from torchtitan_like.model.adapter import OWN_MODEL_TYPE, OwnCodeAdapter
 from torchtitan_like.model.args import fields_of
 from torchtitan_like.protocols import Spec
@@ -95,7 +95,7 @@ def _take_from_run(config: JobConfig, spec: Spec, run: Run, checkpoints: Locatio
         model.args = _merged({key: x for key, x in shared.items() if not isinstance(x, dict | list)}, model.args)
         model.args = _merged({k: x for k, x in (run.setting("model", "args") or {}).items() if k in known}, model.args)
     is_own, copy = run is past_of(config).own, checkpoints / catalog.TOKENIZER
-    for folder in (copy, checkpoints / KEPT) if checkpoints.is_local and not is_own else ():
+    for folder in (copy, checkpoints / IMPORTED_FOLDER) if checkpoints.is_local and not is_own else ():
         trust.require_own_files(Path(folder.path), [checkpoints.path])  # An export would publish what they link to.
     if not _wants_tokenizer(config, spec):
         return

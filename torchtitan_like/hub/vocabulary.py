@@ -19,7 +19,7 @@ from torchtitan_like.data.encoding.tokenizer import (
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.hub.exporting import WholeModel
 from torchtitan_like.hub.files import ModelFiles
-from torchtitan_like.hub.origin import Kinship
+from torchtitan_like.hub.origin import TokenizerRelation
 from torchtitan_like.model.args import fields_of
 
 _ALIKE = 0.999
@@ -27,7 +27,7 @@ _ALIKE = 0.999
 _PLACEHOLDER = re.compile(r"[<\[].*(unused|reserved|extra|placeholder|dummy).*[>\]]", re.IGNORECASE)
 
 
-def checked_kinship(model: WholeModel, own: Any, place: str, fresh: Collection[str]) -> Kinship:
+def checked_relation(model: WholeModel, own: Any, place: str, fresh: Collection[str]) -> TokenizerRelation:
     """`own` is the tokenizer of the weights at `place`. One that cannot be read is taken on trust."""
     if own is None or model.tokenizer is None:
         return "extended"
@@ -40,7 +40,7 @@ def checked_kinship(model: WholeModel, own: Any, place: str, fresh: Collection[s
     return "same" if ours.fingerprint == own.fingerprint and alike[0] == alike[1] else "extended"
 
 
-def refuse_unless_fresh(model: WholeModel, place: str, difference: str, fresh: Collection[str]) -> Kinship:
+def refuse_unless_fresh(model: WholeModel, place: str, difference: str, fresh: Collection[str]) -> TokenizerRelation:
     names = list(_by_token(model))
     if names and all(name in fresh for name in names):
         return "other"

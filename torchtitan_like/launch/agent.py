@@ -68,7 +68,7 @@ class Agent(SimpleElasticAgent):
         self._others: OtherHosts | None = None
 
     def _start_workers(self, worker_group: WorkerGroup) -> dict[int, int]:
-        way_in, attempt = self._open_store(worker_group)
+        store_variables, attempt = self._open_store(worker_group)
         self.restarts.is_due = False
         self.signals.install()  # Not earlier: with no ranks to save, a signal may simply end the launcher.
         for worker in worker_group.workers:
@@ -84,7 +84,9 @@ class Agent(SimpleElasticAgent):
                 _ATTEMPT: attempt,
                 LAUNCHER_REPORTS: 1,
             }
-            self.ranks[worker.global_rank] = self.processes.start({k: str(v) for k, v in variables.items()}, way_in)
+            self.ranks[worker.global_rank] = self.processes.start(
+                {k: str(v) for k, v in variables.items()}, store_variables
+            )
         return {worker.local_rank: self.ranks[worker.global_rank].pid for worker in worker_group.workers}
 
     def _open_store(self, group: WorkerGroup) -> tuple[dict[str, str], int]:
@@ -145,8 +147,8 @@ class Agent(SimpleElasticAgent):
         """For a restart. Spares start once training has, since by then they find all that they need in the caches."""
         may_restart = self.restarts.used < self.restarts.allowed and not self.signals.received
         for rank in self.ranks.values():
-            self.processes.hold_memory(rank)
-            if may_restart and rank.news.get("has_stepped"):
+            self.processes.lock_memory(rank)
+            if may_restart and rank.reported.get("has_stepped"):
                 self.processes.prepare_for({**rank.variables, _ATTEMPT: str(int(rank.variables[_ATTEMPT]) + 1)})
 
     def _failure(self, statuses: Mapping[int, int | None]) -> Failure | None:
@@ -155,14 +157,14 @@ class Agent(SimpleElasticAgent):
             (status, rank) for rank, status in statuses.items() if status not in (None, 0, STOPPED_BY_SIGNAL)
         )
         stopped = [rank for rank, process in self.ranks.items() if statuses[rank] is None and process.has_stopped()]
-        seen_here, patience = _exit_failure(*ended[0]) if ended else None, max(p.patience for p in self.ranks.values())
+        seen_here, timeout = _exit_failure(*ended[0]) if ended else None, max(p.timeout for p in self.ranks.values())
         if stopped and not seen_here:
             seen_here = Failure(
                 f"rank {stopped[0]} on {socket.gethostname()} has stopped: it was idle and sent no heartbeat for "
-                f"{patience:g} s (comm.heartbeat_seconds)"
+                f"{timeout:g} s (comm.heartbeat_seconds)"
             )
         if self._others:
-            return self._others.first_failure(seen_here, 3 * patience)
+            return self._others.first_failure(seen_here, 3 * timeout)
         if seen_here:
             seen_here.claim(self.store)
         return Failure.first(self.store)
@@ -179,7 +181,7 @@ class Agent(SimpleElasticAgent):
         while self.ranks:
             process = self.ranks.popitem()[1]
             process.close(timeout)
-            self.processes.hold_memory(process)
+            self.processes.lock_memory(process)
         if self._others:
             self._others.close()
             self._others = None

@@ -17,7 +17,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from importlib import import_module
 
-from torchtitan_like.runtime import tether
+from torchtitan_like.runtime import heartbeat
 from torchtitan_like.runtime.parent import ending_with_parent
 
 _REQUESTS = "TORCHTITAN_LIKE_FORK_REQUESTS"
@@ -82,21 +82,21 @@ def serve_forks() -> None:
     gc.freeze()  # Or each rank's first collection would copy every page.
     gc.enable()
     while (request := socket.recv_fds(requests, 2**16, 1))[0]:
-        line = socket.socket(fileno=request[1][0])
+        connection = socket.socket(fileno=request[1][0])
         if between := os.fork():
-            line.close()
+            connection.close()
             if os.waitpid(between, 0)[1]:
                 break
         elif os.fork():
             os._exit(0)
         else:
             requests.close()
-            _become_rank(launcher, json.loads(request[0]), line)
+            _become_rank(launcher, json.loads(request[0]), connection)
             return
     os._exit(1)
 
 
-def _become_rank(launcher: int, variables: dict[str, str], line: socket.socket) -> None:
+def _become_rank(launcher: int, variables: dict[str, str], connection: socket.socket) -> None:
     os.setsid()
     while (parent := os.getppid()) != launcher:
         if parent == 1 or not os.path.exists(f"/proc/{launcher}"):
@@ -104,7 +104,7 @@ def _become_rank(launcher: int, variables: dict[str, str], line: socket.socket) 
         time.sleep(0.001)
     if tie := ending_with_parent(signal.SIGKILL, launcher):
         tie()
-    os.environ.update(variables, **{tether.LINE: tether.describe(line)})
-    line.sendall(str(os.getpid()).encode().ljust(_ID_BYTES))
-    os.set_inheritable(line.detach(), True)
+    os.environ.update(variables, **{heartbeat.CONNECTION: heartbeat.describe(connection)})
+    connection.sendall(str(os.getpid()).encode().ljust(_ID_BYTES))
+    os.set_inheritable(connection.detach(), True)
     sys.modules["numpy"].random.seed()  # Python's own generator does this by itself.

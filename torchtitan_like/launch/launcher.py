@@ -6,9 +6,7 @@ import socket
 import sys
 from collections.abc import Sequence
 from contextlib import closing, suppress
-from dataclasses import replace
 
-import torch
 import torch.distributed as dist
 from torch.distributed.elastic.rendezvous import (
     RendezvousClosedError,
@@ -21,48 +19,16 @@ from torch.distributed.elastic.rendezvous.c10d_rendezvous_backend import C10dRen
 from torch.distributed.elastic.rendezvous.dynamic_rendezvous import DynamicRendezvousHandler
 from torch.distributed.elastic.rendezvous.registry import get_rendezvous_handler
 
-from torchtitan_like.config import JobConfig
 from torchtitan_like.config.faults import STOPPED_BY_SIGNAL
 from torchtitan_like.errors import ConfigError, RunError
 from torchtitan_like.faults.failure import Failure
 from torchtitan_like.launch.agent import LOOPBACK, Agent, Restarts
 from torchtitan_like.launch.draining import Stopped
 from torchtitan_like.launch.processes import Processes
-from torchtitan_like.launch.settings import TRAIN_MODULE, Launch, check_log_rank, check_world_size, variable_set
-from torchtitan_like.runtime.cores import THREADS_CHOSEN, total_memory, usable_cores
+from torchtitan_like.launch.settings import TRAIN_MODULE, Launch, variable_set
+from torchtitan_like.runtime.cores import THREADS_CHOSEN, usable_cores
 from torchtitan_like.runtime.device import device_type
-from torchtitan_like.runtime.layouts import resolve_layout
 from torchtitan_like.runtime.world import allow_many_connections
-
-_LEAST_BYTES_PER_RANK = 200 * 2**20  # An interpreter with torch imported.
-
-
-def settle_launch(launch: Launch, config: JobConfig | None) -> Launch:
-    """Fill in the number of ranks, and refuse what can be seen to fail before any of them starts."""
-    gpus = torch.cuda.device_count() if device_type(config.training.device if config else "auto") == "cuda" else 0
-    nproc = launch.nproc or gpus or 1
-    most = gpus or total_memory() // _LEAST_BYTES_PER_RANK
-    if nproc > most:
-        room = f"has {gpus} GPUs" if gpus else f"has memory for {most} at most"
-        raise ConfigError(f"{nproc} processes are too many: this host {room}. COMM_MODE=fake_backend makes a dry run")
-    is_rank = all(name in os.environ for name in ("WORLD_SIZE", "RANK", "MASTER_ADDR"))  # Of another launcher.
-    if is_rank and replace(launch, nproc=nproc) == Launch():
-        return Launch()
-    check_world_size(os.environ, launch, nproc)
-    check_log_rank(os.environ.get("LOG_RANK", ""), nproc * launch.hosts[0])
-    if config:
-        _check_layouts(config, launch.hosts, nproc)
-    return replace(launch, nproc=nproc)
-
-
-def _check_layouts(config: JobConfig, host_counts: range, nproc: int) -> None:
-    for hosts in host_counts:
-        try:
-            resolve_layout(config.parallelism, nproc * hosts)
-        except ConfigError as error:
-            if len(host_counts) == 1:
-                raise
-            raise ConfigError(f"NNODES lets the job run on {hosts} of its hosts, and then {error}") from None
 
 
 def launch_ranks(launch: Launch, arguments: Sequence[str], device: str = "auto") -> int:

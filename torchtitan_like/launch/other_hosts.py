@@ -30,13 +30,13 @@ class OtherHosts:
         self._thread = threading.Thread(target=self._talk, name="hosts", daemon=True)
         self._thread.start()
 
-    def first_failure(self, seen_here: Failure | None, patience: float) -> Failure | None:
+    def first_failure(self, seen_here: Failure | None, timeout: float) -> Failure | None:
         heard, self._heard = self._heard, set()
-        silent = [who for who, silence in self._silences.items() if silence.note(who in heard) > patience]
+        silent = [who for who, silence in self._silences.items() if silence.note(who in heard) > timeout]
         if "store" in silent or not (self._first or self._thread.is_alive()):
             return self._first or seen_here or Failure("the job's first host is gone")
         if silent and not seen_here and self._silences["store"].seconds < 1:
-            seen_here = Failure(f"the host {self._next_name} has sent no heartbeat for {patience:g} s")
+            seen_here = Failure(f"the host {self._next_name} has sent no heartbeat for {timeout:g} s")
         if seen_here:
             self._seen_here = seen_here
             self._wake.set()

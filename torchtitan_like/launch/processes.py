@@ -15,7 +15,7 @@ import psutil
 
 from torchtitan_like.config.faults import Comm
 from torchtitan_like.launch.forks import ForkServer
-from torchtitan_like.runtime import held, tether
+from torchtitan_like.runtime import folder_locks, heartbeat, spare
 from torchtitan_like.runtime.parent import ending_with_parent
 
 _BUSY = {psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP, psutil.STATUS_TRACING_STOP}
@@ -34,14 +34,14 @@ class Silence:
 
 
 class RankProcess:
-    def __init__(self, process: psutil.Process, line: socket.socket, variables: Mapping[str, str]) -> None:
-        self.process, self.pid, self.variables, self._line = process, process.pid, variables, line
-        self.news: dict[str, Any] = {}
+    def __init__(self, process: psutil.Process, connection: socket.socket, variables: Mapping[str, str]) -> None:
+        self.process, self.pid, self.variables, self._connection = process, process.pid, variables, connection
+        self.reported: dict[str, Any] = {}
         self._unread, self._silence = b"", Silence()
 
     @property
-    def patience(self) -> float:
-        return self.news.get("patience") or Comm().heartbeat_seconds
+    def timeout(self) -> float:
+        return self.reported.get("timeout") or Comm().heartbeat_seconds
 
     def poll(self) -> int | None:
         with suppress(psutil.TimeoutExpired):
@@ -49,7 +49,7 @@ class RankProcess:
         return None
 
     def fileno(self) -> int:
-        return self._line.fileno()
+        return self._connection.fileno()
 
     def send_signal(self, number: int) -> None:
         with suppress(psutil.NoSuchProcess):
@@ -57,17 +57,17 @@ class RankProcess:
 
     def take_turn(self, variables: Mapping[str, str]) -> None:
         with suppress(OSError):  # If it has just died, `poll` will tell.
-            self._line.sendall(json.dumps(variables).encode() + b"\n")
+            self._connection.sendall(json.dumps(variables).encode() + b"\n")
 
     def listen(self) -> bool:
         """Whether anything was heard."""
         heard = b""
         with suppress(OSError):
-            while piece := self._line.recv(2**16, socket.MSG_DONTWAIT):
+            while piece := self._connection.recv(2**16, socket.MSG_DONTWAIT):
                 heard += piece
         *lines, self._unread = (self._unread + heard).split(b"\n")
         for line in filter(None, lines):
-            self.news |= json.loads(line)
+            self.reported |= json.loads(line)
         return bool(heard)
 
     def has_stopped(self) -> bool:
@@ -79,11 +79,11 @@ class RankProcess:
         was_heard, states = self.listen(), set()
         with suppress(psutil.Error):
             states.add(self.process.status())
-            if not was_heard and self._silence.seconds > self.patience / 5 and sys.platform == "linux":
+            if not was_heard and self._silence.seconds > self.timeout / 5 and sys.platform == "linux":
                 states |= {psutil.Process(thread.id).status() for thread in self.process.threads()}
-        beats = "has_stepped" in self.news and "is_leaving" not in self.news
+        beats = "has_stepped" in self.reported and "is_leaving" not in self.reported
         counts = psutil.STATUS_STOPPED in states or (beats and bool(states) and not states & _BUSY)
-        return self._silence.note(was_heard or not (beats or counts), counts) > self.patience
+        return self._silence.note(was_heard or not (beats or counts), counts) > self.timeout
 
     def kill(self) -> None:
         with suppress(ProcessLookupError, PermissionError):
@@ -93,7 +93,7 @@ class RankProcess:
         with suppress(psutil.TimeoutExpired):
             self.process.wait(timeout)
         self.listen()
-        self._line.close()
+        self._connection.close()
 
 
 def wait_for_an_end(ranks: Iterable[RankProcess], seconds: float) -> None:
@@ -117,35 +117,35 @@ class Processes:
         self._spares: dict[str, RankProcess] = {}
         self._memory: dict[str, int] = {}
 
-    def start(self, variables: Mapping[str, str], way_in: Mapping[str, str]) -> RankProcess:
+    def start(self, variables: Mapping[str, str], store_variables: Mapping[str, str]) -> RankProcess:
         """The spare that was started with these very variables, or else a new process."""
-        if spare := self._spares.pop(variables["LOCAL_RANK"], None):
-            if spare.variables == variables and spare.poll() is None:
-                spare.take_turn(way_in)
-                return spare
-            spare.kill()
-            spare.close()
-        return self._new(variables, way_in)
+        if waiting := self._spares.pop(variables["LOCAL_RANK"], None):
+            if waiting.variables == variables and waiting.poll() is None:
+                waiting.take_turn(store_variables)
+                return waiting
+            waiting.kill()
+            waiting.close()
+        return self._new(variables, store_variables)
 
     def prepare_for(self, variables: Mapping[str, str]) -> None:
         if self._has_spares and variables["LOCAL_RANK"] not in self._spares:
-            self._spares[variables["LOCAL_RANK"]] = self._new(variables, {tether.SPARE: "1"})
+            self._spares[variables["LOCAL_RANK"]] = self._new(variables, {spare.VARIABLE: "1"})
 
-    def hold_memory(self, rank: RankProcess) -> None:
+    def lock_memory(self, rank: RankProcess) -> None:
         """So that no other job reclaims it between two attempts."""
-        if (folder := rank.news.get("memory")) and folder not in self._memory:
+        if (folder := rank.reported.get("memory")) and folder not in self._memory:
             with suppress(OSError):
-                self._memory[folder] = held.hold(folder)
+                self._memory[folder] = folder_locks.lock(folder)
 
     def close(self) -> None:
-        for spare in self._spares.values():
-            spare.kill()
-            spare.close()
+        for waiting in self._spares.values():
+            waiting.kill()
+            waiting.close()
         if self._server:
             self._server.close()
         for folder, descriptor in self._memory.items():
             os.close(descriptor)
-            held.reclaim(folder)
+            folder_locks.remove_if_unlocked(folder)
 
     def _new(self, variables: Mapping[str, str], others: Mapping[str, str]) -> RankProcess:
         if self._server and self._server.process.poll() is not None:
@@ -157,7 +157,7 @@ class Processes:
         with theirs:
             process = psutil.Popen(
                 self.command,
-                env={**self.environment, **variables, **others, tether.LINE: tether.describe(theirs)},
+                env={**self.environment, **variables, **others, heartbeat.CONNECTION: heartbeat.describe(theirs)},
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,
                 preexec_fn=ending_with_parent(signal.SIGKILL),

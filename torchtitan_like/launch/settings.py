@@ -69,9 +69,11 @@ def read_launch(environment: Mapping[str, str]) -> Launch:
     hosts = _hosts(variables.get("NNODES") or next(filter(None, counts), "1"))
     train_file = variables.get("TRAIN_FILE", TRAIN_MODULE)
     launch = Launch(
-        nproc=_count("NGPU", variables["NGPU"]) if "NGPU" in variables else None,
+        nproc=parse_count("NGPU", variables["NGPU"]) if "NGPU" in variables else None,
         hosts=hosts,
-        max_restarts=_count("MAX_RESTARTS", variables.get("MAX_RESTARTS", "3" if len(hosts) > 1 else "0"), least=0),
+        max_restarts=parse_count(
+            "MAX_RESTARTS", variables.get("MAX_RESTARTS", "3" if len(hosts) > 1 else "0"), least=0
+        ),
         train_file=TRAIN_MODULE if train_file in ("torchtitan.train", "torchtitan/train.py") else train_file,
         dry_run=mode is not None,
     )
@@ -91,36 +93,14 @@ def refuse_unread_job(environment: Mapping[str, str]) -> None:
         raise ConfigError(f"PET_NNODES={hosts} is read only with --from-environment; add that, or unset the variable")
 
 
-def check_world_size(environment: Mapping[str, str], launch: Launch, nproc: int) -> None:
-    """The launcher numbers its own ranks. Beside several hosts, Kubeflow's PyTorchJob counts either ranks or hosts."""
-    size = _count("WORLD_SIZE", environment.get("WORLD_SIZE", "").strip() or "1")
-    if launch.rendezvous:
-        agrees = any(size in (hosts, hosts * nproc) for hosts in launch.hosts)
-    else:
-        agrees = size == nproc and "RANK" not in environment
-    if size > 1 and not agrees:
-        raise ConfigError(
-            f"WORLD_SIZE={size} would be ignored, since this launcher starts its own job of {nproc * launch.hosts[-1]} "
-            "ranks. For several hosts, set NNODES and RDZV_ENDPOINT instead; or start each rank yourself, with "
-            "`python -m torchtitan_like.train`"
-        )
-
-
-def check_log_rank(text: str, world_size: int) -> None:
-    if text:
-        ranks = [_count("LOG_RANK", part, least=0) for part in text.replace(" ", "").rstrip(",").split(",")]
-        if min(ranks) >= world_size:
-            raise ConfigError(f"LOG_RANK={text} would print nothing: the job's last rank is {world_size - 1}")
-
-
-def _count(name: str, text: str, least: int = 1, most: int = MAX_COUNT) -> int:
+def parse_count(name: str, text: str, least: int = 1, most: int = MAX_COUNT) -> int:
     if not re.fullmatch("[0-9]{1,9}", text) or not least <= int(text) <= most:
         raise ConfigError(f"{name}: {text[:50]!r} is not a whole number from {least} to {most}")
     return int(text)
 
 
 def _hosts(text: str) -> range:
-    counts = [_count("NNODES", part.strip()) for part in text.split(":")]
+    counts = [parse_count("NNODES", part.strip()) for part in text.split(":")]
     if len(counts) > 2 or counts[0] > counts[-1]:
         raise ConfigError(f"NNODES={text}: give a number of hosts, or MIN:MAX for an elastic job")
     return range(counts[0], counts[-1] + 1)
@@ -146,7 +126,7 @@ def _rendezvous(variables: Mapping[str, str], slurm: Mapping[str, str]) -> Rende
         raise ConfigError(f"RDZV_ENDPOINT={endpoint[:200]}: write it as HOST:PORT, or [ADDRESS]:PORT for IPv6")
     return Rendezvous(
         host=parts[1] or parts[2],
-        port=_count("the port of RDZV_ENDPOINT", parts[3] or variables.get("MASTER_PORT", port), most=65535),
+        port=parse_count("the port of RDZV_ENDPOINT", parts[3] or variables.get("MASTER_PORT", port), most=65535),
         run_id=variables.get("RDZV_ID") or slurm.get("SLURM_JOB_ID", "default"),
         local_address=variables.get("RDZV_LOCAL_ADDR"),
         options=options,
@@ -161,7 +141,9 @@ def _options(text: str) -> dict[str, str]:
             known = did_you_mean(key, RENDEZVOUS_OPTIONS) or f"; use {', '.join(RENDEZVOUS_OPTIONS)}"
             raise ConfigError(f"RDZV_CONF: {key[:50]!r} is not an option{known}")
         least, most = (0, 1) if key == "is_host" else (1, MAX_COUNT)
-        options[key] = str(_count(f"RDZV_CONF's {key}", {"true": "1", "false": "0"}.get(value, value), least, most))
+        options[key] = str(
+            parse_count(f"RDZV_CONF's {key}", {"true": "1", "false": "0"}.get(value, value), least, most)
+        )
     return options
 
 

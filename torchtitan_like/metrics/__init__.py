@@ -4,7 +4,6 @@ from torchtitan_like.callback import Callback
 from torchtitan_like.config import JobConfig
 from torchtitan_like.metrics.peak import matmul_rate
 from torchtitan_like.metrics.processor import MetricsLogger, build_metrics_processor, log_figures, log_text
-from torchtitan_like.metrics.profiler import Profiler
 from torchtitan_like.metrics.records import read_records
 from torchtitan_like.metrics.reporter import Reporter
 from torchtitan_like.model.flops import flops_per_token
@@ -24,5 +23,8 @@ __all__ = [
 
 
 def build_metrics_callbacks(config: JobConfig) -> list[Callback]:
-    profiled = config.profiling.enable_profiling or config.profiling.enable_memory_snapshot
-    return [Reporter(), Profiler(config.profiling)] if profiled else [Reporter()]
+    if not (config.profiling.enable_profiling or config.profiling.enable_memory_snapshot):
+        return [Reporter()]
+    from torchtitan_like.metrics.profiler import Profiler
+
+    return [Reporter(), Profiler(config.profiling)]

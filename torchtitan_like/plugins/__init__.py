@@ -1,6 +1,5 @@
 """Plugins change any spec's run from the config alone. docs/plugins.md gives the contract and the built-in ones."""
 
-from torchtitan_like.plugins import ema, float8, freeze, lora, sample, watch  # noqa: F401  Importing one registers it.
 from torchtitan_like.plugins.contract import AdapterBase, Plugin, PluginConfigError, Weights
 from torchtitan_like.plugins.record import plugin_callbacks
 from torchtitan_like.plugins.registry import (

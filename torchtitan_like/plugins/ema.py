@@ -12,7 +12,6 @@ from torchtitan_like.config.section import Section
 from torchtitan_like.model.names import local, named_parameters
 from torchtitan_like.parallel.fsdp import fsdp_modules
 from torchtitan_like.plugins.contract import Plugin, Weights
-from torchtitan_like.plugins.registry import register_plugin
 
 
 class EMASettings(Section):
@@ -91,6 +90,3 @@ class Average(Callback):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.total = state["sum of shares"]  # The tensors were filled in place.
-
-
-register_plugin(EMA, configuration_and_paths=["ema"])

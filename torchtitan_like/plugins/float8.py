@@ -15,7 +15,6 @@ from torchtitan_like.model.info import sharding_of
 from torchtitan_like.nn import Sharding
 from torchtitan_like.plugins.contract import Names, Plugin, Weights
 from torchtitan_like.plugins.patterns import matches, role
-from torchtitan_like.plugins.registry import register_plugin
 from torchtitan_like.runtime.device import has_float8
 
 ALIGNMENT = 16  # Of both dimensions of a weight, for the GPU's kernels.
@@ -127,6 +126,3 @@ class _Scales(Callback):
 
     def after_step(self, trainer: TrainState, result: StepResult) -> None:
         self.on_train_start(trainer)
-
-
-register_plugin(Float8, configuration_and_paths=["float8"])

@@ -9,7 +9,6 @@ from torchtitan_like.config import JobConfig
 from torchtitan_like.config.section import Section
 from torchtitan_like.plugins.contract import Names, Plugin, Weights
 from torchtitan_like.plugins.patterns import matches, no_match
-from torchtitan_like.plugins.registry import register_plugin
 
 
 class FreezeSettings(Section):
@@ -53,6 +52,3 @@ class Freeze(Plugin):
     def final_weights(self, weights: Weights, checkpoint: SavedCheckpoint) -> Weights:
         """Freezing matters only to training."""
         return weights
-
-
-register_plugin(Freeze, configuration_and_paths=["freeze"])

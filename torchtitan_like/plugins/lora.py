@@ -24,7 +24,6 @@ from torchtitan_like.model.probes import Probes
 from torchtitan_like.model.twin import Twin
 from torchtitan_like.plugins.contract import AdapterBase, Names, Plugin, Weights
 from torchtitan_like.plugins.patterns import matches, no_match, role
-from torchtitan_like.plugins.registry import register_plugin
 
 ALL = "all-linear"
 """peft's name for the default targets."""
@@ -270,6 +269,3 @@ class _ReachCheck(Callback):
         reached = {role(name) for name, p in factors.items() if p.grad is not None}  # One expert may get no tokens.
         if missed := [name.removesuffix(".lora_B") for name in factors if role(name) not in reached]:
             raise self.plugin.error("lora.targets", f"selects {missed[0]}, which the model never calls; leave it out")
-
-
-register_plugin(LoRA, configuration_and_paths=["lora"])

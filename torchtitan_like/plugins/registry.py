@@ -3,7 +3,7 @@
 import copy
 import importlib.util
 import sys
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from importlib import metadata
 from typing import Any
@@ -18,6 +18,15 @@ from torchtitan_like.protocols import Spec
 from torchtitan_like.version import __version__
 
 ENTRY_POINT_GROUP = "torchtitan_like.plugins"
+BUILT_IN = {
+    "ema": "EMA",
+    "float8": "Float8",
+    "freeze": "Freeze",
+    "lora": "LoRA",
+    "sample": "SamplePlugin",
+    "watch": "Watch",
+}
+"""The class of each built-in plugin. The key names both its table under `[plugins]` and its module."""
 
 
 @dataclass
@@ -63,8 +72,11 @@ def register_plugin(
         raise ConfigError(f"plugin {cls.name} is already registered with other paths; give them all in one call")
 
 
-def registrations() -> list[Registration]:
-    """All plugins in the order in which they act, which does not depend on the order of imports."""
+def registrations(tables: Iterable[str] = BUILT_IN) -> list[Registration]:
+    """List the plugins in the order in which they act. Of the built-in ones, those of `tables` are imported first."""
+    for name in BUILT_IN.keys() & set(tables):
+        module = importlib.import_module(f"{__package__}.{name}")
+        register_plugin(getattr(module, BUILT_IN[name]), [name])
     for entry_point in metadata.entry_points(group=ENTRY_POINT_GROUP):
         if entry_point.value not in _loaded:
             _loaded.add(entry_point.value)
@@ -131,7 +143,9 @@ def _tables(config: JobConfig) -> dict[str, Any]:
 
 def _activated(config: JobConfig) -> list[tuple[type[Plugin], list[str]]]:
     tables = _tables(config)
-    return [(entry.cls, paths) for entry in (registrations() if tables else ()) if (paths := entry.matched(tables))]
+    if not tables:
+        return []
+    return [(entry.cls, paths) for entry in registrations(tables) if (paths := entry.matched(tables))]
 
 
 def _subtrees(tables: Mapping[str, Any], paths: Sequence[str]) -> dict[str, Any]:

@@ -14,7 +14,6 @@ from torchtitan_like.inference.sampling import Sampling, can_generate, generate,
 from torchtitan_like.metrics import log_text
 from torchtitan_like.model.names import named_weights, whole
 from torchtitan_like.plugins.contract import Plugin
-from torchtitan_like.plugins.registry import register_plugin
 from torchtitan_like.runtime import world
 from torchtitan_like.runtime.device import kind_of
 
@@ -107,6 +106,3 @@ def _has_room(device: torch.device, tensors: list[Tensor]) -> bool:
     # The driver counts the allocator's cache as used.
     cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     return 2 * sum(tensor.nbytes for tensor in tensors) < torch.cuda.mem_get_info(device)[0] + cached
-
-
-register_plugin(SamplePlugin, configuration_and_paths=["sample"])

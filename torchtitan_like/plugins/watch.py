@@ -18,7 +18,6 @@ from torchtitan_like.model.names import local, named_parameters, plain_name
 from torchtitan_like.parallel.stage import stage_of
 from torchtitan_like.plugins.contract import Plugin
 from torchtitan_like.plugins.logits import LogitProbe
-from torchtitan_like.plugins.registry import register_plugin
 
 
 class WatchSettings(Section):
@@ -142,6 +141,3 @@ def _root(squares: float) -> float:
 
 def _layer(name: str, blocks: list[str]) -> str:
     return next((block for block in blocks if name.startswith(f"{block}.")), name.rpartition(".")[0] or name)
-
-
-register_plugin(Watch, configuration_and_paths=["watch"])

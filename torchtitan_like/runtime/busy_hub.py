@@ -9,7 +9,7 @@ from filelock import FileLock
 
 from torchtitan_like.errors import ConfigError, RunError
 from torchtitan_like.runtime.cache import cache_root, make_cache_folder
-from torchtitan_like.runtime.retry import first_line, patiently, status_of
+from torchtitan_like.runtime.retry import first_line, status_of, with_retries
 
 Result = TypeVar("Result")
 
@@ -28,7 +28,7 @@ def cached_or_fetched(load: Callable[[], Result]) -> Result:
             held.enter_context(FileLock(cache_root() / "remote" / f"datasets-{os.geteuid()}.lock"))
         with suppress(Exception):
             return _offline(load)
-        return patiently(lambda: _online(load))
+        return with_retries(lambda: _online(load))
 
 
 def _offline(load: Callable[[], Result]) -> Result:

@@ -19,7 +19,7 @@ from pydantic import BaseModel, Field, ValidationError
 
 from torchtitan_like.console import notice
 from torchtitan_like.errors import ConfigError
-from torchtitan_like.runtime.retry import Patience, may_pass
+from torchtitan_like.runtime.retry import RetryBudget, is_transient
 from torchtitan_like.runtime.store import Location, StoreError
 
 LIVE, STATUS, REQUESTS = ".live.json", "status.json", ".requests"
@@ -30,7 +30,7 @@ _MISSED_BEATS = 7
 _LONG_DEAD_SECONDS = 600  # More than any two clocks differ by.
 
 
-class RankPlace(BaseModel):
+class RankProcessId(BaseModel):
     rank: int
     host: str
     pid: int
@@ -54,7 +54,7 @@ class Status(BaseModel):
     seconds_left: float | None = None
     health: str | None = None
     last_checkpoint: int | None = None
-    ranks: list[RankPlace] = []
+    ranks: list[RankProcessId] = []
     accepts: list[str] = []
     """The requests that the job can honour."""
     time: float = 0.0
@@ -116,7 +116,7 @@ def request(folder: Location, job: Status, kind: str) -> None:
     (folder / REQUESTS / f"{kind}-{job.launch}").write(b"")
 
 
-class Beacon:
+class StatusWriter:
     """Rank 0's. Each folder has a thread, so that a step never waits for a disk, nor a disk for a store."""
 
     def __init__(self, folders: list[Location], status: Status) -> None:
@@ -132,7 +132,7 @@ class Beacon:
                 self._write(folder / LIVE)
             except StoreError as error:
                 if folder.is_remote:
-                    raise (StoreError if may_pass(error) else ConfigError)(f"checkpoint.folder: {error}") from None
+                    raise (StoreError if is_transient(error) else ConfigError)(f"checkpoint.folder: {error}") from None
             if folder.is_remote:
                 time.sleep(BEAT_SECONDS / 4)  # Of two jobs that found it free at once, the later writer keeps it.
                 if other := self._other_job(folder / LIVE):
@@ -164,7 +164,7 @@ class Beacon:
 
     def _beat(self, folder: Location) -> None:
         beaten = time.monotonic()
-        with Patience(0).applied():
+        with RetryBudget(0).applied():
             while not self._closed.wait(BEAT_SECONDS if folder.is_remote else _GLANCE_SECONDS):
                 with suppress(StoreError):
                     self._collect_requests(folder)

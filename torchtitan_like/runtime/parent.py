@@ -15,7 +15,7 @@ from typing import NoReturn
 from torchtitan_like.config.faults import LAUNCHER_REPORTS, STOP_SIGNALS
 
 _PR_SET_PDEATHSIG = 1
-_BEHIND_STAND_IN = "TORCHTITAN_LIKE_BEHIND_STAND_IN"  # The rank's process id. In the environment, to survive an exec.
+_BEHIND_PROXY = "TORCHTITAN_LIKE_BEHIND_PROXY"  # The rank's process id. In the environment, to survive an exec.
 
 
 def ending_with_parent(number: signal.Signals, parent: int | None = None) -> Callable[[], None] | None:
@@ -32,7 +32,7 @@ def ending_with_parent(number: signal.Signals, parent: int | None = None) -> Cal
     return in_child
 
 
-def leave_a_stand_in() -> None:
+def fork_behind_proxy() -> None:
     """Under plain torchrun, return in a child, whose signals and exit status the calling process passes on."""
     tie = ending_with_parent(signal.SIGKILL)
     if tie is None or "TORCHELASTIC_RUN_ID" not in os.environ or LAUNCHER_REPORTS in os.environ:
@@ -41,13 +41,13 @@ def leave_a_stand_in() -> None:
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
     if rank := os.fork():
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGTERM))  # SIGUSR1 ends torchrun without a word to us.
-        _stand_in_for(rank, awaited)
+        _act_as_proxy(rank, awaited)
     tie()
-    os.environ[_BEHIND_STAND_IN] = str(os.getpid())
+    os.environ[_BEHIND_PROXY] = str(os.getpid())
     signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
-def _stand_in_for(rank: int, awaited: set[signal.Signals]) -> NoReturn:
+def _act_as_proxy(rank: int, awaited: set[signal.Signals]) -> NoReturn:
     while not (ended := os.waitpid(rank, os.WNOHANG))[0]:
         if (number := signal.sigwait(awaited)) != signal.SIGCHLD:
             os.kill(rank, number)
@@ -60,8 +60,8 @@ def _stand_in_for(rank: int, awaited: set[signal.Signals]) -> NoReturn:
     os._exit(status % 256)
 
 
-def outlive_stand_in() -> None:
+def outlive_proxy() -> None:
     """Only once all ranks have agreed to end: torchrun must still be able to kill those of a broken job."""
-    if os.environ.pop(_BEHIND_STAND_IN, None) == str(os.getpid()):
+    if os.environ.pop(_BEHIND_PROXY, None) == str(os.getpid()):
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, 0)
         os.setsid()

@@ -26,7 +26,7 @@ _MISTAKES = (FileNotFoundError, FileExistsError, IsADirectoryError, NotADirector
 _BUGS = (TypeError, ImportError, NotImplementedError)
 
 
-class Patience:
+class RetryBudget:
     """How long an outage may last. It counts from the first failure, so that many requests share one wait."""
 
     def __init__(self, at_most: float = math.inf) -> None:
@@ -37,11 +37,11 @@ class Patience:
     @contextmanager
     def applied(self) -> Iterator[None]:
         """To this thread's requests."""
-        token = _patience.set(self)
+        token = _budget.set(self)
         try:
             yield
         finally:
-            _patience.reset(token)
+            _budget.reset(token)
 
     def has_run_out(self, state: "RetryCallState") -> bool:
         self.failing_since = self.failing_since or time.monotonic()
@@ -50,14 +50,14 @@ class Patience:
         return time.monotonic() - self.failing_since >= factor * limit
 
 
-_patience: ContextVar[Patience | None] = ContextVar("patience", default=None)
+_budget: ContextVar[RetryBudget | None] = ContextVar("patience", default=None)
 
 
-def patiently(attempt: Callable[[], Result]) -> Result:
+def with_retries(attempt: Callable[[], Result]) -> Result:
     """Repeat `attempt` while its error may pass, with growing pauses. The last error is raised."""
     import tenacity  # Only a run with a URL needs it.
 
-    patience = _patience.get() or Patience()
+    budget = _budget.get() or RetryBudget()
     growing = tenacity.wait_exponential(0.2, _LONGEST_PAUSE) + tenacity.wait_random(0, 0.1)
 
     def announce(state: "RetryCallState") -> None:
@@ -65,22 +65,22 @@ def patiently(attempt: Callable[[], Result]) -> Result:
             notice(f"{first_line(_error_of(state))}; trying again.")
 
     retrying = tenacity.Retrying(
-        retry=tenacity.retry_if_exception(may_pass),
+        retry=tenacity.retry_if_exception(is_transient),
         wait=lambda state: _asked_pause(_error_of(state)) or growing(state),
-        stop=patience.has_run_out,
+        stop=budget.has_run_out,
         before_sleep=announce,
         reraise=True,
     )
-    with patience.applied():
+    with budget.applied():
         result = retrying(attempt)
-    patience.failing_since = None
+    budget.failing_since = None
     return result
 
 
-def may_pass(error: BaseException) -> bool:
+def is_transient(error: BaseException) -> bool:
     """False for a wrong address, missing access or a bug. Each client has errors of its own for an outage."""
     if isinstance(error, RunError):
-        return error.__cause__ is not None and may_pass(error.__cause__)
+        return error.__cause__ is not None and is_transient(error.__cause__)
     if not isinstance(error, Exception) or isinstance(error, (*_MISTAKES, *_BUGS)):
         return False
     if isinstance(error, ValueError):

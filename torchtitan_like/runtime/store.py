@@ -16,7 +16,7 @@ from fsspec.implementations.local import LocalFileSystem
 
 from torchtitan_like.errors import ConfigError, RunError, require_extra
 from torchtitan_like.redact import HIDDEN
-from torchtitan_like.runtime.retry import may_pass, patiently
+from torchtitan_like.runtime.retry import is_transient, with_retries
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -39,7 +39,7 @@ def _retried(
 ) -> Callable[Concatenate["Location", Arguments], Result]:
     @wraps(method)
     def retried(self: "Location", /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        return self.patiently(lambda: method(self, *args, **kwargs))
+        return self.with_retries(lambda: method(self, *args, **kwargs))
 
     return retried
 
@@ -63,12 +63,12 @@ class Location:
             raise ConfigError(f"cannot use {text}: a run does not store its credentials; give the whole URL")
         try:
             # Other ranks write too, so a cached listing lies. Some file systems connect at once.
-            fs, path = patiently(lambda: url_to_fs(text, use_listings_cache=False))
+            fs, path = with_retries(lambda: url_to_fs(text, use_listings_cache=False))
             if text.startswith(_S3):
                 fs.retries = 1  # botocore retries below it and we above, and all three would multiply a time-out.
             return cls(fs, path.rstrip("/") or "/", server_of(text, path), not isinstance(fs, LocalFileSystem))
         except Exception as error:
-            raise (StoreError if may_pass(error) else ConfigError)(f"cannot use {text}: {error}") from None
+            raise (StoreError if is_transient(error) else ConfigError)(f"cannot use {text}: {error}") from None
 
     def __truediv__(self, name: str) -> Self:
         return replace(self, path=posixpath.join(self.path, name))
@@ -97,9 +97,9 @@ class Location:
     def is_same(self, folder: "Location") -> bool:
         return self.is_inside(folder) and folder.is_inside(self)
 
-    def patiently(self, work: Callable[[], Result]) -> Result:
+    def with_retries(self, work: Callable[[], Result]) -> Result:
         """For work through `reading` or `writing`, which must begin again after an outage."""
-        return patiently(work) if self.is_remote else work()
+        return with_retries(work) if self.is_remote else work()
 
     @contextmanager
     def _trying(self, verb: str) -> Iterator[None]:
@@ -209,7 +209,7 @@ class Location:
                 with self.reading() as source, target.writing() as file:
                     shutil.copyfileobj(source, file, 2**24)
 
-        (self if self.is_remote else target).patiently(attempt)
+        (self if self.is_remote else target).with_retries(attempt)
 
     @_retried
     def remove(self) -> None:

@@ -16,7 +16,7 @@ import torch.distributed as dist
 
 from torchtitan_like.config import JobConfig
 from torchtitan_like.config.faults import LAUNCHER_REPORTS
-from torchtitan_like.runtime import tether
+from torchtitan_like.runtime import heartbeat, spare
 from torchtitan_like.runtime.device import claim_device, kind_of
 
 _patient_groups: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()  # By the default group that each belongs to.
@@ -57,8 +57,8 @@ def attempt_store(store: dist.Store, attempt: int | str) -> dist.Store:
 
 def join(config: JobConfig) -> torch.device:
     """Claim this rank's device and join the process group, unless the caller has, or there is nobody to join."""
-    tether.wait_for_turn()  # Before the device, whose memory a spare must leave to the rank.
-    tether.start_heartbeat(config.comm.heartbeat_seconds)
+    spare.wait_for_turn()  # Before the device, whose memory a spare must leave to the rank.
+    heartbeat.start(config.comm.heartbeat_seconds)
     device = claim_device(config.training.device)
     if not dist.is_initialized():
         backend = kind_of(device).backend

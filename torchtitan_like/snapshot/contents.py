@@ -9,10 +9,10 @@ from pathlib import Path
 from torchtitan_like.console import notice
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.redact import holds_credentials
+from torchtitan_like.runtime.git import PACKAGE
 from torchtitan_like.snapshot.files import is_installed, source_files
 
 MAX_FILES = 50_000
-PACKAGE = Path(__file__).resolve().parents[1]
 PACKAGE_PLACE = ".outside/package"
 
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from pathspec import GitIgnoreSpec
 
-from torchtitan_like.snapshot.git import git, repository_of
+from torchtitan_like.runtime.git import git, repository_of
 
 MANIFEST = ".snapshot.json"
 NAME_FILE = ".snapshot_name"

@@ -17,7 +17,7 @@ from torchtitan_like.errors import ConfigError
 from torchtitan_like.runtime.store import Location
 from torchtitan_like.snapshot.contents import Contents
 from torchtitan_like.snapshot.files import NAME_FILE, is_installed
-from torchtitan_like.snapshot.store import Place, Snapshot, name_of
+from torchtitan_like.snapshot.store import Snapshot, SnapshotFolder, name_of
 
 
 def pin(config: JobConfig) -> dict[str, str] | None:
@@ -25,19 +25,16 @@ def pin(config: JobConfig) -> dict[str, str] | None:
 
     Call it before anything imports the run's code. In the copy, it points `job.imports` there.
     """
-    if config.job.snapshot and _running_from(config.job) is None:
+    if not config.job.snapshot:
+        return None
+    if _running_from(config.job) is None:
         return snapshot_of_run(config).environment()
-    require_pinned(config)
+    import_from_copy(config)
     return None
 
 
-def require_pinned(config: JobConfig) -> None:
-    """Refuse `job.snapshot` in a process that imported live code. Otherwise point `job.imports` at the copy."""
-    if not config.job.snapshot:
-        for key in ("snapshot_root", "snapshot_folder", "snapshot_id"):
-            if getattr(config.job, key) is not None:
-                notice(f"job.{key} has no effect without --job.snapshot; this run uses the live code.")
-        return
+def import_from_copy(config: JobConfig) -> None:
+    """Point `job.imports` at the run's copy, or refuse if this process has imported live code."""
     snapshot = _running_from(config.job)
     if snapshot is None:
         raise ConfigError(
@@ -50,7 +47,7 @@ def require_pinned(config: JobConfig) -> None:
 def snapshot_of_run(config: JobConfig, importable: Iterable[Path] = ()) -> Snapshot:
     """The run's copy, taken now if it has none. `importable` names more folders whose modules it needs."""
     job, dump_folder = config.job, Path(config.job.dump_folder).resolve()
-    place = Place(job.snapshot_folder or dump_folder / "code", _name(job))
+    place = SnapshotFolder(job.snapshot_folder or dump_folder / "code", _name(job))
     # Before anything is written, so that a refusal leaves nothing behind.
     contents = None if place.is_whole() else _gather(place, config, importable)
     try:
@@ -93,7 +90,7 @@ def _running_from(job: Job) -> Snapshot | None:
     return snapshot if snapshot and snapshot.manifest["name"] == _name(job) else None
 
 
-def _gather(place: Place, config: JobConfig, importable: Iterable[Path]) -> Contents:
+def _gather(place: SnapshotFolder, config: JobConfig, importable: Iterable[Path]) -> Contents:
     job = config.job
     contents = place.gather(job.snapshot_root, [Path(job.dump_folder).resolve(), *_data_paths(config)])
     contents.add_package()

@@ -20,15 +20,14 @@ from torchtitan_like.console import notice
 from torchtitan_like.errors import ConfigError, RunError
 from torchtitan_like.redact import HIDDEN, redact
 from torchtitan_like.runtime.cache import cache_root, make_cache_folder, restrict_like
-from torchtitan_like.runtime.retry import patiently
+from torchtitan_like.runtime.git import repositories
+from torchtitan_like.runtime.retry import with_retries
 from torchtitan_like.runtime.store import Location, server_of
-from torchtitan_like.snapshot.contents import PACKAGE, PACKAGE_PLACE, Contents
+from torchtitan_like.snapshot.contents import PACKAGE_PLACE, Contents
 from torchtitan_like.snapshot.files import MANIFEST, project_root
-from torchtitan_like.snapshot.git import git_state
 
 VERSION = 1
 _CODE_SUFFIXES = (".py", ".pyi", ".pyx", ".c", ".cc", ".cpp", ".h", ".cu", ".cuh", ".rs", ".jinja")
-"""Holds the path of the copy that this process runs from."""
 
 
 @dataclass(frozen=True)
@@ -86,7 +85,7 @@ def take_snapshot(
     """Copy the project at `root` to `folder`, a path or an fsspec URL, under a hash of `run_id` or of the time."""
     if reuse and run_id is None:
         raise ConfigError("only a snapshot with an id can be reused; give the id")
-    place = Place(folder, name_of(datetime.now(UTC).isoformat() if run_id is None else run_id))
+    place = SnapshotFolder(folder, name_of(datetime.now(UTC).isoformat() if run_id is None else run_id))
     if not place.is_whole():
         contents = place.gather(root)
         contents.check_size(max_mb, "the limit (--max-mb)")
@@ -96,7 +95,7 @@ def take_snapshot(
     return place.read()
 
 
-class Place:
+class SnapshotFolder:
     """Where the snapshot of one name is, or will be."""
 
     def __init__(self, folder: str | os.PathLike[str], name: str) -> None:
@@ -152,7 +151,7 @@ class Place:
             if self.is_local:
                 _write_folder(Path(self.path), manifest, data.__getitem__, contents.files)
             else:
-                patiently(lambda: self._upload(data, manifest))
+                with_retries(lambda: self._upload(data, manifest))
 
     def _upload(self, data: dict[str, bytes], manifest: dict[str, Any]) -> None:
         if self.fs.exists(self.path):  # Half-written.
@@ -207,14 +206,6 @@ class Place:
             raise
         except Exception as error:  # Each of fsspec's backends has errors of its own.
             raise RunError(f"cannot use {self} for a snapshot: {redact(str(error))}") from error
-
-
-def repositories(root: Path) -> dict[str, Any]:
-    """The git state of the project, and of this package when it is a checkout of its own."""
-    project = git_state(root)
-    is_inside = project is not None and PACKAGE.is_relative_to(project["repository"])
-    states = {"project": project, "package": None if is_inside else git_state(PACKAGE)}
-    return {name: state for name, state in states.items() if state}
 
 
 def _without_secrets(path: Path) -> bytes:

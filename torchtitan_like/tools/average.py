@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from torchtitan_like.checkpoint import catalog, changes, keys
-from torchtitan_like.checkpoint.manifest import DTYPE_NAMES, MANIFEST, STANDING, Entry, Grid, Manifest, Run, file_name
+from torchtitan_like.checkpoint.manifest import DTYPE_NAMES, HEALTH_KEY, MANIFEST, Entry, Grid, Manifest, Run, file_name
 from torchtitan_like.checkpoint.reader import checkpoints_at
 from torchtitan_like.checkpoint.record import RunRecord
 from torchtitan_like.checkpoint.tensor_file import write_file
@@ -123,8 +123,8 @@ def _write(folder: Location, out: Path, models: list[TrainedModel], shares: list
     record = RunRecord(**inherited, dump_folder=str(out), config=tables, config_file=catalog.RUN_CONFIG)
     run = Run(**kept, config=tables, record=record.for_manifest(), weights_only=True)
     for model, share in zip(models, shares, strict=True):
-        if share and (standing := model.checkpoint.run.standing).verdict == "diverged":
-            run.callbacks[STANDING] = standing.model_dump(include={"verdict", "since", "why"})
+        if share and (health := model.checkpoint.run.health).verdict == "diverged":
+            run.callbacks[HEALTH_KEY] = health.model_dump(include={"verdict", "since", "why"})
     (step / MANIFEST).write(Manifest(run=run, files=files, grids=grids, tensors=entries).to_bytes())
     if saved.tokenizer_folder:
         shutil.copytree(saved.tokenizer_folder, (root / catalog.TOKENIZER).path)

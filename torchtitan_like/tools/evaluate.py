@@ -13,7 +13,7 @@ from torchtitan_like.console import notice
 from torchtitan_like.data.ordering.plan import is_our_state
 from torchtitan_like.data.sources import training_sources, validation_sources
 from torchtitan_like.engine.checks import has_stock_loader, has_stock_validator, holds_out
-from torchtitan_like.engine.imported import ImportedModel
+from torchtitan_like.engine.hf_model import ImportedModel
 from torchtitan_like.engine.objective import build_objective
 from torchtitan_like.engine.trained import TrainedModel
 from torchtitan_like.errors import ConfigError

@@ -21,14 +21,14 @@ from torchtitan_like.config import to_toml
 from torchtitan_like.console import notice, quiet
 from torchtitan_like.data.encoding.library import PROBES
 from torchtitan_like.data.encoding.tokenizer_files import VOCABULARY_FILES, load_tokenizer
-from torchtitan_like.engine.imported import ANY_FAMILY, ImportedModel
+from torchtitan_like.engine.hf_model import ANY_FAMILY, ImportedModel
 from torchtitan_like.engine.trained import TrainedModel
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.hub.card import model_card
 from torchtitan_like.hub.exporting import Form, Tensors, generation_settings, known_form, settings_of
 from torchtitan_like.hub.files import CONFIG, GENERATION_CONFIG, INDEX, WEIGHTS, ModelFiles
 from torchtitan_like.hub.matching import Parts, some
-from torchtitan_like.hub.origin import KEPT, ModelOrigin, read_origin
+from torchtitan_like.hub.origin import IMPORTED_FOLDER, ModelOrigin, read_origin
 from torchtitan_like.hub.own_code import with_own_code
 from torchtitan_like.hub.shards import write_shards
 from torchtitan_like.hub.start import trained_length
@@ -181,7 +181,7 @@ def _kept(trained: TrainedModel) -> Location:
     """The folder with the tensors and files that `ModelOrigin` lists."""
     if isinstance(trained, ImportedModel):
         return Location.at(next(iter(trained.files.tensors.values())).file.parent)
-    return trained.checkpoint.location.parent / KEPT
+    return trained.checkpoint.location.parent / IMPORTED_FOLDER
 
 
 def _as_json(table: dict[str, Any]) -> bytes:
@@ -275,6 +275,6 @@ def _card(trained: TrainedModel, has_code: bool, base_model: str | None = None, 
         is_causal=is_causal(trained.blueprint),
         has_code=has_code,
         base_model=base_model,
-        trouble=checkpoint.run.standing.why,
+        trouble=checkpoint.run.health.why,
         start=checkpoint.config.checkpoint.initial_load_path,
     )

@@ -9,8 +9,6 @@ from torch import nn
 
 from torchtitan_like.config import JobConfig
 from torchtitan_like.console import notice, printable
-from torchtitan_like.data.encoding.chat import ChatEncoder
-from torchtitan_like.engine.imported import open_model
 from torchtitan_like.engine.trained import TrainedModel
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.inference.sampling import Sampling, generate, prompt_ids
@@ -28,6 +26,8 @@ def load_model(
     run: str | os.PathLike[str], device: str = "auto", imports: Sequence[str] | None = None
 ) -> tuple[nn.Module, Any]:
     """The whole model of a run, a checkpoint or a Hugging Face folder or id, in evaluation mode, and its tokenizer."""
+    from torchtitan_like.engine.hf_model import open_model  # The sample after training does without the hub.
+
     trained = open_model(run, imports)
     return trained.build(torch.device(device_type(device))), trained.tokenizer
 
@@ -45,6 +45,8 @@ def continue_prompt(
     if trained.tokenizer is None:
         raise ConfigError(f"{trained.config.model.name} has no build_tokenizer_fn, so it cannot read or write text")
     if chat:
+        from torchtitan_like.data.encoding.chat import ChatEncoder
+
         start = ChatEncoder(trained.tokenizer, parses=bool(trained.config.data.parse_special_tokens)).prompt(prompt)
     else:
         start = prompt_ids(trained.tokenizer, prompt)

@@ -150,7 +150,7 @@ def _read(folder: Path) -> RunLog:
     spoilt = []
     if "://" not in config.checkpoint.folder:  # Reading logs needs no network.
         root = locate(folder)[0]
-        spoilt = list(retention.poisoned(root).values())
+        spoilt = list(retention.diverged_checkpoints(root).values())
         config.data.skip_steps = sorted({*config.data.skip_steps} - Rollbacks.read(root).batches)  # A seed's own luck.
     return RunLog(folder, records, dict(_leaves(to_dict(config))), spoilt[0].why if spoilt else "")
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from torchtitan_like import engine, hub
+from torchtitan_like import engine
 from torchtitan_like.checkpoint import catalog, settle_config
 from torchtitan_like.config import JobConfig, config_from_dict, load_config, trust
 from torchtitan_like.config.load import given_keys
@@ -18,8 +18,10 @@ from torchtitan_like.data.corpus import Corpus
 from torchtitan_like.data.loader import Loader
 from torchtitan_like.data.ordering.history import past_changes
 from torchtitan_like.data.ordering.plan import find_handover, follows_first_rules
-from torchtitan_like.engine.length import length_needs_model
+from torchtitan_like.engine.settle import length_needs_model
 from torchtitan_like.errors import ConfigError
+from torchtitan_like.hub.importing import fetch_import
+from torchtitan_like.hub.start import resolve_tokenizer
 from torchtitan_like.protocols import Batch, DataLoader
 from torchtitan_like.runtime.store import Location
 from torchtitan_like.step.batches import take_share
@@ -56,7 +58,7 @@ def open_data(config: JobConfig) -> OpenData:
     settle_config(config, data_ranks=1)
     if length_needs_model(config):
         engine.draft_model(config, spec)
-    tokenizer = hub.resolve_tokenizer(config, spec)
+    tokenizer = resolve_tokenizer(config, spec)
     config = engine.with_vocabulary(config, engine.resolve_model_args(spec, config, tokenizer))
     loader = spec.build_dataloader_fn(dp_world_size=1, dp_rank=0, tokenizer=tokenizer, job_config=config)
     return OpenData(config, spec, tokenizer, loader)
@@ -65,7 +67,7 @@ def open_data(config: JobConfig) -> OpenData:
 def prepare(config: JobConfig) -> dict[str, int]:
     """Fill the caches for training, validation and tasks, and return the tokens of each source."""
     data = open_data(config.model_copy(deep=True))
-    hub.fetch_import(config)
+    fetch_import(config)
     if data.tokenizer and config.validation.enable:
         open_tasks(config.validation.tasks, data.tokenizer, config.training.lengths[0])
     if not isinstance(data.loader, Loader):

@@ -19,8 +19,9 @@ from torchtitan_like.config.load import given_keys
 from torchtitan_like.config.overrides import set_key, split_flags
 from torchtitan_like.config.trust import TRAINING, StoredConfig, existing_cache
 from torchtitan_like.console import notice
+from torchtitan_like.engine.provenance import earlier_configs
 from torchtitan_like.errors import ConfigError, RunError
-from torchtitan_like.launch.launcher import settle_launch
+from torchtitan_like.launch.checks import settle_launch
 from torchtitan_like.launch.settings import Launch
 from torchtitan_like.launch.spawn import run_ranks
 from torchtitan_like.metrics import records
@@ -28,7 +29,6 @@ from torchtitan_like.model.fingerprint import Fingerprint
 from torchtitan_like.runtime.device import device_type
 from torchtitan_like.runtime.layouts import wanted_layout
 from torchtitan_like.runtime.store import Location
-from torchtitan_like.snapshot.provenance import earlier_configs
 from torchtitan_like.step.exact import Exactness
 from torchtitan_like.trainer import Trainer
 

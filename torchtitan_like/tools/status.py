@@ -5,7 +5,7 @@ from datetime import timedelta
 from torchtitan_like.console import printable
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.runtime import live
-from torchtitan_like.runtime.retry import Patience
+from torchtitan_like.runtime.retry import RetryBudget
 from torchtitan_like.runtime.store import Location
 
 _PATIENCE_SECONDS = 10  # Somebody is waiting for the answer.
@@ -21,7 +21,7 @@ def find_job(place: str) -> tuple[Location, live.Status | None]:
 
 
 def status_of(place: str) -> live.Status:
-    with Patience(_PATIENCE_SECONDS).applied():
+    with RetryBudget(_PATIENCE_SECONDS).applied():
         folder, job = find_job(place)
         return job or _of_ended(folder)
 
@@ -69,7 +69,7 @@ def _of_ended(folder: Location) -> live.Status:
     elif newest or catalog.stored_config(folder):  # An earlier release's run, or an average.
         config = newest.config if newest else catalog.stored_config(folder)
         step = finished_step(folder) or (newest.step if newest else 0)
-        steps, health = config.get("training", {}).get("steps"), newest.standing.verdict if newest else None
+        steps, health = config.get("training", {}).get("steps"), newest.health.verdict if newest else None
         status = live.Status(state="stopped", step=step, steps=steps, health=health)
         if health == "diverged":
             status.state = "failed"

@@ -23,7 +23,7 @@ from torchtitan_like.data.listing.urls import Remote, with_secrets
 from torchtitan_like.errors import ConfigError, RunError
 from torchtitan_like.redact import HIDDEN, redact
 from torchtitan_like.runtime.cache import cache_root
-from torchtitan_like.runtime.retry import Patience, first_line, may_pass, patiently, status_of
+from torchtitan_like.runtime.retry import RetryBudget, first_line, is_transient, status_of, with_retries
 
 __all__ = ["FORMATS", "STDLIB", "DataFile", "download", "format_by_name", "has_changed", "is_remote", "list_files"]
 
@@ -307,7 +307,7 @@ def _with_retries(attempt: Callable[[], Result], what: str, retry: bool = True) 
         except (FileNotFoundError, ConfigError):
             raise
         except Exception as error:  # Each file system has the errors of its own HTTP client.
-            if may_pass(error):
+            if is_transient(error):
                 raise RunError(f"{what} failed: {first_line(error)}") from error
             if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
                 raise
@@ -318,5 +318,5 @@ def _with_retries(attempt: Callable[[], Result], what: str, retry: bool = True) 
             )
             raise ConfigError(f"{what} failed: {first_line(error)}; {fix}") from None
 
-    with (Patience() if retry else Patience(0)).applied():
-        return patiently(explained)
+    with (RetryBudget() if retry else RetryBudget(0)).applied():
+        return with_retries(explained)

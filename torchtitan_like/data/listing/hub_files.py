@@ -9,7 +9,7 @@ from torchtitan_like.data.listing.once import once_per_launch
 from torchtitan_like.errors import ConfigError, RunError
 from torchtitan_like.runtime.busy_hub import HubBusy, raise_if_busy
 from torchtitan_like.runtime.cache import cache_root
-from torchtitan_like.runtime.retry import Patience, patiently, status_of
+from torchtitan_like.runtime.retry import RetryBudget, status_of, with_retries
 
 
 def hub_files(repository: str, names: Sequence[str], rare: Collection[str] = ()) -> dict[str, Path]:
@@ -21,8 +21,8 @@ def hub_files(repository: str, names: Sequence[str], rare: Collection[str] = ())
     from huggingface_hub import constants
 
     def ask(retry: bool) -> dict[str, str]:
-        with (Patience() if retry else Patience(0)).applied():
-            found = patiently(lambda: {name: _download(repository, name, name in rare) for name in names})
+        with (RetryBudget() if retry else RetryBudget(0)).applied():
+            found = with_retries(lambda: {name: _download(repository, name, name in rare) for name in names})
         return {name: path for name, path in found.items() if path}
 
     key = (constants.ENDPOINT, str(constants.HF_HUB_CACHE), repository, list(names))

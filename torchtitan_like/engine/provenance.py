@@ -20,18 +20,32 @@ from typing import Any
 import psutil
 import tomli
 import tomli_w
+import torch
 
 from torchtitan_like.callback import Callback, TrainState
-from torchtitan_like.config import to_dict
-from torchtitan_like.console import Dispensable
+from torchtitan_like.config import JobConfig, to_dict
+from torchtitan_like.config.trust import RUNNING_FROM
+from torchtitan_like.console import Dispensable, notice
 from torchtitan_like.redact import redact, redact_command
 from torchtitan_like.runtime.cache import restrict_like
 from torchtitan_like.runtime.device import kind_of
-from torchtitan_like.snapshot.store import Snapshot, repositories
+from torchtitan_like.runtime.git import repositories
 from torchtitan_like.version import __version__
 
 VERSION = 2  # Version 1 has the same fields, and is of a release that kept no record of the run.
 _FOLDER = "provenance"
+
+
+def require_pinned(config: JobConfig) -> None:
+    """Refuse `job.snapshot` in a process that has imported live code. Otherwise point `job.imports` at the copy."""
+    if config.job.snapshot:
+        from torchtitan_like.snapshot.run import import_from_copy
+
+        import_from_copy(config)
+        return
+    for key in ("snapshot_root", "snapshot_folder", "snapshot_id"):
+        if getattr(config.job, key) is not None:
+            notice(f"job.{key} has no effect without --job.snapshot; this run uses the live code.")
 
 
 class Provenance(Callback):
@@ -47,7 +61,11 @@ class Provenance(Callback):
         folder.mkdir(parents=True, exist_ok=True)
         launch = f"launch-{max(_numbers(folder), default=0) + 1}"
         (folder / f"{launch}.toml").write_text(tomli_w.dumps(redact(to_dict(trainer.stored_config))), encoding="utf-8")
-        snapshot = Snapshot.current()
+        snapshot = None
+        if RUNNING_FROM in os.environ:
+            from torchtitan_like.snapshot import Snapshot
+
+            snapshot = Snapshot.current()
         git = snapshot.manifest["git"] if snapshot else repositories(Path.cwd())  # As it was when it was copied.
         for name, state in git.items():
             diff, state["diff"] = state["diff"], f"{launch}.{name}.diff" if state["diff"] else None
@@ -100,8 +118,6 @@ def _packages() -> dict[str, str]:
 
 
 def _hardware(trainer: TrainState) -> dict[str, Any]:
-    import torch
-
     gpus = torch.cuda.device_count() if kind_of(trainer.device).is_accelerator else 0
     return {
         "host": socket.gethostname(),

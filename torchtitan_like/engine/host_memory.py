@@ -15,24 +15,24 @@ from torchtitan_like.runtime.device import DeviceKind
 from torchtitan_like.runtime.layouts import Layout
 
 
-def require_room(run: UnsplitModel, layout: Layout, kind: DeviceKind) -> None:
+def check_host_memory(run: UnsplitModel, layout: Layout, kind: DeviceKind) -> None:
     """Counts only what this host's memory must hold whatever the optimizer, so it refuses no run that would fit."""
     training = run.config.training
     ranks = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
-    room = total_memory(with_swap=True)
+    available = total_memory(with_swap=True)
     if not kind.is_accelerator or training.enable_cpu_offload:
         parameters = list(run.blueprint.parameters())
         whole = sum(parameter.nbytes * (1 + parameter.requires_grad) for parameter in parameters)
-        if (needed := whole * layout.dp_replicate * ranks // layout.world_size) > room:
+        if (needed := whole * layout.dp_replicate * ranks // layout.world_size) > available:
             raise ConfigError(
                 f"the model has {sum(p.numel() for p in parameters):,} parameters, whose weights and gradients need "
-                f"{decimal(needed)} on this host, which has {decimal(room)}; shrink model.args, or see `plan`"
+                f"{decimal(needed)} on this host, which has {decimal(available)}; shrink model.args, or see `plan`"
             )
     samples = largest_batch(run.config)
-    if (needed := 16 * samples * training.seq_len * ranks // (layout.dp_replicate * layout.dp_shard)) > room:
+    if (needed := 16 * samples * training.seq_len * ranks // (layout.dp_replicate * layout.dp_shard)) > available:
         raise ConfigError(
             f"training.global_batch_size = {samples:,} counts samples of {training.seq_len:,} tokens, and one batch "
-            f"would take {decimal(needed)} on this host, which has {decimal(room)}; lower it"
+            f"would take {decimal(needed)} on this host, which has {decimal(available)}; lower it"
         )
 
 

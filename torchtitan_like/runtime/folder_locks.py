@@ -1,4 +1,4 @@
-"""Folders that last as long as some process holds them. Any death lets go, so those of a killed job can be told."""
+"""Shared locks on folders. A dead process loses its lock, so an unlocked folder is stale."""
 
 import fcntl
 import os
@@ -6,8 +6,8 @@ import shutil
 from contextlib import suppress
 
 
-def hold(folder: str) -> int:
-    """Make a private folder if need be, and return the descriptor that holds it until it is closed."""
+def lock(folder: str) -> int:
+    """Make a private folder if need be, and return the descriptor that keeps it locked until it is closed."""
     while True:
         with suppress(FileExistsError):
             os.mkdir(folder, 0o700)
@@ -19,11 +19,10 @@ def hold(folder: str) -> int:
             fcntl.flock(descriptor, fcntl.LOCK_SH)
             if os.path.exists(folder) and os.path.samestat(os.fstat(descriptor), os.stat(folder)):
                 return descriptor
-            os.close(descriptor)  # Another job has just reclaimed it.
+            os.close(descriptor)  # Another job has just removed it.
 
 
-def reclaim(folder: str) -> None:
-    """Delete a folder, unless a process holds it."""
+def remove_if_unlocked(folder: str) -> None:
     with suppress(OSError):
         descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
         try:

@@ -5,12 +5,12 @@ import torch
 from torchtitan_like.data import build_dataloader, open_validation_sets
 from torchtitan_like.engine.checks import has_stock_loader
 from torchtitan_like.engine.resolved import ResolvedRun
-from torchtitan_like.runtime import tether
+from torchtitan_like.runtime import spare
 from torchtitan_like.step.validation import build_validator
 
 
 def warm_up(run: ResolvedRun) -> None:
-    if not tether.is_spare():
+    if not spare.is_spare():
         return
     config = run.config
     if has_stock_loader(run.spec):

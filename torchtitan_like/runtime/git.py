@@ -7,6 +7,7 @@ from typing import Any
 
 from torchtitan_like.redact import CREDENTIAL_FILES, CREDENTIAL_FOLDERS, redact
 
+PACKAGE = Path(__file__).resolve().parents[1]
 MAX_DIFF_CHARACTERS = 2**22
 MAX_UNTRACKED_NAMES = 1000
 
@@ -53,3 +54,11 @@ def git_state(folder: Path) -> dict[str, Any] | None:
         "diff": redact(diff[:MAX_DIFF_CHARACTERS]),
         "diff_is_cut": len(diff) > MAX_DIFF_CHARACTERS,
     }
+
+
+def repositories(root: Path) -> dict[str, Any]:
+    """The git state of the project, and of this package when it is a checkout of its own."""
+    project = git_state(root)
+    is_inside = project is not None and PACKAGE.is_relative_to(project["repository"])
+    states = {"project": project, "package": None if is_inside else git_state(PACKAGE)}
+    return {name: state for name, state in states.items() if state}

@@ -25,9 +25,9 @@ def _has_start(config: JobConfig) -> bool:
 def resolve_tokenizer(config: JobConfig, spec: TrainSpec) -> Any:
     """The shape and the tokenizer of what the run starts from are written into `config` first."""
     if _has_start(config):
-        from torchtitan_like import hub
+        from torchtitan_like.hub import start
 
-        tokenizer = hub.resolve_tokenizer(config, spec, reads_weights=True)
+        tokenizer = start.resolve_tokenizer(config, spec, reads_weights=True)
     else:
         tokenizer = spec.build_tokenizer_fn(config) if spec.build_tokenizer_fn else None
     _settle_original_length(config, spec)
@@ -94,6 +94,6 @@ def import_weights(trainer: TrainState) -> set[str]:
     """The names of those that were loaded. A run that starts from another takes over what that one imported."""
     if not _has_start(trainer.config):
         return set()
-    from torchtitan_like import hub
+    from torchtitan_like.hub import importing
 
-    return hub.import_weights(trainer)
+    return importing.import_weights(trainer)

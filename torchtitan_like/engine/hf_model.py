@@ -21,7 +21,7 @@ from torchtitan_like.errors import ConfigError
 from torchtitan_like.hub.files import CONFIG, GENERATION_CONFIG, ModelFiles
 from torchtitan_like.hub.importing import ImportedWeights
 from torchtitan_like.hub.start import require_tokenizer
-from torchtitan_like.hub.vocabulary import checked_kinship
+from torchtitan_like.hub.vocabulary import checked_relation
 from torchtitan_like.model.adapter import OWN_MODEL_TYPE, TableAdapter
 from torchtitan_like.model.args import fields_of
 from torchtitan_like.model.names import named_weights
@@ -63,7 +63,7 @@ class ImportedModel(TrainedModel):
         self.spec, self.tokenizer, self.model_args = unsplit.spec, unsplit.tokenizer, unsplit.model_args
         self.blueprint, self.planned = unsplit.blueprint, named_weights([unsplit.blueprint])
         if has_other_tokenizer:
-            checked_kinship(self, self.imported.own_tokenizer, files.place, fresh=())
+            checked_relation(self, self.imported.own_tokenizer, files.place, fresh=())
         if isinstance(self.tokenizer, Encoder):
             self.tokenizer.stop_ids = stops_of(self.tokenizer, files.read_json(GENERATION_CONFIG))
         notice(f"Reading {files.place} as {self.config.model.name}.")
