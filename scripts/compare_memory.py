@@ -82,7 +82,7 @@ def measure(configs: list[JobConfig]) -> list[int]:
         trainer = Trainer(config, [watcher := PeakOfStep(live)])
         for part in [
             *trainer.model_parts,
-            *(p for each in trainer.runner.teachers.values() for p in each.runner.parts),
+            *(p for each in trainer.runner.teachers.values() for p in each.model.parts),
         ]:
             for parameter in part.parameters():
                 live.add(parameter)

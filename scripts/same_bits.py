@@ -80,7 +80,7 @@ def train(config: JobConfig, callbacks: list[Callback]) -> int:
     with quiet():
         trainer, passes = Trainer(config, callbacks), []
         accumulate = trainer.runner.accumulate
-        vars(trainer.runner)["accumulate"] = lambda share: (passes.append(1), accumulate(share))[1]
+        vars(trainer.runner)["accumulate"] = lambda *given, **named: (passes.append(1), accumulate(*given, **named))[1]
         trainer.train()
     return len(passes)
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import Any, NoReturn, Protocol
+from typing import Any, NamedTuple, NoReturn, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -15,13 +15,44 @@ from torchtitan_like.runtime.stopwatch import Stopwatch
 from torchtitan_like.runtime.store import Location
 
 
+class SampleLosses(NamedTuple):
+    """This rank's part of some samples' losses."""
+
+    numbers: Sequence[int]
+    """Each sample's number in the global batch, from 0."""
+    values: Tensor
+    """[samples, ...], in float64."""
+
+    def add_to(self, table: Tensor) -> None:
+        """Adds each value to the row of its number. Numbers past the table's end belong to padding."""
+        rows = [row for row, number in enumerate(self.numbers) if number < len(table)]
+        numbers = torch.tensor([self.numbers[row] for row in rows], dtype=torch.long, device=table.device)
+        table.index_add_(0, numbers, self.values[rows])
+
+
+@dataclass(frozen=True)
+class BatchResult:
+    """What the forward and backward passes over one global batch have found."""
+
+    share: protocols.Batch
+    """This data rank's samples."""
+    loss: Tensor
+    """The main term's mean over the global batch."""
+    max_rank_loss: Tensor
+    """The highest mean of any data rank."""
+    terms: dict[str, Tensor]
+    """The mean of each other term, without its weight."""
+    samples: SampleLosses | None
+    """The sum of the main loss over each sample's tokens. None on a rank that adds nothing to it."""
+    checksums: dict[tuple[Any, ...], Tensor] = field(default_factory=dict)
+    """In a step that `faults.audit_every` checks: those of this rank's intermediate results."""
+
+
 class Passes(Protocol):
     """Runs the split model on each data rank's share of a batch. All ranks call it together."""
 
-    wants_samples: bool
-
-    def accumulate(self, share: protocols.Batch) -> tuple[Tensor, Tensor]: ...
-    def sample_losses(self, may_rerun: bool = False) -> Tensor: ...
+    def accumulate(self, share: protocols.Batch, step: int = 0, by_sample: bool = False) -> BatchResult: ...
+    def sample_losses(self, result: BatchResult, may_rerun: bool = False) -> Tensor: ...
     def evaluate(self, share: protocols.Batch) -> Tensor: ...
     def score(self, pairs: Sequence[protocols.Pair], window: int) -> list[protocols.Score]: ...
     def evaluating(self) -> AbstractContextManager[None]: ...
@@ -119,8 +150,14 @@ class StepResult:
     """The keys of `metrics` that every step has, and that are wanted only on logged steps."""
     requested: frozenset[str] = frozenset()
     """What `request` has asked for after this step, on every rank alike: `save`, `validate` or `stop`."""
+    batch: BatchResult | None = None
+    """What the step's passes have found, down to each sample's loss."""
     _read: dict[str, float] = field(default_factory=dict, init=False, repr=False)
     _read_norm: Tensor | None = field(default=None, init=False, repr=False)
+
+    @classmethod
+    def of(cls, batch: BatchResult, grad_norm: Tensor, lr: float) -> "StepResult":
+        return cls(batch.loss, grad_norm, batch.max_rank_loss, lr, terms=batch.terms, batch=batch)
 
     def read(self, **others: Tensor) -> dict[str, float]:
         """`loss`, `grad_norm` and any other scalars, by name. The host waits for the device only for new ones."""

@@ -110,6 +110,16 @@ class Validator(Protocol):
     def validate(self, model_parts: list[nn.Module], step: int) -> dict[str, float] | None: ...
 
 
+class ValidationContext(Protocol):
+    """A validator that calls the model itself does so within `validation_context()`, for the kernels of training."""
+
+    @property
+    def runner(self) -> Any:
+        """The run's `Runner`, through which the default validator evaluates."""
+
+    def __call__(self) -> AbstractContextManager[Any]: ...
+
+
 class StateDictAdapter(Protocol):
     def to_hf(self, state_dict: dict[str, Any]) -> dict[str, Any]: ...
     def from_hf(self, hf_state_dict: dict[str, Any]) -> dict[str, Any]: ...
@@ -172,7 +182,7 @@ class BuildValidatorFn(Protocol):
         tokenizer: Any,
         parallel_dims: ParallelDims,
         loss_fn: LossFunction,
-        validation_context: Callable[[], AbstractContextManager[Any]],
+        validation_context: ValidationContext,
         maybe_enable_amp: AbstractContextManager[Any],
         metrics_processor: MetricsProcessor,
         pp_schedule: PipelineSchedule | None,

@@ -67,10 +67,10 @@ class Trainer:
         with self.stopwatch("data"):
             share = engine.take_share(batches, batch_size, self.parallel_dims.size("batch"))
         with self.stopwatch("compute"):
-            loss, max_rank_loss = self.runner.accumulate(share)
+            losses = self.runner.accumulate(share, self.step, by_sample=engine.logs_by_source(self))
             self.gradients.finish()
             lr = float(next(iter(self.optimizers)).param_groups[0]["lr"])
-            result = StepResult(loss, self.gradients.norm(), max_rank_loss, lr, terms=self.runner.terms)
+            result = StepResult.of(losses, self.gradients.norm(), lr)
             self.call("before_update", result)
         with self.stopwatch("optimizer"):
             if not result.skipped:

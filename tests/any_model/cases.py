@@ -270,9 +270,10 @@ def _step(run, dims, folder):
     for name, weight in named_weights(runner.parts).items():
         copy_shard(weight, weights[same.get(name, name)])
     gradients = engine.Gradients(runner.parts, run.blueprint, dims)
-    loss, _ = runner.accumulate(_share(batch, dims.size("batch"), dims.index("batch")))
+    result = runner.accumulate(_share(batch, dims.size("batch"), dims.index("batch")))
     gradients.finish()
-    ours = {"loss": loss, "gradient norm": gradients.norm()} | {f"loss/{n}": x for n, x in runner.terms.items()}
+    ours = {"loss": result.loss, "gradient norm": gradients.norm()}
+    ours |= {f"loss/{name}": value for name, value in result.terms.items()}
     errors, sizes = (
         {name: abs(float(ours[name] / x) - 1) for name, x in result.items()},
         _sizes(expected, GRADIENT_FLOOR),

@@ -58,7 +58,7 @@ def test_a_hugging_face_teacher_gives_its_logits_a_chunk_at_a_time_and_is_not_sa
 
     trainer, sizes = Trainer(tiny_config(tmp_path, TAUGHT | {"distillation.teacher": SAMPLE}, "chunked")), []
     trainer.runner.objective.chunk_tokens = 24
-    for runner in (trainer.runner, trainer.runner.teachers["distill"].runner):
+    for runner in (trainer.runner, trainer.runner.teachers["distill"].model):
         runner.parts[0].output.register_forward_hook(lambda _, __, logits: sizes.append(logits.shape[:2].numel()))
     trainer.train()
     assert sizes == [24, 24, 24, 24, 16, 16]

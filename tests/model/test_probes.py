@@ -1,6 +1,5 @@
 """What a run relies on is true of the model, or the run takes another path, or it stops and names the module."""
 
-import copy
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -108,11 +107,9 @@ class AgainstPlainPyTorch(Callback):
     def on_train_start(self, trainer):
         self.model = trainer.spec.model_cls(trainer.model_args)
         self.model.load_state_dict(trainer.model_parts[0].state_dict())
-        accumulate = trainer.runner.accumulate
-        trainer.runner.accumulate = lambda share: accumulate(setattr(self, "batch", copy.deepcopy(share)) or share)
 
     def before_update(self, trainer, result):
-        total, terms = self.objective(self.model, *self.batch)
+        total, terms = self.objective(self.model, *result.batch.share)
         found = {"loss": result.loss, **result.terms}
         assert {name: float(x) for name, x in found.items()} == pytest.approx(
             {name: x.item() for name, x in terms.items()}, rel=1e-5

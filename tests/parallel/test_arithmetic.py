@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from torchtitan_like import ParallelDims
-from torchtitan_like.parallel.context import own_chunks
+from torchtitan_like.nn.sequence import SequenceSplit
 from torchtitan_like.parallel.rules import balance
 
 
@@ -24,7 +24,8 @@ def test_no_split_has_a_faster_slowest_stage_than_the_balanced_one(costs, stages
 
 @given(st.integers(1, 8), st.integers(1, 5))
 def test_context_ranks_cover_the_sequence_and_do_equal_causal_work(size, length):
-    positions = [[p for chunk in own_chunks(2 * size * length, rank, size) for p in chunk] for rank in range(size)]
+    splits = [SequenceSplit(rank, size, balanced=True) for rank in range(size)]
+    positions = [[p for chunk in split.ranges(2 * size * length) for p in chunk] for split in splits]
     assert sorted(itertools.chain(*positions)) == list(range(2 * size * length))
     assert len({sum(own) for own in positions}) == 1
 

@@ -19,9 +19,9 @@ def case(monkeypatch):
     return head, torch.randn(3, 7, 6, requires_grad=True), labels, torch.rand(3, 7)
 
 
-def assert_equals_plain(loss, head, hidden, labels, weights, z_loss=0.0):
+def assert_equals_plain(loss, head, hidden, labels, weights):
     logits = head(hidden)
-    losses = F.cross_entropy(logits.mT, labels, reduction="none") + z_loss * logits.logsumexp(-1) ** 2 * (labels >= 0)
+    losses = F.cross_entropy(logits.mT, labels, reduction="none")
     expected, inputs = (losses * weights).sum(), [hidden, *head.parameters()]
     torch.testing.assert_close(loss, expected)
     for actual, wanted in zip(*(torch.autograd.grad(3 * value, inputs) for value in (loss, expected)), strict=True):
@@ -31,9 +31,9 @@ def assert_equals_plain(loss, head, hidden, labels, weights, z_loss=0.0):
 def test_the_chunked_loss_sees_one_chunk_of_logits_at_a_time(case):
     head, sizes = case[0], []
     with head.register_forward_hook(lambda _, __, logits: sizes.append(logits.shape[1])):
-        loss = chunked.chunked_loss(head, CrossEntropy(z_loss=0.1), *case[1:])
+        loss = chunked.chunked_loss(head, CrossEntropy(), *case[1:])
     assert sizes == [8, 8, 5]
-    assert_equals_plain(loss, *case, z_loss=0.1)
+    assert_equals_plain(loss, *case)
 
 
 @pytest.mark.parametrize("sharpness", [1, 40, 300])

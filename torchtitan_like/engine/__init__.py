@@ -21,6 +21,7 @@ from torchtitan_like.engine.spare import warm_up
 from torchtitan_like.engine.start import import_weights
 from torchtitan_like.engine.unsplit import UnsplitModel, apply_plugins, build_blueprint, draft_model, find_spec
 from torchtitan_like.metrics import build_metrics_processor
+from torchtitan_like.metrics.samples import logs_by_source
 from torchtitan_like.optim.state import OptimizerState
 from torchtitan_like.parallel.gradients import Gradients
 from torchtitan_like.runtime import world
@@ -53,6 +54,7 @@ __all__ = [
     "import_weights",
     "join",
     "layout_rules",
+    "logs_by_source",
     "require_pinned",
     "resolve",
     "resolve_model_args",

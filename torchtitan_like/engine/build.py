@@ -2,7 +2,6 @@
 
 import copy
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -11,50 +10,41 @@ from torch import nn
 
 from torchtitan_like import optim
 from torchtitan_like.config import JobConfig
-from torchtitan_like.config.ported import show_their_keys
 from torchtitan_like.console import quiet
 from torchtitan_like.engine.objective import build_objective
 from torchtitan_like.engine.own_optimizers import OptimizerTrial
 from torchtitan_like.engine.unsplit import UnsplitModel
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.kernels.own import kernels_for_steps
-from torchtitan_like.model.flops import flops_per_token, width_of
+from torchtitan_like.model.flops import sparsity_of, width_of
 from torchtitan_like.model.info import has_head
 from torchtitan_like.model.init import copy_shard, initialise, materialise
 from torchtitan_like.model.names import named_parameters
-from torchtitan_like.objective.teaching import Recording
+from torchtitan_like.model.passing import tensor_split_of
+from torchtitan_like.model.ported import is_cut_by_name
+from torchtitan_like.objective.microbatch import Readout
 from torchtitan_like.objective.total import Objective
 from torchtitan_like.optim.optimizer import ShardedOptimizer
 from torchtitan_like.optim.state import Habits
-from torchtitan_like.parallel.context import apply_context_parallel
 from torchtitan_like.parallel.fsdp import sum_gradients
-from torchtitan_like.parallel.recompute import should_compile
-from torchtitan_like.parallel.rules import casts_weights, uses_fsdp
-from torchtitan_like.parallel.stage import Stage, stage_of
+from torchtitan_like.parallel.pipeline import Pipeline
+from torchtitan_like.parallel.rules import casts_weights, microbatch_rows, uses_fsdp
 from torchtitan_like.protocols import MetricsProcessor, Optimizers, Validator
 from torchtitan_like.runtime import world
-from torchtitan_like.runtime.device import DeviceKind, compute_dtype, has_triton
+from torchtitan_like.runtime.device import compute_dtype, has_triton
 from torchtitan_like.runtime.dims import ParallelDims
 from torchtitan_like.runtime.layouts import Layout
 from torchtitan_like.runtime.threads import on_threads
-from torchtitan_like.step.exact import runner_class
-from torchtitan_like.step.runner import Runner
-from torchtitan_like.step.teacher import RunningTeacher
+from torchtitan_like.step.runner import KernelContext, Runner
+from torchtitan_like.step.split_model import ScheduleLoss, SplitModel
+from torchtitan_like.step.stage import Stage, StageWithEnds
+from torchtitan_like.step.validation import RunnerContext
 from torchtitan_like.train_spec import TrainSpec
 
 if TYPE_CHECKING:
+    from torchtitan_like.engine.resolved import ResolvedRun
     from torchtitan_like.engine.teachers import Teacher
-
-
-def with_compile_decided(config: JobConfig, unsplit: UnsplitModel, world_size: int, kind: DeviceKind) -> JobConfig:
-    training, config = config.training, config.model_copy(deep=True)
-    ranks = 1 if training.exact else world_size  # There the choice is part of the run.
-    flops = training.cost_after(
-        training.steps, partial(flops_per_token, unsplit.blueprint, unsplit.model_args, runs_model=False)
-    )
-    config.compile.enable = should_compile(config.compile.enable, flops / ranks, torch.device(kind.name))
-    show_their_keys(config)
-    return config
+    from torchtitan_like.step.teacher import RunningTeacher
 
 
 def join(config: JobConfig, layout: Layout) -> ParallelDims:
@@ -69,102 +59,134 @@ def join(config: JobConfig, layout: Layout) -> ParallelDims:
     return dims
 
 
-def build_runner(draft: UnsplitModel, dims: ParallelDims, storage: AbstractContextManager[Any] | None = None) -> Runner:
-    """The parameters are made inside `storage`, and left uninitialised. Without one, teachers get their weights."""
-    config = with_compile_decided(draft.config, draft, dims.world_size, dims.kind)
-    if config.training.exact and not dims.exact:
-        raise ConfigError("training.exact needs today's Trainer, and this one is an earlier release's; eject it again")
-    objective = build_objective(draft, config, dims)
-    taught = [name for name, term in objective.terms.items() if term.teacher]
-    teachers = _teachers_of(draft) if taught else {}
-    models = [draft.blueprint, *(teachers[name].unsplit.blueprint for name in taught)]
-    dims.casts_weights = dist.is_initialized() and all(casts_weights(dims.kind, dims.compute_dtype, m) for m in models)
-    runner = _split(draft, config, dims, objective, storage)
-    for name in taught:
-        runner.teachers[name] = _build_teacher(teachers[name], config, dims, storage)
-        objective.teachers[name] = runner.teachers[name].recording
-    return runner
+def build_runner(run: "ResolvedRun", dims: ParallelDims, storage: AbstractContextManager[Any] | None = None) -> Runner:
+    """Splits the model and any teachers. The model's parameters get storage, but no values yet.
+
+    A dry run gives the `storage` in which its tensors are made. It needs neither the teachers' weights nor kernels.
+    """
+    objective = build_objective(run, run.config, dims)
+    blueprints = [run.blueprint, *(teacher.unsplit.blueprint for teacher in run.teachers.values())]
+    can_cast = all(casts_weights(dims.kind, dims.compute_dtype, blueprint) for blueprint in blueprints)
+    dims.casts_weights = dist.is_initialized() and can_cast
+    model = _split(run, dims, objective, storage)
+    if not all(term.needs_only_predictions for term in objective.terms.values()) and not _has_ends(model):
+        raise ConfigError("the spec's terms need its parallelize_fn to return the model itself, not a wrapper")
+    teachers = {name: _build_teacher(each, run.config, dims, storage) for name, each in run.teachers.items()}
+    kernels = nullcontext if storage else _kernels(run.blueprint, run.config, dims)
+    rows = _rows_in_a_pass(model, run, run.config)
+    if not dims.exact:
+        return Runner(model, objective, run.config, rows, kernels, teachers)
+    from torchtitan_like.step.exact import ExactRunner
+
+    return ExactRunner(model, objective, run.config, rows, kernels, teachers)
 
 
-def _teachers_of(draft: UnsplitModel) -> dict[str, "Teacher"]:
-    """A `ResolvedRun` has found them already."""
-    from torchtitan_like.engine.teachers import find_teachers  # It imports `hub`.
+def build_whole_runner(unsplit: UnsplitModel, model: nn.Module, config: JobConfig, dims: ParallelDims) -> Runner:
+    """For evaluating in one process a `model` that has its weights already."""
+    whole = SplitModel([model], dims, [StageWithEnds(model) if has_head(model) else Stage(model)])
+    objective, rows = build_objective(unsplit, config, dims), _rows_in_a_pass(whole, unsplit, config)
+    return Runner(whole, objective, config, rows, _kernels(unsplit.blueprint, config, dims), teachers={})
 
-    return getattr(draft, "teachers", None) or find_teachers(draft)
+
+def _split(
+    unsplit: UnsplitModel, dims: ParallelDims, readout: Readout, storage: AbstractContextManager[Any] | None
+) -> SplitModel:
+    """Takes a copy of the blueprint through the spec's `pipelining_fn` or `parallelize_fn`, and gives it storage."""
+    config, whole = unsplit.config, copy.deepcopy(unsplit.blueprint)
+    if dims.pp > 1:
+        model = _split_into_stages(whole, unsplit, dims, readout)
+    else:
+        part = unsplit.spec.parallelize_fn(whole, dims, config)
+        model = SplitModel([part], dims, [StageWithEnds(part) if part is whole and has_head(part) else Stage(part)])
+    if dims.cp > 1:
+        from torchtitan_like.parallel.context import apply_context_parallel
+
+        for part in model.parts:
+            apply_context_parallel(part, dims.get_mesh("cp"))
+    sum_gradients(model.parts)
+    # `resolve` leaves a spec's own parallelize_fn unchecked, and only now does it show that one has called ours.
+    if tensor_split_of(model.parts[0]).size > 1 and (objection := unsplit.probes.objection("tensor_parallel")):
+        raise ConfigError(f"parallelism.tensor_parallel_degree = {dims.tp}, but {objection}")
+
+    with _drawing(config):
+        unsplit.fill_buffers(dims.device)
+    for part in model.parts:
+        with storage or nullcontext():
+            materialise(part.train(), unsplit.blueprint, dims.device, config.training.enable_cpu_offload)
+    return model
+
+
+def _split_into_stages(whole: nn.Module, unsplit: UnsplitModel, dims: ParallelDims, readout: Readout) -> SplitModel:
+    spec, loss_fn = unsplit.spec, ScheduleLoss(readout)
+    assert spec.pipelining_fn is not None  # `resolve` has refused a pipeline without one.
+    stage_class = Stage if is_cut_by_name(whole) else StageWithEnds
+    schedule, parts, has_first, has_last = spec.pipelining_fn(
+        whole, dims, unsplit.config, dims.device, unsplit.model_args, spec.parallelize_fn, loss_fn
+    )
+    if not isinstance(schedule, Pipeline):
+        vars(schedule)["scale_grads"] = False  # By default, torch's schedules divide by the number of microbatches.
+        return SplitModel(parts, dims, [], schedule, has_first, has_last, loss_fn)
+    if schedule.loss_fn is not loss_fn:
+        raise ConfigError("the spec's pipelining_fn gives the default one another loss_fn; use build_loss_fn for that")
+    stages = [
+        stage_class(part, index == 0, index == schedule.n_stages - 1, schedule.hidden_dtype(index))
+        for index, part in schedule.parts.items()
+    ]
+    return SplitModel(parts, dims, stages, schedule, has_first, has_last)
+
+
+def _has_ends(model: SplitModel) -> bool:
+    return any(isinstance(stage, StageWithEnds) for stage in model.stages)
 
 
 def _build_teacher(
     teacher: "Teacher", student: JobConfig, dims: ParallelDims, storage: AbstractContextManager[Any] | None
-) -> RunningTeacher:
-    """Where the weights would be cast for every use, they are kept cast."""
+) -> "RunningTeacher":
+    """Where its weights would be cast for every use, they are stored cast."""
+    from torchtitan_like.step.teacher import RunningTeacher
+
     is_cast = dims.casts_weights or uses_fsdp(dims, student)
-    draft = teacher.beside(student, dims.compute_dtype if is_cast else torch.float32)
-    recording = Recording(is_tokenwise=has_head(draft.blueprint) and bool(teacher.unsplit.probes.head("head").holds))
+    unsplit = teacher.beside(student, dims.compute_dtype if is_cast else torch.float32)
+    has_tokenwise_head = has_head(unsplit.blueprint) and bool(teacher.unsplit.probes.head("head").holds)
     with quiet():
-        runner = _split(draft, draft.config, dims, recording, storage)
-    recording.autocast = runner.autocast
-    checksum = "" if storage else teacher.load([part.eval() for part in runner.parts], dims)
-    return RunningTeacher(runner, recording, (teacher.place, checksum))
+        model = _split(unsplit, dims, Objective(None), storage)
+    checksum = "" if storage else teacher.load([part.eval() for part in model.parts], dims)
+    return RunningTeacher(model, has_tokenwise_head, (teacher.place, checksum))
 
 
-def _split(
-    draft: UnsplitModel,
-    config: JobConfig,
-    dims: ParallelDims,
-    objective: Objective,
-    storage: AbstractContextManager[Any] | None,
-) -> Runner:
-    spec, blueprint, model_args, probes = draft.spec, draft.blueprint, draft.model_args, draft.probes
-    model = copy.deepcopy(blueprint)
-    schedule, has_first, has_last = None, True, True
-    if dims.pp > 1 and spec.pipelining_fn is not None:
-        schedule, parts, has_first, has_last = spec.pipelining_fn(
-            model, dims, config, dims.device, model_args, spec.parallelize_fn, objective
-        )
-        vars(schedule)["scale_grads"] = False  # By default, torch's schedules divide by the number of microbatches.
-    else:
-        parts = [spec.parallelize_fn(model, dims, config)]
-        if parts[0] is model and has_head(model):
-            Stage(model, objective)
-    for part in parts if dims.cp > 1 else ():  # The runner splits the sequence, whatever a spec's parallelize_fn does.
-        apply_context_parallel(part, dims.get_mesh("cp"))
-    sum_gradients(parts)
-    stage = stage_of(parts[0])
-    # `resolve` leaves a spec's own parallelize_fn unchecked, and only now does it show that one has called ours.
-    if stage and stage.split.size > 1 and (objection := probes.objection("tensor_parallel")):
-        raise ConfigError(f"parallelism.tensor_parallel_degree = {dims.tp}, but {objection}")
-    if not stage and not all(term.needs_only_predictions for term in objective.terms.values()):
-        raise ConfigError("the spec's terms need its parallelize_fn to return the model itself, not a wrapper")
+def _rows_in_a_pass(model: SplitModel, unsplit: UnsplitModel, config: JobConfig) -> int:
+    """That is `local_batch_size`, except that a CPU without FSDP is faster on smaller parts of it."""
+    training = config.training
+    if isinstance(model.schedule, Pipeline):
+        return model.schedule.rows
+    if model.schedule is not None or model.sharded:
+        return training.local_batch_size
+    sparsity = sparsity_of(model.parts[0])
+    rows = microbatch_rows(training.local_batch_size, training.seq_len, model.dims.kind, sparsity=sparsity)
+    if rows < training.local_batch_size and unsplit.probes.trait("separate_samples").holds is False:
+        return training.local_batch_size
+    return rows
 
-    with _drawing(config):
-        draft.fill_buffers(dims.device)
-    for part in parts:
-        with storage or nullcontext():
-            materialise(part.train(), blueprint, dims.device, config.training.enable_cpu_offload)
-    runner = runner_class(dims)(parts, dims, config, objective, schedule, has_first, has_last)
-    if storage is None and not dims.kind.is_accelerator:
-        runner.kernels = kernels_for_steps(width_of(blueprint), config.compile.enable is True)
-    elif storage is None and has_triton(dims.device):
+
+def _kernels(blueprint: nn.Module, config: JobConfig, dims: ParallelDims) -> KernelContext:
+    if not dims.kind.is_accelerator:
+        return kernels_for_steps(width_of(blueprint), config.compile.enable is True)
+    if has_triton(dims.device):
         import torchtitan_like.kernels.scan  # noqa: F401
-    is_cut_finer = runner.rows < config.training.local_batch_size and not schedule
-    if is_cut_finer and probes.trait("separate_samples").holds is False:
-        runner.rows = config.training.local_batch_size
-    return runner
+    return nullcontext
 
 
-def fill_weights(draft: UnsplitModel, parts: list[nn.Module], device: torch.device, loaded: set[str]) -> None:
+def fill_weights(run: UnsplitModel, parts: list[nn.Module], device: torch.device, loaded: set[str]) -> None:
     """Give each parameter that was not loaded a plugin's value, which is then released, or else its initial one."""
     for name, parameter in named_parameters(parts).items():
-        if name in draft.given and name not in loaded:
-            copy_shard(parameter, draft.given[name].detach())
-    seed, kept = draft.config.training.seed, loaded | set(draft.given)
-    with _drawing(draft.config):
-        initialise(parts, draft.blueprint, seed, device, skip=kept)
-        if draft.scaling:
-            draft.scaling.scale_weights(
-                {n: p for n, p in named_parameters(parts).items() if n not in kept}, seed, device
-            )
-    draft.given.clear()
+        if name in run.given and name not in loaded:
+            copy_shard(parameter, run.given[name].detach())
+    seed, kept = run.config.training.seed, loaded | set(run.given)
+    with _drawing(run.config):
+        initialise(parts, run.blueprint, seed, device, skip=kept)
+        if run.scaling:
+            run.scaling.scale_weights({n: p for n, p in named_parameters(parts).items() if n not in kept}, seed, device)
+    run.given.clear()
 
 
 def _drawing(config: JobConfig) -> AbstractContextManager[None]:
@@ -172,21 +194,21 @@ def _drawing(config: JobConfig) -> AbstractContextManager[None]:
     return on_threads(1) if config.training.exact else nullcontext()
 
 
-def build_optimizers(draft: UnsplitModel, parts: list[nn.Module], dims: ParallelDims) -> Optimizers:
-    optimizers = draft.spec.build_optimizers_fn(parts, draft.config.optimizer, dims)
+def build_optimizers(run: UnsplitModel, parts: list[nn.Module], dims: ParallelDims) -> Optimizers:
+    optimizers = run.spec.build_optimizers_fn(parts, run.config.optimizer, dims)
     for optimizer in optimizers:
         if isinstance(optimizer, ShardedOptimizer):
-            optimizer.seed = draft.config.training.seed
-    if draft.scaling:
-        draft.scaling.scale_optimizers(optimizers, named_parameters(parts))
+            optimizer.seed = run.config.training.seed
+    if run.scaling:
+        run.scaling.scale_optimizers(optimizers, named_parameters(parts))
     return optimizers
 
 
-def try_optimizers(draft: UnsplitModel, parts: list[nn.Module], dims: ParallelDims) -> Habits:
+def try_optimizers(run: UnsplitModel, parts: list[nn.Module], dims: ParallelDims) -> Habits:
     """A spec's own are tried before the weights are filled, and refused unless they can be relied on."""
-    if draft.spec.build_optimizers_fn is optim.build_optimizers:
+    if run.spec.build_optimizers_fn is optim.build_optimizers:
         return Habits()
-    return OptimizerTrial(draft, parts, dims).check()
+    return OptimizerTrial(run, parts, dims).check()
 
 
 def build_validator(
@@ -201,10 +223,10 @@ def build_validator(
         tokenizer=tokenizer,
         parallel_dims=runner.dims,
         loss_fn=runner.objective,
-        validation_context=nullcontext,
-        maybe_enable_amp=runner.autocast(),
+        validation_context=RunnerContext(runner),
+        maybe_enable_amp=runner.model.autocast(),
         metrics_processor=metrics,
-        pp_schedule=runner.schedule,
-        pp_has_first_stage=runner.has_first_stage,
-        pp_has_last_stage=runner.has_last_stage,
+        pp_schedule=runner.model.schedule,
+        pp_has_first_stage=runner.model.has_first_stage,
+        pp_has_last_stage=runner.model.has_last_stage,
     )

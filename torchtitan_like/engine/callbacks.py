@@ -10,9 +10,6 @@ from torchtitan_like.metrics import build_metrics_callbacks
 from torchtitan_like.parallel.expert import balancing_callbacks
 from torchtitan_like.plugins import Plugin, plugin_callbacks
 from torchtitan_like.protocols import Validator
-from torchtitan_like.step.audit import Audit
-from torchtitan_like.step.exact import Exactness, ExactRunner
-from torchtitan_like.step.teacher import SameTeachers
 from torchtitan_like.step.validation import ValidationCallback
 
 
@@ -20,16 +17,11 @@ def build_callbacks(
     trainer: TrainState, plugins: Sequence[Plugin], own: Sequence[Callback], validator: Validator | None
 ) -> list[Callback]:
     """Guards come first, so that the others see a skipped step."""
-    runner, every = trainer.runner, trainer.config.faults.audit_every
-    exact: list[Callback] = []
-    if isinstance(runner, ExactRunner):
-        exact = [Exactness(trainer, runner), *([Audit(every, runner)] if every else [])]
-    teachers = getattr(runner, "teachers", None)
     return [
-        *exact,
+        *_exact_callbacks(trainer),
         *build_fault_callbacks(trainer.config),
         *balancing_callbacks(trainer.blueprint),
-        *([SameTeachers(teachers)] if teachers else []),
+        *_teacher_callbacks(trainer),
         Provenance(),
         *plugin_callbacks(plugins, trainer),
         *own,
@@ -37,6 +29,25 @@ def build_callbacks(
         *([ValidationCallback(validator)] if validator else []),
         GarbageCollection(trainer.config.training.gc_freq),
     ]
+
+
+def _exact_callbacks(trainer: TrainState) -> list[Callback]:
+    if not trainer.config.training.exact:
+        return []
+    from torchtitan_like.step.audit import Audit
+    from torchtitan_like.step.exact import Exactness, ExactRunner
+
+    runner, every = trainer.runner, trainer.config.faults.audit_every
+    assert isinstance(runner, ExactRunner)
+    return [Exactness(trainer, runner), Audit(every, runner)] if every else [Exactness(trainer, runner)]
+
+
+def _teacher_callbacks(trainer: TrainState) -> list[Callback]:
+    if not (teachers := getattr(trainer.runner, "teachers", None)):
+        return []
+    from torchtitan_like.step.teacher import SameTeachers
+
+    return [SameTeachers(teachers)]
 
 
 class GarbageCollection(Callback):

@@ -20,6 +20,7 @@ from torchtitan_like.engine.unsplit import UnsplitModel
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.model.contract import offered, own_objection
 from torchtitan_like.model.info import accepts, is_causal, required_inputs
+from torchtitan_like.model.passing import must_return_head
 from torchtitan_like.model.ported import is_cut_by_name
 from torchtitan_like.objective.losses import build_cross_entropy_loss
 from torchtitan_like.optim import build_optimizers
@@ -27,7 +28,6 @@ from torchtitan_like.optim.scaling import ALGORITHMS
 from torchtitan_like.parallel.checks import LayoutRules
 from torchtitan_like.parallel.parallelize import parallelize
 from torchtitan_like.parallel.pipeline import pipeline
-from torchtitan_like.parallel.stage import must_return_head
 from torchtitan_like.plugins import layout_dependent_keys
 from torchtitan_like.step.validation import build_validator
 from torchtitan_like.train_spec import TrainSpec

@@ -16,7 +16,6 @@ from torchtitan_like.errors import ConfigError
 from torchtitan_like.model.info import ModelInfo
 from torchtitan_like.objective.losses import CrossEntropy, ZLoss, build_cross_entropy_loss, compiles_loss
 from torchtitan_like.objective.probe import POSITIONS, SAMPLES, is_mean_of_positions, is_sum, made_up_labels
-from torchtitan_like.objective.teaching import Divergence
 from torchtitan_like.objective.terms import MAIN, Term
 from torchtitan_like.objective.total import Objective
 from torchtitan_like.parallel.pipeline import pipeline
@@ -56,13 +55,19 @@ def _unchecked(unsplit: UnsplitModel, config: JobConfig, dims: ParallelDims) -> 
         )
     if z_loss and spec.build_loss_fn is build_cross_entropy_loss:
         terms["z"] = Term(ZLoss(compiles_loss(config)), z_loss)
-        config = config.model_copy(update={"training": config.training.model_copy(update={"z_loss": 0.0})})
     if taught.teacher:
-        terms["distill"] = Term(Divergence(taught.temperature), taught.weight, teacher=taught.teacher)
+        terms["distill"] = _distillation(config)
     loss_fn, weight = spec.build_loss_fn(config, parallel_dims=dims), 1 - taught.weight if taught.teacher else 1
     return Objective(
         loss_fn, terms=terms, auxiliary=dict(auxiliary), chunk_tokens=dims.kind.loss_chunk_tokens, weight=weight
     )
+
+
+def _distillation(config: JobConfig) -> Term:
+    from torchtitan_like.objective.teaching import Divergence
+
+    settings = config.distillation
+    return Term(Divergence(settings.temperature), settings.weight, teacher=settings.teacher)
 
 
 class ObjectiveProbes:
@@ -79,8 +84,8 @@ class ObjectiveProbes:
             raise
         except Exception:  # It may need the mesh, which does not exist yet.
             self.terms = {MAIN: Term(None)}
-            if teacher := config.distillation.teacher:
-                self.terms["distill"] = Term(Divergence(), teacher=teacher)
+            if config.distillation.teacher:
+                self.terms["distill"] = _distillation(config)
         self.teachers = {name: term.teacher for name, term in self.terms.items() if term.teacher}
         self.terms = {name: term.self_taught() for name, term in self.terms.items()}
 

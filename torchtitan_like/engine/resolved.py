@@ -33,7 +33,6 @@ from torchtitan_like.redact import redact
 from torchtitan_like.runtime.device import CPU, DeviceKind, compute_dtype, device_type, kind_of
 from torchtitan_like.runtime.dims import ParallelDims
 from torchtitan_like.runtime.layouts import Layout, wanted_layout
-from torchtitan_like.step.exact import with_units_decided
 from torchtitan_like.step.tasks import open_tasks
 from torchtitan_like.train_spec import TrainSpec
 
@@ -123,6 +122,8 @@ def resolve(
     parts = unsplit.tokenizer, unsplit.model_args, unsplit.blueprint, unsplit.plugins, unsplit.given
     run = ResolvedRun(effective, spec, *parts, stored, layout, world_size, kind, runs_model)
     if effective.training.exact:
+        from torchtitan_like.step.exact import with_units_decided
+
         separate = run.probes.trait("separate_samples").holds is not False
         run = replace(run, config=with_units_decided(effective, kind, separate))
         for problem in inexact_settings(run, effective):

@@ -66,7 +66,7 @@ class Evidence:
         layer = self._first_non_finite(trainer, result, norms)
         # The backward pass spreads what is not finite towards the input, so the last such parameter is the nearest.
         largest = sorted(norms, key=lambda name: _badness(norms[name]))[::-1][:_MOST]
-        samples = losses_by_sample(trainer, may_rerun=result.skipped)  # A further pass could disturb gradients.
+        samples = losses_by_sample(trainer, result)
         samples = sorted(samples, key=lambda sample: _badness(sample.loss), reverse=True)[:_MOST]
         path, loader = Path(trainer.config.job.dump_folder, FILE_NAME), trainer.dataloader
         if trainer.parallel_dims.rank == 0:

@@ -11,7 +11,7 @@ from torchtitan_like.console import Dispensable, notice
 from torchtitan_like.metrics.memory import peak_memory
 from torchtitan_like.metrics.peak import peak_flops
 from torchtitan_like.metrics.processor import MetricsLogger, log_figures
-from torchtitan_like.metrics.samples import losses_by_source, mixing_loader
+from torchtitan_like.metrics.samples import losses_by_source
 from torchtitan_like.metrics.stragglers import Stragglers
 from torchtitan_like.model.fingerprint import Fingerprint
 from torchtitan_like.model.flops import count_parameters, flops_per_token
@@ -55,9 +55,6 @@ class Reporter(Callback):
         trainer.stopwatch.take()
         self._since = (trainer.step, trainer.tokens, self._flops or 0, time.perf_counter())
 
-    def before_step(self, trainer: TrainState) -> None:
-        trainer.runner.wants_samples = mixing_loader(trainer) is not None and trainer.metrics.should_log(trainer.step)
-
     def after_step(self, trainer: TrainState, result: StepResult) -> None:
         self._flops = (self._flops or 0) + self._cost(trainer, trainer.step - 1, trainer.step)
         if self._logger:
@@ -68,7 +65,7 @@ class Reporter(Callback):
             totals = {"tokens": trainer.tokens, "flops": float(self._flops), **self._size}
             extra = {"lr": result.lr, **totals, "fingerprint": self._fingerprint()}
             extra |= {**self._measure(trainer), **terms, **result.metrics}
-            extra |= losses_by_source(trainer)
+            extra |= losses_by_source(trainer, result)
             with self._guard:
                 trainer.metrics.log(trainer.step, *losses, extra_metrics=extra)
         elif result.metrics.keys() - result.routine:

@@ -14,6 +14,7 @@ from torchtitan_like.model.contract import offered
 from torchtitan_like.model.info import ModelInfo, accepts, required_inputs, without
 from torchtitan_like.model.ported import is_cut_by_name
 from torchtitan_like.nn import Ends
+from torchtitan_like.nn.sequence import SequenceSplit
 
 Inputs = dict[str, Tensor]
 Enter = Callable[[Callable[[], Tensor]], Tensor]
@@ -49,6 +50,27 @@ def through(model: nn.Module, ends: Ends, enters: bool) -> Iterator[dict[str, En
 
     with shadowing(model, head=leave, **({"embed": partial(ends.enter, embed)} if enters else {})):
         yield {}
+
+
+def has_ends(model: nn.Module, kwargs: dict[str, Any]) -> bool:
+    """Whether the call of `forward` with these arguments is within `through`."""
+    return "ends" in kwargs or "head" in vars(model)
+
+
+def must_return_head(model: nn.Module) -> str:
+    call = "ends.leave(self.head, hidden)" if accepts(model, "ends") else "self.head(hidden)"
+    return f"{type(model).__name__}.forward must return {call} as it is; move the rest into head"
+
+
+def tensor_split_of(model: nn.Module) -> SequenceSplit:
+    """Returns how tensor parallel slices the sequence between this model's blocks."""
+    return vars(model).get("tensor_split") or SequenceSplit()
+
+
+def with_own_weights(inputs: dict[str, Any], split: SequenceSplit) -> dict[str, Any]:
+    """The `sample_weights` are for the blocks, so they are sliced as the hidden state is."""
+    weights = inputs.get("sample_weights")
+    return inputs if weights is None else inputs | {"sample_weights": split.own(weights)}
 
 
 @dataclass

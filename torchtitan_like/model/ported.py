@@ -4,7 +4,7 @@ from collections.abc import Collection
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.model.args import fields_of
@@ -27,9 +27,12 @@ def stage_members(model: Any, keep: Collection[str]) -> dict[str, nn.Module | No
     return {"layers": layers} | {name: None for name in _ENDS if name not in keep}
 
 
-def drop_tokens(model: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    """A stage's last hook. The `tokens` that come beside the hidden state are only for the masks."""
-    return args, {name: value for name, value in kwargs.items() if name != "tokens"}
+def masks_for(model: nn.Module, tokens: Tensor, inputs: dict[str, Any]) -> dict[str, Any]:
+    """Returns the argument `attention_masks` for a model that wants it and has not got it, and otherwise nothing."""
+    make_masks = getattr(model, "make_attention_masks", None)
+    if make_masks is None or "attention_masks" in inputs:
+        return {}
+    return {"attention_masks": make_masks(model, tokens, inputs)}
 
 
 def supply_masks(model: nn.Module, model_args: Any, tokenizer: Any) -> None:
@@ -41,12 +44,14 @@ def supply_masks(model: nn.Module, model_args: Any, tokenizer: Any) -> None:
     if tokenizer is None:
         raise ConfigError(f"{type(model).__name__}.get_attention_masks needs the spec to have a build_tokenizer_fn")
 
-    def add_masks(part: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-        tokens = kwargs.get("tokens", args[0])
+    def make_masks(part: nn.Module, tokens: Tensor, inputs: dict[str, Any]) -> Any:
         with torch.device(tokens.device):
-            masks = offered(part, "get_attention_masks")(
-                input_batch=tokens, tokenizer=tokenizer, extra_inputs=drop_tokens(part, args, kwargs)[1]
-            )
-        return args, kwargs | {"attention_masks": masks}
+            return offered(part, "get_attention_masks")(input_batch=tokens, tokenizer=tokenizer, extra_inputs=inputs)
 
-    model.register_forward_pre_hook(add_masks, with_kwargs=True)
+    vars(model)["make_attention_masks"] = make_masks
+    model.register_forward_pre_hook(_add_masks, with_kwargs=True)
+
+
+def _add_masks(model: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """Serves callers that know nothing of masks, such as generation and the probes."""
+    return args, kwargs | masks_for(model, args[0], kwargs)

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from torchtitan_like.model.calls import input_name, map_input, map_output
 from torchtitan_like.model.passing import Inputs, shadowing
-from torchtitan_like.model.ported import drop_tokens, is_cut_by_name, stage_members
+from torchtitan_like.model.ported import is_cut_by_name, masks_for, stage_members
 from torchtitan_like.model.replaying import replaying
 from torchtitan_like.model.thin import FewRows
 from torchtitan_like.model.twin import Twin, Unsteady, differ
@@ -128,18 +128,20 @@ def pipeline_parallel(twin: Twin) -> str | None:
 
 
 def _stages_by_name(twin: Twin) -> str | None:
+    def stage(inputs: Inputs, received: Tensor) -> Tensor:
+        others = {name: x for name, x in inputs.items() if name != "input"}
+        return twin.run(others | masks_for(twin.model, inputs["input"], others) | {"input": received})
+
     fault = f"{twin.info.name}.forward, which must only skip the modules that are None,"
     batches = [twin.inputs, twin.altered(twin.inputs, torch.ones_like(twin.late))]
     states = [inputs["input"] for inputs in batches]
     blocks = ([name] for name in twin.info.blocks if twin.runs.get(name))
-    with twin.model.register_forward_pre_hook(drop_tokens, with_kwargs=True):
-        for keep in [twin.info.first_stage, *blocks, twin.info.last_stage]:
-            given = [x | {"input": state, "tokens": x["input"]} for x, state in zip(batches, states, strict=True)]
-            try:
-                with shadowing(twin.model, **stage_members(twin.model, keep)):
-                    states = [twin.run(inputs) for inputs in given]
-            except (AttributeError, LookupError, TypeError, ValueError, RuntimeError):
-                return fault
+    for keep in [twin.info.first_stage, *blocks, twin.info.last_stage]:
+        try:
+            with shadowing(twin.model, **stage_members(twin.model, keep)):
+                states = [stage(inputs, state) for inputs, state in zip(batches, states, strict=True)]
+        except (AttributeError, LookupError, TypeError, ValueError, RuntimeError):
+            return fault
     return fault if differ(states[0], twin.predictions) else None
 
 

@@ -1,5 +1,7 @@
 """A loss that arises inside a block, on any pipeline stage."""
 
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -23,7 +25,7 @@ class AuxiliaryLoss(nn.Module):
     def __init__(self, name: str) -> None:
         super().__init__()
         self.name = name
-        self.total: Tensor | float = 0.0  # This rank's part of the term, since the trainer last took it.
+        self._total: Tensor | None = None
 
     def forward(self, x: Tensor, losses: Tensor, sample_weights: Tensor | None, weight: float = 1.0) -> Tensor:
         """Returns `x`, which must go on to the output, since it carries the gradient of `losses` [batch, seq]."""
@@ -34,6 +36,14 @@ class AuxiliaryLoss(nn.Module):
         weights = weights_by_token(sample_weights, losses)
         return _Carry.apply(x, (losses.float().where(weights != 0, 0) * weights).sum(), weight, self)
 
+    def add_to_total(self, term: Tensor) -> None:
+        self._total = term.double() if self._total is None else self._total + term.double()
+
+    def take_total(self) -> Tensor | None:
+        """Returns this rank's part of the term since the last call, or None if no backward pass has come by."""
+        total, self._total = self._total, None
+        return total
+
 
 class BatchTotal(nn.Module):
     """A sum over the global batch that a term's gradient depends on. It costs each step a further forward pass.
@@ -43,14 +53,31 @@ class BatchTotal(nn.Module):
 
     def __init__(self, size: int) -> None:
         super().__init__()
-        self.size, self.is_open = size, False
-        self.value: Tensor | None = None  # [size], in float64.
+        self.size = size
+        self._sum: Tensor | None = None  # [size], in float64.
+        self._is_complete = False
 
     def forward(self, part: Tensor) -> Tensor | None:
         """The first pass adds up the parts, and the one that trains gets their total. Any other gets None."""
-        if self.is_open and self.value is not None:
-            self.value += part
-        return None if self.is_open else self.value
+        if self._sum is not None and not self._is_complete:
+            self._sum += part
+        return self._sum if self._is_complete else None
+
+    def adding_to(self, total: Tensor) -> AbstractContextManager[None]:
+        """Within it, calls add their parts to `total`."""
+        return self._using(total, is_complete=False)
+
+    def holding(self, total: Tensor) -> AbstractContextManager[None]:
+        """Within it, calls return `total`."""
+        return self._using(total, is_complete=True)
+
+    @contextmanager
+    def _using(self, total: Tensor, is_complete: bool) -> Iterator[None]:
+        self._sum, self._is_complete = total, is_complete
+        try:
+            yield
+        finally:
+            self._sum, self._is_complete = None, False
 
 
 class _Carry(torch.autograd.Function):
@@ -64,5 +91,6 @@ class _Carry(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None, None]:
         if ctx.owner is not None:  # A zero-bubble schedule may come by twice.
-            ctx.owner.total, ctx.owner = ctx.owner.total + ctx.term.double(), None
+            ctx.owner.add_to_total(ctx.term)
+            ctx.owner = None
         return gradient, torch.full_like(ctx.term, ctx.weight), None, None

@@ -16,7 +16,7 @@ class Router(nn.Module):
         super().__init__()
         self.n_experts, self.top_k, self.normalise, self.scale = n_experts, top_k, normalise, scale
         self.weight = nn.Parameter(torch.empty(n_experts, dim))
-        self.counts: Tensor | None = None  # This rank's tokens for each expert, since the trainer last took them.
+        self.counts: Tensor | None = None
 
     def forward(self, x: Tensor, sample_weights: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Each token's weights and experts, both [batch, seq, top_k]."""
@@ -32,13 +32,17 @@ class Router(nn.Module):
             weights = weights / (weights.sum(-1, keepdim=True) + 1e-20)
         return weights * self.scale, choices
 
-    def _count(self, choices: Tensor, sample_weights: Tensor, gradient: Tensor) -> Tensor:
+    def _count(self, choices: Tensor, sample_weights: Tensor, gradient: Tensor) -> None:
         """Runs on the way backward, which validation never takes and recomputation does not repeat."""
         if self.counts is None:
             self.counts = choices.new_zeros(self.n_experts)
         real = (sample_weights != 0).long()[..., None].expand_as(choices)
         self.counts.scatter_add_(0, choices.flatten(), real.flatten())
-        return self.add_auxiliary_gradient(gradient.flatten(0, 1)[:, None], sample_weights.flatten()).view_as(gradient)
+
+    def take_counts(self) -> Tensor | None:
+        """Returns this rank's tokens for each expert since the last call, or None if no backward pass has come by."""
+        counts, self.counts = self.counts, None
+        return counts
 
     def score(self, logits: Tensor) -> Tensor:
         return logits.softmax(-1)
@@ -49,13 +53,6 @@ class Router(nn.Module):
     def add_losses(self, scores: Tensor, sample_weights: Tensor) -> Tensor:
         """The scores, [batch, seq, experts], passed through any `AuxiliaryLoss`."""
         return scores
-
-    def add_auxiliary_gradient(self, gradient: Tensor, sample_weights: Tensor) -> Tensor:
-        """The scores' gradient plus one that is derived by hand, whose loss is then not logged.
-
-        Each token comes as a sample of its own: the gradient is [tokens, 1, experts], and the weights are [tokens].
-        """
-        return gradient
 
     def reset_balance(self) -> None:
         """Forget what `rebalance` has learnt."""
@@ -80,17 +77,9 @@ class AuxiliaryLossRouter(Router):
         self.register_buffer("excess_load", torch.zeros(n_experts))
 
     def add_losses(self, scores: Tensor, sample_weights: Tensor) -> Tensor:
-        if type(self).add_auxiliary_gradient is not AuxiliaryLossRouter.add_auxiliary_gradient:
-            return scores
         # Scores add up to one, so the even part of the load adds a constant.
         losses = self.n_experts * (scores * self.excess_load).sum(-1) + self.top_k
         return self.balance(scores, losses, sample_weights, self.coefficient)
-
-    def add_auxiliary_gradient(self, gradient: Tensor, sample_weights: Tensor) -> Tensor:
-        """A subclass that overrides this does the balancing by hand, and gets the loss's gradient from here."""
-        if type(self).add_auxiliary_gradient is AuxiliaryLossRouter.add_auxiliary_gradient:
-            return gradient
-        return gradient + sample_weights[:, None, None] * (self.coefficient * self.n_experts * self.excess_load)
 
     def reset_balance(self) -> None:
         self.excess_load.zero_()

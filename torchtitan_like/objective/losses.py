@@ -17,7 +17,7 @@ from torchtitan_like.runtime.dims import ParallelDims
 
 
 def build_cross_entropy_loss(job_config: JobConfig, parallel_dims: ParallelDims | None = None) -> "CrossEntropy":
-    return CrossEntropy(job_config.training.z_loss, compiles_loss(job_config))
+    return CrossEntropy(compiles_loss(job_config))
 
 
 def compiles_loss(config: JobConfig) -> bool:
@@ -25,13 +25,12 @@ def compiles_loss(config: JobConfig) -> bool:
 
 
 class CrossEntropy:
-    """The sum of token losses, in float32. The trainer leaves `z_loss` at 0, and adds `ZLoss` as a term of its own."""
+    """The sum of token losses, in float32."""
 
     vocabulary_parallel = True
     """A loss function with this attribute gets logits split by vocabulary, as a DTensor; any other gets them whole."""
 
-    def __init__(self, z_loss: float = 0.0, compiled: bool = False) -> None:
-        self.z_loss = z_loss
+    def __init__(self, compiled: bool = False) -> None:
         self.token_losses = torch.compile(_token_losses) if compiled else _token_losses
         self.own_sums = torch.compile(_own_sums) if compiled else _own_sums
 
@@ -39,12 +38,11 @@ class CrossEntropy:
         return self.by_token(logits, labels, weights).sum()
 
     def by_token(self, logits: Tensor, labels: Tensor, weights: Tensor | None = None) -> Tensor:
-        z_loss = self.z_loss if logits.requires_grad else 0.0
         if _is_split(logits):
             log_totals, picked = _split_log_totals(logits, labels, self.own_sums)
-            losses = (log_totals - picked + z_loss * log_totals.square()) * (labels != IGNORE_INDEX)
+            losses = (log_totals - picked) * (labels != IGNORE_INDEX)
         else:
-            losses = self.token_losses(whole(logits), labels, z_loss)
+            losses = self.token_losses(whole(logits), labels)
         return losses if weights is None else losses * weights
 
 
@@ -72,10 +70,8 @@ def _log_totals(logits: Tensor) -> Tensor:
     return logits.float().logsumexp(-1)
 
 
-def _token_losses(logits: Tensor, labels: Tensor, z_loss: float) -> Tensor:
-    logits = logits.float()
-    losses = F.cross_entropy(logits.flatten(0, -2), labels.flatten(), reduction="none").view_as(labels)
-    return losses + z_loss * logits.logsumexp(-1).square() * (labels != IGNORE_INDEX) if z_loss else losses
+def _token_losses(logits: Tensor, labels: Tensor) -> Tensor:
+    return F.cross_entropy(logits.float().flatten(0, -2), labels.flatten(), reduction="none").view_as(labels)
 
 
 def _split_log_totals(logits: DTensor, labels: Tensor, own_sums: Callable[..., Tensor]) -> tuple[Tensor, Tensor]:

@@ -1,4 +1,4 @@
-"""`Tally`: what each sample adds to the main loss."""
+"""`Tally` adds up one microbatch's losses, which the objective computes a chunk of tokens at a time."""
 
 from collections.abc import Callable
 from itertools import pairwise
@@ -6,31 +6,38 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
+from torchtitan_like.objective.microbatch import MicrobatchResult
+
 
 class Tally:
-    """Takes the losses of one pass's tokens in their order, whatever the microbatches and chunks."""
+    def __init__(self, labels: Tensor) -> None:
+        self.rows, self.length = len(labels), labels.shape[1:].numel()
+        self._terms: dict[str, Tensor] = {}
+        self._token_losses: list[Tensor] = []
+        self._tokens = 0
 
-    def __init__(self, rows: int, length: int, calls_again: bool) -> None:
-        self.rows, self.length, self.calls_again = rows, length, calls_again
-        self._pieces: list[Tensor] = []
-        self._count = 0
+    def add_term(self, name: str, loss: Tensor) -> None:
+        loss = loss.detach().double()
+        self._terms[name] = self._terms[name] + loss if name in self._terms else loss
 
-    def add(self, token_losses: Tensor) -> None:
-        self._pieces.append(token_losses.detach().flatten().float())
-        self._count += token_losses.numel()
+    def add_tokens(self, losses: Tensor) -> None:
+        """Takes the main term's loss of each token. The chunks must come in order."""
+        self._token_losses.append(losses.detach().flatten().float())
+        self._tokens += losses.numel()
 
     @torch.no_grad()
-    def add_sums(self, loss_of: Callable[[tuple[slice, ...]], Tensor], labels: Tensor) -> None:
-        """A spec's own loss gives only sums, so it is called for each sample's slice of a microbatch or chunk."""
-        starts = range(-self._count % self.length, labels.numel(), self.length)
+    def add_samples(self, loss_of: Callable[[tuple[slice, ...]], Tensor], labels: Tensor) -> None:
+        """A spec's own loss gives only sums, so this calls it on each sample's slice of a microbatch or chunk."""
+        starts = range(-self._tokens % self.length, labels.numel(), self.length)
+        slices = list(pairwise(sorted({0, *starts, labels.numel()})))
+        is_chunk = len(slices) != len(labels)  # A chunk has one row, in which the samples follow each other.
         losses = labels.new_zeros(labels.numel(), dtype=torch.float32)
-        spans = list(pairwise(sorted({0, *starts, labels.numel()})))
-        for row, (start, end) in enumerate(spans):
-            is_row = len(spans) == len(labels)  # A chunk has one row, in which samples follow each other.
-            losses[start] = loss_of((slice(row, row + 1),) if is_row else (slice(None), slice(start, end)))
-        self.add(losses)
+        for row, (start, end) in enumerate(slices):
+            losses[start] = loss_of((slice(None), slice(start, end)) if is_chunk else (slice(row, row + 1),))
+        self.add_tokens(losses)
 
-    def by_sample(self) -> Tensor | None:
-        """None on a rank that has not computed the loss, once, for all of them."""
-        is_whole = self._count == self.rows * self.length
-        return torch.cat(self._pieces).view(self.rows, -1).sum(1, dtype=torch.float64) if is_whole else None
+    def result(self, loss: Tensor) -> MicrobatchResult:
+        samples = None
+        if self._tokens == self.rows * self.length:
+            samples = torch.cat(self._token_losses).view(self.rows, -1).sum(1, dtype=torch.float64)
+        return MicrobatchResult(loss, self._terms, samples)

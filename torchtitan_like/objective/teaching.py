@@ -1,55 +1,16 @@
-"""A frozen model's side of a term, and the loss of distillation."""
+"""The loss of distillation."""
 
-from collections import deque
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from torchtitan_like.model.names import whole
-from torchtitan_like.nn.sequence import SequenceSplit
-from torchtitan_like.objective.terms import MAIN, LastStage
-from torchtitan_like.objective.total import Objective
 from torchtitan_like.protocols import IGNORE_INDEX
 from torchtitan_like.runtime.collectives import sum_for_same_work
-
-
-class Recording(Objective):
-    """In the place of a teacher's objective. It keeps each microbatch's last hidden state until the student's comes.
-
-    The head then runs a chunk of tokens at a time. If it cannot, the predictions are kept instead.
-    """
-
-    def __init__(self, is_tokenwise: bool) -> None:
-        super().__init__(None)
-        self.is_tokenwise = is_tokenwise
-        self.autocast: Callable[[], AbstractContextManager[Any]] = nullcontext
-        self.waiting: deque[Tensor] = deque()
-        self._head: Callable[[Tensor], Tensor] = nn.Identity()
-        self._split = SequenceSplit()
-
-    def __call__(self, predictions: Tensor, labels: Tensor, weights: Tensor | None = None) -> Tensor:
-        self.waiting.append(whole(predictions))
-        return labels.new_zeros((), dtype=torch.float32)
-
-    def of(self, last: LastStage, output: nn.Module | None, may_chunk: bool = True) -> Tensor:
-        if not (may_chunk and self.is_tokenwise):
-            return self(last.head(last.split.gather(last.hidden[MAIN])), last.labels[MAIN])
-        self._head, self._split = last.head, last.split
-        return self(last.hidden[MAIN], last.labels[MAIN])
-
-    def take(self) -> Tensor:
-        """[rows, seq, ...] of the next microbatch. Every schedule gives them to the last stage in order."""
-        return self._split.gather(self.waiting.popleft())
-
-    def predict(self, taken: Tensor) -> Tensor:
-        with torch.no_grad(), self.autocast():
-            return self._head(taken)
 
 
 @dataclass(frozen=True)

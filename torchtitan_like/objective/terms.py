@@ -33,6 +33,10 @@ class LastStage:
     weights: Tensor | None
     split: SequenceSplit
     """Under tensor parallel, a hidden state has only `split.own` of the positions that inputs and labels have."""
+    output: nn.Module | None = None
+    """The layer that gives the logits, if the model's `sharding` names one."""
+    may_chunk: bool = False
+    """Whether `head` may be called more than once in a pass."""
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""`Objective`: the main loss and the other terms, from the hidden state to one number to go backward from."""
+"""`Objective` turns a microbatch's last hidden state into one number to go backward from."""
 
 import inspect
 from collections import defaultdict
@@ -18,22 +18,23 @@ from torchtitan_like.nn import Decoder
 from torchtitan_like.objective.chunked import chunked_loss
 from torchtitan_like.objective.fused import ends_in_plain_linear, fused_loss
 from torchtitan_like.objective.losses import CrossEntropy
+from torchtitan_like.objective.microbatch import Microbatch, MicrobatchResult
 from torchtitan_like.objective.tally import Tally
 from torchtitan_like.objective.terms import MAIN, LastStage, Term
 from torchtitan_like.runtime.device import DeviceKind, kind_of
 from torchtitan_like.runtime.torch_private import is_real
 
+Head = Callable[[Tensor], Tensor]
 Targets = dict[str, dict[str, Tensor]]
-"""For each term that reads one head, its `labels` and what else its loss gets by name."""
+"""For each term that reads one head: its `labels`, and whatever else its loss gets by name."""
+_MAIN_TERM = Term()
 
 
 @dataclass
 class Objective:
-    """Its value is the main term's, and its gradient that of all terms."""
+    """The main loss and the other terms. It holds nothing of a step: that comes in each `Microbatch`."""
 
     loss_fn: Any
-    scale: Tensor | float = 1.0
-    """Of the main term: in training, one over its count in the global batch."""
     terms: dict[str, Term] = field(default_factory=dict)
     auxiliary: dict[str, int] = field(default_factory=dict)
     """How many `AuxiliaryLoss` modules of each name the whole model has."""
@@ -41,119 +42,147 @@ class Objective:
     """The heads that get whole sequences, since they or their losses are not known to take each token alone."""
     chunk_tokens: int | None = None
     first_call_checks: dict[str, Callable[..., None]] = field(default_factory=dict)
-    """By term. Each gets the loss, its predictions and its targets, once."""
+    """By term. Each is called once, with the term's loss, its predictions and its targets."""
     weight: float = 1.0
-    """Of the main term's gradient."""
+    """It multiplies the main term's gradient, and leaves its value alone."""
     compiled: bool = False
     """Whether the head and the loss are compiled, which pays only on a GPU."""
-
-    def __post_init__(self) -> None:
-        self.scales: dict[str, Tensor] = {}  # Of the other terms, which are left out while it is empty.
-        self.totals: dict[str, Tensor | float] = defaultdict(float)  # This rank's part of each of those.
-        self.tally: Tally | None = None  # Gets the main term's scaled losses.
-        self.teachers: dict[str, Any] = {}  # The `Recording` of each term that has a teacher.
-        self._plain_output: bool | None = None
+    _head_is_linear: bool | None = field(default=None, init=False)
 
     def __call__(self, predictions: Tensor, labels: Tensor, weights: Tensor | None = None) -> Tensor:
-        """From the predictions, for a model without `head`, and for a spec's own pipeline or validator."""
-        given = {"labels": labels} | ({} if weights is None else {"weights": weights})
-        return self._weigh(predictions, {name: given | self._taught(name) for name in [MAIN, *self.scales]})
+        """Returns the sum of the main loss. A spec's own validator gets this as its `loss_fn`."""
+        return self.of_predictions(predictions, Microbatch({}, {MAIN: labels}, weights)).loss
 
-    def of(self, last: LastStage, output: nn.Module | None, may_chunk: bool = True) -> Tensor:
-        """From the hidden state. Terms that read the same head share its predictions."""
+    def of_predictions(self, predictions: Tensor, microbatch: Microbatch) -> MicrobatchResult:
+        tally = Tally(microbatch.labels[MAIN])
+        targets = {name: _targets_of(name, microbatch) for name in _names(microbatch)}
+        return tally.result(self._weigh(microbatch, tally, predictions, targets))
+
+    def of_hidden(self, last: LastStage, microbatch: Microbatch) -> MicrobatchResult:
+        """Terms that apply the same head to the same hidden state share its predictions."""
         groups: dict[tuple[str, str], Targets] = defaultdict(dict)
-        for name in [MAIN, *self.scales]:
-            term, given = self.terms.get(name, _PLAIN), {"labels": last.labels.get(name, last.labels[MAIN])}
-            if term.labels is None and last.weights is not None:
-                given["weights"] = last.weights
+        for name in _names(microbatch):
+            term = self.terms.get(name, _MAIN_TERM)
             if term.hidden:
                 last.hidden[name] = term.hidden(last)
-            groups[term.head, name if term.hidden else MAIN][name] = given | self._taught(name)
+            groups[term.head, name if term.hidden else MAIN][name] = _targets_of(name, microbatch)
 
-        losses = []
-        for (name, source), targets in groups.items():
-            head = last.head if name == "head" else getattr(last.model, name)
+        tally, losses = Tally(microbatch.labels[MAIN]), []
+        for (head_name, source), targets in groups.items():
             hidden = last.split.gather(last.hidden[source])
-            is_local = may_chunk and last.split.size == 1  # Else the head has hooks that make collectives.
-            if is_local and MAIN in targets and self._fuses(head, output, hidden, targets):
-                weights = self.scale * targets[MAIN].get("weights", 1)
-                labels, note = targets[MAIN]["labels"], self.tally.add if self.tally else None
-                losses.append(fused_loss(head, output, hidden, labels, weights, self.chunk_tokens, note))  # type: ignore[arg-type]
-            else:
-                # Other heads may do what no graph holds. That of `transformers` makes new modules at each call.
-                if self.compiled and is_local and isinstance(last.model, Decoder):
-                    head = partial(_compiled_call(), head)
-                repeats = 1 if name == "head" else last.split.size
-                losses.append(self._through(head, hidden, targets, may_chunk and name not in self.unchunked, repeats))
-        return sum(losses[1:], losses[0])
+            losses.append(self._through_head(microbatch, tally, last, head_name, hidden, targets))
+        return tally.result(sum(losses[1:], losses[0]))
 
     def is_fusable(self, kind: DeviceKind) -> bool:
         """Whether, in training, plain cross-entropy is all that reads the model's own predictions."""
-        shared = any(term.head == "head" and not term.hidden for term in self.terms.values())
-        is_plain = type(self.loss_fn) is CrossEntropy and not self.loss_fn.z_loss and not shared
-        return is_plain and (self.compiled or not kind.is_accelerator)
+        is_shared = any(term.head == "head" and not term.hidden for term in self.terms.values())
+        return type(self.loss_fn) is CrossEntropy and not is_shared and (self.compiled or not kind.is_accelerator)
 
-    def _taught(self, name: str) -> dict[str, Tensor]:
-        return {"teacher": self.teachers[name].take()} if name in self.teachers else {}
-
-    def _fuses(
-        self, head: Callable[[Tensor], Tensor], output: nn.Module | None, hidden: Tensor, targets: Targets
-    ) -> bool:
-        if not (self.is_fusable(kind_of(hidden.device)) and is_real(hidden) and torch.is_grad_enabled()):
-            return False
-        if self._plain_output is None:
-            self._plain_output = "head" not in self.unchunked and ends_in_plain_linear(head, output, hidden)
-        return self._plain_output and targets[MAIN]["labels"].shape == hidden.shape[:2]
-
-    def _through(
-        self, head: Callable[[Tensor], Tensor], hidden: Tensor, targets: Targets, by_chunk: bool, repeats: int
+    def _through_head(
+        self, microbatch: Microbatch, tally: Tally, last: LastStage, name: str, hidden: Tensor, targets: Targets
     ) -> Tensor:
+        """Applies one head and its terms in the fastest way that is right: fused, in chunks, or whole."""
+        head = last.head if name == "head" else getattr(last.model, name)
+        is_local = last.may_chunk and last.split.size == 1  # Otherwise the head has hooks that make collectives.
+        if is_local and MAIN in targets and self._fuses(head, last.output, hidden, targets[MAIN]["labels"]):
+            assert isinstance(last.output, nn.Linear)
+            labels, weights = targets[MAIN]["labels"], _main_scale(microbatch) * targets[MAIN].get("weights", 1)
+            return fused_loss(head, last.output, hidden, labels, weights, self.chunk_tokens, tally.add_tokens)
+
+        # Other heads may do what no graph holds. That of `transformers` makes new modules at each call.
+        if self.compiled and is_local and isinstance(last.model, Decoder):
+            head = partial(_compiled_call(), head)
+        weigh = partial(self._weigh, microbatch, tally, repeats=1 if name == "head" else last.split.size)
         rows, length = hidden.shape[:2]
-        if not by_chunk or any(x.shape[:2] != (rows, length) for given in targets.values() for x in given.values()):
-            return self._weigh(head(hidden), targets, repeats)
+        is_by_token = all(x.shape[:2] == (rows, length) for given in targets.values() for x in given.values())
+        if not (last.may_chunk and name not in self.unchunked and is_by_token):
+            return weigh(head(hidden), targets)
 
         def of_chunk(predictions: Tensor, places: Tensor, _: None) -> Tensor:
-            cut = {name: {key: x.flatten(0, 1)[places] for key, x in given.items()} for name, given in targets.items()}
-            return self._weigh(predictions, cut, repeats)
+            cut = {term: {key: x.flatten(0, 1)[places] for key, x in given.items()} for term, given in targets.items()}
+            return weigh(predictions, cut)
 
         places = torch.arange(rows * length, device=hidden.device).view(rows, length)
         return chunked_loss(head, of_chunk, hidden, places, size=self.chunk_tokens)
 
-    def _weigh(self, predictions: Tensor, targets: Targets, repeats: int = 1) -> Tensor:
-        """Unless the predictions are split, `repeats` tensor-parallel ranks have them, and each adds its share."""
-        repeats, losses = 1 if isinstance(predictions, DTensor) else repeats, []
+    def _fuses(self, head: Head, output: nn.Module | None, hidden: Tensor, labels: Tensor) -> bool:
+        if not (self.is_fusable(kind_of(hidden.device)) and is_real(hidden) and torch.is_grad_enabled()):
+            return False
+        if self._head_is_linear is None:
+            self._head_is_linear = "head" not in self.unchunked and ends_in_plain_linear(head, output, hidden)
+        return self._head_is_linear and labels.shape == hidden.shape[:2]
+
+    def _weigh(
+        self, microbatch: Microbatch, tally: Tally, predictions: Tensor, targets: Targets, repeats: int = 1
+    ) -> Tensor:
+        """Returns a loss with the value of the main term, and the weighted gradients of all terms in `targets`.
+
+        Unless the predictions are split, `repeats` tensor-parallel ranks have them all, and each adds its share.
+        """
+        repeats = 1 if isinstance(predictions, DTensor) else repeats
+        losses = []
         for name, given in targets.items():
             loss_fn = self.loss_fn if name == MAIN else self.terms[name].loss
-            view = (lambda x: x) if getattr(loss_fn, "vocabulary_parallel", False) else whole
-            seen = view(predictions)
+            seen = _as_taken_by(loss_fn, predictions)
             if "teacher" in given:
-                given = given | {"teacher": view(self.teachers[name].predict(given["teacher"]))}
+                given = given | {"teacher": _as_taken_by(loss_fn, microbatch.teachers[name].head(given["teacher"]))}
             if "weights" in given and not _takes_weights(loss_fn):
                 raise ConfigError("the batch has loss_weights, so the spec's losses must take them as `weights`")
             if name in self.first_call_checks and is_real(given["labels"]):
                 self.first_call_checks.pop(name)(loss_fn, seen, given)
             if name == MAIN:
-                loss = self._main(seen, given).float() * self.scale
-                losses.append(loss if self.weight == 1 else loss.detach() + (loss - loss.detach()) * self.weight)
+                loss = self._main_loss(microbatch, tally, seen, given).float() * _main_scale(microbatch)
+                losses.append(loss if self.weight == 1 else loss.detach() + _only_gradient(loss) * self.weight)
             else:
-                loss = _call(loss_fn, seen, given).float() * self.scales[name]
-                self.totals[name] += loss.detach().double()
-                losses.append((loss - loss.detach()) * (self.terms[name].weight / repeats))
+                loss = _call(loss_fn, seen, given).float() * microbatch.scales[name]
+                tally.add_term(name, loss)
+                losses.append(_only_gradient(loss) * (self.terms[name].weight / repeats))
         return sum(losses[1:], losses[0])
 
-    def _main(self, predictions: Tensor, given: dict[str, Tensor]) -> Tensor:
-        if self.tally and type(self.loss_fn) is CrossEntropy:
+    def _main_loss(self, microbatch: Microbatch, tally: Tally, predictions: Tensor, given: dict[str, Tensor]) -> Tensor:
+        scale = _main_scale(microbatch)
+        if type(self.loss_fn) is CrossEntropy:
             losses = _call(self.loss_fn.by_token, predictions, given)
-            self.tally.add(losses.detach() * self.scale)
+            tally.add_tokens(losses.detach() * scale)
             return losses.sum()
 
         def of_slice(at: tuple[slice, ...]) -> Tensor:
-            return _call(self.loss_fn, predictions[at], {key: x[at] for key, x in given.items()}) * self.scale
+            return _call(self.loss_fn, predictions[at], {key: x[at] for key, x in given.items()}) * scale
 
-        if self.tally and self.tally.calls_again:
-            with suppress(Exception):  # Some losses need a whole batch. The tally then stays short, and gives nothing.
-                self.tally.add_sums(of_slice, given["labels"])
+        if microbatch.by_sample:
+            with suppress(Exception):  # Some losses need a whole batch. The result then has no loss for each sample.
+                tally.add_samples(of_slice, given["labels"])
         return _call(self.loss_fn, predictions, given)
+
+
+def _names(microbatch: Microbatch) -> list[str]:
+    """The terms to compute, with the main one first."""
+    return [MAIN, *(name for name in microbatch.scales if name != MAIN)]
+
+
+def _main_scale(microbatch: Microbatch) -> Tensor | float:
+    return microbatch.scales.get(MAIN, 1.0)
+
+
+def _targets_of(name: str, microbatch: Microbatch) -> dict[str, Tensor]:
+    """A term without labels of its own takes the main term's, with their weights."""
+    if name != MAIN and name in microbatch.labels:
+        given = {"labels": microbatch.labels[name]}
+    else:
+        given = {"labels": microbatch.labels[MAIN]}
+        if microbatch.weights is not None:
+            given["weights"] = microbatch.weights
+    if teacher := microbatch.teachers.get(name):
+        given["teacher"] = teacher.split.gather(teacher.hidden)
+    return given
+
+
+def _only_gradient(loss: Tensor) -> Tensor:
+    return loss - loss.detach()
+
+
+def _as_taken_by(loss_fn: Any, predictions: Tensor) -> Tensor:
+    return predictions if getattr(loss_fn, "vocabulary_parallel", False) else whole(predictions)
 
 
 def _call(loss_fn: Callable[..., Tensor], predictions: Tensor, given: dict[str, Tensor]) -> Tensor:
@@ -168,6 +197,3 @@ def _takes_weights(loss_fn: Any) -> bool:
 @cache
 def _compiled_call() -> Callable[..., Tensor]:
     return torch.compile(lambda head, hidden: head(hidden), dynamic=False)
-
-
-_PLAIN = Term()

@@ -16,14 +16,6 @@ from torchtitan_like.nn.split_attention import SplitAttention
 from torchtitan_like.runtime.collectives import MeshSplit
 
 
-def own_chunks(seq_len: int, rank: int, size: int) -> list[range]:
-    return SequenceSplit(rank, size, balanced=True).ranges(seq_len)
-
-
-def take_own_chunks(x: Tensor, rank: int, size: int) -> Tensor:
-    return SequenceSplit(rank, size, balanced=True).own(x)
-
-
 def apply_context_parallel(model: nn.Module, mesh: DeviceMesh) -> None:
     split, device = MeshSplit(mesh, balanced=True), torch.device(mesh.device_type)
     split.attends_in_parts = can_attend_in_parts(kernels_for(device), device)

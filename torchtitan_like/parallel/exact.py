@@ -27,6 +27,8 @@ from torchtitan_like.runtime.torch_private import stored_parameter
 
 _SOURCES = {"fsdp": "loss", "efsdp": "eloss"}
 """For the ranks that share one copy of a weight, the ranks that each compute a gradient for it."""
+Watch = Callable[[str, int, Tensor], None]
+"""It gets each gradient's name, the number of this rank's earlier units, and its value."""
 
 
 def deal_rows(x: Tensor, unit: int, shift: int, dims: ParallelDims) -> Tensor:
@@ -76,10 +78,8 @@ class OrderedSum:
 
     def __init__(self, parts: list[nn.Module], dims: ParallelDims) -> None:
         self.dims, self.shift, self.is_on = dims, 0, False
-        self.in_embedding = False
-        """Its gradients are summed apart from the later uses of the same weights, as a pipeline must sum them."""
-        self.witness: Callable[[str, int, Tensor], None] | None = None
-        """Gets each gradient's name, the number of this rank's earlier units, and its value."""
+        self._in_embedding = False
+        self._watch: Watch | None = None
         self._sums: dict[tuple[nn.Parameter, bool], _RunningSum] = {}
         self._buckets: dict[str, _Bucket] = {}
         self._arrive: Callable[[], None] | None = None
@@ -95,9 +95,9 @@ class OrderedSum:
                 module.register_forward_pre_hook(partial(self._hook_leaves, places))  # type: ignore[attr-defined]
 
     @contextmanager
-    def summing(self, shift: int, units: int) -> Iterator[None]:
-        """Around the passes of so many units. Afterwards the parameters have their gradients."""
-        self.shift, self.is_on = shift, True
+    def summing(self, shift: int, units: int, watch: Watch | None = None) -> Iterator[None]:
+        """It surrounds the passes of so many units. Afterwards the parameters have their gradients."""
+        self.shift, self._watch, self.is_on = shift, watch, True
         try:
             yield
             for axis in list(self._buckets):
@@ -113,6 +113,15 @@ class OrderedSum:
         finally:
             self._sums, self._buckets, self._arrive, self.is_on = {}, {}, None, False
 
+    @contextmanager
+    def in_embedding(self) -> Iterator[None]:
+        """Gradients that arrive within it are summed apart from other uses of the same weights, as in a pipeline."""
+        self._in_embedding = True
+        try:
+            yield
+        finally:
+            self._in_embedding = False
+
     def _hook_leaves(self, places: list[tuple[nn.Module, str, str, nn.Parameter]], *_: Any) -> None:
         """FSDP puts other tensors in the parameters' places, which first exist when their module is called."""
         for owner, attribute, name, parameter in places:
@@ -124,11 +133,11 @@ class OrderedSum:
     def _take(self, name: str, parameter: nn.Parameter, leaf: Tensor) -> None:
         if not self.is_on or leaf.grad is None:
             return
-        if (key := (parameter, self.in_embedding)) not in self._sums:
+        if (key := (parameter, self._in_embedding)) not in self._sums:
             self._sums[key] = _RunningSum(name, parameter)
         running, gradient, leaf.grad = self._sums[key], leaf.grad, None
-        if self.witness:
-            self.witness(name, running.units, local(gradient))
+        if self._watch:
+            self._watch(name, running.units, local(gradient))
         if isinstance(gradient, DTensor) and isinstance(leaf, DTensor):  # Tensor parallel's sum, within the unit.
             gradient = gradient.redistribute(placements=leaf.placements).to_local()
         if running.axis and self.dims.size(_SOURCES[running.axis]) > 1:

@@ -137,9 +137,8 @@ class LoadBalancing(Callback):
         table = torch.zeros(sum(sizes), dtype=torch.long, device=trainer.device)
         counts = dict(zip(self.planned, table.split(sizes), strict=True))
         for name, router in self.own.items():
-            if router.counts is not None:
-                counts[name].copy_(router.counts)
-            router.counts = None
+            if (own := router.take_counts()) is not None:
+                counts[name].copy_(own)
         trainer.parallel_dims.all_reduce(table, "world")  # No token is routed by two ranks.
         for name, router in self.own.items():
             if not result.skipped and self.planned[name].weight.requires_grad:

@@ -17,7 +17,6 @@ from torchtitan_like.model.contract import offered
 from torchtitan_like.model.info import ModelInfo, find_module, mixtures_of
 from torchtitan_like.parallel.casts import float32_weights
 from torchtitan_like.parallel.rules import expert_shard_dim, keeps_casts, reshards
-from torchtitan_like.parallel.stage import OWN_GROUP
 from torchtitan_like.runtime.device import kind_of
 from torchtitan_like.runtime.dims import ParallelDims
 from torchtitan_like.runtime.torch_private import (
@@ -60,11 +59,16 @@ def apply_fsdp(model: nn.Module, dims: ParallelDims, config: JobConfig) -> None:
     if hides_traffic and output is not None and output not in shared:
         # With the root, it would be gathered before the first block and reduced after it, beside no other work.
         fully_shard(output, reshard_after_forward=policy == "always", **options)
-        vars(output)[OWN_GROUP] = True
+        vars(output)["is_own_fsdp_group"] = True
     fully_shard(model, reshard_after_forward=policy == "always", **options)
     gather_in_float32(fsdp_modules([model]), float32_weights(model))
     if dims.ep > 1:
         _prefetch(groups)
+
+
+def is_own_group(output: nn.Module | None) -> bool:
+    """Whether `apply_fsdp` has sharded this output layer by itself. It then stays gathered for all of the loss."""
+    return hasattr(output, "is_own_fsdp_group")
 
 
 def wrap_gathered_weights(model: nn.Module, dims: ParallelDims) -> None:

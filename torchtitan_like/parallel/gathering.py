@@ -10,9 +10,9 @@ from torch.distributed.tensor import DTensor
 
 from torchtitan_like.config import JobConfig
 from torchtitan_like.model.names import local
+from torchtitan_like.objective.microbatch import Microbatch
 from torchtitan_like.parallel.fsdp import fsdp_modules
 from torchtitan_like.parallel.rules import keeps_casts, may_stay_gathered
-from torchtitan_like.protocols import Batch
 from torchtitan_like.runtime.device import memory_use
 from torchtitan_like.runtime.dims import ParallelDims
 from torchtitan_like.runtime.torch_private import reshards_after_forward
@@ -39,10 +39,10 @@ class Gathering:
         self._shape: Any = None
         self._in_use_before: int | None = None  # At the start of the step that is measured.
 
-    def each(self, microbatches: Sequence[Batch], train: bool) -> Iterator[Batch]:
-        """The microbatches, with FSDP set for each in turn."""
+    def each(self, microbatches: Sequence[Microbatch], train: bool) -> Iterator[Microbatch]:
+        """Yields the microbatches, and sets FSDP for each in turn."""
         if train and self.may_stay and self.modules:
-            self._choose((microbatches[0][1].shape, len(microbatches) > 1))
+            self._choose((microbatches[0].tokens.shape, len(microbatches) > 1))
         for microbatch in microbatches:
             is_last = microbatch is microbatches[-1]
             for module in self.modules:

@@ -12,7 +12,6 @@ from torchtitan_like.model.contract import offered
 from torchtitan_like.model.flops import width_of
 from torchtitan_like.model.info import ModelInfo, has_head, mixtures_of, sharding_of
 from torchtitan_like.parallel.casts import CastsInProducts, WeightCasts
-from torchtitan_like.parallel.context import apply_context_parallel
 from torchtitan_like.parallel.expert import apply_expert_parallel, compile_around_experts
 from torchtitan_like.parallel.fsdp import apply_fsdp, wrap_gathered_weights
 from torchtitan_like.parallel.offload import offload_inputs
@@ -24,7 +23,10 @@ from torchtitan_like.runtime.torch_private import overlapping_options
 
 
 def parallelize(model: nn.Module, parallel_dims: ParallelDims, job_config: JobConfig) -> nn.Module:
-    """Split a model, or one pipeline stage of it, that is still on the meta device."""
+    """Splits a model, or one pipeline stage of it, that is still on the meta device.
+
+    Context parallel is not among the steps: the trainer applies it afterwards, whichever function split the model.
+    """
     if parallel_dims.size("fsdp") > 1:
         wrap_gathered_weights(model, parallel_dims)
     if parallel_dims.ep > 1:
@@ -34,8 +36,6 @@ def parallelize(model: nn.Module, parallel_dims: ParallelDims, job_config: JobCo
         if sharding is None:
             raise ValueError(f"tensor parallel needs {type(model).__name__}.sharding; see docs/parallelism.md")
         apply_tensor_parallel(model, sharding, parallel_dims.get_mesh("tp"))
-    if parallel_dims.cp > 1:
-        apply_context_parallel(model, parallel_dims.get_mesh("cp"))
     compiled = job_config.compile.enable is True and "model" in job_config.compile.components
     kind = parallel_dims.kind
     blocks = ModelInfo(model).all_blocks or ({} if has_head(model) else {"": model})  # A stage may have only the head.

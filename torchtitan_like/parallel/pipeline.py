@@ -1,9 +1,9 @@
 """The default `pipelining_fn`, on torch's schedules."""
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from functools import partial
-from typing import Any
+from collections.abc import Iterable
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -24,35 +24,91 @@ from torchtitan_like.parallel.rules import (
     plan_microbatches,
     splits_backward,
 )
-from torchtitan_like.parallel.stage import Stage, stage_by_name
 from torchtitan_like.protocols import LossFunction, ParallelizeFn
 from torchtitan_like.runtime.dims import ParallelDims
-from torchtitan_like.runtime.torch_private import mend_older_stage
+
+if TYPE_CHECKING:
+    from torchtitan_like.parallel.schedule import Forward, TorchStage
 
 
 @dataclass
 class Pipeline:
-    """A torch schedule whose every stage gets the tokens, and whose last stage computes the loss by itself."""
+    """Decides when each of this rank's stages runs on which microbatch, and sends the hidden states and gradients."""
 
-    schedule: Any
-    rows: int
-    """The samples that one pass takes."""
-    length: int = 0
-    """The tokens of each that this rank gets."""
-    schedule_for: Callable[[int], Any] | None = None
+    parts: dict[int, nn.Module]
+    """By the number of their stage."""
+    n_stages: int
+    microbatch_size: int
+    n_microbatches: int
+    token_shape: tuple[int, ...]
+    """The shape of one token's hidden state."""
+    name: str
+    """That of torch's schedule."""
+    whole_backward: bool
+    """Whether a zero-bubble schedule must compute the gradients of inputs and weights together."""
+    dims: ParallelDims
+    loss_fn: LossFunction
+    length: int
+    """How many tokens of each sample this rank gets."""
+    schedule: Any = field(init=False)
 
-    def step(self, *args: Tensor, **kwargs: Any) -> None:
-        self._fitting(kwargs).step(*args, **kwargs)
+    def __post_init__(self) -> None:
+        self._build_schedule()
 
-    def eval(self, *args: Tensor, **kwargs: Any) -> None:
-        self._fitting(kwargs).eval(*args, **kwargs)
+    @property
+    def rows(self) -> int:
+        """How many samples one pass takes."""
+        return self.microbatch_size * self.n_microbatches
 
-    def _fitting(self, inputs: dict[str, Any]) -> Any:
-        """torch's schedule keeps its first shapes, so another length needs another one around the same parts."""
-        length = inputs["tokens"].shape[1] if "tokens" in inputs else self.length
-        if self.schedule_for and length != self.length:
-            self.schedule, self.length = self.schedule_for(length), length
-        return self.schedule
+    def step(self, tokens: list[Tensor], forward: "Forward") -> None:
+        """Takes `n_microbatches` forward and backward. `tokens` has those of each."""
+        self._run("step", torch.cat(tokens), forward)
+
+    def eval(self, tokens: list[Tensor], forward: "Forward") -> None:
+        self._run("eval", torch.cat(tokens), forward)
+
+    def hidden_dtype(self, stage: int) -> torch.dtype:
+        """Autocast, unlike FSDP, leaves the hidden state in float32."""
+        return self.dims.compute_dtype if fsdp_modules([self.parts[stage]]) else torch.float32
+
+    def _run(self, method: str, tokens: Tensor, forward: "Forward") -> None:
+        if tokens.shape[1] != self.length:  # torch's schedule keeps its first shapes.
+            self.length = tokens.shape[1]
+            self._build_schedule()
+        # torch insists on an input and a target. `forward` reads neither, since it has the microbatches.
+        inputs = [tokens] if 0 in self.parts else []
+        target = tokens if self.n_stages - 1 in self.parts else None
+        with ExitStack() as stack:
+            for stage in self._stages:
+                stack.enter_context(stage.calling(forward))
+            getattr(self.schedule, method)(*inputs, target=target, return_outputs=False)
+
+    def _build_schedule(self) -> None:
+        from torchtitan_like.parallel.schedule import build_schedule
+
+        self._stages = [self._torch_stage(index) for index in self.parts]
+        self.schedule = build_schedule(self.name, self._stages, self.n_microbatches)
+
+    def _torch_stage(self, index: int) -> "TorchStage":
+        from torchtitan_like.parallel.schedule import TorchStage
+
+        # Stated shapes spare a trial pass, which torch would repeat around each validation.
+        tokens = torch.empty(self.microbatch_size, self.length, dtype=torch.long, device="meta")
+        shape = self.microbatch_size, self.length // self.dims.tp, *self.token_shape
+        hidden = torch.empty(shape, dtype=self.hidden_dtype(index), device="meta", requires_grad=True)
+        loss = torch.empty((), device="meta", requires_grad=True)
+        # torch cannot put off the gradient of a weight that is used again further on, as later blocks use the head's.
+        reuses_weights = splits_backward(self.name) and bool(ModelInfo(self.parts[index]).later_blocks)
+        return TorchStage(
+            self.parts[index],
+            index,
+            self.n_stages,
+            self.dims.device,
+            input_args=tokens if index == 0 else hidden,
+            output_args=loss if index == self.n_stages - 1 else hidden,
+            group=self.dims.get_group("pp"),
+            whole_backward=self.whole_backward or reuses_weights,
+        )
 
 
 def pipeline(
@@ -64,11 +120,11 @@ def pipeline(
     parallelize_fn: ParallelizeFn,
     loss_fn: LossFunction,
 ) -> tuple[Pipeline, list[nn.Module], bool, bool]:
-    dims, config, seq_len = parallel_dims, job_config.parallelism, job_config.training.seq_len
+    dims, name = parallel_dims, job_config.parallelism.pipeline_parallel_schedule
     layers = stage_layers(model, job_config, dims.pp)
     size, number = plan_microbatches(job_config, dims.size("batch"), dims.pp)
     notice(f"Pipeline: {layers} layers by stage, {number} microbatches of {size}.")
-    shape, name = token_shape(model), config.pipeline_parallel_schedule
+    shape = token_shape(model)
     check_forward(model, shape)
     defers = defers_weight_gradients(name, job_config.compile.enable is True, job_config.activation_checkpoint.mode)
     whole_backward = splits_backward(name) and (dims.exact or not defers)
@@ -77,76 +133,11 @@ def pipeline(
             "With compile, recomputation, training.exact or torch before 2.13, weight gradients cannot fill the bubble."
         )
 
-    parts = {}
-    for index in own_stages(name, len(layers), dims.pp, dims.index("pp")):
-        part = parts[index] = parallelize_fn(cut_stage(model, layers, index), dims, job_config)
-        if is_cut_by_name(model):
-            stage_by_name(part, loss_fn, index == len(layers) - 1, _hidden_dtype(part, dims))
-        else:
-            Stage(part, loss_fn, index == 0, index == len(layers) - 1, _hidden_dtype(part, dims))
-    schedule_for = partial(_schedule, parts, layers, (size, number), shape, whole_backward, job_config, dims, device)
-    first = Pipeline(schedule_for(seq_len // dims.cp), size * number, seq_len // dims.cp, schedule_for)
-    return first, list(parts.values()), 0 in parts, len(layers) - 1 in parts
-
-
-def _hidden_dtype(part: nn.Module, dims: ParallelDims) -> torch.dtype:
-    return dims.compute_dtype if fsdp_modules([part]) else torch.float32  # Autocast leaves the residual alone.
-
-
-def _schedule(
-    parts: dict[int, nn.Module],
-    layers: list[int],
-    microbatches: tuple[int, int],
-    shape: tuple[int, ...],
-    whole_backward: bool,
-    job_config: JobConfig,
-    dims: ParallelDims,
-    device: torch.device,
-    length: int,
-) -> Any:
-    from torch.distributed import pipelining  # Slow to import, and most runs never need it.
-
-    config, (size, number), stages = job_config.parallelism, microbatches, []
-    name = config.pipeline_parallel_schedule
-    for index, part in parts.items():
-        first, last, dtype = index == 0, index == len(layers) - 1, _hidden_dtype(part, dims)
-        # Stated shapes spare a trial pass, which torch would repeat around each validation.
-        tokens = torch.empty(size, length, dtype=torch.long, device="meta")
-        hidden = torch.empty(size, length // dims.tp, *shape, dtype=dtype, device="meta", requires_grad=True)
-        loss = torch.empty((), device="meta", requires_grad=True)
-        # torch cannot put off the gradient of a weight that is used again further on, as later blocks use the head's.
-        reuses = splits_backward(name) and ModelInfo(part).later_blocks
-        stage = pipelining.PipelineStage(
-            part,
-            index,
-            len(layers),
-            device,
-            input_args=tokens if first else hidden,
-            output_args=loss if last else hidden,
-            group=dims.get_group("pp"),
-            dw_builder=_no_later_work if whole_backward or reuses else None,
-        )
-        stages.append(stage)
-        mend_older_stage(stage)
-        for method in ("get_local_bwd_output", "set_local_bwd_input"):
-            setattr(stage, method, partial(_unless_evaluating, stage, getattr(stage, method)))
-
-    return getattr(pipelining, f"Schedule{name}")(
-        stages[0] if name in ("GPipe", "1F1B") else stages,
-        number,
-        loss_fn=lambda loss, _: loss.clone(),
-        scale_grads=False,
-    )
-
-
-def _no_later_work() -> Callable[[], None]:
-    """Given a `dw_builder`, torch takes the backward pass whole, and calls what that built for the weights' part."""
-    return lambda: None
-
-
-def _unless_evaluating(stage: Any, method: Callable[..., Any], *args: Any) -> Any:
-    """Where a V turns, torch hands a gradient from stage to stage even in `eval`, and fails for lack of one."""
-    return method(*args) if stage.has_backward else None
+    own = own_stages(name, len(layers), dims.pp, dims.index("pp"))
+    parts = {index: parallelize_fn(cut_stage(model, layers, index), dims, job_config) for index in own}
+    length = job_config.training.seq_len // dims.cp
+    schedule = Pipeline(parts, len(layers), size, number, shape, name, whole_backward, dims, loss_fn, length)
+    return schedule, list(parts.values()), 0 in parts, len(layers) - 1 in parts
 
 
 def stage_layers(model: nn.Module, config: JobConfig, pp: int) -> list[int]:

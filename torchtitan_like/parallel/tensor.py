@@ -16,8 +16,8 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 from torchtitan_like.model.calls import Arguments, input_name, map_input, map_output
 from torchtitan_like.model.contract import offered
 from torchtitan_like.model.info import ModelInfo, find_module, maskings_of
-from torchtitan_like.nn import Sharding
-from torchtitan_like.parallel.stage import Stage, stage_of
+from torchtitan_like.model.passing import has_ends, through, with_own_weights
+from torchtitan_like.nn import Ends, Sharding
 from torchtitan_like.runtime import collectives
 from torchtitan_like.runtime.torch_private import stored_parameter
 
@@ -28,7 +28,7 @@ SPLIT_DIMS = {"column": {"weight": 0, "bias": 0}, "row": {"weight": 1}}
 
 def apply_tensor_parallel(model: nn.Module, sharding: Sharding, mesh: DeviceMesh) -> None:
     info, split = ModelInfo(model, sharding), collectives.MeshSplit(mesh)
-    (stage_of(model) or Stage(model)).split = split
+    vars(model).update(tensor_split=split, forward=partial(_forward_split, model, model.forward, split))
     for masking in maskings_of(model):
         masking.tensor_split = split
     leave: dict[str, Any] = dict.fromkeys(info.in_blocks(sharding.whole_sequence), split.own)
@@ -56,6 +56,25 @@ def apply_tensor_parallel(model: nn.Module, sharding: Sharding, mesh: DeviceMesh
         vars(embedding)["forward"] = partial(_embed_shard, embedding, start, mesh)
     if isinstance(output, nn.Linear):
         output.register_forward_hook(partial(_mark_logits, mesh))
+
+
+def _forward_split(model: nn.Module, forward: Any, split: collectives.MeshSplit, *args: Any, **kwargs: Any) -> Any:
+    """The trainer's `ends` slice and gather the sequence. This does so for other callers, such as validators."""
+    if has_ends(model, kwargs):
+        return forward(*args, **kwargs)
+    with through(model, _SplitEnds(split), enters=True) as ends:
+        return forward(*args, **with_own_weights(kwargs, split), **ends)
+
+
+class _SplitEnds(Ends):
+    def __init__(self, split: collectives.MeshSplit) -> None:
+        self.split = split
+
+    def enter(self, embed: Any, *args: Any, **kwargs: Any) -> Tensor:
+        return self.split.own(embed(*args, **kwargs))
+
+    def leave(self, head: Any, hidden: Tensor, context: Any = None) -> Tensor:
+        return head(self.split.gather(hidden))
 
 
 def distribute_parameters(

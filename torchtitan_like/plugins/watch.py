@@ -15,7 +15,7 @@ from torchtitan_like.config.section import Section
 from torchtitan_like.metrics.norms import squared_norms
 from torchtitan_like.model.info import blocks_of, hidden_of
 from torchtitan_like.model.names import local, named_parameters, plain_name
-from torchtitan_like.parallel.stage import stage_of
+from torchtitan_like.model.passing import tensor_split_of
 from torchtitan_like.plugins.contract import Plugin
 from torchtitan_like.plugins.logits import LogitProbe
 
@@ -96,8 +96,8 @@ class Activations(Callback):
     def _note_padding(self, part: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
         self._real = None if kwargs.get("sample_weights") is None else kwargs["sample_weights"] != 0
         self._real_queries = self._real
-        if self._real is not None and (stage := stage_of(part)):  # Attention has all of tensor parallel's slices.
-            self._real_queries = stage.split.gather(kwargs["sample_weights"]) != 0
+        if self._real is not None:  # Attention has all of tensor parallel's slices.
+            self._real_queries = tensor_split_of(part).gather(kwargs["sample_weights"]) != 0
 
     def _measure(self, row: int, block: nn.Module, args: Any, kwargs: dict[str, Any], output: Any) -> None:
         """Runs before FSDP's hook, which lets go of the block's weights."""

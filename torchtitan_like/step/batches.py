@@ -1,6 +1,7 @@
 """From a loader's batches to this rank's microbatches."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -8,6 +9,15 @@ from torch import Tensor
 from torchtitan_like.data.batches import up_to_last
 from torchtitan_like.errors import ConfigError, RunError
 from torchtitan_like.protocols import IGNORE_INDEX, Batch
+
+LOSS_KEYS = ("loss_weights", "loss_denominator", "token_mask")
+"""The inputs of a batch that belong to the loss. `forward` gets the others."""
+
+
+class NumberedRows(NamedTuple):
+    batch: Batch
+    numbers: Sequence[int]
+    """Each row's number in the global batch. A row that only fills a pass has a number past the batch's end."""
 
 
 def take_share(batches: Iterator[Batch], global_batch_size: int, data_ranks: int) -> Batch:
@@ -34,6 +44,13 @@ def denominator(batch: Batch) -> Tensor:
     """What a batch adds to the denominator of the loss: by default, its trained tokens."""
     inputs, labels = batch
     return inputs.get("loss_denominator", labels != IGNORE_INDEX).sum(dtype=torch.float64)
+
+
+def sample_counts(batch: Batch) -> Tensor:
+    """Returns what each sample adds to the denominator of the loss."""
+    inputs, labels = batch
+    counts = inputs.get("loss_denominator", labels != IGNORE_INDEX)
+    return counts.reshape(len(counts), -1).sum(1).double()
 
 
 def real_rows(batch: Batch) -> Tensor:

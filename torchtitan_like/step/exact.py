@@ -1,39 +1,47 @@
-"""`training.exact`: each unit of samples takes the same way through the model, whichever rank and stage computes it."""
+"""`training.exact` gives the same bits in every layout.
+
+The global batch is cut into units of a fixed number of samples. Each unit is one microbatch, and takes the same way
+through the model whichever rank and stage computes it. `parallel/exact.py` adds up their gradients in a fixed order.
+"""
 
 import copy
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext
-from functools import cached_property, partial
-from typing import Any
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
-from torchtitan_like.callback import Callback, TrainState
+from torchtitan_like.callback import BatchResult, Callback, TrainState
 from torchtitan_like.config import JobConfig
 from torchtitan_like.console import notice
 from torchtitan_like.errors import ConfigError
+from torchtitan_like.model.fingerprint import checksum
 from torchtitan_like.model.info import Absent, ModelInfo
 from torchtitan_like.model.names import named_parameters, named_weights
+from torchtitan_like.objective.microbatch import Microbatch, MicrobatchResult, Readout
+from torchtitan_like.objective.total import Objective
 from torchtitan_like.parallel.exact import OrderedSum, deal_rows
 from torchtitan_like.parallel.rules import largest_batch, microbatch_rows
-from torchtitan_like.parallel.stage import stage_of
 from torchtitan_like.protocols import IGNORE_INDEX, Batch
 from torchtitan_like.runtime.device import DeviceKind, device_name, repeatable, seed_generators
 from torchtitan_like.runtime.dims import ParallelDims
 from torchtitan_like.runtime.threads import on_threads, usable_threads
 from torchtitan_like.runtime.torch_private import compiling_for_one_thread, is_real
 from torchtitan_like.seeding import derive_seed
-from torchtitan_like.step.batches import each_tensor, real_rows
-from torchtitan_like.step.runner import Runner
+from torchtitan_like.step.batches import NumberedRows, real_rows
+from torchtitan_like.step.runner import KernelContext, Runner
+from torchtitan_like.step.split_model import SplitModel
+from torchtitan_like.step.stage import Change, Stage, StageOutput
+
+if TYPE_CHECKING:
+    from torchtitan_like.step.teacher import RunningTeacher
 
 FORWARD, BACKWARD, GRADIENT, SUMMED = range(4)
-"""The stages of the work that an audit compares, in the order of cause and effect."""
-Witness = Callable[[tuple[Any, ...], int, Tensor], None]
-"""Gets each result of a unit: its stage of the work with its place in that, the unit's number, and the value."""
-_UNIT = "unit of the batch"  # The key of a microbatch that holds its number, as far as the model's first hook.
+"""The phases of a step whose results an audit compares, in the order of cause and effect."""
 
 
 def with_units_decided(config: JobConfig, kind: DeviceKind, separate_samples: bool) -> JobConfig:
@@ -49,77 +57,102 @@ def with_units_decided(config: JobConfig, kind: DeviceKind, separate_samples: bo
     return config
 
 
-def runner_class(dims: ParallelDims) -> type[Runner]:
-    return ExactRunner if dims.exact else Runner
+class Checksums:
+    """Collects those of a step's intermediate results, in the steps that `faults.audit_every` checks."""
+
+    def __init__(self, every: int, dims: ParallelDims) -> None:
+        self.every, self._axes = every, (dims.index("pp"), dims.index("cp"), dims.index("tp"))
+        self._sums: dict[tuple[Any, ...], Tensor] = {}
+
+    def are_wanted(self, step: int) -> bool:
+        return bool(self.every) and step % self.every == 0
+
+    def add(self, place: tuple[Any, ...], unit: int, value: Tensor) -> None:
+        """`place` is a phase and a position within it. No key depends on the data rank that computed the value."""
+        key = (place, unit, *self._axes)
+        self._sums[key] = checksum(value.detach()) + self._sums.get(key, 0)
+
+    def take(self) -> dict[tuple[Any, ...], Tensor]:
+        sums, self._sums = self._sums, {}
+        return sums
 
 
 class ExactRunner(Runner):
-    def __init__(self, parts: list[nn.Module], parallel_dims: ParallelDims, job_config: JobConfig, *rest: Any) -> None:
-        super().__init__(parts, parallel_dims, job_config, *rest)
-        self.seed, self.unit_rows = job_config.training.seed, job_config.training.local_batch_size
-        as_usual = job_config.parallelism.fsdp_reshard_after_forward == "default"
-        self.casts_once = self.dims.world_size == 1 and as_usual and not job_config.training.enable_cpu_offload
-        self.step = 0
-        self.shift = 0
-        """How many ranks further than usual each unit is dealt. An audit sets it for the rest of its step."""
-        self.witness: Witness | None = None
-        self.share: Batch | None = None
-        """The last that `accumulate` got."""
-        self._objection: str | None = None
+    def __init__(
+        self,
+        model: SplitModel,
+        objective: Objective,
+        config: JobConfig,
+        rows: int,
+        kernels: KernelContext,
+        teachers: Mapping[str, "RunningTeacher"],
+    ) -> None:
+        training, dims = config.training, model.dims
+        self.unit_rows = training.local_batch_size
+        self._sums = OrderedSum(model.parts, dims)
+        self._checksums = Checksums(config.faults.audit_every, dims)
+        self._stages = [_ExactStage(stage, config, dims, self._sums, self._checksums) for stage in model.stages]
+        super().__init__(dataclasses.replace(model, stages=self._stages), objective, config, rows, kernels, teachers)
+        reshards_as_usual = config.parallelism.fsdp_reshard_after_forward == "default"
+        self._casts_once = dims.world_size == 1 and reshards_as_usual and not training.enable_cpu_offload
+        self._has_trained = False
 
-    def accumulate(self, share: Batch) -> tuple[Tensor, Tensor]:
-        buffers = {} if self.share else {name: buffer.clone() for name, buffer in self._buffers().items()}
-        self.share = share
-        losses = super().accumulate(share)
-        for name, buffer in self._buffers().items() if buffers else ():
-            if is_real(buffer) and not torch.equal(buffer, buffers[name]):
-                self._objection = f"the model changes {name} as it runs, which each rank would do in its own way"
-        if self._objection:
-            raise ConfigError(f"training.exact cannot hold: {self._objection}")
-        return losses
+    def accumulate(self, share: Batch, step: int = 0, by_sample: bool = False, shift: int = 0) -> BatchResult:
+        """With a `shift`, each unit goes to a data rank that many further on, which must not change the result."""
+        before = {} if self._has_trained else {name: buffer.clone() for name, buffer in self._buffers().items()}
+        result = self._accumulate(share, self._place(share, shift), step, by_sample)
+        self._has_trained = True
+        if objection := next(self._objections(before), None):
+            raise ConfigError(f"training.exact cannot hold: {objection}")
+        return dataclasses.replace(result, checksums=self._checksums.take())
 
-    def sample_losses(self, may_rerun: bool = False) -> Tensor:
-        """Back in the rows of the share."""
-        if not len(dealt := super().sample_losses(may_rerun)) or self.share is None:
-            return dealt
-        ranks, rank = self.dims.size("batch"), self.dims.index("batch")
-        table = dealt.new_zeros(len(dealt) // self.unit_rows, ranks, self.unit_rows, 2)
-        table[:, self._unit_number(0)] = dealt.view(-1, self.unit_rows, 2)
-        return self.dims.all_reduce(table, "batch").view(-1, 2).split(len(self.share[1]))[rank]
+    def _objections(self, buffers_before: dict[str, Tensor]) -> Iterator[str]:
+        """They are raised only after a step's passes, so that no rank is left waiting in the middle of one."""
+        buffers = self._buffers() if buffers_before else {}
+        for name, before in buffers_before.items():
+            if is_real(before) and not torch.equal(buffers[name], before):
+                yield f"the model changes {name} as it runs, which each rank would do in its own way"
+        yield from (stage.objection for stage in self._stages if stage.objection)
 
     def _buffers(self) -> dict[str, Tensor]:
         parameters = named_parameters(self.parts)
         return {name: weight for name, weight in named_weights(self.parts).items() if name not in parameters}
 
-    def _padded(self, share: Batch) -> Batch:
-        """This rank's units. All padding is alike, since it goes through the same products as the samples."""
-        inputs, labels = share = each_tensor(share, lambda x: x.to(self.dims.device, non_blocking=True))
-        used = real_rows(share) | real_rows(({}, labels))
+    def _place(self, share: Batch, shift: int = 0) -> NumberedRows:
+        """Deals out the units: unit j goes to data rank j + shift, modulo their number."""
+        inputs, labels = share = self._on_device(share)
+        is_used = real_rows(share) | real_rows(({}, labels))
         rows = -(-len(labels) // self.rows) * self.rows
 
         def dealt(x: Tensor, blank: int) -> Tensor:
-            x = x.masked_fill(~used.view(-1, *[1] * (x.ndim - 1)), blank)
-            x = deal_rows(x, self.unit_rows, self.shift, self.dims)
+            # All padding is made alike, since it goes through the same products as the samples.
+            x = x.masked_fill(~is_used.view(-1, *[1] * (x.ndim - 1)), blank)
+            x = deal_rows(x, self.unit_rows, shift, self.dims)
             return torch.cat([x, x.new_full((rows - len(x), *x.shape[1:]), blank)])
 
-        return {key: dealt(x, 0) for key, x in inputs.items()}, dealt(labels, IGNORE_INDEX)
+        ranks = self.dims.size("batch")
+        first_unit = (self.dims.index("batch") - shift) % ranks
+        units = [first_unit + turn * ranks for turn in range(rows // self.unit_rows)]
+        numbers = [unit * self.unit_rows + row for unit in units for row in range(self.unit_rows)]
+        return NumberedRows(({key: dealt(x, 0) for key, x in inputs.items()}, dealt(labels, IGNORE_INDEX)), numbers)
 
-    def _run_all(self, share: Batch, train: bool) -> Tensor:
+    def _run(self, rows: Microbatch, readout: Readout, train: bool) -> list[MicrobatchResult]:
         if not train:
-            return super()._run_all(share, train)
-        inputs, labels = share
-        self._sums.witness = partial(self._show_gradient, self.witness) if self.witness else None
-        turns = torch.arange(len(labels), device="cpu") // self.unit_rows
-        with self._sums.summing(self.shift, len(labels) // self.unit_rows), self._weights_kept():
-            return super()._run_all((inputs | {_UNIT: turns}, labels), train)
+            return super()._run(rows, readout, train)
+        units = [number // self.unit_rows for number in rows.samples[:: self.unit_rows]]
+        shift = (self.dims.index("batch") - units[0]) % self.dims.size("batch")
 
-    def _show_gradient(self, witness: Witness, name: str, turn: int, gradient: Tensor) -> None:
-        witness((GRADIENT, name), self._unit_number(turn), gradient)
+        def add_checksum(name: str, turn: int, gradient: Tensor) -> None:
+            self._checksums.add((GRADIENT, name), units[turn], gradient)
+
+        watch = add_checksum if self._checksums.are_wanted(rows.step) else None
+        with self._sums.summing(shift, len(units), watch), self._cast_once():
+            return super()._run(rows, readout, train)
 
     @contextmanager
-    def _weights_kept(self) -> Iterator[None]:
-        """In one process FSDP only casts the weights, which once a step will do. Autocast keeps such a copy too."""
-        modules = self.sharded if self.casts_once else []
+    def _cast_once(self) -> Iterator[None]:
+        """In one process FSDP only casts the weights, and once a step will do. Autocast keeps such a copy too."""
+        modules = self.model.sharded if self._casts_once else []
         with on_threads(usable_threads()):
             for module in modules:
                 module.set_reshard_after_forward(False, recurse=False)
@@ -131,85 +164,85 @@ class ExactRunner(Runner):
             for module in modules:
                 module.reshard()
 
-    def _unit_number(self, turn: int) -> int:
-        ranks = self.dims.size("batch")
-        return turn * ranks + (self.dims.index("batch") - self.shift) % ranks
 
-    @cached_property
-    def _sums(self) -> OrderedSum:
-        """Made for the first step, so that a runner that only validates leaves the model alone."""
-        for info in self.infos:
-            _UnitPass(self, info)
-        return OrderedSum(self.parts, self.dims)
+class _ExactStage(Stage):
+    """Wraps a stage, so that a unit's pass is the same wherever a pipeline or FSDP may cut the model.
 
+    The model's own `forward` runs its blocks, so only hooks can act between them.
+    """
 
-class _UnitPass:
-    """Hooks that make a forward and backward pass the same wherever a pipeline or FSDP may cut the model."""
-
-    def __init__(self, runner: ExactRunner, info: ModelInfo) -> None:
-        self.runner, self.stage, self.unit = runner, stage_of(info.model), -1
-        self.cuts: Iterator[int] = itertools.count()
-        layers = list(info.model.get_submodule(info.sharding.blocks).children()) if info.sharding else []
-        first_own = next((index for index, layer in enumerate(layers) if not isinstance(layer, Absent)), -1)
-        self.depth = 2**30 if self.stage and self.stage.last else first_own
-        """Sorts the stages of a pipeline in the order of the forward pass."""
-        self.shares_weights = bool(info.later_blocks) or _has_tied_weights(info.model)
-        info.model.register_forward_pre_hook(self._begin, with_kwargs=True, prepend=True)
-        info.model.register_forward_hook(self._end)
+    def __init__(
+        self, inner: Stage, config: JobConfig, dims: ParallelDims, sums: OrderedSum, checksums: Checksums
+    ) -> None:
+        super().__init__(inner.model, inner.first, inner.last, inner.dtype)
+        self.inner, self.dims, self.sums, self.checksums = inner, dims, sums, checksums
+        self.seed, self.unit_rows = config.training.seed, config.training.local_batch_size
+        self.objection: str | None = None
+        info = ModelInfo(self.model)
+        self.layers = list(self.model.get_submodule(info.sharding.blocks).children()) if info.sharding else []
+        """With those of other stages, so that every stage counts the same places where the model may be cut."""
+        first_own = next((index for index, layer in enumerate(self.layers) if not isinstance(layer, Absent)), -1)
+        self.depth = 2**30 if self.last else first_own
+        """It sorts the stages of a pipeline in the order of the forward pass."""
+        self.shares_weights = bool(info.later_blocks) or _has_tied_weights(self.model)
         for block in info.all_blocks.values():
             block.register_forward_pre_hook(lambda _, *given: _apart(given), with_kwargs=True, prepend=True)
-        for layer in layers:  # Those of other stages too, so that every stage counts the same cuts.
-            layer.register_forward_hook(self._after_layer)
-        if self.stage and layers:
-            self.stage.after_embedding = self._after_embedding
 
-    def _reseed(self, place: str | int) -> None:
-        runner, dims = self.runner, self.runner.dims
-        if self.unit >= 0:
-            within = dims.index("cp"), dims.index("tp")
-            seed_generators(derive_seed(runner.seed, "unit", runner.step, self.unit, *within, place), dims.device)
+    def run(
+        self,
+        microbatch: Microbatch,
+        readout: Readout,
+        received: Tensor | None = None,
+        after_embedding: Change | None = None,
+    ) -> StageOutput:
+        if not microbatch.scales:  # Evaluation draws no random numbers, and has no gradients to add up.
+            return self.inner.run(microbatch, readout, received)
+        unit, cuts = microbatch.samples[0] // self.unit_rows, itertools.count()
+        is_audited = self.checksums.are_wanted(microbatch.step)
 
-    def _begin(self, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-        kwargs, self.cuts = dict(kwargs), itertools.count()
-        turn = kwargs.pop(_UNIT, None)
-        self.unit = unit = -1 if turn is None else self.runner._unit_number(int(turn[0]) if is_real(turn) else 0)
-        self._reseed("start" if not self.stage or self.stage.first else "embedded")
-        if (witness := self.runner.witness) and args and args[0].requires_grad:
-            args = (args[0].view_as(args[0]), *args[1:])
-            args[0].register_hook(partial(witness, (BACKWARD, -self.depth), unit))
-        return args, kwargs
+        def reseed(place: str | int) -> None:
+            within = self.dims.index("cp"), self.dims.index("tp")
+            seed_generators(derive_seed(self.seed, "unit", microbatch.step, unit, *within, place), self.dims.device)
 
-    def _end(self, _: nn.Module, args: Any, output: Any) -> None:
-        if self.runner.witness and isinstance(output, Tensor):
-            self.runner.witness((FORWARD, self.depth), self.unit, output.detach())
-        self.unit = -1
+        def after_layer(layer: nn.Module, args: Any, output: Any) -> Any:
+            reseed(next(cuts))
+            self._check_precision(output)
+            return _apart(output)
 
-    def _after_layer(self, layer: nn.Module, args: Any, output: Any) -> Any:
-        self._reseed(next(self.cuts))
-        self._check_sent(output)
-        return _apart(output)
+        def after_embed(hidden: Tensor) -> Tensor:
+            reseed("embedded")
+            self._check_precision(hidden)
+            return self._cut_off(hidden) if self.shares_weights and hidden.requires_grad else hidden
 
-    def _after_embedding(self, hidden: Tensor) -> Tensor:
-        self._reseed("embedded")
-        self._check_sent(hidden)
-        if self.unit < 0 or not (self.shares_weights and hidden.requires_grad):
-            return hidden
-        # Autograd would add a weight's gradients from both ends of the model, which a pipeline has on different ranks.
-        cut = hidden.detach().requires_grad_()
-        cut.register_hook(partial(self._back_through_embedding, hidden))
+        reseed("start" if self.first else "embedded")
+        if is_audited and received is not None and received.requires_grad:
+            received = received.view_as(received)
+            received.register_hook(partial(self.checksums.add, (BACKWARD, -self.depth), unit))
+        with ExitStack() as hooks:
+            for layer in self.layers:
+                hooks.enter_context(layer.register_forward_hook(after_layer))
+            output = self.inner.run(microbatch, readout, received, after_embed if self.layers else None)
+        if is_audited:
+            self.checksums.add((FORWARD, self.depth), unit, output.tensor)
+        return output
+
+    def _cut_off(self, embedded: Tensor) -> Tensor:
+        """Gives the embedding a backward pass of its own.
+
+        Autograd would add up a shared weight's gradients from both ends of the model, which a pipeline cannot do.
+        """
+
+        def go_on(gradient: Tensor) -> None:
+            with self.sums.in_embedding():
+                embedded.backward(gradient)
+
+        cut = embedded.detach().requires_grad_()
+        cut.register_hook(go_on)
         return cut.clone()
 
-    def _back_through_embedding(self, hidden: Tensor, gradient: Tensor) -> None:
-        self.runner._sums.in_embedding = True
-        try:
-            hidden.backward(gradient)
-        finally:
-            self.runner._sums.in_embedding = False
-
-    def _check_sent(self, hidden: Any) -> None:
-        stage = self.stage
-        if stage and not stage.last and isinstance(hidden, Tensor) and hidden.dtype != stage.dtype:
-            self.runner._objection = f"the hidden state is {hidden.dtype}, and a pipeline sends it as {stage.dtype}"
+    def _check_precision(self, hidden: Any) -> None:
+        if not self.last and isinstance(hidden, Tensor) and hidden.dtype != self.dtype:
+            self.objection = f"the hidden state is {hidden.dtype}, and a pipeline sends it as {self.dtype}"
 
 
 def _has_tied_weights(model: nn.Module) -> bool:
@@ -251,6 +284,7 @@ class Exactness(Callback):
     def __init__(self, trainer: TrainState, runner: ExactRunner) -> None:
         config, dims = trainer.config, trainer.parallel_dims
         self.runner, self.kernels = runner, ExitStack()
+        self._is_repeatable = False
         overlaps = config.parallelism.enable_async_tensor_parallel
         self.conditions = {
             "the unit that training.local_batch_size gives": runner.unit_rows,
@@ -289,10 +323,10 @@ class Exactness(Callback):
             )
 
     def before_step(self, trainer: TrainState) -> None:
-        if not self.runner.step:
+        if not self._is_repeatable:
             self.kernels.enter_context(repeatable(trainer.device))
             self.kernels.enter_context(compiling_for_one_thread())
-        self.runner.step, self.runner.shift = trainer.step, 0
+            self._is_repeatable = True
 
     def close(self) -> None:
         self.kernels.close()

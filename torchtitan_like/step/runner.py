@@ -1,162 +1,119 @@
-"""Forward and backward over one rank's share of a batch. Pipelining or not is hidden here."""
+"""`Runner` takes one data rank's share of a batch through the model, for training, validation and scoring."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import partial
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from torchtitan_like.callback import BatchResult, SampleLosses
 from torchtitan_like.config import JobConfig
 from torchtitan_like.console import notice
 from torchtitan_like.errors import ConfigError
-from torchtitan_like.model.flops import sparsity_of
 from torchtitan_like.model.info import ModelInfo, is_causal
 from torchtitan_like.nn import BatchTotal
+from torchtitan_like.nn.sequence import SequenceSplit
 from torchtitan_like.objective.losses import CrossEntropy
-from torchtitan_like.objective.tally import Tally
+from torchtitan_like.objective.microbatch import Microbatch, MicrobatchResult, Readout
+from torchtitan_like.objective.terms import MAIN
 from torchtitan_like.objective.total import Objective
-from torchtitan_like.parallel.casts import casts_of
-from torchtitan_like.parallel.context import take_own_chunks
-from torchtitan_like.parallel.fsdp import fsdp_modules
 from torchtitan_like.parallel.gathering import Gathering
-from torchtitan_like.parallel.pipeline import Pipeline
-from torchtitan_like.parallel.rules import microbatch_rows
-from torchtitan_like.parallel.stage import LABELS, stage_of
-from torchtitan_like.protocols import IGNORE_INDEX, Batch, Pair, PipelineSchedule, Score
-from torchtitan_like.runtime.dims import ParallelDims
+from torchtitan_like.protocols import IGNORE_INDEX, Batch, Pair, Score
 from torchtitan_like.step.batches import (
+    LOSS_KEYS,
+    NumberedRows,
     denominator,
     each_tensor,
     pad_rows,
     real_tokens,
-    split_rows,
+    sample_counts,
     with_padding_apart,
     without_padding,
 )
-from torchtitan_like.step.scoring import Scoreboard
+from torchtitan_like.step.split_model import SplitModel
 
+if TYPE_CHECKING:
+    from torchtitan_like.step.teacher import RunningTeacher
 
-def _rows(x: Tensor) -> Tensor:
-    return x.reshape(len(x), -1)
+KernelContext = Callable[[], AbstractContextManager[None]]
 
 
 class Runner:
+    """All ranks call its methods together."""
+
     def __init__(
         self,
-        parts: list[nn.Module],
-        parallel_dims: ParallelDims,
-        job_config: JobConfig,
-        loss_fn: Any,
-        pp_schedule: PipelineSchedule | None = None,
-        has_first_stage: bool = True,
-        has_last_stage: bool = True,
+        model: SplitModel,
+        objective: Objective,
+        config: JobConfig,
+        rows: int,
+        kernels: KernelContext,
+        teachers: Mapping[str, "RunningTeacher"],
     ) -> None:
-        self.parts, self.dims, self.schedule = parts, parallel_dims, pp_schedule
-        self.has_first_stage, self.has_last_stage = has_first_stage, has_last_stage
-        self.objective = loss_fn if isinstance(loss_fn, Objective) else Objective(loss_fn)
-        self.sharded, self.is_compiled = fsdp_modules(parts), job_config.compile.enable is True
-        self.gathering = Gathering(parts, parallel_dims, job_config)
-        self.casts = casts_of(parts[0])
-        self.rows = pp_schedule.rows if isinstance(pp_schedule, Pipeline) else job_config.training.local_batch_size
-        if pp_schedule is None and not self.sharded:
-            seq_len, sparsity = job_config.training.seq_len, sparsity_of(parts[0])
-            self.rows = microbatch_rows(self.rows, seq_len, parallel_dims.kind, sparsity=sparsity)
-        self.infos = [ModelInfo(part) for part in parts]
-        self.takes = {name for name in ("positions", "document_ids", "sample_weights") if self.infos[0].takes(name)}
-        self.is_causal = is_causal(parts[0])
-        self.totals = [list(info.of_type(BatchTotal).values()) for info in self.infos]
-        self._idle: set[str] = set()
-        self.teachers: dict[str, Any] = {}  # The `RunningTeacher` of each term that has one.
-        self.terms: dict[str, Tensor] = {}
-        """After `accumulate`: the mean over the global batch of each term but the main one."""
-        self.wants_samples = False
-        """Whether a spec's own loss is to be called a second time, sample by sample. Ours needs no second call."""
-        self.kernels: Callable[[], AbstractContextManager[None]] = nullcontext
-        """Entered for all forward and backward passes."""
-        self._latest: tuple[Batch, Tensor, Tally] | None = None
+        self.model, self.objective = model, objective
+        self.rows = rows
+        """How many samples one pass takes: one microbatch, or all that a pipeline's schedule has at once."""
+        self.kernels = kernels
+        """Every pass runs inside this context."""
+        self.teachers = teachers
+        """By term."""
+        self.parts, self.dims = model.parts, model.dims
+        self.infos = [ModelInfo(part) for part in self.parts]
+        self.is_causal = is_causal(self.parts[0])
+        self._takes = set(filter(self.infos[0].takes, ("positions", "document_ids", "sample_weights")))
+        self._batch_totals = [list(info.of_type(BatchTotal).values()) for info in self.infos]
+        self._gathering = Gathering(self.parts, self.dims, config)
+        self._keeps_shapes = config.compile.enable is True or self.dims.exact or model.schedule is not None
+        self._idle_terms: set[str] = set()
 
-    def autocast(self) -> torch.autocast:
-        """Mixed precision, unless FSDP already casts the weights as it gathers them."""
-        enabled = self.dims.compute_dtype != torch.float32 and not self.sharded
-        return torch.autocast(self.dims.device.type, torch.bfloat16, enabled=enabled)
-
-    def accumulate(self, share: Batch) -> tuple[Tensor, Tensor]:
-        """Add this share's part of the gradient. Returns the global batch's mean loss, and the highest of any rank."""
-        objective, (inputs, labels) = self.objective, self._padded(self._hiding_padding(share))
-        real = real_tokens((inputs, labels), self.is_causal)
-        own_labels = {name: term.labels((inputs, labels)) for name, term in objective.terms.items() if term.labels}
-        for name, given in own_labels.items():
-            inputs[LABELS + name] = without_padding(given, (inputs, labels), real)
-        counted = [real.sum(), *((inputs[LABELS + name] != IGNORE_INDEX).sum() for name in own_labels)]
-        counts, others = self._sum_over("batch", denominator((inputs, labels)), counted)
-        totals = torch.cat([counts.sum()[None], others])
-        scale, token_scale, *scales = (1 / totals.where(totals != 0, 1)).float()
-        if "sample_weights" in self.takes:
-            inputs["sample_weights"] = real * token_scale
-
-        self._count_totals((inputs, labels))
-        objective.scale = scale
-        objective.scales = dict.fromkeys(objective.terms, scale) | dict(zip(own_labels, scales, strict=True))
-        try:
-            with self._tallying((inputs, labels), scale, self.wants_samples):
-                total = self._run_all((inputs, labels), train=True)
-        finally:
-            objective.scale, objective.scales = 1.0, {}
-            for module in (module for of_part in self.totals for module in of_part):
-                module.value = None
-        own_terms = self._take_terms()
-        losses, terms = self._sum_over("world", total, list(own_terms.values()))
-        self.terms = {name: x / objective.auxiliary.get(name, 1) for name, x in zip(own_terms, terms, strict=True)}
-        return losses.sum().float(), (losses / scale / counts.where(counts > 0, 1)).max().float()
-
-    def sample_losses(self, may_rerun: bool = False) -> Tensor:
-        """[rows, 2] of the latest `accumulate`: this rank's part of each sample's main loss, and of its count."""
-        if self._latest is None:
-            return torch.zeros(0, 2, dtype=torch.float64)
-        (inputs, labels), scale, tally = self._latest
-        if may_rerun and type(self.objective.loss_fn) is not CrossEntropy and not tally.calls_again:
-            with self.evaluating(), self._tallying((inputs, labels), torch.ones_like(scale), calls_again=True):
-                self._run_all((inputs, labels), train=False)
-            _, scale, tally = self._latest
-        if (losses := tally.by_sample()) is None or self.dims.index("tp"):
-            return torch.zeros(0, 2, dtype=torch.float64)
-        counts = _rows(inputs.get("loss_denominator", labels != IGNORE_INDEX)).sum(1) * (self.dims.index("cp") == 0)
-        return torch.stack([losses / scale, counts.double()], 1)
-
-    @contextmanager
-    def _tallying(self, share: Batch, scale: Tensor, calls_again: bool) -> Iterator[None]:
-        self.objective.tally = Tally(len(share[1]), share[1][0].numel() // self.dims.cp, calls_again)
-        self._latest = share, scale, self.objective.tally
-        try:
-            yield
-        finally:
-            self.objective.tally = None
+    def accumulate(self, share: Batch, step: int = 0, by_sample: bool = False) -> BatchResult:
+        """Adds this share's part of the gradient. `by_sample` asks even a spec's own loss for each sample's."""
+        return self._accumulate(share, self._place(share), step, by_sample)
 
     def evaluate(self, share: Batch) -> Tensor:
-        """The sum of the main loss over all ranks' shares."""
+        """Returns the sum of the main loss over all ranks' shares."""
         with self.evaluating():
-            total = self._run_all(self._padded(self._hiding_padding(share)), train=False)
-        return self.dims.all_reduce(total, "world")
+            results = self._run(self._to_microbatch(self._place(share)), self.objective, train=False)
+        return self.dims.all_reduce(self._own_sum([result.loss for result in results]), "world")
 
     def score(self, pairs: Sequence[Pair], window: int) -> list[Score]:
         """All ranks give the same pairs, and the data ranks divide them. The model sees `window` tokens at most."""
+        from torchtitan_like.step.scoring import Scoring, score_pairs
+
         if not self.is_causal or self.infos[0].extra_inputs:
             raise ConfigError(f"scoring needs a causal model that takes only tokens, which {self.infos[0].name} is not")
-        board, loss_fn = Scoreboard(pairs, window, self.dims), self.objective.loss_fn
-        self.objective.loss_fn = board
-        try:
+        readout = Scoring(None if "head" in self.objective.unchunked else self.objective.chunk_tokens)
+
+        def score_share(share: Batch) -> SampleLosses | None:
+            rows = self._to_microbatch(self._place(share))
+            return self._by_sample(rows, self._run(rows, readout, train=False))
+
+        with self.evaluating():
+            return score_pairs(pairs, window, self.dims, self.rows, self._keeps_shapes, score_share)
+
+    def sample_losses(self, result: BatchResult, may_rerun: bool = False) -> Tensor:
+        """Returns [rows, 2]: the main loss and the count of each sample in the share. Unknown ones have a count of 0.
+
+        With `may_rerun`, the share goes through the model again if a spec's own loss has given only sums.
+        """
+        samples, size = result.samples, len(result.share[1])
+        if may_rerun and type(self.objective.loss_fn) is not CrossEntropy:
+            rows = replace(self._to_microbatch(self._place(result.share)), by_sample=True)
             with self.evaluating():
-                for share in board.shares(self.rows, self.is_compiled or self.dims.exact or self.schedule is not None):
-                    self._run_all(self._padded(share), train=False)
-        finally:
-            self.objective.loss_fn = loss_fn
-        return board.scores()
+                samples = self._by_sample(rows, self._run(rows, self.objective, train=False))
+        table = torch.zeros(self.dims.size("batch") * size, 2, dtype=torch.float64, device=self.dims.device)
+        if samples is not None:
+            is_known = torch.ones_like(samples.values)
+            SampleLosses(samples.numbers, torch.stack([samples.values, is_known], 1)).add_to(table)
+        losses, known = self.dims.all_reduce(table, "world").split(size)[self.dims.index("batch")].unbind(1)
+        return torch.stack([losses, sample_counts(result.share).to(table.device).where(known > 0, 0)], 1)
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
+        """Within it, the model is in evaluation mode and takes no gradients."""
         modes = [part.training for part in self.parts]
         try:
             for part in self.parts:
@@ -166,119 +123,144 @@ class Runner:
         finally:
             for part, mode in zip(self.parts, modes, strict=True):
                 part.train(mode)
-            for module in self.sharded:  # With no backward pass, FSDP would keep gathered weights that go stale.
+            for module in self.model.sharded:  # With no backward pass, FSDP would keep gathered weights that go stale.
                 module.reshard()
 
-    def _count_totals(self, share: Batch) -> None:
-        """Fill each `BatchTotal`, whose copies on this rank's stages share one tensor."""
-        values = [torch.zeros(module.size, dtype=torch.float64, device=self.dims.device) for module in self.totals[0]]
-        if not values:
-            return
-        copies = [pair for of_part in self.totals for pair in zip(of_part, values, strict=True)]
-        for module, value in copies:
-            module.value, module.is_open = value, True
-        with self.evaluating():
-            self._run_all(share, train=False)
-        for module, _ in copies:
-            module.is_open = False
-        for value in values:
-            self.dims.all_reduce(value, "world")
+    def _accumulate(self, share: Batch, placed: NumberedRows, step: int, by_sample: bool) -> BatchResult:
+        rows, counts = self._for_training(placed)
+        rows = replace(rows, step=step, by_sample=by_sample)
+        with self._batch_totals_of(rows):
+            results = self._run(rows, self.objective, train=True)
 
-    def _hiding_padding(self, share: Batch) -> Batch:
-        """Decided while the share is on the host. Under `training.exact`, no unit may depend on the others."""
+        own_terms = self._own_terms(results)
+        own_loss = self._own_sum([result.loss for result in results])
+        losses, sums = self._sum_over("world", own_loss, list(own_terms.values()))
+        terms = {name: x / self.objective.auxiliary.get(name, 1) for name, x in zip(own_terms, sums, strict=True)}
+        rank_means = losses / rows.scales[MAIN] / counts.where(counts > 0, 1)
+        return BatchResult(share, losses.sum().float(), rank_means.max().float(), terms, self._by_sample(rows, results))
+
+    def _place(self, share: Batch) -> NumberedRows:
+        """Moves a share to the device. A pipeline's schedule keeps its shapes, so its last pass is filled up."""
+        size, ranks, rank = len(share[1]), self.dims.size("batch"), self.dims.index("batch")
+        batch = self._on_device(share)
+        if self.model.schedule is not None:
+            batch = pad_rows(batch, self.rows)
+        filling = [ranks * size] * (len(batch[1]) - size)
+        return NumberedRows(batch, [*range(rank * size, (rank + 1) * size), *filling])
+
+    def _on_device(self, share: Batch) -> Batch:
+        """First it hides the padding from a model that sees both ways, while reading the mask costs no wait."""
         mask = share[0].get("token_mask")
-        if self.is_causal or mask is None or "document_ids" not in self.takes:
-            return share
-        return with_padding_apart(share) if self.dims.exact or not mask.all() else share
+        may_see_padding = not self.is_causal and mask is not None and "document_ids" in self._takes
+        # Under `training.exact`, a sample's way through the model must not depend on the rest of the share.
+        if may_see_padding and (self.dims.exact or not share[0]["token_mask"].all()):
+            share = with_padding_apart(share)
+        return each_tensor(share, lambda tensor: tensor.to(self.dims.device, non_blocking=True))
 
-    def _padded(self, share: Batch) -> Batch:
-        """On the device. A pipeline's schedule keeps its shapes, so it gets only whole passes."""
-        share = each_tensor(share, lambda tensor: tensor.to(self.dims.device, non_blocking=True))
-        return share if self.schedule is None else pad_rows(share, self.rows)
+    def _for_training(self, placed: NumberedRows) -> tuple[Microbatch, Tensor]:
+        """Adds each term's labels and scale, and the `sample_weights`. Also returns each data rank's main count."""
+        batch, terms = placed.batch, self.objective.terms
+        real = real_tokens(batch, self.is_causal)
+        labels = {name: without_padding(term.labels(batch), batch, real) for name, term in terms.items() if term.labels}
+        own_counts = [real.sum(), *((x != IGNORE_INDEX).sum() for x in labels.values())]
+        main_counts, other_counts = self._sum_over("batch", denominator(batch), own_counts)
+        counts = torch.cat([main_counts.sum()[None], other_counts])
+        main_scale, token_scale, *term_scales = (1 / counts.where(counts != 0, 1)).float()
+
+        scales = dict.fromkeys([MAIN, *terms], main_scale) | dict(zip(labels, term_scales, strict=True))
+        if "sample_weights" in self._takes:
+            batch = batch[0] | {"sample_weights": real * token_scale}, batch[1]
+        return replace(self._to_microbatch(NumberedRows(batch, placed.numbers), labels), scales=scales), main_counts
+
+    def _to_microbatch(self, placed: NumberedRows, term_labels: Mapping[str, Tensor] = {}) -> Microbatch:
+        """Sorts a batch's tensors into those for `forward` and those for the loss. `_run` cuts it into passes."""
+        given, labels = placed.batch
+        inputs = {name: x for name, x in given.items() if name not in LOSS_KEYS}
+        if "document_ids" in inputs and "positions" not in self._takes:
+            inputs.pop("positions", None)
+        rows = Microbatch(inputs, {MAIN: labels, **term_labels}, given.get("loss_weights"), placed.numbers)
+        return self._own_chunks(rows) if self.dims.cp > 1 else rows
+
+    def _own_chunks(self, rows: Microbatch) -> Microbatch:
+        """Under context parallel, a rank keeps only its chunks of each tensor that has a value for each token."""
+        split = SequenceSplit(self.dims.index("cp"), self.dims.cp, balanced=True)
+        shape, extra_inputs = rows.labels[MAIN].shape[:2], self.infos[0].extra_inputs
+
+        def own(x: Tensor) -> Tensor:
+            return split.own(x) if x.shape[:2] == shape else x
+
+        inputs = dict(rows.inputs)
+        inputs.setdefault("positions", torch.arange(shape[1], device=rows.tokens.device).expand(shape))
+        return replace(
+            rows,
+            inputs={name: x if name in extra_inputs else own(x) for name, x in inputs.items()},
+            labels={name: own(x) for name, x in rows.labels.items()},
+            weights=None if rows.weights is None else own(rows.weights),
+        )
+
+    def _run(self, rows: Microbatch, readout: Readout, train: bool) -> list[MicrobatchResult]:
+        """Takes the rows through the model, a pass at a time, and returns the result of each microbatch."""
+        model, passes, results = self.model, rows.split(self.rows), []
+        backward_passes = math.ceil(len(rows.tokens) / self.rows) if train else 0
+        with self.kernels(), model.casts.in_use(backward_passes) if model.casts else nullcontext():
+            for one_pass in passes if model.schedule else self._gathering.each(passes, train):
+                microbatches = model.cut(one_pass)
+                if train:
+                    for name, teacher in self.teachers.items():
+                        microbatches = teacher.teach(name, microbatches)
+                results += model.run(microbatches, readout, train)
+        return results
+
+    @contextmanager
+    def _batch_totals_of(self, rows: Microbatch) -> Iterator[None]:
+        """Makes a forward pass that adds up each `BatchTotal`, if the model has any. They hold their sums within it."""
+        sums = [torch.zeros(each.size, dtype=torch.float64, device=self.dims.device) for each in self._batch_totals[0]]
+        copies = [pair for of_part in self._batch_totals for pair in zip(of_part, sums, strict=True)]
+        with ExitStack() as stack:
+            if sums:
+                for module, total in copies:  # The copies of a module on this rank's stages share one sum.
+                    stack.enter_context(module.adding_to(total))
+                with self.evaluating():
+                    self._run(replace(rows, scales={}, by_sample=False), self.objective, train=False)
+                for total in sums:
+                    self.dims.all_reduce(total, "world")
+                for module, total in copies:
+                    stack.enter_context(module.holding(total))
+            yield
+
+    def _own_terms(self, results: list[MicrobatchResult]) -> dict[str, Tensor | float]:
+        """Returns this rank's part of each term but the main one: those at the head, then those inside blocks."""
+        terms: dict[str, Tensor | float] = {
+            name: self._own_sum([result.terms[name] for result in results]) for name in self.objective.terms
+        }
+        terms |= dict.fromkeys(self.objective.auxiliary, 0.0)
+        for module in (module for info in self.infos for module in info.auxiliary_losses.values()):
+            total = module.take_total()
+            if total is None and module.name not in self._idle_terms:
+                self._idle_terms.add(module.name)
+                notice(f"An AuxiliaryLoss {module.name} added nothing. It needs sample_weights, and its result used.")
+            if total is not None and module.name in terms:
+                terms[module.name] = terms[module.name] + total
+        return terms
+
+    def _own_sum(self, losses: list[Tensor]) -> Tensor:
+        """All tensor-parallel ranks compute the same losses at the head, so only the first one's count."""
+        if not losses or self.dims.index("tp"):
+            return torch.zeros((), dtype=torch.float64, device=self.dims.device)
+        return torch.stack(losses).sum(dtype=torch.float64)
+
+    def _by_sample(self, rows: Microbatch, results: list[MicrobatchResult]) -> SampleLosses | None:
+        """Joins the microbatches' losses of each sample, and undoes their scale."""
+        known = [result.samples for result in results if result.samples is not None]
+        if not results or len(known) < len(results) or self.dims.index("tp"):
+            return None
+        return SampleLosses(rows.samples, torch.cat(known) / rows.scales.get(MAIN, 1))
 
     def _sum_over(self, axis: str, value: Tensor, others: Sequence[Tensor | float]) -> tuple[Tensor, Tensor]:
-        """In one collective: `value`, kept apart for each data rank, and the `others`."""
+        """Sums `value`, apart for each data rank, and each of the `others`, in one collective."""
         ranks = self.dims.size("batch")
         table = value.new_zeros(ranks + len(others), dtype=torch.float64)
         for place, each in [(self.dims.index("batch"), value), *enumerate(others, ranks)]:
             table[place] = each
         self.dims.all_reduce(table, axis)
         return table[:ranks], table[ranks:]
-
-    def _take_terms(self) -> dict[str, Tensor | float]:
-        """This rank's part of each term. All tensor-parallel ranks have those at the head, but not those in blocks."""
-        objective = self.objective
-        terms = {name: objective.totals.pop(name, 0.0) * (self.dims.index("tp") == 0) for name in objective.terms}
-        terms |= dict.fromkeys(objective.auxiliary, 0.0)
-        for module in (module for info in self.infos for module in info.auxiliary_losses.values()):
-            if not isinstance(module.total, Tensor) and module.name not in self._idle:
-                self._idle.add(module.name)
-                notice(f"An AuxiliaryLoss {module.name} added nothing. It needs sample_weights, and its result used.")
-            if module.name in objective.auxiliary:
-                terms[module.name] += module.total
-            module.total = 0.0
-        return terms
-
-    def _run_all(self, share: Batch, train: bool) -> Tensor:
-        """This rank's part of the main loss."""
-        backward_passes = math.ceil(len(share[1]) / self.rows) if train else 0
-        with self.kernels(), self.casts.in_use(backward_passes) if self.casts else nullcontext():
-            return self._run_microbatches(share, train)
-
-    def _run_microbatches(self, share: Batch, train: bool) -> Tensor:
-        microbatches = split_rows(self._own_tokens(share), self.rows)
-        total = torch.zeros((), dtype=torch.float64, device=self.dims.device)
-        for microbatch in microbatches if self.schedule else self.gathering.each(microbatches, train):
-            total += self.run(microbatch, train)
-        return total * (self.dims.index("tp") == 0)
-
-    def run(self, batch: Batch, train: bool) -> Tensor | float:
-        """One microbatch of this rank's own tokens, or one pass of a pipeline."""
-        for teacher in self.teachers.values() if train else ():
-            teacher.run(batch)
-        return (
-            self._run_model(batch, train) if self.schedule is None else self._run_schedule(self.schedule, batch, train)
-        )
-
-    def _own_tokens(self, share: Batch) -> Batch:
-        """What `forward` and the loss get: under context parallel, this rank's chunks of each sequence."""
-        inputs, labels = dict(share[0]), share[1]
-        inputs.pop("loss_denominator", None)
-        inputs.pop("token_mask", None)
-        if "document_ids" in inputs and "positions" not in self.takes:
-            inputs.pop("positions", None)
-        if self.dims.cp == 1:
-            return inputs, labels
-        shape, own = labels.shape[:2], partial(take_own_chunks, rank=self.dims.index("cp"), size=self.dims.cp)
-        inputs.setdefault("positions", torch.arange(shape[1], device=labels.device).expand(shape))
-        by_token = [
-            name for name, x in inputs.items() if x.shape[:2] == shape and name not in self.infos[0].extra_inputs
-        ]
-        return inputs | {name: own(inputs[name]) for name in by_token}, own(labels)
-
-    def _run_model(self, microbatch: Batch, train: bool) -> Tensor:
-        (model,), (inputs, labels) = self.parts, microbatch
-        tokens = inputs.pop("input")
-        with nullcontext() if self.casts and self.casts.replaces_autocast else self.autocast():
-            if stage_of(model):
-                loss = model(tokens, labels=labels, **inputs)
-            else:
-                weights = inputs.pop("loss_weights", None)
-                loss = self.objective(model(tokens, **inputs), labels, weights)
-        if train:
-            loss.backward()
-        return loss.detach()
-
-    def _run_schedule(self, schedule: PipelineSchedule, batch: Batch, train: bool) -> Tensor | float:
-        inputs, labels = batch
-        tokens = inputs.pop("input")
-        if isinstance(schedule, Pipeline):
-            inputs |= {"tokens": tokens, "labels": labels}
-        elif "loss_weights" in inputs:
-            raise ConfigError("batches with loss_weights need the default pipelining_fn, which hands them to the loss")
-        losses: list[Tensor] = []
-        targets = {"target": labels, "losses": losses} if self.has_last_stage else {}
-        with self.autocast():
-            run = schedule.step if train else schedule.eval
-            run(*([tokens] if self.has_first_stage else []), **inputs, **targets, return_outputs=False)
-        return torch.stack(losses).detach().sum(dtype=torch.float64) if losses else 0.0

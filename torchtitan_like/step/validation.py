@@ -1,8 +1,9 @@
 """Validation: loss and bits per byte on held-out data, for each source and for all together."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -16,11 +17,10 @@ from torchtitan_like.data import ValidationSet, open_validation_sets
 from torchtitan_like.data.batches import Transform
 from torchtitan_like.data.dataset import Rows
 from torchtitan_like.metrics import log_figures
-from torchtitan_like.protocols import LossFunction, MetricsProcessor, PipelineSchedule, Validator
+from torchtitan_like.protocols import MetricsProcessor, ValidationContext, Validator
 from torchtitan_like.runtime import world
 from torchtitan_like.runtime.dims import ParallelDims
 from torchtitan_like.step.batches import denominator
-from torchtitan_like.step.exact import runner_class
 from torchtitan_like.step.runner import Runner
 from torchtitan_like.step.tasks import OpenTask, open_tasks, task_figures
 
@@ -48,21 +48,33 @@ def _figures(suffix: str, loss: float, tokens: float, text_bytes: float) -> dict
     return {f"val_loss{suffix}": loss / tokens if tokens else math.nan, **per_byte}
 
 
+@dataclass(frozen=True)
+class RunnerContext:
+    """The `validation_context` of a run. torchtitan's call of a validator's builder has no other place for a runner."""
+
+    runner: Runner
+
+    def __call__(self) -> AbstractContextManager[None]:
+        return self.runner.kernels()
+
+
+@dataclass
 class HeldOutLoss:
     """The default validator."""
 
-    def __init__(
-        self, freq: int, evaluate: Callable[[list[nn.Module]], Mapping[str, float]], metrics: MetricsProcessor
-    ) -> None:
-        self.freq, self.evaluate, self.metrics = freq, evaluate, metrics
-        self.step = 0
+    runner: Runner
+    config: JobConfig
+    sets: dict[int, list[ValidationSet]]
+    """By the length of their sequences."""
+    transform: Transform | None
+    metrics: MetricsProcessor
 
     def should_validate(self, step: int) -> bool:
-        return step % self.freq == 0
+        return step % self.config.validation.freq == 0
 
     def validate(self, model_parts: list[nn.Module], step: int) -> dict[str, float]:
-        self.step = step
-        figures = dict(self.evaluate(model_parts))
+        sets = self.sets[self.config.training.seq_len_at(step)]
+        figures = evaluate_sets(self.runner, sets, self.runner.dims, self.transform)
         others = {key: value for key, value in figures.items() if key != "val_loss"}
         with Dispensable("Logging a validation"):
             self.metrics.log_validation(figures["val_loss"], step, extra_metrics=others)
@@ -73,35 +85,24 @@ def build_validator(
     *,
     job_config: JobConfig,
     tokenizer: Any,
-    parallel_dims: ParallelDims,
-    loss_fn: LossFunction,
+    validation_context: ValidationContext,
     metrics_processor: MetricsProcessor,
-    pp_schedule: PipelineSchedule | None,
-    pp_has_first_stage: bool,
-    pp_has_last_stage: bool,
     transform: Transform | None = None,
     held_out: Rows | None = None,
     **_: Any,
 ) -> HeldOutLoss:
-    """The other arguments of `BuildValidatorFn` serve validators that call the model themselves, without `Runner`.
+    """The other arguments of `BuildValidatorFn` serve validators that call the model themselves.
 
     `held_out` are rows of the Trainer's data set, which take the place of the config's validation data.
     """
-    training, sets = job_config.training, dict[int, list[ValidationSet]]()
-    for seq_len in dict.fromkeys(seq_len for _, seq_len in training.seq_lens):
+    sets: dict[int, list[ValidationSet]] = {}
+    for seq_len in dict.fromkeys(seq_len for _, seq_len in job_config.training.seq_lens):
         with quiet() if sets else nullcontext():
             if held_out is None:
                 sets[seq_len] = open_validation_sets(job_config, tokenizer, seq_len=seq_len)
             else:
                 sets[seq_len] = [ValidationSet.of_rows(held_out, job_config)]
-
-    def evaluate(parts: list[nn.Module]) -> dict[str, float]:
-        stages = pp_schedule, pp_has_first_stage, pp_has_last_stage
-        runner = runner_class(parallel_dims)(parts, parallel_dims, job_config, loss_fn, *stages)
-        return evaluate_sets(runner, sets[training.seq_len_at(validator.step)], parallel_dims, transform)
-
-    validator = HeldOutLoss(job_config.validation.freq, evaluate, metrics_processor)
-    return validator
+    return HeldOutLoss(validation_context.runner, job_config, sets, transform, metrics_processor)
 
 
 class ValidationCallback(Callback):

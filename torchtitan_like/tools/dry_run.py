@@ -18,6 +18,8 @@ from torchtitan_like.model.names import local, named_parameters
 from torchtitan_like.parallel.pipeline import Pipeline, pipeline
 from torchtitan_like.parallel.rules import is_interleaved, plan_microbatches
 from torchtitan_like.runtime.dims import ParallelDims
+from torchtitan_like.step.runner import Runner
+from torchtitan_like.step.split_model import SplitModel
 from torchtitan_like.tools.plan import Candidate, PlannedJob, Planner, draft_job, fake
 from torchtitan_like.tools.plan.memory import Memory
 from torchtitan_like.tools.plan.report import table, unit_for
@@ -63,15 +65,17 @@ def dry_run(job: PlannedJob, rank: int = 0) -> Memory:
         dims = ParallelDims(**job.layout._asdict(), rank=rank, exact=config.training.exact)
         dims.connect(torch.device("cpu"), job.dtype, job.draft.kind)
         trainer = _DryTrainer(replace(job.draft, config=config), dims, mode)
-        schedule = trainer.runner.schedule
-        for each in filter(
-            None, [schedule, *(teacher.runner.schedule for teacher in trainer.runner.teachers.values())]
-        ):
-            fake.skip_shape_vote(each.schedule if isinstance(each, Pipeline) else each)
+        schedule = trainer.runner.model.schedule
+        for model in _models(trainer.runner) if schedule else []:
+            fake.skip_shape_vote(model.schedule.schedule if isinstance(model.schedule, Pipeline) else model.schedule)
         with mode:
             memory = trainer.measure_step()
     buffers = left_out * fake.bytes_kept(schedule.schedule) if isinstance(schedule, Pipeline) else 0
     return memory._replace(activations=memory.activations + buffers)
+
+
+def _models(runner: Runner) -> list[SplitModel]:
+    return [runner.model, *(teacher.model for teacher in runner.teachers.values())]
 
 
 def _shorten_pipeline(job: PlannedJob, config: JobConfig) -> int:
@@ -104,6 +108,7 @@ class _DryTrainer(Trainer):
         self.lr_schedulers = run.spec.build_lr_schedulers_fn(
             self.optimizers, run.config.lr_scheduler, run.config.training.steps
         )
+        self.dataloader: Any = None
         self.grads: list[Tensor] = []
 
     def call(self, hook: str, *arguments: Any) -> None:
@@ -115,12 +120,11 @@ class _DryTrainer(Trainer):
             parameter.grad = torch.empty_like(parameter)
         self.optimizers.step()
         self.optimizers.zero_grad()
-        models = [runner, *(teacher.runner for teacher in runner.teachers.values())]
-        parameters = [parameter for each in models for parameter in named_parameters(each.parts).values()]
+        parameters = [parameter for each in _models(runner) for parameter in named_parameters(each.parts).values()]
         state = fake.tensors_in([list(optimizer.state.values()) for optimizer in self.optimizers])
 
         # Further microbatches repeat the second.
-        rows = min(-(-training.batch_size_at(1) // ranks), runner.rows * (1 if runner.schedule else 2))
+        rows = min(-(-training.batch_size_at(1) // ranks), runner.rows * (1 if runner.model.schedule else 2))
         training.global_batch_size, live = rows * ranks, _Timeline()
         for tensor in (*parameters, *state):
             live.add(tensor)

@@ -12,14 +12,12 @@ from torchtitan_like.config import JobConfig
 from torchtitan_like.console import notice
 from torchtitan_like.data.ordering.plan import is_our_state
 from torchtitan_like.data.sources import training_sources, validation_sources
+from torchtitan_like.engine.build import build_whole_runner
 from torchtitan_like.engine.checks import has_stock_loader, has_stock_validator, holds_out
 from torchtitan_like.engine.hf_model import ImportedModel
-from torchtitan_like.engine.objective import build_objective
 from torchtitan_like.engine.trained import TrainedModel
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.model.flops import width_of
-from torchtitan_like.model.info import has_head
-from torchtitan_like.parallel.stage import Stage
 from torchtitan_like.runtime.device import claim_device, compute_dtype
 from torchtitan_like.runtime.dims import ParallelDims
 from torchtitan_like.step.runner import Runner
@@ -57,10 +55,7 @@ def evaluate(trained: TrainedModel) -> dict[str, float]:
         _say_what_is_measured(trained, config)
     device, dims = claim_device(config.training.device), ParallelDims()
     dims.connect(device, compute_dtype(config.training.mixed_precision_param, device, width_of(trained.blueprint)))
-    objective, model = build_objective(trained.unsplit, config, dims), trained.build(device)
-    if has_head(model):
-        Stage(model, objective)  # The chunked loss, which never holds all of the logits.
-    runner, window = Runner([model], dims, config, objective), config.training.seq_len
+    runner, window = build_whole_runner(trained.unsplit, trained.build(device), config, dims), config.training.seq_len
     tasks = open_tasks(config.validation.tasks, trained.tokenizer, window)
     scores = task_figures(tasks, partial(runner.score, window=window), window)
     scores = {name.removeprefix("val_"): value for name, value in scores.items()}

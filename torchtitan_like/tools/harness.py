@@ -10,12 +10,14 @@ import torch
 from lm_eval.models.utils import normalize_gen_kwargs
 from torch import nn
 
+from torchtitan_like.callback import SampleLosses
 from torchtitan_like.engine.trained import TrainedModel
 from torchtitan_like.errors import ConfigError, RunError
 from torchtitan_like.inference.harness import LikelihoodModel, find_tasks, reported
 from torchtitan_like.inference.sampling import Sampling, generate, is_causal, prompt_ids
+from torchtitan_like.protocols import Batch
 from torchtitan_like.runtime.dims import ParallelDims
-from torchtitan_like.step.scoring import Scoreboard
+from torchtitan_like.step.scoring import score_pairs, token_scores
 
 
 class HarnessModel(LikelihoodModel):
@@ -29,10 +31,12 @@ class HarnessModel(LikelihoodModel):
     def _loglikelihood_tokens(self, requests: list[Any], **options: Any) -> Sequence[tuple[float, bool]]:
         dims = ParallelDims()
         dims.device = next(self.model.parameters()).device
-        board = Scoreboard([request[1:] for request in requests], self.window, dims)
-        for inputs, labels in board.shares(self.rows, fixed_length=False):
-            board(self.model(inputs["input"].to(dims.device)), labels.to(dims.device))
-        return board.scores()
+
+        def score_share(share: Batch) -> SampleLosses:
+            logits = self.model(share[0]["input"].to(dims.device))
+            return SampleLosses(range(self.rows), token_scores(logits, share[1].to(dims.device)).sum(1))
+
+        return score_pairs([request[1:] for request in requests], self.window, dims, self.rows, False, score_share)
 
     def generate_until(self, requests: list[Any], disable_tqdm: bool = False) -> list[str]:
         texts = []

@@ -17,12 +17,14 @@ from torchtitan_like.engine.objective import build_objective
 from torchtitan_like.errors import RunError
 from torchtitan_like.model.info import ModelInfo, accepts, blocks_of, has_head, sharding_of, without
 from torchtitan_like.model.names import local
+from torchtitan_like.objective.microbatch import Microbatch
+from torchtitan_like.objective.terms import MAIN
 from torchtitan_like.parallel.context import apply_context_parallel
-from torchtitan_like.parallel.stage import LABELS, Stage
 from torchtitan_like.parallel.tensor import apply_tensor_parallel
 from torchtitan_like.runtime.device import kind_of
 from torchtitan_like.runtime.dims import ParallelDims
 from torchtitan_like.runtime.torch_private import costly_ops
+from torchtitan_like.step.stage import Stage, StageWithEnds
 from torchtitan_like.tools.plan import fake
 from torchtitan_like.tools.plan.job import PlannedJob
 
@@ -84,9 +86,9 @@ def trace(job: PlannedJob, short: nn.Module, tp: int, cp: int, autocast: bool) -
             apply_context_parallel(model, dims.get_mesh("cp"))
         objective = build_objective(job.draft, config, dims)
         objective.terms = {name: term.self_taught() for name, term in objective.terms.items()}
-        objective.scales = dict.fromkeys(objective.terms, torch.ones(()))
-        if has_head(model):
-            Stage(model, objective).may_chunk = False  # `memory.py` works out the chunks from the whole.
+        scales = dict.fromkeys(objective.terms, torch.ones(()))
+        # `memory.py` works out the chunks of the loss from the whole.
+        stage = StageWithEnds(model, may_chunk=False) if has_head(model) else Stage(model)
         axes = {str(dims.get_group(axis).group_name): axis for axis in ("tp", "cp") if dims.size(axis) > 1}
         recorder = _Recorder(rows, axes, dims)
         with fake.fake_mode():
@@ -97,20 +99,15 @@ def trace(job: PlannedJob, short: nn.Module, tp: int, cp: int, autocast: bool) -
             wanted = {"positions": masked or cp > 1, "document_ids": masked}
             inputs = {name: tokens for name in wanted if wanted[name] and accepts(model, name)}
             inputs |= fake.extra_inputs(model, rows)
-            own_labels = {
-                LABELS + name: term.labels(({"input": tokens, **inputs}, tokens))
-                for name, term in objective.terms.items()
-                if term.labels
-            }
-            for tensor in (tokens, *inputs.values(), *own_labels.values()):
+            inputs["input"] = tokens
+            labels = {name: term.labels((inputs, tokens)) for name, term in objective.terms.items() if term.labels}
+            microbatch = Microbatch(inputs, {MAIN: tokens, **labels}, scales=scales)
+            for tensor in (*inputs.values(), *labels.values()):
                 recorder.add(tensor)
             with recorder:
                 recorder.phase = EMBED, "forward"
                 with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
-                    if has_head(model):
-                        loss = model(tokens, labels=tokens, **own_labels, **inputs)
-                    else:
-                        loss = objective(model(tokens, **inputs), tokens)
+                    loss = stage.run(microbatch, objective).tensor
                 recorder.phase = HEAD, "backward"
                 loss.backward()
             shapes = {name: local(p.detach()).shape for name, p in model.named_parameters(remove_duplicate=False)}

@@ -14,16 +14,14 @@ from torch import Tensor, nn
 from torchtitan_like.engine import UnsplitModel
 from torchtitan_like.model.info import ModelInfo, is_causal
 from torchtitan_like.model.passing import shadowing, through
-from torchtitan_like.nn import AuxiliaryLossRouter, BatchTotal, Ends, Router
+from torchtitan_like.nn import BatchTotal, Ends, Router
 from torchtitan_like.nn.sequence import SequenceSplit
 from torchtitan_like.objective.losses import CrossEntropy, build_cross_entropy_loss
 from torchtitan_like.objective.terms import MAIN, LastStage, Term
 from torchtitan_like.protocols import IGNORE_INDEX, Batch
 from torchtitan_like.runtime.dims import ParallelDims
-from torchtitan_like.step.batches import real_tokens, with_padding_apart, without_padding
+from torchtitan_like.step.batches import LOSS_KEYS, real_tokens, with_padding_apart, without_padding
 from torchtitan_like.tools.verify.plain import Losses, next_token_loss
-
-_FOR_THE_LOSS = ("loss_weights", "loss_denominator", "token_mask")
 
 
 def cross_entropy(logits: Tensor, labels: Tensor, weights: Tensor | float = 1) -> Tensor:
@@ -44,7 +42,7 @@ def forward_inputs(model: nn.Module, batch: Batch) -> dict[str, Tensor]:
     info = ModelInfo(model)
     if not is_causal(model) and "token_mask" in batch[0] and info.takes("document_ids"):
         batch = with_padding_apart(batch)
-    inputs = {name: x for name, x in batch[0].items() if name not in _FOR_THE_LOSS}
+    inputs = {name: x for name, x in batch[0].items() if name not in LOSS_KEYS}
     if "document_ids" in inputs and not info.takes("positions"):
         inputs.pop("positions", None)
     return inputs
@@ -79,8 +77,6 @@ class PlainObjective:
         found += [f"loss/{module.name}, from the model's AuxiliaryLoss" for module in info.auxiliary_losses.values()]
         for router in info.routers.values():
             found += [f"the balancing state, from {type(router).__name__}.rebalance"]
-            if type(router).add_auxiliary_gradient not in _ADD_NOTHING:
-                found += [f"a gradient, from {type(router).__name__}.add_auxiliary_gradient"]
         return list(dict.fromkeys(found))
 
     def __call__(self, model: nn.Module, batch: Batch) -> Losses:
@@ -88,7 +84,7 @@ class PlainObjective:
         real = real_tokens(batch, is_causal(model))
         if info.takes("sample_weights"):
             inputs["sample_weights"] = real / real.sum().clamp(min=1)
-        has_only_labels = batch[0].keys().isdisjoint(_FOR_THE_LOSS) and batch[1].ndim == 2 and real.any()
+        has_only_labels = batch[0].keys().isdisjoint(LOSS_KEYS) and batch[1].ndim == 2 and real.any()
         with self._inside_blocks(info, inputs) as inside:
             if has_only_labels and len(self.terms) == 1 and self.terms[MAIN].loss is cross_entropy:
                 losses = next_token_loss(model, (inputs, batch[1]))
@@ -122,7 +118,7 @@ class PlainObjective:
                 given["weights"] = last.weights
             trained = own != IGNORE_INDEX
             count = float((trained if term.labels else batch[0].get("loss_denominator", trained)).sum())
-            loss = cross_entropy if type(term.loss) is CrossEntropy and not term.loss.z_loss else term.loss
+            loss = cross_entropy if type(term.loss) is CrossEntropy else term.loss
             losses[f"loss/{name}".rstrip("/")] = (term.weight, loss(predictions, own, **given) / (count or 1))
         return losses
 
@@ -154,17 +150,15 @@ class PlainObjective:
                 stack.enter_context(shadowing(module, forward=partial(add, module.name)))
             for router in info.routers.values():
                 stack.enter_context(router.register_forward_hook(count, with_kwargs=True))
-            if totals := info.of_type(BatchTotal).values():
-                for total in totals:
-                    total.value, total.is_open = torch.zeros(total.size, dtype=torch.float64), True
+            totals = {each: torch.zeros(each.size, dtype=torch.float64) for each in info.of_type(BatchTotal).values()}
+            if totals:
+                for module, total in totals.items():
+                    stack.enter_context(module.adding_to(total))
                 with torch.no_grad():
                     _call(info.model, inputs)
-                for total in totals:
-                    total.is_open = False
+                for module, total in totals.items():
+                    stack.enter_context(module.holding(total))
             yield inside
-
-
-_ADD_NOTHING = (Router.add_auxiliary_gradient, AuxiliaryLossRouter.add_auxiliary_gradient)
 
 
 def _call(model: nn.Module, inputs: dict[str, Any]) -> Any:

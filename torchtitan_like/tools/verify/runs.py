@@ -215,16 +215,12 @@ class _Watcher(Callback):
     def on_train_start(self, trainer: TrainState) -> None:
         for module in (module for part in trainer.model_parts for module in part.modules() if not self.bitwise):
             stop_dropout(module)
-        accumulate = trainer.runner.accumulate
-
-        def watched(share: Batch) -> tuple[Tensor, Tensor]:
-            self.see(trainer, "batch", {**share[0], "labels": share[1]})
-            return accumulate(share)
-
-        vars(trainer.runner)["accumulate"] = watched
         self._see_whole(trainer, "weights", named_weights(trainer.model_parts))
 
     def before_update(self, trainer: TrainState, result: StepResult) -> None:
+        assert result.batch is not None
+        inputs, labels = result.batch.share
+        self.see(trainer, "batch", {**inputs, "labels": labels})
         terms = {f"loss/{name}": value for name, value in result.terms.items()}
         self.see(trainer, "result", {"loss": result.loss, "gradient norm": result.grad_norm, **terms})
         trained = {name: p for name, p in named_parameters(trainer.model_parts).items() if p.requires_grad}
