@@ -42,7 +42,9 @@ def all_tokens(samples):
 
 
 def tokens_of(folder, path, overrides=None, **source):
-    config = config_for(folder, [{"path": path, **source}], {"training.seq_len": 1, **(overrides or {})})
+    config = config_for(
+        folder, [{"path": path, "stream": False, **source}], {"training.seq_len": 1, **(overrides or {})}
+    )
     return all_tokens(Corpus(config, build_tokenizer(config)).opened[0].training)
 
 

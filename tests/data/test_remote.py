@@ -152,15 +152,12 @@ def test_of_the_ranks_that_load_a_task_only_the_first_goes_online(monkeypatch):
     assert [cached_or_fetched(load) for _ in range(3)] == ["questions"] * 3 and len(fetches) == 1
 
 
-def test_c4_fetches_what_the_run_needs_and_a_longer_run_keeps_those_files(hub, tmp_path, capsys):
+def test_c4_is_streamed_and_validated_on_its_own_split(hub, tmp_path, capsys):
     settings = {"training.dataset_path": None, "training.dataset": "c4", "data.cache_folder": str(tmp_path / "cache")}
-    settings |= {"validation.enable": True, "validation.dataset": "c4_validation", "checkpoint.enable": True}
-    Trainer(tiny_config(tmp_path, settings | {"training.steps": 5})).train()  # 320 tokens.
-    assert sorted(name.split(".")[0] for name in hub.downloads) == ["en/c4-train"] * 2 + ["en/c4-validation"]
-    longer = tiny_config(tmp_path, settings | {"training.steps": 9})
-    Trainer(longer).train()
-    assert len(hub.downloads) == 3 and len(logged(longer)) == 9
-    assert "c4 repeats within its max_tokens" in capsys.readouterr().err
+    Trainer(
+        config := tiny_config(tmp_path, settings | {"validation.enable": True, "validation.dataset": "c4_validation"})
+    ).train()
+    assert logged(config, "val_loss/c4_validation") and "c4 is streamed" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("scheme", ["hf", "http"])

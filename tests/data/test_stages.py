@@ -14,9 +14,9 @@ from torchtitan_like import Callback, Trainer, load_config
 from torchtitan_like.checkpoint import open_checkpoint
 from torchtitan_like.data import build_tokenizer
 from torchtitan_like.data.corpus import Corpus
-from torchtitan_like.data.ordering import route
+from torchtitan_like.data.ordering import passes
 from torchtitan_like.data.ordering.order import permute, unpermute
-from torchtitan_like.data.ordering.plan import Handover
+from torchtitan_like.data.ordering.plan import SavedStep
 from torchtitan_like.errors import ConfigError
 
 TOKENS = 600
@@ -84,8 +84,8 @@ def samples(tmp_path_factory):
 )
 def test_text_repeats_only_when_no_unseen_stretch_is_long_enough(samples, legs, region):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(route, "REGION_SAMPLES", region)
-        way = route.Route("a", samples, 0, [route.Leg(*leg) for leg in legs])
+        patch.setattr(passes, "REGION_SAMPLES", region)
+        way = passes.SourceOrder("a", samples, 0, [passes.Segment(*leg) for leg in legs])
     seen, borders = np.zeros(TOKENS - 1, bool), range(0, TOKENS, region * legs[0][0])
     for count, seq_len in enumerate(seq_len for seq_len, _, many in legs for _ in range(many)):
         cut, number = way.at(count)
@@ -190,7 +190,7 @@ def test_longer_samples_take_the_examples_that_were_left(tmp_path):
 def test_the_way_of_a_run_that_the_first_release_saved_is_worked_out(tmp_path):
     sources = [source(tmp_path, 0, weight=1.0), source(tmp_path, 1, weight=2.0)]
     train(staged(tmp_path, "run", {"data.sources": sources, "data.skip_steps": [2]}))
-    today = Handover.of(open_checkpoint(tmp_path / "run").run, load_config(), is_own=False)
+    today = SavedStep.of(open_checkpoint(tmp_path / "run").run, load_config(), is_own=False)
     state = json.loads(json.dumps(today.state)) | {"version": 1}
     for was in state["past"]["sources"].values():
         del was["seq_len"], was["key"], was["legs"]

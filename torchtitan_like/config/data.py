@@ -3,7 +3,15 @@
 import os
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, field_validator, model_validator
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
 
 from torchtitan_like.config.section import Section, UserPath, require_rising
 
@@ -47,11 +55,27 @@ class Source(Section):
     format: Format = "auto"
     """`auto` goes by name and content; `lines`: a document a line; `chat`, `ids`: such records; `uint16`: bare ids."""
     max_tokens: PositiveInt | None = None
-    """Take whole files, in seeded order, up to so many tokens. Unset: all if local, what the run needs if remote."""
+    """Take whole files, in seeded order, up to so many tokens. Unset: all."""
+    stream: bool | None = None
+    """Fetch and tokenise the files as the run goes. Unset: if they are remote, and without `max_tokens` or `dedup`."""
+    where: str | None = None
+    """Keep only the records that match a condition on their fields, such as `meta.score >= 3 and lang == 'en'`."""
+    dedup: bool = False
+    """Keep only the first of documents that are exactly the same."""
+    fim_rate: Annotated[float, Field(ge=0, le=1)] = 0.0
+    """The share of documents that are rearranged for fill-in-the-middle, as prefix, suffix and middle."""
     eos_id: NonNegativeInt | None = None
     """The id that ends a document in ready-made token files. Unset: the tokenizer's."""
     parse_special_tokens: bool | None = None
     """`data.parse_special_tokens` for this source alone."""
+
+    @model_validator(mode="after")
+    def _check_streaming(self) -> Self:
+        if self.stream and self.max_tokens:
+            raise ValueError("max_tokens prepares some files ahead, and stream fetches all as the run goes; keep one")
+        if self.stream and self.dedup:
+            raise ValueError("dedup compares all documents, so it must prepare them ahead; remove it, or stream")
+        return self
 
 
 class WeightChange(Section):
@@ -88,6 +112,12 @@ class Data(Section):
     """Stop if more than this share of a source's examples is too long, or loses its answer to the chat template."""
     cache_folder: UserPath | None = None
     """Where tokenised data is kept. Unset: $TORCHTITAN_LIKE_CACHE, or ~/.cache/torchtitan_like."""
+    cache_max_gb: PositiveFloat | None = None
+    """Keep the tokens of streamed sources below this size, by deleting those that were used longest ago."""
+    stream_window: PositiveInt = 16
+    """How many files of a streamed source are shuffled together. The cache must hold twice as many."""
+    decontaminate: bool = False
+    """Drop the training documents that quote `validation.tasks` or the validation text."""
     num_workers: NonNegativeInt | None = None
     """Processes per rank that read batches ahead. Unset: one on a GPU, none on a CPU."""
 
@@ -145,7 +175,7 @@ class Validation(Section):
     dataset_path: UserPath | None = None
     """A separate validation set: the short form of one `[[validation.sources]]` entry."""
     sources: list[Source] = []
-    """Separate validation sets, each reported by its name. They take the keys of `data.sources` but `weight`."""
+    """Separate validation sets, each reported by name, with the keys of `data.sources` but `weight` and `stream`."""
     fraction: Annotated[float, Field(gt=0, le=0.5)] | None = None
     """Without a separate set, hold out this share of each source's documents. Unset: 0.01, up to 10 million tokens."""
     freq: PositiveInt = 100
@@ -168,6 +198,8 @@ class Validation(Section):
             raise ValueError("fraction holds out training documents, but a separate set is given too; keep one")
         if any(source.weight is not None for source in self.sources):
             raise ValueError("sources take no weight, because every validation token counts once; remove it")
+        if any(source.stream for source in self.sources):
+            raise ValueError("sources cannot stream, because every validation reads the same text; remove it")
         if len({task.title for task in self.tasks}) < len(self.tasks):
             raise ValueError("two tasks have the same name; give each its own")
         return self

@@ -13,6 +13,8 @@ from torchtitan_like.protocols import IGNORE_INDEX, Batch
 
 Transform = Callable[[dict[str, Tensor], Tensor, torch.Generator], Batch]
 """Changes one sample, whose tensors have no row dimension, drawing any noise from the generator."""
+DocumentTransform = Callable[[Tensor, torch.Generator], Tensor]
+"""Changes the ids that one document has in a sample."""
 
 
 def share_of(batch: Sequence[Any], dp_world_size: int, dp_rank: int) -> tuple[Sequence[Any], int]:
@@ -59,6 +61,15 @@ def up_to_last(marked: Tensor, document_ids: Tensor | None = None) -> Tensor:
     if document_ids is None:
         return following < length
     return (following < length) & (document_ids.gather(1, following.clamp(max=length - 1)) == document_ids)
+
+
+def with_documents_changed(sample: Sample, transform: DocumentTransform, seed: int) -> Sample:
+    """The sample keeps its length at most: what no longer fits is cut from its end."""
+    generator, ids = torch.Generator().manual_seed(seed), torch.from_numpy(sample.tokens.astype(np.int64))
+    documents = [transform(own, generator) for own in ids.tensor_split(list(sample.starts))]
+    tokens = torch.cat(documents)[: len(ids)].numpy()
+    starts = np.unique(np.cumsum([len(own) for own in documents])).tolist()
+    return Sample(tokens if len(tokens) else np.zeros(1, np.int64), [s for s in starts if 0 < s < len(tokens)])
 
 
 def transformed(batch: Batch, transform: Transform, seeds: Sequence[int]) -> Batch:

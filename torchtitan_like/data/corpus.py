@@ -2,85 +2,144 @@
 
 import bisect
 from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torchtitan_like.config import JobConfig
 from torchtitan_like.data.encoding.tokenizer import as_encoder
 from torchtitan_like.data.listing.files import is_remote
-from torchtitan_like.data.opening import open_source
-from torchtitan_like.data.ordering.plan import Handover, Timeline, limited_sources, resumes_first_rules
-from torchtitan_like.data.ordering.route import Leg, Route, merged_legs
+from torchtitan_like.data.opening import Opener, OpenSource, cache_folder, open_source
+from torchtitan_like.data.ordering.passes import Segment, SourceOrder, merged_segments
+from torchtitan_like.data.ordering.plan import SavedStep, Timeline, resumes_first_rules, settled_sources
 from torchtitan_like.data.ordering.stream import Sample, Samples
 from torchtitan_like.errors import ConfigError
 
+if TYPE_CHECKING:
+    from torchtitan_like.data.streaming.cache import StreamCache
+    from torchtitan_like.data.streaming.order import StreamOrder
+    from torchtitan_like.data.streaming.source import StreamedSource
+
 
 class Corpus:
-    """Opening it prepares whatever the cache lacks."""
+    """Opening it prepares whatever the cache lacks, except of streamed sources."""
 
     def __init__(
-        self, config: JobConfig, tokenizer: Any, by_first_rules: bool | None = None, saved: Handover | None = None
+        self, config: JobConfig, tokenizer: Any, by_first_rules: bool | None = None, saved: SavedStep | None = None
     ) -> None:
         """Unless told, it follows the rules and the limits of the run that it resumes."""
         self.config, self.encoder = config, as_encoder(tokenizer)
         self.by_first_rules = resumes_first_rules(config) if by_first_rules is None else by_first_rules
-        self.sources = limited_sources(config, saved and (saved, True))
+        self.sources = settled_sources(config, saved and (saved, True))
         self.names = list(self.sources)
-        self.opened = [
-            open_source(name, source, self.encoder, config, by_first_rules=self.by_first_rules)
-            for name, source in self.sources.items()
-        ]
-        for source, opened in zip(self.sources.values(), self.opened, strict=True):
-            if not len(opened.training):
-                raise ConfigError(
-                    f"{source.path} has {opened.training.tokens:,} tokens to train on, fewer than the "
-                    f"{config.training.seq_len + 1:,} of one sequence; add data, or lower training.seq_len"
-                )
-        self._planned: object = None
+        self.cache: StreamCache | None = None
+        self.protected = None
+        if config.data.decontaminate:
+            from torchtitan_like.data.cleaning.protected import protected_text
+
+            self.protected = protected_text(config, self.encoder, saved)
+        if config.data.cache_max_gb and not any(source.stream for source in self.sources.values()):
+            raise ConfigError("data.cache_max_gb is for streamed sources, and none is; set a source's stream = true")
+        self.opened = [self._open(name) for name in self.names]
+        self.streamed = {place: each for place, each in enumerate(self.opened) if not isinstance(each, OpenSource)}
+        self._planned: tuple[SavedStep | None, list[int]] | None = None
         self.follow(None)
 
-    def follow(self, origin: Handover | None) -> None:
+    def _open(self, name: str) -> "OpenSource | StreamedSource":
+        source, config = self.sources[name], self.config
+        if source.stream:
+            from torchtitan_like.data.streaming.cache import StreamCache
+            from torchtitan_like.data.streaming.source import StreamedSource
+
+            self.cache = self.cache or StreamCache(cache_folder(config), config.data.cache_max_gb)
+            opener = Opener(name, source, self.encoder, config, False, self.by_first_rules, self.protected)
+            return StreamedSource(opener, self.cache)
+        opened = open_source(name, source, self.encoder, config, False, self.by_first_rules, self.protected)
+        if not len(opened.training):
+            problem = (
+                f"{source.path} has {opened.tokens:,} tokens to train on, fewer than the "
+                f"{config.training.seq_len + 1:,} of one sequence; add data, or lower training.seq_len"
+            )
+            raise ConfigError(". ".join([problem, *opened.split.remarks]))
+        return opened
+
+    def follow(self, origin: SavedStep | None) -> None:
         """Plan the order anew: from the first step, or from after one whose run took its own way."""
         plan = origin, list(self.config.data.skip_steps)
         if plan == self._planned:
             return
+        if self._planned is None or origin != self._planned[0]:
+            self._match_sources(origin.sources() if origin else [])
         self._planned = plan
-        sizes, unclaimed = [len(opened.training) for opened in self.opened], origin.sources() if origin else []
-        self.origin, self.timeline = origin, Timeline(self.config, sizes, origin.step if origin else 0)
+        sizes = [len(each.training) for each in self.opened if isinstance(each, OpenSource)]
+        self.origin = origin
+        self.timeline = Timeline(self.config, None if self.streamed else sizes, origin.step if origin else 0)
         self.steps, self.phases = self.timeline.steps, self.timeline.phases
+        vars(self).pop("orders", None)
+
+    def _match_sources(self, unclaimed: list[dict[str, Any]]) -> None:
         self.earlier: list[dict[str, Any]] = []
         """For each source, what the runs before took of the same tokens; empty for a new one."""
-        for samples in (opened.training for opened in self.opened):
-            same = (was for was in unclaimed if samples.at_length(was["seq_len"]).fingerprint == was["fingerprint"])
-            self.earlier.append(next(same, {}))
+        for number, opened in enumerate(self.opened):
+            self.earlier.append(next((was for was in unclaimed if opened.continues(was)), {}))
             unclaimed = [was for was in unclaimed if was is not self.earlier[-1]]
-        vars(self).pop("routes", None)
+            if number in self.streamed:
+                self.streamed[number].begin(self.earlier[-1].get("stream"), self.key(number))
+
+    def recall(self, past: dict[str, Any]) -> None:
+        """Tell the streamed sources what a loader's state says they have read, so that they need not read it again."""
+        for number, source in self.streamed.items():
+            if (was := past["sources"].get(str(number))) and source.continues(was):
+                source.resume(was["stream"])
+                vars(self).pop("orders", None)
 
     def key(self, source: int) -> int:
         return self.earlier[source].get("key", source)
 
-    def legs(self, source: int, until: int) -> list[Leg]:
+    def segments(self, source: int, until: int) -> list[Segment]:
         seed = self.config.training.seed if self.config.data.shuffle else None
-        own = [Leg(seq_len, seed, count) for seq_len, count in self.timeline.stretches(source, until)]
-        return merged_legs([*(Leg(*leg) for leg in self.earlier[source].get("legs", ())), *own])
+        own = [Segment(seq_len, seed, count) for seq_len, count in self.timeline.stretches(source, until)]
+        return merged_segments([*(Segment(*segment) for segment in self.earlier[source].get("legs", ())), *own])
 
     @cached_property
-    def routes(self) -> list[tuple[Route, int]]:
+    def orders(self) -> "list[tuple[SourceOrder | StreamOrder, int]]":
         """Each with the number of samples that the runs before took."""
         until = max(self.timeline.after + 1, self.config.training.seq_lens[-1][0])
         return [
             (
-                Route(name, opened.training, self.key(source), self.legs(source, until)),
+                opened.order(self.key(source), self.segments(source, until)),
                 sum(count for *_, count in self.earlier[source].get("legs", ())),
             )
-            for source, (name, opened) in enumerate(zip(self.names, self.opened, strict=True))
+            for source, opened in enumerate(self.opened)
         ]
+
+    def taken(self, source: int, step: int) -> int:
+        """How many of a source's samples this run and those before it have taken by the end of a step."""
+        return self.orders[source][1] + self.timeline.counts(step)[source]
+
+    def reach(self, step: int) -> None:
+        """Wait until the streamed sources have the windows of a step, and let go of those before the last step's."""
+        for source in self.streamed:
+            order: Any = self.orders[source][0]
+            order.reach(self.taken(source, step - 2), self.taken(source, step))
+
+    def check_streams(self) -> None:
+        """Open each streamed source where the run is, so that what would stop it later does so at the start."""
+        for number, source in self.streamed.items():
+            order: Any = self.orders[number][0]
+            order.visit_of(0)
+            source.open_current()
+        if self.cache:
+            self.cache.check_limit()
+
+    def fetching_ahead(self) -> AbstractContextManager[None]:
+        return self.cache.fetching_ahead() if self.cache else nullcontext()
 
     def find(self, index: int) -> tuple[int, Samples, int]:
         """The source of sample `index` of the run, the cut of it that has the sample, and its number there."""
         source, count = self.timeline.order.at(index)
-        route, before = self.routes[source]
-        return source, *route.at(before + count)
+        order, before = self.orders[source]
+        return source, *order.at(before + count)
 
     def locate(self, index: int) -> tuple[int, int]:
         source, _, number = self.find(index)
@@ -97,9 +156,10 @@ class Corpus:
         lines = [f"{'source':<{width}} {'tokens':>17} {'share':>7} {'epochs':>8}"]
         remarks: list[str] = []
         for number, ((name, source), opened) in enumerate(zip(self.sources.items(), self.opened, strict=True)):
-            epochs = self.routes[number][0].epochs(sum(leg.samples for leg in self.legs(number, steps)))
+            epochs = self.orders[number][0].epochs(sum(segment.samples for segment in self.segments(number, steps)))
             shown, share = f"{epochs:,.2f}" if epochs >= 0.1 else f"{epochs:.2g}", tokens[number] / max(1, sum(tokens))
-            lines.append(f"{name:<{width}} {opened.training.tokens:>17,} {share:>7.1%} {shown:>8}")
+            size = f"about {opened.tokens:,}" if source.stream else f"{opened.tokens:,}"
+            lines.append(f"{name:<{width}} {size:>17} {share:>7.1%} {shown:>8}")
             remarks += [*opened.remarks, *self._repeats(number)]
             if epochs > 1 and source.max_tokens and is_remote(source.path):
                 remarks.append(f"{name} repeats within its max_tokens of {source.max_tokens:,}, which a resume keeps")
@@ -109,12 +169,12 @@ class Corpus:
 
     def _repeats(self, source: int) -> Iterator[str]:
         """In a run of stages, from which steps on a source has nothing unseen to give."""
-        training, (route, before) = self.config.training, self.routes[source]
+        training, (order, before) = self.config.training, self.orders[source]
         if self.config.checkpoint.initial_load_model_only and not (self.origin or training.seq_len_schedule):
             return
         steps = range(self.timeline.after + 1, training.steps + 1)
         firsts: dict[int, int] = {}
-        for count, seq_len in route.exhausted:
+        for count, seq_len in order.exhausted:
             place = bisect.bisect_right(steps, max(0, count - before), key=lambda n: self.timeline.counts(n)[source])
             if place < len(steps) and training.seq_len_at(steps[place]) == seq_len:
                 firsts[steps[place]] = seq_len

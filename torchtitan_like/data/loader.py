@@ -7,9 +7,9 @@ import signal
 import sys
 import threading
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -20,17 +20,26 @@ from torchtitan_like.checkpoint.manifest import Run
 from torchtitan_like.config import JobConfig
 from torchtitan_like.config.faults import STOP_SIGNALS
 from torchtitan_like.console import notice
-from torchtitan_like.data.batches import Transform, collate, share_of, transformed
+from torchtitan_like.data.batches import (
+    DocumentTransform,
+    Transform,
+    collate,
+    share_of,
+    transformed,
+    with_documents_changed,
+)
 from torchtitan_like.data.corpus import Corpus
-from torchtitan_like.data.ordering.branching import branch_remarks, follow_handover
+from torchtitan_like.data.ordering.branching import branch_remarks, follow_saved_step
 from torchtitan_like.data.ordering.history import check_past, describe_past
-from torchtitan_like.data.ordering.plan import Handover, find_handover, follows_first_rules, is_our_state, origin_in
-from torchtitan_like.errors import ConfigError
+from torchtitan_like.data.ordering.plan import SavedStep, find_saved_step, follows_first_rules, is_our_state, origin_in
+from torchtitan_like.data.ordering.stream import Sample
+from torchtitan_like.data.sources import training_sources
+from torchtitan_like.errors import ConfigError, RunError
 from torchtitan_like.protocols import Batch
 from torchtitan_like.runtime.device import device_type
 from torchtitan_like.seeding import derive_seed
 
-VERSION = 2
+VERSION = 3
 
 
 @dataclass
@@ -41,13 +50,24 @@ class Shares(Dataset[Batch]):
     dp_world_size: int = 1
     dp_rank: int = 0
     transform: Transform | None = None
+    document_transforms: Mapping[str, DocumentTransform] = field(default_factory=dict)
+
+    def sample(self, index: int) -> Sample:
+        source, samples, number = self.corpus.find(index)
+        name, config = self.corpus.names[source], self.corpus.config
+        if name not in self.document_transforms:
+            return samples.sample(number, config.data.document_masking)
+        if (sample := samples.sample(number, True)).trained is not None:
+            raise ConfigError(f"the spec transforms the documents of {name}, which would lose their trained parts")
+        seed = derive_seed(config.training.seed, "documents", index)
+        return with_documents_changed(sample, self.document_transforms[name], seed)
 
     def __getitem__(self, step: int) -> Batch:
         corpus, config = self.corpus, self.corpus.config
         indices, rows = share_of(corpus.steps.samples(step), self.dp_world_size, self.dp_rank)
         try:
-            samples = [corpus.sample(index) for index in indices]
-        except ConfigError:
+            samples = [self.sample(index) for index in indices]
+        except (ConfigError, RunError):
             if get_worker_info() is None:
                 raise
             return ()  # type: ignore[return-value]  # The rank then meets it too, without a worker's traceback.
@@ -112,23 +132,31 @@ class Loader(StatefulDataLoader[Batch]):
 
     def __iter__(self) -> Iterator[Batch]:
         while True:
-            for step, batch in enumerate(super().__iter__(), self.position.steps + 1):
-                inputs, labels = batch or self._shares[step]
-                self.position.steps = step
-                yield inputs, labels
-                if self.position.steps != step:  # A state was loaded meanwhile, so what was read ahead is wrong.
-                    break
+            self.corpus.reach(self.position.steps + 1)
+            with self.corpus.fetching_ahead():
+                for step, batch in enumerate(super().__iter__(), self.position.steps + 1):
+                    inputs, labels = batch or self._shares[step]
+                    self.position.steps = step
+                    yield inputs, labels
+                    if self.position.steps != step:  # A state was loaded meanwhile, so what was read ahead is wrong.
+                        break
+                    self.corpus.reach(step + 1)
 
     def state_dict(self) -> dict[str, Any]:
-        steps = self.position.steps
+        corpus, steps = self.corpus, self.position.steps
+        past = describe_past(corpus, steps)
+        for source in corpus.streamed:
+            if str(source) in past["sources"]:
+                order: Any = corpus.orders[source][0]
+                past["sources"][str(source)]["stream"] = order.record(corpus.taken(source, steps))
         return {
             "version": VERSION,
             "layout_independent": True,
-            "rules": 1 if self.corpus.by_first_rules else 2,
+            "rules": 1 if corpus.by_first_rules else 2,
             "steps": steps,
-            "samples": self.corpus.steps.end(steps),
-            "past": describe_past(self.corpus, steps),
-            "origin": self.corpus.origin and self.corpus.origin._asdict(),
+            "samples": corpus.steps.end(steps),
+            "past": past,
+            "origin": corpus.origin and corpus.origin._asdict(),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -137,14 +165,15 @@ class Loader(StatefulDataLoader[Batch]):
         with self._reopened(state):
             self.corpus.follow(origin_in(state))
             check_past(state["past"], self.corpus, state["steps"])
+            self.corpus.recall(state["past"])
         self.position.steps = state["steps"]
 
     def go_on_from(self, run: Run, is_own: bool) -> None:
         """As `load_state_dict`, but a branch may differ in anything, and the data may start over."""
-        saved = Handover.of(run, self.corpus.config, is_own)
+        saved = SavedStep.of(run, self.corpus.config, is_own)
         if saved.state or saved.afresh:
             with self._reopened(saved.kept):
-                begins = follow_handover(self.corpus, saved, is_own)
+                begins = follow_saved_step(self.corpus, saved, is_own)
             if begins:
                 self.position.steps = run.step
                 return
@@ -178,12 +207,12 @@ class Loader(StatefulDataLoader[Batch]):
     def latest_mix(self) -> Any:
         config = self.corpus.config
         weights = [weights for step, weights in self.corpus.phases if step <= max(1, self.position.steps)][-1]
-        tokens = [opened.training.fingerprint for opened in self.corpus.opened]  # Two corpora may have one name.
+        tokens = [opened.fingerprint for opened in self.corpus.opened]  # Two corpora may have one name.
         mix = [[source, weight] for source, weight in zip(tokens, weights, strict=True) if weight]
         return mix if config.data.shuffle else None
 
     def source_of(self, index: int) -> int:
-        return self.corpus.locate(index)[0]
+        return self.corpus.timeline.order.at(index)[0]
 
     def origin_of(self, index: int) -> dict[str, Any]:
         source, samples, number = self.corpus.find(index)
@@ -204,21 +233,34 @@ def _require_known(state: dict[str, Any]) -> None:
 
 
 def _announce(corpus: Corpus) -> None:
+    corpus.check_streams()
     notice("\n".join([corpus.summary(), *branch_remarks(corpus)]))
 
 
 def build_dataloader(
-    *, dp_world_size: int, dp_rank: int, tokenizer: Any, job_config: JobConfig, transform: Transform | None = None
+    *,
+    dp_world_size: int,
+    dp_rank: int,
+    tokenizer: Any,
+    job_config: JobConfig,
+    transform: Transform | None = None,
+    document_transforms: Mapping[str, DocumentTransform] | None = None,
 ) -> Loader:
-    """Each batch is this data rank's whole share of a step, padded to the same number of rows on every rank."""
+    """Each batch is this data rank's whole share of a step, padded to the same number of rows on every rank.
+
+    `transform` changes each sample, and `document_transforms` the documents of the sources that it names.
+    """
     config = job_config.model_copy(deep=True)
+    for name in (document_transforms or {}).keys() - (names := training_sources(config)).keys():
+        raise ConfigError(f"the spec transforms the documents of {name!r}, and the sources are {', '.join(names)}")
     config.training.settle(dp_world_size)
     corpus = Corpus(config, tokenizer)
-    saved, is_own = find_handover(config)
+    saved, is_own = find_saved_step(config)
     if saved and (saved.state or saved.afresh):
         _require_known(saved.kept)
-        follow_handover(corpus, saved, is_own)
+        follow_saved_step(corpus, saved, is_own)
     _announce(corpus)
     on_gpu = device_type(config.training.device) == "cuda"
     num_workers = int(on_gpu) if config.data.num_workers is None else config.data.num_workers
-    return Loader(Shares(corpus, dp_world_size, dp_rank, transform), num_workers, pin_memory=on_gpu)
+    shares = Shares(corpus, dp_world_size, dp_rank, transform, document_transforms or {})
+    return Loader(shares, num_workers, pin_memory=on_gpu)

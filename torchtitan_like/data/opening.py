@@ -1,11 +1,12 @@
 """Opening one source for a run: prepared, checked against the model, and split into training and held-out parts."""
 
-import math
 import os
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -14,8 +15,17 @@ from torchtitan_like.config import JobConfig
 from torchtitan_like.config.data import Source
 from torchtitan_like.data.encoding.tokenizer import Encoder
 from torchtitan_like.data.listing.files import STDLIB, DataFile, format_by_name, is_remote, list_files
-from torchtitan_like.data.ordering.examples import split_examples
-from torchtitan_like.data.ordering.stream import PackedSamples, Samples, Stream, complement, held_out, tail
+from torchtitan_like.data.ordering.passes import Segment, SourceOrder
+from torchtitan_like.data.ordering.stream import (
+    NO_RANGES,
+    PackedSamples,
+    Samples,
+    Stream,
+    complement,
+    ends_within,
+    held_out,
+    tail,
+)
 from torchtitan_like.data.preparing import findings
 from torchtitan_like.data.preparing.prepare import prepare
 from torchtitan_like.data.preparing.recipe import Recipe
@@ -26,6 +36,9 @@ from torchtitan_like.errors import ConfigError
 from torchtitan_like.runtime.cache import cache_root
 from torchtitan_like.runtime.spare import cached_in_spares
 
+if TYPE_CHECKING:
+    from torchtitan_like.data.cleaning.quotes import ProtectedText
+
 DEFAULT_FRACTION = 0.01
 DEFAULT_HELD_OUT_TOKENS = 10**7
 STDLIB_FRACTION = 0.03
@@ -33,23 +46,59 @@ LONG_DOCUMENT_TOKENS = 2**21
 """More than any book has."""
 
 
+class Split(NamedTuple):
+    """What is left of a stream after cleaning, as ranges of its tokens."""
+
+    training: np.ndarray
+    validation: np.ndarray
+    remarks: list[str]
+
+
 @dataclass
 class OpenSource:
+    """A source that is prepared whole."""
+
+    opener: "Opener"
+    stream: Stream
+    split: Split
     training: Samples
     validation: Samples
     """The held-out part; for a separate validation set, all of it."""
-    decodable: bool
-    """Whether the run's tokenizer has every id. Ready-made tokens may come from another."""
-    fraction: float = 0.0
+    fraction: float
     """The share that is held out."""
-    remarks: tuple[str, ...] = ()
-    stream: Stream | None = None
+    held: np.ndarray
+    """Its ranges, before cleaning."""
+    holds_documents: bool
+    """Whether those are whole documents, and not the end of the text."""
+    remarks: list[str]
+
+    def continues(self, was: dict[str, Any]) -> bool:
+        """Whether it has the tokens of a source that a checkpoint describes."""
+        return "stream" not in was and self.training.at_length(was["seq_len"]).fingerprint == was["fingerprint"]
+
+    def order(self, key: int, segments: Sequence[Segment]) -> SourceOrder:
+        return SourceOrder(self.opener.name, self.training, key, segments)
+
+    @property
+    def tokens(self) -> int:
+        return self.training.tokens
+
+    @property
+    def fingerprint(self) -> str:
+        return self.training.fingerprint
+
+    @property
+    def decodable(self) -> bool:
+        return self.opener.is_decodable(self.stream)
+
+    @property
+    def has_answers(self) -> bool:
+        return self.opener.has_answers(self.stream)
 
     @property
     def lost_bytes(self) -> float:
         """For each token that can be scored, the bytes of text that the tokenizer normalised away."""
-        stream = self.stream
-        return sum(part.lost_bytes for part in stream.parts) / max(1, stream.tokens - 1) if stream else 0.0
+        return sum(part.lost_bytes for part in self.stream.parts) / max(1, self.stream.tokens - 1)
 
 
 def cache_folder(config: JobConfig) -> Path:
@@ -90,6 +139,125 @@ def cached_stream(source: Source, encoder: Encoder | None, config: JobConfig, by
     return None
 
 
+class Opener:
+    """The steps from a source's prepared files to its samples. A streamed source takes them for each window."""
+
+    def __init__(
+        self,
+        name: str,
+        source: Source,
+        encoder: Encoder | None,
+        config: JobConfig,
+        separate: bool = False,
+        by_first_rules: bool = False,
+        protected: "ProtectedText | None" = None,
+    ) -> None:
+        """It opens a training source, or with `separate` a validation set. Documents that quote `protected` go."""
+        self.name, self.config, self.separate, self.protected = name, config, separate, protected
+        self.files, self.recipe, unread = _plan(source, encoder, config, separate, by_first_rules)
+        if not separate or config.validation.sources:  # A set given by its path only borrows these settings.
+            _check_settings(name, source, self.files, self.recipe)
+        self._remarks = _unread(name, self.files[0], self.recipe, unread)
+        if not separate and source.path != STDLIB:  # It refuses a mistyped validation path before the long wait.
+            self._remarks += _also_validated(name, self.files, config, by_first_rules)
+
+    def cleaning(self) -> dict[str, Any]:
+        """Return the settings that drop or change documents, as a checkpoint keeps them. None stands for off."""
+        own = self.recipe.source.model_dump(include={"where", "dedup", "fim_rate"})
+        own["the text that data.decontaminate looks for"] = self.protected and self.protected.fingerprint
+        return {key: value or None for key, value in own.items()}
+
+    def is_decodable(self, stream: Stream) -> bool:
+        """Whether the run's tokenizer has every id. Ready-made tokens may come from another."""
+        return self.recipe.encoder is not None and stream.max_id < self.recipe.encoder.vocab_size
+
+    def ends_known(self, stream: Stream) -> bool:
+        return self.is_decodable(stream) or self.recipe.source.eos_id is not None or stream.indexed
+
+    def has_answers(self, stream: Stream) -> bool:
+        """Whether its documents are fine-tuning examples, which are never cut."""
+        is_masked = stream.masked or any(part.untrainable for part in stream.parts)
+        return self.recipe.kind == "chat" or (self.recipe.kind == "ids" and is_masked)
+
+    def fraction(self, tokens: int) -> float:
+        """The standard library always holds its part out, so that its runs are the same with validation on or off."""
+        validation = self.config.validation
+        if self.recipe.source.path == STDLIB:
+            return validation.fraction or STDLIB_FRACTION
+        if self.separate or validation_sources(self.config):
+            return 0.0
+        default = min(DEFAULT_FRACTION, DEFAULT_HELD_OUT_TOKENS / max(1, tokens))
+        return validation.fraction or (default if validation.enable else 0.0)
+
+    def checked_stream(self, taken: Sequence[tuple[Shard, int]]) -> Stream:
+        _check_vocabulary(taken, self.recipe.vocab_size)
+        stream, source = Stream(taken), self.recipe.source
+        for key, is_set in (("data.document_masking", self.config.data.document_masking), ("dedup", source.dedup)):
+            if is_set and not self.ends_known(stream):
+                raise ConfigError(f"{key} needs to know where {self.name}'s documents end; give the source eos_id")
+        return stream
+
+    def split(self, stream: Stream, held: np.ndarray) -> Split:
+        """Clean a stream, of which validation takes the ranges `held`."""
+        split = Split(complement(held, stream.tokens), held, [])
+        if self.recipe.source.where or self.recipe.source.dedup or self.protected:
+            from torchtitan_like.data.cleaning.clean import cleaned
+
+            return cleaned(self, stream, split)
+        return split
+
+    def samples(self, stream: Stream, ranges: np.ndarray, keep_partial: bool = False) -> Samples:
+        seq_len = self.config.training.seq_len
+        if not self.has_answers(stream):
+            return PackedSamples(stream, ranges, seq_len, keep_partial)
+        from torchtitan_like.data.ordering.examples import ExampleSamples
+
+        examples = stream.documents()
+        return ExampleSamples(
+            stream, examples[ends_within(examples, ranges)], seq_len, self.config.data.document_masking
+        )
+
+    def remarks(self, stream: Stream, split: Split, samples: int) -> list[str]:
+        """Say what the user should know of a stream that gave so many samples. Losing too many examples is refused."""
+        name, recipe, config = self.name, self.recipe, self.config
+        remarks = skip_remarks(name, stream) + split.remarks
+        if self.has_answers(stream):
+            from torchtitan_like.data.ordering.examples import report_examples, require_most_examples
+
+            examples = stream.documents()
+            examples = examples[ends_within(examples, split.training) | ends_within(examples, split.validation)]
+            if recipe.rules > 2:
+                require_most_examples(name, stream, examples, config)
+            remarks.append(report_examples(name, stream, examples, samples, config))
+        else:
+            by_eos, table = (
+                recipe.holds_tokens(self.files[0]) and not stream.indexed,
+                "validation" if self.separate else "data",
+            )
+            remarks += _undivided(name, stream, recipe, by_eos, config.training.seq_len, table)
+        remarks += findings.report(name, stream.parts) + self._remarks
+        if recipe.by_first_rules:
+            remarks += _read_otherwise(name, self.files, recipe, config, self.separate)
+        return remarks
+
+    def open(self, taken: Sequence[tuple[Shard, int]]) -> OpenSource:
+        """Divide the prepared files between training and validation."""
+        stream = self.checked_stream(taken)
+        fraction, ends_known = self.fraction(stream.tokens), self.ends_known(stream)
+        held, are_whole = np.array([[0, stream.tokens]]) if self.separate else NO_RANGES, True
+        if fraction:
+            held, are_whole = held_out(stream, fraction) if ends_known else (tail(stream, fraction), False)
+        split = self.split(stream, held)
+        training = self.samples(stream, split.training)
+        validation = self.samples(stream, split.validation, keep_partial=True)
+        remarks = self.remarks(stream, split, len(training) + len(validation))
+        if fraction:
+            why = "it has few documents" if ends_known else "no eos_id says where its documents end"
+            what = f"{len(split.validation):,} of its documents, chosen by hash" if are_whole else f"its end, as {why}"
+            remarks.append(f"{self.name}: validation holds out {what} ({validation.tokens:,} tokens)")
+        return OpenSource(self, stream, split, training, validation, fraction, held, are_whole, remarks)
+
+
 @cached_in_spares
 def open_source(
     name: str,
@@ -98,51 +266,23 @@ def open_source(
     config: JobConfig,
     separate: bool = False,
     by_first_rules: bool = False,
+    protected: "ProtectedText | None" = None,
 ) -> OpenSource:
-    """A training source, or with `separate` a validation set."""
-    files, recipe, unread = _plan(source, encoder, config, separate, by_first_rules)
-    if not separate or config.validation.sources:  # A set given by its path only borrows these settings.
-        _check_settings(name, source, files, recipe)
-    # Before preparing, so that a mistyped validation path is refused without the wait.
-    remarks = _also_validated(name, files, config, by_first_rules) if not separate and source.path != STDLIB else []
-    taken = _prepared(name, files, recipe, config, separate)
-    _check_vocabulary(taken, recipe.vocab_size)
-    stream = Stream(taken)
-    decodable = encoder is not None and stream.max_id < encoder.vocab_size
-    indexed = all(shard.indexed for shard, _ in taken)
-    ends_known = decodable or source.eos_id is not None or indexed
-    if config.data.document_masking and not ends_known:
-        raise ConfigError(f"data.document_masking needs to know where {name}'s documents end; give the source eos_id")
-
-    fraction = _fraction(source, stream, config, separate)
-    held, whole = np.array([[0, stream.tokens * separate]]), True
-    if fraction:
-        held, whole = held_out(stream, fraction) if ends_known else (tail(stream, fraction), False)
-    remarks, seq_len = remarks + _skips(name, stream), config.training.seq_len
-    training: Samples
-    validation: Samples
-    if recipe.kind == "chat" or (recipe.kind == "ids" and _has_answers(stream)):
-        if recipe.rules > 2:
-            _require_most_examples(name, stream, config)
-        training, validation, report = split_examples(name, stream, held, seq_len, config.data.document_masking)
-        remarks += report
-    else:
-        training = PackedSamples(stream, complement(held, stream.tokens), seq_len, keep_partial=False)
-        validation = PackedSamples(stream, held, seq_len, keep_partial=True)
-        by_eos, table = recipe.holds_tokens(files[0]) and not indexed, "validation" if separate else "data"
-        remarks += _undivided(name, stream, recipe, by_eos, seq_len, table)
-    remarks += findings.report(name, stream.parts) + _unread(name, files[0], recipe, unread)
-    if by_first_rules:
-        remarks += _read_otherwise(name, files, recipe, config, separate)
-    if fraction:
-        why = "it has few documents" if ends_known else "no eos_id says where its documents end"
-        what = f"{len(held):,} of its documents, chosen by hash" if whole else f"its end, as {why}"
-        remarks.append(f"{name}: validation holds out {what} ({validation.tokens:,} tokens)")
-    return OpenSource(training, validation, decodable, fraction, tuple(remarks), stream)
+    """Prepare all of a training source, or with `separate` of a validation set."""
+    opener = Opener(name, source, encoder, config, separate, by_first_rules, protected)
+    return opener.open(_prepared(name, opener.files, opener.recipe, config, separate))
 
 
 def _check_settings(name: str, source: Source, files: list[DataFile], recipe: Recipe) -> None:
     recipe.check_text_field(files)
+    if source.where:
+        from torchtitan_like.data.cleaning.where import condition_of
+
+        condition_of(source.where)
+    if source.fim_rate:
+        from torchtitan_like.data.cleaning.fim import check_source
+
+        check_source(name, files, recipe)
     if source.may_drop and recipe.kind != "chat":
         raise ConfigError(f"{name} has may_drop, which is for chats and other examples; remove it")
     if source.eos_id is not None and not any(map(recipe.holds_tokens, files)):
@@ -151,31 +291,6 @@ def _check_settings(name: str, source: Source, files: list[DataFile], recipe: Re
         raise ConfigError(f"{name} has parse_special_tokens, which is for text, and holds token ids; remove it")
     if recipe.source.parse_special_tokens and recipe.encoder and not recipe.encoder.special_tokens:
         raise ConfigError("parse_special_tokens needs a tokenizer from model.tokenizer; this spec brings its own")
-
-
-def _require_most_examples(name: str, stream: Stream, config: JobConfig) -> None:
-    lengths, longest = np.diff(stream.documents())[:, 0], max(config.training.lengths)
-    lost = sum(each[0] for part in stream.parts for kind, each in part.findings.items() if kind.startswith("lost"))
-    too_long, total = int((lengths > longest + 1).sum()), len(lengths) + lost
-    if too_long + lost <= config.data.max_left_out * total:
-        return
-    reasons = [line.removeprefix(f"{name}: ") for line in findings.report(name, stream.parts) if "left out" in line]
-    if too_long:
-        multiple = 2 * config.parallelism.context_parallel_degree * config.parallelism.tensor_parallel_degree
-        enough = math.ceil((lengths.max() - 1) / multiple) * multiple
-        key = "training.seq_len" if longest == config.training.seq_len else "a later stage's seq_len"
-        path, line = stream.place(stream.documents()[lengths > longest + 1][0, 0])
-        reasons.append(
-            f"{too_long:,} are longer than {longest:,} tokens, the first at {path}, line {line}; "
-            f"{key} = {enough} would hold them all"
-        )
-    share = math.ceil(100 * (too_long + lost) / total) / 100
-    way_out = f". If losing them is meant, set data.max_left_out = {share}" if too_long + lost < total else ""
-    raise ConfigError(f"{name} would lose {too_long + lost:,} of its {total:,} examples: {'. '.join(reasons)}{way_out}")
-
-
-def _has_answers(stream: Stream) -> bool:
-    return stream.masked or any(part.untrainable for part in stream.parts)
 
 
 def _undivided(name: str, stream: Stream, recipe: Recipe, by_eos: bool, seq_len: int, table: str) -> list[str]:
@@ -216,23 +331,13 @@ def _read_otherwise(name: str, files: list[DataFile], recipe: Recipe, config: Jo
     return [f"{name} is read as release 0.1.0 did, so that this run keeps its batches; a new run {difference}"]
 
 
-def _check_vocabulary(taken: list[tuple[Shard, int]], vocab_size: int | None) -> None:
+def _check_vocabulary(taken: Sequence[tuple[Shard, int]], vocab_size: int | None) -> None:
     for shard, number in taken:
         if vocab_size and shard.max_id >= vocab_size:
             raise ConfigError(
                 f"{shard.parts[number].path} holds the token id {shard.max_id:,}, past the vocabulary of "
                 f"{vocab_size:,}; set model.tokenizer to the one that made it, or model.args.vocab_size"
             )
-
-
-def _fraction(source: Source, stream: Stream, config: JobConfig, separate: bool) -> float:
-    """The standard library always holds its part out, so that its runs are the same with validation on or off."""
-    if source.path == STDLIB:
-        return config.validation.fraction or STDLIB_FRACTION
-    if separate or validation_sources(config):
-        return 0.0
-    default = min(DEFAULT_FRACTION, DEFAULT_HELD_OUT_TOKENS / max(1, stream.tokens))
-    return config.validation.fraction or default * config.validation.enable
 
 
 def _also_validated(name: str, files: list[DataFile], config: JobConfig, by_first_rules: bool) -> list[str]:
@@ -244,7 +349,7 @@ def _also_validated(name: str, files: list[DataFile], config: JobConfig, by_firs
     return [f"{name} includes {path}, which validation reads too, so val_loss will be too low" for path in both[:1]]
 
 
-def _skips(name: str, stream: Stream) -> list[str]:
+def skip_remarks(name: str, stream: Stream) -> list[str]:
     skipped = sum(part.skipped for part in stream.parts)
     examples = [example for part in stream.parts for example in part.examples][:5]
     return ["\n  ".join([f"{name}: skipped {skipped:,} broken record{'s' * (skipped > 1)}", *examples])] * bool(skipped)

@@ -42,12 +42,13 @@ def _remembered(validation: Stream, training: Stream, cache: Path) -> tuple[int,
 
 def _shared(validation: Stream, training: Stream) -> tuple[int, int, int]:
     """How many, and where the first starts in each stream. Hashes are short, so the tokens decide."""
-    hashes, bounds = np.concatenate([own for own, _ in validation.hashes()]), validation.documents()
+    hashes, bounds = np.concatenate([file.column("hashes") for file in validation.files]), validation.documents()
     keys = hashes.astype(np.int64) << 31 | np.diff(bounds)[:, 0] % 2**31
     twins, wanted = np.full(len(keys), -1), np.unique(hashes)
-    for their_hashes, bounds_of in training.hashes():
+    for file in training.files:
+        their_hashes = file.column("hashes")
         if len(picked := np.flatnonzero(wanted.take(wanted.searchsorted(their_hashes), mode="clip") == their_hashes)):
-            theirs = bounds_of(picked)
+            theirs = file.documents()[picked]
             their_keys = their_hashes[picked].astype(np.int64) << 31 | np.diff(theirs)[:, 0] % 2**31
             known, firsts = np.unique(their_keys, return_index=True)
             for document in np.flatnonzero(np.isin(keys, known) & (twins < 0)):

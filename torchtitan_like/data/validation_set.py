@@ -2,23 +2,23 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 from torchtitan_like.config import JobConfig
-from torchtitan_like.config.data import Source
 from torchtitan_like.console import is_speaker, notice
 from torchtitan_like.data.batches import Transform, collate, share_of, transformed
-from torchtitan_like.data.dataset import Rows
 from torchtitan_like.data.encoding.tokenizer import Encoder, as_encoder
 from torchtitan_like.data.listing.files import is_remote
-from torchtitan_like.data.opening import OpenSource, cache_folder, cached_stream, open_source
-from torchtitan_like.data.ordering.plan import limited_sources, resumes_first_rules
+from torchtitan_like.data.opening import Opener, OpenSource, cache_folder, cached_stream, open_source
+from torchtitan_like.data.ordering.plan import SavedStep, find_saved_step, resumes_first_rules, settled_sources
 from torchtitan_like.data.ordering.stream import Samples
-from torchtitan_like.data.overlap import overlap_remarks
 from torchtitan_like.data.sources import validation_sources
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.protocols import Batch
 from torchtitan_like.seeding import derive_seed
+
+if TYPE_CHECKING:
+    from torchtitan_like.data.dataset import Rows
 
 
 @dataclass
@@ -36,7 +36,7 @@ class ValidationSet:
     config: JobConfig
 
     @classmethod
-    def of_rows(cls, rows: Rows, config: JobConfig) -> "ValidationSet":
+    def of_rows(cls, rows: "Rows", config: JobConfig) -> "ValidationSet":
         """Their ids may be any tokenizer's, so there are no bits per byte."""
         return cls("dataset", cast(Samples, rows), _divide(_limit(config), [len(rows)])[0], None, 0, config)
 
@@ -67,23 +67,19 @@ def open_validation_sets(
     if path is not None:
         settings = config.validation
         config.validation = type(settings)(dataset_path=path, steps=settings.steps)
-    sources, config = limited_sources(config), config.at_length(seq_len or config.training.seq_len)
-    limit = _limit(config)
     first = path is None and resumes_first_rules(config)
-    if separate := validation_sources(config):
-        opened = {name: _open_separate(name, each, encoder, config, limit, first) for name, each in separate.items()}
+    opened = open_validation_sources(config, encoder, first, seq_len)
+    config = config.at_length(seq_len or config.training.seq_len)
+    if validation_sources(config):
+        for remark in (remark for source in opened.values() for remark in source.remarks):
+            notice(remark)
         _report_overlaps(opened, encoder, config)
-    else:
-        opened = {
-            name: open_source(name, each, encoder, config, by_first_rules=first) for name, each in sources.items()
-        }
-    opened = {name: source for name, source in opened.items() if separate or source.fraction}
     if not opened:
         raise ConfigError("this run holds nothing out, so there is no validation data; set validation.dataset_path")
     for name, source in opened.items():
         if not len(source.validation):
             raise ConfigError(f"{name} has too little text to validate on; add data, or set validation.dataset_path")
-    counts = _divide(limit, [len(source.validation) for source in opened.values()])
+    counts = _divide(_limit(config), [len(source.validation) for source in opened.values()])
     return [
         ValidationSet(name, source.validation, count, encoder if source.decodable else None, source.lost_bytes, config)
         for (name, source), count in zip(opened.items(), counts, strict=True)
@@ -94,14 +90,33 @@ def _limit(config: JobConfig) -> int | None:
     return config.validation.steps * config.training.batch_size_at(1) if config.validation.steps > 0 else None
 
 
-def _open_separate(
-    name: str, source: Source, encoder: Encoder | None, config: JobConfig, samples: int | None, by_first_rules: bool
-) -> OpenSource:
-    if samples and is_remote(source.path) and source.max_tokens is None:
-        source = source.model_copy(update={"max_tokens": samples * config.training.seq_len + 1})
-    opened = open_source(name, source, encoder, config, True, by_first_rules)
-    for remark in opened.remarks:
-        notice(remark)
+def open_validation_sources(
+    config: JobConfig,
+    encoder: Encoder | None,
+    by_first_rules: bool,
+    seq_len: int | None = None,
+    saved: SavedStep | None = None,
+) -> dict[str, OpenSource]:
+    """Open the separate sets, or else the training sources that hold something out. `saved` replaces the run's own."""
+    found = (saved, True) if saved else find_saved_step(config)
+    sources, config = settled_sources(config, found), config.at_length(seq_len or config.training.seq_len)
+    opened = {}
+    for name, source in validation_sources(config).items():
+        if (samples := _limit(config)) and is_remote(source.path) and source.max_tokens is None:
+            source = source.model_copy(update={"max_tokens": samples * config.training.seq_len + 1})
+        opened[name] = open_source(name, source, encoder, config, True, by_first_rules)
+    if opened:
+        return opened
+    for name, source in sources.items():
+        if source.stream:
+            from torchtitan_like.data.streaming.source import open_held_out
+
+            opener = Opener(name, source, encoder, config, False, by_first_rules)
+            held = open_held_out(opener, found[0].sources() if found[0] else [])
+        else:
+            held = open_source(name, source, encoder, config, False, by_first_rules)
+        if held and held.fraction:
+            opened[name] = held
     return opened
 
 
@@ -109,11 +124,13 @@ def _report_overlaps(sets: dict[str, OpenSource], encoder: Encoder | None, confi
     """Training data that is not prepared, as where a model is only evaluated, is not fetched for this."""
     if not is_speaker():
         return
-    first = resumes_first_rules(config)
-    streams = {name: cached_stream(each, encoder, config, first) for name, each in limited_sources(config).items()}
+    from torchtitan_like.data.overlap import overlap_remarks
+
+    first, sources = resumes_first_rules(config), settled_sources(config)
+    streams = {name: cached_stream(each, encoder, config, first) for name, each in sources.items() if not each.stream}
     training = {name: stream for name, stream in streams.items() if stream}
     for name, opened in sets.items():
-        if opened.stream and opened.stream.tokens:
+        if opened.stream.tokens and not config.data.decontaminate:
             for remark in overlap_remarks(name, opened.stream, training, cache_folder(config)):
                 notice(remark)
 

@@ -16,7 +16,6 @@ from torchtitan_like.config import JobConfig
 from torchtitan_like.console import is_speaker, notice, quiet
 from torchtitan_like.data import load_tokenizer
 from torchtitan_like.data.encoding.tokenizer import token_ids
-from torchtitan_like.data.ordering.examples import ExampleSamples
 from torchtitan_like.errors import ConfigError, did_you_mean
 from torchtitan_like.hub import start, vocabulary
 from torchtitan_like.hub.exporting import WholeModel
@@ -201,5 +200,5 @@ def import_weights(trainer: TrainState) -> set[str]:
 
 def _write(origin: ModelOrigin, trainer: TrainState) -> None:
     sources = getattr(getattr(trainer.dataloader, "corpus", None), "opened", ())
-    origin.has_answers |= any(isinstance(source.training, ExampleSamples) for source in sources)
+    origin.has_answers |= any(source.has_answers for source in sources)
     origin.write(trainer.checkpointer.root)

@@ -3,6 +3,7 @@
 import itertools
 import json
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,12 +13,15 @@ from torchtitan_like.config import JobConfig, config_from_dict, load_config, tru
 from torchtitan_like.config.load import given_keys
 from torchtitan_like.config.overrides import set_key
 from torchtitan_like.config.torchtitan import look_up
-from torchtitan_like.console import notice, printable
+from torchtitan_like.console import is_speaker, notice, printable, quiet
 from torchtitan_like.data import open_validation_sets
+from torchtitan_like.data.cleaning.clean import would_drop
+from torchtitan_like.data.cleaning.protected import protected_text
 from torchtitan_like.data.corpus import Corpus
 from torchtitan_like.data.loader import Loader
+from torchtitan_like.data.opening import OpenSource
 from torchtitan_like.data.ordering.history import past_changes
-from torchtitan_like.data.ordering.plan import find_handover, follows_first_rules
+from torchtitan_like.data.ordering.plan import find_saved_step, follows_first_rules
 from torchtitan_like.engine.settle import length_needs_model
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.hub.importing import fetch_import
@@ -45,7 +49,10 @@ def config_of_run(folder: str, imports: Sequence[str] | None, overrides: Sequenc
     """What a dump folder has stored, wherever it lies now; None if it is none."""
     if not (tables := catalog.stored_config(Location.at(folder))):
         return None
-    trust.StoredConfig(tables, [folder], given_keys(overrides), imports).check(trust.MODEL + trust.SCHEMA + trust.DATA)
+    keys: tuple[str, ...] = trust.MODEL + trust.SCHEMA + trust.DATA
+    if look_up(tables, "data.decontaminate") or "data.decontaminate" in given_keys(overrides):
+        keys += trust.TASKS
+    trust.StoredConfig(tables, [folder], given_keys(overrides), imports).check(keys)
     set_key(tables, "job.dump_folder", folder)
     set_key(tables, "data.cache_folder", trust.existing_cache(look_up(tables, "data.cache_folder")))
     if imports is not None:
@@ -74,11 +81,36 @@ def prepare(config: JobConfig) -> dict[str, int]:
         notice(f"{config.model.name} has its own dataloader; it was built once, and does its own preparing")
         return {}
     corpus = data.loader.corpus
-    tokens = {name: opened.training.tokens for name, opened in zip(corpus.names, corpus.opened, strict=True)}
+    _report_cleaning(corpus)
+    tokens = {name: _prepared_tokens(corpus, source) for source, name in enumerate(corpus.names)}
     if config.validation.enable:
         sets = open_validation_sets(data.config, data.tokenizer)
         tokens |= {f"{each.name} (validation)": each.samples.tokens for each in sets if hasattr(each.samples, "tokens")}
     return tokens
+
+
+def _prepared_tokens(corpus: Corpus, source: int) -> int:
+    """Of a streamed source it fetches what the run will take, unless the cache has a limit."""
+    if source not in corpus.streamed:
+        return corpus.opened[source].tokens
+    if corpus.config.data.cache_max_gb:
+        return corpus.streamed[source].latest.samples.tokens
+    order: Any = corpus.orders[source][0]
+    return order.prepare(corpus.taken(source, corpus.config.training.steps))
+
+
+def _report_cleaning(corpus: Corpus) -> None:
+    """Say what `dedup` and `data.decontaminate` would drop, where they are off."""
+    if not is_speaker():
+        return
+    protected = None
+    with suppress(ConfigError), quiet():  # There may be nothing to protect, and other faults are reported elsewhere.
+        if corpus.config.validation.enable and not corpus.protected:
+            protected = protected_text(corpus.config, corpus.encoder)
+    for opened in corpus.opened:
+        part = opened if isinstance(opened, OpenSource) else opened.latest
+        for remark in would_drop(opened.opener, part.stream, part.split, protected):
+            notice(remark)
 
 
 def peek(config: JobConfig, step: int, as_trained: bool = False) -> dict[str, Any]:
@@ -87,7 +119,7 @@ def peek(config: JobConfig, step: int, as_trained: bool = False) -> dict[str, An
     With `as_trained`, it refuses to show any other text than the run's checkpoints say that it read.
     """
     data = open_data(config)
-    saved, is_own = find_handover(data.config)
+    saved, is_own = find_saved_step(data.config)
     if as_trained and saved and saved.kept and is_own and isinstance(data.loader, Loader):
         for change, _ in past_changes(saved.state["past"], data.loader.corpus, saved.state["steps"]):
             raise ConfigError(f"the run did not read this data: {change}. To see it all the same, name it with a flag")
@@ -121,7 +153,7 @@ def peek(config: JobConfig, step: int, as_trained: bool = False) -> dict[str, An
 
 def _as_of(data: OpenData, step: int) -> tuple[OpenData, int]:
     """The data of the run that took a step, which may be one that this one branches from, and its count of the step."""
-    saved, is_own = find_handover(data.config)
+    saved, is_own = find_saved_step(data.config)
     while isinstance(data.loader, Loader) and (origin := data.loader.corpus.origin) and step <= origin.step:
         if not origin.state:
             raise ConfigError(f"--step {step} was taken by another loader, before the data started over")

@@ -19,7 +19,7 @@ from torchtitan_like.data.listing import file_names as kinds
 from torchtitan_like.data.listing.file_names import FORMATS, format_by_name, is_remote
 from torchtitan_like.data.listing.folders import Folder, has_extension, manifests_among
 from torchtitan_like.data.listing.once import last_answer, once_per_launch
-from torchtitan_like.data.listing.urls import Remote, with_secrets
+from torchtitan_like.data.listing.urls import Remote, content_tag, redact_all, with_secrets
 from torchtitan_like.errors import ConfigError, RunError
 from torchtitan_like.redact import HIDDEN, redact
 from torchtitan_like.runtime.cache import cache_root
@@ -168,7 +168,8 @@ def _listing(path: str, cache: Path, prefix_first: bool, offline: bool) -> Listi
             found = _with_retries(lambda: _list_remote(path, prefix_first), f"listing {path}", retry)
         except FileNotFoundError:
             return _NOTHING
-        return _with_urls(found, redact)
+        names = [*found.files, *(url for url, *_ in found.files.values())]
+        return _with_urls(found, dict(zip(names, redact_all(names), strict=True)).__getitem__)
 
     key, other_key = ((path, first, os.environ.get("HF_ENDPOINT")) for first in (prefix_first, not prefix_first))
     if offline:
@@ -176,6 +177,8 @@ def _listing(path: str, cache: Path, prefix_first: bool, offline: bool) -> Listi
         fields = last["value"] if last else _NOTHING
     else:
         fields = once_per_launch(cache, f"the files of {path}", key, ask, lambda found: bool(found[0]), source=path)
+    if redact(path) == path:
+        return Listing(*fields)
     return _with_urls(Listing(*fields), lambda url: with_secrets(url, path))
 
 
@@ -271,13 +274,24 @@ def _list_remote(url: str, prefix_first: bool) -> Listing:
     return _described(files, named, inside, remote.path, remote.system.cat_file)
 
 
+def fetch(file: DataFile, target: Path) -> Path:
+    """Return a path on this machine with the file's content, which is `target` if it had to be downloaded."""
+    return download(file, target) if is_remote(file.path) else Path(file.path)
+
+
 def download(file: DataFile, target: Path) -> Path:
     def attempt() -> None:
         if (on_hub := _ON_THE_HUB.fullmatch(file.path)) and file.size < _MOST_HUB_BYTES:
-            _download_from_hub(target, *on_hub.groups())
+            _download_from_hub(target, *on_hub.groups())  # It raises if the download is cut short.
+            size, tag = target.stat().st_size, ""
         else:
             remote = Remote(file.path)
             remote.system.get_file(remote.path, str(target))
+            size, version = remote.file(remote.path).get(remote.path, (file.size, ""))
+            tag = content_tag(version)
+        listed_tag = content_tag(file.version)
+        if (file.size and size and size != file.size) or (tag and listed_tag and tag != listed_tag):
+            raise ConfigError(f"{file.path} has changed since the run began; put it back, or start a new run")
         if file.size and target.stat().st_size != file.size:
             raise OSError(f"got {target.stat().st_size:,} of {file.size:,} bytes")
 

@@ -26,6 +26,17 @@ def with_secrets(path: str, url: str) -> str:
     return path
 
 
+def redact_all(urls: list[str]) -> list[str]:
+    """One call of `redact` is far quicker than one for each of 100,000 files."""
+    return redact("\n\0\n".join(urls)).split("\n\0\n") if urls else []
+
+
+def content_tag(version: str) -> str:
+    """Return the store's hash of a file's content, which unlike a date outlasts a new upload. It may have none."""
+    found = re.search(r"\b(?:etag|blob_id|md5hash|crc)=(?:W/)?\W*([\w+/=-]+)", version, re.IGNORECASE)
+    return found[1] if found else ""
+
+
 class Unlisted(Exception):
     """No `OSError`, which fsspec would pass over while it walks a tree."""
 

@@ -1,38 +1,45 @@
 """Samples of whole fine-tuning examples, and the report of those that cannot be used."""
 
 import bisect
+import math
+from array import array
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import cached_property
 
 import numpy as np
 
+from torchtitan_like.config import JobConfig
 from torchtitan_like.data.encoding.tokenizer import digest
 from torchtitan_like.data.ordering.stream import Origin, Sample, Stream, joined
 from torchtitan_like.data.preparing.findings import report
 from torchtitan_like.errors import ConfigError
 
 
-def pack(lengths: list[int], capacity: int) -> list[list[int]]:
-    """Longest first, each into the fullest sample that still has room for it (best-fit decreasing)."""
-    samples: list[list[int]] = []
-    by_room: defaultdict[int, list[int]] = defaultdict(list)
+def pack(lengths: np.ndarray, capacity: int) -> np.ndarray:
+    """Return each example's sample. The longest go first, each into the fullest sample that still has room for it."""
+    samples, count = array("q"), 0
+    by_room: defaultdict[int, array[int]] = defaultdict(lambda: array("q"))
     rooms: list[int] = []  # The keys of `by_room` that have a sample, sorted.
-    for example in sorted(range(len(lengths)), key=lambda example: -lengths[example]):
-        place = bisect.bisect_left(rooms, lengths[example])
+    order = np.argsort(-lengths, kind="stable")
+    for length in lengths[order].data:
+        place = bisect.bisect_left(rooms, length)
         if place == len(rooms):
-            sample, room = len(samples), capacity
-            samples.append([])
+            sample, room, count = count, capacity, count + 1
         else:
             room = rooms[place]
             sample = by_room[room].pop()
             if not by_room[room]:
                 del rooms[place]
-        samples[sample].append(example)
-        room -= lengths[example]
+        samples.append(sample)
+        room -= length
         if not by_room[room]:
             bisect.insort(rooms, room)
         by_room[room].append(sample)
-    return sorted(map(sorted, samples))
+    sample_of = np.empty(len(lengths), np.int64)
+    sample_of[order] = samples
+    first_examples = np.unique(sample_of, return_index=True)[1]
+    return first_examples.argsort().argsort()[sample_of]  # Samples are numbered in the order of their first examples.
 
 
 class ExampleSamples:
@@ -41,13 +48,19 @@ class ExampleSamples:
     def __init__(self, stream: Stream, bounds: np.ndarray, seq_len: int, packed: bool) -> None:
         self.stream, self.seq_len, self._packed, self._offered = stream, seq_len, packed, bounds
         self._bounds = bounds = bounds[np.diff(bounds)[:, 0] <= seq_len + 1]
-        lengths = np.diff(bounds)[:, 0].tolist()
-        self._samples = pack(lengths, seq_len + 1) if packed else [[example] for example in range(len(lengths))]
-        self.tokens: int = sum(lengths)
-        self.fingerprint = digest(stream.fingerprint, bounds.tobytes(), len(self._samples))
+        lengths = np.diff(bounds)[:, 0]
+        self._sample_of = pack(lengths, seq_len + 1) if packed else np.arange(len(lengths))
+        self._examples = self._sample_of.argsort(kind="stable")
+        self._firsts = np.append(0, np.bincount(self._sample_of).cumsum())
+        """Where each sample's examples begin in `_examples`."""
+        self.tokens = int(lengths.sum())
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return digest(self.stream.fingerprint, self._bounds.tobytes(), len(self))
 
     def __len__(self) -> int:
-        return len(self._samples)
+        return len(self._firsts) - 1
 
     def at_length(self, seq_len: int, without: Sequence[int] = ()) -> "ExampleSamples":
         """Packed anew, but for the examples that begin at these places."""
@@ -55,12 +68,13 @@ class ExampleSamples:
 
     def places(self, chosen: np.ndarray) -> list[int]:
         """Where the examples of the chosen samples begin."""
-        return self._bounds[
-            [example for index in np.flatnonzero(chosen) for example in self._samples[index]], 0
-        ].tolist()
+        return self._bounds[chosen[self._sample_of], 0].tolist()
+
+    def _bounds_of(self, index: int) -> np.ndarray:
+        return self._bounds[self._examples[self._firsts[index] : self._firsts[index + 1]]]
 
     def sample(self, index: int, with_starts: bool) -> Sample:
-        bounds = self._bounds[self._samples[index]].tolist()
+        bounds = self._bounds_of(index).tolist()
         tokens = joined([self.stream.read(start, stop) for start, stop in bounds])
         trained = np.concatenate([self.stream.read(start, stop, "trained") for start, stop in bounds])
         starts = np.cumsum([stop - start for start, stop in bounds])[:-1].tolist()
@@ -68,17 +82,14 @@ class ExampleSamples:
         return Sample(tokens, starts, trained)
 
     def origins(self, index: int) -> list[Origin]:
-        firsts, starts = self._bounds[self._samples[index], 0], [0, *self.sample(index, True).starts]
+        firsts, starts = self._bounds_of(index)[:, 0], [0, *self.sample(index, True).starts]
         return [Origin(start, *self.stream.place(first)) for start, first in zip(starts, firsts, strict=True)]
 
 
-def split_examples(
-    name: str, stream: Stream, held: np.ndarray, seq_len: int, packed: bool
-) -> tuple[ExampleSamples, ExampleSamples, list[str]]:
-    """The samples for training, those of the examples that end within `held`, and what to tell the user."""
-    bounds = stream.documents()
-    lengths = np.diff(bounds)[:, 0]
-    fits, is_held = lengths <= seq_len + 1, held.ravel().searchsorted(bounds[:, 1]) % 2 == 1
+def report_examples(name: str, stream: Stream, bounds: np.ndarray, samples: int, config: JobConfig) -> str:
+    """Say how the examples fill so many samples, and which cannot be used."""
+    lengths, seq_len = np.diff(bounds)[:, 0], config.training.seq_len
+    fits = lengths <= seq_len + 1
     problems = []
     if not fits.all():
         path, line = stream.place(bounds[~fits][0, 0])
@@ -93,9 +104,28 @@ def split_examples(
         )
     if not fits.any():
         raise ConfigError("; ".join([f"{name} has no example to train on", *problems, *report(name, stream.parts)]))
-    training, validation = (ExampleSamples(stream, bounds[is_held == side], seq_len, packed) for side in (0, 1))
-    samples = len(training) + len(validation)
     filled = f"{lengths[fits].sum() / (samples * (seq_len + 1)):.0%} full"
-    advice = "" if packed else "; data.document_masking = true would pack them"
+    advice = "" if config.data.document_masking else "; data.document_masking = true would pack them"
     summary = f"{name}: {fits.sum():,} examples in {samples:,} samples, {filled}{advice}"
-    return training, validation, ["\n  ".join([summary, *problems])]
+    return "\n  ".join([summary, *problems])
+
+
+def require_most_examples(name: str, stream: Stream, bounds: np.ndarray, config: JobConfig) -> None:
+    lengths, longest = np.diff(bounds)[:, 0], max(config.training.lengths)
+    lost = sum(each[0] for part in stream.parts for kind, each in part.findings.items() if kind.startswith("lost"))
+    too_long, total = int((lengths > longest + 1).sum()), len(lengths) + lost
+    if too_long + lost <= config.data.max_left_out * total:
+        return
+    reasons = [line.removeprefix(f"{name}: ") for line in report(name, stream.parts) if "left out" in line]
+    if too_long:
+        multiple = 2 * config.parallelism.context_parallel_degree * config.parallelism.tensor_parallel_degree
+        enough = math.ceil((lengths.max() - 1) / multiple) * multiple
+        key = "training.seq_len" if longest == config.training.seq_len else "a later stage's seq_len"
+        path, line = stream.place(bounds[lengths > longest + 1][0, 0])
+        reasons.append(
+            f"{too_long:,} are longer than {longest:,} tokens, the first at {path}, line {line}; "
+            f"{key} = {enough} would hold them all"
+        )
+    share = math.ceil(100 * (too_long + lost) / total) / 100
+    way_out = f". If losing them is meant, set data.max_left_out = {share}" if too_long + lost < total else ""
+    raise ConfigError(f"{name} would lose {too_long + lost:,} of its {total:,} examples: {'. '.join(reasons)}{way_out}")

@@ -6,6 +6,7 @@ from typing import Any
 
 from torchtitan_like.data.corpus import Corpus
 from torchtitan_like.data.encoding.tokenizer import digest
+from torchtitan_like.data.opening import OpenSource
 from torchtitan_like.data.ordering.stream import Stream
 from torchtitan_like.errors import ConfigError
 
@@ -36,24 +37,28 @@ def describe_past(corpus: Corpus, steps: int) -> dict[str, Any]:
         ],
         "the sources' shares": ", ".join(f"{_shares(weights, used)} from step {step}" for step, weights in phases),
     }
+    if corpus.streamed.keys() & set(used):
+        settings["data.stream_window"] = corpus.config.data.stream_window
     sources = {str(source): describe_source(corpus, source, steps) for source in used}
     return {"settings": settings if steps else {}, "sources": sources}
 
 
 def describe_source(corpus: Corpus, source: int, steps: int) -> dict[str, Any]:
+    """It fetches nothing. A loader's state adds `stream` to that of a streamed source."""
     opened = corpus.opened[source]
-    return {
+    described = {
         "name": corpus.names[source],
-        "fingerprint": opened.training.fingerprint,
-        "tokens": opened.training.tokens,
-        "samples": len(opened.training),
+        "fingerprint": opened.fingerprint,
         "max_tokens": corpus.sources[corpus.names[source]].max_tokens,
         "fraction": opened.fraction,
-        "files": _files(opened.stream),
+        "cleaning": opened.opener.cleaning(),
         "seq_len": corpus.config.training.seq_len,
         "key": corpus.key(source),
-        "legs": [list(leg) for leg in corpus.legs(source, steps)],
+        "legs": [list(segment) for segment in corpus.segments(source, steps)],
     }
+    if isinstance(opened, OpenSource):
+        described |= {"tokens": opened.tokens, "samples": len(opened.training), "files": _files(opened.stream)}
+    return described
 
 
 def _shares(weights: list[float], used: list[int]) -> str:
@@ -75,9 +80,9 @@ def past_changes(saved: dict[str, Any], corpus: Corpus, steps: int) -> list[tupl
         if now["settings"].get(key) != value
     ]
     of_sources = [
-        source_change(was, now["sources"][number], corpus.opened[int(number)].stream)
+        change
         for number, was in saved["sources"].items()
-        if number in now["sources"] and was["fingerprint"] != now["sources"][number]["fingerprint"]
+        if number in now["sources"] and (change := source_change(was, corpus, int(number)))
     ]
     if saved["sources"].keys() != now["sources"].keys():
         before, after = (", ".join(source["name"] for source in past["sources"].values()) for past in (saved, now))
@@ -87,7 +92,20 @@ def past_changes(saved: dict[str, Any], corpus: Corpus, steps: int) -> list[tupl
     return [change for change in changes if not change[0].startswith("the sources'")] + of_sources + changes
 
 
-def source_change(was: dict[str, Any], now: dict[str, Any], stream: Stream | None) -> tuple[str, str]:
+def source_change(was: dict[str, Any], corpus: Corpus, source: int) -> tuple[str, str] | None:
+    """Say how a source differs from one that a checkpoint describes, and what to do about it."""
+    opened = corpus.opened[source]
+    if not isinstance(opened, OpenSource):
+        difference = opened.difference(was)
+        return (difference, _NEW_RUN) if difference else None
+    if "stream" in was:
+        return f"{was['name']} was streamed and would now be prepared whole", _NEW_RUN
+    if was["fingerprint"] == opened.fingerprint:
+        return None
+    now, stream = describe_source(corpus, source, 0), opened.stream
+    for key, value in now["cleaning"].items():
+        if (before := was.get("cleaning", {}).get(key)) != value:
+            return f"{key} of {was['name']} was {before!r} and is now {value!r}", _NEW_RUN
     if was["max_tokens"] != now["max_tokens"]:
         return f"max_tokens of {was['name']} was {was['max_tokens']} and is now {now['max_tokens']}", _NEW_RUN
     if was["fraction"] != now["fraction"]:
@@ -99,9 +117,9 @@ def source_change(was: dict[str, Any], now: dict[str, Any], stream: Stream | Non
     return f"the files or the tokenizer of {was['name']} have changed ({_culprit(was, now, stream)}; {sizes})", _NEW_RUN
 
 
-def _files(stream: Stream | None) -> list[list[str]]:
+def _files(stream: Stream) -> list[list[str]]:
     """The name of each file and a hash of its tokens. Of very many, runs of neighbours share an entry."""
-    parts = [part for part in stream.parts if part.tokens] if stream else []
+    parts = [part for part in stream.parts if part.tokens]
     size = _run_length(len(parts))
     runs = [parts[start : start + size] for start in range(0, len(parts), size)]
     return [[os.path.basename(run[0].path), digest([(p.tokens, p.checksum) for p in run])[:8]] for run in runs]
@@ -111,8 +129,8 @@ def _run_length(files: int) -> int:
     return 2 ** max(0, (files - 1) // _MAX_ENTRIES).bit_length()
 
 
-def _culprit(was: dict[str, Any], now: dict[str, Any], stream: Stream | None) -> str:
-    paths = [part.path for part in stream.parts if part.tokens] if stream else []
+def _culprit(was: dict[str, Any], now: dict[str, Any], stream: Stream) -> str:
+    paths = [part.path for part in stream.parts if part.tokens]
     before, after, size = was.get("files", []), now["files"], _run_length(len(paths))
     if before:
         first = next((n for n, pair in enumerate(zip(before, after, strict=False)) if pair[0][1] != pair[1][1]), None)

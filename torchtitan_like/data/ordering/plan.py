@@ -1,4 +1,4 @@
-"""What is known of the order before any data is read: each phase, what came before the run, and how much to fetch."""
+"""What is known of the order before any data is read: each phase, what came before the run, and what is streamed."""
 
 import math
 from collections.abc import Sequence
@@ -24,8 +24,8 @@ def weight_phases(config: JobConfig, sizes: Sequence[int] | None = None) -> Phas
     sources = training_sources(config)
     weights = {name: 1.0 if source.weight is None else source.weight for name, source in sources.items()}
     if len(sources) > 1 and all(source.weight is None for source in sources.values()):
-        if config.data.weight_schedule or any(map(_needs_a_limit, sources.values())):
-            raise ConfigError("with a weight_schedule or a remote source, each of data.sources needs a weight")
+        if config.data.weight_schedule or any(map(_would_stream, sources.values())):
+            raise ConfigError("with a weight_schedule or a streamed source, each of data.sources needs a weight")
         weights = dict(zip(sources, sizes, strict=True)) if sizes else weights
     phases = [(1, list(weights.values()))]
     for change in config.data.weight_schedule:
@@ -75,7 +75,7 @@ class Timeline:
         return sum(seq_len * count for seq_len, count in self.stretches(source, until))
 
 
-class Handover(NamedTuple):
+class SavedStep(NamedTuple):
     """A saved step, as the data of what goes on from it sees it. It is stored as JSON."""
 
     step: int
@@ -123,45 +123,54 @@ def is_our_state(state: Any) -> bool:
     return isinstance(state, dict) and state.keys() >= {"version", "steps", "past"}
 
 
-def origin_in(state: dict[str, Any]) -> Handover | None:
+def origin_in(state: dict[str, Any]) -> SavedStep | None:
     """The step after which the run's own config decides its data, unless it does so from the first."""
-    return Handover(**state["origin"]) if state.get("origin") else None
+    return SavedStep(**state["origin"]) if state.get("origin") else None
 
 
 def how_read(source: Source) -> dict[str, Any]:
-    return redact(source.model_dump(include={"path", "text_field", "fields", "extensions", "subset"}))
+    return redact(source.model_dump(include={"path", "text_field", "fields", "extensions", "subset", "where"}))
 
 
-def find_handover(config: JobConfig) -> tuple[Handover | None, bool]:
+def find_saved_step(config: JobConfig) -> tuple[SavedStep | None, bool]:
     """What the run will go on from, and whether that is its own."""
     past = past_of(config)
     if past.with_data is None:
         return None, False
-    return Handover.of(past.with_data, config, past.data_is_own), past.data_is_own
+    return SavedStep.of(past.with_data, config, past.data_is_own), past.data_is_own
 
 
-def _needs_a_limit(source: Source) -> bool:
-    return is_remote(source.path) and source.max_tokens is None
+def _would_stream(source: Source) -> bool:
+    """In a new run."""
+    if source.stream is None:
+        return is_remote(source.path) and source.max_tokens is None and not source.dedup
+    return source.stream
 
 
-def limited_sources(config: JobConfig, found: tuple[Handover | None, bool] | None = None) -> dict[str, Source]:
-    """The training sources, each remote one limited to what was needed when a run first read it."""
-    sources, steps = training_sources(config), config.training.steps
-    timeline = Timeline(config)
-    margin = 1 + 2 * (config.validation.fraction or 0.01)  # For what validation holds out.
-    if not any(map(_needs_a_limit, sources.values())):
-        return sources
-    handover, is_own = found or find_handover(config)
-    earlier = handover.sources() if handover else []
-    begun = handover and (origin_in(handover.state) if is_own and not handover.afresh else handover)
+def settled_sources(config: JobConfig, found: tuple[SavedStep | None, bool] | None = None) -> dict[str, Source]:
+    """Return the training sources with `stream` decided. One that the run has read goes on in the way that it began."""
+    saved, is_own = found or find_saved_step(config)
+    earlier, sources = saved.sources() if saved else [], training_sources(config)
+    is_old = is_own and saved and saved.kept and past_of(config).record.migrated
     for number, (name, source) in enumerate(list(sources.items())):
-        if _needs_a_limit(source):
-            tokens = timeline.tokens(number, steps) - timeline.tokens(number, begun.step if begun else 0)
-            needed = math.ceil((max(tokens, config.training.lengths[-1]) + 1) * margin)
-            moved = [was for was in earlier if was["number"] == number and is_own]
-            same = moved + [was for was in earlier if was["how"] == how_read(source)]
-            sources[name] = source.model_copy(update={"max_tokens": same[0]["max_tokens"] if same else needed})
+        moved = [was for was in earlier if was["number"] == number and is_own]
+        same = moved + [was for was in earlier if was["how"] == how_read(source)]
+        changes: dict[str, Any] = {"stream": _would_stream(source)}
+        if source.stream is None and source.max_tokens is None and not source.dedup:
+            if same:
+                changes = {"stream": "stream" in same[0]}
+                changes |= {"max_tokens": same[0]["max_tokens"]} if is_remote(source.path) else {}
+            elif saved and is_old and changes["stream"]:
+                changes = {"stream": False, "max_tokens": _tokens_needed(config, number, origin_in(saved.state))}
+        sources[name] = source.model_copy(update=changes)
     return sources
+
+
+def _tokens_needed(config: JobConfig, source: int, begun: SavedStep | None) -> int:
+    """Releases that could not stream took so much of a remote source, and their runs still do."""
+    timeline, margin = Timeline(config), 1 + 2 * (config.validation.fraction or 0.01)
+    tokens = timeline.tokens(source, config.training.steps) - timeline.tokens(source, begun.step if begun else 0)
+    return math.ceil((max(tokens, config.training.lengths[-1]) + 1) * margin)
 
 
 def follows_first_rules(state: dict[str, Any]) -> bool:
@@ -170,5 +179,5 @@ def follows_first_rules(state: dict[str, Any]) -> bool:
 
 
 def resumes_first_rules(config: JobConfig) -> bool:
-    handover, _ = find_handover(config)
-    return follows_first_rules(handover.kept if handover else {})
+    saved, _ = find_saved_step(config)
+    return follows_first_rules(saved.kept if saved else {})

@@ -5,14 +5,16 @@ from __future__ import annotations
 import bisect
 import copy
 from array import array
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from collections.abc import Sequence
+from functools import cached_property
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from torchtitan_like.data.encoding.tokenizer import digest
-from torchtitan_like.data.preparing.store import Shard
+from torchtitan_like.data.preparing.store import Part, Shard
+
+NO_RANGES = np.empty((0, 2), np.int64)
 
 
 class Sample(NamedTuple):
@@ -45,23 +47,51 @@ class Samples(Protocol):
     def origins(self, index: int) -> list[Origin]: ...
 
 
+class StoredFile(NamedTuple):
+    """One of the user's files, as it lies in a shard and in a stream."""
+
+    shard: Shard
+    number: int
+    first_token: int
+    first_document: int
+    start: int
+    """Its first token's place in the stream. The two before count in the shard."""
+
+    @property
+    def part(self) -> Part:
+        return self.shard.parts[self.number]
+
+    def column(self, name: str) -> np.ndarray:
+        """Return `ends`, `hashes` or `lines` for each of its documents."""
+        return self.shard.read(name, self.first_document, self.first_document + self.part.documents)
+
+    def documents(self) -> np.ndarray:
+        """Return [start, stop] in the stream for each of its documents."""
+        edges = np.append(self.first_token, self.column("ends")) - self.first_token + self.start
+        return np.stack([edges[:-1], edges[1:]], 1)
+
+
 class Stream:
     """The tokens of the given (shard, number of a part), one file after another."""
 
     def __init__(self, files: Sequence[tuple[Shard, int]]) -> None:
-        firsts: dict[int, np.ndarray] = {}  # Each part's first token and first document in its shard.
+        firsts: dict[int, list[list[int]]] = {}  # Each part's first token and first document in its shard.
         for shard, _ in files:
             if id(shard) not in firsts:
-                firsts[id(shard)] = np.cumsum([(0, 0), *((part.tokens, part.documents) for part in shard.parts)], 0)
+                sizes = [(part.tokens, part.documents) for part in shard.parts]
+                firsts[id(shard)] = np.cumsum([(0, 0), *sizes], 0).tolist()
         self.parts = [shard.parts[number] for shard, number in files]
-        self._files: list[tuple[Shard, int, int]] = []
-        for shard, number in files:
-            token, document = firsts[id(shard)][number].tolist()
-            self._files.append((shard, token, document))
         self._starts = [0, *np.cumsum([part.tokens for part in self.parts]).tolist()]
+        self._files = [
+            StoredFile(shard, number, firsts[id(shard)][number][0], firsts[id(shard)][number][1], start)
+            for (shard, number), start in zip(files, self._starts, strict=False)
+        ]
+        self.files = [file for file in self._files if file.part.documents]
+        """Those that are not empty."""
         self.tokens: int = self._starts[-1]
         self.max_id = max(shard.max_id for shard, _ in files)
         self.masked = any(shard.masked for shard, _ in files)
+        self.indexed = all(shard.indexed for shard, _ in files)
         self.fingerprint = digest([(part.tokens, part.checksum) for part in self.parts if part.tokens])
 
     def spans(self, start: int, stop: int) -> list[tuple[int, Shard, int, int]]:
@@ -71,7 +101,7 @@ class Stream:
         file = bisect.bisect_right(self._starts, start) - 1
         spans: list[tuple[int, Shard, int, int]] = []
         while True:
-            shard, first, _ = self._files[file]
+            shard, _, first, _, _ = self._files[file]
             end, shift = self._starts[file + 1], first - self._starts[file]
             if stop <= end:
                 return [*spans, (file, shard, start + shift, stop + shift)]
@@ -80,12 +110,7 @@ class Stream:
 
     def documents(self) -> np.ndarray:
         """[start, stop] of every document."""
-        ends = [
-            shard.read("ends", first, first + part.documents) - first_token + start
-            for (shard, first_token, first), part, start in zip(self._files, self.parts, self._starts, strict=False)
-        ]
-        bounds = np.concatenate([[0], *ends])
-        return np.stack([bounds[:-1], bounds[1:]], 1)
+        return np.concatenate([NO_RANGES, *(file.documents() for file in self.files)])
 
     def place(self, position: int) -> tuple[str, int]:
         """The file and line of the document that holds a token."""
@@ -96,27 +121,14 @@ class Stream:
     def read(self, start: int, stop: int, name: str = "tokens") -> np.ndarray:
         return joined([_stretch(shard, name, first, last) for _, shard, first, last in self.spans(start, stop)])
 
-    def hashes(self) -> Iterator[tuple[np.ndarray, Callable[[np.ndarray], np.ndarray]]]:
-        """For each file: its documents' hashes, and what gives [start, stop] for the numbers of some of them."""
-
-        def bounds(shard: Shard, first: int, count: int, shift: int, picked: np.ndarray) -> np.ndarray:
-            ends = shard.read("ends", max(0, first - 1), first + count)
-            picked = picked + bool(first)
-            return np.stack([np.where(picked > 0, ends[picked - 1], 0), ends[picked]], 1) + shift
-
-        for (shard, first_token, first), part, start in zip(self._files, self.parts, self._starts, strict=False):
-            if part.documents:
-                hashes = shard.read("hashes", first, first + part.documents)
-                yield hashes, partial(bounds, shard, first, part.documents, start - first_token)
-
     def lowest_hashes(self, below: int) -> tuple[np.ndarray, np.ndarray]:
         """[start, stop] of the documents that hash below a bound, and of the one document that hashes lowest."""
-        chosen, lowest = [np.empty((0, 2), np.int64)], (2**32, np.empty((0, 2), np.int64))
-        for hashes, bounds_of in self.hashes():
+        chosen, lowest = [NO_RANGES], (2**32, NO_RANGES)
+        for file in self.files:
             # CRC-32 is linear, so similar documents would otherwise be held out in patterns.
-            hashes = hashes * np.uint32(0x9E3779B1)
+            hashes = file.column("hashes") * np.uint32(0x9E3779B1)
             if (least := int(hashes.min())) < max(below, lowest[0]):
-                bounds = bounds_of(np.flatnonzero(hashes < max(below, least + 1)))
+                bounds = file.documents()[hashes < max(below, least + 1)]
                 chosen += [bounds] * (least < below)
                 if least <= lowest[0]:
                     lowest = (least, bounds)
@@ -152,6 +164,20 @@ def complement(bounds: np.ndarray, tokens: int) -> np.ndarray:
     return np.concatenate([[0], bounds.ravel(), [tokens]]).astype(np.int64).reshape(-1, 2)
 
 
+def subtract(ranges: np.ndarray, removed: np.ndarray, tokens: int) -> np.ndarray:
+    """Return what is left of sorted ranges, each [start, stop], without others that may overlap. None are joined."""
+    if not len(removed):
+        return ranges
+    starts, stops = np.sort(np.concatenate([complement(ranges, tokens), removed]), 0).T  # This keeps the gaps.
+    gaps = np.stack([stops[:-1], starts[1:]], 1)
+    return gaps[gaps[:, 1] > gaps[:, 0]]
+
+
+def ends_within(documents: np.ndarray, ranges: np.ndarray) -> np.ndarray:
+    """Return for each document whether its last token lies in one of the sorted ranges."""
+    return ranges.ravel().searchsorted(documents[:, 1]) % 2 == 1
+
+
 class PackedSamples:
     """Stretches of a stream, joined and cut into samples without padding.
 
@@ -165,7 +191,11 @@ class PackedSamples:
         self._starts = array("q", np.append(0, np.cumsum(np.diff(bounds))).astype(np.int64).tobytes())
         self.tokens = self._starts[-1]
         self._samples = max(0, self.tokens - 1 + (seq_len - 1) * keep_partial) // seq_len
-        self.fingerprint = digest(stream.fingerprint, bounds.tobytes())
+
+    @cached_property
+    def fingerprint(self) -> str:
+        firsts = np.array(self._firsts, np.int64)
+        return digest(self.stream.fingerprint, np.stack([firsts, firsts + np.diff(self._starts)], 1).tobytes())
 
     def __len__(self) -> int:
         return self._samples

@@ -12,7 +12,7 @@ from typing import IO, TypeVar
 import numpy as np
 
 from torchtitan_like.data.encoding.tokenizer import Encoder, HuggingFaceTokenizer
-from torchtitan_like.data.listing.files import DataFile, download, is_remote
+from torchtitan_like.data.listing.files import DataFile, fetch, is_remote
 from torchtitan_like.data.preparing import blocks
 from torchtitan_like.data.preparing.findings import inspected
 from torchtitan_like.data.preparing.recipe import Recipe
@@ -33,23 +33,19 @@ Advance = Callable[[int], None]
 """Told how many more bytes of input are done."""
 
 
-def fetch(file: DataFile, target: Path) -> Path:
-    """A path on this machine with the file's content; `target` if it had to be downloaded."""
-    return download(file, target) if is_remote(file.path) else Path(file.path)
-
-
 def file_pieces(
     file: DataFile, recipe: Recipe, faults: RecordFaults, scratch: Path, advance: Advance
 ) -> Iterator[Piece]:
     format, field = recipe.format_of(file), recipe.source.text_field
-    return _reading(file, scratch, advance, lambda opened: read_pieces(opened, format, field, faults, recipe.rules))
+    read = partial(read_pieces, format=format, text_field=field, faults=faults, rules=recipe.rules)
+    return _reading(file, recipe, scratch, advance, read)
 
 
 def file_records(
     file: DataFile, recipe: Recipe, faults: RecordFaults, scratch: Path, advance: Advance
 ) -> Iterator[tuple[int, Record]]:
     read = partial(read_records, faults=faults, format=recipe.format_of(file), rules=recipe.rules)
-    for line, record in _reading(file, scratch, advance, read):
+    for line, record in _reading(file, recipe, scratch, advance, read):
         if isinstance(record.get("text"), list) and not recipe.by_first_rules:  # The default `text_field` names it.
             record.setdefault("input_ids" if recipe.kind == "ids" else "conversation", record["text"])
         yield from ((line, each) for each in unfolded(record, recipe.source.text_field))
@@ -64,7 +60,7 @@ def _parts(files: list[DataFile], shard: Shard, recipe: Recipe) -> Iterator[tupl
 
 
 def _reading(
-    file: DataFile, scratch: Path, advance: Advance, read: Callable[[IO[bytes]], Iterator[Item]]
+    file: DataFile, recipe: Recipe, scratch: Path, advance: Advance, read: Callable[[IO[bytes]], Iterator[Item]]
 ) -> Iterator[Item]:
     try:
         with fetch(file, scratch).open("rb") as opened:
@@ -74,6 +70,10 @@ def _reading(
                 if count % 64 == 0 and not opened.closed:
                     advance(-done + (done := opened.tell()))
             advance(file.size - done)
+        if recipe.source.where and is_remote(file.path):  # Later, it would take another download.
+            from torchtitan_like.data.cleaning.where import verdicts
+
+            verdicts(file, recipe, scratch.parent, downloaded=scratch)
     finally:
         scratch.unlink(missing_ok=True)
 
@@ -87,6 +87,10 @@ def tokenise(files: list[DataFile], folder: Path, recipe: Recipe, advance: Advan
         for file, part, faults in _parts(files, shard, recipe):
             pieces = file_pieces(file, recipe, faults, folder / "download", advance)
             pieces = _split_at_eos(pieces, encoder) if parses else inspected(pieces, encoder, faults)
+            if recipe.source.fim_rate:
+                from torchtitan_like.data.cleaning.fim import rearranged
+
+                pieces = rearranged(pieces, recipe.source.fim_rate, encoder, file.path)
             yield from ((part, batch) for batch in _batched(pieces))
 
     checksum, line = 0, 0  # Of the current document. Its text is hashed, so that any tokenizer holds out the same ones.
@@ -153,6 +157,8 @@ def _encode(batch: list[Piece], encoder: Encoder, dtype: str, parses: bool) -> E
     arrays, ends, position = [], [], 0
     for piece, lead, own in zip(batch, leads, encoded, strict=True):
         body = np.asarray(own)[lead_tokens if lead else 0 :]
+        if piece.marker is not None:
+            body = np.append(piece.marker, body).astype(np.int64)
         starts = piece.first and not (parses and np.array_equal(body[: len(bos)], bos))
         stops = piece.last and not (parses and piece.text.rstrip().endswith(spelled_eos))
         arrays += [bos] * starts + [body] + [eos] * stops

@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from typing import Self
 
 from filelock import FileLock, Timeout
 
@@ -48,6 +49,11 @@ class Unit:
     folder: Path
     shard: Shard | None = None
 
+    @classmethod
+    def of(cls, files: list[DataFile], recipe: Recipe, cache: Path) -> Self:
+        identities = {repr(each): each for each in map(recipe.identity, files)}
+        return cls(files, shard_folder(cache, digest(VERSION, files, *identities.values())))
+
     @property
     def size(self) -> int:
         return sum(file.size for file in self.files)
@@ -64,17 +70,10 @@ def prepare(
     if limit and seed is not None:
         key = derive_seed(seed, "files")
         files = [files[permute(place, len(files), key)] for place in range(len(files))]
-    units = [Unit(group, shard_folder(cache, _key(group, recipe))) for group in _groups(files, recipe)]
-    try:
+    units = [Unit.of(group, recipe, cache) for group in _groups(files, recipe)]
+    with explaining_disk_errors(name, cache):
         while (missing := [unit for unit in _wanted(units, limit, recipe) if unit.shard is None]) and not only_cached:
             _finish(name, missing, recipe)
-    except OSError as error:
-        fix = (
-            "; set data.cache_folder to a folder with room"
-            if str(error.filename or cache).startswith(str(cache))
-            else ""
-        )
-        raise ConfigError(f"cannot prepare {name}: {error.filename or cache}: {error.strerror or error}{fix}") from None
 
     taken, tokens = [], 0
     for shard in (unit.shard for unit in units if unit.shard):
@@ -85,8 +84,14 @@ def prepare(
     return sorted(taken, key=lambda entry: entry[0].parts[entry[1]].path)
 
 
-def _key(files: list[DataFile], recipe: Recipe) -> str:
-    return digest(VERSION, files, *{repr(each): each for each in map(recipe.identity, files)}.values())
+@contextmanager
+def explaining_disk_errors(name: str, cache: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        place = str(error.filename or cache)
+        fix = "; set data.cache_folder to a folder with room" if place.startswith(str(cache)) else ""
+        raise ConfigError(f"cannot prepare {name}: {place}: {error.strerror or error}{fix}") from None
 
 
 def _groups(files: list[DataFile], recipe: Recipe) -> Iterator[list[DataFile]]:
@@ -139,6 +144,7 @@ def _usable_shard(unit: Unit, recipe: Recipe, just_checked: bool = False) -> Sha
     if not recipe.skip_errors:  # Another job may have prepared it with skipping on.
         for part in (part for part in shard.parts if part.skipped):
             raise ConfigError(f"{part.examples[0]}; mend it, or {RecordFaults.how_to_skip}")
+    shard.files = unit.files
     shard.mend = partial(_mend, unit.files, replace(recipe))
     return shard
 
@@ -152,7 +158,14 @@ def _finish(name: str, units: list[Unit], recipe: Recipe) -> None:
             next(_ for _ in with_back_off() if _try(unit, recipe, advance, scanner))
 
 
-def _try(unit: Unit, recipe: Recipe, advance: Advance, scanner: Scanner) -> bool:
+def finish_one(unit: Unit, recipe: Recipe, wait: bool) -> None:
+    """Prepare a unit without a progress bar. If another process is at it, wait for that, or leave it unfinished."""
+    for _ in with_back_off():
+        if _try(unit, recipe, lambda _: None, None) or not wait:
+            return
+
+
+def _try(unit: Unit, recipe: Recipe, advance: Advance, scanner: Scanner | None) -> bool:
     unit.shard = _usable_shard(unit, recipe)
     if unit.shard:
         advance(unit.size)
@@ -170,6 +183,8 @@ def _try(unit: Unit, recipe: Recipe, advance: Advance, scanner: Scanner) -> bool
             if (unit.folder / "shard.json").exists():
                 _tell(f"{unit.folder} is damaged, so {unit.files[0].path} is prepared again.")
                 (unit.folder / "shard.json").unlink()
+            for path in (file.path for file in unit.files if has_changed(file)):
+                raise ConfigError(f"{path} has changed since the run began; put it back, or start a new run")
             _make(unit.files, unit.folder, recipe, advance, scanner)
     unit.shard = _usable_shard(unit, recipe, just_checked=True)
     return True

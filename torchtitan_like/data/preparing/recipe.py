@@ -22,13 +22,6 @@ from torchtitan_like.errors import ConfigError
 TEXT_FIELD = Source.model_fields["text_field"].default
 
 
-def holds_chats(file: DataFile, text_field: str, skip_errors: bool) -> bool:
-    """Whether a local file's first record is a fine-tuning example and not a text."""
-    recipe = Recipe(Source(path=file.path, text_field=text_field), None, None, skip_errors)
-    recipe.look_at(file)
-    return recipe.kind == "chat"
-
-
 @dataclass
 class Recipe:
     source: Source
@@ -135,6 +128,8 @@ class Recipe:
         return chats + ids if field == TEXT_FIELD and self.source.format == "auto" else []
 
     def check_text_field(self, files: list[DataFile]) -> None:
+        if self.source.where and not all(self._has_fields(f) and self.format_of(f) != "wikitext" for f in files):
+            raise ConfigError(f"where is for JSON, CSV or tables, and {self.source.path} has other files; remove it")
         for key, is_set in (("text_field", self.source.text_field != TEXT_FIELD), ("fields", self.source.fields)):
             if is_set and not any(map(self._has_fields, files)):
                 raise ConfigError(
@@ -176,4 +171,5 @@ class Recipe:
         parses = ["parsed"] * bool(self.source.parse_special_tokens)
         reads_anew = format == "csv" or self.is_wikitext or extension(file.path) in (".wet", ".warc")
         rules = [self.rules, self.is_wikitext] if self.rules > 2 and reads_anew else []
-        return format, self.source.text_field, self.encoder.fingerprint, *parses, *rules
+        fim = ["fim", self.source.fim_rate] if self.source.fim_rate else []
+        return format, self.source.text_field, self.encoder.fingerprint, *parses, *rules, *fim

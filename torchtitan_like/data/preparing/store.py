@@ -21,6 +21,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from torchtitan_like.data.listing.files import DataFile
 from torchtitan_like.data.preparing.blocks import Array, Damaged, OpenArray, sums_of
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.redact import redact
@@ -74,6 +75,8 @@ class Shard:
         """Whether it was made without checksums, as release 0.1.0 did."""
         self.is_trusted = False
         """Whether none of its files has been written to since all were checked."""
+        self.files: Sequence[DataFile] = ()
+        """The user's file for each part."""
         self.mend: Callable[[Shard, Path], None] | None = None
         """Makes the shard whole again, given a file that is damaged."""
 
@@ -226,6 +229,7 @@ def _open(shard: Shard, name: str) -> OpenArray:
 
 
 _opened = lru_cache(maxsize=192)(_open)  # Each holds file descriptors, and a corpus may have thousands of shards.
+close_files = _opened.cache_clear
 
 
 class ShardWriter:

@@ -52,6 +52,8 @@ class Piece(NamedTuple):
     last: bool
     is_plain: bool = False
     """Whether it is of a whole file of text."""
+    marker: int | None = None
+    """A token that comes before its text."""
 
 
 def read_pieces(
@@ -71,7 +73,7 @@ def read_pieces(
             if format != "wikitext":
                 documents = watching_for_lines(documents, faults, may_refuse=format == "auto" and rules > 2)
         for line, document in wikitext_articles(documents) if format == "wikitext" else documents:
-            yield from _in_pieces(document, line)
+            yield from in_pieces(document, line)
 
 
 def read_records(
@@ -107,7 +109,7 @@ def _cut(text: str, start: int = 0) -> int:
     return word.end() if word else start + PIECE_CHARACTERS
 
 
-def _in_pieces(document: str, line: int) -> Iterator[Piece]:
+def in_pieces(document: str, line: int) -> Iterator[Piece]:
     start = 0
     while len(document) - start > PIECE_CHARACTERS:
         end = _cut(document, start)

@@ -132,7 +132,8 @@ def _with_inputs_at_hand(config: JobConfig, folder: Path) -> JobConfig:
         sources = [{"path": config.training.dataset_path}]
         config = changed(config, {"training.dataset_path": None, "training.dataset": None, "data.sources": sources})
     for source in config.data.sources:
-        source.max_tokens = min(source.max_tokens or MAX_TOKENS, MAX_TOKENS)
+        source.stream, source.max_tokens = None, min(source.max_tokens or MAX_TOKENS, MAX_TOKENS)
+    config.data.cache_max_gb, config.data.decontaminate = None, False  # Nothing is streamed or validated here.
     try:
         if spec.build_tokenizer_fn:
             spec.build_tokenizer_fn(config)

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from torchtitan_like.data.ordering.examples import ExampleSamples
 from torchtitan_like.data.ordering.order import visit, visited
 from torchtitan_like.data.ordering.stream import PackedSamples, Samples
 from torchtitan_like.errors import ConfigError
@@ -18,7 +17,7 @@ REGION_SAMPLES = 2**14
 """What is unseen is worked out for so many samples of the first length at a time, and only counts are kept."""
 
 
-class Leg(NamedTuple):
+class Segment(NamedTuple):
     """So many samples of one length, in the order of one seed, or without one in that of the files."""
 
     seq_len: int
@@ -26,7 +25,7 @@ class Leg(NamedTuple):
     samples: int
 
 
-class Round(NamedTuple):
+class Pass(NamedTuple):
     """The first `taken` of one order over some samples, after `first` of the source's."""
 
     samples: Any
@@ -39,27 +38,27 @@ class Round(NamedTuple):
         return visited(numbers, self.taken, len(self.samples), self.key, self.seed)
 
 
-def merged_legs(legs: Sequence[Leg]) -> list[Leg]:
+def merged_segments(segments: Sequence[Segment]) -> list[Segment]:
     """Without the empty ones, and with like neighbours as one. The last stays, since the run may go on in it."""
-    kept = [leg for leg in legs[:-1] if leg.samples] + list(legs[-1:])
+    kept = [segment for segment in segments[:-1] if segment.samples] + list(segments[-1:])
     return [
-        Leg(*kind, sum(leg.samples for leg in alike))
-        for kind, alike in groupby(kept, lambda leg: (leg.seq_len, leg.seed))
+        Segment(*kind, sum(segment.samples for segment in alike))
+        for kind, alike in groupby(kept, lambda segment: (segment.seq_len, segment.seed))
     ]
 
 
-class Route:
-    """The last leg has no end. `key` sets the source's order apart from the others'."""
+class SourceOrder:
+    """The last segment has no end. `key` sets the source's order apart from the others'."""
 
-    def __init__(self, name: str, samples: Samples, key: int, legs: Sequence[Leg]) -> None:
-        self.passes: list[Round] = []
+    def __init__(self, name: str, samples: Samples, key: int, segments: Sequence[Segment]) -> None:
+        self.passes: list[Pass] = []
         self.exhausted: list[tuple[int, int]] = []
         """After how many samples there was no unseen one of some length left, and that length."""
         self._sizes: dict[int, int] = {}
-        first, legs = 0, merged_legs(legs)
-        for number, (seq_len, seed, count) in enumerate(legs, 1):
-            whole, count = samples.at_length(seq_len), count if number < len(legs) else 2**62
-            fresh, self._sizes[seq_len] = _unseen(whole, self.passes) if self.passes else whole, len(whole)
+        first, segments = 0, merged_segments(segments)
+        for number, (seq_len, seed, count) in enumerate(segments, 1):
+            whole, count = samples.at_length(seq_len), count if number < len(segments) else 2**62
+            fresh, self._sizes[seq_len] = unseen(whole, self.passes), len(whole)
             if len(fresh) < count:
                 self.exhausted.append((first + len(fresh), seq_len))
             own = min(count, len(fresh)) if self.passes else count  # The first goes on into further epochs itself.
@@ -68,7 +67,7 @@ class Route:
                     raise ConfigError(f"{name} has no sample of {seq_len:,} tokens; add data, or change that seq_len")
                 if taken:
                     own_seed = derive_seed(seed, "pass", len(self.passes)) if self.passes and seed is not None else seed
-                    self.passes.append(Round(cut, key, own_seed, first, taken))
+                    self.passes.append(Pass(cut, key, own_seed, first, taken))
                     first += taken
         self._firsts = [each.first for each in self.passes]
 
@@ -83,8 +82,11 @@ class Route:
         return sum(min(each.taken, count - each.first) / self._sizes[each.samples.seq_len] for each in begun)
 
 
-def _unseen(whole: Any, passes: Sequence[Round]) -> Samples:
-    if not isinstance(whole, ExampleSamples):
+def unseen(whole: Any, passes: Sequence[Pass]) -> Samples:
+    """Return samples of the same length as `whole`, made of the text that no pass has taken."""
+    if not passes:
+        return whole
+    if isinstance(whole, PackedSamples):
         return UnseenSamples(whole, list(passes))
     seen = [place for each in passes for place in each.samples.places(each.has(np.arange(len(each.samples))))]
     return whole.at_length(whole.seq_len, without=seen)
@@ -93,7 +95,7 @@ def _unseen(whole: Any, passes: Sequence[Round]) -> Samples:
 class UnseenSamples(PackedSamples):
     """Each stretch between the samples that earlier passes took, cut from its start into as many as it holds."""
 
-    def __init__(self, whole: PackedSamples, passes: list[Round]) -> None:
+    def __init__(self, whole: PackedSamples, passes: list[Pass]) -> None:
         vars(self).update(vars(whole))
         self._passes, self._region = passes, REGION_SAMPLES * passes[0].samples.seq_len
         self._starts_in = lru_cache(maxsize=128)(self._cut)

@@ -1,0 +1,181 @@
+"""A source's `where`: which records match a condition, and which documents those became."""
+
+import math
+from array import array
+from collections.abc import Iterator
+from functools import lru_cache
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import numpy as np
+from jinja2 import TemplateError, Undefined, nodes
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.visitor import NodeTransformer
+
+from torchtitan_like.data.cleaning.remembered import Arrays, remembered
+from torchtitan_like.data.listing.files import DataFile, fetch
+from torchtitan_like.data.ordering.stream import NO_RANGES, StoredFile, Stream
+from torchtitan_like.data.preparing.recipe import Recipe
+from torchtitan_like.data.reading.readers import read_records
+from torchtitan_like.data.reading.records import Record, shown, unfolded, value_of
+from torchtitan_like.data.reading.unpacking import RecordFaults
+from torchtitan_like.errors import ConfigError
+
+MAX_CHARACTERS = 10_000
+_FILTERS = ("length", "lower", "upper", "trim", "abs", "wordcount")
+_TESTS = ("defined", "undefined")
+_OPERATORS = (nodes.And, nodes.Or, nodes.Not, nodes.Compare, nodes.Operand, nodes.Neg, nodes.Add, nodes.Sub, nodes.Div)
+_VALUES = (nodes.Const, nodes.List, nodes.Tuple, nodes.Name)
+_EXAMPLE = "a condition looks like meta.score >= 3 and lang in ['en', 'de']"
+
+
+class _Missing(Undefined):
+    """A comparison with a field that the record lacks is false."""
+
+    __lt__ = __le__ = __gt__ = __ge__ = __eq__ = __ne__ = lambda self, other: False  # type: ignore[assignment]
+    __add__ = __radd__ = __sub__ = __rsub__ = __truediv__ = __rtruediv__ = lambda self, other: self  # type: ignore[assignment]
+    __neg__ = __abs__ = lambda self: self  # type: ignore[assignment]
+    __hash__ = Undefined.__hash__
+
+
+class Condition(NodeTransformer):
+    """An expression of Jinja's, of which only comparisons, logic and a few filters are allowed.
+
+    Each field such as `meta.score` becomes a plain variable, so the expression never reaches an attribute of an object.
+    """
+
+    def __init__(self, text: str) -> None:
+        self.text, self.fields, self.numeric = text, list[str](), set[str]()
+        if len(text) > MAX_CHARACTERS:
+            raise ConfigError(f"where has {len(text):,} characters, and may have {MAX_CHARACTERS:,}")
+        environment = ImmutableSandboxedEnvironment()
+        try:
+            body = environment.parse(f"{{% set matches = {text} %}}").body
+            if len(body) > 1 or not isinstance(assignment := body[0], nodes.Assign):
+                raise self._refusal("is more than one condition")
+            assignment.node = self.visit(assignment.node)
+            self._template = environment.from_string(nodes.Template([assignment], lineno=1).set_lineno(1))
+        except (TemplateError, RecursionError, SyntaxError, MemoryError) as error:
+            raise self._refusal(f"cannot be read ({error})") from None
+
+    def visit(self, node: Any, *args: Any, **kwargs: Any) -> Any:
+        if field := _field_of(node):
+            self.fields += [field] * (field not in self.fields)
+            return nodes.Name(f"field_{self.fields.index(field)}", "load", lineno=1)
+        is_filter = isinstance(node, nodes.Filter) and node.name in _FILTERS
+        is_test = isinstance(node, nodes.Test) and node.name in _TESTS
+        if not (is_filter or is_test or isinstance(node, (*_OPERATORS, *_VALUES))):
+            allowed = f"fields, constants, comparisons, and, or, not, + - /, `is defined` and | {', '.join(_FILTERS)}"
+            raise self._refusal(f"may have only {allowed}")
+        if isinstance(node, nodes.Compare):
+            sides = [node.expr, *(operand.expr for operand in node.ops)]
+            if any(map(_is_number, sides)):
+                self.numeric.update(filter(None, map(_field_of, sides)))
+        return self.generic_visit(node)
+
+    def matches(self, values: list[Any]) -> bool:
+        """`values` has one for each of `fields`, or None. A `ValueError` says why they cannot be compared."""
+        variables = {}
+        for number, (field, value) in enumerate(zip(self.fields, values, strict=True)):
+            if isinstance(value, str) and field in self.numeric:  # CSV has only text.
+                try:
+                    value = float(value) if value.strip() else math.nan
+                except ValueError:
+                    raise ValueError(f"{field} holds {shown(value)}, not a number") from None
+            variables[f"field_{number}"] = _Missing() if value is None else value
+        try:
+            result = self._template.make_module(variables, shared=True).matches  # type: ignore[attr-defined]
+        except (TypeError, ArithmeticError, TemplateError) as error:
+            raise ValueError(str(error)) from None
+        if not isinstance(result, bool | Undefined):
+            raise ValueError(f"it gives {shown(result)}, not true or false")
+        return bool(result)
+
+    def _refusal(self, problem: str) -> ConfigError:
+        return ConfigError(f"where = {self.text[:200]!r} {problem}; {_EXAMPLE}")
+
+
+condition_of = lru_cache(Condition)
+
+
+def _field_of(node: nodes.Node) -> str | None:
+    """Return `a.b` for `a.b` and for `a["b"]`."""
+    if isinstance(node, nodes.Getattr) and (outer := _field_of(node.node)):
+        return f"{outer}.{node.attr}"
+    if isinstance(node, nodes.Getitem) and isinstance(node.arg, nodes.Const) and (outer := _field_of(node.node)):
+        return f"{outer}.{node.arg.value}"
+    return node.name if isinstance(node, nodes.Name) else None
+
+
+def _is_number(node: nodes.Node) -> bool:
+    if isinstance(node, nodes.List | nodes.Tuple | nodes.Neg):
+        return any(map(_is_number, node.iter_child_nodes()))
+    return isinstance(node, nodes.Const) and type(node.value) in (int, float)
+
+
+def verdicts(file: DataFile, recipe: Recipe, folder: Path, downloaded: Path | None = None) -> Arrays:
+    """Return each record's line and whether it `matches`, and how many records lack each of the condition's fields."""
+
+    def judge() -> Arrays:
+        condition = condition_of(recipe.source.where or "")
+        lines, matches, lacking = array("q"), array("b"), np.zeros(len(condition.fields), np.int64)
+        with TemporaryDirectory(dir=folder if folder.exists() and "://" in file.path else None) as scratch:
+            for line, record in _records(downloaded or fetch(file, Path(scratch, "download")), file, recipe):
+                values = [value_of(record, field) for field in condition.fields]
+                if None in values:
+                    lacking += [value is None for value in values]
+                try:
+                    matches.append(condition.matches(values))
+                except ValueError as error:
+                    raise ConfigError(f"{file.path}, line {line}: where = {condition.text!r} fails: {error}") from None
+                lines.append(line)
+        return {"lines": np.array(lines, np.int64), "matches": np.array(matches, bool), "lacking": lacking}
+
+    return remembered(folder, ("where", recipe.source.where, file), judge)
+
+
+def _records(path: Path, file: DataFile, recipe: Recipe) -> Iterator[tuple[int, Record]]:
+    """Tokenising has reported the broken ones, and has made no document of an empty text."""
+    field, faults = recipe.source.text_field, RecordFaults(file.path, skip=True)
+    with path.open("rb") as opened:
+        for line, whole in read_records(opened, faults, recipe.format_of(file), recipe.rules):
+            for record in unfolded(whole, field):
+                if recipe.kind != "text" or value_of(record, field):
+                    yield line, whole | record
+
+
+def find_rejected(stream: Stream, recipe: Recipe, name: str) -> tuple[np.ndarray, list[str]]:
+    """Return the ranges of the documents whose records do not match, and what to tell the user."""
+    condition = condition_of(recipe.source.where or "")
+    ranges, count, records, lacking = [NO_RANGES], 0, 0, np.zeros(len(condition.fields), np.int64)
+    for file in stream.files:
+        found = verdicts(file.shard.files[file.number], recipe, file.shard.folder)
+        rejected = ~_by_document(file, found["lines"], found["matches"])
+        edges = np.append(file.documents()[:, 0], file.start + file.part.tokens)
+        ranges.append(edges[np.diff(rejected, prepend=False, append=False)].reshape(-1, 2))  # Neighbours are joined.
+        count, records, lacking = count + int(rejected.sum()), records + len(found["lines"]), lacking + found["lacking"]
+    dropped, documents = np.concatenate(ranges), sum(part.documents for part in stream.parts)
+    remark = f"where dropped {count:,} of {documents:,} documents"
+    if count:
+        remark += ", the first at {}, line {}".format(*stream.place(dropped[0, 0]))
+    for field, missing in zip(condition.fields, lacking.tolist(), strict=True):
+        if missing and missing == records and "defined" not in condition.text:
+            raise ConfigError(f"where of {name} names {field!r}, which no record of {stream.files[0].part.path} has")
+        remark += f"; {missing:,} lack {field}" if missing else ""
+    return dropped, [remark]
+
+
+def _by_document(file: StoredFile, lines: np.ndarray, matches: np.ndarray) -> np.ndarray:
+    """A document knows its line. Where a line has several records, as in a JSON array, they go in order."""
+    own = file.column("lines")
+    first, stop = lines.searchsorted(own, "left"), lines.searchsorted(own, "right")
+    own_first, own_stop = own.searchsorted(own, "left"), own.searchsorted(own, "right")
+    in_order = stop - first == own_stop - own_first
+    sums = np.append(0, matches.cumsum())
+    agree = (sums[stop] == sums[first]) | (sums[stop] - sums[first] == stop - first)
+    for line in own[(first == stop) | ~(in_order | agree)][:1]:
+        raise ConfigError(
+            f"{file.part.path}, line {line}: where cannot tell which record a document is from; write one on each line"
+        )
+    return matches[first + np.where(in_order, np.arange(len(own)) - own_first, 0)]

@@ -1,0 +1,172 @@
+"""The streamed tokens on the disk: fetching a window, making room for it, and the process that does so ahead of time.
+
+Nothing here decides a batch. Whoever needs a window prepares what is missing of it, and a shard that is evicted while
+it is in use is made again like a damaged one.
+"""
+
+from __future__ import annotations
+
+import multiprocessing
+import os
+import shutil
+import signal
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from multiprocessing.pool import ThreadPool
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from filelock import FileLock, Timeout
+
+from torchtitan_like.config.faults import STOP_SIGNALS
+from torchtitan_like.console import notice
+from torchtitan_like.data.listing.file_names import is_remote
+from torchtitan_like.data.preparing.prepare import Unit, explaining_disk_errors, finish_one
+from torchtitan_like.data.preparing.store import Shard, close_files
+from torchtitan_like.data.streaming.windows import FIRST_BYTES, Group
+from torchtitan_like.errors import ConfigError
+from torchtitan_like.runtime.parent import ending_with_parent
+
+if TYPE_CHECKING:
+    from torchtitan_like.data.streaming.source import StreamedSource
+
+FILES_AT_ONCE = 8
+POLL_SECONDS = 0.05
+
+
+class NoRoom(ConfigError):
+    pass
+
+
+class StreamCache:
+    """All streamed sources of a run share it."""
+
+    def __init__(self, folder: Path, max_gb: float | None) -> None:
+        self.folder, self.max_gb = folder / "streamed", max_gb
+        self._sources: list[StreamedSource] = []
+        self._is_ahead = False
+        self._growth: dict[str, float] = {}
+        """For each source, the cache's bytes for each byte of the files that were fetched last."""
+
+    def add(self, source: StreamedSource) -> Any:
+        """Return the first and the last window that the source is using, in memory that forked processes share."""
+        self._sources.append(source)
+        return multiprocessing.RawArray("q", 2)
+
+    def fetch(self, source: StreamedSource, groups: Sequence[Group]) -> list[Shard]:
+        units = self._units(source, groups)
+        with explaining_disk_errors(source.name, self.folder):
+            self._make_room(source, groups)
+            size = sum(unit.size for unit in units if not (unit.folder / "shard.json").exists())
+            if size > FIRST_BYTES and not self._is_ahead:
+                notice(f"{source.name}: waiting for {size / 1e6:,.0f} MB of its files to be fetched and tokenised")
+            with ThreadPool(FILES_AT_ONCE) as pool:  # Unlike an executor's, its threads do not hold up Ctrl-C.
+                for wait in (False, True):  # First the files that no other rank is at.
+                    missing = [unit for unit in units if unit.shard is None]
+                    pool.starmap(finish_one, [(unit, source.opener.recipe, wait) for unit in missing], chunksize=1)
+            if self.max_gb:
+                stored = sum(_size(unit.folder) for unit in units)
+                self._growth[source.name] = stored / max(1, sum(unit.size for unit in units))
+                self._make_room(source, groups)
+        return [unit.shard for unit in units if unit.shard]
+
+    def check_limit(self) -> None:
+        """Refuse at the start a limit that the widest windows would not fit in."""
+        if not self.max_gb:
+            return
+        needed = 0.0
+        for source in self._sources:
+            sizes, width = sorted(source.windows.sizes, reverse=True), source.config.data.stream_window
+            stored = sum(sizes[:width]) * 2 + sum(source.windows.sizes[group] for group in source.validation_groups)
+            downloads = sum(sizes[:width]) if is_remote(source.opener.files[0].path) else 0
+            needed += min(stored, sum(sizes)) * self._growth.get(source.name, 0) + downloads
+        if needed > self.max_gb * 1e9:
+            raise self._no_room(needed)
+
+    @contextmanager
+    def fetching_ahead(self) -> Iterator[None]:
+        """It takes a process, since a thread that parses records would hold up the one that trains."""
+        if sys.platform != "linux" or multiprocessing.current_process().daemon:
+            yield
+            return
+        tie = ending_with_parent(signal.SIGKILL)
+        process = multiprocessing.get_context("fork").Process(target=self._fetch_ahead, args=(tie,), daemon=True)
+        process.start()
+        try:
+            yield
+        finally:
+            process.kill()
+            process.join()
+
+    def _fetch_ahead(self, tie: Callable[[], None]) -> None:
+        tie()
+        for number in STOP_SIGNALS:
+            signal.signal(number, signal.SIG_DFL)
+        os.environ["TOKENIZERS_PARALLELISM"] = "false"  # Its threads were not forked, and ours use all cores.
+        close_files()
+        self._is_ahead = True
+        done = [-1] * len(self._sources)
+        while True:
+            time.sleep(POLL_SECONDS)
+            for place, source in enumerate(self._sources):
+                first, last = source.in_use
+                window = max(done[place], last) + 1
+                if window > last + max(1, last - first):  # A step that takes several windows needs several ahead.
+                    continue
+                try:
+                    self.fetch(source, source.windows.groups_of(range(last + 1, window + 1)))
+                    source.clean_ahead(window)
+                    done[place] = window
+                except NoRoom:
+                    time.sleep(10 * POLL_SECONDS)
+                except Exception:  # The rank tries again when it needs the window, and reports what goes wrong.
+                    done[place] = window
+
+    def _units(self, source: StreamedSource, groups: Sequence[Group]) -> list[Unit]:
+        return [Unit.of(list(group), source.opener.recipe, self.folder) for group in groups]
+
+    def _make_room(self, asking: StreamedSource, asked: Sequence[Group]) -> None:
+        """Evict what was used longest ago, apart from the windows in use and the validation files."""
+        if not self.max_gb:
+            return
+        needed: dict[Path, float] = {}
+        for source in self._sources:
+            first, last = source.in_use
+            groups = source.windows.groups_of(range(first, max(first, last) + 1))
+            groups += [source.windows.groups[number] for number in source.validation_groups]
+            for unit in self._units(source, [*groups, *(asked if source is asking else ())]):
+                if (unit.folder / "shard.json").exists():
+                    needed[unit.folder] = _size(unit.folder)
+                    with suppress(OSError):
+                        os.utime(unit.folder)
+                else:
+                    needed[unit.folder] = unit.size * (self._growth.get(source.name, 0) + is_remote(unit.files[0].path))
+        room = self.max_gb * 1e9 - sum(needed.values())
+        if room < 0:
+            raise self._no_room(sum(needed.values()))
+        others = [folder for folder in self.folder.glob("*") if folder not in needed]
+        for folder in sorted(others, key=_last_use, reverse=True):
+            room -= _size(folder)
+            if room < 0:
+                with suppress(Timeout, OSError), FileLock(folder / "lock", blocking=False):
+                    shutil.rmtree(folder)
+
+    def _no_room(self, needed: float) -> NoRoom:
+        return NoRoom(
+            f"data.cache_max_gb = {self.max_gb:g} cannot hold two windows of each streamed source, which take about "
+            f"{needed / 1e9:.2g} GB; raise it, or lower data.stream_window in a new run or a branch"
+        )
+
+
+def _size(folder: Path) -> int:
+    with suppress(OSError):  # Another rank may be evicting it.
+        return sum(entry.stat().st_size for entry in os.scandir(folder))
+    return 0
+
+
+def _last_use(folder: Path) -> float:
+    with suppress(OSError):
+        return folder.stat().st_mtime
+    return 0
