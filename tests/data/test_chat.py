@@ -1,6 +1,7 @@
 import copy
 import json
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -158,7 +159,8 @@ def test_examples_are_packed_whole_with_their_own_positions_and_labels(tmp_path)
 
 @given(st.lists(st.integers(1, 20), max_size=60))
 def test_packing_takes_each_example_once_and_leaves_at_most_one_sample_half_empty(lengths):
-    samples = pack(lengths, 20)
+    sample_of = pack(np.array(lengths, np.int64), 20)
+    samples = [np.flatnonzero(sample_of == sample).tolist() for sample in range(sample_of.max(initial=-1) + 1)]
     sizes = [sum(lengths[example] for example in sample) for sample in samples]
     assert sorted(example for sample in samples for example in sample) == list(range(len(lengths)))
     assert max(sizes, default=0) <= 20 and sum(size <= 10 for size in sizes) <= 1

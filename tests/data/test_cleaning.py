@@ -15,6 +15,8 @@ from tests.data.test_remote import REPOSITORY, hub  # noqa: F401
 from torchtitan_like.config import to_toml
 from torchtitan_like.data import load_tokenizer, open_validation_sets
 from torchtitan_like.data.cleaning import duplicates
+from torchtitan_like.data.encoding.bpe import train_bpe
+from torchtitan_like.data.encoding.tokenizer import HuggingFaceTokenizer
 from torchtitan_like.data.preparing import prepare
 from torchtitan_like.errors import ConfigError
 
@@ -174,11 +176,12 @@ def test_prepare_reports_what_cleaning_would_drop_and_a_resume_refuses_another_c
 
 
 def test_fim_rearranges_its_share_of_the_documents_and_loses_nothing(tmp_path):
-    texts = [f"def é{number}(): return {number}" for number in range(200)] + [f"{n} long " * 30_000 for n in range(3)]
-    path, tokenizer = write(tmp_path / "a.jsonl", jsonl(texts)), load_tokenizer("bytes")
+    texts = [f"def é{number}(): return {number}" for number in range(200)] + [f"{n} long " * 10_000 for n in range(3)]
+    path = write(tmp_path / "a.jsonl", jsonl(texts))
     with pytest.raises(ConfigError, match="has no tokens such as"):
         tokens_of(tmp_path, path, fim_rate=0.5)
-    tokenizer.backend.add_special_tokens(["<fim_prefix>", "<fim_middle>", "<fim_suffix>"])
+    specials = ["<|endoftext|>", "<fim_prefix>", "<fim_middle>", "<fim_suffix>"]
+    tokenizer = HuggingFaceTokenizer(train_bpe(texts[:9], 280, specials), {"eos_token": specials[0]})
     tokenizer.save(tmp_path / "tokenizer")
     for rate, least, most in ((0.3, 40, 80), (1.0, 203, 203)):
         config = config_for(

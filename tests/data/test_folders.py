@@ -145,7 +145,7 @@ def test_a_folder_that_has_only_held_out_splits_says_so(tmp_path, capsys, names,
         ({"wiki.train.txt": 2, "wiki.test.txt": 9, "notes.txt": 1, "cover.png": 9}, 1),
         ({"train.jsonl": 1, "books/a.jsonl": 2}, None),
         ({"index.md": 1, "dev/guide.md": 2}, None),
-        ({"notes.txt": 1, "corpus.jsonl.xz": 2}, None),
+        ({"notes.txt": 1, "corpus.jsonl.lz4": 2}, None),
         ({"a.bin": 1, "a.idx": 1, "corpus.jsonl": 99}, None),
     ],
 )
@@ -159,3 +159,15 @@ def test_no_guess_leaves_out_most_of_a_folder(tmp_path, sizes, training):
         with pytest.raises(ConfigError, match="most of it left out.*with a glob"):
             list_files(source)
         assert len(list_files(source, rules=2)) == 1  # A run that began so goes on.
+
+
+def test_archives_are_data_unless_they_lie_unpacked_beside_and_an_earlier_run_takes_none(tmp_path):
+    for name in ("a.jsonl", "a.jsonl.xz", "b.jsonl.bz2", "all.tar.gz", "web/0.tar"):
+        write(tmp_path / name, b"data")
+    for folder, rules, expected in (
+        ("", 3, ["a.jsonl", "b.jsonl.bz2"]),
+        ("", 2, ["a.jsonl"]),
+        ("web", 3, ["web/0.tar"]),
+    ):
+        found = list_files(Source(path=str(tmp_path / folder)), rules=rules)
+        assert [file.path for file in found] == [str(tmp_path / name) for name in expected]

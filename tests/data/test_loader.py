@@ -180,8 +180,8 @@ def test_a_resume_accepts_moved_data_and_refuses_edited_data(tmp_path, folder):
 
 def test_a_state_from_a_newer_version_or_another_loader_is_refused(folder):
     loader = loader_for(mixed(folder))
-    with pytest.raises(ConfigError, match="format 3"):
-        loader.load_state_dict(loader.state_dict() | {"version": 3})
+    with pytest.raises(ConfigError, match="format 4"):
+        loader.load_state_dict(loader.state_dict() | {"version": 4})
     with pytest.raises(ConfigError, match="another loader's"):
         loader.load_state_dict({"position": 3})
 

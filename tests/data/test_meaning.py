@@ -1,11 +1,9 @@
 """What a file's author meant is read, or the run is refused with advice that works when it is followed."""
 
-import bz2
 import datetime
 import gzip
 import io
 import json
-import lzma
 import re
 import tarfile
 
@@ -190,10 +188,10 @@ def parquet(texts):
     return file.getvalue()
 
 
-def tar(texts):
+def tar(members):
     with tarfile.open(fileobj=(file := io.BytesIO()), mode="w") as archive:
-        for number, text in enumerate(texts):
-            member = tarfile.TarInfo(f"{number}.txt")
+        for name, text in members.items():
+            member = tarfile.TarInfo(name)
             member.size = len(text)
             archive.addfile(member, io.BytesIO(text.encode()))
     return file.getvalue()
@@ -209,6 +207,12 @@ def tar(texts):
         ("a.csv", b"id,text\n1, as it is\n", [" as it is"]),
         ("a.warc.wet.gz", wet(), PAGES),
         ("a.parquet", parquet(WIKI), ARTICLES),
+        (
+            "a.tar",
+            tar({"0.jpg": "?", "0.txt": "one", "._0.txt": "?", "0.json": '{"text": 1}', "a/0.txt": "two"}),
+            ["one", "two"],
+        ),
+        ("a.tgz", gzip.compress(tar({"0.json": '{"text": "one"}', "1.json": '{"text": "two"}'})), ["one", "two"]),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -227,10 +231,7 @@ def test_wikitext_behind_a_url_is_refused_with_its_format(tmp_path):
 @pytest.mark.parametrize(
     ("name", "data", "called"),
     [
-        ("a.tar", tar(["x"]), "WebDataset"),
-        ("a.tgz", gzip.compress(tar(["x"])), "a tar file"),
-        ("a.jsonl.bz2", bz2.compress(b"x", 1), "bzip2"),
-        ("a.txt", lzma.compress(b"x"), "xz"),
+        ("a.tar", tar({"a.jsonl": "{}"}), "a tar file"),
         ("index.json", json.dumps({"shards": [{"column_encodings": ["str"], "format": "mds"}]}).encode(), "MDS"),
         ("shard.00000.mds", b"\1\0\0\0", "MDS"),
         ("a.warc.gz", wet("response"), "WARC"),
@@ -243,9 +244,15 @@ def test_a_container_is_refused_by_its_name_and_never_skipped(tmp_path, name, da
         tokens_of(tmp_path, write(tmp_path / name, data), {"data.on_error": "skip"}, format=format)
 
 
+@pytest.mark.parametrize("size", [514, 1024, 1100])
+def test_a_tar_file_that_is_cut_short_is_refused(tmp_path, size):
+    with pytest.raises(ConfigError, match="truncated or damaged"):
+        tokens_of(tmp_path, write(tmp_path / "a.tar", tar({"0.txt": "one", "1.txt": "two"})[:size]))
+
+
 def test_the_path_that_is_advised_for_a_tar_file_reads_its_texts(tmp_path):
     with pytest.raises(ConfigError) as refusal:
-        tokens_of(tmp_path, write(tmp_path / "a.tar", tar(["one\n", "two\n"])))
+        tokens_of(tmp_path, write(tmp_path / "a.tar", tar({"0.md": "one\n", "1.md": "two\n"})))
     path = re.search(r"tar://\S+\.tar", str(refusal.value))[0]
     assert tokens_of(tmp_path, path, max_tokens=99) == byte_tokens(["one\n", "two\n"])
 

@@ -1,8 +1,10 @@
+import bz2
 import codecs
 import csv
 import gzip
 import io
 import json
+import lzma
 import os
 import tracemalloc
 
@@ -62,12 +64,14 @@ SAVED_AS = {
     "no last newline": lambda data: data[:-1],
     "gzip": lambda data: gzip.compress(data[:9]) + gzip.compress(data[9:]),
     "zstd": lambda data: zstd(data[:9]) + zstd(data[9:]),
+    "xz": lambda data: lzma.compress(data[:9]) + lzma.compress(data[9:]),
+    "bzip2": lambda data: bz2.compress(data[:9], 1) + bz2.compress(data[9:]),
 }
 
 
 @pytest.mark.parametrize("way", SAVED_AS)
 def test_a_file_as_people_save_it_gives_the_clean_files_tokens(tmp_path, way):
-    suffix = {"gzip": ".GZ", "zstd": ".zst"}.get(way, "")
+    suffix = {"gzip": ".GZ", "zstd": ".zst", "xz": ".xz", "bzip2": ".bz2"}.get(way, "")
     array = (json.dumps([{"text": text} for text in TEXTS], indent=1, ensure_ascii=False) + "\n").encode()
     files = [("My Data.JSONL", jsonl(TEXTS), TEXTS), ("\u00e9 [1].TXT", PROSE.encode(), [PROSE])]
     for name, clean, texts in [*files, ("a.Json", array, TEXTS), ("a.csv", csv_file(), TEXTS)]:

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.data.corpora import EOS, batches_of, byte_tokens, config_for, loader_for, tokens_of, write
-from torchtitan_like.data.preparing import blocks, convert, scan
+from torchtitan_like.data.preparing import blocks, in_place, scan
 from torchtitan_like.data.preparing.store import Shard
 from torchtitan_like.data.reading.token_files import read_layout
 from torchtitan_like.errors import ConfigError
@@ -63,7 +63,7 @@ def write_all(folder, files):
 
 @pytest.mark.parametrize("kind", FILES | INDEXED)
 def test_ready_made_tokens_are_read_in_place_with_their_documents(tmp_path, monkeypatch, kind):
-    monkeypatch.setattr(convert, "SCAN_TOKENS", 7)
+    monkeypatch.setattr(in_place, "SCAN_TOKENS", 7)
     monkeypatch.setattr(blocks, "BLOCK", 3)
     path = write_all(tmp_path, (FILES | INDEXED)[kind])
     assert tokens_of(tmp_path, path) == tokens_of(tmp_path, path.parent) == TOKENS
@@ -81,7 +81,7 @@ def test_the_scan_on_several_cores_gives_the_checksums_of_whole_files_and_docume
         return fromfile(*arguments, **options)
 
     for module, name, value in [
-        (convert, "SCAN_TOKENS", 1),
+        (in_place, "SCAN_TOKENS", 1),
         (scan, "WORTH_A_POOL", 1),
         (np, "fromfile", scan_elsewhere),
     ]:

@@ -16,7 +16,8 @@ _SPLITS = {"train": "train", "test": "test", **dict.fromkeys(("validation", "val
 
 
 def format_by_name(path: str) -> str | None:
-    return None if file_names.extension(path) in (".csv", ".tsv", ".ds") else file_names.format_by_name(path)
+    was_unknown = file_names.extension(path) in (".csv", ".tsv", ".ds") or file_names.is_newly_read(path)
+    return None if was_unknown else file_names.format_by_name(path)
 
 
 def index_of(name: str) -> str | None:

@@ -20,7 +20,7 @@ NAMED = {
     "c4_test": "tests/assets/c4_test",
 }
 _KINDS = {
-    **dict.fromkeys(("chat", "ids"), (None, "jsonl", "csv", "parquet", "arrow")),
+    **dict.fromkeys(("chat", "ids"), (None, "jsonl", "csv", "parquet", "arrow", "tar")),
     "lines": (None, "text"),
     **dict.fromkeys(("uint16", "uint32"), ("tokens",)),
 }
@@ -102,11 +102,18 @@ def _short_form(section: str, name: str | None, path: str | None) -> list[Source
     return [Source(path=name.lower())] if name else []
 
 
-def _by_name(sources: list[Source], key: str) -> dict[str, Source]:
+def source_names(sources: list[Source]) -> list[str]:
     names = [source.name or _last_part(redact(source.path)) for source in sources]
-    counts, by_name = Counter(names), {}
-    for number, (name, source) in enumerate(zip(names, sources, strict=True), 1):
-        name = f"{name}-{number}" if counts[name] > 1 and not source.name else name
+    counts = Counter(names)
+    return [
+        f"{name}-{number}" if counts[name] > 1 and not source.name else name
+        for number, (name, source) in enumerate(zip(names, sources, strict=True), 1)
+    ]
+
+
+def _by_name(sources: list[Source], key: str) -> dict[str, Source]:
+    by_name = {}
+    for name, source in zip(source_names(sources), sources, strict=True):
         if name in by_name:
             raise ConfigError(f"{key} has two sources named {name!r}; give each a name of its own")
         by_name[name] = source.model_copy(update={"path": NAMED.get(source.path, source.path)})

@@ -13,7 +13,7 @@ from torchtitan_like.config import JobConfig, config_from_dict, load_config, tru
 from torchtitan_like.config.load import given_keys
 from torchtitan_like.config.overrides import set_key
 from torchtitan_like.config.torchtitan import look_up
-from torchtitan_like.console import is_speaker, notice, printable, quiet
+from torchtitan_like.console import is_speaker, notice, printable
 from torchtitan_like.data import open_validation_sets
 from torchtitan_like.data.cleaning.clean import would_drop
 from torchtitan_like.data.cleaning.protected import protected_text
@@ -104,7 +104,7 @@ def _report_cleaning(corpus: Corpus) -> None:
     if not is_speaker():
         return
     protected = None
-    with suppress(ConfigError), quiet():  # There may be nothing to protect, and other faults are reported elsewhere.
+    with suppress(ConfigError):  # There may be nothing to protect, and other faults are reported elsewhere.
         if corpus.config.validation.enable and not corpus.protected:
             protected = protected_text(corpus.config, corpus.encoder)
     for opened in corpus.opened:
@@ -113,17 +113,19 @@ def _report_cleaning(corpus: Corpus) -> None:
             notice(remark)
 
 
-def peek(config: JobConfig, step: int, as_trained: bool = False) -> dict[str, Any]:
-    """A step's global batch as JSON values, with each sample's documents under `samples`.
-
-    With `as_trained`, it refuses to show any other text than the run's checkpoints say that it read.
-    """
+def open_as_trained(config: JobConfig, as_trained: bool) -> OpenData:
+    """With `as_trained`, it refuses any other text than the run's checkpoints say that it read."""
     data = open_data(config)
     saved, is_own = find_saved_step(data.config)
     if as_trained and saved and saved.kept and is_own and isinstance(data.loader, Loader):
         for change, _ in past_changes(saved.state["past"], data.loader.corpus, saved.state["steps"]):
             raise ConfigError(f"the run did not read this data: {change}. To see it all the same, name it with a flag")
-    data, own_step = _as_of(data, step)
+    return data
+
+
+def peek(config: JobConfig, step: int, as_trained: bool = False) -> dict[str, Any]:
+    """Return a step's global batch as JSON values, with each sample's documents under `samples`."""
+    data, own_step = as_of(open_as_trained(config, as_trained), step)
     inputs, labels = _batch(data, own_step)
     rows = inputs.pop("input").tolist()
     found = {"step": step, "inputs": rows, "labels": labels.tolist()}
@@ -151,7 +153,7 @@ def peek(config: JobConfig, step: int, as_trained: bool = False) -> dict[str, An
     return found | {"batch": corpus.steps.batch_number(own_step) + step - own_step, "samples": samples}
 
 
-def _as_of(data: OpenData, step: int) -> tuple[OpenData, int]:
+def as_of(data: OpenData, step: int) -> tuple[OpenData, int]:
     """The data of the run that took a step, which may be one that this one branches from, and its count of the step."""
     saved, is_own = find_saved_step(data.config)
     while isinstance(data.loader, Loader) and (origin := data.loader.corpus.origin) and step <= origin.step:

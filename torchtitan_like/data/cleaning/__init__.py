@@ -7,5 +7,4 @@ Dropping works on prepared tokens and gives ranges of a stream to leave out, so 
     duplicates   exact copies
     quotes       documents that quote the text that `protected` collects
     fim          fill-in-the-middle, while tokenising
-    remembered   keeping what was found, in the cache
 """

@@ -5,8 +5,8 @@ import itertools
 import numpy as np
 from xxhash import xxh3_128, xxh3_128_digest
 
-from torchtitan_like.data.cleaning.remembered import Arrays, remembered
 from torchtitan_like.data.ordering.stream import NO_RANGES, Stream, ends_within
+from torchtitan_like.data.preparing.remembered import Arrays, remembered
 
 DOCUMENTS_AT_ONCE = 2**22
 """More are compared in several passes, each for some of the hashes."""

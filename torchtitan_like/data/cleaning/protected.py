@@ -11,11 +11,11 @@ from torchtitan_like.config.data import Task
 from torchtitan_like.console import notice
 from torchtitan_like.data.cleaning import quotes
 from torchtitan_like.data.cleaning.quotes import BOILERPLATE_TEXTS, FEWEST_WORDS, WORDS, ProtectedText
-from torchtitan_like.data.cleaning.remembered import Arrays, remembered
 from torchtitan_like.data.encoding.tokenizer import Encoder
 from torchtitan_like.data.opening import OpenSource
 from torchtitan_like.data.ordering.plan import SavedStep, resumes_first_rules
 from torchtitan_like.data.ordering.stream import Stream, complement, subtract
+from torchtitan_like.data.preparing.remembered import Arrays, remembered
 from torchtitan_like.data.reading.questions import read_questions
 from torchtitan_like.data.validation_set import open_validation_sources
 from torchtitan_like.errors import ConfigError, require_extra

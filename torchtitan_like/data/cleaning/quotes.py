@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from torchtitan_like.data.cleaning import fim
-from torchtitan_like.data.cleaning.remembered import Arrays, remembered
 from torchtitan_like.data.encoding.tokenizer import Encoder
 from torchtitan_like.data.ordering.stream import NO_RANGES, StoredFile, Stream, ends_within
+from torchtitan_like.data.preparing.remembered import Arrays, remembered
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.runtime import world
 

@@ -13,10 +13,10 @@ from jinja2 import TemplateError, Undefined, nodes
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.visitor import NodeTransformer
 
-from torchtitan_like.data.cleaning.remembered import Arrays, remembered
 from torchtitan_like.data.listing.files import DataFile, fetch
 from torchtitan_like.data.ordering.stream import NO_RANGES, StoredFile, Stream
 from torchtitan_like.data.preparing.recipe import Recipe
+from torchtitan_like.data.preparing.remembered import Arrays, remembered
 from torchtitan_like.data.reading.readers import read_records
 from torchtitan_like.data.reading.records import Record, shown, unfolded, value_of
 from torchtitan_like.data.reading.unpacking import RecordFaults

@@ -32,7 +32,6 @@ from torchtitan_like.data.encoding.tokenizer import (
     TiktokenTokenizer,
     named_tokens,
 )
-from torchtitan_like.data.listing.hub_files import hub_files
 from torchtitan_like.errors import ConfigError, did_you_mean
 from torchtitan_like.runtime.store import Location
 
@@ -183,6 +182,8 @@ def _download(repository: str) -> Path:
     )
     if looks_local or not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", repository):
         raise ConfigError(f"{repository} does not exist; {_CHOICES}")
+    from torchtitan_like.data.listing.hub_files import hub_files
+
     try:
         paths = hub_files(repository, ["tokenizer.json", *_BESIDE_IT, *_RARELY_BESIDE_IT], _RARELY_BESIDE_IT)
         if "tokenizer.json" not in paths:

@@ -10,9 +10,10 @@ FORMATS = {
     **dict.fromkeys((".csv", ".tsv"), "csv"),
     **dict.fromkeys((".parquet", ".pq"), "parquet"),
     **dict.fromkeys((".arrow", ".feather", ".ipc"), "arrow"),
+    **dict.fromkeys((".tar", ".tgz"), "tar"),
     **dict.fromkeys((".bin", ".npy", ".ds"), "tokens"),
 }
-COMPRESSED = (".gz", ".gzip", ".zst", ".zstd")
+COMPRESSED = (".gz", ".gzip", ".zst", ".zstd", ".xz", ".bz2")
 SPLITS = {
     **dict.fromkeys(("validation", "valid", "val", "dev"), "validation"),
     **dict.fromkeys(("test", "testing", "eval", "evaluation"), "test"),
@@ -51,6 +52,11 @@ def extension(path: str) -> str:
 
 def format_by_name(path: str) -> str | None:
     return FORMATS.get(extension(path))
+
+
+def is_newly_read(path: str) -> bool:
+    """Whether releases before the third edition of the rules took it for a file of no known format."""
+    return plain_name(path).lower().endswith((".xz", ".bz2")) or format_by_name(path) == "tar"
 
 
 def index_of(name: str) -> str | None:

@@ -1,6 +1,5 @@
-"""Finding a source's files, here or behind a URL, and downloading the remote ones."""
+"""Finding a source's files. Those behind a URL come from `remote`."""
 
-import errno
 import functools
 import glob
 import os
@@ -8,31 +7,20 @@ import re
 import sysconfig
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
-from urllib.parse import unquote
+from typing import Any, NamedTuple
 
 from torchtitan_like.checkpoint.record import RULES
 from torchtitan_like.config.data import Source
 from torchtitan_like.console import notice
-from torchtitan_like.data import first_rules
 from torchtitan_like.data.listing import file_names as kinds
 from torchtitan_like.data.listing.file_names import FORMATS, format_by_name, is_remote
 from torchtitan_like.data.listing.folders import Folder, has_extension, manifests_among
-from torchtitan_like.data.listing.once import last_answer, once_per_launch
-from torchtitan_like.data.listing.urls import Remote, content_tag, redact_all, with_secrets
-from torchtitan_like.errors import ConfigError, RunError
-from torchtitan_like.redact import HIDDEN, redact
+from torchtitan_like.errors import ConfigError
 from torchtitan_like.runtime.cache import cache_root
-from torchtitan_like.runtime.retry import RetryBudget, first_line, is_transient, status_of, with_retries
 
-__all__ = ["FORMATS", "STDLIB", "DataFile", "download", "format_by_name", "has_changed", "is_remote", "list_files"]
+__all__ = ["FORMATS", "STDLIB", "DataFile", "fetch", "format_by_name", "has_changed", "is_remote", "list_files"]
 
-Result = TypeVar("Result")
 STDLIB = "python-stdlib"
-_ON_THE_HUB = re.compile(
-    r"hf://(?:(dataset|space|model)s/|(?!buckets/))([^/@]+/[^/@]+)(?:@(refs/\w+/\w+|[^/]+))?/([^:]+)"
-)
-_MOST_HUB_BYTES = 5 * 10**10  # Of a plain download.
 
 # Tests and tables would teach a model little, and some are broken on purpose.
 _NOT_IN_STDLIB = {"site-packages", "dist-packages", "test", "tests", "idlelib", "lib2to3", "encodings", "pydoc_data"}
@@ -67,9 +55,6 @@ class Listing(NamedTuple):
     manifests: dict[str, str]
 
 
-_NOTHING = Listing({}, [], {}, {})
-
-
 def list_files(
     source: Source,
     for_validation: bool = False,
@@ -84,7 +69,12 @@ def list_files(
     """
     if source.path == STDLIB:
         return _stdlib()
-    found = _listing(source.path, cache or cache_root(), not by_first_rules, offline)
+    if is_remote(source.path):
+        from torchtitan_like.data.listing.remote import remote_listing
+
+        found = remote_listing(source.path, cache or cache_root(), not by_first_rules, offline)
+    else:
+        found = _list_local(source.path.removeprefix("file://"), not by_first_rules)
     by_lower_case = {name.lower(): name for name in found.files}
 
     def beside(name: str | None) -> DataFile | None:
@@ -93,6 +83,8 @@ def list_files(
 
     companions: dict[str, tuple[DataFile | None, DataFile | None]]
     if by_first_rules:
+        from torchtitan_like.data import first_rules
+
         names = first_rules.files(found.named, list(found.in_folders.values()), source.format, for_validation)
         companions = {name: (beside(first_rules.index_of(name)), None) for name in names}
     else:
@@ -159,41 +151,7 @@ def is_hub_id(path: str) -> bool:
     return bool(is_like) and not os.path.exists(path.partition("/")[0])
 
 
-def _listing(path: str, cache: Path, prefix_first: bool, offline: bool) -> Listing:
-    if not is_remote(path):
-        return _list_local(path.removeprefix("file://"), prefix_first)
-
-    def ask(retry: bool) -> Listing:
-        try:
-            found = _with_retries(lambda: _list_remote(path, prefix_first), f"listing {path}", retry)
-        except FileNotFoundError:
-            return _NOTHING
-        names = [*found.files, *(url for url, *_ in found.files.values())]
-        return _with_urls(found, dict(zip(names, redact_all(names), strict=True)).__getitem__)
-
-    key, other_key = ((path, first, os.environ.get("HF_ENDPOINT")) for first in (prefix_first, not prefix_first))
-    if offline:
-        last = last_answer(cache, key) or last_answer(cache, other_key)
-        fields = last["value"] if last else _NOTHING
-    else:
-        fields = once_per_launch(cache, f"the files of {path}", key, ask, lambda found: bool(found[0]), source=path)
-    if redact(path) == path:
-        return Listing(*fields)
-    return _with_urls(Listing(*fields), lambda url: with_secrets(url, path))
-
-
-def _with_urls(found: Listing, change: Callable[[str], str]) -> Listing:
-    """On a web server, the names are URLs too."""
-
-    def changed(name: str) -> str:
-        return change(name) if "://" in name else name
-
-    files = {changed(name): [changed(url), *fields] for name, (url, *fields) in found.files.items()}
-    in_folders = {short: changed(name) for short, name in found.in_folders.items()}
-    return Listing(files, list(map(changed, found.named)), in_folders, found.manifests)
-
-
-def _with_companions(named: Iterable[str], exists: Callable[[str], bool]) -> tuple[list[str], list[str]]:
+def with_companions(named: Iterable[str], exists: Callable[[str], bool]) -> tuple[list[str], list[str]]:
     """The named files, and those that belong to them. Megatron's pair may be named by either half."""
     names = set(named)
     halves = {name[:-3] + ("bin" if name.endswith("x") else "BIN") for name in names if name.lower().endswith(".idx")}
@@ -239,13 +197,13 @@ def _list_local(path: str, prefix_first: bool) -> Listing:
     else:
         matches = [path] if os.path.exists(path) else glob.glob(path, recursive=True) or pair[:1]
     matches = [os.path.abspath(match) for match in matches]
-    named, beside = _with_companions(filter(os.path.isfile, matches), os.path.isfile)
+    named, beside = with_companions(filter(os.path.isfile, matches), os.path.isfile)
     inside = {file for match in filter(os.path.isdir, matches) for file in _walk(match, kinds.is_hidden)} - set(named)
     files = {name: _local(name)[:3] for name in (*named, *beside, *inside)}
-    return _described(files, named, inside, os.path.commonpath(matches), lambda name: Path(name).read_bytes())
+    return described(files, named, inside, os.path.commonpath(matches), lambda name: Path(name).read_bytes())
 
 
-def _described(
+def described(
     files: dict[str, Any], named: list[str], inside: Iterable[str], root: str, read: Callable[[str], bytes]
 ) -> Listing:
     whole = {name.removeprefix(root).lstrip("/"): name for name in sorted(inside)}
@@ -253,84 +211,10 @@ def _described(
     return Listing(files, named, whole, {short: read(whole[short]).decode("utf-8-sig", "replace") for short in wanted})
 
 
-def _list_remote(url: str, prefix_first: bool) -> Listing:
-    remote = Remote(url)
-    found = remote.matches() if remote.is_glob else remote.file(remote.path)
-
-    def exists(name: str) -> bool:
-        try:
-            found.update({} if name in found else remote.file(name))
-        except Exception as error:
-            if status_of(error) != 403 and not isinstance(error, PermissionError):  # So a bucket hides what it lacks.
-                raise
-        return name in found
-
-    is_prefix = prefix_first and not found and not remote.is_glob and remote.path.strip("/")
-    if is_prefix and exists(remote.path + ".idx"):
-        exists(remote.path + ".bin")
-    inside = {} if found or remote.is_glob else remote.matches()
-    named, _ = _with_companions(list(found), exists)
-    files = {name: (remote.url_of(name), *fields) for name, fields in (found | inside).items()}
-    return _described(files, named, inside, remote.path, remote.system.cat_file)
-
-
 def fetch(file: DataFile, target: Path) -> Path:
     """Return a path on this machine with the file's content, which is `target` if it had to be downloaded."""
-    return download(file, target) if is_remote(file.path) else Path(file.path)
+    if not is_remote(file.path):
+        return Path(file.path)
+    from torchtitan_like.data.listing.remote import download
 
-
-def download(file: DataFile, target: Path) -> Path:
-    def attempt() -> None:
-        if (on_hub := _ON_THE_HUB.fullmatch(file.path)) and file.size < _MOST_HUB_BYTES:
-            _download_from_hub(target, *on_hub.groups())  # It raises if the download is cut short.
-            size, tag = target.stat().st_size, ""
-        else:
-            remote = Remote(file.path)
-            remote.system.get_file(remote.path, str(target))
-            size, version = remote.file(remote.path).get(remote.path, (file.size, ""))
-            tag = content_tag(version)
-        listed_tag = content_tag(file.version)
-        if (file.size and size and size != file.size) or (tag and listed_tag and tag != listed_tag):
-            raise ConfigError(f"{file.path} has changed since the run began; put it back, or start a new run")
-        if file.size and target.stat().st_size != file.size:
-            raise OSError(f"got {target.stat().st_size:,} of {file.size:,} bytes")
-
-    try:
-        _with_retries(attempt, f"downloading {file.path}")
-    except FileNotFoundError:
-        raise ConfigError(f"{file.path} is listed but cannot be downloaded") from None
-    return target
-
-
-def _download_from_hub(target: Path, kind: str | None, repository: str, revision: str | None, name: str) -> None:
-    """By its resolve URL. The hub's file system would list the whole folder again, which the rate limit counts."""
-    from huggingface_hub import hf_hub_url
-    from huggingface_hub.file_download import http_get
-    from huggingface_hub.utils import build_hf_headers, tqdm
-
-    url = hf_hub_url(repository, name, repo_type=kind, revision=revision and unquote(revision))
-    no_bar: Any = functools.partial(tqdm, disable=True)
-    with target.open("wb") as file:
-        http_get(url, file, headers=build_hf_headers(), tqdm_class=no_bar)
-
-
-def _with_retries(attempt: Callable[[], Result], what: str, retry: bool = True) -> Result:
-    def explained() -> Result:
-        try:
-            return attempt()
-        except (FileNotFoundError, ConfigError):
-            raise
-        except Exception as error:  # Each file system has the errors of its own HTTP client.
-            if is_transient(error):
-                raise RunError(f"{what} failed: {first_line(error)}") from error
-            if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
-                raise
-            fix = (
-                "a run stores no credentials, so give the whole URL"
-                if HIDDEN in what
-                else "check the address and your access to it"
-            )
-            raise ConfigError(f"{what} failed: {first_line(error)}; {fix}") from None
-
-    with (RetryBudget() if retry else RetryBudget(0)).applied():
-        return with_retries(explained)
+    return download(file, target)

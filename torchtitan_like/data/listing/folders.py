@@ -20,7 +20,7 @@ CARD = "README.md"
 MAX_MANIFEST_BYTES = 2**24
 _SHARDED = re.compile(r"data/([^/]+)-\d{5}-of-\d{5}[^/]*")  # As `push_to_hub` names them.
 _BY_CHANCE = 0.1  # If no more of a folder's files name a split, it is not laid out in splits: "night train.txt".
-_FILLERS = {"data", "set", "split", "part", "shard", "of", "gz", "zst", "txt", "csv"}
+_FILLERS = {"data", "set", "split", "part", "shard", "of", "gz", "zst", "xz", "bz", "tar", "txt", "csv"}
 _TEXT_BESIDE_TOKENS = 10  # The text that tokens were made from may be so many times their size.
 _LEAST_LOSS = 256  # Bytes.
 
@@ -43,7 +43,8 @@ class Folder:
     def data(self, for_validation: bool) -> list[str]:
         wanted = ("validation", "test") if for_validation else ("train",)
         if self.source.extensions:  # In source code, `tests` and `train.py` are no splits.
-            return self._in_subset([name for name in self.sizes if has_extension(name, self.source.extensions)])
+            names = [name for name in self.sizes if has_extension(name, self.source.extensions)]
+            return self._in_subset([name for name in names if self.rules > 2 or not kinds.is_newly_read(name)])
         # Dolma keeps each document's scores under `attributes/`, in a file of the same name as under `documents/`.
         roots = {name.partition("documents/")[0] for name in self.sizes if "/documents/" in f"/{name}"}
         scores = tuple(f"{root}attributes/" for root in roots if self.rules > 2)
@@ -51,6 +52,10 @@ class Folder:
         if declared := self._card_splits(names):
             return _by_keyword(declared[""], wanted) if "" in declared else self._declared(declared, wanted)
         names = self._in_subset(names)
+        if self.rules > 2:  # An archive beside other data is most often what that was unpacked from.
+            names = [name for name in names if kinds.format_by_name(name) != "tar"] or names
+            plain = set(names)
+            names = [name for name in names if not (kinds.is_newly_read(name) and name.rpartition(".")[0] in plain)]
         if self.source.format in ("chat", "ids"):  # Notes beside the records hold none.
             names = [name for name in names if kinds.format_by_name(name) != "text"] or names
         may_be_tokens = self.source.format in ("auto", "uint16", "uint32")
@@ -98,7 +103,8 @@ class Folder:
     def _may_be_data(self, name: str) -> bool:
         if kinds.is_about_the_data(name) or kinds.is_by_product(name):
             return False
-        return self.source.format not in ("auto", "chat", "ids") or kinds.format_by_name(name) is not None
+        is_known = kinds.format_by_name(name) is not None and (self.rules > 2 or not kinds.is_newly_read(name))
+        return is_known or self.source.format not in ("auto", "chat", "ids")
 
     def _as_saved(self, names: list[str]) -> list[str]:
         """Of a folder that `save_to_disk` wrote, the files that `load_from_disk` reads."""
@@ -181,11 +187,13 @@ def _splits_by_name(names: list[str]) -> dict[str, str | None]:
     splits = {name: kinds.split_of(name, common) for name in names}
     stems = {name: _other_words(name) for name in names if splits[name]}
     alike = Counter(stems.values())
+    has_training_split = any(splits[name] == "train" and (not stem or alike[stem] > 1) for name, stem in stems.items())
     for name, stem in stems.items():
         is_alone = stem and alike[stem] == 1
         is_title = is_alone and " " in name and len(stem) > 1
         # A lone `wiki_test.txt` stays out, since training on a test set is the worse mistake.
-        if is_title or (is_alone and splits[name] == "train"):
+        is_by_chance = is_alone and splits[name] == "train" and not has_training_split
+        if is_title or is_by_chance:
             splits[name] = None
     return splits
 

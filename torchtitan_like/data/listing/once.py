@@ -2,10 +2,9 @@
 
 import json
 import math
-import random
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -16,6 +15,7 @@ from filelock import FileLock, Timeout
 
 from torchtitan_like.console import notice
 from torchtitan_like.data.encoding.tokenizer import digest
+from torchtitan_like.data.waiting import wait_until
 from torchtitan_like.errors import RunError
 from torchtitan_like.runtime import world
 from torchtitan_like.runtime.cache import make_cache_folder, restrict_like
@@ -23,15 +23,6 @@ from torchtitan_like.runtime.cache import make_cache_folder, restrict_like
 VERSION = 1
 PATIENCE_SECONDS = 10.0
 """How much longer than usual a server may take, when there is an earlier answer to go on with."""
-
-
-def with_back_off() -> Iterator[None]:
-    """Endless turns, with ever longer pauses between them, so that many waiting ranks do not load a shared disk."""
-    pause, jitter = 0.05, random.Random()
-    while True:
-        yield
-        time.sleep(pause * jitter.uniform(0.5, 1))
-        pause = min(5.0, pause * 1.5)
 
 
 def last_answer(cache: Path, key: Any) -> dict[str, Any] | None:
@@ -63,15 +54,18 @@ def once_per_launch(
     with suppress(OSError):
         make_cache_folder(path.parent)
     with ExitStack() as held:
-        for _ in with_back_off():
+
+        def is_answered_or_our_turn() -> bool:
             if not _is_since(last_answer(cache, key), began):
                 try:
                     held.enter_context(FileLock(path.with_suffix(".lock")).acquire(blocking=False))
                 except Timeout:
-                    continue
+                    return False
                 except OSError:  # A cache that is only read.
                     pass
-            break
+            return True
+
+        wait_until(is_answered_or_our_turn)
         record = last_answer(cache, key)
         earlier = record if record and is_usable(record["value"]) else None
         if _is_since(record, began):  # It is of no use on a host that lacks the files it names.

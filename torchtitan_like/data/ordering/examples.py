@@ -73,8 +73,11 @@ class ExampleSamples:
     def _bounds_of(self, index: int) -> np.ndarray:
         return self._bounds[self._examples[self._firsts[index] : self._firsts[index + 1]]]
 
+    def ranges(self, index: int) -> list[tuple[int, int]]:
+        return [(start, stop) for start, stop in self._bounds_of(index).tolist()]
+
     def sample(self, index: int, with_starts: bool) -> Sample:
-        bounds = self._bounds_of(index).tolist()
+        bounds = self.ranges(index)
         tokens = joined([self.stream.read(start, stop) for start, stop in bounds])
         trained = np.concatenate([self.stream.read(start, stop, "trained") for start, stop in bounds])
         starts = np.cumsum([stop - start for start, stop in bounds])[:-1].tolist()

@@ -15,6 +15,8 @@ from torchtitan_like.seeding import derive_seed
 
 REGION_SAMPLES = 2**14
 """What is unseen is worked out for so many samples of the first length at a time, and only counts are kept."""
+MANY_REGIONS = 32
+"""The counts of more are kept in the cache."""
 
 
 class Segment(NamedTuple):
@@ -99,7 +101,19 @@ class UnseenSamples(PackedSamples):
         vars(self).update(vars(whole))
         self._passes, self._region = passes, REGION_SAMPLES * passes[0].samples.seq_len
         self._starts_in = lru_cache(maxsize=128)(self._cut)
-        counts = [len(self._starts_in(region)) for region in range(-(-(self.tokens - 1) // self._region))]
+        regions = range(-(-(self.tokens - 1) // self._region))
+
+        def count() -> dict[str, np.ndarray]:
+            return {"counts": np.array([len(self._starts_in(region)) for region in regions], np.int64)}
+
+        if len(regions) > MANY_REGIONS:
+            from torchtitan_like.data.preparing.remembered import remembered
+
+            taken = [(len(each.samples), each.samples.seq_len, *each[1:]) for each in passes]
+            key = ("unseen", self.tokens, self.seq_len, self._region, taken)
+            counts = remembered(self.stream.files[0].shard.folder, key, count)["counts"]
+        else:
+            counts = count()["counts"]
         self._before = np.cumsum([0, *counts])
         self._samples = int(self._before[-1])
 

@@ -45,6 +45,8 @@ class Samples(Protocol):
     def at_length(self, seq_len: int) -> Samples: ...
     def sample(self, index: int, with_starts: bool) -> Sample: ...
     def origins(self, index: int) -> list[Origin]: ...
+    def ranges(self, index: int) -> list[tuple[int, int]]:
+        """Return where a sample's tokens lie in the stream."""
 
 
 class StoredFile(NamedTuple):
@@ -117,6 +119,13 @@ class Stream:
         file, shard, start, _ = self.spans(position, position + 1)[0]
         document, _ = shard.documents_at(start, start + 1)
         return self.parts[file].path, shard.read("lines", document, document + 1).item()
+
+    def document_at(self, position: int) -> tuple[StoredFile, int, int]:
+        """Return the file, the start and the stop of the document that holds a token."""
+        number, shard, start, _ = self.spans(position, position + 1)[0]
+        document, _ = shard.documents_at(start, start + 1)
+        *_, first, stop = 0, *shard.read("ends", max(0, document - 1), document + 1).tolist()
+        return self._files[number], first + position - start, stop + position - start
 
     def read(self, start: int, stop: int, name: str = "tokens") -> np.ndarray:
         return joined([_stretch(shard, name, first, last) for _, shard, first, last in self.spans(start, stop)])
@@ -210,16 +219,17 @@ class PackedSamples:
         return index * self.seq_len
 
     def _spans(self, index: int) -> list[tuple[int, Shard, int, int]]:
-        start, spans = self.start_of(index), []
+        return [span for start, stop in self.ranges(index) for span in self.stream.spans(start, stop)]
+
+    def ranges(self, index: int) -> list[tuple[int, int]]:
+        start, ranges = self.start_of(index), []
         stop = min(start + self.seq_len + 1, self.tokens)
-        if len(self._firsts) == 1:  # Nothing is held out from the middle.
-            return self.stream.spans(self._firsts[0] + start, self._firsts[0] + stop)
         while start < stop:
             stretch = bisect.bisect_right(self._starts, start) - 1
             end, shift = min(stop, self._starts[stretch + 1]), self._firsts[stretch] - self._starts[stretch]
-            spans += self.stream.spans(start + shift, end + shift)
+            ranges.append((start + shift, end + shift))
             start = end
-        return spans
+        return ranges
 
     def sample(self, index: int, with_starts: bool) -> Sample:
         spans = self._spans(index)

@@ -17,12 +17,10 @@ from filelock import FileLock, Timeout
 from torchtitan_like.console import is_speaker, notice
 from torchtitan_like.data.encoding.tokenizer import digest
 from torchtitan_like.data.listing.files import DataFile, has_changed, is_remote
-from torchtitan_like.data.listing.once import with_back_off
 from torchtitan_like.data.ordering.order import permute
 from torchtitan_like.data.preparing.convert import (
     Advance,
     file_pieces,
-    index_tokens,
     store_ids,
     tokenise,
     tokenise_chats,
@@ -32,6 +30,7 @@ from torchtitan_like.data.preparing.recipe import Recipe
 from torchtitan_like.data.preparing.scan import Scanner
 from torchtitan_like.data.preparing.store import VERSION, Shard, make_shard_folder, shard_folder
 from torchtitan_like.data.reading.unpacking import RecordFaults
+from torchtitan_like.data.waiting import wait_until
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.runtime import world
 from torchtitan_like.seeding import derive_seed
@@ -155,14 +154,12 @@ def _finish(name: str, units: list[Unit], recipe: Recipe) -> None:
     size, first = sum(unit.size for unit in units), world.rank() * len(units) // world.size()
     with progress_bar(f"{verb} {name}", size) as advance, Scanner(size) as scanner:
         for unit in [unit for unit in units[first:] + units[:first] if not _try(unit, recipe, advance, scanner)]:
-            next(_ for _ in with_back_off() if _try(unit, recipe, advance, scanner))
+            wait_until(partial(_try, unit, recipe, advance, scanner))
 
 
 def finish_one(unit: Unit, recipe: Recipe, wait: bool) -> None:
     """Prepare a unit without a progress bar. If another process is at it, wait for that, or leave it unfinished."""
-    for _ in with_back_off():
-        if _try(unit, recipe, lambda _: None, None) or not wait:
-            return
+    wait_until(lambda: _try(unit, recipe, lambda _: None, None) or not wait)
 
 
 def _try(unit: Unit, recipe: Recipe, advance: Advance, scanner: Scanner | None) -> bool:
@@ -192,6 +189,8 @@ def _try(unit: Unit, recipe: Recipe, advance: Advance, scanner: Scanner | None) 
 
 def _make(files: list[DataFile], folder: Path, recipe: Recipe, advance: Advance, scanner: Scanner | None) -> None:
     if recipe.holds_tokens(files[0]):
+        from torchtitan_like.data.preparing.in_place import index_tokens
+
         index_tokens(files[0], folder, recipe, advance, scanner)
     else:
         {"text": tokenise, "chat": tokenise_chats, "ids": store_ids}[recipe.kind](files, folder, recipe, advance)

@@ -4,20 +4,21 @@ from contextlib import suppress
 from dataclasses import dataclass
 from datetime import date
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 from torchtitan_like.checkpoint.record import RULES
 from torchtitan_like.config.data import Source
-from torchtitan_like.data import first_rules
-from torchtitan_like.data.encoding.chat import ChatEncoder
 from torchtitan_like.data.encoding.tokenizer import Encoder
-from torchtitan_like.data.listing.file_names import COMPRESSED, extension, format_by_name, is_remote
+from torchtitan_like.data.listing.file_names import COMPRESSED, extension, format_by_name, is_newly_read, is_remote
 from torchtitan_like.data.listing.files import STDLIB, DataFile
 from torchtitan_like.data.reading.corpora import WIKITEXT_TITLE
-from torchtitan_like.data.reading.forms import example_fields
 from torchtitan_like.data.reading.readers import first_records
 from torchtitan_like.data.reading.records import Record, find_field, is_turn, parsed, unfolded, value_of
 from torchtitan_like.data.reading.unpacking import RECORDS, RecordFaults, unpacked
 from torchtitan_like.errors import ConfigError
+
+if TYPE_CHECKING:
+    from torchtitan_like.data.encoding.chat import ChatEncoder
 
 TEXT_FIELD = Source.model_fields["text_field"].default
 
@@ -77,15 +78,18 @@ class Recipe:
         return 2**16 if 0 < (self.vocab_size or 0) <= 2**16 else 2**32
 
     @cached_property
-    def chat(self) -> ChatEncoder:
+    def chat(self) -> "ChatEncoder":
+        from torchtitan_like.data.encoding.chat import ChatEncoder
+
         parses, may_drop = bool(self.source.parse_special_tokens), self.source.may_drop or ()
         return ChatEncoder(self.encoder, self.names, parses, self.rules, may_drop, self.today)
 
     def holds_tokens(self, file: DataFile) -> bool:
         if self.source.format != "auto":
             return self.source.format in ("uint16", "uint32")
-        by_name = (first_rules.format_by_name if self.by_first_rules else format_by_name)(file.path)
-        return by_name == "tokens" and not file.path.lower().endswith(COMPRESSED)
+        if self.by_first_rules and extension(file.path) == ".ds":
+            return False
+        return format_by_name(file.path) == "tokens" and not file.path.lower().endswith(COMPRESSED)
 
     def format_of(self, file: DataFile) -> str:
         """For the readers, to whom `auto` leaves the choice."""
@@ -118,6 +122,10 @@ class Recipe:
             is_chat = not find_field(field, record) and any(find_field(k, record) for k in ("messages", "completion"))
             self.found = "chat" if is_chat and self.source.format == "auto" and format_by_name(file.path) else None
             return []
+        if not record:
+            return []
+        from torchtitan_like.data.reading.forms import example_fields
+
         chats, ids = example_fields(record), ["input_ids"] * (value_of(record, "input_ids") is not None)
         value = value_of(next(iter(unfolded(record, field)), {}), field)
         if field != TEXT_FIELD and isinstance(listed := parsed(value), list) and listed:
@@ -169,7 +177,9 @@ class Recipe:
             format = "csv" if format_by_name(file.path) == "csv" and self.format_of(file) == "auto" else format
             format = "code" if self._is_code(file) and format == "auto" else format
         parses = ["parsed"] * bool(self.source.parse_special_tokens)
-        reads_anew = format == "csv" or self.is_wikitext or extension(file.path) in (".wet", ".warc")
+        reads_anew = (
+            format == "csv" or self.is_wikitext or extension(file.path) in (".wet", ".warc") or is_newly_read(file.path)
+        )
         rules = [self.rules, self.is_wikitext] if self.rules > 2 and reads_anew else []
         fim = ["fim", self.source.fim_rate] if self.source.fim_rate else []
         return format, self.source.text_field, self.encoder.fingerprint, *parses, *rules, *fim

@@ -26,6 +26,7 @@ from torchtitan_like.data.preparing.blocks import Array, Damaged, OpenArray, sum
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.redact import redact
 from torchtitan_like.runtime.cache import make_cache_folder, restrict_like
+from torchtitan_like.runtime.store import Location
 
 VERSION = 1
 _COLUMNS = {"ends": "<i8", "hashes": "<u4", "lines": "<i8"}
@@ -190,7 +191,7 @@ class Shard:
         checksum = zlib.crc32(mark or (self.folder / "shard.json").read_bytes())
         checks: dict[str, Any] = {"version": VERSION, "shard": checksum, "adopted": self.is_adopted and mark is None}
         checks |= {"findings": [part.findings for part in self.parts]}
-        _replace(self.folder / "checks.json", json.dumps(checks).encode())
+        Location.at(self.folder / "checks.json").write(json.dumps(checks).encode())
 
 
 def shard_folder(cache: Path, key: str) -> Path:
@@ -211,11 +212,6 @@ def make_shard_folder(folder: Path, sources: Sequence[str]) -> None:
             "set TORCHTITAN_LIKE_CACHE or data.cache_folder to a folder that you can write to, with room"
         ) from None
     restrict_like(folder, sources)
-
-
-def _replace(path: Path, content: bytes) -> None:
-    path.with_suffix(".partial").write_bytes(content)
-    path.with_suffix(".partial").replace(path)
 
 
 def _open(shard: Shard, name: str) -> OpenArray:
@@ -291,4 +287,4 @@ class ShardWriter:
                 del part["findings"]
                 part["examples"] = redact(part["examples"])
             self.shard.seal(mark := json.dumps(fields).encode(), bytes(self.token_sums))
-            _replace(folder / "shard.json", mark)
+            Location.at(folder / "shard.json").write(mark)

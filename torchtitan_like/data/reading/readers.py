@@ -10,7 +10,6 @@ from typing import IO, Any, NamedTuple
 
 from torchtitan_like.checkpoint.record import RULES
 from torchtitan_like.data.reading.corpora import watching_for_lines, wet_documents, wikitext_articles
-from torchtitan_like.data.reading.forms import NAME_THE_FIELDS, example_fields
 from torchtitan_like.data.reading.records import (
     Record,
     field_paths,
@@ -21,8 +20,6 @@ from torchtitan_like.data.reading.records import (
     shown,
     unfolded,
 )
-from torchtitan_like.data.reading.spread import csv_rows, json_values
-from torchtitan_like.data.reading.tables import table_rows
 from torchtitan_like.data.reading.unpacking import (
     ARCHIVE_ERRORS,
     TABLES,
@@ -93,12 +90,22 @@ def _records(
     content: IO[Any], format: str, faults: RecordFaults, only: str | None, rules: int
 ) -> Iterator[tuple[int, Record]]:
     if format in TABLES:
+        from torchtitan_like.data.reading.tables import table_rows
+
         return table_rows(content, format, only, faults, parse_json=rules > 1)
     if format == "wet":
         return ((line, {"text": text}) for line, text in wet_documents(content, faults, MAX_RECORD_CHARACTERS))
+    if format == "tar":
+        from torchtitan_like.data.reading.webdataset import tar_records
+
+        return tar_records(content, faults, MAX_RECORD_CHARACTERS)
     if format == "csv":
+        from torchtitan_like.data.reading.spread import csv_rows
+
         return csv_rows(content, faults, MAX_RECORD_CHARACTERS, rules)
     if format == "json":
+        from torchtitan_like.data.reading.spread import json_values
+
         return _as_records(json_values(content, faults, MAX_RECORD_CHARACTERS), faults, texts=True)
     return _as_records(_json_lines(content, faults), faults, texts=False)
 
@@ -196,7 +203,7 @@ def _as_records(values: Iterable[tuple[int, Any]], faults: RecordFaults, texts: 
 def _texts(
     records: Iterable[tuple[int, Record]], field: str, faults: RecordFaults, format: str
 ) -> Iterator[tuple[int, str]]:
-    unit = "row" if format in TABLES else "line"
+    unit = "row" if format in TABLES else "record" if format == "tar" else "line"
     for number, record in ((number, each) for number, whole in records for each in unfolded(whole, field)):
         try:
             document = look_up(record, field)
@@ -218,6 +225,8 @@ def _texts(
 
 
 def _advice(record: Record, field: str) -> str:
+    from torchtitan_like.data.reading.forms import NAME_THE_FIELDS, example_fields
+
     if example_fields(record):
         return 'format = "chat" in [[data.sources]] reads chats'
     if "input_ids" in record:

@@ -1,8 +1,11 @@
 """From a file's bytes to its text or table: compression, format and encoding are told from its name and first bytes."""
 
+import bz2
 import codecs
 import gzip
 import io
+import json
+import lzma
 import re
 import shutil
 import sys
@@ -23,24 +26,23 @@ else:
     from backports import zstd
 
 TABLES = ("parquet", "arrow")
-RECORDS = ("jsonl", "json", "csv", *TABLES)
+RECORDS = ("jsonl", "json", "csv", "tar", *TABLES)
 _GZIP, _ZSTD = (b"\x1f\x8b",), (b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18")
-_UNPACK = "only gzip and zstd are read, so unpack it first"
+_XZ, _BZIP2 = b"\xfd7zXZ\0", re.compile(rb"BZh[1-9](1AY&SY|\x17rE8P)")
+_TAR = re.compile(rb".{257}ustar(\x0000|  \0)", re.DOTALL)
+_UNPACK = "only gzip, zstd, xz and bzip2 are read, so unpack it first"
 _UNREADABLE = {
     rb"PK\x03\x04": "a zip file; unpack it, or give the path zip://**::{path}",
-    rb"\xfd7zXZ": f"an xz file; {_UNPACK}, with unxz",
-    rb"BZh[1-9](1AY&SY|\x17rE8P)": f"a bzip2 file; {_UNPACK}, with bunzip2",
     rb"\x04\x22\x4d\x18": f"an lz4 file; {_UNPACK}",
     rb"7z\xbc\xaf\x27\x1c|Rar!\x1a\x07": f"a 7z or RAR archive; {_UNPACK}",
     rb"%PDF-": "a PDF file; extract its text first",
     rb"\x89HDF|SQLite format 3\0|Obj\x01": "an HDF5, SQLite or Avro file; write its records as JSON Lines or Parquet",
-    rb".{257}ustar(\x0000|  \0)": "a tar file, as of WebDataset; give the path tar://**/*.txt::{path}, or with *.json",
     rb'\s*\{\s*("version": 2,\s*)?"shards": \[\s*\{\s*"column_encodings"': (
         "of a data set in MosaicML's MDS format; read it with their `streaming` package, and write JSON Lines"
     ),
 }
 """The first bytes of what is not read, with its name and the way out."""
-ARCHIVE_ERRORS = (EOFError, OSError, zlib.error, zstd.ZstdError)
+ARCHIVE_ERRORS = (EOFError, OSError, zlib.error, lzma.LZMAError, zstd.ZstdError)
 # No valid text holds a lone surrogate, so one marks the place of bytes that could not be decoded.
 codecs.register_error("mark_as_surrogate", lambda error: ("\udc80", error.end))
 
@@ -71,7 +73,7 @@ class RecordFaults:
 
 @contextmanager
 def unpacked(file: IO[bytes], format: str, faults: RecordFaults, rules: int = RULES) -> Iterator[tuple[str, IO[Any]]]:
-    """The file's format, and its content: bytes for a table or WET, else text whose lines end in a bare newline."""
+    """Give the file's format and content: bytes for a table, WET or tar, else text with bare newlines."""
     with ExitStack() as stack:
         try:
             content = _decompressed(file)
@@ -80,11 +82,15 @@ def unpacked(file: IO[bytes], format: str, faults: RecordFaults, rules: int = RU
                 _refuse_containers(head, faults.path)
             if rules > 2 and head.startswith((b"WARC/1.0\r\n", b"WARC/1.1\r\n")):
                 format = "wet"
+            if rules > 2 and _TAR.match(head):
+                if format != "auto":
+                    raise ConfigError(f'{faults.path} is a tar file, as of WebDataset; remove format = "{format}"')
+                format = "tar"
             format = _format(head, faults.path) if format == "auto" else format
             if format == "jsonl" and re.match(r"\s*(\[|\{\s*\n)", _start(head)):
                 format = "json"  # An array, or objects that are spread over lines.
-            if format not in (*TABLES, "wet"):
-                text = content = io.TextIOWrapper(content, _encoding(head), errors="mark_as_surrogate")
+            if format not in (*TABLES, "wet", "tar"):
+                text = content = io.TextIOWrapper(content, json.detect_encoding(head), errors="mark_as_surrogate")
                 stack.callback(lambda: text.closed or text.detach())  # The file is the caller's to close.
             elif format in TABLES and content is not file:  # Tables are read out of order.
                 packed, content = content, stack.enter_context(tempfile.TemporaryFile())
@@ -97,7 +103,11 @@ def unpacked(file: IO[bytes], format: str, faults: RecordFaults, rules: int = RU
 
 
 def _decompressed(file: Any) -> Any:
-    magic = file.peek(4)
+    magic = file.peek(10)
+    if magic.startswith(_XZ):
+        return lzma.LZMAFile(file)
+    if _BZIP2.match(magic):
+        return bz2.BZ2File(file)
     if magic.startswith(_GZIP):
         return gzip.GzipFile(fileobj=file)
     if magic.startswith(_ZSTD):
@@ -131,18 +141,7 @@ def _format(head: bytes, path: str) -> str:
 
 
 def _start(head: bytes) -> str:
-    return head.decode(_encoding(head), errors="replace")
-
-
-def _encoding(head: bytes) -> str:
-    if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    even, odd = head[::2].count(0), head[1::2].count(0)  # Without a BOM, UTF-16 shows in every other byte being 0.
-    if abs(even - odd) > len(head) / 4:
-        return "utf-16-be" if even > odd else "utf-16-le"
-    return "utf-8-sig"
+    return head.decode(json.detect_encoding(head), errors="replace")
 
 
 def not_text(text: IO[str]) -> str:

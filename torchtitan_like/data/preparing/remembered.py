@@ -1,4 +1,4 @@
-"""What cleaning has found is kept in the cache, so that other ranks and later launches need not look again."""
+"""What a long search has found is kept in the cache, so that other ranks and later launches need not repeat it."""
 
 import io
 from collections.abc import Callable
