@@ -61,6 +61,12 @@ def after_training(tmp_path_factory):
 OPTIONAL = {
     "": "tools hub bundle snapshot compat",
     "checkpoint": "dcp from_torchtitan hosts memory peers",
+    "data": "cleaning streaming first_rules overlap",
+    "data.encoding": "chat dropped",
+    "data.listing": "hub_files once remote urls",
+    "data.ordering": "examples",
+    "data.preparing": "in_place remembered",
+    "data.reading": "ids spread tables token_files webdataset",
     "engine": "hf_model teachers trained",
     "launch": "agent draining forks launcher other_hosts processes spawn",
     "metrics": "profiler",

@@ -19,7 +19,7 @@ def test_find_gives_each_step_that_takes_any_of_a_text_with_its_file_and_line(tm
     for step, batch in enumerate(take([loader_for(config)], 30), 1):
         for row, (inputs, labels) in enumerate(zip(batch["input"], batch["labels"], strict=True), 1):
             text = "".join(map(chr, inputs + labels[-1:]))
-            if 3 <= step <= 25 and any(letter.isupper() for letter in text):
+            if 3 <= step <= 25 and any("A" <= letter <= "Z" for letter in text):
                 expected.add((step, row, "NEEDLE-IN-HAY" in text))
     file = write(tmp_path / "run.toml", to_toml(config).encode())
     matches = json.loads(cli("peek", file, "--steps", "3:25", "--find", "NEEDLE-IN-HAY", "--json")[1])["matches"]

@@ -8,5 +8,5 @@ def wait_until(is_done: Callable[[], bool]) -> None:
     if not is_done():
         import tenacity
 
-        pause = tenacity.wait_exponential_jitter(0.05, max=5, exp_base=1.5, jitter=0.05)
+        pause = tenacity.wait_random_exponential(0.05, max=5, exp_base=1.5)
         tenacity.Retrying(retry=tenacity.retry_if_not_result(bool), wait=pause)(is_done)
