@@ -103,8 +103,7 @@ class Trainer:
         self.dataloader = spec.build_dataloader_fn(
             dp_world_size=dims.size("batch"), dp_rank=dims.index("batch"), tokenizer=self.tokenizer, job_config=config
         )
-        engine.check_loader(config, self.dataloader)
-        engine.check_validation(config, spec, self.dataloader)
+        engine.check_loader(run, self.dataloader)
         engine.world.wait_for_all()  # Preparing data may take longer than any collective would wait.
 
         self.runner = engine.build_runner(run, dims)
@@ -119,6 +118,7 @@ class Trainer:
         self.metrics = (spec.build_metrics_processor_fn or engine.build_metrics_processor)(config, dims, run.model_args)
         self._resources.callback(self.metrics.close)
         self.validator = engine.build_validator(spec, config, self.tokenizer, self.runner, self.metrics)
+        engine.check_validation(config, self.dataloader, self.validator)
         engine.world.wait_for_all()
 
     def _attach(self, own_callbacks: Sequence[Callback]) -> None:

@@ -11,6 +11,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.attention.flex_attention import and_masks
 
 from torchtitan_like import compat
+from torchtitan_like.parallel.pipeline import cut_stage
 
 ATTENTION = {
     "sdpa": compat.ScaledDotProductAttentionWrapper,
@@ -77,6 +78,16 @@ def parallelize(model, dims, config):
     return model
 
 
+def stock_pipeline(model, parallel_dims, job_config, device, model_args, parallelize_fn, loss_fn):
+    """Two stages on torch's own schedule, which finds their shapes by a trial pass."""
+    from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
+
+    rank, half = parallel_dims.index("pp"), len(model.layers) // 2
+    part = parallelize_fn(cut_stage(model, [half, len(model.layers) - half], rank), parallel_dims, job_config)
+    stage = PipelineStage(part, rank, 2, device, group=parallel_dims.get_group("pp"))
+    return ScheduleGPipe(stage, 2, loss_fn=loss_fn), [part], rank == 0, rank == 1
+
+
 class Windows(torch.utils.data.IterableDataset):
     def __init__(self, ids, length):
         self.windows, self.done = torch.tensor(ids).unfold(0, length + 1, length), 0
@@ -103,4 +114,5 @@ def build_loader(dp_world_size, dp_rank, tokenizer, job_config):
 
 SPEC = compat.TrainSpec(Model, {"small": Args()}, parallelize, compat.pipeline_llm, build_dataloader_fn=build_loader)
 compat.register_train_spec("ported", SPEC)
+compat.register_train_spec("own_schedule", replace(SPEC, pipelining_fn=stock_pipeline))
 compat.register_train_spec("ported_model", replace(SPEC, build_dataloader_fn=compat.build_text_dataloader))

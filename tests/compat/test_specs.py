@@ -37,6 +37,7 @@ def test_it_gives_the_run_of_one_process_under_its_own_fsdp_and_in_a_pipeline(tm
     validating = {"model.name": "ported_model", "validation": {"enable": True, "fraction": 0.2, "freq": 1}}
     cases = {"fsdp": ("dp_shard=2", flex), "interleaved": ("pp=2", flex | interleaved)}
     cases["validating"] = "pp=2", PORTED | SGD | {"model.args.attn_type": "varlen"} | validating
+    cases["own schedule"] = "pp=2", PORTED | SGD | {"model.name": "own_schedule", "training.z_loss": 0.01}
     assert_same(check_layouts(tmp_path, cases))
 
 

@@ -5,7 +5,7 @@ import torch
 
 from scripts import compare_memory, compare_speed
 from tests.tiny import tiny_config, tiny_file
-from torchtitan_like import ConfigError, engine, load_config
+from torchtitan_like import ConfigError, load_config
 from torchtitan_like.runtime.layouts import all_layouts, resolve_layout
 from torchtitan_like.tools.plan import Planner, draft_job
 from torchtitan_like.tools.plan.fake import LiveTensors
@@ -54,7 +54,7 @@ def test_the_plan_lists_the_layouts_that_training_accepts_with_overrides_that_se
     draft, entries = draft_job(config, 4).draft, Planner(config, 4, "h100").rank()
 
     def problem(config, layout):
-        return engine.layout_rules(draft.spec, draft.blueprint, draft.model_args, config).problem(layout, 4)
+        return draft_job(config, 4).draft.rules.problem(layout, 4)
 
     valid = {layout for layout in all_layouts(4, experts=True) if not problem(config, layout)}
     assert sorted(entry.layout for entry in entries) == sorted(valid) and len(valid) < len([*all_layouts(4, True)])

@@ -16,6 +16,7 @@ import torch
 from torch.utils.data import Dataset, get_worker_info
 from torchdata.stateful_dataloader import StatefulDataLoader
 
+from torchtitan_like.capabilities import declares
 from torchtitan_like.checkpoint.manifest import Run
 from torchtitan_like.config import JobConfig
 from torchtitan_like.config.faults import STOP_SIGNALS
@@ -114,6 +115,7 @@ class Loader(StatefulDataLoader[Batch]):
 
     def __init__(self, shares: Shares, num_workers: int, pin_memory: bool) -> None:
         self._shares, self.corpus, self.position = shares, shares.corpus, Position()
+        self.labels_are_next_tokens = shares.transform is None
         forks = num_workers and sys.platform == "linux"  # Any other start would have to pickle a spec's transform.
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*set_vital")  # torchdata calls what torch has deprecated.
@@ -237,6 +239,7 @@ def _announce(corpus: Corpus) -> None:
     notice("\n".join([corpus.summary(), *branch_remarks(corpus)]))
 
 
+@declares("reads_sources")
 def build_dataloader(
     *,
     dp_world_size: int,

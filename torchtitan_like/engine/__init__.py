@@ -10,7 +10,7 @@ from torchtitan_like.engine.build import (
     try_optimizers,
 )
 from torchtitan_like.engine.callbacks import build_callbacks
-from torchtitan_like.engine.checks import check_loader, check_validation, layout_rules
+from torchtitan_like.engine.checks import check_loader, check_validation
 from torchtitan_like.engine.first_batch import checked_batches
 from torchtitan_like.engine.given_dataset import with_dataset
 from torchtitan_like.engine.model_args import resolve_model_args, with_vocabulary
@@ -53,7 +53,6 @@ __all__ = [
     "follow_weights",
     "import_weights",
     "join",
-    "layout_rules",
     "logs_by_source",
     "require_pinned",
     "resolve",

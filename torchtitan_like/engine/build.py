@@ -8,21 +8,20 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from torchtitan_like import optim
+from torchtitan_like.capabilities import does_only
 from torchtitan_like.config import JobConfig
 from torchtitan_like.console import quiet
+from torchtitan_like.engine.checks import check_layout_as_split, check_split, inexact_builder
 from torchtitan_like.engine.objective import build_objective
 from torchtitan_like.engine.own_optimizers import OptimizerTrial
 from torchtitan_like.engine.unsplit import UnsplitModel
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.kernels.own import kernels_for_steps
 from torchtitan_like.model.flops import sparsity_of, width_of
-from torchtitan_like.model.info import has_head
+from torchtitan_like.model.info import has_head, mixtures_of
 from torchtitan_like.model.init import copy_shard, initialise, materialise
 from torchtitan_like.model.names import named_parameters
-from torchtitan_like.model.passing import tensor_split_of
 from torchtitan_like.model.ported import is_cut_by_name
-from torchtitan_like.objective.microbatch import Readout
 from torchtitan_like.objective.total import Objective
 from torchtitan_like.optim.optimizer import ShardedOptimizer
 from torchtitan_like.optim.state import Habits
@@ -69,8 +68,7 @@ def build_runner(run: "ResolvedRun", dims: ParallelDims, storage: AbstractContex
     can_cast = all(casts_weights(dims.kind, dims.compute_dtype, blueprint) for blueprint in blueprints)
     dims.casts_weights = dist.is_initialized() and can_cast
     model = _split(run, dims, objective, storage)
-    if not all(term.needs_only_predictions for term in objective.terms.values()) and not _has_ends(model):
-        raise ConfigError("the spec's terms need its parallelize_fn to return the model itself, not a wrapper")
+    check_split(run, model, objective.terms)
     teachers = {name: _build_teacher(each, run.config, dims, storage) for name, each in run.teachers.items()}
     kernels = nullcontext if storage else _kernels(run.blueprint, run.config, dims)
     rows = _rows_in_a_pass(model, run, run.config)
@@ -89,12 +87,12 @@ def build_whole_runner(unsplit: UnsplitModel, model: nn.Module, config: JobConfi
 
 
 def _split(
-    unsplit: UnsplitModel, dims: ParallelDims, readout: Readout, storage: AbstractContextManager[Any] | None
+    unsplit: UnsplitModel, dims: ParallelDims, objective: Objective, storage: AbstractContextManager[Any] | None
 ) -> SplitModel:
     """Takes a copy of the blueprint through the spec's `pipelining_fn` or `parallelize_fn`, and gives it storage."""
     config, whole = unsplit.config, copy.deepcopy(unsplit.blueprint)
     if dims.pp > 1:
-        model = _split_into_stages(whole, unsplit, dims, readout)
+        model = _split_into_stages(whole, unsplit, dims, objective)
     else:
         part = unsplit.spec.parallelize_fn(whole, dims, config)
         model = SplitModel([part], dims, [StageWithEnds(part) if part is whole and has_head(part) else Stage(part)])
@@ -104,9 +102,6 @@ def _split(
         for part in model.parts:
             apply_context_parallel(part, dims.get_mesh("cp"))
     sum_gradients(model.parts)
-    # `resolve` leaves a spec's own parallelize_fn unchecked, and only now does it show that one has called ours.
-    if tensor_split_of(model.parts[0]).size > 1 and (objection := unsplit.probes.objection("tensor_parallel")):
-        raise ConfigError(f"parallelism.tensor_parallel_degree = {dims.tp}, but {objection}")
 
     with _drawing(config):
         unsplit.fill_buffers(dims.device)
@@ -116,8 +111,8 @@ def _split(
     return model
 
 
-def _split_into_stages(whole: nn.Module, unsplit: UnsplitModel, dims: ParallelDims, readout: Readout) -> SplitModel:
-    spec, loss_fn = unsplit.spec, ScheduleLoss(readout)
+def _split_into_stages(whole: nn.Module, unsplit: UnsplitModel, dims: ParallelDims, objective: Objective) -> SplitModel:
+    spec, loss_fn = unsplit.spec, ScheduleLoss(objective)
     assert spec.pipelining_fn is not None  # `resolve` has refused a pipeline without one.
     stage_class = Stage if is_cut_by_name(whole) else StageWithEnds
     schedule, parts, has_first, has_last = spec.pipelining_fn(
@@ -135,10 +130,6 @@ def _split_into_stages(whole: nn.Module, unsplit: UnsplitModel, dims: ParallelDi
     return SplitModel(parts, dims, stages, schedule, has_first, has_last)
 
 
-def _has_ends(model: SplitModel) -> bool:
-    return any(isinstance(stage, StageWithEnds) for stage in model.stages)
-
-
 def _build_teacher(
     teacher: "Teacher", student: JobConfig, dims: ParallelDims, storage: AbstractContextManager[Any] | None
 ) -> "RunningTeacher":
@@ -150,6 +141,11 @@ def _build_teacher(
     has_tokenwise_head = has_head(unsplit.blueprint) and bool(teacher.unsplit.probes.head("head").holds)
     with quiet():
         model = _split(unsplit, dims, Objective(None), storage)
+    if model.has_own_schedule:
+        raise ConfigError(
+            f"the teacher {teacher.place} needs our pipelining_fn for parallelism.pipeline_parallel_degree"
+        )
+    check_layout_as_split(unsplit, model, dims.layout if mixtures_of(unsplit.blueprint) else dims.layout._replace(ep=1))
     checksum = "" if storage else teacher.load([part.eval() for part in model.parts], dims)
     return RunningTeacher(model, has_tokenwise_head, (teacher.place, checksum))
 
@@ -199,6 +195,9 @@ def build_optimizers(run: UnsplitModel, parts: list[nn.Module], dims: ParallelDi
     for optimizer in optimizers:
         if isinstance(optimizer, ShardedOptimizer):
             optimizer.seed = run.config.training.seed
+    is_default = does_only(run.spec.build_optimizers_fn, "follows_optimizer_config")
+    if dims.exact and not is_default and not all(isinstance(each, ShardedOptimizer) for each in optimizers):
+        raise inexact_builder(run.config, "build_optimizers_fn")
     if run.scaling:
         run.scaling.scale_optimizers(optimizers, named_parameters(parts))
     return optimizers
@@ -206,7 +205,7 @@ def build_optimizers(run: UnsplitModel, parts: list[nn.Module], dims: ParallelDi
 
 def try_optimizers(run: UnsplitModel, parts: list[nn.Module], dims: ParallelDims) -> Habits:
     """A spec's own are tried before the weights are filled, and refused unless they can be relied on."""
-    if run.spec.build_optimizers_fn is optim.build_optimizers:
+    if does_only(run.spec.build_optimizers_fn, "follows_optimizer_config"):
         return Habits()
     return OptimizerTrial(run, parts, dims).check()
 

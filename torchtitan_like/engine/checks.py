@@ -1,18 +1,19 @@
 """Whether a config asks anything of its spec and model that they cannot do."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
 from torch import nn
 
+from torchtitan_like.capabilities import can, does_only
 from torchtitan_like.checkpoint import past_of
 from torchtitan_like.config import JobConfig, config_from_dict
 from torchtitan_like.config.data import Source
 from torchtitan_like.console import notice
-from torchtitan_like.data import build_dataloader
 from torchtitan_like.data.listing.files import STDLIB, is_remote, list_files
+from torchtitan_like.data.loader import Loader
 from torchtitan_like.data.ordering.plan import is_our_state, weight_phases
 from torchtitan_like.data.sources import training_sources, validation_sources
 from torchtitan_like.engine.objective import ObjectiveProbes
@@ -22,38 +23,40 @@ from torchtitan_like.model.contract import offered, own_objection
 from torchtitan_like.model.info import accepts, is_causal, required_inputs
 from torchtitan_like.model.passing import must_return_head
 from torchtitan_like.model.ported import is_cut_by_name
-from torchtitan_like.objective.losses import build_cross_entropy_loss
-from torchtitan_like.optim import build_optimizers
+from torchtitan_like.objective.terms import Term
 from torchtitan_like.optim.scaling import ALGORITHMS
 from torchtitan_like.parallel.checks import LayoutRules
-from torchtitan_like.parallel.parallelize import parallelize
-from torchtitan_like.parallel.pipeline import pipeline
 from torchtitan_like.plugins import layout_dependent_keys
-from torchtitan_like.step.validation import build_validator
+from torchtitan_like.protocols import Validator
+from torchtitan_like.runtime.layouts import Layout
+from torchtitan_like.step.split_model import SplitModel
+from torchtitan_like.step.stage import StageWithEnds
+from torchtitan_like.step.validation import HeldOutLoss
 from torchtitan_like.train_spec import TrainSpec
 
 
-def layout_rules(spec: TrainSpec, blueprint: nn.Module, model_args: Any, config: JobConfig) -> LayoutRules:
+def rules_of(unsplit: UnsplitModel) -> LayoutRules:
+    spec = unsplit.spec
     return LayoutRules(
-        blueprint,
-        model_args,
-        config,
-        own_parallelize=spec.parallelize_fn is not parallelize,
-        own_pipeline=spec.pipelining_fn is not pipeline,
+        unsplit.blueprint,
+        unsplit.model_args,
+        unsplit.config,
+        unsplit.probes,
+        own_parallelize=not can(spec.parallelize_fn, "follows_sharding"),
+        own_pipeline=not can(spec.pipelining_fn, "takes_microbatches"),
         can_pipeline=spec.pipelining_fn is not None,
+        objective_problem=ObjectiveProbes(unsplit).problem,
     )
 
 
-def rules_of(unsplit: UnsplitModel) -> LayoutRules:
-    """`layout_rules`, with what the objective asks of a layout."""
-    rules = layout_rules(unsplit.spec, unsplit.blueprint, unsplit.model_args, unsplit.config)
-    return replace(rules, probes=unsplit.probes, objective_problem=ObjectiveProbes(unsplit).problem)
+def gives_next_tokens(spec: TrainSpec) -> bool:
+    """Whether that is known of the labels before the loader is built. A wrapper may give the loader a `transform`."""
+    return does_only(spec.build_dataloader_fn, "reads_sources")
 
 
-def model_problems(unsplit: UnsplitModel) -> Iterator[str]:
+def model_problems(unsplit: UnsplitModel, labels_are_next_tokens: bool) -> Iterator[str]:
     """What the run relies on in every layout, and the model does not do."""
     probes, model, name = unsplit.probes, unsplit.blueprint, unsplit.config.model.name
-    labels_are_next_tokens = unsplit.spec.build_dataloader_fn is build_dataloader
     given = ("sample_weights", *(("positions", "document_ids") if unsplit.config.data.document_masking else ()))
     for argument in required_inputs(model):
         if argument in ("ends", "cache") or (labels_are_next_tokens and argument not in given):
@@ -67,7 +70,7 @@ def model_problems(unsplit: UnsplitModel) -> Iterator[str]:
             yield f"model.name = {name!r}: {objection}"
         elif labels_are_next_tokens or probes.trait("causal").holds is False:
             notice(f"{objection}.")
-    ends_in_head = probes.info.has_head and unsplit.spec.parallelize_fn is parallelize
+    ends_in_head = probes.info.has_head and can(unsplit.spec.parallelize_fn, "follows_sharding")
     if ends_in_head and (twin := probes.twin()) and twin.predictions is not twin.of_head:
         yield f"model.name = {name!r}: {must_return_head(model)}"
     for seq_len in unsplit.config.training.lengths if unsplit.config.training.seq_len_schedule else ():
@@ -90,11 +93,6 @@ def ignored_settings(spec: TrainSpec, blueprint: nn.Module, config: JobConfig) -
     takes_text = spec.build_tokenizer_fn and is_causal(blueprint) and not offered(blueprint, "extra_inputs")
     if config.validation.tasks and not takes_text:
         yield f"validation.tasks need a causal model with a tokenizer and no other inputs, which {name} is not"
-    has_own_pipeline = config.parallelism.pipeline_parallel_degree > 1 and spec.pipelining_fn is not pipeline
-    if config.training.seq_len_schedule and has_own_pipeline:
-        yield f"training.seq_len_schedule: {name} has its own pipelining_fn, whose stages keep their first shapes"
-    if config.training.z_loss and spec.build_loss_fn is not build_cross_entropy_loss:
-        yield f"training.z_loss belongs to the default loss, and {name} has its own; set it to 0"
     if config.faults.audit_every and not config.training.exact:
         yield "faults.audit_every compares bits between ranks, which needs training.exact = true"
     if not config.distillation.teacher and (unread := config.distillation.model_dump(exclude_defaults=True)):
@@ -103,7 +101,13 @@ def ignored_settings(spec: TrainSpec, blueprint: nn.Module, config: JobConfig) -
         yield f"model.tokenizer is set, but {name} has no build_tokenizer_fn; remove it"
 
 
-def check_loader(config: JobConfig, loader: Any) -> None:
+def check_loader(run: UnsplitModel, loader: Any) -> None:
+    """Makes the checks that depend on what the built loader says of itself."""
+    config = run.config
+    if getattr(loader, "labels_are_next_tokens", False) and not gives_next_tokens(run.spec):
+        for problem in model_problems(run, labels_are_next_tokens=True):
+            raise ConfigError(problem)
+        ObjectiveProbes(run).check(labels_are_next_tokens=True)
     if config.training.seq_len_schedule and not getattr(loader, "follows_seq_len_schedule", False):
         raise ConfigError(
             f"training.seq_len_schedule: {config.model.name} has its own dataloader, which would ignore it; remove it, "
@@ -111,17 +115,54 @@ def check_loader(config: JobConfig, loader: Any) -> None:
         )
 
 
-def check_validation(config: JobConfig, spec: TrainSpec, loader: Any) -> None:
-    """What the config's sources hold out is unseen only if the default loader is what reads them."""
-    given = getattr(spec.build_validator_fn, "keywords", {})
-    if not (config.validation.enable and has_stock_validator(spec)) or validation_sources(config):
+def check_split(unsplit: UnsplitModel, model: SplitModel, terms: Mapping[str, Term]) -> None:
+    """Makes the checks that depend on how a spec's `parallelize_fn` and `pipelining_fn` have really split the model."""
+    config, layout, own_pipeline = unsplit.config, model.dims.layout, model.has_own_schedule
+    if config.training.exact and (model.has_own_split or own_pipeline):
+        raise inexact_builder(config, "pipelining_fn" if own_pipeline else "parallelize_fn")
+    if own_pipeline and config.training.seq_len_schedule:
+        raise ConfigError(
+            f"training.seq_len_schedule: {config.model.name} has its own pipelining_fn, whose stages keep their first "
+            "shapes"
+        )
+    for name, term in terms.items():
+        if own_pipeline and (term.teacher or not term.needs_only_predictions):
+            raise ConfigError(
+                f"parallelism.pipeline_parallel_degree = {layout.pp}: the term {name} needs our pipelining_fn"
+            )
+        if not term.needs_only_predictions and not isinstance(model.stages[0], StageWithEnds):
+            raise ConfigError("the spec's terms need its parallelize_fn to return the model itself, not a wrapper")
+    check_layout_as_split(unsplit, model, layout)
+
+
+def check_layout_as_split(unsplit: UnsplitModel, model: SplitModel, layout: Layout) -> None:
+    """`resolve` leaves an axis to a builder that declares nothing. If that has called ours, our rules still apply."""
+    spec = unsplit.spec
+    is_declared = can(spec.parallelize_fn, "follows_sharding") and can(spec.pipelining_fn, "takes_microbatches")
+    if is_declared or layout.world_size == 1:
         return
-    if not (has_stock_loader(spec) or "held_out" in given or is_our_state(getattr(loader, "state_dict", dict)())):
+    rules = replace(rules_of(unsplit), own_parallelize=model.has_own_split, own_pipeline=model.has_own_schedule)
+    if problem := rules.problem(layout):
+        raise ConfigError(problem)
+
+
+def inexact_builder(config: JobConfig, builder: str) -> ConfigError:
+    return ConfigError(
+        f"training.exact cannot order the sums of {config.model.name}'s own {builder}; use the default one, or turn "
+        "it off"
+    )
+
+
+def check_validation(config: JobConfig, loader: Any, validator: Validator | None) -> None:
+    """What the config's sources hold out is unseen only if the default loader is what reads them."""
+    if not isinstance(validator, HeldOutLoss) or validator.has_given_rows or validation_sources(config):
+        return
+    if not is_our_state(getattr(loader, "state_dict", dict)()):
         raise ConfigError(
             f"validation.enable is true, but {config.model.name}'s own dataloader holds nothing out, so validation "
             f"would measure {', '.join(training_sources(config))}; set validation.dataset_path, or turn it off"
         )
-    if has_stock_loader(spec) and (parent := past_of(config).source):
+    if isinstance(loader, Loader) and (parent := past_of(config).source):
         then = config_from_dict(parent.config, run_code=False)
         seen = {source.path for source in training_sources(then).values()}
         is_same_part = holds_out(then) and then.validation.fraction == config.validation.fraction
@@ -147,12 +188,7 @@ def check_scaling(unsplit: UnsplitModel, runs_model: bool) -> None:
 
 def inexact_settings(unsplit: UnsplitModel, given: JobConfig) -> Iterator[str]:
     """What `training.exact` cannot answer for. `given` is the config before its units were decided."""
-    spec, name, unit = unsplit.spec, given.model.name, unsplit.config.training.local_batch_size
-    stock = {"parallelize_fn": parallelize, "pipelining_fn": pipeline, "build_optimizers_fn": build_optimizers}
-    for builder, ours in stock.items():
-        is_used = builder != "pipelining_fn" or given.parallelism.pipeline_parallel_degree > 1
-        if is_used and getattr(spec, builder) not in (ours, None):
-            yield f"training.exact cannot order the sums of {name}'s own {builder}; use the default one, or turn it off"
+    name, unit = given.model.name, unsplit.config.training.local_batch_size
     if given.parallelism.pipeline_parallel_degree > 1 and is_cut_by_name(unsplit.blueprint):
         yield f"training.exact in a pipeline needs {name}'s model to have a `sharding`; add one, or turn it off"
     for key in layout_dependent_keys(given):
@@ -166,15 +202,6 @@ def inexact_settings(unsplit: UnsplitModel, given: JobConfig) -> Iterator[str]:
         )
 
 
-def has_stock_loader(spec: TrainSpec) -> bool:
-    """Perhaps with a `transform`."""
-    return getattr(spec.build_dataloader_fn, "func", spec.build_dataloader_fn) is build_dataloader
-
-
-def has_stock_validator(spec: TrainSpec) -> bool:
-    return getattr(spec.build_validator_fn, "func", spec.build_validator_fn) is build_validator
-
-
 def missing_inputs(spec: TrainSpec, config: JobConfig) -> Iterator[str]:
     """What training finds only as it opens the data and its first weights, as far as local folders show it."""
     settings, path = config.checkpoint, config.checkpoint.initial_load_path
@@ -184,7 +211,7 @@ def missing_inputs(spec: TrainSpec, config: JobConfig) -> Iterator[str]:
             yield "checkpoint.initial_load_model_only = false needs checkpoint.initial_load_path"
         if path and not os.path.exists(os.path.expanduser(path)):
             yield f"checkpoint.initial_load_path = {path!r} does not exist"
-    if not has_stock_loader(spec):
+    if not can(spec.build_dataloader_fn, "reads_sources"):
         return
     weight_phases(config)
     for key, source in _local_sources(config):

@@ -10,15 +10,13 @@ from torch import Tensor
 
 from torchtitan_like.config import JobConfig
 from torchtitan_like.console import notice
-from torchtitan_like.data import build_dataloader
 from torchtitan_like.engine.unsplit import UnsplitModel
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.model.info import ModelInfo
-from torchtitan_like.objective.losses import CrossEntropy, ZLoss, build_cross_entropy_loss, compiles_loss
+from torchtitan_like.objective.losses import CrossEntropy, ZLoss, compiles_loss
 from torchtitan_like.objective.probe import POSITIONS, SAMPLES, is_mean_of_positions, is_sum, made_up_labels
 from torchtitan_like.objective.terms import MAIN, Term
 from torchtitan_like.objective.total import Objective
-from torchtitan_like.parallel.pipeline import pipeline
 from torchtitan_like.runtime.device import seeded
 from torchtitan_like.runtime.dims import ParallelDims
 from torchtitan_like.runtime.layouts import Layout
@@ -53,11 +51,16 @@ def _unchecked(unsplit: UnsplitModel, config: JobConfig, dims: ParallelDims) -> 
             f"{info.name} has {next(iter(info.later_blocks))}, which only a term with `hidden` runs, and "
             f"{config.model.name}'s build_terms_fn gives none"
         )
-    if z_loss and spec.build_loss_fn is build_cross_entropy_loss:
+    loss_fn = spec.build_loss_fn(config, parallel_dims=dims)
+    if z_loss and type(loss_fn) is not CrossEntropy:
+        raise ConfigError(
+            f"training.z_loss belongs to the default loss, and {config.model.name} has its own; set it to 0"
+        )
+    if z_loss:
         terms["z"] = Term(ZLoss(compiles_loss(config)), z_loss)
     if taught.teacher:
         terms["distill"] = _distillation(config)
-    loss_fn, weight = spec.build_loss_fn(config, parallel_dims=dims), 1 - taught.weight if taught.teacher else 1
+    weight = 1 - taught.weight if taught.teacher else 1
     return Objective(
         loss_fn, terms=terms, auxiliary=dict(auxiliary), chunk_tokens=dims.kind.loss_chunk_tokens, weight=weight
     )
@@ -102,12 +105,12 @@ class ObjectiveProbes:
             for dim in (SAMPLES, POSITIONS)
         }
 
-    def check(self) -> None:
+    def check(self, labels_are_next_tokens: bool) -> None:
         """Only a loader of the spec's own can give the `loss_denominator` that a mean over each sample needs."""
         for name in self.terms:
             if self._sums[name, SAMPLES] is False:
                 raise self._no_sum(name, "the samples")
-            counts_tokens = self.unsplit.spec.build_dataloader_fn is build_dataloader and not self.terms[name].labels
+            counts_tokens = labels_are_next_tokens and not self.terms[name].labels
             if counts_tokens and self._sums[name, POSITIONS] is False and self._holds(name, is_mean_of_positions):
                 raise self._no_sum(name, "each sample's tokens")
 
@@ -149,9 +152,6 @@ class ObjectiveProbes:
     def problem(self, layout: Layout) -> str | None:
         if layout.cp > 1 and (reason := next((reason for _, reason in self.not_tokenwise() if reason), None)):
             return f"parallelism.context_parallel_degree = {layout.cp} cuts each sequence, but {reason}"
-        beyond = [name for name, term in self.terms.items() if not term.needs_only_predictions or name in self.teachers]
-        if layout.pp > 1 and beyond and self.unsplit.spec.pipelining_fn is not pipeline:
-            return f"parallelism.pipeline_parallel_degree = {layout.pp}: the term {beyond[0]} needs our pipelining_fn"
         return None
 
     def _title(self, name: str) -> str:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from torchtitan_like.capabilities import does_only
 from torchtitan_like.checkpoint import settle_config
 from torchtitan_like.checkpoint.changes import another_run
 from torchtitan_like.checkpoint.past import Past
@@ -16,7 +17,14 @@ from torchtitan_like.config import JobConfig, to_dict
 from torchtitan_like.config.ported import show_their_keys
 from torchtitan_like.config.torchtitan import refuse_lacking
 from torchtitan_like.console import quiet
-from torchtitan_like.engine.checks import check_scaling, ignored_settings, inexact_settings, model_problems, rules_of
+from torchtitan_like.engine.checks import (
+    check_scaling,
+    gives_next_tokens,
+    ignored_settings,
+    inexact_settings,
+    model_problems,
+    rules_of,
+)
 from torchtitan_like.engine.host_memory import check_host_memory
 from torchtitan_like.engine.model_args import given_args, vocabulary_of
 from torchtitan_like.engine.objective import ObjectiveProbes
@@ -26,7 +34,6 @@ from torchtitan_like.engine.unsplit import UnsplitModel, draft_model, find_spec
 from torchtitan_like.errors import ConfigError, require_extra
 from torchtitan_like.model.args import fields_of
 from torchtitan_like.model.probes import NoProbes, Probes
-from torchtitan_like.optim import build_optimizers
 from torchtitan_like.optim.groups import parameter_groups
 from torchtitan_like.parallel.checks import LayoutRules
 from torchtitan_like.redact import redact
@@ -168,16 +175,19 @@ def _completed(past: Past, stored: JobConfig, unsplit: UnsplitModel, refuse: Ref
 
 def _check_training(run: ResolvedRun, refuse: Refuse, needs_weights: bool) -> None:
     """The model, the objective and the optimizer, whatever the layout. Fills in `run.teachers`."""
-    for problem in (*ignored_settings(run.spec, run.blueprint, run.config), *model_problems(run)):
+    for problem in (
+        *ignored_settings(run.spec, run.blueprint, run.config),
+        *model_problems(run, gives_next_tokens(run.spec)),
+    ):
         refuse(ConfigError(problem))
     with _checking(refuse):
         objective = ObjectiveProbes(run)
-        objective.check()
+        objective.check(gives_next_tokens(run.spec))
         if objective.teachers and run.runs_model:
             from torchtitan_like.engine.teachers import find_teachers  # It imports `hub`.
 
             run.teachers.update(find_teachers(run, needs_weights=needs_weights))
-    if run.spec.build_optimizers_fn is build_optimizers:
+    if does_only(run.spec.build_optimizers_fn, "follows_optimizer_config"):
         with _checking(refuse), quiet():
             parameter_groups([run.blueprint], run.config.optimizer, ParallelDims())
     with _checking(refuse):

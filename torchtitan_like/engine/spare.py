@@ -2,20 +2,19 @@
 
 import torch
 
+from torchtitan_like.capabilities import can
 from torchtitan_like.data import build_dataloader, open_validation_sets
-from torchtitan_like.engine.checks import has_stock_loader
 from torchtitan_like.engine.resolved import ResolvedRun
 from torchtitan_like.runtime import spare
-from torchtitan_like.step.validation import build_validator
 
 
 def warm_up(run: ResolvedRun) -> None:
     if not spare.is_spare():
         return
     config = run.config
-    if has_stock_loader(run.spec):
+    if can(run.spec.build_dataloader_fn, "reads_sources"):
         build_dataloader(dp_world_size=1, dp_rank=0, tokenizer=run.tokenizer, job_config=config)
-    if config.validation.enable and run.spec.build_validator_fn is build_validator:
+    if config.validation.enable and can(run.spec.build_validator_fn, "reads_sources"):
         open_validation_sets(config, run.tokenizer)
     if config.compile.enable:
         _load_compiler()

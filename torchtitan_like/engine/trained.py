@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from torchtitan_like.capabilities import can
 from torchtitan_like.checkpoint import catalog, open_checkpoint
 from torchtitan_like.checkpoint.capture import model_args_record
 from torchtitan_like.checkpoint.past import Past
@@ -20,7 +21,6 @@ from torchtitan_like.config import load_config, to_dict, trust
 from torchtitan_like.config.checkpoint import Checkpoint
 from torchtitan_like.config.load import given_keys
 from torchtitan_like.config.trust import StoredConfig, existing_cache
-from torchtitan_like.data import build_tokenizer
 from torchtitan_like.data.encoding.tokenizer import Encoder
 from torchtitan_like.data.encoding.tokenizer_files import as_trained
 from torchtitan_like.engine.model_args import resolve_model_args
@@ -118,14 +118,13 @@ class TrainedModel:
         """The run's own copy, since the files that it came from may have changed or gone."""
         config, build = self.config.model_copy(deep=True), self.spec.build_tokenizer_fn
         model, template = config.model, self.checkpoint.config.data.chat_template
+        is_named = can(build, "loads_named_tokenizer")
         has_files = template or (model.tokenizer or model.hf_assets_path or "bytes").lower() != "bytes"
-        if build is build_tokenizer and has_files and self.checkpoint.tokenizer_folder:
+        if is_named and has_files and self.checkpoint.tokenizer_folder:
             model.tokenizer = str(self.checkpoint.tokenizer_folder)
             if config.data.chat_template == template:  # The copy holds it.
                 config.data.chat_template = None
-        elif (
-            build is build_tokenizer and template and config.data.chat_template == template and os.path.exists(template)
-        ):
+        elif is_named and template and config.data.chat_template == template and os.path.exists(template):
             raise ConfigError(
                 f"{self.checkpoint.location.parent / catalog.TOKENIZER} is missing, and the run cannot name {template} "
                 "in the place of its chat template there; copy that folder along with the checkpoint"

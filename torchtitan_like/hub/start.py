@@ -8,12 +8,13 @@ from typing import Any
 
 import torch
 
+from torchtitan_like.capabilities import can
 from torchtitan_like.checkpoint import catalog
 from torchtitan_like.checkpoint.manifest import Run
 from torchtitan_like.checkpoint.past import past_of
 from torchtitan_like.config import JobConfig, trust
 from torchtitan_like.console import notice, quiet
-from torchtitan_like.data import build_tokenizer, load_tokenizer
+from torchtitan_like.data import load_tokenizer
 from torchtitan_like.data.encoding.chat_template import templates_of
 from torchtitan_like.data.encoding.tokenizer_files import VOCABULARY_FILES, as_trained, local_copy
 from torchtitan_like.errors import ConfigError
@@ -132,7 +133,7 @@ def has_tokenizer(files: ModelFiles) -> bool:
 
 def require_tokenizer(config: JobConfig, spec: Spec, vocab_size: int | None) -> None:
     """Without one the run reads bytes, which mean other things to any model with a larger vocabulary."""
-    if spec.build_tokenizer_fn is not build_tokenizer or not _wants_tokenizer(config, spec):
+    if not can(spec.build_tokenizer_fn, "loads_named_tokenizer") or not _wants_tokenizer(config, spec):
         return
     with imported_files(config) as files:
         if (vocab_size or 0) > _PADDED_BYTES or files.find("tokenizer_config.json"):

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.optim.adam import adam
 from torch.optim.sgd import sgd
 
+from torchtitan_like.capabilities import declares
 from torchtitan_like.config.optim import Optimizer
 from torchtitan_like.model.names import local
 from torchtitan_like.optim import muon
@@ -158,6 +159,7 @@ class OptimizersContainer:
             optimizer.zero_grad()
 
 
+@declares("follows_optimizer_config")
 def build_optimizers(
     model_parts: Sequence[nn.Module], config: Optimizer, parallel_dims: ParallelDims
 ) -> OptimizersContainer:

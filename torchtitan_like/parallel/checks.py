@@ -12,11 +12,9 @@ from torchtitan_like.config import JobConfig
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.model.contract import offered, own_objection
 from torchtitan_like.model.info import ModelInfo, accepts, blocks_of, find_module, maskings_of, mixtures_of, sharding_of
-from torchtitan_like.model.init import fill_buffers
 from torchtitan_like.model.passing import check_forward, token_shape
 from torchtitan_like.model.ported import is_cut_by_name
 from torchtitan_like.model.probes import Probes
-from torchtitan_like.model.twin import CPU_DEVICE
 from torchtitan_like.nn import Sharding
 from torchtitan_like.parallel.rules import (
     count_stages,
@@ -30,7 +28,7 @@ from torchtitan_like.parallel.rules import (
 from torchtitan_like.runtime.dims import ParallelDims
 from torchtitan_like.runtime.layouts import KEYS, Layout, degree_problem, divisors, nearest_layouts
 
-_ADD_SHARDING = (
+ADD_SHARDING = (
     "has no `sharding`. Give it `embed` and `head` methods that its `forward` calls, and "
     "`sharding = Sharding(column=..., row=...)` (see docs/contract.md); without them it trains under FSDP"
 )
@@ -43,21 +41,16 @@ class LayoutRules:
     model: nn.Module
     model_args: Any
     config: JobConfig
+    probes: Probes
     own_parallelize: bool = False
     own_pipeline: bool = False
     can_pipeline: bool = True
-    probes: Probes | None = None
     objective_problem: Callable[[Layout], str | None] = lambda layout: None
     teachers: Mapping[str, "LayoutRules"] = field(default_factory=dict)
 
     @cached_property
     def info(self) -> ModelInfo:
         return ModelInfo(self.model)
-
-    @cached_property
-    def _probes(self) -> Probes:
-        fill = partial(fill_buffers, construct=lambda: type(self.model)(self.model_args), seed=0, device=CPU_DEVICE)
-        return self.probes or Probes(self.model, self.config.training.seq_len, fill)
 
     def problem(self, layout: Layout, world_size: int | None = None) -> str | None:
         return next(self.problems(layout, world_size), None)
@@ -76,19 +69,22 @@ class LayoutRules:
         if not self.own_parallelize and self._scalars and uses_fsdp(ParallelDims(*layout), self.config):
             yield f"{self._scalars[0]} is a scalar, which FSDP cannot shard; give it the shape (1,)"
         mode = self.config.activation_checkpoint.mode
-        if mode != "none" and self._probes.trait("recomputable", layout.pp > 1).holds is False:
-            yield f"activation_checkpoint.mode = {mode!r}, but {self._probes.objection('recomputable', layout.pp > 1)}"
+        if mode != "none" and self.probes.trait("recomputable", layout.pp > 1).holds is False:
+            yield f"activation_checkpoint.mode = {mode!r}, but {self.probes.objection('recomputable', layout.pp > 1)}"
         if problem := self._samples(layout) or self.objective_problem(layout):
             yield problem
         yield from self._teachers(layout)
+
+    def check_stages(self, layout: Layout) -> None:
+        """Refuses a model or a batch that cannot be cut for the layout's pipeline."""
+        if problem := next(self._pipeline(layout), None):
+            raise ConfigError(f"parallelism.{KEYS['pp']} = {layout.pp}{problem}")
 
     def _teachers(self, layout: Layout) -> Iterator[str]:
         """A teacher takes the student's layout, but balances its own stages, and need have no experts."""
         for place, rules in self.teachers.items():
             config = self.config.model_copy(deep=True)
             config.parallelism.pipeline_parallel_stage_layers, config.activation_checkpoint.mode = None, "none"
-            if layout.pp > 1 and rules.own_pipeline:
-                yield f"the teacher {place} needs our pipelining_fn for parallelism.pipeline_parallel_degree"
             if problem := replace(rules, config=config).problem(
                 layout if mixtures_of(rules.model) else layout._replace(ep=1)
             ):
@@ -97,9 +93,9 @@ class LayoutRules:
     def _samples(self, layout: Layout) -> str | None:
         training, largest = self.config.training, largest_batch(self.config)
         is_cut = layout.dp_replicate * layout.dp_shard * layout.pp > 1 or largest > training.local_batch_size
-        if is_cut and self._probes.trait("separate_samples").holds is False:
+        if is_cut and self.probes.trait("separate_samples").holds is False:
             whole = f"take the batch whole, on one data rank and stage with training.local_batch_size = {largest}"
-            return f"{self._probes.objection('separate_samples')}, or {whole}"
+            return f"{self.probes.objection('separate_samples')}, or {whole}"
         return None
 
     @cached_property
@@ -114,7 +110,7 @@ class LayoutRules:
         """Faults in the model's `sharding`."""
         name, sharding = type(self.model).__name__, sharding_of(self.model)
         if sharding is None or not (offered(self.model, "embed") and offered(self.model, "head")):
-            yield f", but {name} {_ADD_SHARDING}"
+            yield f", but {name} {ADD_SHARDING}"
             return
         for part in ("blocks", "embedding", "output", *fields):
             entries = getattr(sharding, part)
@@ -141,7 +137,7 @@ class LayoutRules:
             yield f" splits the sequence, so training.seq_len = {seq_len} must be a multiple of {layout.tp * layout.cp}"
         if not self.own_parallelize:
             yield from self._repeated_losses(tuple(f"{name}." for name in self.info.whole_sequence))
-            if objection := self._probes.objection("tensor_parallel"):
+            if objection := self.probes.objection("tensor_parallel"):
                 yield f", but {objection}"
 
     def _repeated_losses(self, whole: tuple[str, ...] = ()) -> Iterator[str]:
@@ -157,7 +153,7 @@ class LayoutRules:
     def _context(self, layout: Layout) -> Iterator[str]:
         name, sharding = type(self.model).__name__, sharding_of(self.model)
         if sharding is None and not offered(self.model, "objection"):  # With that, it has been asked and agrees.
-            yield f", but {name} {_ADD_SHARDING}"
+            yield f", but {name} {ADD_SHARDING}"
         elif sharding and not sharding.context_parallel:
             yield f", but {name} mixes positions outside attention (its sharding says context_parallel=False)"
         if not accepts(self.model, "positions") or not maskings_of(self.model):
@@ -165,7 +161,7 @@ class LayoutRules:
         for seq_len in (each for each in self.config.training.lengths if each % (2 * layout.cp)):
             yield f" cuts each sequence in {2 * layout.cp}, which must divide training.seq_len = {seq_len}"
         yield from self._repeated_losses()
-        if objection := self._probes.objection("context_parallel", self.config.data.document_masking):
+        if objection := self.probes.objection("context_parallel", self.config.data.document_masking):
             yield f", but {objection}"
 
     def _pipeline(self, layout: Layout) -> Iterator[str]:
@@ -176,7 +172,7 @@ class LayoutRules:
         if not (by_name := is_cut_by_name(self.model)):
             yield from self._table("before", "after", "towers", "later_blocks")
         elif self.info.last_stage_with_ties != self.info.last_stage:
-            yield f", but {self.info.name} ties its head to its embedding, and {_ADD_SHARDING}"
+            yield f", but {self.info.name} ties its head to its embedding, and {ADD_SHARDING}"
         yield from self._unplaced_parameters()
         config, n_layers = self.config.parallelism, len(blocks_of(self.model))
         by_hand, schedule = config.pipeline_parallel_stage_layers, config.pipeline_parallel_schedule
@@ -199,8 +195,8 @@ class LayoutRules:
             yield f" with {schedule} would put two copies of the embedding on one rank; use InterleavedZeroBubble"
         if self._forward_fault:
             yield f": {self._forward_fault}"
-        if (holds := self._probes.trait("pipeline_parallel").holds) is False or (by_name and not holds):
-            yield f", but {self._probes.objection('pipeline_parallel')}"
+        if (holds := self.probes.trait("pipeline_parallel").holds) is False or (by_name and not holds):
+            yield f", but {self.probes.objection('pipeline_parallel')}"
 
     def _ends_share_weights(self) -> bool:
         first, last = (

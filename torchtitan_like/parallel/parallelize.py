@@ -5,36 +5,42 @@ from typing import Any
 import torch
 from torch import nn
 
+from torchtitan_like.capabilities import declares
 from torchtitan_like.config import JobConfig
 from torchtitan_like.console import notice
+from torchtitan_like.errors import ConfigError
 from torchtitan_like.kernels.own import has_own_products
 from torchtitan_like.model.contract import offered
 from torchtitan_like.model.flops import width_of
 from torchtitan_like.model.info import ModelInfo, has_head, mixtures_of, sharding_of
 from torchtitan_like.parallel.casts import CastsInProducts, WeightCasts
+from torchtitan_like.parallel.checks import ADD_SHARDING
 from torchtitan_like.parallel.expert import apply_expert_parallel, compile_around_experts
 from torchtitan_like.parallel.fsdp import apply_fsdp, wrap_gathered_weights
-from torchtitan_like.parallel.offload import offload_inputs
 from torchtitan_like.parallel.recompute import wrap_blocks
 from torchtitan_like.parallel.rules import casts_alone, uses_fsdp
-from torchtitan_like.parallel.tensor import apply_tensor_parallel
 from torchtitan_like.runtime.dims import ParallelDims
+from torchtitan_like.runtime.layouts import Layout
 from torchtitan_like.runtime.torch_private import overlapping_options
 
 
+@declares("follows_sharding")
 def parallelize(model: nn.Module, parallel_dims: ParallelDims, job_config: JobConfig) -> nn.Module:
     """Splits a model, or one pipeline stage of it, that is still on the meta device.
 
     Context parallel is not among the steps: the trainer applies it afterwards, whichever function split the model.
     """
+    vars(model)["split_layout"] = parallel_dims.layout
     if parallel_dims.size("fsdp") > 1:
         wrap_gathered_weights(model, parallel_dims)
     if parallel_dims.ep > 1:
         apply_expert_parallel(model, parallel_dims.get_mesh("ep"), parallel_dims.kind.exchange_waves)
     if parallel_dims.tp > 1:
-        sharding = sharding_of(model)
-        if sharding is None:
-            raise ValueError(f"tensor parallel needs {type(model).__name__}.sharding; see docs/parallelism.md")
+        from torchtitan_like.parallel.tensor import apply_tensor_parallel
+
+        if (sharding := sharding_of(model)) is None:
+            name = type(model).__name__
+            raise ConfigError(f"parallelism.tensor_parallel_degree = {parallel_dims.tp}, but {name} {ADD_SHARDING}")
         apply_tensor_parallel(model, sharding, parallel_dims.get_mesh("tp"))
     compiled = job_config.compile.enable is True and "model" in job_config.compile.components
     kind = parallel_dims.kind
@@ -47,6 +53,8 @@ def parallelize(model: nn.Module, parallel_dims: ParallelDims, job_config: JobCo
         for block in blocks.values():
             compile_around_experts(block, options, experts_too)
     if recompute.offload:
+        from torchtitan_like.parallel.offload import offload_inputs
+
         offload_inputs(blocks.values(), parallel_dims.device)
     if uses_fsdp(parallel_dims, job_config):
         apply_fsdp(model, parallel_dims, job_config)
@@ -60,6 +68,11 @@ def parallelize(model: nn.Module, parallel_dims: ParallelDims, job_config: JobCo
 def _casts_in_products(model: nn.Module, dims: ParallelDims) -> bool:
     is_alone = dims.world_size == 1 and not dims.exact and not dims.kind.is_accelerator
     return is_alone and dims.compute_dtype == torch.bfloat16 and has_own_products(width_of(model))
+
+
+def layout_of(model: nn.Module) -> Layout | None:
+    """Returns the layout for which `parallelize` has split this model, if it has."""
+    return vars(model).get("split_layout")
 
 
 def _compile_options(model: nn.Module, dims: ParallelDims, config: JobConfig, compiled: bool) -> dict[str, Any]:

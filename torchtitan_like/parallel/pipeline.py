@@ -8,13 +8,16 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
+from torchtitan_like.capabilities import declares
 from torchtitan_like.config import JobConfig
 from torchtitan_like.console import notice
 from torchtitan_like.model.flops import block_flops, module_flops
 from torchtitan_like.model.info import ModelInfo, sharding_of, without
-from torchtitan_like.model.passing import check_forward, token_shape
+from torchtitan_like.model.passing import token_shape
 from torchtitan_like.model.ported import is_cut_by_name, stage_members
+from torchtitan_like.model.probes import NoProbes
 from torchtitan_like.nn import Sharding
+from torchtitan_like.parallel.checks import LayoutRules
 from torchtitan_like.parallel.fsdp import fsdp_modules
 from torchtitan_like.parallel.rules import (
     balance,
@@ -111,6 +114,7 @@ class Pipeline:
         )
 
 
+@declares("takes_microbatches")
 def pipeline(
     model: nn.Module,
     parallel_dims: ParallelDims,
@@ -121,11 +125,11 @@ def pipeline(
     loss_fn: LossFunction,
 ) -> tuple[Pipeline, list[nn.Module], bool, bool]:
     dims, name = parallel_dims, job_config.parallelism.pipeline_parallel_schedule
+    # `resolve` has made these checks too, unless a spec's wrapper has hidden this function from it.
+    LayoutRules(model, model_args, job_config, NoProbes(model, 0)).check_stages(dims.layout)
     layers = stage_layers(model, job_config, dims.pp)
     size, number = plan_microbatches(job_config, dims.size("batch"), dims.pp)
     notice(f"Pipeline: {layers} layers by stage, {number} microbatches of {size}.")
-    shape = token_shape(model)
-    check_forward(model, shape)
     defers = defers_weight_gradients(name, job_config.compile.enable is True, job_config.activation_checkpoint.mode)
     whole_backward = splits_backward(name) and (dims.exact or not defers)
     if whole_backward:
@@ -136,7 +140,9 @@ def pipeline(
     own = own_stages(name, len(layers), dims.pp, dims.index("pp"))
     parts = {index: parallelize_fn(cut_stage(model, layers, index), dims, job_config) for index in own}
     length = job_config.training.seq_len // dims.cp
-    schedule = Pipeline(parts, len(layers), size, number, shape, name, whole_backward, dims, loss_fn, length)
+    schedule = Pipeline(
+        parts, len(layers), size, number, token_shape(model), name, whole_backward, dims, loss_fn, length
+    )
     return schedule, list(parts.values()), 0 in parts, len(layers) - 1 in parts
 
 

@@ -12,6 +12,7 @@ from torchtitan_like.objective.microbatch import Microbatch, MicrobatchResult, R
 from torchtitan_like.objective.terms import MAIN
 from torchtitan_like.parallel.casts import casts_of
 from torchtitan_like.parallel.fsdp import fsdp_modules
+from torchtitan_like.parallel.parallelize import layout_of
 from torchtitan_like.parallel.pipeline import Pipeline
 from torchtitan_like.protocols import PipelineSchedule
 from torchtitan_like.runtime.dims import ParallelDims
@@ -60,6 +61,16 @@ class SplitModel:
     def __post_init__(self) -> None:
         self.sharded = fsdp_modules(self.parts)
         self.casts = casts_of(self.parts[0])
+
+    @property
+    def has_own_split(self) -> bool:
+        """Whether the spec has split the model without our `parallelize`."""
+        return any(layout_of(part) != self.dims.layout for part in self.parts)
+
+    @property
+    def has_own_schedule(self) -> bool:
+        """Whether the spec has built a pipeline without our `pipeline`."""
+        return self.schedule is not None and not isinstance(self.schedule, Pipeline)
 
     def autocast(self) -> torch.autocast:
         """Mixed precision, unless FSDP already casts the weights as it gathers them."""

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from torchtitan_like.callback import Callback, StepResult, TrainState
+from torchtitan_like.capabilities import declares
 from torchtitan_like.config import JobConfig
 from torchtitan_like.console import Dispensable, quiet
 from torchtitan_like.data import ValidationSet, open_validation_sets
@@ -66,6 +67,8 @@ class HeldOutLoss:
     config: JobConfig
     sets: dict[int, list[ValidationSet]]
     """By the length of their sequences."""
+    has_given_rows: bool
+    """Whether they are rows of the Trainer's data set, and not the config's data."""
     transform: Transform | None
     metrics: MetricsProcessor
 
@@ -81,6 +84,7 @@ class HeldOutLoss:
         return figures
 
 
+@declares("reads_sources")
 def build_validator(
     *,
     job_config: JobConfig,
@@ -102,7 +106,7 @@ def build_validator(
                 sets[seq_len] = open_validation_sets(job_config, tokenizer, seq_len=seq_len)
             else:
                 sets[seq_len] = [ValidationSet.of_rows(held_out, job_config)]
-    return HeldOutLoss(validation_context.runner, job_config, sets, transform, metrics_processor)
+    return HeldOutLoss(validation_context.runner, job_config, sets, held_out is not None, transform, metrics_processor)
 
 
 class ValidationCallback(Callback):

@@ -11,11 +11,12 @@ import torch
 from torch import Tensor
 
 from torchtitan_like import engine
+from torchtitan_like.capabilities import can
 from torchtitan_like.config import JobConfig
 from torchtitan_like.console import notice, quiet
 from torchtitan_like.errors import RunError
 from torchtitan_like.model.names import local, named_parameters
-from torchtitan_like.parallel.pipeline import Pipeline, pipeline
+from torchtitan_like.parallel.pipeline import Pipeline
 from torchtitan_like.parallel.rules import is_interleaved, plan_microbatches
 from torchtitan_like.runtime.dims import ParallelDims
 from torchtitan_like.step.runner import Runner
@@ -84,7 +85,8 @@ def _shorten_pipeline(job: PlannedJob, config: JobConfig) -> int:
     size, number = plan_microbatches(config, data_ranks, pp)
     holds_all = config.parallelism.pipeline_parallel_schedule == "GPipe"
     longer_rounds = is_interleaved(config.parallelism) and number // max(1, number // pp) != pp
-    if pp == 1 or job.draft.spec.pipelining_fn is not pipeline or number <= 2 * pp or holds_all or longer_rounds:
+    is_ours = can(job.draft.spec.pipelining_fn, "takes_microbatches")
+    if pp == 1 or not is_ours or number <= 2 * pp or holds_all or longer_rounds:
         return 0
     notice(f"Stepping {2 * pp} of the pipeline's {number} microbatches; the others add only their buffers.")
     config.parallelism.pipeline_parallel_microbatch_size = size

@@ -8,12 +8,13 @@ from typing import Any
 import torch
 
 from torchtitan_like import engine
+from torchtitan_like.capabilities import can
 from torchtitan_like.config import JobConfig
 from torchtitan_like.console import notice
 from torchtitan_like.data.ordering.plan import is_our_state
 from torchtitan_like.data.sources import training_sources, validation_sources
 from torchtitan_like.engine.build import build_whole_runner
-from torchtitan_like.engine.checks import has_stock_loader, has_stock_validator, holds_out
+from torchtitan_like.engine.checks import holds_out
 from torchtitan_like.engine.hf_model import ImportedModel
 from torchtitan_like.engine.trained import TrainedModel
 from torchtitan_like.errors import ConfigError
@@ -51,7 +52,7 @@ def evaluate(trained: TrainedModel) -> dict[str, float]:
             "a Hugging Face model has no validation data of its own; give --data or --tasks. "
             "Tasks run in float32, and take none of the loss's settings, such as training.mixed_precision_param"
         )
-    if has_data and has_stock_validator(trained.spec):
+    if has_data and can(trained.spec.build_validator_fn, "reads_sources"):
         _say_what_is_measured(trained, config)
     device, dims = claim_device(config.training.device), ParallelDims()
     dims.connect(device, compute_dtype(config.training.mixed_precision_param, device, width_of(trained.blueprint)))
@@ -72,7 +73,11 @@ def _say_what_is_measured(trained: TrainedModel, config: JobConfig) -> None:
         return
     run, then = trained.checkpoint.run, trained.checkpoint.config
     names_data = then.training.dataset or then.training.dataset_path or then.data.sources
-    is_our_data = (names_data and has_stock_loader(trained.spec)) if run.weights_only else is_our_state(run.dataloader)
+    is_our_data = (
+        (names_data and can(trained.spec.build_dataloader_fn, "reads_sources"))
+        if run.weights_only
+        else is_our_state(run.dataloader)
+    )
     if not is_our_data:
         problem = "the run's data came from a loader or data set of its own, or is not on record"
     elif not holds_out(then):

@@ -11,6 +11,7 @@ from typing import Any
 
 import tokenizers
 
+from torchtitan_like.capabilities import declares
 from torchtitan_like.checkpoint.past import past_of
 from torchtitan_like.config import JobConfig
 from torchtitan_like.console import notice, quiet
@@ -56,6 +57,7 @@ _LLAMA3_SPECIALS = [
 ]
 
 
+@declares("loads_named_tokenizer")
 def build_tokenizer(job_config: JobConfig) -> Tokenizer:
     model = job_config.model
     name = model.tokenizer or model.hf_assets_path or "bytes"

@@ -5,12 +5,12 @@ from dataclasses import dataclass, replace
 import torch
 
 from torchtitan_like import engine
+from torchtitan_like.capabilities import Capability, can
 from torchtitan_like.config import JobConfig
 from torchtitan_like.config.training import SeqLenChange
 from torchtitan_like.console import notice
 from torchtitan_like.runtime.device import kind_of
 from torchtitan_like.runtime.layouts import Layout
-from torchtitan_like.train_spec import TrainSpec
 
 
 @dataclass
@@ -25,8 +25,13 @@ class PlannedJob:
     @property
     def own_builders(self) -> list[str]:
         """The spec's own functions that bear on memory and that a plan cannot follow."""
-        names = ["parallelize_fn", "pipelining_fn", "build_optimizers_fn"]
-        return [name for name in names if getattr(self.draft.spec, name) not in (None, getattr(TrainSpec, name))]
+        followed: dict[str, Capability] = {
+            "parallelize_fn": "follows_sharding",
+            "pipelining_fn": "takes_microbatches",
+            "build_optimizers_fn": "follows_optimizer_config",
+        }
+        builders = {name: getattr(self.draft.spec, name) for name in followed}
+        return [name for name, builder in builders.items() if builder and not can(builder, followed[name])]
 
     @property
     def title(self) -> str:

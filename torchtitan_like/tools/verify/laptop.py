@@ -9,11 +9,11 @@ from typing import Any
 import torch
 
 from torchtitan_like import data, engine
+from torchtitan_like.capabilities import can
 from torchtitan_like.config import JobConfig, config_from_dict, to_dict
 from torchtitan_like.config.overrides import set_key
 from torchtitan_like.config.training import LENGTHS
 from torchtitan_like.console import notice, quiet
-from torchtitan_like.engine.checks import has_stock_loader
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.model.args import fields_of
 from torchtitan_like.model.contract import offered
@@ -58,7 +58,9 @@ def laptop_config(config: JobConfig, layouts: Sequence[Layout], folder: Path, bi
     if parameters > MAX_PARAMETERS:
         # Ready-made tokens need the whole vocabulary, and a spec's own loader may give any.
         build_tokenizer = run.spec.build_tokenizer_fn
-        reads_text = has_stock_loader(run.spec) and (config.model.tokenizer or not config.data.sources)
+        reads_text = can(run.spec.build_dataloader_fn, "reads_sources") and (
+            config.model.tokenizer or not config.data.sources
+        )
         smaller = _shrink(run.model_args, build_tokenizer(config) if reads_text and build_tokenizer else None, layouts)
         changes |= {"parallelism.pipeline_parallel_stage_layers": None} if "n_layers" in smaller else {}
     if seq_len := changes.get("training.seq_len"):
@@ -122,7 +124,7 @@ def _with_inputs_at_hand(config: JobConfig, folder: Path) -> JobConfig:
     if config.checkpoint.initial_load_path or config.checkpoint.initial_load_in_hf:
         notice("These checks take the shape and the tokenizer of the model that the run starts from, but new weights.")
         config = changed(config, {"model": to_dict(look_at(config).stored_config)["model"], "checkpoint": None})
-    if not has_stock_loader(spec) and not config.data.sources:
+    if not can(spec.build_dataloader_fn, "reads_sources") and not config.data.sources:
         notice("The spec has its own dataloader, which gets the config's data as it is.")
     elif not data.is_local(config):
         notice("The config's data is remote or absent, so these checks use the embedded corpus.")

@@ -16,7 +16,7 @@ from torchtitan_like.model.info import ModelInfo, is_causal
 from torchtitan_like.model.passing import shadowing, through
 from torchtitan_like.nn import BatchTotal, Ends, Router
 from torchtitan_like.nn.sequence import SequenceSplit
-from torchtitan_like.objective.losses import CrossEntropy, build_cross_entropy_loss
+from torchtitan_like.objective.losses import CrossEntropy
 from torchtitan_like.objective.terms import MAIN, LastStage, Term
 from torchtitan_like.protocols import IGNORE_INDEX, Batch
 from torchtitan_like.runtime.dims import ParallelDims
@@ -59,8 +59,8 @@ class PlainObjective:
     @classmethod
     def of(cls, run: UnsplitModel, teachers: dict[str, nn.Module]) -> "PlainObjective":
         spec, config, dims, taught = run.spec, run.config, ParallelDims(), run.config.distillation
-        is_stock = spec.build_loss_fn is build_cross_entropy_loss
-        main = cross_entropy if is_stock else spec.build_loss_fn(config, parallel_dims=dims)
+        built = spec.build_loss_fn(config, parallel_dims=dims)
+        main = cross_entropy if type(built) is CrossEntropy else built
         terms = {MAIN: Term(main, 1 - taught.weight if taught.teacher else 1)}
         terms |= spec.build_terms_fn(config, dims, run.model_args) if spec.build_terms_fn else {}
         if config.training.z_loss:

@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from torchtitan_like import engine, optim
+from torchtitan_like.capabilities import does_only
 from torchtitan_like.config import JobConfig
 from torchtitan_like.console import quiet
 from torchtitan_like.model.init import materialise
@@ -86,7 +87,7 @@ def _teacher(teacher: Any) -> nn.Module:
 
 def _optimizers(run: engine.ResolvedRun, model: nn.Module) -> Optimizers:
     """A spec's own as they are, and torch's in the place of ours."""
-    if run.spec.build_optimizers_fn is not optim.build_optimizers:
+    if not does_only(run.spec.build_optimizers_fn, "follows_optimizer_config"):
         return engine.build_optimizers(run, [model], ParallelDims())
     groups = [group for group in parameter_groups([model], run.config.optimizer, ParallelDims()) if group["params"]]
     if run.scaling:
