@@ -36,7 +36,7 @@ def test_tokens_per_parameter_follow_the_model_and_the_batch_schedule(tmp_path):
 
 def test_active_parameters_are_those_that_a_token_is_multiplied_by(tmp_path):
     config = load_config("qwen3_moe_debug", {"job.dump_folder": str(tmp_path), "training.steps": 1})
-    model = engine.draft_model(config).blueprint
+    model = engine.build_unsplit(config).blueprint
     total, active = count_parameters(model)
     experts = [layer.feed_forward for layer in model.layers]
     with FlopCounterMode(display=False) as counter:

@@ -70,6 +70,9 @@ OPTIONAL = {
     "engine": "hf_model teachers trained",
     "launch": "agent draining forks launcher other_hosts processes spawn",
     "metrics": "profiler",
+    "objective": "teaching",
+    "parallel": "context exact expert offload schedule selective_checkpoint tensor",
+    "step": "audit exact scoring tasks teacher",
     "plugins": "ema float8 freeze lora sample watch",
 }
 """By their folder, the modules that a run imports only if its config asks for their feature."""

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchtitan_like.model.calls import first_output, input_name
+from torchtitan_like.model.ends import first_output, input_name
 from torchtitan_like.models.transformers import attention
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from torchtitan_like.model.calls import input_name
+from torchtitan_like.model.ends import input_name
 from torchtitan_like.model.info import ModelInfo
 from torchtitan_like.models.transformers.cuts import shaped_like
 from torchtitan_like.models.transformers.layers import mix_in

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from torchtitan_like.model.calls import first_output
+from torchtitan_like.model.ends import first_output
 from torchtitan_like.models.transformers.cuts import BlockCall
 from torchtitan_like.nn import AuxiliaryLoss, BatchTotal, Mixture
 

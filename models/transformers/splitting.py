@@ -10,9 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchtitan_like.model.calls import first_output, input_name, map_input
-from torchtitan_like.model.passing import shadowing
-from torchtitan_like.model.twin import differ
+from torchtitan_like.model.ends import first_output, input_name, map_input, shadowing
+from torchtitan_like.model.probe_model import differ
 from torchtitan_like.models.transformers.trace import ModuleTrace, outermost
 
 _MOST_LINEARS = 7

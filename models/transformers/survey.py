@@ -1,4 +1,4 @@
-"""How an architecture can be run and split, found on a thin copy of it and never by its name.
+"""How an architecture can be run and split, found on a cheap copy of it and never by its name.
 
 Whatever is tried must give the logits of the library's own `forward`.
 """
@@ -17,11 +17,11 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from torchtitan_like.errors import ConfigError
+from torchtitan_like.model.cheap_copy import FewRows, random_like
+from torchtitan_like.model.ends import shadowing
 from torchtitan_like.model.info import ModelInfo
 from torchtitan_like.model.init import parameters_on_meta
-from torchtitan_like.model.passing import shadowing
-from torchtitan_like.model.thin import FewRows, random_like
-from torchtitan_like.model.twin import CPU_DEVICE, differ
+from torchtitan_like.model.probe_model import CPU_DEVICE, differ
 from torchtitan_like.models.transformers.attention import PassMask
 from torchtitan_like.models.transformers.cuts import Cuts, logits_of
 from torchtitan_like.models.transformers.depth import repeated_blocks, skip, with_skipped
@@ -93,7 +93,7 @@ class Survey:
                 raise ConfigError(f"{self.name} replaces its own modules as it runs; choose another attention type")
             shared = {id(weight): weight for weight in self.plain.parameters()}
             self.wrapping = Wrapping(Cuts(blank.to("meta")), trains=not self.draws)
-            self.twin = WrappedModel(copy.deepcopy(self.plain, shared), self.wrapping)
+            self.wrapped = WrappedModel(copy.deepcopy(self.plain, shared), self.wrapping)
             self._find_cuts(blank)
             self._find_attention()
             self._find_precisions()
@@ -105,14 +105,14 @@ class Survey:
     def _fault(self, make: Callable[[], Wrapping], usual: str = "") -> str:
         """Why a wrapping is wrong. One that is right is kept."""
         try:
-            self.twin.wrap(wrapping := make())
-            if differ(self.twin(self.tokens), self.seen.result):
+            self.wrapped.wrap(wrapping := make())
+            if differ(self.wrapped(self.tokens), self.seen.result):
                 raise NotImplementedError(usual)
             self.wrapping = wrapping
         except Exception as error:
             return (isinstance(error, NotImplementedError) and str(error)) or usual
         finally:
-            self.twin.wrap(self.wrapping)
+            self.wrapped.wrap(self.wrapping)
         return ""
 
     def _find_cuts(self, blank: nn.Module) -> None:
@@ -131,13 +131,13 @@ class Survey:
             self.no_attention = self._fault(wrapping, "it reads or builds masks itself")
             if not self.no_attention:
                 break
-        self.own_seen = with_skipped(trace(self.twin, lambda: self.twin(self.tokens)), self.repeated)
+        self.own_seen = with_skipped(trace(self.wrapped, lambda: self.wrapped(self.tokens)), self.repeated)
         masks = [x for call in self.own_seen.calls.values() for x in call.values if isinstance(x, PassMask)]
         if self.wrapping.own_attention and not masks:
             self.no_attention = "it has none"
             self.wrapping = replace(self.wrapping, own_attention=False)
         self.wrapping.windows = tuple(dict.fromkeys(mask.window for mask in masks if mask.dense is None))
-        self.twin.wrap(self.wrapping)
+        self.wrapped.wrap(self.wrapping)
 
     def _find_precisions(self) -> None:
         def rounded(is_rounded: Callable[[str, Tensor], bool]) -> tuple[Any, Callable[[], Tensor]]:
@@ -149,7 +149,7 @@ class Survey:
 
         found = find_float32_modules(*rounded(lambda name, _: name not in self.float32_weights))
         self.float32_modules = {other: whole for name, whole in found.items() for other in self._alike(name)}
-        # Autocast would make each thin weight whole as it casts it.
+        # Autocast would make each cheap weight whole as it casts it.
         self.too_narrow = find_too_narrow(*rounded(lambda _, weight: not weight.is_contiguous()))
 
     def _alike(self, name: str) -> list[str]:
@@ -221,8 +221,8 @@ class Survey:
         if not all(ends):
             self.no_blocks = "it does not name its embedding and its output layer"
             return None
-        self.splitter = Splitter(self.twin, self.own_seen, _SHAPE, self.wrapping.own_attention)
-        kinds = ModelInfo(self.twin, Sharding(blocks=cuts.body)).kinds(count_numbers=False)
+        self.splitter = Splitter(self.wrapped, self.own_seen, _SHAPE, self.wrapping.own_attention)
+        kinds = ModelInfo(self.wrapped, Sharding(blocks=cuts.body)).kinds(count_numbers=False)
         kinds = {block: first for block, first in kinds.items() if block not in self.repeated}
         found = [self.splitter.of_block(block) for block in dict.fromkeys(kinds.values())]
         regions, whole = [r for of_block, _ in found for r in of_block], [w for _, of_block in found for w in of_block]
@@ -302,9 +302,9 @@ class Survey:
         if not self.experts:
             return f"{self.name} has no experts with the library's common interface"
         name, (count, top_k) = next(reversed(self.experts.items()))
-        twin = copy.deepcopy(self.plain, {id(weight): weight for weight in self.plain.parameters()})
-        set_implementation(twin, "experts", "eager")  # On a thin copy, a grouped product reads one expert only.
-        mix_in(experts := twin.get_submodule(name), DealtExperts, n_experts=count, top_k=top_k)
+        wrapped = copy.deepcopy(self.plain, {id(weight): weight for weight in self.plain.parameters()})
+        set_implementation(wrapped, "experts", "eager")  # On a cheap copy, a grouped product reads one expert only.
+        mix_in(experts := wrapped.get_submodule(name), DealtExperts, n_experts=count, top_k=top_k)
         is_right = deals_rightly(experts, self.seen.calls[name].values[0][:4])
         return None if is_right else f"{name} ({type(experts).__name__}) is wrong with a share of its experts"
 
@@ -314,10 +314,10 @@ class Survey:
         for region in self.regions:
             if degree != 2 and not self.splitter.splits(region, degree):
                 return f"the heads or features of {region.module} do not go into {degree} shares; try fewer ranks"
-        output = self.twin.inner.get_output_embeddings()
-        uses = [weight for _, weight in self.twin.named_parameters(remove_duplicate=False)]
+        output = self.wrapped.inner.get_output_embeddings()
+        uses = [weight for _, weight in self.wrapped.named_parameters(remove_duplicate=False)]
         with output.register_forward_hook(lambda _, args, logits: logits.roll(1, -1)):
-            is_even = not differ(self.twin(self.tokens), self.seen.result.roll(1, -1))
+            is_even = not differ(self.wrapped(self.tokens), self.seen.result.roll(1, -1))
         if not is_even or sum(weight is getattr(output, "bias", None) for weight in uses) > 1:
             return f"the head of {self.name} cannot be split by vocabulary"
         return None
@@ -327,15 +327,15 @@ class Survey:
         if not self.wrapping.own_attention:
             return f"{self.name} does not leave its attention to the library's interface ({self.no_attention})"
         places = torch.arange(_SHAPE[1]).expand(_SHAPE)
-        packed = self.twin(self.tokens, places - _CUT * (late := (places >= _CUT).long()), late)
+        packed = self.wrapped(self.tokens, places - _CUT * (late := (places >= _CUT).long()), late)
         if differ(packed[:, _CUT:], logits_of(self.plain, self.tokens[:, _CUT:])):
             return f"{self.name} mixes positions outside attention, or does not take them from `position_ids`"
         far = max(0, seq_len - _SHAPE[1])
         with _CountingFrom(far):
-            counts = differ(self.twin(self.tokens, places), self.seen.result)
+            counts = differ(self.wrapped(self.tokens, places), self.seen.result)
         if counts:
             return f"{self.name} counts positions itself in sequences of {seq_len}; shorter ones may do"
-        if differ(self.twin(self.tokens, places + torch.tensor([[0], [far]]))[0], self.seen.result[0]):
+        if differ(self.wrapped(self.tokens, places + torch.tensor([[0], [far]]))[0], self.seen.result[0]):
             return (
                 f"the rotary table of {self.name} depends on the last position that a rank holds, in sequences of "
                 f"{seq_len}; use shorter ones, or a rope_type such as yarn"

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from torchtitan_like.model.calls import first_output
+from torchtitan_like.model.ends import first_output
 from torchtitan_like.models.transformers.cuts import Cuts
 
 

@@ -78,7 +78,7 @@ def test_lora_takes_the_models_own_names_and_peft_loads_the_adapter(cli, gpt2):
 def test_a_later_stage_draws_the_weights_of_one_process(tmp_path):
     """None of the library's rules sets LoRA's factors, so its constructor runs amid the draws."""
     config, cpu = tiny_config(tmp_path, scratch(tmp_path, "gemma2", {"plugins.lora.rank": 2})), torch.device("cpu")
-    blueprint = engine.draft_model(config, engine.find_spec(config)).blueprint
+    blueprint = engine.build_unsplit(config, engine.find_spec(config)).blueprint
     names, drawn = list(dict(blueprint.named_parameters())), []
     for skipped in (0, len(names) // 2):
         _constructed.cache_clear()  # As in a new process.

@@ -50,10 +50,10 @@ READS = {
 }
 
 
-def sharing(folder, kind, mode, has_twin=True, run="run"):
+def sharing(folder, kind, mode, can_be_probed=True, run="run"):
     class Reading(Block):
         def forward(self, x, context):
-            if not (has_twin or self.ffn_norm.weight.requires_grad):
+            if not (can_be_probed or self.ffn_norm.weight.requires_grad):
                 raise NotImplementedError("only on the real model")
             return super().forward(x + 0.5 * READS[kind](self, x, context), context)
 
@@ -74,17 +74,17 @@ def test_a_block_that_reads_what_has_since_changed_is_not_recomputed(tmp_path, k
         resolve(config, spec=spec)
 
 
-def test_a_model_without_a_twin_is_tried_on_its_first_batch(tmp_path):
-    config, spec = sharing(tmp_path, "context", "full", has_twin=False)
+def test_a_model_that_cannot_be_probed_is_tried_on_its_first_batch(tmp_path):
+    config, spec = sharing(tmp_path, "context", "full", can_be_probed=False)
     with pytest.raises(ConfigError, match="does otherwise when it runs again"):
         Trainer(config, spec=spec).train()
 
 
-@pytest.mark.parametrize("has_twin", [True, False])
-def test_one_that_reads_what_stays_is_recomputed_rightly(tmp_path, has_twin):
+@pytest.mark.parametrize("can_be_probed", [True, False])
+def test_one_that_reads_what_stays_is_recomputed_rightly(tmp_path, can_be_probed):
     norms = []
     for mode in ("none", "full"):
-        config, spec = sharing(tmp_path, "first", mode, has_twin, mode)
+        config, spec = sharing(tmp_path, "first", mode, can_be_probed, mode)
         Trainer(config, spec=spec).train()
         norms.append(logged(config, "grad_norm"))
     assert norms[1] == pytest.approx(norms[0], rel=1e-6)

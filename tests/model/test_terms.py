@@ -95,5 +95,5 @@ def test_verify_shrinks_a_window_with_the_sequence_or_else_keeps_the_sequence_lo
     settings = IMPORTS | {"model.name": "windows", "model.args.window": 512, "training.seq_len": 4096}
     shrunk = laptop_config(tiny_config(tmp_path, settings), [Layout(cp=2)], tmp_path)
     assert (shrunk.training.seq_len, shrunk.model.args["window"]) == (128, 16)
-    monkeypatch.setattr("torchtitan_like.tools.verify.laptop.shrunk_spans", lambda *_: {})
+    monkeypatch.setattr("torchtitan_like.tools.verify.laptop.shrunk_windows", lambda *_: {})
     assert 512 < laptop_config(tiny_config(tmp_path, settings), [Layout(cp=2)], tmp_path).training.seq_len < 1024

@@ -66,11 +66,11 @@ def test_the_coordinate_check_passes_only_with_the_scaling(tmp_path, cli, optimi
 
 def ends_of(model):
     probes, found = Probes(model, 16), set()
-    return probes.verdict(lambda twin: found.update(branch_ends(twin))).detail or found
+    return probes.verdict(lambda probed: found.update(branch_ends(probed))).detail or found
 
 
 def test_the_branches_of_a_mixture_end_in_its_experts_and_its_shared_layer(tmp_path):
-    scaling = engine.draft_model(load_config("deepseek_v3_debug", {"model.base_args.n_layers": 2})).scaling
+    scaling = engine.build_unsplit(load_config("deepseek_v3_debug", {"model.base_args.n_layers": 2})).scaling
     folded = {name.split(".", 2)[2] for name, factors in scaling.factors.items() if factors.adamw_rate != 1}
     layers = (
         "attention.wo.weight",

@@ -107,7 +107,7 @@ def test_an_init_weights_that_cannot_be_honoured_is_refused(tmp_path, then, mess
 
 @pytest.mark.parametrize("family", ["QWEN3_MOE", "MTP", "GPT_OSS", "QWEN3_NEXT"])
 def test_a_shipped_init_weights_runs_once_and_draws_what_it_would_for_each_parameter(tmp_path, monkeypatch, family):
-    unsplit = engine.draft_model(tiny_config(tmp_path, getattr(families, family) | {"plugins.lora.rank": 2}))
+    unsplit = engine.build_unsplit(tiny_config(tmp_path, getattr(families, family) | {"plugins.lora.rank": 2}))
     cpu, runs, run_init = torch.device("cpu"), [], init._run_init
     unsplit.fill_buffers(cpu)
 

@@ -20,7 +20,7 @@ from torchtitan_like import (
     load_config,
 )
 from torchtitan_like import register_plugin as register
-from torchtitan_like.engine import draft_model
+from torchtitan_like.engine import build_unsplit
 from torchtitan_like.plugins import active_plugins, layout_dependent_keys, registry
 from torchtitan_like.tools.generate import load_model
 
@@ -108,7 +108,7 @@ def test_requirements_are_checked_before_any_model_is_built(tmp_path, attributes
 def test_an_architecture_is_a_spec_or_a_model_class(tmp_path):
     define("BySpec", ["picky"], restricted_model_archs=["llama3"])
     define("ByClass", ["picky"], restricted_model_archs=["Llama"])
-    assert len(draft_model(tiny_config(tmp_path, {"plugins.picky": True})).plugins) == 2
+    assert len(build_unsplit(tiny_config(tmp_path, {"plugins.picky": True})).plugins) == 2
 
 
 TABLES = {"p": {"mode": "fast", "flag": True, "one": {"gptq": {"bits": 4}}, "two": {"gptq": {}, "bnb": {}}, "none": {}}}
@@ -217,7 +217,7 @@ def test_changed_settings_apply_once_on_resume_and_from_the_stored_config(tmp_pa
 def test_an_augmentation_that_cannot_be_honoured_is_refused(tmp_path, augmentation, message):
     define("Rash", ["rash"], augmentation=augmentation)
     with pytest.raises(ConfigError, match=message):
-        draft_model(tiny_config(tmp_path, {"plugins.rash": {}}))
+        build_unsplit(tiny_config(tmp_path, {"plugins.rash": {}}))
 
 
 def test_callbacks_see_every_event_and_keep_their_state_through_a_resume(tmp_path):

@@ -9,7 +9,7 @@ from tests.plugins.runs import LORA, SAVING, TOKENS, History, StopAfter, build, 
 from tests.tiny import logged, tiny_config
 from torchtitan_like import PluginConfigError, Trainer, TrainSpec
 from torchtitan_like.checkpoint import open_checkpoint
-from torchtitan_like.engine import draft_model
+from torchtitan_like.engine import build_unsplit
 from torchtitan_like.plugins import AdapterBase, export_adapter, final_weights
 
 
@@ -73,7 +73,7 @@ def test_lora_starts_from_a_full_run_and_no_longer_needs_it(tmp_path):
     ],
 )
 def test_targets_are_patterns_over_whole_levels_of_a_name(tmp_path, targets, expected):
-    assert adapted(draft_model(tiny_config(tmp_path, {"plugins.lora.targets": targets})).blueprint) == expected
+    assert adapted(build_unsplit(tiny_config(tmp_path, {"plugins.lora.targets": targets})).blueprint) == expected
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@ import pytest
 from tests.tiny import tiny_config, tiny_file
 from torchtitan_like.runtime.layouts import parse_layout
 from torchtitan_like.tools import dry_run
-from torchtitan_like.tools.plan import Planner, draft_job
+from torchtitan_like.tools.plan import Planner, plan_job
 
 SPECS = {"job.imports": ["tests.specs", "tests.tools.odd_specs"]}
 ON_GPUS = {"training.device": "auto", "training.mixed_precision_param": "auto", "training.seq_len": 128}
@@ -39,7 +39,7 @@ def run(cli, monkeypatch):
 def test_the_plan_agrees_with_the_trainers_own_step(tmp_path, layout, settings):
     config, size = config_of(tmp_path, layout, settings)
     planned = Planner(config, size, "h100").as_configured()
-    stepped = dry_run.dry_run(draft_job(config, size), planned.fullest_stage * size // planned.layout.pp)
+    stepped = dry_run.dry_run(plan_job(config, size), planned.fullest_stage * size // planned.layout.pp)
     assert planned.memory[:3] == pytest.approx(stepped[:3], rel=0.01)
     assert planned.memory.total == pytest.approx(stepped.total, rel=0.1)
 
@@ -47,10 +47,10 @@ def test_the_plan_agrees_with_the_trainers_own_step(tmp_path, layout, settings):
 @pytest.mark.parametrize("schedule", ["1F1B", "Interleaved1F1B"])
 def test_leaving_out_a_pipelines_later_microbatches_keeps_its_peak(tmp_path, monkeypatch, capsys, schedule):
     config, size = config_of(tmp_path, "pp=2", {SCHEDULE: schedule, "training.local_batch_size": 1})
-    short = dry_run.dry_run(draft_job(config, size))
+    short = dry_run.dry_run(plan_job(config, size))
     assert "4 of the pipeline's 8" in capsys.readouterr().err
     monkeypatch.setattr(dry_run, "_shorten_pipeline", lambda *_: 0)
-    assert short.total == pytest.approx(dry_run.dry_run(draft_job(config, size)).total, rel=0.02)
+    assert short.total == pytest.approx(dry_run.dry_run(plan_job(config, size)).total, rel=0.02)
 
 
 def test_one_process_stands_for_512_and_needs_no_data_and_writes_nothing(run, tmp_path):

@@ -1,3 +1,4 @@
+import itertools
 import json
 
 import pytest
@@ -6,8 +7,8 @@ import torch
 from scripts import compare_memory, compare_speed
 from tests.tiny import tiny_config, tiny_file
 from torchtitan_like import ConfigError, load_config
-from torchtitan_like.runtime.layouts import all_layouts, resolve_layout
-from torchtitan_like.tools.plan import Planner, draft_job
+from torchtitan_like.runtime.layouts import Layout, resolve_layout
+from torchtitan_like.tools.plan import Planner
 from torchtitan_like.tools.plan.fake import LiveTensors
 from torchtitan_like.tools.plan.speed import Efficiency
 
@@ -42,25 +43,25 @@ def test_memory_is_within_a_tenth_of_real_runs(tmp_path):
         assert planned == pytest.approx(measured, rel=0.1)
 
 
-def test_the_efficiencies_are_the_fit_to_less_than_half_of_the_published_runs():
-    fitted = [run for run in compare_speed.RUNS if run.fitted]
-    assert 2 * len(fitted) <= len(compare_speed.RUNS)
-    assert compare_speed.fit({run: compare_speed.planner_of(run) for run in fitted}) == Efficiency()
+def test_the_speed_is_near_that_of_published_runs_which_took_no_part_in_the_fit():
+    """docs/scaling.md gives 26% as the largest error."""
+    held_out = [run for run in compare_speed.RUNS if not run.fitted]
+    estimates = [compare_speed.estimate(compare_speed.planner_of(run), Efficiency()) for run in held_out]
+    assert len(held_out) == 6 and estimates == pytest.approx([run.published for run in held_out], rel=0.27)
 
 
-def test_the_plan_lists_the_layouts_that_training_accepts_with_overrides_that_select_them(tmp_path):
+def test_the_plan_lists_the_layouts_that_the_arithmetic_allows_with_overrides_that_select_them(tmp_path):
+    """The model has 2 KV heads and 2 experts. Its 2 layers, 16 tokens and 4 samples allow any other degree."""
     model = {"model.name": "qwen3", "model.flavor": "tiny_moe", "model.args.n_experts": 2}
-    config = tiny_config(tmp_path, model)
-    draft, entries = draft_job(config, 4).draft, Planner(config, 4, "h100").rank()
-
-    def problem(config, layout):
-        return draft_job(config, 4).draft.rules.problem(layout, 4)
-
-    valid = {layout for layout in all_layouts(4, experts=True) if not problem(config, layout)}
-    assert sorted(entry.layout for entry in entries) == sorted(valid) and len(valid) < len([*all_layouts(4, True)])
+    expected = [
+        Layout(replicas, shards, cp, tp, pp, ep)
+        for replicas, shards, cp, tp, pp, ep in itertools.product([1, 2, 4], repeat=6)
+        if replicas * shards * cp * tp * pp == 4 and tp <= 2 and ep <= min(2, shards * cp * tp)
+    ]
+    entries = Planner(tiny_config(tmp_path, model), 4, "h100").rank()
+    assert sorted(entry.layout for entry in entries) == expected
     for entry in entries:
-        chosen = tiny_config(tmp_path, model | entry.overrides)
-        assert resolve_layout(chosen.parallelism, 4) == entry.layout and not problem(chosen, entry.layout)
+        assert resolve_layout(tiny_config(tmp_path, model | entry.overrides).parallelism, 4) == entry.layout
 
 
 def test_a_users_gpu_decides_what_fits_and_the_best_comes_first(cli, tmp_path, monkeypatch):
@@ -131,10 +132,20 @@ def test_what_cannot_be_planned_is_named(cli, tmp_path, flags, status, message):
 
 
 @pytest.mark.parametrize(
-    ("name", "gpus"), {"llama3_8b": 8, "llama3_70b": 256, "llama3_405b": 512, "deepseek_v3_671b": 1024}.items()
+    ("name", "gpus", "parameters", "block_inputs"),
+    [  # The published sizes. A microbatch's block inputs are layers x rows x tokens x width, over the tensor degree.
+        ("llama3_8b", 8, 8.03e9, 32 * 1 * 8192 * 4096),
+        ("llama3_70b", 256, 70.6e9, 80 * 1 * 8192 * 8192 / 4),
+        ("llama3_405b", 512, 405.9e9, 126 * 4 * 8192 * 16384 / 8),
+        ("deepseek_v3_671b", 1024, 671e9, 61 * 4 * 4096 * 7168),
+    ],
 )
-def test_the_big_configs_fit_the_gpus_that_they_are_for(name, gpus):
-    assert Planner(load_config(name), gpus, "h100").as_configured().fits
+def test_the_big_configs_need_what_their_published_sizes_imply_and_fit(name, gpus, parameters, block_inputs):
+    memory = Planner(load_config(name), gpus, "h100").as_configured().memory
+    state = memory.weights, memory.gradients, memory.optimizer
+    assert state == pytest.approx([size * parameters / gpus for size in (4, 4, 8)], rel=0.05)
+    assert memory.activations > 2 * block_inputs  # Even full recomputation keeps those, in bfloat16.
+    assert memory.total < 80 * 2**30
 
 
 def test_a_job_that_fits_no_other_way_offloads_the_inputs_of_its_blocks():

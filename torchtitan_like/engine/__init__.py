@@ -19,7 +19,7 @@ from torchtitan_like.engine.provenance import require_pinned
 from torchtitan_like.engine.resolved import ResolvedRun, resolve
 from torchtitan_like.engine.spare import warm_up
 from torchtitan_like.engine.start import import_weights
-from torchtitan_like.engine.unsplit import UnsplitModel, apply_plugins, build_blueprint, draft_model, find_spec
+from torchtitan_like.engine.unsplit import UnsplitModel, apply_plugins, build_blueprint, build_unsplit, find_spec
 from torchtitan_like.metrics import build_metrics_processor
 from torchtitan_like.metrics.samples import logs_by_source
 from torchtitan_like.optim.state import OptimizerState
@@ -43,11 +43,11 @@ __all__ = [
     "build_metrics_processor",
     "build_optimizers",
     "build_runner",
+    "build_unsplit",
     "build_validator",
     "check_loader",
     "check_validation",
     "checked_batches",
-    "draft_model",
     "fill_weights",
     "find_spec",
     "follow_weights",

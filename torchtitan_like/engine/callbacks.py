@@ -7,7 +7,7 @@ from torchtitan_like.callback import Callback, StepResult, TrainState
 from torchtitan_like.engine.provenance import Provenance
 from torchtitan_like.faults import build_fault_callbacks
 from torchtitan_like.metrics import build_metrics_callbacks
-from torchtitan_like.parallel.expert import balancing_callbacks
+from torchtitan_like.model.info import ModelInfo
 from torchtitan_like.plugins import Plugin, plugin_callbacks
 from torchtitan_like.protocols import Validator
 from torchtitan_like.step.validation import ValidationCallback
@@ -20,7 +20,7 @@ def build_callbacks(
     return [
         *_exact_callbacks(trainer),
         *build_fault_callbacks(trainer.config),
-        *balancing_callbacks(trainer.blueprint),
+        *_balancing_callbacks(trainer),
         *_teacher_callbacks(trainer),
         Provenance(),
         *plugin_callbacks(plugins, trainer),
@@ -40,6 +40,14 @@ def _exact_callbacks(trainer: TrainState) -> list[Callback]:
     runner, every = trainer.runner, trainer.config.faults.audit_every
     assert isinstance(runner, ExactRunner)
     return [Exactness(trainer, runner), Audit(every, runner)] if every else [Exactness(trainer, runner)]
+
+
+def _balancing_callbacks(trainer: TrainState) -> list[Callback]:
+    if not (routers := ModelInfo(trainer.blueprint).routers):
+        return []
+    from torchtitan_like.parallel.expert import LoadBalancing
+
+    return [LoadBalancing(routers)]
 
 
 def _teacher_callbacks(trainer: TrainState) -> list[Callback]:

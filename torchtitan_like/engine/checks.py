@@ -20,8 +20,8 @@ from torchtitan_like.engine.objective import ObjectiveProbes
 from torchtitan_like.engine.unsplit import UnsplitModel
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.model.contract import offered, own_objection
+from torchtitan_like.model.ends import must_return_head
 from torchtitan_like.model.info import accepts, is_causal, required_inputs
-from torchtitan_like.model.passing import must_return_head
 from torchtitan_like.model.ported import is_cut_by_name
 from torchtitan_like.objective.terms import Term
 from torchtitan_like.optim.scaling import ALGORITHMS
@@ -71,7 +71,7 @@ def model_problems(unsplit: UnsplitModel, labels_are_next_tokens: bool) -> Itera
         elif labels_are_next_tokens or probes.trait("causal").holds is False:
             notice(f"{objection}.")
     ends_in_head = probes.info.has_head and can(unsplit.spec.parallelize_fn, "follows_sharding")
-    if ends_in_head and (twin := probes.twin()) and twin.predictions is not twin.of_head:
+    if ends_in_head and (probed := probes.probe_model()) and probed.predictions is not probed.of_head:
         yield f"model.name = {name!r}: {must_return_head(model)}"
     for seq_len in unsplit.config.training.lengths if unsplit.config.training.seq_len_schedule else ():
         if failure := probes.fails_at(seq_len):

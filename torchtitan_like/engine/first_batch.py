@@ -1,4 +1,4 @@
-"""What only a real batch shows: whether the loader's form is ours, and whether a model without a twin recomputes."""
+"""What only a real batch shows: whether the loader's form is ours, and whether an unprobed model recomputes."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack
@@ -12,7 +12,7 @@ from torchtitan_like.data.loader import Loader
 from torchtitan_like.engine.unsplit import UnsplitModel
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.model.args import fields_of
-from torchtitan_like.model.replaying import replaying
+from torchtitan_like.model.rerun import rerunning
 from torchtitan_like.model.traits import FAULTS
 from torchtitan_like.objective.losses import CrossEntropy
 from torchtitan_like.protocols import IGNORE_INDEX, Batch
@@ -73,16 +73,16 @@ def _token_problem(batch: Batch, run: UnsplitModel, runner: Runner) -> str | Non
         return None
     if labels.dtype != torch.int64:
         return f"is {_outline(batch):.300}, whose labels are not int64"
-    twin = run.probes.twin()
-    takes_ids = twin is not None and tokens.ndim == 2
+    probed = run.probes.probe_model()
+    takes_ids = probed is not None and tokens.ndim == 2
     if takes_ids and tokens.dtype not in (torch.int64, torch.int32) and not tokens.is_floating_point():
         return f"is {_outline(batch):.300}, whose tokens are not int64"
-    if twin is None or not takes_ids or tree_leaves(twin.predictions)[0].shape[:-1] != twin.places.shape:
+    if probed is None or not takes_ids or tree_leaves(probed.predictions)[0].shape[:-1] != probed.places.shape:
         return None
     if tokens.shape != labels.shape or tokens.is_floating_point():
         return f"is {_outline(batch):.300}"
     trained = labels != IGNORE_INDEX
-    classes = tree_leaves(twin.predictions)[0].shape[-1]
+    classes = tree_leaves(probed.predictions)[0].shape[-1]
     if len(odd := labels[trained & ((labels < 0) | (labels >= classes))]):
         return f"has the label {int(odd[0])}, and the model predicts {classes} tokens"
     if size and tokens.max() >= size:
@@ -92,12 +92,12 @@ def _token_problem(batch: Batch, run: UnsplitModel, runner: Runner) -> str | Non
 
 
 def _check_recomputation(batch: Batch, run: UnsplitModel, runner: Runner) -> None:
-    """The probe of `recomputable` on the real model, where its twin could not run."""
+    """The probe of `recomputable` on the real model, where its probe model could not run."""
     mode, dims = run.config.activation_checkpoint.mode, runner.dims
     if mode == "none" or run.probes.trait("recomputable", dims.pp > 1).holds is not None:
         return
     with ExitStack() as stack, seeded(0, dims.device):
-        faults = [stack.enter_context(replaying(part, False, across_passes=dims.pp > 1)) for part in runner.parts]
+        faults = [stack.enter_context(rerunning(part, False, across_passes=dims.pp > 1)) for part in runner.parts]
         runner.evaluate(split_rows(batch, runner.rows)[0])
     found = [fault for of_part in faults for fault in of_part]
     if dims.all_reduce(torch.tensor(len(found), device=dims.device), "world"):

@@ -16,7 +16,7 @@ from torchtitan_like.config.imports import import_all
 from torchtitan_like.console import notice
 from torchtitan_like.data.encoding.tokenizer import Encoder
 from torchtitan_like.engine.trained import TrainedModel, stops_of
-from torchtitan_like.engine.unsplit import draft_model
+from torchtitan_like.engine.unsplit import build_unsplit
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.hub.files import CONFIG, GENERATION_CONFIG, ModelFiles
 from torchtitan_like.hub.importing import ImportedWeights
@@ -59,7 +59,7 @@ class ImportedModel(TrainedModel):
         }
         self.config, self.step, self.files = load_config(tables, overrides), 0, files
         has_other_tokenizer = self.config.model.tokenizer is not None
-        self.unsplit = unsplit = draft_model(self.config)
+        self.unsplit = unsplit = build_unsplit(self.config)
         self.spec, self.tokenizer, self.model_args = unsplit.spec, unsplit.tokenizer, unsplit.model_args
         self.blueprint, self.planned = unsplit.blueprint, named_weights([unsplit.blueprint])
         if has_other_tokenizer:

@@ -1,4 +1,4 @@
-"""A spec's loss and terms as one `Objective`, and what they can be relied on for."""
+"""Builds a spec's loss and terms into one `Objective`, and probes what they can be relied on for."""
 
 import re
 from collections import Counter
@@ -74,7 +74,7 @@ def _distillation(config: JobConfig) -> Term:
 
 
 class ObjectiveProbes:
-    """On an objective of its own, built as for one process without compiling."""
+    """It probes an objective of its own, which it builds as for one process and without compiling."""
 
     def __init__(self, unsplit: UnsplitModel) -> None:
         self.unsplit, self.probes = unsplit, unsplit.probes
@@ -93,7 +93,7 @@ class ObjectiveProbes:
         self.terms = {name: term.self_taught() for name, term in self.terms.items()}
 
     def _holds(self, name: str, check: Callable[..., bool]) -> bool | None:
-        """`check(loss_fn, predictions, given)`, or None if the loss does not take the labels that are made up."""
+        """Returns `check(loss_fn, predictions, given)`, or None if the loss does not take made-up labels."""
         term = self.terms[name]
         return self.probes.of_predictions(term.head, lambda x: check(term.loss, x, made_up_labels(term.loss, x))).holds
 
@@ -140,7 +140,7 @@ class ObjectiveProbes:
         )
 
     def not_tokenwise(self) -> Iterator[tuple[str, str | None]]:
-        """Each head that must get whole sequences, and the reason, unless that is only a lack of knowledge."""
+        """Yields each head that must get whole sequences, with the reason, or None if it could not be probed."""
         for name, term in self.terms.items():
             holds, detail = self.probes.head(term.head) if self.probes.info.has_head else (True, "")
             if not holds:

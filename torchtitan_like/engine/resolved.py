@@ -30,7 +30,7 @@ from torchtitan_like.engine.model_args import given_args, vocabulary_of
 from torchtitan_like.engine.objective import ObjectiveProbes
 from torchtitan_like.engine.settle import settle_compile, settle_precision
 from torchtitan_like.engine.start import check_start
-from torchtitan_like.engine.unsplit import UnsplitModel, draft_model, find_spec
+from torchtitan_like.engine.unsplit import UnsplitModel, build_unsplit, find_spec
 from torchtitan_like.errors import ConfigError, require_extra
 from torchtitan_like.model.args import fields_of
 from torchtitan_like.model.probes import NoProbes, Probes
@@ -40,7 +40,6 @@ from torchtitan_like.redact import redact
 from torchtitan_like.runtime.device import CPU, DeviceKind, compute_dtype, device_type, kind_of
 from torchtitan_like.runtime.dims import ParallelDims
 from torchtitan_like.runtime.layouts import Layout, wanted_layout
-from torchtitan_like.step.tasks import open_tasks
 from torchtitan_like.train_spec import TrainSpec
 
 if TYPE_CHECKING:
@@ -114,7 +113,7 @@ def resolve(
     stored.training.settle(data_ranks)
 
     spec = spec or find_spec(stored)
-    unsplit = draft_model(stored, _without_needless_tokenizer(spec) if planned else spec)
+    unsplit = build_unsplit(stored, _without_needless_tokenizer(spec) if planned else spec)
     unsplit.config.training.settle(data_ranks)  # A plugin may have given the length in tokens.
     if past := stored.past:
         past = _completed(past, stored, unsplit, refuse)
@@ -201,8 +200,10 @@ def _check_launch(run: ResolvedRun, refuse: Refuse) -> None:
     for problem in list(run.rules.problems(run.layout, run.world_size))[1:] if refuse is not _stop else ():
         refuse(ConfigError(problem))
     with _checking(refuse):  # The harness's tasks may have to be downloaded, so they wait for the run's start.
-        files = [task for task in run.config.validation.tasks if task.path and run.tokenizer]
-        open_tasks(files, run.tokenizer, run.config.training.lengths[0])
+        if files := [task for task in run.config.validation.tasks if task.path and run.tokenizer]:
+            from torchtitan_like.step.tasks import open_tasks
+
+            open_tasks(files, run.tokenizer, run.config.training.lengths[0])
     with _checking(refuse):
         check_start(run)
 

@@ -47,7 +47,7 @@ class Teacher:
     """Fills this rank's shards, and returns a checksum of the source. All ranks call it together."""
 
     def beside(self, student: JobConfig, dtype: torch.dtype = torch.float32) -> UnsplitModel:
-        """As it runs: frozen, in the student's layout, and without the blocks that only its own terms needed."""
+        """Returns the teacher as it runs: frozen, in the student's layout, and without the blocks of its own terms."""
         model = self.unsplit.blueprint
         model = without(model, ModelInfo(model).later_blocks).requires_grad_(False)
         for parameter in set(model.parameters()) - float32_weights(model):
@@ -56,7 +56,7 @@ class Teacher:
 
 
 def find_teachers(student: UnsplitModel, needs_weights: bool = True) -> dict[str, Teacher]:
-    """By term. Reading no more than headers, it refuses a teacher that does not suit the student."""
+    """Returns the teachers by term. It reads only headers, and refuses one that does not suit the student."""
     teachers = {}
     for name, place in ObjectiveProbes(student).teachers.items():
         key = "distillation.teacher" if name == "distill" else f"the teacher of the term {name}"
@@ -85,7 +85,7 @@ def _like_student(config: JobConfig, student: JobConfig) -> JobConfig:
 
 
 def _as_it_taught(place: str, path: str, student: JobConfig) -> Location | None:
-    """For a student that goes on: its own copy of the checkpoint that taught it, or else the original."""
+    """For a resumed student, returns its copy of the checkpoint that taught it, or else the original."""
     resumed = past_of(student).resumed
     identities = resumed.callbacks.get(SameTeachers.__name__, {}).get("teachers", []) if resumed else []
     for then, identity in identities:

@@ -20,8 +20,8 @@ from torchtitan_like.model.contract import offered
 from torchtitan_like.model.init import fill_buffers
 from torchtitan_like.model.names import set_tensor
 from torchtitan_like.model.ported import supply_masks
+from torchtitan_like.model.probe_model import CPU_DEVICE
 from torchtitan_like.model.probes import Probes
-from torchtitan_like.model.twin import CPU_DEVICE
 from torchtitan_like.optim.scaling import Scaling
 from torchtitan_like.plugins import Plugin, active_plugins
 from torchtitan_like.seeding import derive_seed
@@ -108,8 +108,8 @@ def build_blueprint(spec: TrainSpec, model_args: Any) -> nn.Module:
     return model
 
 
-def draft_model(config: JobConfig, spec: TrainSpec | None = None) -> UnsplitModel:
-    """What `config` left open about the model and the length is filled in. Plugins change only the draft's copy."""
+def build_unsplit(config: JobConfig, spec: TrainSpec | None = None) -> UnsplitModel:
+    """What `config` left open about the model and the length is filled in. Plugins change only the result's copy."""
     spec = spec or find_spec(config)
     plugins = active_plugins(config, spec)
     tokenizer = resolve_tokenizer(config, spec)
@@ -118,12 +118,12 @@ def draft_model(config: JobConfig, spec: TrainSpec | None = None) -> UnsplitMode
             args = resolve_model_args(spec, config, tokenizer)
             blueprint = apply_plugins(config, spec, tokenizer, args, active_plugins(config, spec)).blueprint
         settle_length(config, blueprint, args)
-    draft = apply_plugins(config, spec, tokenizer, resolve_model_args(spec, config, tokenizer), plugins)
-    if length_needs_model(draft.config):  # A plugin has asked for it.
-        settle_length(draft.config, draft.blueprint, draft.model_args)
-    if plugins and not any(parameter.requires_grad for parameter in draft.blueprint.parameters()):
+    unsplit = apply_plugins(config, spec, tokenizer, resolve_model_args(spec, config, tokenizer), plugins)
+    if length_needs_model(unsplit.config):  # A plugin has asked for it.
+        settle_length(unsplit.config, unsplit.blueprint, unsplit.model_args)
+    if plugins and not any(parameter.requires_grad for parameter in unsplit.blueprint.parameters()):
         raise ConfigError(f"the plugins ({', '.join(p.name for p in plugins)}) leave nothing to train; freeze less")
-    return draft
+    return unsplit
 
 
 def apply_plugins(

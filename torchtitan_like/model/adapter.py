@@ -87,7 +87,7 @@ class TableAdapter:
         return hf_name.endswith(".rotary_emb.inv_freq")
 
     def unread(self, hf_names: Collection[str]) -> set[str]:
-        """Of a model's stored tensors, those that have no place in ours and need none."""
+        """Returns the stored tensors that have no place in our model, and need none."""
         return set(filter(self.ignores, hf_names))
 
     def together(self, name: str) -> list[str]:
@@ -255,7 +255,7 @@ def earlier_rope_keys(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def differing_args(model_args: Any, imported: dict[str, Any]) -> dict[str, tuple[Any, Any]]:
-    """Our value and theirs, by name. Their whole number 0 leaves a size to the others, and the tensors check it."""
+    """Returns our value and theirs, by name. A 0 of theirs leaves a size open, and the tensors then check it."""
     own = model_args.get if isinstance(model_args, Mapping) else lambda name: getattr(model_args, name, None)
     pairs = {name: (own(name), value) for name, value in imported.items() if type(value) is not int or value}
     return {name: pair for name, pair in pairs.items() if not _agrees(*pair)}
@@ -304,7 +304,7 @@ def vocabulary_dim(stored: Sequence[int], wanted: Sequence[int], sizes: tuple[An
 
 
 def resized(weight: Tensor, shape: Sequence[int]) -> Tensor:
-    """For another vocabulary. A new row is the mean of the others, as in `resize_token_embeddings`."""
+    """Returns the weight for another vocabulary. A new row is the others' mean, as in `resize_token_embeddings`."""
     for dim, (size, wanted) in enumerate(zip(weight.shape, shape, strict=True)):
         if size < wanted:
             is_float = weight.is_floating_point()

@@ -1,4 +1,4 @@
-"""The parameters in which a block's residual branches end, found by running the twin."""
+"""Finds the parameters in which a block's residual branches end, by running the probe model."""
 
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack
@@ -9,27 +9,29 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from torchtitan_like.model.thin import FewRows
-from torchtitan_like.model.twin import Twin, differ
+from torchtitan_like.model.cheap_copy import FewRows
+from torchtitan_like.model.probe_model import ProbeModel, differ
 
 
-def branch_ends(twin: Twin) -> set[str]:
-    """By their names within a block. A factor on them is a factor on all that the block adds to the hidden state."""
+def branch_ends(probed: ProbeModel) -> set[str]:
+    """Returns their names within a block. Scaling them scales all that the block adds to the hidden state."""
     calls: dict[str, tuple[Any, Any]] = {}
 
     def keep(name: str, _: nn.Module, args: Any, kwargs: Any) -> None:
         calls[name] = (args[0].clone(), *args[1:]), kwargs
 
     with ExitStack() as hooks:
-        for name in filter(twin.runs.get, twin.info.blocks):
-            hooks.enter_context(twin.info.blocks[name].register_forward_pre_hook(partial(keep, name), with_kwargs=True))
-        twin.run(twin.inputs)
+        for name in filter(probed.runs.get, probed.info.blocks):
+            hooks.enter_context(
+                probed.info.blocks[name].register_forward_pre_hook(partial(keep, name), with_kwargs=True)
+            )
+        probed.run(probed.inputs)
     with FewRows():
-        return {end for name, call in calls.items() for end in _ends(name, twin.info.blocks[name], *call)}
+        return {end for name, call in calls.items() for end in _ends(name, probed.info.blocks[name], *call)}
 
 
 def _ends(name: str, block: nn.Module, args: Any, kwargs: Any) -> Iterator[str]:
-    """With all parameters at zero a block adds nothing. Give them back in the order of use, as long as that lasts."""
+    """With all parameters at zero a block adds nothing. Each is restored in turn, if the block still adds nothing."""
     hidden, parameters = args[0], dict(block.named_parameters())
 
     def run(scaled: Collection[str], factor: float) -> Tensor:
@@ -43,7 +45,8 @@ def _ends(name: str, block: nn.Module, args: Any, kwargs: Any) -> Iterator[str]:
     if differ(run(zeroed, 0), hidden):
         raise ValueError(f"{name} does not only add to the hidden state, as a pre-norm block does")
     for key in uses.order:
-        zeroed -= set() if differ(run(zeroed - {key}, 0), hidden) else {key}
+        if not differ(run(zeroed - {key}, 0), hidden):
+            zeroed.remove(key)
     some, half = (run(zeroed, factor) - hidden for factor in (0.02, 0.01))
     if not (some - 2 * half).norm() < 0.2 * some.norm():
         raise ValueError(f"what {name} adds to the hidden state is not proportional to {', '.join(sorted(zeroed))}")
@@ -51,7 +54,7 @@ def _ends(name: str, block: nn.Module, args: Any, kwargs: Any) -> Iterator[str]:
 
 
 def _times(weight: Tensor, factor: float) -> Tensor:
-    """A twin's large weight stays a view of a few numbers."""
+    """A probe model's large weight stays a view of a few numbers."""
     stored = weight.as_strided([weight.untyped_storage().nbytes() // weight.itemsize], [1], 0)
     return (stored * factor).to(weight.dtype).as_strided(weight.shape, weight.stride(), weight.storage_offset())
 
@@ -63,7 +66,7 @@ class _FirstUses(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        for value in (*args, *(kwargs or {}).values()) if isinstance(result, Tensor) else ():
-            if id(value) in self.names:
+        for value in (*args, *(kwargs or {}).values()):
+            if isinstance(result, Tensor) and id(value) in self.names:
                 self.order.setdefault(self.names[id(value)])
         return result

@@ -1,4 +1,4 @@
-"""The products that one pass of a model calls for, counted on its twin over a short sequence."""
+"""Counts the matrix products of one pass, by running the probe model on a short sequence."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -12,11 +12,11 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from torchtitan_like.model.cheap_copy import FewRows
 from torchtitan_like.model.contract import offered
+from torchtitan_like.model.ends import call, shadowing
 from torchtitan_like.model.info import ModelInfo, is_causal, maskings_of
-from torchtitan_like.model.passing import call, shadowing
-from torchtitan_like.model.thin import FewRows
-from torchtitan_like.model.twin import CPU_DEVICE, Twin
+from torchtitan_like.model.probe_model import CPU_DEVICE, ProbeModel
 from torchtitan_like.nn.kernels import CPUKernels, on_cpu_tensors
 from torchtitan_like.runtime.device import seeded
 
@@ -39,7 +39,7 @@ _COUNTED: WeakKeyDictionary[nn.Module, Work | None] = WeakKeyDictionary()
 
 
 def work_of_a_pass(blueprint: nn.Module) -> Work | None:
-    """None for a model that takes no tokens, or cannot run on a CPU."""
+    """Returns None for a model that takes no tokens, or cannot run on a CPU."""
     if blueprint not in _COUNTED:
         takes_tokens = any(isinstance(module, nn.Embedding) for module in blueprint.modules())
         _COUNTED[blueprint] = _count(blueprint) if takes_tokens else None
@@ -51,12 +51,12 @@ def _count(blueprint: nn.Module) -> Work | None:
     for length in _LENGTHS:
         with suppress(Exception), seeded(0, CPU_DEVICE), torch.no_grad(), on_cpu_tensors(CPUKernels()):
             zeros = {id(x): torch.zeros_like(x, device="cpu") for x in (*blueprint.buffers(), *held) if x.is_meta}
-            twin = Twin(blueprint, 2, zeros).draw_batch(length)
-            work = _Counter(twin, ModelInfo(blueprint)).count()
-            # The twin is in reference cycles, and a run collects those seldom.
-            for parameter in twin.model.parameters():
+            probed = ProbeModel(blueprint, 2, zeros).draw_batch(length)
+            work = _Counter(probed, ModelInfo(blueprint)).count()
+            # The probe model is in reference cycles, and a run collects those seldom.
+            for parameter in probed.model.parameters():
                 parameter.data = parameter.new_empty(0)
-            vars(twin).clear()
+            vars(probed).clear()
             return work
     return None
 
@@ -81,10 +81,10 @@ def _attention(width: float, causal: bool, window: int | None, seq_len: int) -> 
 
 
 class _Counter(TorchDispatchMode):
-    def __init__(self, twin: Twin, planned: ModelInfo) -> None:
+    def __init__(self, probed: ProbeModel, planned: ModelInfo) -> None:
         super().__init__()
-        self.twin, self.work, self.causal = twin, Work(), is_causal(twin.model)
-        self.length, self.tokens = twin.places.shape[1], twin.places.numel()
+        self.probed, self.work, self.causal = probed, Work(), is_causal(probed.model)
+        self.length, self.tokens = probed.places.shape[1], probed.places.numel()
         self.kinds, self.of_kind = planned.kinds_to_probe(), dict[str, list[Cost]]()
         self.planned = planned.modules
         self.block = ""
@@ -92,7 +92,7 @@ class _Counter(TorchDispatchMode):
         self.is_per_sample = False  # Inside a module that encodes an extra input, such as an image.
 
     def count(self) -> Work:
-        info = self.twin.info
+        info = self.probed.info
         encoders = (*info.sharding.before, *info.sharding.towers) if info.sharding and info.extra_inputs else ()
         with ExitStack() as stack:
             for name, module in info.modules.items():
@@ -102,7 +102,7 @@ class _Counter(TorchDispatchMode):
             for masking in maskings_of(info.model):
                 stack.enter_context(masking.register_forward_hook(lambda _, args, attend: _Attend(attend, self)))
             with FewRows(), self:
-                call(info.model, self.twin.inputs)
+                call(info.model, self.probed.inputs)
         return self.work
 
     def add(self, cost: Cost) -> None:
@@ -121,7 +121,7 @@ class _Counter(TorchDispatchMode):
 
     def _module(self, name: str, is_encoder: bool, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self.work.called.add(name)
-        if self.twin.runs.get(name) is False:  # The twin skips it, after two of its kind.
+        if self.probed.runs.get(name) is False:  # The probe model skips it, after two of its kind.
             self.work.costs[name] += self.of_kind[self.kinds[name]]
             return forward(*args, **kwargs)
         declared, earlier = _declared(self.planned[name]), len(self.work.costs.get(name, ()))
@@ -137,7 +137,7 @@ class _Counter(TorchDispatchMode):
         return result
 
     def _share(self, x: Any) -> float:
-        """Of the batch's tokens, in a module's first argument."""
+        """Returns the share of the batch's tokens that a module's first argument holds."""
         if not isinstance(x, Tensor) or x.ndim < 2 or not x.is_floating_point():
             return 1
         return x.shape[: min(2, x.ndim - 1)].numel() / self.tokens
@@ -163,7 +163,7 @@ class _Counter(TorchDispatchMode):
 
 @dataclass
 class _Attend:
-    """In the place of `context.attend`."""
+    """Takes the place of `context.attend`, and counts attention by its formula."""
 
     attend: Any
     counter: _Counter

@@ -58,7 +58,7 @@ def _factors(name: str, part: Tensor, offsets: tuple[int, ...]) -> list[Tensor]:
 
 
 def checksum(tensor: Tensor, factors: list[Tensor] | None = None) -> Tensor:
-    """Of a plain tensor, on its device."""
+    """Returns the checksum of a plain tensor, on its device."""
     factors = factors or _factors("", tensor, (0,) * tensor.ndim)
     x = tensor.reshape([len(factor) for factor in factors])
     if (words := x.itemsize // 4) > 1:  # A product would lose a wide element's high bits.

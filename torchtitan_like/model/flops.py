@@ -11,7 +11,7 @@ from torchtitan_like.model.info import ModelInfo, mixtures_of, sharding_of
 
 
 def flops_per_token(blueprint: nn.Module, model_args: Any, seq_len: int, runs_model: bool = True) -> int:
-    """Of what a pass of the unsplit model calls. If the model cannot run here, each module counts once.
+    """Counts what a pass of the unsplit model calls. If the model cannot run here, each module counts once.
 
     The args' `get_nparams_and_flops`, or the model's own `flops_per_token`, has the last word.
     """
@@ -26,7 +26,7 @@ def flops_per_token(blueprint: nn.Module, model_args: Any, seq_len: int, runs_mo
 
 
 def block_flops(blueprint: nn.Module, seq_len: int) -> list[float]:
-    """The same for each of its blocks."""
+    """Returns the FLOPs for one token in each of the model's blocks."""
     blocks, work = ModelInfo(blueprint).blocks, work_of_a_pass(blueprint)
     if work is None:
         return [module_flops(block, seq_len) for block in blocks.values()]
@@ -45,7 +45,7 @@ def _left_to_terms(model: nn.Module, work: Work) -> list[nn.Module]:
 
 
 def count_parameters(blueprint: nn.Module) -> tuple[int, int]:
-    """All of them, and those that are active: without the experts to which a token is not routed."""
+    """Returns the number of all parameters, and of those that a token uses, without its idle experts."""
     total, idle = sum(parameter.numel() for parameter in blueprint.parameters()), 0
     for layer in mixtures_of(blueprint):
         in_experts = sum(parameter.numel() for parameter in layer.experts.parameters())

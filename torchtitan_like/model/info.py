@@ -19,7 +19,7 @@ _OF_EVERY_MODULE = frozenset(vars(nn.Module()))
 
 
 class ModelInfo:
-    """Of the unsplit model, or of the part that a pipeline stage holds. `probes.py` adds what only running it shows."""
+    """It describes the unsplit model or one stage's part. `probes.py` adds what only running a model shows."""
 
     def __init__(self, model: nn.Module, sharding: Sharding | None = None) -> None:
         self.model, self.name, self.sharding = model, type(model).__name__, sharding or sharding_of(model)
@@ -37,7 +37,7 @@ class ModelInfo:
 
     @cached_property
     def blocks(self) -> dict[str, nn.Module]:
-        """The main list, which a pipeline deals out."""
+        """The main list of blocks, which a pipeline divides between its stages."""
         return _members(self.model, [self.sharding.blocks]) if self.sharding else blocks_of(self.model)
 
     @cached_property
@@ -50,7 +50,7 @@ class ModelInfo:
 
     @property
     def all_blocks(self) -> dict[str, nn.Module]:
-        """Each is sharded, recomputed and compiled by itself."""
+        """The blocks of every list. Each is sharded, recomputed and compiled by itself."""
         return self.towers | self.blocks | self.later_blocks
 
     @cached_property
@@ -61,7 +61,7 @@ class ModelInfo:
 
     @property
     def whole_sequence(self) -> list[str]:
-        """All that get the whole sequence from tensor parallel, split by features or not."""
+        """The modules that get the whole sequence from tensor parallel, whether it splits their features or not."""
         return [*self.regions, *self.in_blocks(self.sharding.whole_sequence if self.sharding else ())]
 
     @cached_property
@@ -72,7 +72,7 @@ class ModelInfo:
         return {name for name, _ in self.model.named_parameters() if f"{name}.".startswith(paths)}
 
     def in_blocks(self, names: Iterable[str]) -> dict[str, nn.Module]:
-        """The modules that have these names within a block that works on the hidden state."""
+        """Returns the modules that have these names within a block that works on the hidden state."""
         paths = (f"{block}.{name}" for name in names for block in self.blocks | self.later_blocks)
         return {path: self._every_name[path] for path in paths if path in self._every_name}
 
@@ -81,7 +81,7 @@ class ModelInfo:
         return dict(self.model.named_modules(remove_duplicate=False))
 
     def kinds(self, count_numbers: bool = True) -> dict[str, str]:
-        """Each block's name, and that of the first with the same modules, shapes and settings.
+        """Maps each block's name to that of the first block with the same modules, shapes and settings.
 
         Without `count_numbers`, a setting that only repeats a block's number makes no difference.
         """
@@ -99,7 +99,7 @@ class ModelInfo:
         }
 
     def kinds_to_probe(self) -> dict[str, str]:
-        """As `kinds`, without the numbers if the model says that they make no difference."""
+        """Like `kinds`, but it ignores the blocks' numbers if the model says that they make no difference."""
         return self.kinds(count_numbers=not offered(self.model, "numbers_are_labels", False))
 
     @property
@@ -115,7 +115,7 @@ class ModelInfo:
 
     @property
     def last_stage_with_ties(self) -> tuple[str, ...]:
-        """Keeping a tied embedding too gives the shared weight one name on both stages."""
+        """The last stage also holds a tied embedding, so that the shared weight has one name on both stages."""
         tied = set(self.model.get_submodule((self.sharding or Sharding()).output).parameters())
         shared = (name for name in self.first_stage if tied & set(self.model.get_submodule(name).parameters()))
         return (*self.last_stage, *shared)
@@ -152,7 +152,7 @@ class ModelInfo:
 
     @cached_property
     def _heads(self) -> tuple[str, ...]:
-        """The output layer as the model declares it; else by the usual names, and a last layer that gives logits."""
+        """The output layer is the declared one. Otherwise it has a usual name, or is a last layer that gives logits."""
         if self.sharding:
             return (f"{self.sharding.output}.",)
         vocabularies = {module.num_embeddings for module in self.of_type(nn.Embedding).values()}
@@ -182,7 +182,7 @@ def find_module(root: nn.Module, name: str) -> nn.Module | None:
 
 
 def blocks_of(model: nn.Module) -> dict[str, nn.Module]:
-    """This stage's blocks by name. Without a `sharding`: the members of the list of modules with the most weights."""
+    """Returns this stage's blocks by name. Without a `sharding`, they are the list of modules with most weights."""
     if sharding := sharding_of(model):
         name = sharding.blocks
     else:
@@ -222,7 +222,7 @@ def _outline(block: nn.Module, known: dict[int, str]) -> dict[str, Any]:
 
 
 def brief(value: Any, depth: int = 4) -> str:
-    """A setting as text, in which two that are alike read the same, whatever objects or closures hold their values."""
+    """Describes a setting as text. Two that are alike read the same, whatever objects or closures hold their values."""
     if isinstance(value, Tensor):
         has_few_values = value.numel() <= 256 and type(value) is Tensor and not value.is_meta
         return str(value.tolist() if has_few_values else value.shape if value.is_meta else id(value))
@@ -242,7 +242,7 @@ def brief(value: Any, depth: int = 4) -> str:
 
 
 def without(model: nn.Module, names: Collection[str]) -> nn.Module:
-    """A copy with the same names, in which some modules are `Absent`."""
+    """Returns a copy of the model with the same names, in which the named modules are `Absent`."""
     return copy.deepcopy(model, {id(model.get_submodule(name)): Absent() for name in names})
 
 
@@ -264,13 +264,13 @@ def has_head(model: nn.Module) -> bool:
 
 
 def is_causal(model: nn.Module) -> bool:
-    """As the model says, by its `traits` or its `Masking`."""
+    """Goes by what the model says in its `traits` or its `Masking`, and runs no probe."""
     declared = getattr(offered(model, "traits"), "causal", None)
     return declared is not False and all(masking.causal for masking in maskings_of(model))
 
 
 def maskings_of(model: nn.Module) -> list[Masking]:
-    """Those for the sequence of tokens. One in a module that `embed` uses is for another, such as an image's."""
+    """Returns those for the tokens. A `Masking` in a module that `embed` uses is for something else, as an image."""
     sharding = sharding_of(model) or Sharding()
     others = tuple(f"{name}." for name in (*sharding.before, *sharding.towers))
     return [m for name, m in model.named_modules() if isinstance(m, Masking) and not name.startswith(others)]

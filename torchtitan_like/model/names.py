@@ -46,7 +46,7 @@ def first_names(model: nn.Module) -> dict[str, str]:
 
 
 def offsets_of(tensors: Mapping[str, Tensor]) -> dict[str, tuple[int, ...]]:
-    """Where this rank's part of each tensor begins in the whole."""
+    """Returns where this rank's part of a tensor begins in the whole."""
     find, offsets = cache(shard_offsets), {}  # For a strided shard, torch lists every index to find the first.
     for key, tensor in tensors.items():
         if not isinstance(tensor, DTensor):
@@ -59,7 +59,7 @@ def offsets_of(tensors: Mapping[str, Tensor]) -> dict[str, tuple[int, ...]]:
 
 
 def is_first_copy(tensor: Tensor, dims: ParallelDims) -> bool:
-    """Of the ranks of a pipeline stage that hold the same part of a tensor, it is true on one."""
+    """Several ranks of a pipeline stage may hold the same part of a tensor. This is true on one of them."""
     first_rank = dims.index("pp") * (dims.world_size // dims.pp)
     if not isinstance(tensor, DTensor):
         return dims.rank == first_rank
@@ -74,5 +74,5 @@ def local(tensor: Tensor) -> Tensor:
 
 
 def whole(tensor: Tensor) -> Tensor:
-    """All of a tensor. For a sharded one, a collective among the ranks of its stage."""
+    """Returns all of a tensor. For a sharded one, all ranks of its stage must call it together."""
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor

@@ -1,4 +1,4 @@
-"""Two conventions of models that were written for torchtitan: stages by absent modules, and masks from outside."""
+"""Models that were written for torchtitan have two conventions: stages lack modules, and masks come from outside."""
 
 from collections.abc import Collection
 from typing import Any
@@ -22,7 +22,7 @@ def is_cut_by_name(model: Any) -> bool:
 
 
 def stage_members(model: Any, keep: Collection[str]) -> dict[str, nn.Module | None]:
-    """The attributes of a stage that has only the modules and blocks named in `keep`."""
+    """Returns the attributes of a stage that has only the modules and blocks named in `keep`."""
     layers = nn.ModuleDict({key: block for key, block in model.layers.items() if f"layers.{key}" in keep})
     return {"layers": layers} | {name: None for name in _ENDS if name not in keep}
 
@@ -36,7 +36,7 @@ def masks_for(model: nn.Module, tokens: Tensor, inputs: dict[str, Any]) -> dict[
 
 
 def supply_masks(model: nn.Module, model_args: Any, tokenizer: Any) -> None:
-    """Have each call of the model, and of its copies, get `attention_masks`, if its args ask for them."""
+    """Makes each call of the model, and of its copies, get `attention_masks` if its args ask for them."""
     fields = fields_of(model_args)
     is_masked = fields.get("attn_type") in ("flex", "varlen") or fields.get("use_flex_attn")
     if not (is_masked and offered(model, "get_attention_masks")):

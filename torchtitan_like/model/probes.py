@@ -1,7 +1,7 @@
-"""`Probes`: what a model does with positions, samples and documents, as it declares or as its twins show.
+"""`Probes` finds out what a model does with positions, samples and documents, unless the model declares it.
 
-One twin has the model's real shapes, and so takes only short sequences. For what begins further on, another is narrow
-and skips the work of attention, and its sequences are as long as the run's.
+One probe model has the real shapes, and so takes only short sequences. For faults that begin further on, another is
+narrow and skips the work of attention, and its sequences are as long as the run's.
 """
 
 import copy
@@ -15,13 +15,13 @@ from torch import Tensor, nn
 
 from torchtitan_like.model import traits
 from torchtitan_like.model.info import ModelInfo
-from torchtitan_like.model.twin import CPU_DEVICE, Twin
+from torchtitan_like.model.probe_model import CPU_DEVICE, ProbeModel
 from torchtitan_like.nn.attend import Attend, Mask
 from torchtitan_like.nn.kernels import CPUKernels, on_cpu_tensors
 from torchtitan_like.runtime.device import seeded
 
-_MOST_ELEMENTS = 2**22  # In the widest activation of one of the short twin's samples.
-_MOST_WORK = 2**26  # The long twin's sequences double until a pass takes more.
+_MOST_ELEMENTS = 2**22  # In the widest activation of one of the short probe model's samples.
+_MOST_WORK = 2**26  # The long probe model's sequences double until a pass takes more.
 
 Probe = Callable[..., str | None]
 
@@ -43,14 +43,14 @@ class Probes:
     narrow: Callable[[], "Probes"] | None = None
     """Those of the same model with few features."""
     _verdicts: dict[Any, Verdict] = field(default_factory=dict)
-    _twins: dict[bool, Twin | Exception] = field(default_factory=dict)
+    _built_models: dict[bool, ProbeModel | Exception] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.info = ModelInfo(self.model)
         self.vocabulary = self.vocabulary or _vocabulary_of(self.info)
 
     def objection(self, trait: str, *options: Any) -> str | None:
-        """Why a run cannot rely on a trait, and the fix."""
+        """Returns why a run cannot rely on a trait, with the fix, or None if it can."""
         holds, detail = self.trait(trait, *options)
         if holds is None:
             return (
@@ -60,7 +60,7 @@ class Probes:
         return None if holds else traits.FAULTS[trait].format(detail)
 
     def trait(self, name: str, *options: Any) -> Verdict:
-        """One of `Traits`, as declared or else as found."""
+        """Returns the verdict on one of `Traits`. A declaration is trusted, and anything else is probed."""
         if (declared := getattr(self.info.traits, name)) is not None:
             return Verdict(declared, f"{self.info.name} (by its `traits`)")
         return self.verdict(getattr(traits, name), *options)
@@ -70,29 +70,33 @@ class Probes:
         return self.trait("tokenwise_head") if name == "head" else self.verdict(traits.tokenwise_head, name)
 
     def of_predictions(self, head: str, holds: Callable[[Any], bool]) -> Verdict:
-        """Of those that a head gives, or of made-up logits if the twin cannot run."""
+        """Tests the predictions that a head gives, or made-up logits if the probe model cannot run."""
 
-        def probe(twin: Twin) -> str | None:
-            return None if holds(twin.predictions if head == "head" else twin.apply_head(head, twin.hidden)) else head
+        def probe(probed: ProbeModel) -> str | None:
+            return (
+                None
+                if holds(probed.predictions if head == "head" else probed.apply_head(head, probed.hidden))
+                else head
+            )
 
-        if self.twin():
+        if self.probe_model():
             return self.verdict(probe)
         return self._attempt(lambda: None if holds(torch.randn(2, 8, self.vocabulary or 1)) else head)
 
     def fails_at(self, length: int) -> str | None:
-        """Why the model, which runs at some length, does not at this one. Very long ones are not tried."""
-        if not self.twin() or length * max(length, self.vocabulary or 1) > 16 * _MOST_ELEMENTS:
+        """Returns why a model that runs at some length fails at this one. Very long ones are not tried."""
+        if not self.probe_model() or length * max(length, self.vocabulary or 1) > 16 * _MOST_ELEMENTS:
             return None
 
         def run() -> None:
-            self._new_twin().draw_batch(length)
+            self._new_model().draw_batch(length)
 
         return self._attempt(run).detail or None
 
-    def twin(self) -> Twin | None:
-        """The short one, if it runs."""
-        self._attempt(partial(self._fault, lambda twin: None, (), long=False))
-        return twin if isinstance(twin := self._twins.get(False), Twin) else None
+    def probe_model(self) -> ProbeModel | None:
+        """Returns the one with the real shapes, or None if it cannot run."""
+        self._attempt(partial(self._fault, lambda probed: None, (), long=False))
+        return probed if isinstance(probed := self._built_models.get(False), ProbeModel) else None
 
     def verdict(self, probe: Probe, *options: Any) -> Verdict:
         if (probe, options) not in self._verdicts:
@@ -111,47 +115,47 @@ class Probes:
         return Verdict(fault is None, fault or "")
 
     def _fault(self, probe: Probe, options: tuple[Any, ...], long: bool) -> str | None:
-        """A fault shows on a second batch too, unlike a tie between experts that rounding decided."""
+        """A real fault shows on a second batch too, unlike a tie between experts that rounding decided."""
         with on_cpu_tensors(_OwnKeyKernels() if long else CPUKernels()):
-            twin = self._built(long)
-            return probe(twin, *options) and probe(twin.draw_batch(twin.places.shape[1]), *options)
+            probed = self._built(long)
+            return probe(probed, *options) and probe(probed.draw_batch(probed.places.shape[1]), *options)
 
-    def _built(self, long: bool) -> Twin:
-        """A failure to build it is remembered too."""
-        if long not in self._twins:
+    def _built(self, long: bool) -> ProbeModel:
+        """Builds each probe model once. A failure to build it is remembered too."""
+        if long not in self._built_models:
             try:
                 with seeded(1, CPU_DEVICE):
-                    self._twins[long] = self._long_twin() if long else self._short_twin()
+                    self._built_models[long] = self._long_model() if long else self._short_model()
             except Exception as error:
-                self._twins[long] = error
-        if isinstance(twin := self._twins[long], Exception):
-            raise twin
-        return twin
+                self._built_models[long] = error
+        if isinstance(probed := self._built_models[long], Exception):
+            raise probed
+        return probed
 
-    def _new_twin(self) -> Twin:
+    def _new_model(self) -> ProbeModel:
         model = self.model
         held = (value for module in model.modules() for value in vars(module).values() if isinstance(value, Tensor))
         if any(tensor.is_meta for tensor in (*model.buffers(), *held)):
             self.fill_buffers(model := copy.deepcopy(model))
-        return Twin(model, self.vocabulary or 1)
+        return ProbeModel(model, self.vocabulary or 1)
 
-    def _short_twin(self) -> Twin:
-        twin, widest = self._new_twin(), max(max(each.shape, default=1) for each in self.model.parameters())
+    def _short_model(self) -> ProbeModel:
+        probed, widest = self._new_model(), max(max(each.shape, default=1) for each in self.model.parameters())
         try:
-            return twin.draw_batch(max(4, min(self.seq_len, 512, max(32, _MOST_ELEMENTS // widest)) // 4 * 4))
+            return probed.draw_batch(max(4, min(self.seq_len, 512, max(32, _MOST_ELEMENTS // widest)) // 4 * 4))
         except Exception:  # It may take only sequences of the run's length.
             if self.seq_len * widest > 16 * _MOST_ELEMENTS:
                 raise
-            return twin.draw_batch(self.seq_len)
+            return probed.draw_batch(self.seq_len)
 
-    def _long_twin(self) -> Twin:
+    def _long_model(self) -> ProbeModel:
         length, most = self._built(long=False).places.shape[1], self.seq_len // 4 * 4
         if length >= most:
-            raise ValueError("the short twin takes whole sequences")
-        twin = (self.narrow() if self.narrow else self)._new_twin()
-        while twin.draw_batch(length := min(2 * length, most)).work < _MOST_WORK and length < most:
+            raise ValueError("the short probe model takes whole sequences")
+        probed = (self.narrow() if self.narrow else self)._new_model()
+        while probed.draw_batch(length := min(2 * length, most)).work < _MOST_WORK and length < most:
             pass
-        return twin
+        return probed
 
 
 class NoProbes(Probes):
@@ -162,7 +166,7 @@ class NoProbes(Probes):
 
 
 def _vocabulary_of(info: ModelInfo) -> int:
-    """Ids that the token embedding has, as far as one can tell which that is."""
+    """Returns how many ids the token embedding takes, as far as one can tell which embedding that is."""
     embeddings = info.of_type(nn.Embedding)
     if info.sharding and info.sharding.embedding in embeddings:
         return embeddings[info.sharding.embedding].num_embeddings

@@ -1,6 +1,6 @@
-"""The probe for each of `Traits`, which returns the module at fault, if there is one.
+"""Each of `Traits` has a probe here, which returns the module at fault, or None if the trait holds.
 
-Each runs the twin in two ways that must agree on some outputs. They agree to 1e-6, or differ by 1e-3 and more.
+Each runs the probe model in two ways that must agree on some outputs. They agree to 1e-6, or differ by 1e-3 and more.
 """
 
 from collections.abc import Callable
@@ -12,12 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchtitan_like.model.calls import input_name, map_input, map_output
-from torchtitan_like.model.passing import Inputs, shadowing
+from torchtitan_like.model.cheap_copy import FewRows
+from torchtitan_like.model.ends import Inputs, input_name, map_input, map_output, shadowing
 from torchtitan_like.model.ported import is_cut_by_name, masks_for, stage_members
-from torchtitan_like.model.replaying import replaying
-from torchtitan_like.model.thin import FewRows
-from torchtitan_like.model.twin import Twin, Unsteady, differ
+from torchtitan_like.model.probe_model import ProbeModel, Unsteady, differ
+from torchtitan_like.model.rerun import rerunning
 from torchtitan_like.nn import KVCache
 from torchtitan_like.nn.sequence import SequenceSplit
 
@@ -41,42 +40,42 @@ FAULTS = {
 }
 
 
-def causal(twin: Twin) -> str | None:
-    return twin.reach(twin.inputs, changed=twin.late)
+def causal(probed: ProbeModel) -> str | None:
+    return probed.reach(probed.inputs, changed=probed.late)
 
 
-def separate_documents(twin: Twin) -> str | None:
-    return twin.reach(twin.packed(), changed=~twin.late)
+def separate_documents(probed: ProbeModel) -> str | None:
+    return probed.reach(probed.packed(), changed=~probed.late)
 
 
-def separate_samples(twin: Twin) -> str | None:
+def separate_samples(probed: ProbeModel) -> str | None:
     try:
-        return twin.reach(twin.inputs, changed=torch.tensor([[True], [False]]).expand_as(twin.late))
+        return probed.reach(probed.inputs, changed=torch.tensor([[True], [False]]).expand_as(probed.late))
     except Unsteady:  # One microbatch leaves something to the next.
-        return twin.info.name
+        return probed.info.name
 
 
-def tokenwise_head(twin: Twin, name: str = "head") -> str | None:
-    parts = [twin.apply_head(name, part[None]) for part in twin.hidden.flatten(0, 1).tensor_split(3)]
-    whole = twin.predictions if name == "head" else twin.apply_head(name, twin.hidden)
-    return f"{twin.info.name}.{name}" if differ(torch.cat(parts, dim=1)[0], whole.flatten(0, 1)) else None
+def tokenwise_head(probed: ProbeModel, name: str = "head") -> str | None:
+    parts = [probed.apply_head(name, part[None]) for part in probed.hidden.flatten(0, 1).tensor_split(3)]
+    whole = probed.predictions if name == "head" else probed.apply_head(name, probed.hidden)
+    return f"{probed.info.name}.{name}" if differ(torch.cat(parts, dim=1)[0], whole.flatten(0, 1)) else None
 
 
-def context_parallel(twin: Twin, documents: bool) -> str | None:
-    """One rank runs the real code, and gets the other's parts from a pass over the whole sequence."""
+def context_parallel(probed: ProbeModel, documents: bool) -> str | None:
+    """Plays one of two ranks, and takes the other rank's part from a pass over the whole sequence."""
     split = _Replay(0, 2, balanced=True)
-    inputs = twin.packed() if documents else twin.inputs | {"positions": twin.places}
-    own = {name: x if name in twin.info.extra_inputs else split.own(x) for name, x in inputs.items()}
+    inputs = probed.packed() if documents else probed.inputs | {"positions": probed.places}
+    own = {name: x if name in probed.info.extra_inputs else split.own(x) for name, x in inputs.items()}
 
     def run(inputs: Inputs, split: SequenceSplit) -> Tensor:
-        with twin.masking_with(context_split=split):
-            return twin.run(inputs)
+        with probed.masking_with(context_split=split):
+            return probed.run(inputs)
 
-    return twin.compare(lambda: run(inputs, split.recorder()), lambda: run(own, split), split.own)
+    return probed.compare(lambda: run(inputs, split.recorder()), lambda: run(own, split), split.own)
 
 
-def tensor_parallel(twin: Twin) -> str | None:
-    """Likewise, with every feature on this rank. `embed`, `head` and some modules get the whole sequence."""
+def tensor_parallel(probed: ProbeModel) -> str | None:
+    """Plays one of two ranks that has every feature. `embed`, `head` and some modules get the whole sequence."""
     split = _Replay(1, 2)
 
     def on_whole(split: _Replay, name: str | None, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -86,38 +85,38 @@ def tensor_parallel(twin: Twin) -> str | None:
         return map_output(split.own, whole)
 
     def run(split: _Replay) -> Tensor:
-        with twin.masking_with(tensor_split=split), ExitStack() as stack:
-            for module in map(twin.model.get_submodule, twin.info.whole_sequence):
+        with probed.masking_with(tensor_split=split), ExitStack() as stack:
+            for module in map(probed.model.get_submodule, probed.info.whole_sequence):
                 forward = partial(on_whole, split, input_name(module), module.forward)
                 stack.enter_context(shadowing(module, forward=forward))
-            return twin.run(twin.inputs, enter=partial(on_whole, split, None), leave=lambda head, hidden: hidden)
+            return probed.run(probed.inputs, enter=partial(on_whole, split, None), leave=lambda head, hidden: hidden)
 
-    return twin.compare(lambda: run(split.recorder()), lambda: run(split), split.own)
+    return probed.compare(lambda: run(split.recorder()), lambda: run(split), split.own)
 
 
-def pipeline_parallel(twin: Twin) -> str | None:
-    """With a stage for each block. Other tokens follow through each, and replace whatever its modules have kept."""
-    if is_cut_by_name(twin.model):
-        return _stages_by_name(twin)
-    blocks = {name: block for name, block in twin.info.blocks.items() if twin.runs.get(name)}
+def pipeline_parallel(probed: ProbeModel) -> str | None:
+    """Runs each block as a stage. A second batch follows through each stage, and overwrites cached state."""
+    if is_cut_by_name(probed.model):
+        return _stages_by_name(probed)
+    blocks = {name: block for name, block in probed.info.blocks.items() if probed.runs.get(name)}
     outputs: dict[nn.Module, Tensor] = {}
     with ExitStack() as hooks:
         for block in blocks.values():
             hooks.enter_context(block.register_forward_hook(lambda own, _, x: outputs.update({own: x.clone()})))
-        predictions = twin.run(twin.inputs)
+        predictions = probed.run(probed.inputs)
 
     def stage(name: str, inputs: Inputs, received: Tensor | None) -> Tensor:
-        with twin.as_stage(name):
-            return twin.run(
+        with probed.as_stage(name):
+            return probed.run(
                 inputs,
                 enter=lambda embed: embed() if received is None else received,
                 leave=lambda head, hidden: head(hidden) if name == "head" else hidden,
             )
 
-    batches = [twin.inputs, twin.altered(twin.inputs, torch.ones_like(twin.late))]
+    batches = [probed.inputs, probed.altered(probed.inputs, torch.ones_like(probed.late))]
     states: list[Any] = [None, None]
     for name in ["embed", *blocks, "head"]:
-        where = twin.title(name) if name in blocks else f"{twin.info.name}.{name}"
+        where = probed.title(name) if name in blocks else f"{probed.info.name}.{name}"
         try:
             states = [stage(name, inputs, state) for inputs, state in zip(batches, states, strict=True)]
         except (AttributeError, LookupError, TypeError):  # What it looks for is not there.
@@ -127,46 +126,46 @@ def pipeline_parallel(twin: Twin) -> str | None:
     return None
 
 
-def _stages_by_name(twin: Twin) -> str | None:
+def _stages_by_name(probed: ProbeModel) -> str | None:
     def stage(inputs: Inputs, received: Tensor) -> Tensor:
         others = {name: x for name, x in inputs.items() if name != "input"}
-        return twin.run(others | masks_for(twin.model, inputs["input"], others) | {"input": received})
+        return probed.run(others | masks_for(probed.model, inputs["input"], others) | {"input": received})
 
-    fault = f"{twin.info.name}.forward, which must only skip the modules that are None,"
-    batches = [twin.inputs, twin.altered(twin.inputs, torch.ones_like(twin.late))]
+    fault = f"{probed.info.name}.forward, which must only skip the modules that are None,"
+    batches = [probed.inputs, probed.altered(probed.inputs, torch.ones_like(probed.late))]
     states = [inputs["input"] for inputs in batches]
-    blocks = ([name] for name in twin.info.blocks if twin.runs.get(name))
-    for keep in [twin.info.first_stage, *blocks, twin.info.last_stage]:
+    blocks = ([name] for name in probed.info.blocks if probed.runs.get(name))
+    for keep in [probed.info.first_stage, *blocks, probed.info.last_stage]:
         try:
-            with shadowing(twin.model, **stage_members(twin.model, keep)):
+            with shadowing(probed.model, **stage_members(probed.model, keep)):
                 states = [stage(inputs, state) for inputs, state in zip(batches, states, strict=True)]
         except (AttributeError, LookupError, TypeError, ValueError, RuntimeError):
             return fault
-    return fault if differ(states[0], twin.predictions) else None
+    return fault if differ(states[0], probed.predictions) else None
 
 
-def recomputable(twin: Twin, pipelined: bool) -> str | None:
-    with replaying(twin.model, with_gradients=True, across_passes=pipelined) as faults:
-        twin.run(twin.inputs)
+def recomputable(probed: ProbeModel, pipelined: bool) -> str | None:
+    with rerunning(probed.model, with_gradients=True, across_passes=pipelined) as faults:
+        probed.run(probed.inputs)
         if pipelined:
-            others = twin.packed() if twin.info.takes("document_ids") else twin.inputs
-            twin.run(twin.altered(others, torch.ones_like(twin.late)))
+            others = probed.packed() if probed.info.takes("document_ids") else probed.inputs
+            probed.run(probed.altered(others, torch.ones_like(probed.late)))
     return next(iter(faults), None)
 
 
-def cached_generation(twin: Twin) -> str | None:
-    tokens, cache, was_training = twin.inputs["input"], KVCache(), twin.model.training
+def cached_generation(probed: ProbeModel) -> str | None:
+    tokens, cache, was_training = probed.inputs["input"], KVCache(), probed.model.training
     try:
         with FewRows():
-            _, *steps = (twin.model.eval()(piece, cache=cache) for piece in tokens.tensor_split([-2, -1], dim=1))
-            return twin.info.name if differ(torch.cat(steps, dim=1), twin.model(tokens)[:, -2:]) else None
+            _, *steps = (probed.model.eval()(piece, cache=cache) for piece in tokens.tensor_split([-2, -1], dim=1))
+            return probed.info.name if differ(torch.cat(steps, dim=1), probed.model(tokens)[:, -2:]) else None
     finally:
-        twin.model.train(was_training)
+        probed.model.train(was_training)
 
 
 @dataclass
 class _Replay(SequenceSplit):
-    """With one rank it records what is gathered, and with two it takes the other's part from that record."""
+    """As one rank, it records what is gathered. As one of two, it takes the other rank's part from that record."""
 
     record: list[Tensor] = field(default_factory=list)
     paused: bool = False

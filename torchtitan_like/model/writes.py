@@ -1,4 +1,4 @@
-"""Recording an `init_weights` that only fills each parameter in place, so that its calls can be made again singly."""
+"""If `init_weights` only fills parameters in place, its calls are recorded and repeated for one parameter at a time."""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -15,7 +15,7 @@ _SHAPE = frozenset({"shape", "ndim", "dim", "size", "numel", "__len__", "__hash_
 
 
 class NotPlainError(BaseException):
-    """Not an `Exception`, which the model's code might catch."""
+    """It is no `Exception`, because the model's code might catch one."""
 
 
 class WriteRecorder(TorchFunctionMode):

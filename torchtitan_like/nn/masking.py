@@ -26,7 +26,7 @@ class Masking(nn.Module):
         self.causal, self.windows = causal, tuple(dict.fromkeys(windows))
 
     def forward(self, tokens: Tensor, document_ids: Tensor | None = None, past: int = 0) -> Callable[..., Tensor]:
-        """For queries at `tokens`, after `past` cached keys."""
+        """Returns the attention for queries at `tokens`, which come after `past` cached keys."""
         if self.context_split and document_ids is not None:
             document_ids = self.context_split.gather(document_ids)
         sequence = SequenceView(tokens.shape[1], document_ids, self.context_split, self.tensor_split)
@@ -44,7 +44,7 @@ class Masking(nn.Module):
 
 @dataclass
 class PassAttention:
-    """`context.attend`."""
+    """This is `context.attend`."""
 
     masking: Masking
     sequence: SequenceView

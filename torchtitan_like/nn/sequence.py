@@ -38,7 +38,7 @@ class SequenceSplit:
         return lambda: x
 
     def start_sum_of_own(self, whole: Tensor) -> Callable[[], Tensor]:
-        """Likewise for this rank's chunks of the sum over all ranks."""
+        """Begins to sum this rank's chunks over all ranks. The function that it returns waits for the result."""
         return lambda: whole
 
     def to_heads(self, x: Tensor) -> Tensor:

@@ -25,11 +25,11 @@ class Shared:
         self.shapes, self.widths = shapes, [math.prod(shape) for shape in shapes.values()]
 
     def begin(self, hidden: Tensor) -> Tensor:
-        """For the end of `embed`. All start as zeros."""
+        """Call it at the end of `embed`. It appends the shared tensors to the hidden state, as zeros."""
         return F.pad(hidden, (0, sum(self.widths)))
 
     def end(self, state: Tensor) -> Tensor:
-        """For the start of `head`: the hidden state alone."""
+        """Call it at the start of `head`. It returns the hidden state without the shared tensors."""
         return state[..., : -sum(self.widths)]
 
     def run(self, block: Callable[[Tensor, Context], Tensor], state: Tensor, context: Context) -> Tensor:

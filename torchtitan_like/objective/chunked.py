@@ -1,4 +1,4 @@
-"""The head and the loss, a chunk of tokens at a time, so that the logits of a whole microbatch never exist."""
+"""Runs the head and the loss a chunk of tokens at a time, so that the logits of a whole microbatch never exist."""
 
 from collections.abc import Callable
 from typing import Any
@@ -49,7 +49,7 @@ def chunked_loss(
 
 
 def _leaves(loss: Tensor) -> list[Tensor]:
-    """The tensors that a loss has gradients for, whatever modules the head is made of."""
+    """Returns the tensors that a loss has gradients for, whatever modules the head is made of."""
     seen: dict[Any, None] = {}
     stack: list[Any] = [loss.grad_fn]
     while stack:

@@ -75,7 +75,7 @@ def _token_losses(logits: Tensor, labels: Tensor) -> Tensor:
 
 
 def _split_log_totals(logits: DTensor, labels: Tensor, own_sums: Callable[..., Tensor]) -> tuple[Tensor, Tensor]:
-    """Also each label's logit. Ranks exchange three numbers for each token, never the logits."""
+    """Returns each softmax's log denominator and each label's logit. Ranks exchange no whole logits."""
     mesh, own = logits.device_mesh, logits.to_local()
     peak = own.detach().amax(-1).float()
     dist.all_reduce(peak, dist.ReduceOp.MAX, group=mesh.get_group())

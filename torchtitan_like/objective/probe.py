@@ -1,4 +1,4 @@
-"""Whether a loss is a sum, found by giving it a batch whole and in parts."""
+"""Finds out whether a loss is a sum, by giving it a batch whole and in parts."""
 
 from collections.abc import Callable
 from functools import partial
@@ -14,7 +14,10 @@ SAMPLES, POSITIONS = 0, 1
 
 
 def is_sum(loss_fn: Any, predictions: Any, given: dict[str, Tensor], dim: int) -> bool:
-    """Over the samples or the positions. `given` has the `labels`, and what else the loss gets by name."""
+    """Tests the sum over `dim`, the samples or the positions.
+
+    `given` has the `labels`, and the loss's other targets.
+    """
     if len(given["labels"]) == 1 and dim == SAMPLES:
         predictions, given = tree_map_only(Tensor, lambda x: torch.cat([x, x]), (predictions, given))
     loss_of, before = partial(_loss_of, loss_fn, predictions, given), torch.get_rng_state()
@@ -30,7 +33,7 @@ def is_mean_of_positions(loss_fn: Any, predictions: Any, given: dict[str, Tensor
 
 
 def made_up_labels(loss_fn: Any, logits: Tensor) -> dict[str, Tensor]:
-    """With one that is ignored, if the loss can take that, since a mean of each part shows in unequal counts."""
+    """Returns random labels. If the loss can take it, one is ignored, since a mean shows in unequal counts."""
     given = {"labels": torch.randint(logits.shape[-1], logits.shape[:-1])}
     try:
         given["labels"][0, 1] = IGNORE_INDEX

@@ -33,7 +33,7 @@ def _are_split(*logits: DTensor) -> bool:
 
 
 class _Divergences(torch.autograd.Function):
-    """Of each token, with three tensors of the logits' size at most. Ranks of a `mesh` exchange only sums."""
+    """Gives each token's divergence, with three tensors of the logits' size at most. Ranks exchange only sums."""
 
     @staticmethod
     def forward(ctx: Any, logits: Tensor, teacher: Tensor, temperature: float, mesh: Any) -> Tensor:

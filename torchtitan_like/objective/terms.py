@@ -63,7 +63,7 @@ class Term:
         return self.head == "head" and not (self.labels or self.hidden)
 
     def self_taught(self) -> "Term":
-        """For probes and plans: the model's own predictions, reversed in sign, stand in for the teacher's."""
+        """Returns the term for probes and plans, in which the model's own negated predictions act as the teacher's."""
 
         def loss(predictions: Tensor, labels: Tensor, **given: Tensor) -> Tensor:
             return self.loss(predictions, labels, teacher=-predictions.detach(), **given)

@@ -85,7 +85,7 @@ class Scaling:
         if self.depth == 1:
             return set()
         ends: set[str] = set()
-        holds, detail = self.probes.verdict(lambda twin: None if ends else ends.update(branch_ends(twin)))
+        holds, detail = self.probes.verdict(lambda probed: None if ends else ends.update(branch_ends(probed)))
         if not holds or not ends:
             raise ConfigError(f"model.base_args: depth cannot be scaled in this model ({detail}); keep its own depth")
         return ends

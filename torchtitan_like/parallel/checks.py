@@ -1,4 +1,4 @@
-"""Why a layout cannot run a model and config, found before any rank waits on another."""
+"""Finds out why a layout cannot run a model and config, before any rank waits on another."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping
@@ -11,8 +11,8 @@ from torch import nn
 from torchtitan_like.config import JobConfig
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.model.contract import offered, own_objection
+from torchtitan_like.model.ends import check_forward, token_shape
 from torchtitan_like.model.info import ModelInfo, accepts, blocks_of, find_module, maskings_of, mixtures_of, sharding_of
-from torchtitan_like.model.passing import check_forward, token_shape
 from torchtitan_like.model.ported import is_cut_by_name
 from torchtitan_like.model.probes import Probes
 from torchtitan_like.nn import Sharding
@@ -56,7 +56,7 @@ class LayoutRules:
         return next(self.problems(layout, world_size), None)
 
     def problems(self, layout: Layout, world_size: int | None = None) -> Iterator[str]:
-        """The first of each axis, and those of the whole."""
+        """Yields the first problem of each axis, and then those of the layout as a whole."""
         if problem := degree_problem(layout, world_size or layout.world_size):
             yield problem
             return
@@ -107,7 +107,7 @@ class LayoutRules:
             raise ConfigError(problem + nearest_layouts(layout, world_size, lambda other: not self.problem(other)))
 
     def _table(self, *fields: str) -> Iterator[str]:
-        """Faults in the model's `sharding`."""
+        """Yields the faults in the model's `sharding`."""
         name, sharding = type(self.model).__name__, sharding_of(self.model)
         if sharding is None or not (offered(self.model, "embed") and offered(self.model, "head")):
             yield f", but {name} {ADD_SHARDING}"

@@ -45,7 +45,7 @@ def can_attend_in_parts(kernels: Kernels, device: torch.device) -> bool:
 
 
 def _plainly(q: Tensor, k: Tensor, v: Tensor, d_out: Tensor) -> list[Tensor]:
-    """The output, and the gradients of the queries, keys and values."""
+    """Returns the output of plain attention, and the gradients of the queries, keys and values."""
     inputs = [x.float().requires_grad_() for x in (q, k, v)]
     q, k, v = (x.transpose(1, 2) for x in inputs)
     out = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
@@ -53,7 +53,7 @@ def _plainly(q: Tensor, k: Tensor, v: Tensor, d_out: Tensor) -> list[Tensor]:
 
 
 def _as_two_ranks(q: Tensor, k: Tensor, v: Tensor, d_out: Tensor) -> list[Tensor]:
-    """The same from `SplitAttention`, for one rank after the other."""
+    """Returns what `_plainly` does, but from `SplitAttention`, which it runs for one rank after the other."""
     inputs = [x.detach().requires_grad_() for x in (q, k, v)]
     splits = [_KnowsAllKeys(rank, torch.cat([k, v], dim=-1)) for rank in range(2)]
     first, second = (SplitAttention.apply(*map(split.own, inputs), None, split).chunk(2, dim=1) for split in splits)

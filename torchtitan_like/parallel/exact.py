@@ -32,7 +32,7 @@ Watch = Callable[[str, int, Tensor], None]
 
 
 def deal_rows(x: Tensor, unit: int, shift: int, dims: ParallelDims) -> Tensor:
-    """From this rank's block of the global batch's rows to its units, each dealt `shift` ranks further than usual."""
+    """Exchanges this rank's block of the batch's rows for its units, each dealt `shift` ranks further than usual."""
     ranks, rank, rows = dims.size("batch"), dims.index("batch"), len(x)
     if ranks == 1:
         return x
@@ -218,7 +218,7 @@ def _cut(x: Tensor, dim: int, count: int) -> Tensor:
 
 
 def exact_norm(shards: Sequence[Tensor], dims: ParallelDims) -> Tensor:
-    """Of all ranks' shards together. No data rank cuts a row, so each row's sum of squares is the same in any layout.
+    """Returns the norm of all ranks' shards. No data rank cuts a row, so a row's sum is the same in any layout.
 
     Those sums are added up as whole numbers, one total for each exponent, which no order changes.
     """
@@ -236,7 +236,7 @@ def exact_norm(shards: Sequence[Tensor], dims: ParallelDims) -> Tensor:
 
 
 def _row_squares(rows: Tensor) -> Tensor:
-    """By folding the rows in half again and again. A kernel's own sum takes an order that suits the number of rows."""
+    """Sums each row's squares by folding it in half repeatedly. A kernel's order would depend on the shape."""
     squares = rows * rows
     while (half := squares.shape[1] // 2) > 0:
         squares[:, :half] += squares[:, -half:]

@@ -95,7 +95,7 @@ def _are_groupable(experts: nn.Module) -> bool:
 
 
 def _compile_routing(mixture: Mixture, options: dict[str, Any]) -> None:
-    """All of `route` if the experts are on this rank, and else its parts on either side of the exchanges."""
+    """Compiles all of `route` if the experts are on this rank, and else its parts around the exchanges."""
     if mixture.dispatch is None:
         vars(mixture)["route"] = partial(_route_here, compile_forward(type(mixture).route, options), mixture)
         return
@@ -106,7 +106,7 @@ def _compile_routing(mixture: Mixture, options: dict[str, Any]) -> None:
 
 
 def _route_here(compiled: Callable[..., Tensor], mixture: Mixture, *arguments: Any) -> Tensor:
-    """Without `meanwhile`, which is a new function at each call and has no exchange to overlap with."""
+    """Leaves out `meanwhile`, which is a new function at each call and has no exchange to overlap with."""
     return compiled(mixture, *arguments[:4])
 
 
@@ -115,11 +115,6 @@ def _on_any_rows(compiled: Callable[..., Tensor], experts: nn.Module, rows: Tens
         return type(experts).forward(experts, rows, counts)
     vary_first_dimension(rows)
     return compiled(experts, rows, counts)
-
-
-def balancing_callbacks(blueprint: nn.Module) -> list[Callback]:
-    routers = _routers([blueprint])
-    return [LoadBalancing(routers)] if routers else []
 
 
 class LoadBalancing(Callback):
@@ -150,7 +145,7 @@ class LoadBalancing(Callback):
 
 
 def load_figures(counts: list[Tensor]) -> dict[str, float]:
-    """From each layer's tokens by expert. A load of 1 is an even share."""
+    """Turns each layer's tokens by expert into figures for the log. A load of 1 is an even share."""
     loads = [layer / layer.double().mean() for layer in counts if layer.any()]
     if not loads:
         return {}

@@ -29,7 +29,7 @@ from torchtitan_like.runtime.torch_private import (
 
 
 def apply_fsdp(model: nn.Module, dims: ParallelDims, config: JobConfig) -> None:
-    """One group for each block, and one for the rest, so that tied weights share a group."""
+    """Makes one FSDP group of each block, and one of the rest, so that tied weights share a group."""
     options: dict[str, Any] = {
         "mesh": _mesh(dims, "fsdp"),
         "shard_placement_fn": _expert_placements(model, dims) if mixtures_of(model) else None,

@@ -1,4 +1,4 @@
-"""When FSDP gathers and reduces, over the microbatches of a step without a pipeline."""
+"""Decides when FSDP gathers weights and reduces gradients, over the microbatches of a step without a pipeline."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -66,7 +66,7 @@ class Gathering:
             self._in_use_before = None
 
     def _on_all_ranks(self, holds: bool) -> bool:
-        """Between the hosts where they have a backend, which spares a wait for the device."""
+        """The ranks vote on the host if they have a backend for it, which spares a wait for the device."""
         vote = torch.tensor(int(holds), device="cpu" if "cpu" in dist.get_backend_config() else self.dims.device)
         return bool(self.dims.all_reduce(vote, "world", op=dist.ReduceOp.MIN))
 
@@ -78,7 +78,7 @@ class Gathering:
 
 
 def _gathered_size(parameter: nn.Parameter) -> int:
-    """Tensor and expert parallel leave a weight split."""
+    """Returns a weight's elements once FSDP has gathered it. Tensor and expert parallel leave it split."""
     if not isinstance(parameter, DTensor):
         return 0
     sizes = dict(zip(parameter.device_mesh.mesh_dim_names or (), parameter.device_mesh.shape, strict=False))

@@ -15,7 +15,6 @@ from torchtitan_like.model.flops import width_of
 from torchtitan_like.model.info import ModelInfo, has_head, mixtures_of, sharding_of
 from torchtitan_like.parallel.casts import CastsInProducts, WeightCasts
 from torchtitan_like.parallel.checks import ADD_SHARDING
-from torchtitan_like.parallel.expert import apply_expert_parallel, compile_around_experts
 from torchtitan_like.parallel.fsdp import apply_fsdp, wrap_gathered_weights
 from torchtitan_like.parallel.recompute import wrap_blocks
 from torchtitan_like.parallel.rules import casts_alone, uses_fsdp
@@ -34,6 +33,8 @@ def parallelize(model: nn.Module, parallel_dims: ParallelDims, job_config: JobCo
     if parallel_dims.size("fsdp") > 1:
         wrap_gathered_weights(model, parallel_dims)
     if parallel_dims.ep > 1:
+        from torchtitan_like.parallel.expert import apply_expert_parallel
+
         apply_expert_parallel(model, parallel_dims.get_mesh("ep"), parallel_dims.kind.exchange_waves)
     if parallel_dims.tp > 1:
         from torchtitan_like.parallel.tensor import apply_tensor_parallel
@@ -49,6 +50,8 @@ def parallelize(model: nn.Module, parallel_dims: ParallelDims, job_config: JobCo
     recompute, whole_blocks = job_config.activation_checkpoint, compiled and not mixtures_of(model)
     wrap_blocks(blocks, recompute, whole_blocks, parallel_dims.exact, options)
     if compiled and not whole_blocks:
+        from torchtitan_like.parallel.expert import compile_around_experts
+
         experts_too = kind.is_accelerator and parallel_dims.compute_dtype == torch.bfloat16
         for block in blocks.values():
             compile_around_experts(block, options, experts_too)

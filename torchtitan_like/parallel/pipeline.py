@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from torchtitan_like.capabilities import declares
 from torchtitan_like.config import JobConfig
 from torchtitan_like.console import notice
+from torchtitan_like.model.ends import token_shape
 from torchtitan_like.model.flops import block_flops, module_flops
 from torchtitan_like.model.info import ModelInfo, sharding_of, without
-from torchtitan_like.model.passing import token_shape
 from torchtitan_like.model.ported import is_cut_by_name, stage_members
 from torchtitan_like.model.probes import NoProbes
 from torchtitan_like.nn import Sharding
@@ -147,7 +147,7 @@ def pipeline(
 
 
 def stage_layers(model: nn.Module, config: JobConfig, pp: int) -> list[int]:
-    """The number of layers in each stage: as given, or balanced by FLOPs."""
+    """Returns the number of layers in each stage, as the config gives them or else balanced by FLOPs."""
     if config.parallelism.pipeline_parallel_stage_layers:
         return config.parallelism.pipeline_parallel_stage_layers
     sharding = _sharding(model)
@@ -160,13 +160,14 @@ def stage_layers(model: nn.Module, config: JobConfig, pp: int) -> list[int]:
 
 
 def cut_stage(model: nn.Module, layers: list[int], index: int) -> nn.Module:
-    """A copy of the model with the same names, in which other stages' modules hold nothing."""
+    """Returns a copy of the model with the same names, in which other stages' modules hold nothing."""
     info, start = ModelInfo(model), sum(layers[:index])
     keep = {*list(info.blocks)[start : start + layers[index]], *(info.first_stage if index == 0 else ())}
     keep.update(info.last_stage_with_ties if index == len(layers) - 1 else ())
     part = without(model, {*info.blocks, *info.first_stage, *info.last_stage} - keep)
-    for name, member in stage_members(part, keep).items() if is_cut_by_name(model) else ():
-        part.register_module(name, member)
+    if is_cut_by_name(model):
+        for name, member in stage_members(part, keep).items():
+            part.register_module(name, member)
     return part
 
 

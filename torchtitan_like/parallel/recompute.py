@@ -13,7 +13,6 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 from torchtitan_like.config.parallelism import ActivationCheckpoint
 from torchtitan_like.console import notice
 from torchtitan_like.kernels.own import COSTLY_OPERATORS
-from torchtitan_like.parallel.kept import keeping
 from torchtitan_like.parallel.rules import recomputation
 from torchtitan_like.runtime import world
 from torchtitan_like.runtime.cache import cache_root
@@ -66,6 +65,8 @@ def _keep_costly(block: nn.Module, *args: Any, **kwargs: Any) -> Any:
 
 
 def _selective_contexts() -> Any:
+    from torchtitan_like.parallel.selective_checkpoint import eager_contexts
+
     costly = {*costly_ops(), *COSTLY_OPERATORS}
 
     def keeps(operator: Any, args: Any, kwargs: dict[str, Any]) -> bool:
@@ -75,7 +76,7 @@ def _selective_contexts() -> Any:
         return CheckpointPolicy.MUST_SAVE if keeps(operator, args, kwargs) else CheckpointPolicy.PREFER_RECOMPUTE
 
     # In a graph that is being traced, torch's contexts only mark the nodes.
-    return keeping(keeps) if get_proxy_mode() is None else create_selective_checkpoint_contexts(policy)
+    return eager_contexts(keeps) if get_proxy_mode() is None else create_selective_checkpoint_contexts(policy)
 
 
 def compile_forward(forward: Callable[..., Any], options: dict[str, Any] | None) -> Callable[..., Any]:

@@ -1,4 +1,4 @@
-"""What the trainer does under a layout, as functions of numbers. `plan` asks the same ones."""
+"""These functions of numbers decide what the trainer does under a layout. `plan` asks the same ones."""
 
 import itertools
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ from torchtitan_like.runtime.layouts import divisors
 
 
 def casts_weights(kind: DeviceKind, dtype: torch.dtype, blueprint: nn.Module) -> bool:
-    """Autocast would cast them for each microbatch, and keep and send the hidden state in float32."""
+    """Whether to cast the weights themselves. Autocast would keep and send the hidden state in float32."""
     can_shard = sharding_of(blueprint) is not None and all(parameter.ndim for parameter in blueprint.parameters())
     return kind.is_accelerator and dtype != torch.float32 and can_shard
 
@@ -58,7 +58,7 @@ def expert_shard_dim(experts: int, rows: int, ranks: int) -> int:
 
 
 def recomputation(mode: str, every: int | str, index: int) -> str:
-    """`none`, `selective` or `full`, for a stage's block of this index."""
+    """Returns `none`, `selective` or `full` for the block that has this index in its stage."""
     if mode == "selective" and isinstance(every, int):
         return "full" if (index + 1) % every == 0 else "none"
     return mode
@@ -97,7 +97,7 @@ def largest_batch(config: JobConfig) -> int:
 def microbatch_rows(
     rows: int, seq_len: int, kind: DeviceKind = CPU, threads: int | None = None, sparsity: int = 1
 ) -> int:
-    """The size of the equal parts in which a rank without FSDP or a pipeline takes `local_batch_size` rows.
+    """Returns the size of the equal parts in which a rank without FSDP or a pipeline takes so many rows.
 
     Each part reads all weights and adds to all gradients, which takes more tokens to repay where most are idle.
     """
@@ -108,7 +108,7 @@ def microbatch_rows(
 
 
 def balance(costs: Sequence[float], n_stages: int, first: float = 0, last: float = 0) -> list[int]:
-    """Layers per stage that make the slowest stage fastest, and then the stages most even.
+    """Returns the layers of each stage that make the slowest stage fastest, and then the stages most even.
 
     `first` and `last` are the costs of the embedding and the head. Only their stages may go without a layer.
     """

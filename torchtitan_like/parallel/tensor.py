@@ -13,10 +13,9 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard, distribute_tensor
 
-from torchtitan_like.model.calls import Arguments, input_name, map_input, map_output
 from torchtitan_like.model.contract import offered
+from torchtitan_like.model.ends import Arguments, has_ends, input_name, map_input, map_output, through, with_own_weights
 from torchtitan_like.model.info import ModelInfo, find_module, maskings_of
-from torchtitan_like.model.passing import has_ends, through, with_own_weights
 from torchtitan_like.nn import Ends, Sharding
 from torchtitan_like.runtime import collectives
 from torchtitan_like.runtime.torch_private import stored_parameter
@@ -100,7 +99,7 @@ def distribute_parameters(
 
 @cache
 def _reading_local(cls: type, names: tuple[str, ...], bias_share: float) -> type:
-    """A subclass in which each named parameter reads as its local tensor."""
+    """Returns a subclass in which each named parameter reads as its local tensor."""
 
     def read(name: str) -> property:
         def local(module: nn.Module) -> Tensor | None:
@@ -123,7 +122,7 @@ def _enter(gather: Any, name: str, module: nn.Module, args: tuple[Any, ...], kwa
 
 
 def _gather_as_multiplied(split: collectives.MeshSplit, x: Tensor) -> Tensor:
-    """Autocast would round it after the gather, which would then have sent twice the bytes."""
+    """Rounds `x` before it is gathered. Autocast would do so afterwards, when twice the bytes were sent."""
     casts = not x.is_meta and torch.is_autocast_enabled(x.device.type)
     return split.gather(x.to(torch.get_autocast_dtype(x.device.type)) if casts else x)
 

@@ -20,8 +20,8 @@ from torchtitan_like.console import notice
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.model.info import blocks_of
 from torchtitan_like.model.names import named_parameters
+from torchtitan_like.model.probe_model import ProbeModel
 from torchtitan_like.model.probes import Probes
-from torchtitan_like.model.twin import Twin
 from torchtitan_like.plugins.contract import AdapterBase, Names, Plugin, Weights
 from torchtitan_like.plugins.patterns import matches, no_match, role
 
@@ -242,14 +242,14 @@ def _obstacles(model: nn.Module, linears: dict[str, nn.Linear], whole: set[nn.Pa
     return found
 
 
-def _uncalled_target(twin: Twin) -> str | None:
+def _uncalled_target(probed: ProbeModel) -> str | None:
     """A model that reads `linear.weight` instead of calling the linear would train as if it had no adapter there."""
     called = set[str]()
     with ExitStack() as hooks:
-        for name, module in twin.info.modules.items():
+        for name, module in probed.info.modules.items():
             hooks.enter_context(module.register_forward_pre_hook(lambda *_, name=name: called.add(role(f"{name}."))))
-        twin.run(twin.inputs)
-    targets = (name for name, module in twin.info.modules.items() if isinstance(module, Adapted))
+        probed.run(probed.inputs)
+    targets = (name for name, module in probed.info.modules.items() if isinstance(module, Adapted))
     missed = (name for name in targets if role(f"{name}.") not in called)
     return next((name for name in missed if "." in name and role(name.rpartition(".")[0] + ".") in called), None)
 

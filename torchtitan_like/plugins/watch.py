@@ -13,9 +13,9 @@ from torch import Tensor, nn
 from torchtitan_like.callback import Callback, StepResult, TrainState
 from torchtitan_like.config.section import Section
 from torchtitan_like.metrics.norms import squared_norms
+from torchtitan_like.model.ends import tensor_split_of
 from torchtitan_like.model.info import blocks_of, hidden_of
 from torchtitan_like.model.names import local, named_parameters, plain_name
-from torchtitan_like.model.passing import tensor_split_of
 from torchtitan_like.plugins.contract import Plugin
 from torchtitan_like.plugins.logits import LogitProbe
 

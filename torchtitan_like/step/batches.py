@@ -1,4 +1,4 @@
-"""From a loader's batches to this rank's microbatches."""
+"""Takes a rank's share from the loader, and works out which of its rows and tokens are padding."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
@@ -21,7 +21,7 @@ class NumberedRows(NamedTuple):
 
 
 def take_share(batches: Iterator[Batch], global_batch_size: int, data_ranks: int) -> Batch:
-    """This data rank's samples of one step. The default loader gives them in one batch; a spec's own, in several."""
+    """Returns this data rank's samples of one step. A spec's own loader may give them in several batches."""
     wanted, taken, rows = -(-global_batch_size // data_ranks), [], 0
     while rows < wanted:
         batch = next(batches, None)
@@ -41,7 +41,7 @@ def take_share(batches: Iterator[Batch], global_batch_size: int, data_ranks: int
 
 
 def denominator(batch: Batch) -> Tensor:
-    """What a batch adds to the denominator of the loss: by default, its trained tokens."""
+    """Returns what a batch adds to the denominator of the loss. By default that is its number of labels."""
     inputs, labels = batch
     return inputs.get("loss_denominator", labels != IGNORE_INDEX).sum(dtype=torch.float64)
 
@@ -54,7 +54,7 @@ def sample_counts(batch: Batch) -> Tensor:
 
 
 def real_rows(batch: Batch) -> Tensor:
-    """For each sample, whether it counts in the loss."""
+    """Returns, for each sample, whether it counts in the loss."""
     inputs, labels = batch
     if "loss_denominator" in inputs:
         return inputs["loss_denominator"] != 0
@@ -62,7 +62,7 @@ def real_rows(batch: Batch) -> Tensor:
 
 
 def real_tokens(batch: Batch, causal: bool) -> Tensor:
-    """[rows, seq], false for padding. Unless the batch says, that is what no label of a causal model depends on."""
+    """Returns [rows, seq], false for padding. Unless the batch has a mask, padding is what no label depends on."""
     inputs, labels = batch
     shape = inputs["input"].shape[:2]
     in_real_row = real_rows(batch)[:, None].expand(shape)
@@ -78,7 +78,7 @@ def real_tokens(batch: Batch, causal: bool) -> Tensor:
 
 
 def without_padding(labels: Tensor, batch: Batch, real: Tensor) -> Tensor:
-    """A term's own labels, less those of padding.
+    """Returns a term's own labels, with those of the padding ignored.
 
     They may lie beyond the main labels. So without a `token_mask`, padding must also have the input 0, as ours does.
     """
@@ -91,7 +91,7 @@ def without_padding(labels: Tensor, batch: Batch, real: Tensor) -> Tensor:
 
 
 def with_padding_apart(batch: Batch) -> Batch:
-    """The padding as a document of its own, so that a model which sees both ways does not attend to it."""
+    """Makes the padding a document of its own, so that a model which sees both ways does not attend to it."""
     inputs, labels = batch
     ids = inputs.get("document_ids", torch.zeros_like(inputs["token_mask"], dtype=torch.long))
     return inputs | {"document_ids": ids.where(inputs["token_mask"] != 0, -1)}, labels

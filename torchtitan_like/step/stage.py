@@ -11,8 +11,8 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
 
 from torchtitan_like.errors import ConfigError
+from torchtitan_like.model.ends import must_return_head, tensor_split_of, through, with_own_weights
 from torchtitan_like.model.info import ModelInfo, find_module
-from torchtitan_like.model.passing import must_return_head, tensor_split_of, through, with_own_weights
 from torchtitan_like.model.ported import masks_for
 from torchtitan_like.nn import Ends
 from torchtitan_like.objective.microbatch import Microbatch, MicrobatchResult, Readout

@@ -1,4 +1,4 @@
-"""`[[validation.tasks]]`: accuracy, and the right answers' bits per byte."""
+"""`[[validation.tasks]]` measures accuracy, and the bits per byte of the right answers."""
 
 import math
 import statistics
@@ -18,13 +18,8 @@ class OpenTask(Protocol):
 
 
 def open_tasks(tasks: Sequence[Task], tokenizer: Any, window: int) -> list[OpenTask]:
-    """`window` is the shortest that they will be scored with."""
+    """`window` is the shortest length of sequence with which the tasks will be scored."""
     return [FileTask(task, tokenizer, window) if task.path else _of_harness(task, tokenizer, window) for task in tasks]
-
-
-def task_figures(tasks: Sequence[OpenTask], scorer: Scorer, window: int) -> dict[str, float]:
-    """All ranks call it together."""
-    return {f"val_{name}": value for task in tasks for name, value in task.figures(scorer, window).items()}
 
 
 def _of_harness(task: Task, tokenizer: Any, window: int) -> OpenTask:
@@ -40,9 +35,11 @@ class FileTask:
         for line, context, choices, right in self.questions:
             for place, choice in enumerate(choices):
                 is_apart = not context or context[-1].isspace() or choice[0].isspace()
-                ending = (" " * (not is_apart) if task.delimiter is None else task.delimiter) + choice
+                space = "" if is_apart else " "
+                ending = (space if task.delimiter is None else task.delimiter) + choice
                 self.pairs.append(encode_pair(tokenizer, context, ending))
-                self.right_bytes += len((context[len(context.rstrip()) :] + ending).encode()) * (place == right)
+                if place == right:  # White space at the end of the context is scored with the answer.
+                    self.right_bytes += len((context[len(context.rstrip()) :] + ending).encode())
                 if not 0 < (count := len(self.pairs[-1][1])) <= window:
                     fix = f"raise training.seq_len from {window}" if count else "give the task a delimiter"
                     raise ConfigError(f"{task.path}, line {line}: an answer has {count} tokens of its own; {fix}")

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
@@ -23,13 +23,15 @@ from torchtitan_like.runtime import world
 from torchtitan_like.runtime.dims import ParallelDims
 from torchtitan_like.step.batches import denominator
 from torchtitan_like.step.runner import Runner
-from torchtitan_like.step.tasks import OpenTask, open_tasks, task_figures
+
+if TYPE_CHECKING:
+    from torchtitan_like.step.tasks import OpenTask
 
 
 def evaluate_sets(
     runner: Runner, sets: Sequence[ValidationSet], dims: ParallelDims, transform: Transform | None = None
 ) -> dict[str, float]:
-    """`val_loss` and `val_bits_per_byte`, and both again as `.../SOURCE`. All ranks call it together."""
+    """Returns `val_loss` and `val_bits_per_byte`, also for each set as `.../SOURCE`. All ranks call it together."""
     losses = torch.zeros(len(sets), dtype=torch.float64, device=dims.device)
     counts = torch.zeros(len(sets), 2, dtype=torch.float64)  # Trained tokens, and bytes of text.
     for place, validation_set in enumerate(sets):
@@ -119,6 +121,8 @@ class ValidationCallback(Callback):
     def on_train_start(self, trainer: TrainState) -> None:
         config = trainer.config
         if config.validation.tasks and trainer.step < config.training.steps:
+            from torchtitan_like.step.tasks import open_tasks
+
             self.tasks = open_tasks(config.validation.tasks, trainer.tokenizer, config.training.lengths[0])
             world.wait_for_all()  # Fetching a task's data may take longer than a collective would wait.
 
@@ -129,7 +133,9 @@ class ValidationCallback(Callback):
             with trainer.stopwatch("validation"):
                 metrics = dict(self.validator.validate(trainer.model_parts, trainer.step) or {})
                 logged, window = set(metrics), trainer.config.training.seq_len_at(trainer.step)
-                metrics |= task_figures(self.tasks, partial(trainer.runner.score, window=window), window)
+                for task in self.tasks:
+                    figures = task.figures(partial(trainer.runner.score, window=window), window)
+                    metrics |= {f"val_{name}": value for name, value in figures.items()}
             trainer.call("on_validation", metrics)
             if added := {key: value for key, value in metrics.items() if key not in logged}:
                 log_figures(trainer, added)

@@ -65,7 +65,7 @@ def check_coordinates(config: JobConfig, doublings: int, steps: int, scaled: boo
 
     def depth(keys: list[str]) -> int:
         with quiet():
-            return len(blocks_of(engine.draft_model(_short_run(config, grown(keys, 2), steps)).blueprint))
+            return len(blocks_of(engine.build_unsplit(_short_run(config, grown(keys, 2), steps)).blueprint))
 
     def deepens(key: str) -> bool:
         try:

@@ -21,7 +21,7 @@ from torchtitan_like.parallel.rules import is_interleaved, plan_microbatches
 from torchtitan_like.runtime.dims import ParallelDims
 from torchtitan_like.step.runner import Runner
 from torchtitan_like.step.split_model import SplitModel
-from torchtitan_like.tools.plan import Candidate, PlannedJob, Planner, draft_job, fake
+from torchtitan_like.tools.plan import Candidate, PlannedJob, Planner, fake, plan_job
 from torchtitan_like.tools.plan.memory import Memory
 from torchtitan_like.tools.plan.report import table, unit_for
 from torchtitan_like.trainer import Trainer
@@ -29,8 +29,8 @@ from torchtitan_like.trainer import Trainer
 
 def main(config: JobConfig, world_size: int) -> int:
     device_type = "cpu" if config.training.device == "cpu" else "cuda"
-    job = draft_job(config, world_size, device_type)
-    job.draft.rules.check(job.layout, world_size)
+    job = plan_job(config, world_size, device_type)
+    job.run.rules.check(job.layout, world_size)
     planned = _plan(config, job)
     rank = planned.fullest_stage * world_size // job.layout.pp if planned else 0
     notice(f"Dry run: stepping rank {rank} of {world_size} ({job.layout}) on fake tensors.")
@@ -59,13 +59,13 @@ def _plan(config: JobConfig, job: PlannedJob) -> Candidate | None:
 
 def dry_run(job: PlannedJob, rank: int = 0) -> Memory:
     """The trainer's own parts and step, in eager mode, with no data and no initial weights."""
-    config, mode = job.draft.config.model_copy(deep=True), fake.fake_mode()
+    config, mode = job.run.config.model_copy(deep=True), fake.fake_mode()
     config.compile.enable = False
     left_out = _shorten_pipeline(job, config)
     with fake.fake_world(job.world_size, rank), fake.kernels_of(job.device_type):
         dims = ParallelDims(**job.layout._asdict(), rank=rank, exact=config.training.exact)
-        dims.connect(torch.device("cpu"), job.dtype, job.draft.kind)
-        trainer = _DryTrainer(replace(job.draft, config=config), dims, mode)
+        dims.connect(torch.device("cpu"), job.dtype, job.run.kind)
+        trainer = _DryTrainer(replace(job.run, config=config), dims, mode)
         schedule = trainer.runner.model.schedule
         for model in _models(trainer.runner) if schedule else []:
             fake.skip_shape_vote(model.schedule.schedule if isinstance(model.schedule, Pipeline) else model.schedule)
@@ -85,7 +85,7 @@ def _shorten_pipeline(job: PlannedJob, config: JobConfig) -> int:
     size, number = plan_microbatches(config, data_ranks, pp)
     holds_all = config.parallelism.pipeline_parallel_schedule == "GPipe"
     longer_rounds = is_interleaved(config.parallelism) and number // max(1, number // pp) != pp
-    is_ours = can(job.draft.spec.pipelining_fn, "takes_microbatches")
+    is_ours = can(job.run.spec.pipelining_fn, "takes_microbatches")
     if pp == 1 or not is_ours or number <= 2 * pp or holds_all or longer_rounds:
         return 0
     notice(f"Stepping {2 * pp} of the pipeline's {number} microbatches; the others add only their buffers.")

@@ -22,7 +22,7 @@ from torchtitan_like.model.flops import width_of
 from torchtitan_like.runtime.device import claim_device, compute_dtype
 from torchtitan_like.runtime.dims import ParallelDims
 from torchtitan_like.step.runner import Runner
-from torchtitan_like.step.tasks import open_tasks, task_figures
+from torchtitan_like.step.tasks import open_tasks
 
 
 class _Figures:
@@ -58,8 +58,8 @@ def evaluate(trained: TrainedModel) -> dict[str, float]:
     dims.connect(device, compute_dtype(config.training.mixed_precision_param, device, width_of(trained.blueprint)))
     runner, window = build_whole_runner(trained.unsplit, trained.build(device), config, dims), config.training.seq_len
     tasks = open_tasks(config.validation.tasks, trained.tokenizer, window)
-    scores = task_figures(tasks, partial(runner.score, window=window), window)
-    scores = {name.removeprefix("val_"): value for name, value in scores.items()}
+    scorer = partial(runner.score, window=window)
+    scores = {name: value for task in tasks for name, value in task.figures(scorer, window).items()}
     return (_losses(trained, config, runner) if has_data else {}) | scores
 
 

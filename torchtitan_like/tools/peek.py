@@ -64,7 +64,7 @@ def open_data(config: JobConfig) -> OpenData:
     spec = engine.find_spec(config)
     settle_config(config, data_ranks=1)
     if length_needs_model(config):
-        engine.draft_model(config, spec)
+        engine.build_unsplit(config, spec)
     tokenizer = resolve_tokenizer(config, spec)
     config = engine.with_vocabulary(config, engine.resolve_model_args(spec, config, tokenizer))
     loader = spec.build_dataloader_fn(dp_world_size=1, dp_rank=0, tokenizer=tokenizer, job_config=config)

@@ -15,7 +15,7 @@ from torchtitan_like.runtime.layouts import Layout
 
 @dataclass
 class PlannedJob:
-    draft: engine.ResolvedRun
+    run: engine.ResolvedRun
     world_size: int
     layout: Layout
     """The config's own, which may not suit `world_size`."""
@@ -30,17 +30,17 @@ class PlannedJob:
             "pipelining_fn": "takes_microbatches",
             "build_optimizers_fn": "follows_optimizer_config",
         }
-        builders = {name: getattr(self.draft.spec, name) for name in followed}
+        builders = {name: getattr(self.run.spec, name) for name in followed}
         return [name for name, builder in builders.items() if builder and not can(builder, followed[name])]
 
     @property
     def title(self) -> str:
-        config, size = self.draft.config, sum(parameter.numel() for parameter in self.draft.blueprint.parameters())
+        config, size = self.run.config, sum(parameter.numel() for parameter in self.run.blueprint.parameters())
         shape = config.checkpoint.initial_load_path if config.checkpoint.initial_load_in_hf else config.model.flavor
         return f"{config.model.name} {shape} ({size:,} parameters)"
 
 
-def draft_job(config: JobConfig, world_size: int, device_type: str = "cuda") -> PlannedJob:
+def plan_job(config: JobConfig, world_size: int, device_type: str = "cuda") -> PlannedJob:
     run = engine.resolve(config, world_size, planned=kind_of(device_type))
     if len((training := run.config.training).lengths) > 1:
         notice(f"This is for the longest sequences of training.seq_len_schedule, {training.lengths[-1]:,} tokens.")

@@ -33,7 +33,7 @@ class Memory(NamedTuple):
 
 
 class _Cost(NamedTuple):
-    """One microbatch in one unit, in bytes above the level at which it came in."""
+    """One microbatch in one segment, in bytes above the level at which it came in."""
 
     held: float
     """From its forward pass until its backward pass."""
@@ -41,13 +41,13 @@ class _Cost(NamedTuple):
     """Held too, but shared by all microbatches."""
     forward: float
     backward: float
-    """With the unit's weight gradients made anew."""
+    """With the segment's weight gradients made anew."""
     adding: float
     """With them added to those of an earlier microbatch, one at a time."""
 
 
 def peak_memory(split: Split, setting: Setting) -> tuple[Memory, int]:
-    """Of the fullest pipeline rank, and which one that is."""
+    """Returns the memory of the fullest pipeline rank, and which rank that is."""
     memories = {rank: _rank_memory(split, setting, rank, stages) for rank, stages in split.ranks(setting).items()}
     rank = max(memories, key=lambda rank: memories[rank].total)
     return memories[rank], rank
@@ -59,7 +59,7 @@ def _rank_memory(split: Split, setting: Setting, rank: int, stages: list[list[St
     weights, gradients, optimizer = (on_device * n for n in (total.shard, total.trained_shard, total.optimizer))
     held = [sum(_cost(split, run, setting.rows).held * run.repeats for run in stage) for stage in stages]
     # Of an interleaved rank's stages, the one with the head goes backward at once.
-    waiting = [size for size, stage in zip(held, stages, strict=True) if stage[-1].unit.name != HEAD] or held
+    waiting = [size for size, stage in zip(held, stages, strict=True) if stage[-1].segment.name != HEAD] or held
     in_flight, passes = _in_flight(setting, dims.pp, rank), setting.microbatches * len(stages)
 
     peak = gradients
@@ -68,7 +68,7 @@ def _rank_memory(split: Split, setting: Setting, rank: int, stages: list[list[St
         for stage in stages:
             peak = max(peak, others + _StageMemory(split, stage, stages, later, on_device).peak(setting.rows))
     if dims.pp > 1:  # torch keeps a buffer for every microbatch that a stage receives, in each direction.
-        neighbours = sum((stage[0].unit.name != EMBED) + (stage[-1].unit.name != HEAD) for stage in stages)
+        neighbours = sum((stage[0].segment.name != EMBED) + (stage[-1].segment.name != HEAD) for stage in stages)
         peak += neighbours * setting.microbatches * setting.rows * split.hidden
     return Memory.of(weights, gradients, optimizer, weights + optimizer + peak)
 
@@ -103,7 +103,7 @@ class _StageMemory:
         self.reducing = FLOAT32 * (split.sharded and not self.piped)
         self.stays_gathered = split.casts_alone or (self.piped and (later or not split.reshards))
         # The embedding and the head are one FSDP group, the root.
-        self.ends = [each.unit.weights for each in stage if each.unit.name in (EMBED, HEAD)]
+        self.ends = [each.segment.weights for each in stage if each.segment.name in (EMBED, HEAD)]
         self.tied = split.tied if len(self.ends) == 2 else Elements()
         self.root = Elements(*(sum(sizes) - tied for *sizes, tied in zip(*self.ends, self.tied, strict=True)))
 
@@ -117,26 +117,26 @@ class _StageMemory:
     def _last_reduction(self) -> float:
         """FSDP reduces the root, or in a pipeline one group after another."""
         if self.piped:
-            largest = max(self.root.trained, *(each.unit.weights.trained for each in self.stage))
+            largest = max(self.root.trained, *(each.segment.weights.trained for each in self.stage))
             in_flight = (2 * FLOAT32 * self.split.sharded - self.gathered) * largest
             return self.gradient(self.rank) + self.gathered * self.rank.whole + in_flight
         not_yet_made = 0 if self.later else sum(map(self.gradient, self.ends))
         return self.gradient(self.rank) + (self.gathered + self.reducing) * self.root.trained - not_yet_made
 
     def _passes(self, rows: int) -> Iterator[float]:
-        """The highest points of the forward and the backward pass of each unit, in the order of the model."""
+        """The highest points of the forward and the backward pass of each segment, in the order of the model."""
         split, later, gathers = self.split, self.later, not self.stays_gathered
         gathers_twice = gathers and split.reshards
         keeps_blocks = self.gathered * (gathers and not split.reshards)
         adds_in_place = later and (not split.sharded or (self.piped and self.gathered == FLOAT32))
-        # What earlier units hold, during both passes of the one at hand.
+        # What earlier segments hold, during both passes of the one at hand.
         held = self.gradient(self.rank) * later + self.gathered * (self.root if gathers else self.rank).whole
         # What later blocks have added by the time that the backward pass gets here.
         later_gradients = self.gradient(split.weights([self.stage])) - self.gradient(self.root)
-        later_blocks = sum(each.repeats for each in self.stage if each.unit.name not in (EMBED, HEAD))
+        later_blocks = sum(each.repeats for each in self.stage if each.segment.name not in (EMBED, HEAD))
         previous = 0.0  # The weights of the block before.
         for stretch in self.stage:
-            cost, weights, name = _cost(split, stretch, rows), stretch.unit.weights, stretch.unit.name
+            cost, weights, name = _cost(split, stretch, rows), stretch.segment.weights, stretch.segment.name
             is_block, repeats = name not in (EMBED, HEAD), stretch.repeats
             for count in (1,) * repeats if repeats < 4 else (1, repeats - 3, 1, 1):  # Peaks are at a stretch's ends.
                 later_blocks -= count * is_block
@@ -155,31 +155,31 @@ class _StageMemory:
                 previous = weights.whole if is_block else previous
 
     def _unreduced(self, stretch: Stretch, later_blocks: int) -> float:
-        """While a unit goes backward: the head's gradient, which waits for the root, and the last block's."""
-        last = self.stage[-1].unit
-        if stretch.unit.name == HEAD:
+        """While a segment goes backward: the head's gradient, which waits for the root, and the last block's."""
+        last = self.stage[-1].segment
+        if stretch.segment.name == HEAD:
             return 0
         if self.split.casts_alone and self.later:
             return 0
         waiting = self.gathered if self.split.sharded else FLOAT32 * (not self.later)
         done = (
             _first_block(self.stage)
-            if stretch.unit.name == EMBED
-            else stretch.unit.weights.trained * (later_blocks > 0)
+            if stretch.segment.name == EMBED
+            else stretch.segment.weights.trained * (later_blocks > 0)
         )
         return waiting * last.weights.trained * (last.name == HEAD) + self.reducing * done
 
 
 def _first_block(stage: list[Stretch]) -> float:
-    return next((run.unit.weights.trained for run in stage if run.unit.name not in (EMBED, HEAD)), 0)
+    return next((run.segment.weights.trained for run in stage if run.segment.name not in (EMBED, HEAD)), 0)
 
 
 def _cost(split: Split, run: Stretch, rows: int) -> _Cost:
-    is_one_graph = split.costs.compiles_blocks and run.unit.name not in (EMBED, HEAD) and not run.unit.routed
-    cost = _traced_cost(run.unit, rows, run.recompute, split.hidden, is_one_graph)
+    is_one_graph = split.costs.compiles_blocks and run.segment.name not in (EMBED, HEAD) and not run.segment.routed
+    cost = _traced_cost(run.segment, rows, run.recompute, split.hidden, is_one_graph)
     if run.recompute == "selective" and split.dims.ep > 1:  # The rows that came and went, which no trace shows.
-        cost = cost._replace(held=cost.held + 2 * rows * split.hidden * run.unit.routed)
-    if run.unit.name != HEAD or not split.costs.chunks_loss:
+        cost = cost._replace(held=cost.held + 2 * rows * split.hidden * run.segment.routed)
+    if run.segment.name != HEAD or not split.costs.chunks_loss:
         return cost
     costs = [
         _head_cost(split, run, rows, fused=split.costs.fuses_loss and not n) for n in range(split.costs.head_passes)
@@ -189,17 +189,17 @@ def _cost(split: Split, run: Stretch, rows: int) -> _Cost:
 
 
 def _head_cost(split: Split, run: Stretch, rows: int, fused: bool) -> _Cost:
-    """Of one pass. The trace has them all."""
+    """Returns the cost of the head in one pass. The trace has all of its passes."""
 
     def traced(rows: float) -> _Cost:
-        cost = _traced_cost(run.unit, rows, "none", split.hidden)
+        cost = _traced_cost(run.segment, rows, "none", split.hidden)
         others = cost.held * (1 - 1 / split.costs.head_passes)
         return _Cost(cost.held - others, cost.casts, *(peak - others for peak in cost[2:]))
 
     job, tokens = split.job, rows * split.tokens_per_row
     chunk, hidden = min(tokens, split.costs.kind.loss_chunk_tokens), rows * split.hidden * split.dims.tp
-    sums, narrow = FLOAT32 * run.unit.weights.trained, job.dtype.itemsize * run.unit.weights.trained
-    vocabulary = fields_of(job.draft.model_args).get("vocab_size")
+    sums, narrow = FLOAT32 * run.segment.weights.trained, job.dtype.itemsize * run.segment.weights.trained
+    vocabulary = fields_of(job.run.model_args).get("vocab_size")
     if fused and split.dims.tp == 1 and vocabulary:  # It needs values, so no trace shows it.
         if split.costs.kind.is_accelerator:
             forward, backward = 3 * hidden + job.dtype.itemsize * chunk * vocabulary, 3 * hidden + narrow
@@ -221,24 +221,24 @@ def _head_cost(split: Split, run: Stretch, rows: int, fused: bool) -> _Cost:
 
 
 @lru_cache(maxsize=2**14)
-def _traced_cost(unit: Segment, rows: float, recompute: str, hidden: float, is_one_graph: bool = False) -> _Cost:
-    forward_by_row, backward_by_row = unit.forward.by_row, unit.backward.by_row
-    kept = hidden + unit.forward.counts["compiled" if is_one_graph else "costly"]
+def _traced_cost(segment: Segment, rows: float, recompute: str, hidden: float, is_one_graph: bool = False) -> _Cost:
+    forward_by_row, backward_by_row = segment.forward.by_row, segment.backward.by_row
+    kept = hidden + segment.forward.counts["compiled" if is_one_graph else "costly"]
     if is_one_graph:
         # The trace is eager. A compiled block keeps only what is costly, and its backward pass needs as much again.
-        most = 2 * (hidden + max(unit.forward.counts[name] for name in ("compiled", "costly")))
+        most = 2 * (hidden + max(segment.forward.counts[name] for name in ("compiled", "costly")))
         forward_by_row = np.minimum(forward_by_row, most / 2)
-        backward_by_row = np.minimum(unit.forward.by_row[-1] + backward_by_row, most) - forward_by_row[-1]
-    forward = rows * forward_by_row + unit.kept_share * unit.forward.fixed
-    backward = forward[-1] + rows * backward_by_row + unit.kept_share * unit.backward.fixed
-    gradients = unit.kept_share * unit.backward.gradients
+        backward_by_row = np.minimum(segment.forward.by_row[-1] + backward_by_row, most) - forward_by_row[-1]
+    forward = rows * forward_by_row + segment.kept_share * segment.forward.fixed
+    backward = forward[-1] + rows * backward_by_row + segment.kept_share * segment.backward.fixed
+    gradients = segment.kept_share * segment.backward.gradients
     held = {"none": forward_by_row[-1], "selective": kept, "full": hidden}
     if recompute == "offload":  # Only this block's input is on the device, and the one that is on its way.
         held["offload"], forward, backward = 0, forward + rows * hidden, backward + rows * hidden
     again = max(forward.max(), rows * held[recompute])
     return _Cost(
         rows * held[recompute],
-        unit.kept_share * unit.forward.fixed[-1],
+        segment.kept_share * segment.forward.fixed[-1],
         again,
         max(again, (backward + gradients).max()),
         max(again, (backward + np.diff(gradients, prepend=0)).max()),

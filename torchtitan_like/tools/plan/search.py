@@ -21,7 +21,7 @@ from torchtitan_like.parallel.rules import (
 from torchtitan_like.plugins.float8 import Float8
 from torchtitan_like.runtime.dims import ParallelDims
 from torchtitan_like.runtime.layouts import KEYS, Layout, all_layouts, divisors
-from torchtitan_like.tools.plan.job import draft_job
+from torchtitan_like.tools.plan.job import plan_job
 from torchtitan_like.tools.plan.memory import Memory, peak_memory
 from torchtitan_like.tools.plan.speed import Clock, Efficiency, Speed
 from torchtitan_like.tools.plan.split import ModelCosts, Setting, Split
@@ -73,14 +73,14 @@ class Planner:
         self.float8 = self._float8 is not None and not self._float8.settings.emulate
         if self.float8 and not self.gpu.float8_tflops:
             raise ConfigError("plugins.float8 is on, but this --gpu has no float8_tflops; add --plugins.float8 false")
-        self.job = draft_job(config, gpus, "cpu" if str(gpu).lower() == "cpu" else "cuda")
-        self.config, self.costs = self.job.draft.config, ModelCosts(self.job)
-        self.teachers = [TeacherCosts(teacher, self.job) for teacher in self.job.draft.teachers.values()]
+        self.job = plan_job(config, gpus, "cpu" if str(gpu).lower() == "cpu" else "cuda")
+        self.config, self.costs = self.job.run.config, ModelCosts(self.job)
+        self.teachers = [TeacherCosts(teacher, self.job) for teacher in self.job.run.teachers.values()]
         self._trial = self.config.model_copy(deep=True)
-        draft = self.job.draft
-        self.rules = replace(draft.rules, config=self._trial, own_parallelize=False, own_pipeline=False)
+        run = self.job.run
+        self.rules = replace(run.rules, config=self._trial, own_parallelize=False, own_pipeline=False)
         # float8 acts before LoRA replaces the linears.
-        self._in_float8 = self._float8.choose(build_blueprint(draft.spec, draft.model_args)) if self._float8 else {}
+        self._in_float8 = self._float8.choose(build_blueprint(run.spec, run.model_args)) if self._float8 else {}
         self._allows = cache(self._allows_uncached)
 
     def rank(self) -> list[Candidate]:
@@ -149,7 +149,7 @@ class Planner:
                 yield layout
 
     def _allows_uncached(self, layout: Layout, schedule: str = "") -> bool:
-        """Asked of one or two axes at a time, which makes few questions. `_settings` checks the microbatches.
+        """It is asked about one or two axes at a time, which makes few questions to cache.
 
         The rules read the schedule from `_trial`; as an argument, it keeps the cached answers apart.
         """
@@ -161,7 +161,7 @@ class Planner:
         return self.rules.problem(layout) is None
 
     def _settings(self, layout: Layout, pinned: set[str]) -> Iterator[tuple[Setting, dict[str, Any]]]:
-        """Each with the overrides that select it."""
+        """Yields each setting that the layout allows, with the overrides that select it."""
         config, trial, pp = self.config, self._trial, layout.pp
         data_ranks, local = layout.dp_replicate * layout.dp_shard, config.training.local_batch_size
         share = -(-config.training.batch_size_at(1) // data_ranks)
@@ -180,7 +180,9 @@ class Planner:
                 rows, number = (
                     plan_microbatches(trial, data_ranks, pp) if pp > 1 else self._accumulate(layout, share, size)
                 )
-                for mode in modes if number >= least_microbatches(schedule, pp) and rows <= size else ():
+                if number < least_microbatches(schedule, pp) or rows > size:
+                    continue
+                for mode in modes:
                     every = config.activation_checkpoint.selective_ac_option
                     overrides = {_RECOMPUTE: mode, _BATCH: size} | ({_SCHEDULE: schedule} if pp > 1 else {})
                     if mode == "offload":
@@ -190,7 +192,7 @@ class Planner:
                     yield Setting(rows, number, mode, every, schedule, layers), overrides
 
     def _modes(self, pinned: set[str]) -> list[str]:
-        """From the one that keeps the most to the one that keeps the least."""
+        """Returns the modes of recomputation, from the one that keeps the most to the one that keeps the least."""
         own, may_offload = self.config.activation_checkpoint, self.costs.kind.is_accelerator
         if own.offload and may_offload and pinned & {_RECOMPUTE, _OFFLOAD}:
             return ["offload"]

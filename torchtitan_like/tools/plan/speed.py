@@ -77,7 +77,9 @@ class Clock:
 
     def _rank(self, setting: Setting, stages: list[list[Stretch]]) -> _Time:
         split, dims, number, rates = self.split, self.split.dims, setting.microbatches, self.efficiency
-        times = [[value * run.repeats * number for value in self._unit(run, setting.rows)] for s in stages for run in s]
+        times = [
+            [value * run.repeats * number for value in self._segment(run, setting.rows)] for s in stages for run in s
+        ]
         busy, waiting, sent = map(math.fsum, zip(*times, strict=True))
         weights, groups = split.weights(stages), sum(run.repeats for stage in stages for run in stage)
 
@@ -102,23 +104,25 @@ class Clock:
             busy += state / (self.gpu.memory_gb_per_s * 1e9 * rates.memory)
         return _Time(busy, waiting, sent + passed + sum(size for _, size, _ in messages))
 
-    def _unit(self, run: Stretch, rows: int) -> _Time:
-        """One microbatch through one unit, forward and backward."""
-        unit, dims, rates = run.unit, self.split.dims, self.efficiency
-        forward, backward, tokens = unit.forward.counts, unit.backward.counts, rows * self.split.tokens_per_row
+    def _segment(self, run: Stretch, rows: int) -> _Time:
+        """One microbatch through one segment, forward and backward."""
+        segment, dims, rates = run.segment, self.split.dims, self.efficiency
+        forward, backward, tokens = segment.forward.counts, segment.backward.counts, rows * self.split.tokens_per_row
         again, all_again = run.recompute != "none", run.recompute in ("full", "offload")
-        passes = 2 + unit.weights.trained / max(1, unit.weights.whole) + all_again
-        rate = self.plain_rate if unit.name == HEAD else self.block_rate
-        each = (unit.linear_flops - unit.expert_flops) / rate + unit.expert_flops / self.plain_rate  # No float8 there.
+        passes = 2 + segment.weights.trained / max(1, segment.weights.whole) + all_again
+        rate = self.plain_rate if segment.name == HEAD else self.block_rate
+        each = (
+            segment.linear_flops - segment.expert_flops
+        ) / rate + segment.expert_flops / self.plain_rate  # No float8 there.
         seconds = (tokens + rates.half_rate_tokens) * each * passes / 3 / dims.tp
-        seconds += tokens * unit.attention_flops * (1 + all_again / 3) / self.attention_rate / dims.tp
+        seconds += tokens * segment.attention_flops * (1 + all_again / 3) / self.attention_rate / dims.tp
         traffic = rows * (forward["traffic"] * (1 + again) + backward["traffic"])
         fused = rates.compiled_traffic if self.compiled else 1
         seconds += traffic * fused / (self.gpu.memory_gb_per_s * 1e9 * rates.memory)
-        launches = (unit.forward.operators * (1 + again) + unit.backward.operators) * fused * rates.launch_seconds
+        launches = (segment.forward.operators * (1 + again) + segment.backward.operators) * fused * rates.launch_seconds
 
         sent = {axis: rows * (forward[axis] * (1 + again) + backward[axis]) for axis in ("tp", "cp")}
-        sent["ep"] = rows * self.split.hidden * unit.routed * (4 + 2 * all_again) * (1 - 1 / dims.ep)
+        sent["ep"] = rows * self.split.hidden * segment.routed * (4 + 2 * all_again) * (1 - 1 / dims.ep)
         waiting = sum(self._transfer(axis, size, 4 + 2 * again) for axis, size in sent.items())
         if run.recompute == "offload":
             copies = 2 * rows * self.split.hidden / (rates.host_gb_per_s * 1e9)

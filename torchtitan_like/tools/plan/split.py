@@ -1,4 +1,4 @@
-"""A model under one layout, as numbers: its units with their traces and weights, and which rank has which."""
+"""A model under one layout, as numbers: its segments with their traces and weights, and which rank has which."""
 
 import itertools
 import math
@@ -63,9 +63,9 @@ class Segment:
 
 
 class Stretch(NamedTuple):
-    """Alike neighbours in a stage."""
+    """A run of neighbouring segments in a stage that are all alike."""
 
-    unit: Segment
+    segment: Segment
     recompute: str
     repeats: int
 
@@ -86,12 +86,12 @@ class ModelCosts:
     """What all layouts of a job share. Traces are made when first needed."""
 
     def __init__(self, job: PlannedJob) -> None:
-        self.job, self.model, self.config = job, job.draft.blueprint, job.draft.config
+        self.job, self.model, self.config = job, job.run.blueprint, job.run.config
         self.kinds, self.later = block_kinds(self.model), tuple(ModelInfo(self.model).later_blocks)
         self.short = one_of_each_kind(self.model)
         self.info, self.kind, eager = ModelInfo(self.model), kind_of(job.device_type), self.config.model_copy(deep=True)
         eager.compile.enable = False
-        objective = build_objective(job.draft, eager, ParallelDims())
+        objective = build_objective(job.run, eager, ParallelDims())
         self.chunks_loss = self.info.has_head and "head" not in objective.unchunked
         self.head_passes = len({("head", None), *((term.head, term.hidden) for term in objective.terms.values())})
         objective.compiled = self.config.compile.enable is not False and "loss" in self.config.compile.components
@@ -101,7 +101,7 @@ class ModelCosts:
         self.sparsity = sparsity_of(self.model)
         self.casts_weights = casts_weights(self.kind, job.dtype, self.model)
         self.trace = cache(self._trace)
-        self.units = cache(self._units)
+        self.segments = cache(self._segments)
         self.experts = {p for mixture in mixtures_of(self.model) for p in mixture.experts.parameters()}
         groups = parameter_groups([self.model], self.config.optimizer, ParallelDims())
         size = 0.5 if self.config.optimizer.state_dtype == "bfloat16" else 1  # Of one number, against a float32.
@@ -116,7 +116,7 @@ class ModelCosts:
 
     @cached_property
     def members(self) -> dict[str, dict[str, nn.Parameter]]:
-        """Each unit's parameters. One that the embedding and the head share is in both."""
+        """Each segment's parameters. One that the embedding and the head share is in both."""
         members: dict[str, dict[str, nn.Parameter]] = {EMBED: {}, HEAD: {}}
         for kind in {*self.kinds.values(), *self.later}:
             members[kind] = dict(self.model.get_submodule(kind).named_parameters(prefix=kind))
@@ -134,7 +134,7 @@ class ModelCosts:
 
     @cached_property
     def work(self) -> dict[str, tuple[float, float, int, float]]:
-        """For one token in each unit: the last four fields of `Segment`."""
+        """For one token in each segment: the last four fields of `Segment`."""
         seq_len, blocks = self.config.training.seq_len, blocks_of(self.model) | self.info.later_blocks
         first = (self.model.get_submodule(name) for name in self.info.first_stage if self.info.sharding)
         embedding = sum(module_flops(module, seq_len) for module in first)
@@ -150,7 +150,7 @@ class ModelCosts:
     def _trace(self, tp: int, cp: int, autocast: bool) -> Trace:
         return trace(self.job, self.short, tp, cp, autocast)
 
-    def _units(self, tp: int, cp: int, ep: int, fsdp: int, autocast: bool) -> tuple[dict[str, Segment], Elements]:
+    def _segments(self, tp: int, cp: int, ep: int, fsdp: int, autocast: bool) -> tuple[dict[str, Segment], Elements]:
         """Also the weights that the embedding and the head share."""
         traced = self.trace(tp, cp, autocast)
 
@@ -169,15 +169,15 @@ class ModelCosts:
                 )
             return Elements(*map(sum, zip(*each, strict=True)))
 
-        units = {}
+        segments = {}
         for name, members in self.members.items():
             weights = weigh({p: (member, p) for member, p in members.items()}.values())  # A tied weight counts once.
             sizes = [(traced.shapes[member].numel(), p in self.experts) for member, p in members.items()]
             kept_share = sum(size / ep**split for size, split in sizes) / sum(size for size, _ in sizes) if sizes else 1
             forward, backward = traced.passes[name, "forward"], traced.passes[name, "backward"]
-            units[name] = Segment(name, forward, backward, weights, kept_share, *self.work[name])
+            segments[name] = Segment(name, forward, backward, weights, kept_share, *self.work[name])
         embedded = set(self.members[EMBED].values())
-        return units, weigh({p: (name, p) for name, p in self.members[HEAD].items() if p in embedded}.values())
+        return segments, weigh({p: (name, p) for name, p in self.members[HEAD].items() if p in embedded}.values())
 
 
 class Split:
@@ -192,22 +192,22 @@ class Split:
             self.sharded and reshards(self.config.parallelism, dims.pp) and not keeps_casts(dims, self.config)
         )
         autocast = not self.has_copies and self.job.dtype != torch.float32
-        self.units, self.tied = costs.units(dims.tp, dims.cp, dims.ep, dims.size("fsdp"), autocast)
+        self.segments, self.tied = costs.segments(dims.tp, dims.cp, dims.ep, dims.size("fsdp"), autocast)
         self.hidden = costs.trace(dims.tp, dims.cp, autocast).hidden
         self.tokens_per_row = self.config.training.seq_len // dims.cp
 
     def ranks(self, setting: Setting) -> dict[int, list[list[Stretch]]]:
-        """The stages of each pipeline rank, but for one like an earlier rank, which has more in flight."""
+        """Returns each pipeline rank's stages. A rank that is like an earlier one holds less, and is left out."""
         kinds, layers = (*self.costs.kinds.values(), *self.costs.later), list(setting.layers)
         layers[-1] += len(self.costs.later)
         plans = _ranks(kinds, tuple(layers), self.dims.pp, setting.recompute, setting.every, setting.schedule)
         return {
-            rank: [[Stretch(self.units[name], *rest) for name, *rest in stage] for stage in stages]
+            rank: [[Stretch(self.segments[name], *rest) for name, *rest in stage] for stage in stages]
             for stages, rank in plans.items()
         }
 
     def weights(self, stages: list[list[Stretch]]) -> Elements:
-        terms = [[value * run.repeats for value in run.unit.weights] for stage in stages for run in stage]
+        terms = [[value * run.repeats for value in run.segment.weights] for stage in stages for run in stage]
         if self.dims.pp == 1:
             terms.append([-value for value in self.tied])
         return Elements(*map(sum, zip(*terms, strict=True)))
@@ -221,8 +221,10 @@ def _ranks(
     for number, (start, end) in enumerate(itertools.pairwise([0, *itertools.accumulate(layers)])):
         blocks = ((kind, recomputation(mode, every, index)) for index, kind in enumerate(kinds[start:end]))
         runs = [(*block, len(list(group))) for block, group in itertools.groupby(blocks)]
-        stages.append(
-            (*[(EMBED, "none", 1)] * (number == 0), *runs, *[(HEAD, "none", 1)] * (number == len(layers) - 1))
-        )
+        if number == 0:
+            runs.insert(0, (EMBED, "none", 1))
+        if number == len(layers) - 1:
+            runs.append((HEAD, "none", 1))
+        stages.append(tuple(runs))
     own = {rank: own_stages(schedule, len(stages), pp, rank) for rank in reversed(range(pp))}
     return {tuple(stages[index] for index in indices): rank for rank, indices in own.items()}

@@ -39,7 +39,7 @@ _REDUCE_SCATTER = torch.ops._c10d_functional.reduce_scatter_tensor.default
 
 @dataclass
 class Pass:
-    """One unit going one way. Each curve has the bytes gained after each allocation and release."""
+    """One segment going one way. Each curve has the bytes gained after each allocation and release."""
 
     by_row: np.ndarray
     fixed: np.ndarray
@@ -52,7 +52,7 @@ class Pass:
 @dataclass
 class Trace:
     passes: dict[tuple[str, str], Pass]
-    """By unit, and `forward` or `backward`."""
+    """By segment, and `forward` or `backward`."""
     shapes: dict[str, torch.Size]
     """Of each traced parameter on a tensor-parallel rank."""
     hidden: float
@@ -71,7 +71,7 @@ def one_of_each_kind(model: nn.Module) -> nn.Module:
 
 def trace(job: PlannedJob, short: nn.Module, tp: int, cp: int, autocast: bool) -> Trace:
     """`short` is `one_of_each_kind`. Without `autocast` the weights come in the job's precision, as under FSDP."""
-    model, config = copy.deepcopy(short), job.draft.config.model_copy(deep=True)
+    model, config = copy.deepcopy(short), job.run.config.model_copy(deep=True)
     config.compile.enable = False
     seq_len = config.training.seq_len // cp
     rows = _TOKENS * tp // seq_len | 1
@@ -84,7 +84,7 @@ def trace(job: PlannedJob, short: nn.Module, tp: int, cp: int, autocast: bool) -
             apply_tensor_parallel(model, sharding, dims.get_mesh("tp"))
         if cp > 1:
             apply_context_parallel(model, dims.get_mesh("cp"))
-        objective = build_objective(job.draft, config, dims)
+        objective = build_objective(job.run, config, dims)
         objective.terms = {name: term.self_taught() for name, term in objective.terms.items()}
         scales = dict.fromkeys(objective.terms, torch.ones(()))
         # `memory.py` works out the chunks of the loss from the whole.
@@ -147,10 +147,10 @@ class _Recorder(fake.LiveTensors):
         self.hidden = fake.tensors_in(output)[0].nbytes / self.rows
         self.phase = HEAD, "forward"
 
-    def _on_gradient(self, values: Any, unit: str) -> None:
+    def _on_gradient(self, values: Any, segment: str) -> None:
         for tensor in fake.tensors_in(values)[:1]:
             if tensor.requires_grad:
-                tensor.register_hook(lambda _: setattr(self, "phase", (unit, "backward")))
+                tensor.register_hook(lambda _: setattr(self, "phase", (segment, "backward")))
 
     def _grows(self, size: int) -> bool:
         return abs(size) > _LARGEST_WEIGHT or size % self.rows == 0
@@ -192,17 +192,17 @@ class _Recorder(fake.LiveTensors):
 
     def passes(self) -> dict[tuple[str, str], Pass]:
         passes = {}
-        for unit in {EMBED, HEAD, *(unit for unit, _ in self.events)}:
+        for segment in {EMBED, HEAD, *(segment for segment, _ in self.events)}:
             for way in ("forward", "backward"):
-                deltas = np.zeros((3, len(self.events[unit, way]) + 1))
-                for index, (storage, delta) in enumerate(self.events[unit, way], 1):
+                deltas = np.zeros((3, len(self.events[segment, way]) + 1))
+                for index, (storage, delta) in enumerate(self.events[segment, way], 1):
                     if self._grows(delta):
                         deltas[0, index] = delta / self.rows
                     else:
                         deltas[2 if way == "backward" and not storage.freed else 1, index] = delta
-                counts = self.counts[unit, way]
+                counts = self.counts[segment, way]
                 by_row, fixed, gradients = deltas.cumsum(1)
-                passes[unit, way] = Pass(by_row, fixed, gradients, counts, counts["operators"])
+                passes[segment, way] = Pass(by_row, fixed, gradients, counts, counts["operators"])
         return passes
 
 

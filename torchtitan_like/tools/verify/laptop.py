@@ -20,7 +20,7 @@ from torchtitan_like.model.contract import offered
 from torchtitan_like.plugins import layout_dependent_keys
 from torchtitan_like.runtime.device import CPU
 from torchtitan_like.runtime.layouts import Layout, wanted_layout
-from torchtitan_like.tools.verify.spans import longest_span, shrunk_spans
+from torchtitan_like.tools.verify.windows import longest_window, shrunk_windows
 
 STEPS = 3
 MAX_PARAMETERS = 20_000_000
@@ -44,7 +44,7 @@ _SINGLE_AXES = [
 
 
 def laptop_config(config: JobConfig, layouts: Sequence[Layout], folder: Path, bitwise: bool = False) -> JobConfig:
-    """With nothing that reads or writes the real run, and unless `bitwise`, `in_float32`. Each reduction is said."""
+    """Returns a config that neither reads nor writes the real run, and says what it has made smaller."""
     layouts = layouts or [*_SINGLE_AXES, own_layout(config)]
     config = _with_inputs_at_hand(config, folder)
     shorter, config = config.training.lengths[:-1], config.at_length(config.training.lengths[-1])
@@ -64,9 +64,9 @@ def laptop_config(config: JobConfig, layouts: Sequence[Layout], folder: Path, bi
         smaller = _shrink(run.model_args, build_tokenizer(config) if reads_text and build_tokenizer else None, layouts)
         changes |= {"parallelism.pipeline_parallel_stage_layers": None} if "n_layers" in smaller else {}
     if seq_len := changes.get("training.seq_len"):
-        smaller |= shrunk_spans(run.model_args, config.training.seq_len, seq_len)
+        smaller |= shrunk_windows(run.model_args, config.training.seq_len, seq_len)
     changes |= {f"model.args.{name}": value for name, value in smaller.items()}
-    if seq_len and (span := longest_span(look_at(changed(config, changes)), config.training.seq_len)) >= seq_len:
+    if seq_len and (span := longest_window(look_at(changed(config, changes)), config.training.seq_len)) >= seq_len:
         changes["training.seq_len"] = min(config.training.seq_len, seq_len * (3 * span // (2 * seq_len) + 1))
         notice(
             f"The model has a window or chunk of {span} tokens that none of its args sets, so sequences stay longer."
@@ -106,12 +106,12 @@ def laptop_config(config: JobConfig, layouts: Sequence[Layout], folder: Path, bi
 
 
 def in_float32(config: JobConfig) -> JobConfig:
-    """For a comparison to rounding."""
+    """Returns the config in float32, in which two runs differ only by rounding."""
     return changed(config, {"training.mixed_precision_param": "float32"})
 
 
 def look_at(config: JobConfig) -> engine.ResolvedRun:
-    """Its notices come with the runs themselves."""
+    """Resolves a config quietly, since its notices come with the runs themselves."""
     with quiet():
         return engine.resolve(config, planned=CPU)
 

@@ -18,7 +18,7 @@ from torchtitan_like.model.adapter import exported_weights, stored_with
 from torchtitan_like.model.info import ModelInfo, is_causal, required_inputs
 from torchtitan_like.model.init import initialise
 from torchtitan_like.model.names import named_weights
-from torchtitan_like.model.twin import CPU_DEVICE
+from torchtitan_like.model.probe_model import CPU_DEVICE
 from torchtitan_like.nn import BatchTotal
 from torchtitan_like.nn.kernels import on_cpu_tensors
 from torchtitan_like.objective.terms import MAIN, Term

@@ -12,8 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from torchtitan_like.engine import UnsplitModel
+from torchtitan_like.model.ends import shadowing, through
 from torchtitan_like.model.info import ModelInfo, is_causal
-from torchtitan_like.model.passing import shadowing, through
 from torchtitan_like.nn import BatchTotal, Ends, Router
 from torchtitan_like.nn.sequence import SequenceSplit
 from torchtitan_like.objective.losses import CrossEntropy

@@ -17,7 +17,7 @@ from torchtitan_like.config import JobConfig
 from torchtitan_like.console import quiet
 from torchtitan_like.model.init import materialise
 from torchtitan_like.model.names import named_weights
-from torchtitan_like.model.twin import CPU_DEVICE
+from torchtitan_like.model.probe_model import CPU_DEVICE
 from torchtitan_like.nn.kernels import on_cpu_tensors
 from torchtitan_like.optim.groups import parameter_groups
 from torchtitan_like.protocols import Batch, Optimizers
@@ -67,7 +67,7 @@ def record_plain(
 
 
 def whole_model(unsplit: engine.UnsplitModel, weights: dict[str, Tensor]) -> nn.Module:
-    """On the CPU, without dropout."""
+    """Returns the unsplit model with these weights, on the CPU and without dropout."""
     unsplit.fill_buffers(CPU_DEVICE)
     model = copy.deepcopy(unsplit.blueprint)
     materialise(model, unsplit.blueprint, CPU_DEVICE, offload=False)
@@ -86,7 +86,7 @@ def _teacher(teacher: Any) -> nn.Module:
 
 
 def _optimizers(run: engine.ResolvedRun, model: nn.Module) -> Optimizers:
-    """A spec's own as they are, and torch's in the place of ours."""
+    """Returns a spec's own optimizers as they are, and torch's in the place of ours."""
     if not does_only(run.spec.build_optimizers_fn, "follows_optimizer_config"):
         return engine.build_optimizers(run, [model], ParallelDims())
     groups = [group for group in parameter_groups([model], run.config.optimizer, ParallelDims()) if group["params"]]

@@ -20,7 +20,7 @@ def _used_length(batch: Batch, causal: bool) -> int:
 
 
 def padded(batch: Batch, causal: bool) -> Batch:
-    """With padding at the end of every row. Where the batch has none, it takes the place of the last quarter."""
+    """Returns the batch with padding at the end of every row. If it has none, padding replaces the last quarter."""
     inputs, labels = {name: x.clone() for name, x in batch[0].items()}, batch[1].clone()
     if _used_length(batch, causal) == (length := labels.shape[1]):
         end = length - max(1, length // 4)
@@ -31,13 +31,13 @@ def padded(batch: Batch, causal: bool) -> Batch:
 
 
 def cropped(batch: Batch, causal: bool, whole: Collection[str]) -> Batch:
-    """Without the positions that are padding in every row."""
+    """Returns the batch without the positions that are padding in every row."""
     end = _used_length(batch, causal)
     return batch[0] | {name: batch[0][name][:, :end] for name in _by_token(batch, whole)}, batch[1][:, :end]
 
 
 def packed(batch: Batch) -> Batch:
-    """With several documents in a row. Where the batch has none such, each row is cut amid its labels."""
+    """Returns the batch with several documents in a row. If it has none such, each row is cut amid its labels."""
     inputs, labels = batch
     if "document_ids" in inputs and (inputs["document_ids"] != inputs["document_ids"][:, :1]).any():
         return batch
@@ -50,7 +50,7 @@ def packed(batch: Batch) -> Batch:
 
 
 def unpacked(batch: Batch, whole: Collection[str]) -> Batch:
-    """Each document alone in a row, with padding after it."""
+    """Returns the batch with each document alone in a row, and padding after it."""
     if "document_ids" not in batch[0]:
         return batch
     inputs, labels = {name: x for name, x in batch[0].items() if name not in ("document_ids", "positions")}, batch[1]

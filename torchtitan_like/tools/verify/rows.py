@@ -62,7 +62,7 @@ class Rows:
 
     @property
     def unbroken(self) -> Path:
-        """What resumes must match: the plain loop's record, unless the run does something that the loop cannot."""
+        """Returns the record that resumes must match: the plain loop's, unless the run does what that loop cannot."""
         is_plain = not self.start.callbacks and self.config.optimizer.state_dtype == "float32"
         return self.plain if is_plain or not self.start.saves else self.folder / "unbroken-record"
 
@@ -205,7 +205,7 @@ class Rows:
 
     @cached_property
     def _trained(self) -> tuple[TrainedModel, Any]:
-        """Validated on its own training data, which will do to compare two figures."""
+        """The run validates on its own training data, which is enough to compare two figures."""
         from torchtitan_like.tools.verify.outside import trained_briefly
 
         if not (self.start.saves and self.start.loader_saves):

@@ -300,7 +300,7 @@ class _Comparer(_Watcher):
             for name, value in tensors.items():
                 check, _, term = name.partition("/")
                 size = _relative(value.cpu(), expected[name], _norm(expected[name]))
-                self._add(check, size, f"step {trainer.step}" + f" of the term {term}" * bool(term))
+                self._add(check, size, f"step {trainer.step} of the term {term}" if term else f"step {trainer.step}")
         elif kind == "gradients":
             for name, size in _sizes(expected, self.floor).items():
                 if name in tensors:

@@ -20,7 +20,7 @@ def without_teacher(config: JobConfig) -> JobConfig:
 
 
 def with_teacher(small: JobConfig, given: JobConfig, folder: Path) -> JobConfig:
-    """The given config's own, if it is here and small. A teacher cannot be shrunk, so else another stands in."""
+    """Keeps the config's teacher if it is local and small. A teacher cannot be shrunk, so else another stands in."""
     settings = given.distillation.model_copy()
     if settings.teacher and not _is_at_hand(settings.teacher, small, given):
         notice("The teacher is large, remote or absent, so a briefly trained copy of the student stands in for it.")

@@ -1,5 +1,6 @@
-"""How `forward` passes the hidden state along: from `embed`, through the blocks, to `head`."""
+"""A model's `forward` passes the hidden state from `embed` through the blocks to `head`. This controls both ends."""
 
+import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -17,13 +18,14 @@ from torchtitan_like.nn import Ends
 from torchtitan_like.nn.sequence import SequenceSplit
 
 Inputs = dict[str, Tensor]
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 Enter = Callable[[Callable[[], Tensor]], Tensor]
 Leave = Callable[[Callable[[Tensor], Tensor], Tensor], Tensor]
 
 
 @contextmanager
 def shadowing(owner: nn.Module, **attributes: Any) -> Iterator[None]:
-    """For a while, hide some of a module's methods or class attributes."""
+    """Within it, the given values hide some of a module's methods or class attributes."""
     before = {name: vars(owner)[name] for name in attributes if name in vars(owner)}
     vars(owner).update(attributes)
     try:
@@ -36,7 +38,7 @@ def shadowing(owner: nn.Module, **attributes: Any) -> Iterator[None]:
 
 @contextmanager
 def through(model: nn.Module, ends: Ends, enters: bool) -> Iterator[dict[str, Ends]]:
-    """Gives the argument that leads a call of `forward` through `ends`.
+    """Leads a call of `forward` through `ends`, and yields the keyword arguments that the call needs for that.
 
     If `forward` takes none, `head` leads there meanwhile, and with `enters` so does `embed`.
     """
@@ -86,14 +88,14 @@ class _GivenEnds(Ends):
 
 
 def call(model: nn.Module, inputs: Inputs, enter: Enter | None = None, leave: Leave | None = None) -> Any:
-    """One pass, in which `enter(embed)` and `leave(head, hidden)` may take the place of the ends."""
+    """Makes one pass, in which `enter(embed)` and `leave(head, hidden)` may take the place of the ends."""
     with ExitStack() as stack:
         ends = stack.enter_context(through(model, _GivenEnds(enter, leave), enter is not None)) if leave else {}
         return model(inputs["input"], **{name: x for name, x in inputs.items() if name != "input"}, **ends)
 
 
 def made_up_inputs(info: ModelInfo, tokens: Tensor) -> Inputs:
-    """Random ones of all that `forward` needs. One that is not declared is taken for an id that each token has."""
+    """Returns random values for all that `forward` needs. An undeclared input gets an id for each token."""
     inputs = dict.fromkeys(required_inputs(info.model), tokens % 2) | {"input": tokens}
     if "positions" in inputs:
         inputs["positions"] = torch.arange(tokens.shape[1], device=tokens.device).expand_as(tokens)
@@ -103,7 +105,7 @@ def made_up_inputs(info: ModelInfo, tokens: Tensor) -> Inputs:
 
 
 def token_shape(model: nn.Module) -> tuple[int, ...]:
-    """Of one token's hidden state: its width, or with several residual streams, their number too."""
+    """Returns the shape of one token's hidden state: its width, after the number of residual streams if several."""
     if is_cut_by_name(model):
         return model.get_parameter("tok_embeddings.weight").shape[-1:]
     return _on_meta(without(model, ModelInfo(model).blocks), None, lambda head, hidden: hidden).shape[2:]
@@ -153,3 +155,23 @@ def _on_meta(part: nn.Module, enter: Enter | None, leave: Leave) -> Tensor:
 
 def _members(value: Any) -> list[Any]:
     return list(value) if isinstance(value, list | tuple) else [value, *getattr(value, "__dict__", {}).values()]
+
+
+def input_name(module: nn.Module) -> str:
+    """The hidden state is a module's first argument, by position or by this name. It is also its first result."""
+    return list(inspect.signature(type(module).forward).parameters)[1]
+
+
+def map_input(
+    change: Callable[[Tensor], Tensor], name: str, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Arguments:
+    """`name` is the module's `input_name`."""
+    return ((change(args[0]), *args[1:]), kwargs) if args else (args, kwargs | {name: change(kwargs[name])})
+
+
+def first_output(output: Any) -> Tensor:
+    return output if isinstance(output, Tensor) else output[0]
+
+
+def map_output(change: Callable[[Tensor], Tensor], output: Any) -> Any:
+    return change(output) if isinstance(output, Tensor) else (change(output[0]), *output[1:])

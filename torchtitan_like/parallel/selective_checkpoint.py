@@ -15,14 +15,15 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from torchtitan_like.runtime.torch_private import call_kind, may_write, storage_of
 
 Keeps = Callable[[Any, Any, dict[str, Any]], bool]
-"""Of an operator with its arguments."""
+"""It says whether the result of an operator, called with these arguments, is kept."""
 
 
 class _Result:
     def __init__(self, value: Any) -> None:
         self.value = tree_map_only(Tensor, Tensor.detach, value)
 
-    def leave(self, storage: Any) -> None:
+    def copy_out_of(self, storage: Any) -> None:
+        """Saves the value from a write to this storage that is about to happen."""
         self.value = tree_map_only(Tensor, lambda x: x.clone() if storage_of(x) is storage else x, self.value)
 
 
@@ -38,7 +39,7 @@ class _Pass(TorchDispatchMode):
         return True
 
 
-class _First(_Pass):
+class _FirstPass(_Pass):
     def __enter__(self) -> Any:
         self.holders = defaultdict[Any, list[_Result]](list)
         return super().__enter__()
@@ -49,9 +50,10 @@ class _First(_Pass):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        for storage in _storages((args, kwargs)) if may_write(func) else ():
-            for result in self.holders.pop(storage, ()):
-                result.leave(storage)
+        if may_write(func):
+            for storage in _storages((args, kwargs)):
+                for result in self.holders.pop(storage, ()):
+                    result.copy_out_of(storage)
         value = func(*args, **kwargs)
         if self.keeps(func, args, kwargs):
             self.results[call_kind(func, args)].append(result := _Result(value))
@@ -60,7 +62,7 @@ class _First(_Pass):
         return value
 
 
-class _Second(_Pass):
+class _SecondPass(_Pass):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not self.keeps(func, args, kwargs or {}):
             return func(*args, **(kwargs or {}))
@@ -71,10 +73,10 @@ class _Second(_Pass):
         return waiting.popleft().value
 
 
-def keeping(keeps: Keeps) -> tuple[TorchDispatchMode, TorchDispatchMode]:
-    """The contexts of the two passes, as `checkpoint` takes them."""
+def eager_contexts(keeps: Keeps) -> tuple[TorchDispatchMode, TorchDispatchMode]:
+    """Returns the contexts of the two passes, as `checkpoint` takes them."""
     results = defaultdict[Any, deque[_Result]](deque)
-    return _First(keeps, results), _Second(keeps, results)
+    return _FirstPass(keeps, results), _SecondPass(keeps, results)
 
 
 def _storages(tree: Any) -> set[Any]:

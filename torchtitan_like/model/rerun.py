@@ -1,4 +1,4 @@
-"""Whether each block does the same when it runs again after the later ones, as recomputation has it do."""
+"""Checks that each block does the same when it runs again after the later ones, as recomputation needs."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
+from torchtitan_like.model.ends import shadowing
 from torchtitan_like.model.info import ModelInfo
 from torchtitan_like.model.names import local
-from torchtitan_like.model.passing import shadowing
-from torchtitan_like.model.twin import differ
+from torchtitan_like.model.probe_model import differ
 
 
 @dataclass
@@ -33,10 +33,10 @@ class _Call:
 
 
 @contextmanager
-def replaying(model: nn.Module, with_gradients: bool, across_passes: bool) -> Iterator[list[str]]:
-    """Each pass of the model ends in a replay of its blocks, last first. The list gets those that then do otherwise.
+def rerunning(model: nn.Module, with_gradients: bool, across_passes: bool) -> Iterator[list[str]]:
+    """After each pass, the blocks run again, last first. The list that it yields gets those that then differ.
 
-    In a pipeline, other microbatches pass before the replay. With `across_passes`, it takes in the earlier ones too.
+    In a pipeline, other microbatches pass before the rerun. With `across_passes`, it takes in the earlier ones too.
     """
     blocks, calls, faults = ModelInfo(model).all_blocks, list[_Call](), list[str]()
 
@@ -50,7 +50,7 @@ def replaying(model: nn.Module, with_gradients: bool, across_passes: bool) -> It
         calls.append(call)
         return result
 
-    def replay(*_: Any) -> None:
+    def run_again(*_: Any) -> None:
         for call in reversed(calls[:]):
             try:
                 blocks[call.name](*call.args, **call.kwargs)
@@ -65,9 +65,9 @@ def replaying(model: nn.Module, with_gradients: bool, across_passes: bool) -> It
     with ExitStack() as stack:
         for name, block in blocks.items():
             stack.enter_context(shadowing(block, forward=partial(record, name, block.forward)))
-        stack.enter_context(model.register_forward_hook(replay, prepend=True))
+        stack.enter_context(model.register_forward_hook(run_again, prepend=True))
         yield faults
 
 
 def _never(_: Any) -> Tensor:
-    raise RuntimeError("a replay has no backward pass")
+    raise RuntimeError("a rerun has no backward pass")

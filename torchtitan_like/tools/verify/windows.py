@@ -1,4 +1,4 @@
-"""Windows and chunks. One that is longer than a shortened sequence would have no effect, and hide its faults."""
+"""`verify` shrinks a model's windows and chunks with its sequences, since a longer one would hide its faults."""
 
 import re
 from typing import Any
@@ -11,8 +11,8 @@ _NAME = re.compile(r"window|chunk|span|segment|stride|dilation|block_size|floor_
 _SHORTEST = 8
 
 
-def shrunk_spans(args: Any, seq_len: int, shorter: int) -> dict[str, Any]:
-    """The args that measure a stretch of the sequence, by their names, each cut in proportion to it."""
+def shrunk_windows(args: Any, seq_len: int, shorter: int) -> dict[str, Any]:
+    """Returns the args whose names say that they measure a part of the sequence, each cut in proportion."""
 
     def shrunk(value: Any) -> Any:
         if isinstance(value, list | tuple):
@@ -29,9 +29,9 @@ def shrunk_spans(args: Any, seq_len: int, shorter: int) -> dict[str, Any]:
     }
 
 
-def longest_span(run: engine.ResolvedRun, seq_len: int) -> int:
-    """Below `seq_len`, of those that the modules keep and those that they give to `context.attend`."""
+def longest_window(run: engine.ResolvedRun, seq_len: int) -> int:
+    """Returns the longest below `seq_len` that a module has as a setting or gives to `context.attend`."""
     modules = ModelInfo(run.blueprint).modules.values()
     kept = [value for module in modules for name, value in vars(module).items() if _NAME.search(name)]
-    windows = twin.windows if (twin := run.probes.twin()) else ()
+    windows = probed.windows if (probed := run.probes.probe_model()) else ()
     return max((span for span in (*kept, *windows) if type(span) is int and span < seq_len), default=0)

@@ -1,4 +1,4 @@
-"""`Twin`: a thin copy of a model with a batch of two samples, and ways to compare two passes over it."""
+"""`ProbeModel`: a cheap copy of a model with a batch of two samples, and ways to compare two passes over it."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
+from torchtitan_like.model.cheap_copy import FewRows, cheap_copy
+from torchtitan_like.model.ends import Enter, Inputs, Leave, call, made_up_inputs, shadowing
 from torchtitan_like.model.info import Absent, ModelInfo, maskings_of
-from torchtitan_like.model.passing import Enter, Inputs, Leave, call, made_up_inputs, shadowing
-from torchtitan_like.model.thin import FewRows, thin_copy
 
 CPU_DEVICE = torch.device("cpu")
 _TOLERANCE = 1e-4
@@ -21,11 +21,11 @@ class Unsteady(ValueError):
     """The same inputs gave other outputs."""
 
 
-class Twin:
-    """Its methods are to be called under `seeded` and `torch.no_grad`."""
+class ProbeModel:
+    """Call its methods under `seeded` and `torch.no_grad`."""
 
     def __init__(self, model: nn.Module, vocabulary: int, stand_ins: dict[int, Tensor] | None = None) -> None:
-        self.model, self.runs = thin_copy(model, stand_ins)
+        self.model, self.runs = cheap_copy(model, stand_ins)
         self.info, self.vocabulary = ModelInfo(self.model.train()), vocabulary
         self.of_head: Any = None
         self.windows: set[int | None] = set()
@@ -36,8 +36,8 @@ class Twin:
         self.windows.add(options.get("window"))
         return build(*args, **options)
 
-    def draw_batch(self, length: int) -> "Twin":
-        """Also makes the first pass, which gives `predictions`, the `head` with its `hidden` input, and `work`."""
+    def draw_batch(self, length: int) -> "ProbeModel":
+        """Draws random inputs and makes a first pass, which sets `predictions`, `head`, `hidden` and `work`."""
         self.places = torch.arange(length).expand(2, length)
         self.cuts = torch.tensor([[length // 2 + 1], [length // 2]])  # No chunk size divides both.
         self.late = self.places >= self.cuts
@@ -62,17 +62,20 @@ class Twin:
             return call(self.model, inputs, enter, leave)
 
     def apply_head(self, name: str, hidden: Tensor) -> Tensor:
-        """`head` is the one that `forward` ends in, and any other name a method or module."""
+        """The name `head` means the head that `forward` ends in. Any other is a method or module of the model."""
         with FewRows():
             return (self.head if name == "head" else getattr(self.model, name))(hidden)
 
     def packed(self) -> Inputs:
-        """The inputs, with a second document in each sample."""
+        """Returns the inputs with a second document in each sample."""
         positions = {"positions": self.places - self.cuts * self.late} if self.info.takes("positions") else {}
         return self.inputs | positions | {"document_ids": self.late.long()}
 
     def altered(self, inputs: Inputs, where: Tensor) -> Inputs:
-        """With other tokens at `where` [2, seq], and other extra inputs for a sample that changes throughout."""
+        """Returns the inputs with other tokens at `where` [2, seq].
+
+        A sample that changes whole gets new extra inputs.
+        """
         others = {"input": (inputs["input"] + where) % self.vocabulary}
         for name in (name for name in self.info.extra_inputs if inputs[name].is_floating_point()):
             others[name] = inputs[name].clone()
@@ -88,7 +91,7 @@ class Twin:
 
     @contextmanager
     def as_stage(self, name: str) -> Iterator[None]:
-        """With only what `embed`, `head` or the block of this name has in a pipeline."""
+        """Within it, the model has only what a pipeline stage with `embed`, `head` or the named block would have."""
         info, before = self.info, dict(self.runs)
         held = {"embed": info.first_stage, "head": info.last_stage_with_ties}.get(name, ())
         with ExitStack() as stack:
@@ -100,7 +103,7 @@ class Twin:
             yield
 
     def reach(self, inputs: Inputs, changed: Tensor) -> str | None:
-        """The module through which the tokens at `changed` reach the outputs elsewhere, if they do."""
+        """Returns the module through which the tokens at `changed` reach the outputs elsewhere, if they do."""
 
         def elsewhere(x: Tensor) -> Tensor:
             return x[~changed]
@@ -116,7 +119,7 @@ class Twin:
         of_second: Callable[[Tensor], Tensor] = lambda x: x,
         known: Any = None,
     ) -> str | None:
-        """If two passes differ in the chosen parts: the first module with equal inputs and unequal outputs.
+        """If two passes differ in the chosen parts, returns the first module with equal inputs and unequal outputs.
 
         The `first` is over whole samples, and its result may be `known`.
         """

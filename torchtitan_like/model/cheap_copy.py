@@ -25,8 +25,8 @@ _PRODUCTS = {_aten.mm: 1, _aten.bmm: 1, _aten.addmm: 2, _aten.baddbmm: 2}  # Wit
 _LOOK_UPS = (_aten.embedding, _aten.index, _aten.index_select)
 
 
-def thin_copy(model: nn.Module, stand_ins: dict[int, Tensor] | None = None) -> tuple[nn.Module, dict[str, bool]]:
-    """Its weights are random and never zero, so that no path is switched off. Also whether each block runs.
+def cheap_copy(model: nn.Module, stand_ins: dict[int, Tensor] | None = None) -> tuple[nn.Module, dict[str, bool]]:
+    """Returns the copy, and whether each of its blocks runs. No weight is zero, so no path is switched off.
 
     The first pass decides that: a block is skipped once two of its kind have been called with the same arguments.
     `stand_ins` replace other tensors, by their `id`.
@@ -39,7 +39,7 @@ def thin_copy(model: nn.Module, stand_ins: dict[int, Tensor] | None = None) -> t
             values[id(own)] = values[id(first)] if made[kind] > 2 else random_like(own)
     values |= {id(parameter): random_like(parameter) for parameter in model.parameters() if id(parameter) not in values}
     values |= {id(buffer): buffer.to("cpu", copy=True) for buffer in model.buffers() if id(buffer) not in values}
-    thin, runs = copy.deepcopy(model, values), dict[str, bool]()
+    cheap, runs = copy.deepcopy(model, values), dict[str, bool]()
 
     def run_or_skip(name: str, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if name in runs:
@@ -50,9 +50,9 @@ def thin_copy(model: nn.Module, stand_ins: dict[int, Tensor] | None = None) -> t
         seen[manner] += bool(args) and isinstance(output, Tensor) and output.shape == args[0].shape
         return output
 
-    for name, block in ModelInfo(thin).blocks.items():
+    for name, block in ModelInfo(cheap).blocks.items():
         vars(block)["forward"] = partial(run_or_skip, name, block.forward)
-    return thin, runs
+    return cheap, runs
 
 
 def random_like(like: Tensor) -> nn.Parameter:
@@ -72,7 +72,7 @@ def _is_view_of_few(value: Any, least: int = _SMALL) -> bool:
 
 
 class FewRows(TorchDispatchMode):
-    """What a thin copy runs under. Every feature of a token still reaches the result, and nothing of another token."""
+    """A cheap copy runs under this mode. Every feature of a token still reaches the result, but no other token does."""
 
     work = 0
     """Roughly, the elements that it has computed."""
