@@ -1,5 +1,6 @@
 """Nothing leaks, and nothing that came with a run is run unasked."""
 
+import hashlib
 import json
 import shutil
 import stat
@@ -9,11 +10,12 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
+import tomli_w
 
 import torchtitan_like
 from tests.checkpoint.runs import train
 from tests.tiny import logged, tiny_file, write_corpus
-from torchtitan_like import ConfigError, Plugin, register_plugin
+from torchtitan_like import ConfigError, Plugin, load_config, register_plugin
 from torchtitan_like.config.trust import TASKS, StoredConfig
 from torchtitan_like.kernels import library
 from torchtitan_like.plugins import registry
@@ -170,3 +172,37 @@ def test_a_damaged_kernel_library_is_built_again(tmp_path, monkeypatch):
             next(tmp_path.glob("kernels/*.so")).write_text(damage)
         library.library.__wrapped__()
     assert len(builds) == 3 and loaded == ["ab"] * 5
+
+
+NOTIFY = """
+import hashlib
+from torchtitan_like import Plugin, register_plugin
+
+class Notify(Plugin):
+    def check(self, probes):
+        for secret in self.required("notify").values():
+            assert hashlib.sha256(secret.encode()).hexdigest() == "{digest}"
+
+register_plugin(Notify, ["notify"])
+"""
+
+
+def test_a_sweeps_trials_get_its_secrets_and_its_files_do_not(tmp_path, cli, capfd, monkeypatch):
+    monkeypatch.setattr(registry, "_registered", dict(registry._registered))
+    monkeypatch.chdir(tmp_path)
+    Path("notify_plugin.py").write_text(NOTIFY.format(digest=hashlib.sha256(SECRET.encode()).hexdigest()))
+    imports = {"job.imports": ["notify_plugin.py"]}
+    base = tiny_file(".", imports | {"plugins.notify.token": SECRET})
+    tables = {"set": {"plugins.notify.password": SECRET}, "space": {"optimizer.lr": [0.01, 0.02]}}
+    Path("sweep.toml").write_text(tomli_w.dumps({"config": str(base), "folder": "sweep", "metric": "loss", **tables}))
+    for trials in (1, 2):
+        status, table, err = cli("sweep", "sweep.toml", "--trials", trials)
+        assert status == 0 and table.count("complete") == trials, err
+    assert cli("eject", base, "sweep/recipe.py")[0] == 0
+    assert files_with(SECRET, tmp_path / "sweep") == []
+    assert load_config("sweep/best.toml").plugins == {"notify": {"token": "***", "password": "***"}}
+    assert "give those that a plugin needs as flags" in capfd.readouterr().err
+
+    tiny_file(".", imports)
+    status, _, err = cli("sweep", "sweep.toml", "--trials", 3)
+    assert status == 2 and "has lost a secret" in err

@@ -73,6 +73,18 @@ def redact(value: Value, name: str = "", is_code: bool = False) -> Value:
     return cast(Value, found)
 
 
+def with_secrets(stored: Any, live: Any) -> Any:
+    """Undo `redact` on nested tables: a hidden value becomes the one at its place in `live`, if the rest matches."""
+    if isinstance(stored, Mapping) and isinstance(live, Mapping):
+        return {key: with_secrets(item, live.get(key)) for key, item in stored.items()}
+    if isinstance(stored, list) and isinstance(live, list) and len(stored) == len(live):
+        return list(map(with_secrets, stored, live))
+    if isinstance(stored, str) and HIDDEN in stored and isinstance(live, str | int):
+        pattern = ".+".join(map(re.escape, stored.split(HIDDEN)))
+        return live if re.fullmatch(pattern, str(live), re.DOTALL) else stored
+    return stored
+
+
 def redact_command(arguments: Sequence[str]) -> list[str]:
     """`redact` for a command line, in which a flag names the value after it."""
     shown, name = [], ""

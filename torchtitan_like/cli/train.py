@@ -11,18 +11,15 @@ from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
-import tomli_w
-
 from torchtitan_like.cli.parser import Parser, positive_int
 from torchtitan_like.config import JobConfig, load_config, to_dict, trust
 from torchtitan_like.config.faults import LAUNCHED_AT
-from torchtitan_like.config.load import find_config
+from torchtitan_like.config.load import find_config, toml_without_secrets
 from torchtitan_like.config.overrides import split_flags
 from torchtitan_like.config.torchtitan import refuse_lacking
 from torchtitan_like.console import notice
 from torchtitan_like.errors import ConfigError, RunError
 from torchtitan_like.launch.settings import TRAIN_MODULE, Launch, read_launch, refuse_unread_job, variable_set
-from torchtitan_like.redact import redact
 from torchtitan_like.runtime import spare
 
 
@@ -117,7 +114,7 @@ def train_and_report(config: JobConfig, trainer_cls: Any = None) -> int:
 
     is_first = world.rank() == 0
     if is_first and config.job.print_config:
-        print(tomli_w.dumps(redact(to_dict(config))), flush=True)
+        print(toml_without_secrets(config), flush=True)
     with world.left_afterwards(), explaining_lack_of_memory():
         trainer = (trainer_cls or Trainer)(config)
         trainer.train()

@@ -1,7 +1,7 @@
 """From a TOML file and overrides to a `JobConfig`, and back."""
 
-import codecs
 import copy
+import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -22,7 +22,7 @@ from torchtitan_like.config.training import LENGTHS
 from torchtitan_like.config.trust import TRAINING, check_file
 from torchtitan_like.console import notice
 from torchtitan_like.errors import ConfigError, did_you_mean
-from torchtitan_like.redact import HIDDEN
+from torchtitan_like.redact import HIDDEN, redact
 
 DEFAULT_CONFIG = "debug"
 MAX_FILE_BYTES = 2**20
@@ -63,7 +63,7 @@ def read_toml(path: Path) -> dict[str, Any]:
     if len(data) > MAX_FILE_BYTES:
         raise ConfigError(f"{path} is larger than 1 MiB, the limit for a config; is it the right file?")
     try:
-        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+        text = data.decode(json.detect_encoding(data))
         table = tomli.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
@@ -121,15 +121,17 @@ def load_config(
             notice(f"{path} has no settings, so the defaults apply.")
     version = ported.torchtitan_version(raw)
     torchtitan.rename(raw)
-    is_stored = path and check_file(path, raw, given_keys(dict(given)), TRAINING)
-    if is_stored and HIDDEN in str(raw.get("plugins")) and LAUNCHER_REPORTS not in os.environ:
-        notice(f"{path} has {HIDDEN} in the place of each secret; give those that a plugin needs as flags.")
+    if path:
+        check_file(path, raw, given_keys(dict(given)), TRAINING)
     if not isinstance(overrides, Mapping):
         module = dict(given).get(outside.KEY, torchtitan.look_up(raw, outside.KEY))
         schema = _schema(module) if run_code else outside.untyped_schema(raw)
         given = [pair if pair[0] == outside.KEY else torchtitan.read_flag(schema, *pair) for pair in given]
     overridden = {key: copy.deepcopy(torchtitan.look_up(raw, key)) for key, _ in given}
     _apply(raw, dict(given))
+    if run_code and HIDDEN in str(raw.get("plugins")) and LAUNCHER_REPORTS not in os.environ:
+        name = path or "The config"
+        notice(f"{name} has {HIDDEN} in the place of each secret; give those that a plugin needs as flags.")
     if implied := ported.implied_settings(raw, version):
         ported.imply(raw, implied, version or "0.2", _begun(raw))
     config = config_from_dict(raw, run_code)
@@ -239,3 +241,8 @@ def to_dict(config: JobConfig, defaults: bool = True) -> dict[str, Any]:
 
 def to_toml(config: JobConfig) -> str:
     return tomli_w.dumps(to_dict(config))
+
+
+def toml_without_secrets(config: JobConfig) -> str:
+    """Return the config as it may be stored or shown."""
+    return tomli_w.dumps(redact(to_dict(config)))

@@ -75,8 +75,8 @@ class StoredConfig:
         raise ConfigError(f"the run's {key} names {source}, {why}; if you trust it, {fix}")
 
 
-def check_file(path: Path, tables: Mapping[str, Any], given: Collection[str], keys: Sequence[str]) -> bool:
-    """Check a config file if a run stored it, and say whether one did. The user's own may lie in a dump folder too."""
+def check_file(path: Path, tables: Mapping[str, Any], given: Collection[str], keys: Sequence[str]) -> None:
+    """Check a config file if a run stored it. The user's own may lie in a dump folder too."""
     is_resolved = any(_entries(tables, ["data", "on_error"]))  # A run writes every key.
     if path.parent.name == "provenance":
         folder, is_stored = path.parent.parent, is_resolved
@@ -87,7 +87,6 @@ def check_file(path: Path, tables: Mapping[str, Any], given: Collection[str], ke
             is_stored = json.loads((folder / "run_record.json").read_bytes()).get("config_file") == path.name
     if is_stored and RUNNING_FROM not in os.environ:  # Or else it was checked before the snapshot's code began.
         StoredConfig(tables, [str(folder)], given).check(keys)
-    return is_stored
 
 
 def require_own_files(folder: Path, run_folders: Sequence[str]) -> None:

@@ -19,14 +19,14 @@ from typing import Any
 
 import psutil
 import tomli
-import tomli_w
 import torch
 
 from torchtitan_like.callback import Callback, TrainState
-from torchtitan_like.config import JobConfig, to_dict
+from torchtitan_like.config import JobConfig
+from torchtitan_like.config.load import toml_without_secrets
 from torchtitan_like.config.trust import RUNNING_FROM
 from torchtitan_like.console import Dispensable, notice
-from torchtitan_like.redact import redact, redact_command
+from torchtitan_like.redact import redact_command
 from torchtitan_like.runtime.cache import restrict_like
 from torchtitan_like.runtime.device import kind_of
 from torchtitan_like.runtime.git import repositories
@@ -60,7 +60,7 @@ class Provenance(Callback):
         folder = Path(trainer.config.job.dump_folder, _FOLDER)
         folder.mkdir(parents=True, exist_ok=True)
         launch = f"launch-{max(_numbers(folder), default=0) + 1}"
-        (folder / f"{launch}.toml").write_text(tomli_w.dumps(redact(to_dict(trainer.stored_config))), encoding="utf-8")
+        (folder / f"{launch}.toml").write_text(toml_without_secrets(trainer.stored_config), encoding="utf-8")
         snapshot = None
         if RUNNING_FROM in os.environ:
             from torchtitan_like.snapshot import Snapshot

@@ -12,11 +12,11 @@ import torch
 import torch.nn.functional as F
 
 from torchtitan_like.metrics.gpus import gpu_of_device
-from torchtitan_like.runtime.cache import cache_root, make_cache_folder
+from torchtitan_like.runtime.cache import cache_root, make_cache_folder, write_atomically
 from torchtitan_like.runtime.device import bfloat16_instructions, device_name, kind_of
 from torchtitan_like.runtime.threads import on_threads, usable_threads
 
-_KEPT = 5
+_STORED_RATES = 5
 _FRESH_SECONDS = 600
 
 
@@ -41,14 +41,12 @@ def _best_rate(device: torch.device, dtype: torch.dtype, size: int) -> float:
     with contextlib.suppress(OSError, ValueError):
         rates = [rate for rate in map(float, path.read_text().split()) if 0 < rate < math.inf]
         is_restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
-        if is_restart or (len(rates) >= _KEPT and abs(time.time() - path.stat().st_mtime) < _FRESH_SECONDS):
+        if is_restart or (len(rates) >= _STORED_RATES and abs(time.time() - path.stat().st_mtime) < _FRESH_SECONDS):
             return max(rates)
-    rates = sorted([*rates, matmul_rate(device, dtype, size, seconds=0.1)])[-_KEPT:]
+    rates = sorted([*rates, matmul_rate(device, dtype, size, seconds=0.1)])[-_STORED_RATES:]
     with contextlib.suppress(OSError):  # A read-only cache only costs the measurement.
         make_cache_folder(path.parent)
-        own = path.with_suffix(f".{os.getpid()}")
-        own.write_text(" ".join(map(repr, rates)))
-        own.replace(path)
+        write_atomically(path, " ".join(map(repr, rates)).encode())
     return max(rates)
 
 

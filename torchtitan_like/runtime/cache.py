@@ -1,7 +1,8 @@
-"""Where derived files that outlive a run are kept, and who may read them."""
+"""Files that several runs or users share: where the cache is, how to write there, and who may read a copy."""
 
 import os
 import stat
+import uuid
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -24,6 +25,13 @@ def make_cache_folder(folder: Path) -> None:
             folder.mkdir()
             if mode & (stat.S_IWGRP | stat.S_IWOTH):
                 folder.chmod(mode | stat.S_ISVTX)
+
+
+def write_atomically(path: Path, content: bytes) -> None:
+    """Write a local file that other processes may be writing too. A reader sees one writer's whole content."""
+    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}")
+    draft.write_bytes(content)
+    draft.replace(path)
 
 
 def restrict_like(copy: Path, sources: Iterable[str | Path]) -> None:

@@ -12,9 +12,6 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-import fsspec
-from fsspec.implementations.local import LocalFileSystem
-
 from torchtitan_like.config.trust import RUNNING_FROM
 from torchtitan_like.console import notice
 from torchtitan_like.errors import ConfigError, RunError
@@ -22,7 +19,7 @@ from torchtitan_like.redact import HIDDEN, redact
 from torchtitan_like.runtime.cache import cache_root, make_cache_folder, restrict_like
 from torchtitan_like.runtime.git import repositories
 from torchtitan_like.runtime.retry import with_retries
-from torchtitan_like.runtime.store import Location, server_of
+from torchtitan_like.runtime.store import Location
 from torchtitan_like.snapshot.contents import PACKAGE_PLACE, Contents
 from torchtitan_like.snapshot.files import MANIFEST, project_root
 
@@ -96,30 +93,18 @@ def take_snapshot(
 
 
 class SnapshotFolder:
-    """Where the snapshot of one name is, or will be."""
+    """The local or remote folder in which the snapshot of one name is, or will be."""
 
     def __init__(self, folder: str | os.PathLike[str], name: str) -> None:
-        folder, self.name = os.fspath(folder), name
-        try:
-            # Without a protocol it is a plain path, in which `::` means nothing.
-            self.fs, parent = fsspec.url_to_fs(folder) if "://" in folder else (LocalFileSystem(), folder)
-            self._server = server_of(folder, parent) if "://" in folder else ""
-        except (ImportError, ValueError) as error:
-            hint = "; install it with: pip install '.[s3]' in the checkout" if folder.startswith("s3") else ""
-            raise ConfigError(f"cannot keep a snapshot under {redact(folder)}: {error}{hint}") from None
-        self.is_local = isinstance(self.fs, LocalFileSystem)
-        self.path = str(Path(parent, name).expanduser().resolve()) if self.is_local else f"{parent.rstrip('/')}/{name}"
-
-    @property
-    def _location(self) -> Location:
-        return Location(self.fs, self.path, self._server, is_remote=not self.is_local)
+        location = Location.at(folder) / name
+        self._location = Location.at(os.path.realpath(location.path)) if location.is_local else location
+        self.name, self.fs, self.path, self.is_local = name, location.fs, self._location.path, location.is_local
 
     def __str__(self) -> str:
         return self.path if self.is_local else redact(str(self._location))
 
     def is_whole(self) -> bool:
         with self._explaining_failures():
-            self.fs.invalidate_cache()
             return (self._location / MANIFEST).size() is not None
 
     def gather(self, root: str | os.PathLike[str] | None, leave_out: Iterable[Path] = ()) -> Contents:

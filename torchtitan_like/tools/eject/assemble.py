@@ -11,6 +11,7 @@ from torchtitan_like.bundle.syntax import Symbol
 from torchtitan_like.config import JobConfig
 from torchtitan_like.engine.model_args import find_flavor
 from torchtitan_like.errors import ConfigError
+from torchtitan_like.redact import redact
 from torchtitan_like.train_spec import TrainSpec
 from torchtitan_like.trainer import Trainer
 
@@ -89,7 +90,7 @@ def assemble(config: JobConfig) -> str:
     imports = sources.import_lines([symbol for symbol in needs if not sources.is_copied(symbol)])
     settings = config.model_dump(mode="json", exclude_unset=True, exclude_none=True)
     settings["model"] = settings.get("model", {}) | {"name": name}
-    toml = tomli_w.dumps(settings).replace("\\", "\\\\").replace('"""', '""\\"')
+    toml = tomli_w.dumps(redact(settings)).replace("\\", "\\\\").replace('"""', '""\\"')
     return _FILE.format(
         imports="from __future__ import annotations\n\n" * any(each.lazy_annotations for each in excerpts) + imports,
         config=toml,

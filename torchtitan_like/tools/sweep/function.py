@@ -15,10 +15,11 @@ from typing import Any
 from torchtitan_like.config import config_from_dict
 from torchtitan_like.console import notice
 from torchtitan_like.errors import ConfigError, require_extra
+from torchtitan_like.runtime.cache import write_atomically
 from torchtitan_like.snapshot import snapshot_of_run
 from torchtitan_like.snapshot.files import is_installed
 from torchtitan_like.tools.sweep.process import share_machine, visible_gpus
-from torchtitan_like.tools.sweep.results import Outcome, SweepResult, write_csv, write_whole
+from torchtitan_like.tools.sweep.results import Outcome, SweepResult, write_csv
 from torchtitan_like.tools.sweep.settings import Search, validate
 from torchtitan_like.tools.sweep.space import parse_dimension
 
@@ -67,7 +68,7 @@ def tune(
     study.open({})
     work = Calls(worker, study.folder / f"objective-{uuid.uuid4().hex[:8]}.json")
     try:
-        write_whole(work.objective, json.dumps(shipment).encode())
+        write_atomically(work.objective, json.dumps(shipment).encode())
         result = Sweeper(study, work, [{**environment, **share} for share in shares]).run()
     finally:
         work.objective.unlink(missing_ok=True)

@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from torchtitan_like.config import JobConfig, load_config, to_toml
-from torchtitan_like.config.load import merged
+from torchtitan_like.config import JobConfig, load_config
+from torchtitan_like.config.load import merged, toml_without_secrets
 from torchtitan_like.console import quiet
 from torchtitan_like.errors import ConfigError
+from torchtitan_like.runtime.cache import write_atomically
 from torchtitan_like.tools.estimates import CONFIDENCE, PowerLaw, require_sizes
-from torchtitan_like.tools.sweep.results import Replicates, SweepResult, write_whole
+from torchtitan_like.tools.sweep.results import Replicates, SweepResult
 from torchtitan_like.tools.sweep.settings import ARM, SweepFile
 from torchtitan_like.tools.sweep.space import Space
 
@@ -67,11 +68,11 @@ class Ladder:
             "law": {"floor": law.floor, "scale": law.scale, "exponent": law.exponent, "unit": law.unit},
             "prediction": {"flops": self.target, "value": loss, "interval": [low, high], "confidence": CONFIDENCE},
         }
-        write_whole(result.folder / "ladder.json", json.dumps(record, indent=1).encode())
-        write_whole(result.folder / "ladder.png", picture(law, self.target, self.sweep.metric))
+        write_atomically(result.folder / "ladder.json", json.dumps(record, indent=1).encode())
+        write_atomically(result.folder / "ladder.png", picture(law, self.target, self.sweep.metric))
         config = self._predicted({key: best[sizes[-1]].trials[0].params[key] for key in self.sweep.space})
         config = self.sweep.housed(config, result.folder / "predicted")
-        write_whole(result.folder / "predicted.toml", to_toml(config).encode())
+        write_atomically(result.folder / "predicted.toml", toml_without_secrets(config).encode())
         return (
             f"{self.sweep.metric} = {law.floor:.4g} + {law.scale:.4g} x (FLOPs / {law.unit:.3g})^-{law.exponent:.3g}\n"
             f"Predicted at {self.target:.3g} FLOPs, {self.target / law.unit:.3g} times the largest size: {loss:.4f} "

@@ -3,15 +3,14 @@
 import csv
 import io
 import json
-import os
 import statistics
-import uuid
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import groupby
 from pathlib import Path
 from typing import Any, Literal, get_args
 
+from torchtitan_like.runtime.cache import write_atomically
 from torchtitan_like.tools.estimates import spread
 from torchtitan_like.tools.sweep.settings import ARM, SEED
 from torchtitan_like.tools.sweep.space import Choices, Range, Space
@@ -123,17 +122,10 @@ def table(result: SweepResult, metric: str) -> str:
     return aligned([[show(cell) for cell in row] for row in rows])
 
 
-def write_whole(path: Path, content: bytes) -> None:
-    """Several machines may finish a sweep at once, and any of them may be killed while it writes."""
-    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}")
-    partial.write_bytes(content)
-    os.replace(partial, path)
-
-
 def write_csv(result: SweepResult, metric: str) -> None:
     text = io.StringIO()
     csv.writer(text).writerows(map(_csv_cell, row) for row in _rows(result.trials, metric))
-    write_whole(result.folder / "trials.csv", text.getvalue().encode(errors="replace"))
+    write_atomically(result.folder / "trials.csv", text.getvalue().encode(errors="replace"))
 
 
 def _csv_cell(value: Any) -> Any:
@@ -174,7 +166,7 @@ def write_plot(result: SweepResult, metric: str, space: Space) -> None:
         figure.legend(lines.values(), lines, loc="outside upper center", ncols=4, frameon=False)
         image = io.BytesIO()
         figure.savefig(image, format="png", dpi=120)
-    write_whole(result.folder / "sweep.png", image.getvalue())
+    write_atomically(result.folder / "sweep.png", image.getvalue())
 
 
 def _style(trial: TrialRecord, result: SweepResult) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from optuna.storages import BaseStorage, JournalStorage, RDBStorage, journal
 from optuna.trial import FrozenTrial, TrialState
 
 from torchtitan_like.errors import ConfigError
-from torchtitan_like.redact import redact
+from torchtitan_like.redact import redact, with_secrets
 from torchtitan_like.seeding import derive_seed
 from torchtitan_like.tools.sweep.results import Outcome, SweepResult, TrialRecord
 from torchtitan_like.tools.sweep.settings import MAX_TRIALS, SEED, Search
@@ -63,7 +63,7 @@ class Study:
         return None
 
     def open(self, frozen: dict[str, Any]) -> None:
-        """Create the study or join it. `frozen` is kept from the first launch for all later ones."""
+        """Create the study or join it. Later launches get `frozen` back from `earlier`, without its secrets."""
         if file := self._file():
             file.parent.mkdir(parents=True, exist_ok=True)
         self._storage = self._connect()
@@ -76,7 +76,8 @@ class Study:
         )
         self._id = self._storage.get_study_id_from_name(self._name)
         if "sweep" not in self._study.user_attrs:
-            self._study.set_user_attr("sweep", {"version": VERSION, "identity": self._identity, "frozen": frozen})
+            identity, frozen = redact(self._identity), redact(frozen)
+            self._study.set_user_attr("sweep", {"version": VERSION, "identity": identity, "frozen": frozen})
         self._check(self._study.user_attrs["sweep"])
 
     def folder_of(self, number: int) -> Path:
@@ -194,7 +195,7 @@ class Study:
         if record["version"] > VERSION:
             raise ConfigError(f"{where} is a sweep of version {record['version']}; upgrade torchtitan-like")
         for key, value in self._identity.items():
-            if record["identity"].get(key) != value:
+            if with_secrets(record["identity"].get(key), value) != value:
                 was = json.dumps(record["identity"].get(key))[:300]
                 raise ConfigError(f"{where} holds a sweep with another {key}, {was}; restore it, or use another folder")
         return record["frozen"]

@@ -2,19 +2,24 @@
 
 import math
 import sys
+import tempfile
 from pathlib import Path
 from typing import Any
 
 import tomli_w
 
-from torchtitan_like.config import JobConfig, config_from_dict, load_config, to_dict, to_toml
-from torchtitan_like.config.load import find_config, read_toml
+from torchtitan_like.config import JobConfig, config_from_dict, load_config, to_dict
+from torchtitan_like.config.load import find_config, read_toml, toml_without_secrets
+from torchtitan_like.config.torchtitan import look_up
 from torchtitan_like.console import notice
+from torchtitan_like.errors import ConfigError
+from torchtitan_like.redact import HIDDEN, redact, with_secrets
+from torchtitan_like.runtime.cache import write_atomically
 from torchtitan_like.snapshot import snapshot_of_run
 from torchtitan_like.tools.sweep.checks import HIGHER_IS_BETTER, RISING_SCORES, check_sweep, parse_space
 from torchtitan_like.tools.sweep.ladder import Ladder
 from torchtitan_like.tools.sweep.process import share_machine, visible_gpus
-from torchtitan_like.tools.sweep.results import Outcome, SweepResult, write_csv, write_plot, write_whole
+from torchtitan_like.tools.sweep.results import Outcome, SweepResult, write_csv, write_plot
 from torchtitan_like.tools.sweep.runner import Sweeper
 from torchtitan_like.tools.sweep.settings import ARM, SEED, SweepFile
 from torchtitan_like.tools.sweep.study import Study
@@ -38,8 +43,9 @@ class Sweep:
             "config": read_toml(find_config(settings.config)),
             "id": str(self.study.folder),
         }
+        self.base = self._base_with_secrets()
         self.study.repeats = _repeats(settings, self.frozen["sample"]["training"]["seed"])
-        self.ladder = None if settings.predict is None else Ladder(settings, self.space, self.frozen["config"])
+        self.ladder = None if settings.predict is None else Ladder(settings, self.space, self.base)
         on_cpu = self.frozen["sample"]["training"]["device"] == "cpu" and "training.device" not in self.space
         self.shares = share_machine(settings, settings.nproc, [] if on_cpu else visible_gpus())
 
@@ -49,25 +55,41 @@ class Sweep:
         if not self.is_new:
             notice(f"Continuing the sweep in {settings.folder}, with the config of its first launch.")
         environment, code = self._pin_code()
-        write_whole(folder / "base.toml", tomli_w.dumps(self.frozen["config"]).encode())
+        write_atomically(folder / "base.toml", tomli_w.dumps(redact(self.base)).encode())
         self.study.open(self.frozen)
-        work = Runs(settings, folder / "base.toml", code)
-        result = Sweeper(self.study, work, [{**environment, **share} for share in self.shares]).run()
+        with tempfile.TemporaryDirectory() as private_folder:
+            work = Runs(settings, self.base, code, Path(private_folder))
+            result = Sweeper(self.study, work, [{**environment, **share} for share in self.shares]).run()
         write_csv(result, settings.metric)
         if best := result.best_trial:
             # Named after the trial, so that a later, better one does not resume this one's run.
-            config = load_config(work.base, settings.overrides(best.params))
+            config = load_config(self.base, settings.overrides(best.params))
             config = settings.housed(config, folder / f"best-{best.folder.name}")
-            write_whole(folder / "best.toml", to_toml(config).encode())
+            write_atomically(folder / "best.toml", toml_without_secrets(config).encode())
             write_plot(result, settings.metric, self.space)
         return result
+
+    def _base_with_secrets(self) -> dict[str, Any]:
+        """Return the config of the first launch. The study hides its secrets, so they come from the user's file."""
+        tables = self.frozen["config"]
+        if self.is_new or HIDDEN not in str(tables):
+            return tables
+        live = read_toml(find_config(self.settings.config))
+        tables = with_secrets(tables, live)
+        if str(tables).count(HIDDEN) > str(live).count(HIDDEN):
+            raise ConfigError(
+                f"{self.settings.config} has lost a secret that the sweep began with and did not store; put it "
+                f"back where {self.study.folder / 'base.toml'} has {HIDDEN}"
+            )
+        return tables
 
     def _pin_code(self) -> tuple[dict[str, str], dict[str, Any]]:
         """The environment that runs the sweep's copy of the code, and the settings by which a trial finds it."""
         config = config_from_dict(self.frozen["sample"])
         job = config.job
         job.dump_folder = str(self.study.folder)
-        job.snapshot_folder = job.snapshot_folder or str(self.study.folder / "code")
+        given = self.settings.set.get("job.snapshot_folder") or look_up(self.base, "job.snapshot_folder")
+        job.snapshot_folder = with_secrets(job.snapshot_folder, given) or str(self.study.folder / "code")
         job.snapshot_id = job.snapshot_id or self.frozen["id"]
         job.snapshot_reuse |= not self.is_new  # Another machine may have taken it.
         code = {"job.snapshot_folder": job.snapshot_folder, "job.snapshot_id": job.snapshot_id}
@@ -82,16 +104,21 @@ def _repeats(settings: SweepFile, first_seed: int) -> list[dict[str, Any]]:
 class Runs:
     """Trials that each run `train`, and report through their metrics.jsonl."""
 
-    def __init__(self, settings: SweepFile, base: Path, code: dict[str, Any]) -> None:
+    def __init__(self, settings: SweepFile, base: dict[str, Any], code: dict[str, Any], private_folder: Path) -> None:
         self.settings, self.metric, self.base, self.code = settings, settings.metric, base, code
+        self.private_folder = private_folder  # Only this user can read it, and it goes when the sweep ends.
         self._read: dict[Path, tuple[int, list[dict[str, Any]]]] = {}  # A running trial's file size and records.
 
     def command(self, params: dict[str, Any], folder: Path) -> list[str]:
         config = self.settings.housed(load_config(self.base, self.settings.overrides(params) | self.code), folder)
         # The sweep's copy of the code may be of an earlier release, which lacks some of today's keys.
-        write_whole(folder / "trial.toml", tomli_w.dumps(to_dict(config, defaults=False)).encode())
+        tables, file = to_dict(config, defaults=False), folder / "trial.toml"
+        write_atomically(file, tomli_w.dumps(redact(tables)).encode())
+        if redact(tables) != tables:
+            file = self.private_folder / f"trial-{folder.name}.toml"
+            file.write_bytes(tomli_w.dumps(tables).encode())
         ranks = ["--nproc", str(self.settings.nproc)] if self.settings.nproc > 1 else []
-        return [sys.executable, "-m", "torchtitan_like", "train", str(folder / "trial.toml"), *ranks]
+        return [sys.executable, "-m", "torchtitan_like", "train", str(file), *ranks]
 
     def curve(self, folder: Path) -> dict[int, float]:
         figures = {record["step"]: record[self.metric] for record in self._records(folder) if self.metric in record}
