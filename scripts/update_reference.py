@@ -1,7 +1,11 @@
-"""Rewrites the generated ends of docs/config.md and docs/migrating.md from the schema and the tables of keys."""
+"""Rewrites the generated ends of docs/api.md, docs/config.md and docs/migrating.md from the source."""
 
+import sys
 from pathlib import Path
 
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+from scripts.api_reference import api_page
 from torchtitan_like.config import torchtitan
 from torchtitan_like.config.reference import reference_page
 
@@ -22,7 +26,7 @@ def torchtitan_keys() -> str:
     return "\n".join(lines) + "\n"
 
 
-GENERATED = {"config.md": reference_page, "migrating.md": torchtitan_keys}
+GENERATED = {"api.md": api_page, "config.md": reference_page, "migrating.md": torchtitan_keys}
 
 if __name__ == "__main__":
     for name, generate in GENERATED.items():

@@ -10,9 +10,12 @@ _HOMES = {
     "Callback": "callback",
     "ConfigError": "errors",
     "JobConfig": "config",
+    "LastStage": "objective.terms",
     "ParallelDims": "runtime.dims",
     "Plugin": "plugins",
     "PluginConfigError": "plugins",
+    "RunError": "errors",
+    "StepResult": "callback",
     "Sharding": "nn.sharding",
     "Term": "objective.terms",
     "Traits": "nn.sharding",
@@ -24,6 +27,7 @@ _HOMES = {
     "load_config": "config",
     "register_plugin": "plugins",
     "register_train_spec": "train_spec",
+    "run_recipe": "cli.eject",
     "score": "inference.likelihood",
     "tune": "tools.sweep",
 }
@@ -31,14 +35,18 @@ __all__ = list(_HOMES)
 
 if TYPE_CHECKING:
     from .callback import Callback as Callback
+    from .callback import StepResult as StepResult
     from .callback import TrainState as TrainState
+    from .cli.eject import run_recipe as run_recipe
     from .config import JobConfig as JobConfig
     from .config import load_config as load_config
     from .engine import resolve as resolve
     from .errors import ConfigError as ConfigError
+    from .errors import RunError as RunError
     from .inference.likelihood import score as score
     from .nn.sharding import Sharding as Sharding
     from .nn.sharding import Traits as Traits
+    from .objective.terms import LastStage as LastStage
     from .objective.terms import Term as Term
     from .plugins import Plugin as Plugin
     from .plugins import PluginConfigError as PluginConfigError

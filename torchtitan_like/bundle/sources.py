@@ -71,7 +71,8 @@ class Sources:
     """`copies` says which of this package's symbols to take. Users' code is taken, and libraries stay imported.
 
     The packages of `owners` count as users' code even when installed. `lean` leaves out the trainer's types, and those
-    imported for type checkers, where only a function's signature names them.
+    imported for type checkers, where only a function's signature names them. `public_path` may say from where
+    to import a symbol that is not copied.
     """
 
     def __init__(
@@ -80,7 +81,9 @@ class Sources:
         owners: Iterable[object] = (),
         reserved: Collection[str] = (),
         lean: bool = False,
+        public_path: Callable[[Symbol], Symbol | None] = lambda symbol: None,
     ) -> None:
+        self._public_path = public_path
         self._copies, self._lean, self._reserved = copies, lean, {*reserved, *vars(builtins)}
         self._own_packages = {PACKAGE, *(getattr(owner, "__module__", "").partition(".")[0] for owner in owners)}
         self._own_packages -= {"torch", "transformers", "", *sys.stdlib_module_names}
@@ -162,7 +165,7 @@ class Sources:
         if self.is_copied(home):
             return home
         is_lasting = origin.module.partition(".")[0] == home.module.partition(".")[0]
-        return self._imported_as.setdefault(home, origin if is_lasting else home)
+        return self._imported_as.setdefault(home, self._public_path(home) or (origin if is_lasting else home))
 
     def _global(self, file: SourceFile, name: str) -> Symbol | None:
         """What a name means at the top of a file, unless it is a builtin or a submodule."""

@@ -8,10 +8,12 @@ from torchtitan_like.nn.decoder import Block, Decoder, DecoderArgs, Ends, layer_
 from torchtitan_like.nn.delta import delta_rule
 from torchtitan_like.nn.experts import Experts, Mixture, MixtureArgs, MixtureDecoder, MixtureOfExperts
 from torchtitan_like.nn.feed_forward import FeedForward
+from torchtitan_like.nn.kernels import has_values, kernels_for
 from torchtitan_like.nn.masking import Masking
 from torchtitan_like.nn.norm import RMSNorm, ZeroCentredRMSNorm
 from torchtitan_like.nn.rotary import Llama3Scaling, Rotary, rotate
 from torchtitan_like.nn.router import AuxiliaryLossRouter, BiasRouter, Router
+from torchtitan_like.nn.sequence import SequenceView
 from torchtitan_like.nn.sharding import ExtraInput, Sharding, Traits
 from torchtitan_like.nn.shared import Shared
 from torchtitan_like.nn.yarn import YarnRotary, YarnScaling
@@ -40,6 +42,7 @@ __all__ = [
     "RMSNorm",
     "Rotary",
     "Router",
+    "SequenceView",
     "Sharding",
     "Shared",
     "Traits",
@@ -47,6 +50,8 @@ __all__ = [
     "YarnScaling",
     "ZeroCentredRMSNorm",
     "delta_rule",
+    "has_values",
+    "kernels_for",
     "layer_kinds",
     "rotate",
     "short_convolution",

@@ -107,7 +107,7 @@ class Plugin:
         """The subtrees of `[plugins]` that activated this plugin, nested as they are there."""
 
     def model_loader(self, spec: Spec, model_args: Any, config: JobConfig) -> nn.Module:
-        """The whole model, in place of `spec.model_cls(model_args)`. Tensors with values are the initial weights."""
+        """Return the whole model, in place of the spec's. Its tensors that have values are the initial weights."""
         raise ConfigError(f"plugin {self.name} sets requires_custom_loading, but has no model_loader method")
 
     def augmentation(self, model: nn.Module, config: JobConfig) -> nn.Module | None:
@@ -118,36 +118,38 @@ class Plugin:
         """Raise a `ConfigError` for what would fail later. It is called before a new run prepares its data."""
 
     def callbacks(self, trainer: TrainState) -> Sequence[Callback]:
-        """Called once the model is split, before it has values and before the callbacks' state is restored."""
+        """Return the plugin's callbacks. By now the model is split, but no weight or state is restored."""
         return ()
 
     def final_weights(self, weights: Weights, checkpoint: SavedCheckpoint) -> Weights:
-        """A trained run's weights as the model without this plugin should have them. Called in reverse order.
+        """Return a trained run's weights as the model without this plugin needs them. Later plugins come first.
 
         A plugin that does not define this also loads or changes the model for `generate` and `eval`.
         """
         return weights
 
     def export_adapter(self, weights: Weights, base: AdapterBase) -> dict[str, bytes]:
-        """The files of `export --adapter` by name, if any."""
+        """Return the files of `export --adapter` by name, if any."""
         return {}
 
     def error(self, key: str, problem: str) -> PluginConfigError:
+        """Return the error to raise for the setting at a dotted path."""
         return PluginConfigError(self.name, key, problem)
 
     def required(self, key: str) -> Any:
-        """The value at a dotted path, which must be present."""
+        """Return the value at a dotted path, which must be present."""
         value = look_up(self.configurations, key)
         if value is ABSENT:
             raise self.error(key, "is missing; it has no default")
         return value
 
     def optional(self, key: str, default: Any = None) -> Any:
+        """Return the value at a dotted path, or `default`."""
         value = look_up(self.configurations, key)
         return default if value is ABSENT else value
 
     def one_of(self, key: str, values: Collection[Any], default: Any = ABSENT) -> Any:
-        """One of `values`. A table there stands for its only key, so `[plugins.a.b]` chooses `b` for `a`."""
+        """Return the value, which must be in `values`. A table stands for its only key: `[plugins.a.b]` means `b`."""
         value = self.required(key) if default is ABSENT else self.optional(key, default)
         if isinstance(value, Mapping):
             if len(value) != 1:
@@ -160,17 +162,18 @@ class Plugin:
         return value
 
     def equal(self, key: str, expected: Any) -> Any:
+        """Return the value at a dotted path, which must be `expected`."""
         if not _same(value := self.required(key), expected):
             raise self.error(key, f"= {value!r:.200}: it must be {expected!r}")
         return value
 
     def only_choice(self, key: str, choices: Collection[str]) -> tuple[str, Any]:
-        """The name and the settings of the one entry in a table of alternatives."""
+        """Return the name and the settings of the one entry in a table of alternatives."""
         choice, table = self.one_of(key, choices), self.required(key)
         return choice, table[choice] if isinstance(table, Mapping) else {}
 
     def read_table(self, key: str, schema: type[Settings]) -> Settings:
-        """A whole table, checked like a section of the config. `--plugins.NAME` alone gives the defaults."""
+        """Return a whole table, checked like a section of the config. `--plugins.NAME` alone gives the defaults."""
         table = self.required(key)
         if table is not True and not isinstance(table, Mapping):
             raise self.error(key, f"= {table!r:.200}: expected a table with {', '.join(schema.model_fields)}")

@@ -1,6 +1,7 @@
 """Putting the file together."""
 
 import dataclasses
+from importlib import import_module
 
 import tomli_w
 
@@ -31,6 +32,9 @@ _SHARED = {
 }
 """The trainer recognises these by their class, so a copy would go unrecognised."""
 _SHARED |= {"SequenceView", "has_values", "kernels_for"}  # And it chooses through these.
+_HELPERS = {"MAIN", "up_to_last"}
+"""Shipped models use these, which are not public, so the file gets its own copy."""
+_PUBLIC_MODULES = (PACKAGE, f"{PACKAGE}.nn", f"{PACKAGE}.data")
 
 _FILE = '''"""A whole recipe in one file: its config, its model and the training loop. Edit any of it.
 
@@ -75,9 +79,11 @@ def assemble(config: JobConfig) -> str:
         find_flavor(spec, config)
 
     def copies(symbol: Symbol) -> bool:
-        return symbol.module == Trainer.__module__ or (is_model_code(symbol.module) and symbol.name not in _SHARED)
+        if symbol.module == Trainer.__module__ or symbol.name in _HELPERS:
+            return True
+        return is_model_code(symbol.module) and symbol.name not in _SHARED
 
-    sources = Sources(copies, [spec.model_cls], reserved=["CONFIG", "FLAVORS", "SPEC"])
+    sources = Sources(copies, [spec.model_cls], reserved=["CONFIG", "FLAVORS", "SPEC"], public_path=_public_path)
     writer = Expressions(sources)
     trainer = writer.name_of(Trainer)
     # The outside code stays imported, for the plugins that it may hold, and a name can be registered only once.
@@ -100,6 +106,18 @@ def assemble(config: JobConfig) -> str:
         loop=joined(excerpt for excerpt in excerpts if excerpt.file.name == Trainer.__module__),
         main=main,
     )
+
+
+def _public_path(symbol: Symbol) -> Symbol | None:
+    """Return the path under which docs/api.md lists a symbol of this package, since only that one is sure to stay."""
+    if not symbol.name or symbol.module.partition(".")[0] != PACKAGE:
+        return None
+    for module in map(import_module, _PUBLIC_MODULES):
+        if symbol.name not in module.__all__:
+            continue
+        if getattr(module, symbol.name) is getattr(import_module(symbol.module), symbol.name):
+            return Symbol(module.__name__, symbol.name)
+    return None
 
 
 def _spec_source(spec: TrainSpec, config: JobConfig, name: str, writer: Expressions) -> str:

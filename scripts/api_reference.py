@@ -1,0 +1,154 @@
+"""The public Python names, and the generated end of docs/api.md that lists them. update_reference.py writes it."""
+
+import inspect
+import re
+from collections.abc import Iterator
+from functools import reduce
+from importlib import import_module
+from typing import Any
+
+import torchtitan_like
+from torchtitan_like import Callback, Plugin, Trainer, TrainSpec, TrainState, compat, engine, nn, protocols
+from torchtitan_like.config.keys import all_keys
+from torchtitan_like.config.reference import key_table
+from torchtitan_like.config.section import Section
+from torchtitan_like.plugins.registry import BUILT_IN
+from torchtitan_like.tools.sweep.settings import SweepFile
+
+PACKAGE = torchtitan_like.__name__
+MODULES = {
+    "callback": "Callback StepResult",
+    "checkpoint": "open_checkpoint",
+    "cli.eject": "run_recipe",
+    "config": "JobConfig",
+    "config.imports": "import_all",
+    "config.section": "Section",
+    "data": "build_dataloader build_tokenizer",
+    "errors": "ConfigError RunError",
+    "hub": "TableAdapter",
+    "metrics": "log_text read_records",
+    "models.llama3.model": "Llama LlamaArgs",
+    "optim": "OptimizersContainer",
+    "protocols": "Batch IGNORE_INDEX LossFunction",
+    "snapshot": "take_snapshot",
+    "step.validation": "build_validator",
+    "tools.generate": "Sampling generate load_model",
+    "train_spec": "TrainSpec train_spec_names",
+}
+"""The public names beside those of the top level, `nn`, `compat` and `engine`, by their module."""
+LOOP_PARTS = sorted(set(re.findall(r"\bengine\.(\w+(?:\.\w+)?)", inspect.getsource(Trainer))))
+"""What the loop calls of `engine`. An ejected file holds a copy of the loop, so these are public too."""
+
+
+def public_paths() -> set[str]:
+    """Return every public name as a dotted path."""
+    names = {module: listed.split() for module, listed in MODULES.items()}
+    names |= {"nn": nn.__all__, "compat": compat.__all__, "engine": LOOP_PARTS}
+    paths = {f"{PACKAGE}.{module}.{name}" for module, listed in names.items() for name in listed}
+    return paths | {f"{PACKAGE}.{name}" for name in [*torchtitan_like.__all__, "compat", "engine", "nn"]}
+
+
+class _Shown(str):
+    """A default value, which a signature prints without quotes."""
+
+    def __repr__(self) -> str:
+        return str(self)
+
+
+def _shown(default: Any) -> Any:
+    if default is inspect.Parameter.empty or isinstance(default, int | float | str | tuple | None):
+        return default
+    name = getattr(default, "__name__", "")
+    return _Shown(name if name.isidentifier() and not name.startswith("_") else "...")
+
+
+def call_of(name: str, thing: Any, types: bool = False) -> str:
+    """Return `name(arguments)`, or the name alone for what users do not call with arguments of its own."""
+    is_error = isinstance(thing, type) and issubclass(thing, Exception) and "__init__" not in vars(thing)
+    is_schema = isinstance(thing, type) and (issubclass(thing, Section) or getattr(thing, "_is_protocol", False))
+    is_ours = str(getattr(thing, "__module__", "")).startswith(PACKAGE)
+    if is_error or is_schema or not is_ours or not callable(thing):
+        return name
+    if isinstance(thing, type) and getattr(thing.__init__, "__module__", "").startswith("torch."):
+        return f"{name}(...)"  # Torch's own signature, which differs between its versions.
+    signature = inspect.signature(thing)
+    parameters = [
+        each.replace(default=_shown(each.default), annotation=each.annotation if types else each.empty)
+        for each in signature.parameters.values()
+        if each.name != "self"
+    ]
+    returned = signature.return_annotation if types else signature.empty
+    text = str(signature.replace(parameters=parameters, return_annotation=returned))
+    return name + re.sub(r"\b(?:[a-z_]+\.)+(?=[A-Za-z])", "", text) if types else name + text
+
+
+def _row(*cells: str) -> str:
+    return "| " + " | ".join(cell.replace("|", "\\|") for cell in cells) + " |"
+
+
+def _names(heading: str, module: Any, names: list[str]) -> Iterator[str]:
+    yield from ("", f"### {heading}", "", "```text")
+    for name in sorted(names):
+        thing = reduce(getattr, name.split("."), module)
+        is_second_path = module is not torchtitan_like or "." in name
+        is_repeated = is_second_path and getattr(torchtitan_like, name.rpartition(".")[2], None) is thing
+        yield f"{name}  # As at the top level." if is_repeated else call_of(name, thing)
+    yield "```"
+
+
+def _methods(heading: str, cls: type) -> Iterator[str]:
+    yield from ("", f"### {heading}", "", "| method | meaning |", "|---|---|")
+    for name, method in vars(cls).items():
+        if inspect.isfunction(method) and not name.startswith("_"):
+            meaning = " ".join((inspect.getdoc(method) or "").split())
+            yield _row(f"`{call_of(name, method)}`", meaning)
+
+
+def _builders() -> Iterator[str]:
+    yield from ("", "### Builders of a `TrainSpec`", "", "| field | the trainer calls it as |", "|---|---|")
+    for name, annotation in TrainSpec.__annotations__.items():
+        for kind in getattr(annotation, "__args__", [annotation]):
+            if getattr(kind, "_is_protocol", False) and "__call__" in vars(kind):
+                yield _row(f"`{name}`", f"`{call_of('', kind.__call__, types=True)}`")
+    yield from ("", "| what they return | its methods |", "|---|---|")
+    returned = "Tokenizer DataLoader LossFunction Optimizers LRSchedulers Validator MetricsProcessor StateDictAdapter"
+    for name in returned.split():
+        yield _protocol_row(getattr(protocols, name))
+
+
+def _protocol_row(protocol: type) -> str:
+    members = {
+        name: each for name, each in vars(protocol).items() if name in ("__call__", "__iter__") or name[0] != "_"
+    }
+    return _row(f"`{protocol.__name__}`", ", ".join(f"`{call_of(name, each)}`" for name, each in members.items()))
+
+
+def _plugin_settings() -> str:
+    keys = []
+    for name in BUILT_IN:
+        module = import_module(f"{PACKAGE}.plugins.{name}")
+        (settings,) = (each for key, each in vars(module).items() if key.endswith("Settings"))
+        keys += all_keys(settings, f"plugins.{name}.")
+    return key_table(keys)
+
+
+def api_page() -> str:
+    lines = ["## Reference", "", "Generated from the source by `python scripts/update_reference.py`."]
+    lines += _names(f"`{PACKAGE}`", torchtitan_like, torchtitan_like.__all__)
+    lines += _names(f"`{PACKAGE}.nn`", nn, nn.__all__)
+    in_modules = [f"{module}.{name}" for module, listed in MODULES.items() for name in listed.split()]
+    for module in MODULES:
+        import_module(f"{PACKAGE}.{module}")
+    lines += _names(f"Other modules of `{PACKAGE}`", torchtitan_like, in_modules)
+    lines += _names(f"`{PACKAGE}.engine`, for ejected files", engine, LOOP_PARTS)
+    lines += ["", f"### `{PACKAGE}.compat`, with torchtitan's calls", ""]
+    lines += [", ".join(f"`{name}`" for name in compat.__all__)]
+    lines += _methods("Hooks of a `Callback`", Callback)
+    properties = [name for name, each in vars(TrainState).items() if isinstance(each, property)]
+    attributes = ", ".join(f"`{name}`" for name in [*TrainState.__annotations__, *properties])
+    lines += ["", f"The `trainer` that they get has {attributes}."]
+    lines += _methods("Methods of a `Plugin`", Plugin)
+    lines += _builders()
+    lines += ["", "### Settings of the built-in plugins", "", _plugin_settings()]
+    lines += ["", "### Keys of a sweep file", "", key_table(all_keys(SweepFile))]
+    return "\n".join(lines) + "\n"
