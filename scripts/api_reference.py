@@ -17,14 +17,11 @@ from torchtitan_like.tools.sweep.settings import SweepFile
 
 PACKAGE = torchtitan_like.__name__
 MODULES = {
-    "callback": "Callback StepResult",
     "checkpoint": "open_checkpoint",
-    "cli.eject": "run_recipe",
-    "config": "JobConfig",
     "config.imports": "import_all",
     "config.section": "Section",
     "data": "build_dataloader build_tokenizer",
-    "errors": "ConfigError RunError",
+    "errors": "ConfigError",
     "hub": "TableAdapter",
     "metrics": "log_text read_records",
     "models.llama3.model": "Llama LlamaArgs",
@@ -33,7 +30,7 @@ MODULES = {
     "snapshot": "take_snapshot",
     "step.validation": "build_validator",
     "tools.generate": "Sampling generate load_model",
-    "train_spec": "TrainSpec train_spec_names",
+    "train_spec": "train_spec_names",
 }
 """The public names beside those of the top level, `nn`, `compat` and `engine`, by their module."""
 LOOP_PARTS = sorted(set(re.findall(r"\bengine\.(\w+(?:\.\w+)?)", inspect.getsource(Trainer))))

@@ -111,6 +111,8 @@ class TrainState(Protocol):
     """This rank's share of the model: one part, or one for each of its pipeline stages."""
     dataloader: protocols.DataLoader
     optimizers: protocols.Optimizers
+    optimizer_state: Any
+    """The `OptimizerState` through which checkpoints read and write them."""
     lr_schedulers: protocols.LRSchedulers
     metrics: protocols.MetricsProcessor
     stopwatch: Stopwatch

@@ -17,8 +17,8 @@ ROUNDING = {"loss": 1e-6, "val_loss": 1e-6, "grad_norm": 1e-5}
 """Relative. With PyTorch's and MKL's vector kernels switched off, losses moved by 1.1e-7 and norms by 8.1e-7."""
 CORRECTED = {"shipped diffusion_debug": {"val_loss 3"}}
 """Figures that a release got wrong. Here the model attended to the padding of validation's last sample."""
-EJECT_AGAIN = {"0.1.0"}
-"""Releases whose ejected files import names that are gone. CHANGELOG.md gives the upgrade step."""
+EJECT_AGAIN = {"0.1.0", "2f84b1c"}
+"""Releases from before docs/api.md, whose ejected files no longer run. CHANGELOG.md gives the upgrade step."""
 
 
 def assert_same_figures(folder, recorded, wrong=()):

@@ -16,7 +16,6 @@ from torchtitan_like.checkpoint.past import past_of
 from torchtitan_like.config import to_dict
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.model.names import named_weights
-from torchtitan_like.optim.state import OptimizerState
 from torchtitan_like.redact import redact
 
 _PROBE = "The quick brown fox, 1234567890; déjà vu\n\tdef main(): return 'Ω 語'"
@@ -67,11 +66,6 @@ def model_args_record(args: Any) -> dict[str, Any]:
     return record
 
 
-def optimizer_state(trainer: TrainState) -> OptimizerState:
-    """A loop that an earlier release ejected keeps none, and saves only `optimizer.state`."""
-    return getattr(trainer, "optimizer_state", None) or OptimizerState(trainer.optimizers, trainer.model_parts)
-
-
 def split_tensors(state: dict[str, Any], path: tuple[str, ...] = ()) -> tuple[dict[str, Tensor], dict[str, Any]]:
     """The tensors of nested dicts, by their joined keys, and the same dicts without them."""
     tensors, rest = {}, {}
@@ -92,7 +86,7 @@ def _json_tensor(value: Any, where: str) -> Tensor:
 
 
 def _optimizer_tensors(trainer: TrainState) -> dict[str, Tensor]:
-    packed = optimizer_state(trainer).pack()
+    packed = trainer.optimizer_state.pack()
     tensors = {keys.OPTIMIZER + key: tensor for key, tensor in packed.tensors.items()}
     for key, value in packed.values.items():
         tensors[keys.OPTIMIZER_JSON + key] = _json_tensor(value, f"the optimizer's state of {key}")

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from torchtitan_like.callback import TrainState
-from torchtitan_like.checkpoint.capture import optimizer_state
 from torchtitan_like.checkpoint.dcp import DcpCheckpoint
 from torchtitan_like.console import notice
 from torchtitan_like.errors import ConfigError
@@ -119,7 +118,7 @@ class TorchtitanStart:
         notice("torchtitan's position in the data is not carried over, so some text may be seen again.")
 
     def _load_optimizer(self) -> None:
-        state, packed, sources = optimizer_state(self.trainer), Packed(), {}
+        state, packed, sources = self.trainer.optimizer_state, Packed(), {}
         for name, (_, group) in state.holders().items():
             keys = {part: self._key(name, f"optimizer.state.{{}}.{part}") for part in (*_MOMENTS, "step")}
             if not all(keys.values()) or not ("betas" in group or group.get("name") in ("Adam", "AdamW")):

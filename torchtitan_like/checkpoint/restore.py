@@ -10,7 +10,7 @@ from torch import Tensor
 
 from torchtitan_like.callback import Callback, TrainState
 from torchtitan_like.checkpoint import changes, keys
-from torchtitan_like.checkpoint.capture import capture, optimizer_state, split_tensors, weight_tensors
+from torchtitan_like.checkpoint.capture import capture, split_tensors, weight_tensors
 from torchtitan_like.checkpoint.codec import decode
 from torchtitan_like.checkpoint.manifest import DamagedError
 from torchtitan_like.checkpoint.reader import SavedCheckpoint
@@ -153,7 +153,7 @@ class Restorer:
             packed.tensors[name] = torch.empty(saved.shape(key), dtype=saved.dtype(key), device="meta")
         for name in saved.names_under(keys.OPTIMIZER_JSON):
             packed.values[name] = self._read_json(keys.OPTIMIZER_JSON + name)
-        targets = optimizer_state(self.trainer).unpack(packed)
+        targets = self.trainer.optimizer_state.unpack(packed)
         saved.load({keys.OPTIMIZER + name: target for name, target in targets.items()})
 
     def _load_schedulers(self) -> None:
