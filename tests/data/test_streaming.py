@@ -17,6 +17,7 @@ from torchtitan_like.checkpoint.manifest import Run
 from torchtitan_like.checkpoint.past import Past
 from torchtitan_like.checkpoint.record import RunRecord
 from torchtitan_like.data import build_tokenizer, open_validation_sets
+from torchtitan_like.data.listing.files import DataFile
 from torchtitan_like.data.streaming import windows
 from torchtitan_like.errors import ConfigError
 
@@ -45,6 +46,8 @@ def served(hub):  # noqa: F811
 
 def streamed(folder, settings=(), run="run", path=f"hf://{REPOSITORY}/ids/*.jsonl", **source):
     own = {"job.dump_folder": str(folder / run), **SETTINGS, **dict(settings)}
+    if source.get("stream") is False or "max_tokens" in source:
+        del own["data.stream_window"]
     return config_for(folder, [{"path": path, "format": "ids", **source}], own)
 
 
@@ -82,6 +85,15 @@ def test_an_epoch_has_each_token_once_and_the_next_shuffles_the_documents_anew(t
         assert all(label == token + 1 for token, label in pairs if token % LENGTH != LENGTH - 1)
         joins.append({(token, label) for token, label in pairs if token % LENGTH == LENGTH - 1})
     assert len(joins[0] & joins[1]) < len(joins[0]) / 4
+
+
+def test_the_first_windows_of_large_files_are_narrow_and_no_window_has_two_epochs():
+    files = [DataFile(f"{number}.jsonl", 10**9, "") for number in range(100)]
+    found = windows.Windows([windows.Start(0, 7, 16, files)], can_share=True)
+    groups = [found[number].groups for number in range(17)]
+    assert list(map(len, groups[:10])) == [1, 1, 2, 4, 8, 14, 14, 14, 14, 14]
+    taken = [group for window in groups for group in window]
+    assert sorted(taken[:100]) == list(range(100)) and len(set(taken[100:])) == len(taken[100:]) > 80
 
 
 def test_the_batches_depend_on_no_layout_store_cache_or_length(served, tmp_path):
@@ -231,7 +243,10 @@ def test_a_run_from_before_streaming_keeps_the_files_that_it_took(served, tmp_pa
     loader = loader_for(streamed(tmp_path, max_tokens=50))
     take([loader], 2)
     state, expected = loader.state_dict() | {"version": 2}, take([loader], 9)
-    assert take([resumed(streamed(tmp_path, {"training.steps": 99}), state, migrated=True)], 9) == expected
+    assert (
+        take([resumed(streamed(tmp_path, {"training.steps": 99, "data.stream_window": None}), state, migrated=True)], 9)
+        == expected
+    )
     assert "repeats within its max_tokens" in capsys.readouterr().err
 
 

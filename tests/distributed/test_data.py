@@ -7,7 +7,7 @@ import torch.distributed as dist
 
 from tests.data.corpora import byte_tokens, tokens_of
 from tests.data.test_prepare import write_files
-from tests.tiny import logged, tiny_config
+from tests.tiny import logged, tiny_config, write_corpus
 from torchtitan_like import Trainer
 from torchtitan_like.data.preparing import prepare
 from torchtitan_like.launch.spawn import run_ranks
@@ -53,3 +53,22 @@ def test_validation_gives_the_same_figures_in_every_layout(tmp_path):
         assert len(set(logged(alone, key))) == 2
         for config in configs:
             assert logged(config, key) == pytest.approx(logged(alone, key), rel=1e-5), config.job.dump_folder
+
+
+def test_a_streamed_run_is_the_same_on_ranks_that_share_a_small_cache_and_replays(tmp_path, cli):
+    for number in range(8):
+        write_corpus(tmp_path / "data" / f"{number}.jsonl", documents=500, seed=number)
+    settings = {"training.dataset_path": None, "data.sources": [{"path": str(tmp_path / "data"), "stream": True}]}
+    settings |= {
+        "training.exact": True,
+        "training.seq_len": 256,
+        "training.global_batch_size": 16,
+        "training.steps": 12,
+    }
+    settings |= {"data.stream_window": 1, "model.args.n_layers": 1, "checkpoint.interval": 4}
+    train_all([alone := tiny_config(tmp_path, settings, "alone")])
+    settings |= {"data.cache_folder": str(tmp_path / "small"), "data.cache_max_gb": 1.1e-4, "data.num_workers": 1}
+    run_ranks(2, train_all, [shared := tiny_config(tmp_path, settings, "shared")])
+    assert logged(shared, "fingerprint") == logged(alone, "fingerprint") != []
+    assert len(list(tmp_path.glob("small/streamed/*/shard.json"))) == 2
+    assert cli("replay", tmp_path / "shared", "--step", 10)[0] == 0

@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from torchtitan_like.config import JobConfig
+from torchtitan_like.config.data import Data
 from torchtitan_like.data.encoding.tokenizer import as_encoder
 from torchtitan_like.data.listing.files import is_remote
 from torchtitan_like.data.opening import Opener, OpenSource, cache_folder, open_source
@@ -38,8 +39,10 @@ class Corpus:
             from torchtitan_like.data.cleaning.protected import protected_text
 
             self.protected = protected_text(config, self.encoder, saved)
-        if config.data.cache_max_gb and not any(source.stream for source in self.sources.values()):
-            raise ConfigError("data.cache_max_gb is for streamed sources, and none is; set a source's stream = true")
+        for key in ("cache_max_gb", "stream_window"):
+            is_set = getattr(config.data, key) != Data.model_fields[key].default
+            if is_set and not any(source.stream for source in self.sources.values()):
+                raise ConfigError(f"data.{key} is for streamed sources, and none is; set a source's stream = true")
         self.opened = [self._open(name) for name in self.names]
         self.streamed = {place: each for place, each in enumerate(self.opened) if not isinstance(each, OpenSource)}
         self._planned: tuple[SavedStep | None, list[int]] | None = None

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Iterable
 
+TOKEN_ENDINGS = (".bin", ".npy", ".ds")
 FORMATS = {
     **dict.fromkeys((".txt", ".text", ".md", ".rst"), "text"),
     **dict.fromkeys((".jsonl", ".ndjson", ".json"), "jsonl"),
@@ -11,7 +12,7 @@ FORMATS = {
     **dict.fromkeys((".parquet", ".pq"), "parquet"),
     **dict.fromkeys((".arrow", ".feather", ".ipc"), "arrow"),
     **dict.fromkeys((".tar", ".tgz"), "tar"),
-    **dict.fromkeys((".bin", ".npy", ".ds"), "tokens"),
+    **dict.fromkeys(TOKEN_ENDINGS, "tokens"),
 }
 COMPRESSED = (".gz", ".gzip", ".zst", ".zstd", ".xz", ".bz2")
 SPLITS = {
@@ -61,12 +62,14 @@ def is_newly_read(path: str) -> bool:
 
 def index_of(name: str) -> str | None:
     """Where a token file's record of its documents would be."""
-    stem, last = os.path.splitext(name)
-    return stem + _INDEXES[last] if last in _INDEXES else None
+    stem, dot, last = name.rpartition(".")
+    return stem + _INDEXES[dot + last] if dot + last in _INDEXES else None
 
 
 def mask_of(name: str) -> str | None:
     """Where a token file's record of its trained tokens would be."""
+    if not name.endswith((".ds", ".npy")):  # A listing may have 100,000 names.
+        return None
     return next((re.sub(tokens, mask, name) for tokens, mask in _MASKS.items() if re.search(tokens, name)), None)
 
 

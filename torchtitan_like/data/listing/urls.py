@@ -14,6 +14,7 @@ from torchtitan_like.runtime.retry import status_of
 
 _VERSION_KEYS = {"etag", "blob_id", "md5hash", "content-md5", "last-modified", "lastmodified", "mtime", "created"}
 _VERSION_KEYS |= {"modify", "crc"}  # FTP and zip
+_LAST_SLASHES = re.compile(r"(?<=[^:/])/+$")
 Found = dict[str, tuple[int, str]]
 """Each file's size and version, by its name in the file system."""
 
@@ -62,8 +63,8 @@ class Remote:
         first, chain, archive = self.url.partition("::")
         if "://" in name:  # A web server's names are whole URLs.
             return name + chain + archive
-        shared = len(commonprefix([self._root, name]))  # noqa: RUF071
-        first = re.sub(r"(?<=[^:/])/+$", "", first)
+        shared = len(self._root if name.startswith(self._root) else commonprefix([self._root, name]))  # noqa: RUF071
+        first = _LAST_SLASHES.sub("", first) if first.endswith("/") else first
         first += "/" * (self.path.endswith("/") and not first.endswith("/"))  # The root of a host.
         if not first.endswith(self.path[shared:]):  # The file system spells this place in its own way.
             return self.system.unstrip_protocol(name)

@@ -9,7 +9,14 @@ from typing import TYPE_CHECKING
 from torchtitan_like.checkpoint.record import RULES
 from torchtitan_like.config.data import Source
 from torchtitan_like.data.encoding.tokenizer import Encoder
-from torchtitan_like.data.listing.file_names import COMPRESSED, extension, format_by_name, is_newly_read, is_remote
+from torchtitan_like.data.listing.file_names import (
+    TOKEN_ENDINGS,
+    extension,
+    format_by_name,
+    is_newly_read,
+    is_remote,
+    plain_name,
+)
 from torchtitan_like.data.listing.files import STDLIB, DataFile
 from torchtitan_like.data.reading.corpora import WIKITEXT_TITLE
 from torchtitan_like.data.reading.readers import first_records
@@ -89,7 +96,7 @@ class Recipe:
             return self.source.format in ("uint16", "uint32")
         if self.by_first_rules and extension(file.path) == ".ds":
             return False
-        return format_by_name(file.path) == "tokens" and not file.path.lower().endswith(COMPRESSED)
+        return plain_name(file.path).lower().endswith(TOKEN_ENDINGS)
 
     def format_of(self, file: DataFile) -> str:
         """For the readers, to whom `auto` leaves the choice."""

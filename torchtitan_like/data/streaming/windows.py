@@ -12,11 +12,12 @@ from torchtitan_like.data.ordering.order import unpermute
 from torchtitan_like.seeding import derive_seed
 
 # Stored runs depend on these numbers.
-FIRST_BYTES = 2**23
+FIRST_BYTES = 2**22
 """A window has at most so many bytes, or as many as all windows before it, so that step 1 comes soon."""
 GROUP_BYTES = 2**14
 LEAST_FILE_BYTES = 2**10
 VALIDATION_GROUPS = 64
+VALIDATION_BYTES = 2**23
 
 Group = tuple[DataFile, ...]
 """One file, or a few tiny ones that are fetched and shuffled as one."""
@@ -60,7 +61,7 @@ class Windows:
 
     def for_validation(self) -> list[int]:
         """A few of the first files, which are the same for every seed and every branch."""
-        return sorted(self._take(_shuffled(range(self._counts[0]), 0), VALIDATION_GROUPS, FIRST_BYTES))
+        return sorted(self._take(_shuffled(range(self._counts[0]), 0), VALIDATION_GROUPS, VALIDATION_BYTES))
 
     def _generate(self) -> Iterator[Window]:
         unread, count, read_bytes, current = deque[int](), 0, 0, self._starts[0]

@@ -135,7 +135,7 @@ def _with_inputs_at_hand(config: JobConfig, folder: Path) -> JobConfig:
         config = changed(config, {"training.dataset_path": None, "training.dataset": None, "data.sources": sources})
     for source in config.data.sources:
         source.stream, source.max_tokens = None, min(source.max_tokens or MAX_TOKENS, MAX_TOKENS)
-    config.data.cache_max_gb, config.data.decontaminate = None, False  # Nothing is streamed or validated here.
+    config = changed(config, dict.fromkeys(("data.cache_max_gb", "data.stream_window", "data.decontaminate")))
     try:
         if spec.build_tokenizer_fn:
             spec.build_tokenizer_fn(config)
