@@ -140,7 +140,7 @@ def _build_teacher(
     unsplit = teacher.beside(student, dims.compute_dtype if is_cast else torch.float32)
     has_tokenwise_head = has_head(unsplit.blueprint) and bool(teacher.unsplit.probes.head("head").holds)
     with quiet():
-        model = _split(unsplit, dims, Objective(None), storage)
+        model = _split(unsplit, dims, Objective(loss_fn=None), storage)  # Only a spec's own schedule would call it.
     if model.has_own_schedule:
         raise ConfigError(
             f"the teacher {teacher.place} needs our pipelining_fn for parallelism.pipeline_parallel_degree"
@@ -177,11 +177,12 @@ def fill_weights(run: UnsplitModel, parts: list[nn.Module], device: torch.device
     for name, parameter in named_parameters(parts).items():
         if name in run.given and name not in loaded:
             copy_shard(parameter, run.given[name].detach())
-    seed, kept = run.config.training.seed, loaded | set(run.given)
+    seed, has_values = run.config.training.seed, loaded | set(run.given)
     with _drawing(run.config):
-        initialise(parts, run.blueprint, seed, device, skip=kept)
+        initialise(parts, run.blueprint, seed, device, skip=has_values)
         if run.scaling:
-            run.scaling.scale_weights({n: p for n, p in named_parameters(parts).items() if n not in kept}, seed, device)
+            drawn = {name: p for name, p in named_parameters(parts).items() if name not in has_values}
+            run.scaling.scale_weights(drawn, seed, device)
     run.given.clear()
 
 

@@ -66,7 +66,8 @@ def must_return_head(model: nn.Module) -> str:
 
 def tensor_split_of(model: nn.Module) -> SequenceSplit:
     """Returns how tensor parallel slices the sequence between this model's blocks."""
-    return vars(model).get("tensor_split") or SequenceSplit()
+    inner = getattr(model, "_orig_mod", model)  # A spec may have compiled all of a stage.
+    return vars(inner).get("tensor_split") or SequenceSplit()
 
 
 def with_own_weights(inputs: dict[str, Any], split: SequenceSplit) -> dict[str, Any]:

@@ -63,22 +63,23 @@ class Pipeline:
         """How many samples one pass takes."""
         return self.microbatch_size * self.n_microbatches
 
-    def step(self, tokens: list[Tensor], forward: "Forward") -> None:
-        """Takes `n_microbatches` forward and backward. `tokens` has those of each."""
-        self._run("step", torch.cat(tokens), forward)
+    def step(self, forward: "Forward", length: int) -> None:
+        """Takes `n_microbatches` forward and backward, whose samples have `length` tokens on this rank."""
+        self._run("step", forward, length)
 
-    def eval(self, tokens: list[Tensor], forward: "Forward") -> None:
-        self._run("eval", torch.cat(tokens), forward)
+    def eval(self, forward: "Forward", length: int) -> None:
+        self._run("eval", forward, length)
 
     def hidden_dtype(self, stage: int) -> torch.dtype:
         """Autocast, unlike FSDP, leaves the hidden state in float32."""
         return self.dims.compute_dtype if fsdp_modules([self.parts[stage]]) else torch.float32
 
-    def _run(self, method: str, tokens: Tensor, forward: "Forward") -> None:
-        if tokens.shape[1] != self.length:  # torch's schedule keeps its first shapes.
-            self.length = tokens.shape[1]
+    def _run(self, method: str, forward: "Forward", length: int) -> None:
+        if length != self.length:  # torch's schedule keeps its first shapes.
+            self.length = length
             self._build_schedule()
         # torch insists on an input and a target. `forward` reads neither, since it has the microbatches.
+        tokens = torch.empty(self.rows, length, dtype=torch.long, device="meta")
         inputs = [tokens] if 0 in self.parts else []
         target = tokens if self.n_stages - 1 in self.parts else None
         with ExitStack() as stack:

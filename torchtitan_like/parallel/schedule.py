@@ -24,7 +24,9 @@ class TorchStage(pipelining.PipelineStage):
 
     def __init__(self, *args: Any, whole_backward: bool, **options: Any) -> None:
         # Given a `dw_builder`, torch takes the backward pass whole, and calls what that built for the weights' part.
-        super().__init__(*args, dw_builder=(lambda: lambda: None) if whole_backward else None, **options)
+        if whole_backward:
+            options["dw_builder"] = lambda: lambda: None
+        super().__init__(*args, **options)
         mend_older_stage(self)
 
     @contextmanager
@@ -47,7 +49,7 @@ class TorchStage(pipelining.PipelineStage):
     def get_local_bwd_output(self, *args: Any) -> Any:
         return super().get_local_bwd_output(*args) if self.has_backward else None
 
-    def set_local_bwd_input(self, *args: Any) -> None:  # type: ignore[override]
+    def set_local_bwd_input(self, *args: Any) -> None:
         if self.has_backward:
             super().set_local_bwd_input(*args)
 

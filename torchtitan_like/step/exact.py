@@ -60,12 +60,12 @@ def with_units_decided(config: JobConfig, kind: DeviceKind, separate_samples: bo
 class Checksums:
     """Collects those of a step's intermediate results, in the steps that `faults.audit_every` checks."""
 
-    def __init__(self, every: int, dims: ParallelDims) -> None:
+    def __init__(self, every: int | None, dims: ParallelDims) -> None:
         self.every, self._axes = every, (dims.index("pp"), dims.index("cp"), dims.index("tp"))
         self._sums: dict[tuple[Any, ...], Tensor] = {}
 
     def are_wanted(self, step: int) -> bool:
-        return bool(self.every) and step % self.every == 0
+        return bool(self.every and step % self.every == 0)
 
     def add(self, place: tuple[Any, ...], unit: int, value: Tensor) -> None:
         """`place` is a phase and a position within it. No key depends on the data rank that computed the value."""

@@ -111,7 +111,7 @@ class SplitModel:
             return output
 
         run = pipeline.step if train else pipeline.eval
-        run([microbatch.tokens for microbatch in microbatches], forward)
+        run(forward, microbatches[0].tokens.shape[1])
         return [results[number] for number in sorted(results)]
 
     def _run_own_schedule(
