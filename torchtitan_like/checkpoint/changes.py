@@ -91,4 +91,11 @@ def conflicts(old: Run, new: Run, same_model: bool, same_optimizer: bool) -> lis
     before, now = (str(run.setting("optimizer", "name")) for run in (old, new))
     if same_optimizer and before != now and not {before, now} <= _SAME_STATE:
         found.append(f"optimizer.name from {before} to {now} (--checkpoint.exclude_from_loading optimizer allows it)")
+    elif same_optimizer and _classes_of_groups(old) != _classes_of_groups(new):
+        found.append("the classes of optimizer.groups (--checkpoint.exclude_from_loading optimizer allows it)")
     return found
+
+
+def _classes_of_groups(run: Run) -> list[tuple[str, str]]:
+    groups = run.setting("optimizer", "groups") or []
+    return [(group["pattern"], group["name"]) for group in groups if "." in (group.get("name") or "")]

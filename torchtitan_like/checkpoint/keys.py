@@ -7,6 +7,7 @@ OPTIMIZER = "optimizer/"  # + the parameter's name + "/" + the state's name
 OPTIMIZER_JSON = "optimizer-json/"  # + the parameter's name: its state that is no tensor, as bytes of JSON
 DATALOADER_JSON = "dataloader-json/"  # + the data rank
 CALLBACKS = "callback/"
+EVALUATION_WEIGHTS = "evaluation weights"  # The callback that has those of a schedule-free optimizer.
 
 
 def callback_prefix(callback: str) -> str:

@@ -1,12 +1,32 @@
 """`[optimizer]` and `[lr_scheduler]`."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    AfterValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
 
 from torchtitan_like.config.section import Section, require_rising
+from torchtitan_like.errors import did_you_mean
 
-Algorithm = Literal["AdamW", "Adam", "SGD", "Muon"]
+BuiltIn = Literal["AdamW", "Adam", "SGD", "Muon"]
+BUILT_IN = get_args(BuiltIn)
+
+
+def _check_name(name: str) -> str:
+    is_dotted = "." in name and all(part.isidentifier() for part in name.split("."))
+    if name not in BUILT_IN and not is_dotted:
+        raise ValueError(f"expected {'|'.join(BUILT_IN)} or package.Class{did_you_mean(name, BUILT_IN)}")
+    return name
+
+
+Algorithm = Annotated[BuiltIn | str, AfterValidator(_check_name)]
 Decay = Annotated[float, Field(ge=0, lt=1)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 
@@ -18,6 +38,8 @@ class ParameterGroup(Section):
     """Which parameters, by name, with `*`, `?` and `[0-3]` as in a shell: `layers.*.attention.*`."""
     name: Algorithm | None = None
     """The algorithm for these parameters."""
+    args: dict[str, Any] | None = None
+    """Further arguments for their optimizer's class. They add to `optimizer.args`, unless `name` is another class."""
     lr: NonNegativeFloat | None = None
     """Their peak learning rate."""
     lr_scale: NonNegativeFloat | None = None
@@ -38,7 +60,9 @@ class Optimizer(Section):
     """The update rule."""
 
     name: Algorithm = "AdamW"
-    """The algorithm. Muon takes the hidden matrices, and leaves embeddings, head and norms to AdamW."""
+    """The algorithm, or any torch optimizer as `package.Class`. Muon leaves all but the hidden matrices to AdamW."""
+    args: dict[str, Any] = {}
+    """For a `package.Class`: its arguments besides `lr` and `weight_decay`."""
     lr: NonNegativeFloat = 8e-4
     """The peak learning rate. Muon's updates are scaled to suit the same rate as AdamW's."""
     weight_decay: NonNegativeFloat = 0.1
@@ -57,6 +81,13 @@ class Optimizer(Section):
     """Of the momenta and mean squares. bfloat16 halves their memory, and is rounded stochastically."""
     groups: list[ParameterGroup] = []
     """Other settings for the parameters whose names match a pattern."""
+    whole_tensors: bool = False
+    """Give a `package.Class` whole parameters even if it seems to treat each element alone."""
+
+    @property
+    def outside_names(self) -> set[str]:
+        """The classes that it names."""
+        return {name for name in (self.name, *(group.name for group in self.groups)) if name and name not in BUILT_IN}
 
 
 class Restart(Section):

@@ -24,7 +24,7 @@ from torchtitan_like.model.names import named_parameters
 from torchtitan_like.model.ported import is_cut_by_name
 from torchtitan_like.objective.total import Objective
 from torchtitan_like.optim.optimizer import ShardedOptimizer
-from torchtitan_like.optim.state import Habits
+from torchtitan_like.optim.state import Habits, PacksItself
 from torchtitan_like.parallel.fsdp import sum_gradients
 from torchtitan_like.parallel.pipeline import Pipeline
 from torchtitan_like.parallel.rules import casts_weights, microbatch_rows, uses_fsdp
@@ -194,7 +194,7 @@ def _drawing(config: JobConfig) -> AbstractContextManager[None]:
 def build_optimizers(run: UnsplitModel, parts: list[nn.Module], dims: ParallelDims) -> Optimizers:
     optimizers = run.spec.build_optimizers_fn(parts, run.config.optimizer, dims)
     for optimizer in optimizers:
-        if isinstance(optimizer, ShardedOptimizer):
+        if isinstance(optimizer, ShardedOptimizer | PacksItself):
             optimizer.seed = run.config.training.seed
     is_default = does_only(run.spec.build_optimizers_fn, "follows_optimizer_config")
     if dims.exact and not is_default and not all(isinstance(each, ShardedOptimizer) for each in optimizers):

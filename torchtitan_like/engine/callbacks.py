@@ -23,6 +23,7 @@ def build_callbacks(
         *_balancing_callbacks(trainer),
         *_teacher_callbacks(trainer),
         Provenance(),
+        *_schedule_free_callbacks(trainer),
         *plugin_callbacks(plugins, trainer),
         *own,
         *build_metrics_callbacks(trainer.config),
@@ -56,6 +57,14 @@ def _teacher_callbacks(trainer: TrainState) -> list[Callback]:
     from torchtitan_like.step.teacher import SameTeachers
 
     return [SameTeachers(teachers)]
+
+
+def _schedule_free_callbacks(trainer: TrainState) -> list[Callback]:
+    if not trainer.config.optimizer.outside_names:
+        return []
+    from torchtitan_like.engine.evaluation_weights import evaluation_callbacks
+
+    return evaluation_callbacks(trainer)
 
 
 class GarbageCollection(Callback):

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from itertools import compress
-from typing import Any, get_args
+from typing import Any
 
 import torch
 from torch import nn
 
-from torchtitan_like.config.optim import Algorithm, Optimizer, ParameterGroup
+from torchtitan_like.config.optim import BUILT_IN, Optimizer, ParameterGroup
 from torchtitan_like.console import notice
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.model.info import ModelInfo
@@ -29,7 +29,7 @@ def parameter_groups(parts: Sequence[nn.Module], config: Optimizer, dims: Parall
     """torch's parameter groups. The first has the config's own settings, even where no parameter takes them."""
     parameters = {name: parameter for name, parameter in named_parameters(parts).items() if parameter.requires_grad}
     roles = {name: role for part in parts for name, role in ModelInfo(part).roles.items()}
-    base = config.model_dump(exclude={"groups"})
+    base = config.model_dump(exclude={"groups", "whole_tensors"})
     groups = [{**_resolve(base), "params": [], "param_names": []}]
     for name, parameter in parameters.items():
         settings = dict(base)
@@ -39,7 +39,9 @@ def parameter_groups(parts: Sequence[nn.Module], config: Optimizer, dims: Parall
             settings["name"] = "AdamW"
         for entry in config.groups:
             if fnmatchcase(name, entry.pattern):
+                inherited = settings["args"] if entry.name in (None, settings["name"]) else {}
                 settings |= entry.model_dump(exclude={"pattern"}, exclude_none=True)
+                settings["args"] = inherited | (entry.args or {})
         if settings["name"] == "Muon" and parameter.ndim < 2:
             raise ConfigError(f"optimizer.groups gives {name} to Muon, which needs matrices; narrow the pattern")
         settings = _resolve(settings)
@@ -50,7 +52,9 @@ def parameter_groups(parts: Sequence[nn.Module], config: Optimizer, dims: Parall
         group["param_names"].append(name)
     _check_entries({name: group["name"] for group in groups for name in group["param_names"]}, config, dims)
     in_use = {config.name, *(entry.name for entry in config.groups), *["AdamW"] * (config.name == "Muon")}
-    _notice_unread("optimizer.", config, in_use)
+    _check_unread("optimizer.", config, in_use)
+    for group in groups:
+        _check_args(group, config)
     return groups
 
 
@@ -64,7 +68,7 @@ def _resolve(settings: dict[str, Any]) -> dict[str, Any]:
 
 def _check_entries(algorithms: dict[str, str], config: Optimizer, dims: ParallelDims) -> None:
     """Each entry must match a parameter of some pipeline stage. `algorithms` has those of this one, by name."""
-    kinds = get_args(Algorithm)
+    kinds = (*BUILT_IN, *sorted(config.outside_names))
     for entry in config.groups:
         own = {algorithm for name, algorithm in algorithms.items() if fnmatchcase(name, entry.pattern)}
         found = [int(kind in own) for kind in kinds]
@@ -75,11 +79,33 @@ def _check_entries(algorithms: dict[str, str], config: Optimizer, dims: Parallel
                 f"optimizer.groups: the pattern {entry.pattern!r} matches no trained parameter; "
                 f"it must match a whole name, such as {', '.join(list(algorithms)[:3])}, with * for any text"
             )
-        _notice_unread(f"optimizer.groups: for {entry.pattern!r}, ", entry, set(compress(kinds, found)))
+        _check_unread(f"optimizer.groups: for {entry.pattern!r}, ", entry, set(compress(kinds, found)))
 
 
-def _notice_unread(where: str, settings: Optimizer | ParameterGroup, in_use: set[Any]) -> None:
+def _check_unread(where: str, settings: Optimizer | ParameterGroup, in_use: set[Any]) -> None:
     names = " and ".join(sorted(filter(None, in_use)))
     for key in settings.model_dump(exclude_defaults=True):
         if key in _READ_BY and not _READ_BY[key] & in_use:
-            notice(f"{where}{key} has no effect with {names}; it is for {' and '.join(sorted(_READ_BY[key]))}.")
+            problem = f"{where}{key} has no effect with {names}; it is for {' and '.join(sorted(_READ_BY[key]))}"
+            if in_use - {None, *BUILT_IN}:
+                raise ConfigError(f"{problem}. A class takes its own settings from `args`, such as betas = [0.9, 0.99]")
+            notice(f"{problem}.")
+
+
+def _check_args(group: dict[str, Any], config: Optimizer) -> None:
+    name = group["name"]
+    if name in BUILT_IN:
+        if group["args"]:
+            raise ConfigError(f"optimizer.args is for a package.Class, and {name} has keys of its own; remove it")
+        return
+    from torchtitan_like.optim.outside.classes import named_arguments
+
+    takes_decay = "weight_decay" in named_arguments(name)
+    for key in group["args"].keys() & {"params", "lr", *(["weight_decay"] if takes_decay else [])}:
+        raise ConfigError(f"optimizer.args.{key} is the trainer's to give; set optimizer.lr and optimizer.weight_decay")
+    if group["params"] and group["weight_decay"] and not takes_decay:
+        if group["weight_decay"] != Optimizer().weight_decay:
+            raise ConfigError(f"{name} has no argument weight_decay; set optimizer.weight_decay = 0")
+        notice(f"{name} has no argument weight_decay, so its parameters get none.")
+    if group["params"] and config.state_dtype != "float32":
+        raise ConfigError(f"optimizer.state_dtype cannot change the state of {name}; leave it at float32")

@@ -1,4 +1,4 @@
-"""One optimizer for every algorithm and layout. It works on local shards, which spares DTensor's slow dispatch."""
+"""The built-in algorithms, in every layout. They work on local shards, which spares DTensor's slow dispatch."""
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
@@ -12,7 +12,7 @@ from torch.optim.adam import adam
 from torch.optim.sgd import sgd
 
 from torchtitan_like.capabilities import declares
-from torchtitan_like.config.optim import Optimizer
+from torchtitan_like.config.optim import BUILT_IN, Optimizer
 from torchtitan_like.model.names import local
 from torchtitan_like.optim import muon
 from torchtitan_like.optim.groups import parameter_groups
@@ -163,6 +163,14 @@ class OptimizersContainer:
 def build_optimizers(
     model_parts: Sequence[nn.Module], config: Optimizer, parallel_dims: ParallelDims
 ) -> OptimizersContainer:
-    groups = parameter_groups(model_parts, config, parallel_dims)
     dims = parallel_dims
-    return OptimizersContainer([ShardedOptimizer(groups, dims.device, dims.compute_dtype, dims.exact)])
+    groups = parameter_groups(model_parts, config, dims)
+    built_in = [group for group in groups if group["name"] in BUILT_IN]
+    optimizers: list[torch.optim.Optimizer] = [ShardedOptimizer(built_in, dims.device, dims.compute_dtype, dims.exact)]
+    if config.outside_names:
+        from torchtitan_like.optim.outside.optimizer import OutsideOptimizer
+
+        outside = OutsideOptimizer([g for g in groups if g["name"] not in BUILT_IN], dims, config.whole_tensors)
+        # The first optimizer's first rate is logged, and that is to be the config's own.
+        optimizers.insert(1 if config.name in BUILT_IN else 0, outside)
+    return OptimizersContainer(optimizers)

@@ -9,7 +9,7 @@ import copy
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 import torch
@@ -20,7 +20,6 @@ from torch.optim import Optimizer
 
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.model.names import named_parameters
-from torchtitan_like.protocols import Optimizers
 from torchtitan_like.runtime.device import kind_of
 from torchtitan_like.seeding import derive_seed
 
@@ -61,11 +60,25 @@ class Habits:
     sets_own_rate: bool = False
 
 
+@runtime_checkable
+class PacksItself(Protocol):
+    """An optimizer whose state is not where torch's optimizers keep theirs."""
+
+    seed: int
+
+    def pack_state(self) -> Packed: ...
+    def unpack_state(self, saved: Packed) -> dict[str, Tensor]: ...
+
+
 class OptimizerState:
     """To be made once the optimizers and their schedulers are built, and before any step."""
 
-    def __init__(self, optimizers: Optimizers, parts: list[nn.Module], habits: Habits | None = None) -> None:
-        self.optimizers, self.parameters, self.habits = optimizers, named_parameters(parts), habits or Habits()
+    def __init__(
+        self, optimizers: Any, parts: list[nn.Module] | dict[str, nn.Parameter], habits: Habits | None = None
+    ) -> None:
+        self.optimizers, self.habits = optimizers, habits or Habits()
+        self.parameters = parts if isinstance(parts, dict) else named_parameters(parts)
+        self._self_packing = [optimizer for optimizer in optimizers if isinstance(optimizer, PacksItself)]
         self.was_loaded = False
         self._names = {id(parameter): name for name, parameter in self.parameters.items()}
         self._built = {table.key: self._settings(table) for table in self._tables()}
@@ -86,7 +99,7 @@ class OptimizerState:
         """The tensors are the live ones."""
         packer = _Packer(self._names)
         packed = Packed(packer.tensors)
-        for name, (optimizer, _) in self.holders().items():
+        for name, (optimizer, _) in self._plain_holders().items():
             for key, value in self._of(optimizer, name).items():
                 if isinstance(value, Tensor) and isinstance(key, str) and "/" not in key:
                     packer.add(value, f"{name}/{key}")
@@ -95,6 +108,10 @@ class OptimizerState:
         for table in self._tables():
             if changed := self._changed(table, packer):
                 packed.values[table.key] = {"place": table.place, "members": list(table.members), "entries": changed}
+        for optimizer in self._self_packing:
+            own = optimizer.pack_state()
+            packed.tensors.update(own.tensors)
+            packed.values.update(own.values)
         return packed
 
     def unpack(self, saved: Packed) -> dict[str, Tensor]:
@@ -104,7 +121,7 @@ class OptimizerState:
         for key in saved.tensors:
             name, _, part = key.rpartition("/")
             keys_of.setdefault(name, []).append(part)
-        for name, (optimizer, group) in self.holders().items():
+        for name, (optimizer, group) in self._plain_holders().items():
             state = {part: unpacker.tensor(f"{name}/{part}", name, group) for part in keys_of.get(name, ())}
             state |= unpacker.unpack(saved.values.get(name, {}), name)
             if state or name not in self._built_with_state:
@@ -114,8 +131,13 @@ class OptimizerState:
         records = [record for key, record in saved.values.items() if "/" in key]
         for table in self._tables():
             self._unpack_table(table, _entries_for(table, records), unpacker)
+        for optimizer in self._self_packing:
+            unpacker.targets |= optimizer.unpack_state(saved)
         self.was_loaded = True
         return unpacker.targets
+
+    def _plain_holders(self) -> dict[str, tuple[Optimizer, dict[str, Any]]]:
+        return {name: holder for name, holder in self.holders().items() if holder[0] not in self._self_packing}
 
     def _of(self, optimizer: Optimizer, name: str) -> dict[Any, Any]:
         return optimizer.state.get(self.parameters[name], {})
@@ -167,7 +189,8 @@ class OptimizerState:
         for optimizer, _ in holders.values():
             seen.add(id(optimizer.state))
         for optimizer in self.optimizers:
-            yield from self._tables_in(optimizer, type(optimizer).__name__, (), seen, holders)
+            if optimizer not in self._self_packing:
+                yield from self._tables_in(optimizer, type(optimizer).__name__, (), seen, holders)
         if not isinstance(self.optimizers, Optimizer):
             yield from self._tables_in(self.optimizers, "optimizers", tuple(holders), seen, holders)
 
@@ -245,6 +268,8 @@ class _Packer:
     def pack(self, value: Any, key: str) -> Any:
         if id(value) in self.names:
             return _PARAMETER, self.names[id(value)]
+        if type(value) is int and value in self.names:  # A table by `id(parameter)`.
+            return _PARAMETER, self.names[value], "id"
         if type(value) is Tensor and value.ndim == 0:
             return _SCALAR, value.item(), str(value.dtype).removeprefix("torch."), _is_on_host(value.device)
         if isinstance(value, Tensor):
@@ -287,6 +312,8 @@ class _Unpacker:
         match value:
             case ("$parameter", str(own)):
                 return self.parameters[own]
+            case ("$parameter", str(own), "id"):
+                return id(self.parameters[own])
             case ("$tensor", str(key)):
                 return self.tensor(key, name, {})
             case ("$scalar", number, str(dtype), on_cpu):

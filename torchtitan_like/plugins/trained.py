@@ -1,6 +1,9 @@
 """A checkpoint's weights as the run's plugins want them used. Outside plugins must have been imported."""
 
+from torch import Tensor
+
 from torchtitan_like.checkpoint import SavedCheckpoint
+from torchtitan_like.checkpoint.keys import EVALUATION_WEIGHTS
 from torchtitan_like.config import JobConfig
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.plugins.contract import AdapterBase, Plugin, Weights
@@ -15,9 +18,21 @@ def lasting_plugins(config: JobConfig) -> list[Plugin]:
     return [plugin for plugin in changing if type(plugin).final_weights is Plugin.final_weights]
 
 
+def _evaluated_weights(checkpoint: SavedCheckpoint) -> Weights:
+    """A schedule-free optimizer's take the place of those that it trained."""
+    others = set(checkpoint.callback_tensor_names(EVALUATION_WEIGHTS))
+
+    def read(name: str) -> Tensor:
+        if name in others:
+            return checkpoint.read_callback_tensor(EVALUATION_WEIGHTS, name)
+        return checkpoint.read_weight(name)
+
+    return Weights(checkpoint.weight_names, read)
+
+
 def final_weights(checkpoint: SavedCheckpoint) -> Weights:
     """The weights of the spec's plain model: averaged under `ema`, merged under `lora`."""
-    weights = Weights(checkpoint.weight_names, checkpoint.read_weight)
+    weights = _evaluated_weights(checkpoint)
     for plugin in reversed(active_plugins(checkpoint.config)):
         weights = plugin.final_weights(weights, checkpoint)
     return weights
@@ -25,7 +40,7 @@ def final_weights(checkpoint: SavedCheckpoint) -> Weights:
 
 def export_adapter(checkpoint: SavedCheckpoint, base: AdapterBase) -> dict[str, bytes]:
     """The files of an adapter for `base`, by name."""
-    weights = Weights(checkpoint.weight_names, checkpoint.read_weight)
+    weights = _evaluated_weights(checkpoint)
     for plugin in reversed(active_plugins(checkpoint.config)):
         if files := plugin.export_adapter(weights, base):
             return files

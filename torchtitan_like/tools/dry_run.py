@@ -14,7 +14,7 @@ from torchtitan_like import engine
 from torchtitan_like.capabilities import can
 from torchtitan_like.config import JobConfig
 from torchtitan_like.console import notice, quiet
-from torchtitan_like.errors import RunError
+from torchtitan_like.errors import ConfigError, RunError
 from torchtitan_like.model.names import local, named_parameters
 from torchtitan_like.parallel.pipeline import Pipeline
 from torchtitan_like.parallel.rules import is_interleaved, plan_microbatches
@@ -102,6 +102,8 @@ class _DryTrainer(Trainer):
         self.runner, self.stopwatch = engine.build_runner(run, dims, mode), engine.Stopwatch(dims.device)
         self.gradients = engine.Gradients(self.runner.parts, run.blueprint, dims, alone=True)
         # `resolve` has checked that each group has parameters on some stage.
+        for name in run.config.optimizer.outside_names:
+            raise ConfigError(f"a dry run has no values for {name} to step; give --optimizer.name AdamW, or use `plan`")
         groups = run.config.optimizer.groups
         groups[:] = [
             g for g in groups if dims.pp == 1 or any(fnmatchcase(name, g.pattern) for name in self.gradients.parameters)

@@ -11,10 +11,12 @@ import torch
 from torch import nn
 
 from torchtitan_like.config import JobConfig
+from torchtitan_like.config.optim import BUILT_IN
 from torchtitan_like.engine.objective import build_objective
 from torchtitan_like.model.flops import flops_per_token, module_flops, sparsity_of
 from torchtitan_like.model.info import ModelInfo, blocks_of, mixtures_of
 from torchtitan_like.optim.groups import parameter_groups
+from torchtitan_like.optim.outside.trial import state_size
 from torchtitan_like.parallel.pipeline import stage_layers
 from torchtitan_like.parallel.rules import (
     casts_alone,
@@ -107,6 +109,9 @@ class ModelCosts:
         size = 0.5 if self.config.optimizer.state_dtype == "bfloat16" else 1  # Of one number, against a float32.
         numbers = {p: 2 if "Adam" in g["name"] else bool(g["momentum"]) for g in groups for p in g["params"]}
         self.states = {parameter: size * count for parameter, count in numbers.items()}
+        for group in (group for group in groups if group["name"] not in BUILT_IN):
+            by_shape = {shape: state_size(group, shape) for shape in {p.shape for p in group["params"]}}
+            self.states |= {parameter: by_shape[parameter.shape] for parameter in group["params"]}
         self._layers: dict[int, tuple[int, ...]] = {}
 
     def layers(self, config: JobConfig, pp: int, stages: int) -> tuple[int, ...]:

@@ -14,12 +14,14 @@ from torch import Tensor, nn
 from torchtitan_like import engine, optim
 from torchtitan_like.capabilities import does_only
 from torchtitan_like.config import JobConfig
+from torchtitan_like.config.optim import BUILT_IN
 from torchtitan_like.console import quiet
 from torchtitan_like.model.init import materialise
 from torchtitan_like.model.names import named_weights
 from torchtitan_like.model.probe_model import CPU_DEVICE
 from torchtitan_like.nn.kernels import on_cpu_tensors
 from torchtitan_like.optim.groups import parameter_groups
+from torchtitan_like.optim.outside.classes import construct
 from torchtitan_like.protocols import Batch, Optimizers
 from torchtitan_like.runtime.device import seed_step
 from torchtitan_like.runtime.dims import ParallelDims
@@ -93,7 +95,11 @@ def _optimizers(run: engine.ResolvedRun, model: nn.Module) -> Optimizers:
     if run.scaling:
         ours = engine.build_optimizers(run, [model], ParallelDims())
         groups = [group for optimizer in ours for group in optimizer.param_groups if group["params"]]
-    return optim.OptimizersContainer(map(_of_torch, groups))
+    outside: dict[str, list[dict[str, Any]]] = {}
+    for group in (group for group in groups if group["name"] not in BUILT_IN):
+        outside.setdefault(repr([group["name"], group["args"]]), []).append(group)
+    built_in = [_of_torch(group) for group in groups if group["name"] in BUILT_IN]
+    return optim.OptimizersContainer([*built_in, *map(construct, outside.values())])
 
 
 def _of_torch(group: dict[str, Any]) -> torch.optim.Optimizer:

@@ -1,0 +1,1 @@
+"""Any torch optimizer, named in the config as `package.Class`, in any layout."""
