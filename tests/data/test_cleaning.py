@@ -20,8 +20,12 @@ from torchtitan_like.data.encoding.tokenizer import HuggingFaceTokenizer
 from torchtitan_like.data.preparing import prepare
 from torchtitan_like.errors import ConfigError
 
-RECORDS = [{"text": f"text {n}" * bool(n % 9), "score": n % 5, "lang": ["en", "de", "fr"][n % 3]} for n in range(30)]
+RECORDS = [
+    {"text": f"text {n}" * bool(n % 9), "score": n % 5, "lang": ["en", "de", "fr"][n % 3], "good": n % 4 == 0}
+    for n in range(30)
+]
 CONDITIONS = {
+    "good and score / 2 > 0.5": lambda r: r["good"] and r["score"] > 1,
     "score >= 3": lambda r: r["score"] >= 3,
     "score < 1.5 or lang in ['de'] and not text | length > 6": lambda r: (
         r["score"] < 1.5 or (r["lang"] == "de" and len(r["text"]) <= 6)
@@ -76,6 +80,7 @@ def test_where_streams_with_one_download_and_counts_the_records_that_lack_a_fiel
         ("score >= 9", "0 tokens to train on.*where dropped 26 of 26"),
         ("lang >= 3", 'line 2: .*lang holds "de", not a number'),
         ("score", "gives 1, not true or false"),
+        ("score != none", "is defined"),
         ("score = 3", "cannot be read"),
         ("text.upper() == 'A'", "may have only"),
         ("9 ** 9 ** 9 > 1", "may have only"),

@@ -99,9 +99,9 @@ def _documents(opened: OpenSource, encoder: Encoder) -> Iterator[Text]:
 
 
 def _hash_documents(stream: Stream, bounds: np.ndarray, encoder: Encoder) -> Arrays:
-    hashes = [
-        np.concatenate([quotes.run_hashes(words, [WORDS]) for words in quotes.document_words(stream, *own, encoder)])
-        for own in bounds.tolist()
-    ]
+    hashes = []
+    for start, stop in bounds.tolist():
+        pieces = quotes.document_words(stream, start, stop, encoder)
+        hashes.append(np.concatenate([quotes.run_hashes(words, [WORDS]) for words in pieces]))
     lines = np.array([stream.place(start)[1] for start, _ in bounds.tolist()])
     return {"lines": lines, "hashes": np.concatenate(hashes), "ends": np.cumsum([len(own) for own in hashes])}

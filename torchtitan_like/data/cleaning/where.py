@@ -1,8 +1,7 @@
 """A source's `where`: which records match a condition, and which documents those became."""
 
-import math
 from array import array
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -13,7 +12,7 @@ from jinja2 import TemplateError, Undefined, nodes
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.visitor import NodeTransformer
 
-from torchtitan_like.data.listing.files import DataFile, fetch
+from torchtitan_like.data.listing.files import DataFile, fetch, is_remote
 from torchtitan_like.data.ordering.stream import NO_RANGES, StoredFile, Stream
 from torchtitan_like.data.preparing.recipe import Recipe
 from torchtitan_like.data.preparing.remembered import Arrays, remembered
@@ -27,16 +26,22 @@ _FILTERS = ("length", "lower", "upper", "trim", "abs", "wordcount")
 _TESTS = ("defined", "undefined")
 _OPERATORS = (nodes.And, nodes.Or, nodes.Not, nodes.Compare, nodes.Operand, nodes.Neg, nodes.Add, nodes.Sub, nodes.Div)
 _VALUES = (nodes.Const, nodes.List, nodes.Tuple, nodes.Name)
+_NUMBER, _TRUTH = "a number", "true or false"
+_TRUTHS = {"true": True, "1": True, "false": False, "0": False}
 _EXAMPLE = "a condition looks like meta.score >= 3 and lang in ['en', 'de']"
 
 
 class _Missing(Undefined):
-    """A comparison with a field that the record lacks is false."""
+    """A field that the record lacks equals nothing, and is neither greater nor less than anything."""
 
-    __lt__ = __le__ = __gt__ = __ge__ = __eq__ = __ne__ = lambda self, other: False  # type: ignore[assignment]
-    __add__ = __radd__ = __sub__ = __rsub__ = __truediv__ = __rtruediv__ = lambda self, other: self  # type: ignore[assignment]
-    __neg__ = __abs__ = lambda self: self  # type: ignore[assignment]
-    __hash__ = Undefined.__hash__
+    def _false(self, other: Any) -> bool:
+        return False
+
+    def _missing(self, other: Any = None) -> "_Missing":
+        return self
+
+    __lt__ = __le__ = __gt__ = __ge__ = _false  # type: ignore[assignment]
+    __add__ = __radd__ = __sub__ = __rsub__ = __truediv__ = __rtruediv__ = __neg__ = __abs__ = _missing  # type: ignore[assignment]
 
 
 class Condition(NodeTransformer):
@@ -46,7 +51,9 @@ class Condition(NodeTransformer):
     """
 
     def __init__(self, text: str) -> None:
-        self.text, self.fields, self.numeric = text, list[str](), set[str]()
+        self.text, self.fields = text, list[str]()
+        self._meanings: dict[str, str] = {}
+        """For fields that are used as `a number` or as `true or false`. CSV has only text, which is converted."""
         if len(text) > MAX_CHARACTERS:
             raise ConfigError(f"where has {len(text):,} characters, and may have {MAX_CHARACTERS:,}")
         environment = ImmutableSandboxedEnvironment()
@@ -54,8 +61,9 @@ class Condition(NodeTransformer):
             body = environment.parse(f"{{% set matches = {text} %}}").body
             if len(body) > 1 or not isinstance(assignment := body[0], nodes.Assign):
                 raise self._refusal("is more than one condition")
+            self._note_meaning([assignment.node], _TRUTH)
             assignment.node = self.visit(assignment.node)
-            self._template = environment.from_string(nodes.Template([assignment], lineno=1).set_lineno(1))
+            self._template = environment.from_string(nodes.Template([assignment], lineno=1))
         except (TemplateError, RecursionError, SyntaxError, MemoryError) as error:
             raise self._refusal(f"cannot be read ({error})") from None
 
@@ -68,21 +76,33 @@ class Condition(NodeTransformer):
         if not (is_filter or is_test or isinstance(node, (*_OPERATORS, *_VALUES))):
             allowed = f"fields, constants, comparisons, and, or, not, + - /, `is defined` and | {', '.join(_FILTERS)}"
             raise self._refusal(f"may have only {allowed}")
+        if isinstance(node, nodes.Const) and node.value is None:
+            raise self._refusal("has `none`; write `FIELD is defined` for a field that is there and not null")
         if isinstance(node, nodes.Compare):
             sides = [node.expr, *(operand.expr for operand in node.ops)]
-            if any(map(_is_number, sides)):
-                self.numeric.update(filter(None, map(_field_of, sides)))
+            are_ranked = all(map(_field_of, sides)) and node.ops[0].op in ("lt", "lteq", "gt", "gteq")
+            if are_ranked or any(_is_constant(side, int, float) for side in sides):
+                self._note_meaning(sides, _NUMBER)
+            elif any(_is_constant(side, bool) for side in sides):
+                self._note_meaning(sides, _TRUTH)
+        elif isinstance(node, nodes.BinExpr | nodes.UnaryExpr):
+            is_logic = isinstance(node, nodes.And | nodes.Or | nodes.Not)
+            self._note_meaning(node.iter_child_nodes(), _TRUTH if is_logic else _NUMBER)
         return self.generic_visit(node)
+
+    def _note_meaning(self, operands: Iterable[nodes.Node], meaning: str) -> None:
+        self._meanings |= dict.fromkeys(filter(None, map(_field_of, operands)), meaning)
 
     def matches(self, values: list[Any]) -> bool:
         """`values` has one for each of `fields`, or None. A `ValueError` says why they cannot be compared."""
         variables = {}
         for number, (field, value) in enumerate(zip(self.fields, values, strict=True)):
-            if isinstance(value, str) and field in self.numeric:  # CSV has only text.
+            if isinstance(value, str) and (meaning := self._meanings.get(field)):
                 try:
-                    value = float(value) if value.strip() else math.nan
-                except ValueError:
-                    raise ValueError(f"{field} holds {shown(value)}, not a number") from None
+                    spelling = value.strip().lower()
+                    value = None if not spelling else float(spelling) if meaning == _NUMBER else _TRUTHS[spelling]
+                except (ValueError, KeyError):
+                    raise ValueError(f"{field} holds {shown(value)}, not {meaning}") from None
             variables[f"field_{number}"] = _Missing() if value is None else value
         try:
             result = self._template.make_module(variables, shared=True).matches  # type: ignore[attr-defined]
@@ -108,10 +128,10 @@ def _field_of(node: nodes.Node) -> str | None:
     return node.name if isinstance(node, nodes.Name) else None
 
 
-def _is_number(node: nodes.Node) -> bool:
+def _is_constant(node: nodes.Node, *kinds: type) -> bool:
     if isinstance(node, nodes.List | nodes.Tuple | nodes.Neg):
-        return any(map(_is_number, node.iter_child_nodes()))
-    return isinstance(node, nodes.Const) and type(node.value) in (int, float)
+        return any(_is_constant(inner, *kinds) for inner in node.iter_child_nodes())
+    return isinstance(node, nodes.Const) and type(node.value) in kinds
 
 
 def verdicts(file: DataFile, recipe: Recipe, folder: Path, downloaded: Path | None = None) -> Arrays:
@@ -120,7 +140,7 @@ def verdicts(file: DataFile, recipe: Recipe, folder: Path, downloaded: Path | No
     def judge() -> Arrays:
         condition = condition_of(recipe.source.where or "")
         lines, matches, lacking = array("q"), array("b"), np.zeros(len(condition.fields), np.int64)
-        with TemporaryDirectory(dir=folder if folder.exists() and "://" in file.path else None) as scratch:
+        with TemporaryDirectory(dir=folder if folder.exists() and is_remote(file.path) else None) as scratch:
             for line, record in _records(downloaded or fetch(file, Path(scratch, "download")), file, recipe):
                 values = [value_of(record, field) for field in condition.fields]
                 if None in values:

@@ -46,7 +46,7 @@ def describe_past(corpus: Corpus, steps: int) -> dict[str, Any]:
 def describe_source(corpus: Corpus, source: int, steps: int) -> dict[str, Any]:
     """It fetches nothing. A loader's state adds `stream` to that of a streamed source."""
     opened = corpus.opened[source]
-    described = {
+    described: dict[str, Any] = {
         "name": corpus.names[source],
         "fingerprint": opened.fingerprint,
         "max_tokens": corpus.sources[corpus.names[source]].max_tokens,

@@ -124,7 +124,7 @@ class Stream:
         """Return the file, the start and the stop of the document that holds a token."""
         number, shard, start, _ = self.spans(position, position + 1)[0]
         document, _ = shard.documents_at(start, start + 1)
-        *_, first, stop = 0, *shard.read("ends", max(0, document - 1), document + 1).tolist()
+        first, stop = [0, *shard.read("ends", max(0, document - 1), document + 1).tolist()][-2:]
         return self._files[number], first + position - start, stop + position - start
 
     def read(self, start: int, stop: int, name: str = "tokens") -> np.ndarray:
