@@ -141,7 +141,7 @@ def keeps_each_ranks_loader_state(folder):
 
 def refuses_a_folder_that_is_not_shared(folder):
     """Each rank has a working directory of its own, as two hosts have a disk each."""
-    run_folder._SHARING_PATIENCE = 0
+    run_folder._SHARING_TIMEOUT = 0
     (folder / f"host-{dist.get_rank()}").mkdir()
     os.chdir(folder / f"host-{dist.get_rank()}")
     with pytest.raises(ConfigError, match="checkpoint.folder: rank 1 .* does not see what rank 0 wrote"):

@@ -61,9 +61,10 @@ class Expressions:
             return self.symbol("functools", "partial") + bracketed("()", arguments, indent)
         if hasattr(value, "__qualname__") or (fields := fields_in(value)) is None:
             return self.name_of(value)
-        for field in dataclasses.fields(value) if dataclasses.is_dataclass(value) else ():
-            if not field.init or repr(fields[field.name]) == repr(field.default):
-                del fields[field.name]
+        if dataclasses.is_dataclass(value):
+            for field in dataclasses.fields(value):
+                if not field.init or repr(fields[field.name]) == repr(field.default):
+                    del fields[field.name]
         return self.name_of(type(value)) + bracketed("()", self._keywords(fields, indent), indent)
 
     def _keywords(self, fields: Mapping[str, Any], indent: int) -> list[str]:

@@ -22,7 +22,7 @@ _PROBE = "The quick brown fox, 1234567890; déjà vu\n\tdef main(): return 'Ω �
 
 
 def capture(trainer: TrainState, weights_only: bool = False) -> tuple[dict[str, Tensor], Run]:
-    """The tensors are the live ones; the record is a copy."""
+    """Return the trainer's live tensors by key, and a copy of all its other state."""
     tensors = weight_tensors(trainer)
     run = Run(
         step=trainer.step,
@@ -45,14 +45,14 @@ def weight_tensors(trainer: TrainState) -> dict[str, Tensor]:
 
 
 def tokenizer_fingerprint(tokenizer: Any) -> str | None:
-    """The tokenizer's own, or else a hash of its size and of what it makes of a sample."""
+    """Return the tokenizer's own fingerprint, or else a hash of its size and its tokens for a sample text."""
     if tokenizer is None or hasattr(tokenizer, "fingerprint"):
         return tokenizer and str(tokenizer.fingerprint)
     return hashlib.sha256(repr([tokenizer.vocab_size, *map(int, tokenizer.encode(_PROBE))]).encode()).hexdigest()
 
 
 def model_args_record(args: Any) -> dict[str, Any]:
-    """The fields that can be stored. Others, such as a function, come from the spec's flavor."""
+    """Return the args' fields that JSON can hold. The others, such as functions, come from the flavor again."""
     if dataclasses.is_dataclass(args) and not isinstance(args, type):
         fields = dataclasses.asdict(args)
     else:
@@ -67,7 +67,7 @@ def model_args_record(args: Any) -> dict[str, Any]:
 
 
 def split_tensors(state: dict[str, Any], path: tuple[str, ...] = ()) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    """The tensors of nested dicts, by their joined keys, and the same dicts without them."""
+    """Split nested dicts into their tensors, by joined keys, and the same dicts without the tensors."""
     tensors, rest = {}, {}
     for key, value in state.items():
         if isinstance(key, str) and isinstance(value, Tensor):
@@ -81,7 +81,7 @@ def split_tensors(state: dict[str, Any], path: tuple[str, ...] = ()) -> tuple[di
 
 
 def _json_tensor(value: Any, where: str) -> Tensor:
-    """For values that differ between ranks, and so cannot go into rank 0's manifest."""
+    """Store a value as a tensor of JSON bytes. It differs between ranks, so rank 0's manifest cannot hold it."""
     return torch.frombuffer(bytearray(json.dumps(encode(value, where)).encode()), dtype=torch.uint8)
 
 
@@ -106,8 +106,8 @@ def _capture_loader(trainer: TrainState, run: Run) -> dict[str, Tensor]:
         return {}
     run.dataloader_ranks = dims.size("batch")
     tensor = _json_tensor(state, where)
-    is_twin = any(dims.index(axis) for axis in ("pp", "cp", "tp"))  # Reads the same samples as another rank.
-    return {} if is_twin else {f"{keys.DATALOADER_JSON}{dims.index('batch')}": tensor}
+    is_duplicate = any(dims.index(axis) for axis in ("pp", "cp", "tp"))  # Reads the same samples as another rank.
+    return {} if is_duplicate else {f"{keys.DATALOADER_JSON}{dims.index('batch')}": tensor}
 
 
 def _capture_callbacks(trainer: TrainState, run: Run) -> dict[str, Tensor]:

@@ -34,7 +34,7 @@ class StepFolder:
     location: Location
 
     def state(self) -> Literal["committed", "saving", "deleting", "deleted"]:
-        """`committed` claims to be a checkpoint; only its checksums can say whether it is a good one."""
+        """Tell the folder's state from its file names. Only checksums can say whether a `committed` one is intact."""
         names = self.location.names()
         if MANIFEST in names:
             return "committed"
@@ -50,7 +50,7 @@ def checkpoint_root(dump_folder: str, folder: str) -> Location:
 
 
 def step_folders(root: Location) -> list[StepFolder]:
-    """Newest first."""
+    """List the `step-N` folders, newest first."""
     found = [StepFolder(int(match[1]), root / match[0]) for match in map(_STEP.fullmatch, root.names()) if match]
     return sorted(found, key=lambda folder: -folder.step)
 
@@ -61,7 +61,7 @@ def stored_setting(run: Location, section: str, key: str) -> object:
 
 
 def locate(place: str | os.PathLike[str]) -> tuple[Location, StepFolder | None]:
-    """The checkpoint folder that a dump folder, a checkpoint folder or a checkpoint means, and that checkpoint."""
+    """Find the checkpoint folder for a path that a user gave, and also the checkpoint if the path names one."""
     location = Location.at(place)
     names, match = location.names(), _STEP.fullmatch(location.name)
     if not names:
@@ -81,7 +81,7 @@ def locate(place: str | os.PathLike[str]) -> tuple[Location, StepFolder | None]:
 
 
 def torchtitan_checkpoint(place: str) -> Location | None:
-    """The one that `place` is, or the newest of the torchtitan run that it is."""
+    """Return the torchtitan checkpoint at `place`, or the newest one of the torchtitan run there."""
     given = Location.at(place)
     if (given / DCP_METADATA).size():
         return given
@@ -111,7 +111,7 @@ def set_aside(folder: Location, why: str) -> Location:
 
 
 def delete(folder: Location) -> None:
-    """Only what a save wrote. A folder in which the user has put files stays with those, and with its marker."""
+    """Delete the files that a save wrote. If the user has added files, the folder stays with them and its marker."""
     if MANIFEST in folder.names():
         (folder / MANIFEST).move(folder / DELETING)  # A rename needs no free space.
     names = folder.names()
@@ -135,7 +135,7 @@ def expired(steps: Iterable[int], keep_latest_k: int, keep_every: int | None) ->
 
 
 def to_retire(root: Location, settings: Checkpoint) -> list[Location]:
-    """What retention deletes now, with deletions that were cut short. Only complete checkpoints count as kept."""
+    """List the folders that retention deletes now, including deletions that were cut short."""
     own = [folder for folder in step_folders(root) if not (root.is_local and os.path.islink(folder.location.path))]
     folders = {folder.step: (folder.location, folder.location.names()) for folder in own}
     complete = [step for step, (_, names) in folders.items() if MANIFEST in names]

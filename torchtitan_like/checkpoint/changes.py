@@ -1,4 +1,4 @@
-"""What differs between a checkpoint and the run that loads it: refused where the result would be silently wrong."""
+"""Comparing a checkpoint with the run that loads it, to refuse changes that would make the result silently wrong."""
 
 import os
 from collections.abc import Iterable
@@ -46,7 +46,7 @@ def changed_settings(old: Run, new: Run) -> list[str]:
 
 
 def changed_experiment(old: dict[str, Any], new: dict[str, Any], newest: Run, skips: set[int]) -> list[str]:
-    """What makes one config another experiment than the other. `skips` are the batches that rollbacks left out.
+    """List the settings that make two configs different experiments. `skips` are the rollbacks' batches.
 
     Another machine may keep the same files under other paths. Loading compares the tokenizer and the tokens themselves.
     """
@@ -67,14 +67,14 @@ def changed_experiment(old: dict[str, Any], new: dict[str, Any], newest: Run, sk
 
 
 def another_run(config: JobConfig) -> str:
-    """How to start one: a checkpoint folder outside the dump folder does not move with that."""
+    """Return advice on starting a separate run, which needs its own checkpoint folder too."""
     folder = config.checkpoint.folder
     is_apart = "://" in folder or os.path.isabs(folder) or folder.startswith("..")
     return "another run with --job.dump_folder NEW_FOLDER" + (" and a new checkpoint.folder" if is_apart else "")
 
 
 def refuse_changes_to_finished(old: Run, new: Run, config: JobConfig) -> None:
-    """With no step left to run, new settings would be ignored, and the old results taken for theirs."""
+    """Refuse new settings for a finished run, whose old results would be mistaken for theirs."""
     if changed := [text for text in changed_settings(old, new) if not text.startswith("training.steps ")]:
         raise ConfigError(
             f"{config.job.dump_folder} has already run {old.step} steps, with other settings. "
@@ -83,7 +83,7 @@ def refuse_changes_to_finished(old: Run, new: Run, config: JobConfig) -> None:
 
 
 def conflicts(old: Run, new: Run, same_model: bool, same_optimizer: bool) -> list[str]:
-    """The changes that rule out loading. A new run may change arguments such as RoPE's; a resumed one may not."""
+    """List the changes that rule out loading. A new run may change args such as RoPE's, but a resumed one may not."""
     found = changed_model_args(old, new, None if same_model else _HEAD_ARGS)
     if old.tokenizer != new.tokenizer:
         before, now = (run.setting("model", "tokenizer") or "the default" for run in (old, new))

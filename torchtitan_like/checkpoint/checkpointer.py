@@ -1,4 +1,4 @@
-"""`Checkpointer`: the callback that restores a run at its start, saves it as it goes, and takes it back."""
+"""`Checkpointer`: the callback that restores a run at its start, saves it as it goes, and rolls it back."""
 
 import math
 import time
@@ -50,7 +50,7 @@ class Checkpointer(Callback):
 
     @property
     def saved_step(self) -> int | None:
-        """Of the newest complete checkpoint."""
+        """The step of the newest complete checkpoint, if there is one."""
         return self._saver.saved.step if self._saver.saved else None
 
     @property
@@ -123,7 +123,7 @@ class Checkpointer(Callback):
                 self.wait()
         self._report(trainer)
         may_redo_end = trainer.step >= trainer.config.training.steps and self.may_roll_back
-        if bad_steps_of(trainer).is_beyond_hope() or (may_redo_end and self._judge(trainer).verdict == "diverged"):
+        if bad_steps_of(trainer).has_passed_limit() or (may_redo_end and self._judge(trainer).verdict == "diverged"):
             self._roll_back(trainer)
             return
         if self.settings.enable and (_is_last(trainer) or self._is_due or self._is_best() or self._is_time()):
@@ -162,7 +162,7 @@ class Checkpointer(Callback):
         self._last_save_time, self._final = time.monotonic(), health if is_last else None
 
     def wait(self) -> None:
-        """Until the save in flight, if any, is complete or has failed."""
+        """Block until the save in flight, if any, is complete or has failed."""
         self._saver.wait()
 
     def give_up(self, trainer: TrainState) -> NoReturn:
@@ -172,7 +172,7 @@ class Checkpointer(Callback):
         diverged = self._ranks.first(lambda: retention.diverged_checkpoints(self.root, health.since))
         doubts = {location.name: "diverged" for location, run in diverged.items() if run.verdict == "doubtful"}
         self._ranks.first(lambda: resume.set_aside_all(self.root, doubts, None))
-        spent = f". It has used all {made} of faults.max_rollbacks" * bool(made)
+        spent = f". It has used all {made} of faults.max_rollbacks" if made else ""
         self._fail(f"step {trainer.step}: the run has diverged: {health.why}{spent}")
 
     def _report(self, trainer: TrainState) -> None:
@@ -225,7 +225,10 @@ class Checkpointer(Callback):
         return bool(minutes and self._ranks.anywhere([time.monotonic() - self._last_save_time >= 60 * minutes])[0])
 
     def _copy(self, trainer: TrainState, copies: "MemoryCopies") -> None:
-        """It is judged by the losses alone, since judging the weights would cost as much as copying them."""
+        """Copy the state to memory.
+
+        Only the losses decide its health, since judging the weights would double the cost.
+        """
         trainer.call("on_checkpoint")
         with trainer.stopwatch("checkpoint"):
             tensors, run = capture(trainer)
@@ -237,7 +240,7 @@ class Checkpointer(Callback):
                 copies.guard.report(error)
 
     def _bytes_to_copy(self, trainer: TrainState, copies: "MemoryCopies") -> int:
-        """Before its first step, an optimizer is taken to keep two tensors for each weight, and SGD one."""
+        """Estimate this rank's share of a copy. A new optimizer will add two tensors for each weight, or SGD one."""
         tensors = capture(trainer)[0]
         has_state = any(key.startswith(keys.OPTIMIZER) for key in tensors)
         trained = 1 if has_state else 2 if trainer.config.optimizer.name == "SGD" else 3
@@ -249,7 +252,7 @@ class Checkpointer(Callback):
         return sum(part.nbytes * times.get(key, 1) for key, part in mine.items())
 
     def _forget_copies(self) -> None:
-        """Also those of an earlier job that made some, which a later one would take for newer."""
+        """Invalidate all copies in memory, also an earlier job's, which a restart could mistake for newer ones."""
         if self._copies:
             self._copies.start_afresh()
         else:

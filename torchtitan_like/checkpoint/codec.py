@@ -22,7 +22,7 @@ def _tagged(kind: str, *value: Any) -> dict[str, Any]:
 
 
 def encode(value: Any, where: str) -> Any:
-    """A copy of `value` that JSON can hold. `where` names it in the error for anything else."""
+    """Return a copy of `value` that JSON can hold. If there can be none, the error names the value by `where`."""
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufcSU":
         kind = "array" if isinstance(value, np.ndarray) else "numpy"
         return _tagged(kind, value.dtype.str, list(value.shape), encode(np.asarray(value).tobytes(), where))

@@ -14,7 +14,7 @@ from torchtitan_like.runtime.store import Location
 
 
 def copy_checkpoint(saved: SavedCheckpoint, root: Location, ranks: Ranks) -> None:
-    """With its frozen weights and its tokenizer, on all ranks together. On one disk, the copy takes no room."""
+    """Copy a checkpoint with its frozen weights and its tokenizer. All ranks call this together."""
     source, target = saved.location, root / f"step-{saved.step}"
     if ranks.first(lambda: (target / MANIFEST).size()):
         return

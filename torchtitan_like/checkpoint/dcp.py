@@ -31,7 +31,7 @@ _RECORDS = {
 
 
 class _MetadataUnpickler(pickle.Unpickler):
-    """Even the names that it allows are not imported: each gives an object that only keeps its fields."""
+    """Imports nothing. Each class that it allows is replaced by one that only stores its fields."""
 
     def find_class(self, module: str, name: str) -> Any:
         if name in _RECORDS.get(module, ()):
@@ -73,13 +73,13 @@ class DcpCheckpoint:
         return key in self._chunks
 
     def value(self, key: str) -> Any:
-        """A plain value, or a small tensor."""
+        """Read a plain value, or the whole of a small tensor."""
         if key in self.shapes:
             return self.read(key, (0,) * len(self.shapes[key]), self.shapes[key])
         return self._load(key, self._chunks[key][0])
 
     def read(self, key: str, offsets: Extent, sizes: Extent) -> Tensor:
-        """A box of a tensor, in float32, from the chunks that overlap it."""
+        """Read a box of a tensor in float32, from the chunks that overlap it."""
         box, filled = torch.empty(sizes, device="cpu"), 0
         for chunk in self._chunks[key]:
             lows = list(map(max, offsets, chunk.offsets))

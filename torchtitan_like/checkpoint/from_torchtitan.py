@@ -32,7 +32,7 @@ _MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 class TorchtitanStart:
-    """All ranks use it together."""
+    """Loads a torchtitan checkpoint into a trainer. All ranks use it together."""
 
     def __init__(self, trainer: TrainState, folder: Location, ranks: Ranks) -> None:
         self.trainer, self.ranks, self.settings = trainer, ranks, trainer.config.checkpoint
@@ -70,9 +70,10 @@ class TorchtitanStart:
             # Its Qwen3 has a bias that stays at zero.
             if not key.startswith(_NOT_WEIGHTS) and not (key.endswith("expert_bias") and not saved.value(key).any()):
                 faults.append(f"{key} has no place")
-        for one, *others in self._aliases.values() if not faults else ():
-            if any(self._differ(keys[one], keys[other]) for other in others if {one, other} <= keys.keys()):
-                faults.append(f"{one} is not tied to {others[0]}")
+        if not faults:
+            for one, *others in self._aliases.values():
+                if any(self._differ(keys[one], keys[other]) for other in others if {one, other} <= keys.keys()):
+                    faults.append(f"{one} is not tied to {others[0]}")
         if faults:
             raise ConfigError(
                 f"checkpoint.initial_load_path: torchtitan's {saved.folder} does not fit the model: "
@@ -82,7 +83,10 @@ class TorchtitanStart:
         return keys
 
     def _key(self, name: str, form: str = "{}") -> str | None:
-        """A model that was ported from torchtitan has its names already."""
+        """Find the checkpoint's key for one of our weights.
+
+        A model that was ported from torchtitan has the same names.
+        """
         for alias in (name, *self._aliases[id(self.planned[name])]):
             renamed = (alias.replace(ours, theirs) for ours, theirs in _THEIR_NAMES.items())
             if key := next((key for key in map(form.format, (alias, *renamed)) if key in self.saved), None):
@@ -90,7 +94,7 @@ class TorchtitanStart:
         return None
 
     def _differ(self, one: str, other: str) -> bool:
-        """By their first row."""
+        """Compare two stored tensors by their first row."""
         shape = self.saved.shapes[one]
         return not torch.equal(*(self.saved.read(key, (0,) * len(shape), (1, *shape[1:])) for key in (one, other)))
 
@@ -134,7 +138,7 @@ class TorchtitanStart:
         self._compare_settings({name: group for name, (_, group) in state.holders().items()})
 
     def _compare_settings(self, groups: dict[str, dict[str, Any]]) -> None:
-        """They come from our config, as on any resume."""
+        """Report the optimizer settings that differ from torchtitan's. Ours hold, as on any resume."""
         changed = {}
         for name in [*groups][:8]:  # Enough for a matrix and a norm.
             for setting in ("lr", "betas", "eps", "weight_decay"):
@@ -151,7 +155,10 @@ class TorchtitanStart:
 
     @torch.no_grad()
     def _fill(self, wanted: dict[str, tuple[str, str, Tensor]]) -> None:
-        """Each of (our weight's name, their key, target). A rank reads only what overlaps its shards."""
+        """Fill targets, each given as (our weight's name, their key, tensor).
+
+        A rank reads only what its shards need.
+        """
         offsets = offsets_of({label: target for label, (*_, target) in wanted.items()})
         for label, (name, key, target) in wanted.items():
             if self.saved.shapes.get(key, ()) != target.shape:
@@ -166,7 +173,10 @@ class TorchtitanStart:
                 part.copy_(self.saved.read(key, (low, *others), (high - low, *part.shape[1:]))[rows - low])
 
     def _their_rows(self, name: str) -> Tensor:
-        """Its Llama turns neighbouring features of a head, and ours feature i with i + half. Its Qwen3 is as ours."""
+        """Map our rows to torchtitan's.
+
+        Its Llama rotates neighbouring features of a head, and ours feature i with i + half. Its Qwen3 does as ours.
+        """
         rows, path = torch.arange(len(self.planned[name]), device="cpu"), name.split(".")
         if path[-2:] not in (["wq", "weight"], ["wk", "weight"]):
             return rows

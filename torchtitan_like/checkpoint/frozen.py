@@ -17,7 +17,7 @@ from torchtitan_like.runtime.store import Location
 
 
 class FrozenWeights:
-    """`requires_grad=False` is no promise: a callback may still change the weight. So each save checks its sum."""
+    """Saves frozen weights once. A callback may still change one, so each save compares their checksums."""
 
     def __init__(self, root: Location, ranks: Ranks, stager: Stager) -> None:
         self._root, self._ranks, self._stager = root, ranks, stager
@@ -35,7 +35,7 @@ class FrozenWeights:
             self._ranks.first(self._has_changed)
 
     def leave_out(self, tensors: dict[str, Tensor], run: Run) -> dict[str, Tensor]:
-        """The tensors that this checkpoint must hold itself. `run` gets the reference to the others."""
+        """Return the tensors that this checkpoint must hold itself, and make `run` refer to the frozen ones."""
         if self._stored is None:
             weights = {key: tensor for key, tensor in tensors.items() if key.startswith(keys.WEIGHTS)}
             frozen = {key: w for key, w in weights.items() if isinstance(w, nn.Parameter) and not w.requires_grad}
@@ -72,7 +72,7 @@ class FrozenWeights:
 
 
 def _bit_sum(weight: Tensor) -> int:
-    """Exact, and computed where the weight is."""
+    """Add up a weight's bits as integers, which is exact and can be done on its device."""
     part = local(weight.detach()).reshape(-1)
     word = {1: torch.int8, 2: torch.int16}.get(part.element_size(), torch.int32)
     return int(part.view(word).sum(dtype=torch.int32)) if part.numel() else 0

@@ -17,11 +17,11 @@ _ROUNDING = 1e-4  # Of a weight's norm. Hosts with unlike processors may differ 
 
 
 class DriftError(RunError):
-    """A checkpoint would hold a model that no rank had."""
+    """The ranks' copies of a weight differ, so a checkpoint would hold a model that no rank had."""
 
 
 def bad_steps_of(trainer: TrainState) -> BadSteps:
-    """An ejected loop may have done away with it, and is then judged by its weights alone."""
+    """Find the trainer's `BadSteps`. An ejected loop may lack one, and then only its weights are judged."""
     found = next((callback for callback in trainer.callbacks if isinstance(callback, BadSteps)), None)
     if found is None:
         found = BadSteps(trainer.config.faults)
@@ -30,7 +30,7 @@ def bad_steps_of(trainer: TrainState) -> BadSteps:
 
 
 def judge(trainer: TrainState, norms_before: dict[str, float] | None) -> Health:
-    """On all ranks together."""
+    """Judge the present state by the losses and the weights. All ranks call this together."""
     planned = named_weights([trainer.blueprint])
     of_steps = bad_steps_of(trainer).health(trainer.step, trainer.step >= trainer.config.training.steps)
     of_weights = _health_of_weights(trainer.step, weight_norms(trainer), norms_before)
@@ -51,7 +51,7 @@ def weight_norms(trainer: TrainState) -> dict[str, float]:
 
 
 def _health_of_weights(step: int, now: dict[str, float], before: dict[str, float] | None) -> Health:
-    """No loss has been computed from the latest update yet, so it is judged by what it did to the norm."""
+    """Judge the latest update by what it did to the weights' norm, since no loss has shown it yet."""
     if diverged := [name for name, squares in now.items() if not math.isfinite(squares)]:
         return Health("diverged", step, f"{diverged[0]} is not finite, or nearly overflows")
     old, new = math.sqrt(sum((before or now).values())), math.sqrt(sum(now.values()))
@@ -62,7 +62,7 @@ def _health_of_weights(step: int, now: dict[str, float], before: dict[str, float
 
 
 def _drifted_copies(trainer: TrainState) -> dict[str, bool]:
-    """The weights whose copies are not equal bit for bit, and whether each differs by more than rounding.
+    """Find the weights whose copies are not equal bit for bit, and say if each differs by more than rounding.
 
     Every stage's copies must add up to a multiple of one of them, so one sum over all ranks settles all weights.
     """

@@ -18,7 +18,7 @@ _FILES = {  # By their folder.
 
 
 class History:
-    """On rank 0."""
+    """Copies the logs between the dump folder and the checkpoint folder. Only rank 0 has one."""
 
     def __init__(self, config: JobConfig, root: Location) -> None:
         dump_folder, own_names = Location.at(config.job.dump_folder), {"tb": config.metrics.save_tb_folder}

@@ -30,7 +30,7 @@ class _Place(NamedTuple):
 
 
 class HostMemory:
-    """All ranks build it together. Ranks are on one host if they see the same folder, whatever their launchers."""
+    """All ranks build it together. Ranks count as being on one host if they see the same folder."""
 
     def __init__(self, memory_folder: str, root: Location, ranks: Ranks) -> None:
         prefix = f"torchtitan_like-{os.geteuid()}-"
@@ -53,7 +53,7 @@ class HostMemory:
         return self.peers[(self.host + 1) % len(self.peers)] if self.peers else None
 
     def check_capacity(self, own_bytes: int) -> None:
-        """For two copies of each file: the newest stays whole while the next is written."""
+        """Refuse unless each host can hold two copies of its files: one stays whole while the next is written."""
         sizes = self._ranks.gather(lambda: own_bytes)
         hosts = {place.host: place for place in self._places}
         totals = {host: sum(sizes[rank] for rank in place.here + place.guests) for host, place in hosts.items()}
@@ -81,7 +81,7 @@ class HostMemory:
         self._server = self._lock = None
 
     def _enter(self) -> str:
-        """The name that the first rank to come gave this host's folder."""
+        """Lock this host's folder, and return the random name that the first rank to arrive gave the host."""
         try:
             self._lock = folder_locks.lock(str(self.folder))
             heartbeat.report(memory=str(self.folder))

@@ -20,7 +20,7 @@ class Row(NamedTuple):
 
 
 def take_inventory(place: str, check: bool) -> Iterator[Row]:
-    """Oldest first, each row as soon as it is known."""
+    """Yield a row for each checkpoint as soon as it is inspected, oldest first."""
     root, one = catalog.locate(place)
     folders = [one] if one else [each for each in catalog.step_folders(root)[::-1] if each.state() != "deleted"]
     aside = [] if one else [Row(name, "set aside") for name in root.names() if name.startswith(catalog.ASIDE)]

@@ -84,7 +84,7 @@ class Grid(_Record):
         return tuple(cuts[-1] for cuts in self.cuts)
 
     def blocks(self) -> Iterator[tuple[Extent, Extent, int]]:
-        """(offsets, sizes, rank) of each block."""
+        """Yield each block's offsets, its sizes, and the rank whose file holds it."""
         for spans, rank in zip(itertools.product(*map(itertools.pairwise, self.cuts)), self.ranks, strict=True):
             yield tuple(start for start, _ in spans), tuple(end - start for start, end in spans), rank
 
@@ -95,14 +95,14 @@ class Entry(_Record):
 
 
 class Frozen(_Record):
-    """The folder, beside this one, with the weights that are not trained."""
+    """Refers to the folder beside a checkpoint that holds its untrained weights."""
 
     folder: Annotated[str, Field(pattern=r"^frozen-[0-9a-f]{8}$")]
     checksum: str
 
 
 class SavedHealth(_Record):
-    """How the run was doing. A checkpoint without this record counts as healthy."""
+    """How the run was doing at a checkpoint. One that was saved without this counts as healthy."""
 
     verdict: Literal["healthy", "doubtful", "diverged"] = "healthy"
     since: int = 0
@@ -113,7 +113,7 @@ class SavedHealth(_Record):
 
 
 class Run(_Record):
-    """Everything of a run that is not a tensor."""
+    """All of a run's state that is not a tensor."""
 
     step: NonNegativeInt
     tokens: NonNegativeInt = 0
@@ -174,7 +174,7 @@ class Manifest(_Record):
         return json.dumps({"format_version": FORMAT_VERSION, "checksum": self.checksum, **self._body()}).encode()
 
     def _body(self) -> dict[str, Any]:
-        """Without the keys that earlier manifests lack, so that they keep their checksums."""
+        """Leave out the unset keys that version 1 lacks, so that its checksums still match."""
         lacking = {key for key in ("precision", "record") if getattr(self.run, key) is None}
         return self.model_dump(exclude={"run": lacking})
 

@@ -46,7 +46,7 @@ class MemoryCopies:
         self.guard = Dispensable("Copying the state to memory")
 
     def newest(self, is_wanted: Callable[[Run], bool]) -> SavedCheckpoint | None:
-        """The newest copy of which some host has each file whole, unless that one is not wanted."""
+        """Open the newest copy whose files are all whole on some host. Return None if that copy is not wanted."""
         found = sorted({each for own in self._ranks.gather(self._manifests) for each in own}, reverse=True)
         for number in range(self._ranks.first(lambda: len(found))):
             _, turn, text = self._ranks.first(lambda: found[number])  # noqa: B023
@@ -63,7 +63,7 @@ class MemoryCopies:
         return None
 
     def start_afresh(self) -> None:
-        """No copy so far is ever used again, on whichever host it lies."""
+        """Invalidate every copy so far, on whichever host it lies."""
         self.wait()
         self._token, self._mapped = self._ranks.first(self._new_token), {}
         if self.memory.is_first:
@@ -72,14 +72,19 @@ class MemoryCopies:
                     shutil.rmtree(folder, ignore_errors=True)
 
     def copy(self, snapshot: Staged, run: Run) -> None:
-        """The other host gets its files while training goes on. A `StoreError` leaves the copy before."""
+        """Write a copy, and send it to the next host while training goes on.
+
+        After an error the previous copy remains.
+        """
         self.wait()
         mine, folder = self.writer.share(snapshot), self._folder(self._turn)
         files = [file for file in self._ranks.gather(lambda: self._fill(folder, mine)) if file]
         self._ranks.first(lambda: self._commit(folder, run, files))
         self._turn = 1 - self._turn
         if peer := self.memory.next_host:
-            names = [file_name(self._ranks.rank)] * bool(mine) + [MANIFEST] * (self._ranks.rank == 0)
+            names = [file_name(self._ranks.rank)] if mine else []
+            if self._ranks.rank == 0:
+                names.append(MANIFEST)
             self._sending = threading.Thread(target=self._send, args=(peer, folder, names), daemon=True)
             self._sending.start()
 
@@ -103,8 +108,10 @@ class MemoryCopies:
         return token.hex()
 
     def _manifests(self) -> list[tuple[int, int, bytes]]:
+        if not self.memory.is_first:
+            return []
         found = []
-        for turn in (0, 1) if self.memory.is_first else ():
+        for turn in (0, 1):
             with suppress(OSError, DamagedError, ValueError):
                 text = (self._folder(turn) / MANIFEST).read_bytes()
                 found.append((parse_manifest(text).run.step, turn, text))
@@ -165,7 +172,7 @@ class MemoryCopies:
 
 
 def _checksum(whole: Tensor) -> str:
-    """SHA-256 would take several times as long as the copy."""
+    """Hash with xxh3 on several threads, since SHA-256 would take several times as long as the copy."""
     with ThreadPoolExecutor(usable_threads()) as pool:
         digests = pool.map(xxhash.xxh3_128_digest, map(raw_bytes, whole.split(_SEGMENT)))
         return "xxh3:" + xxhash.xxh3_128_hexdigest(b"".join(digests))

@@ -19,7 +19,7 @@ _IN_CHECKPOINT_FOLDER = (catalog.TOKENIZER, catalog.HISTORY, rollbacks.FILE_NAME
 
 
 def require_own_folders(config: JobConfig) -> None:
-    """On rank 0, under the locks, and before anything is written."""
+    """Refuse folders that hold another run or a user's files. Rank 0 calls this under the locks."""
     past, dump_folder = past_of(config), Location.at(config.job.dump_folder)
     root = catalog.checkpoint_root(config.job.dump_folder, config.checkpoint.folder)
     last_root, newest = _root_of_last_launch(dump_folder, config.checkpoint.folder), retention.newest_run(root)
@@ -49,7 +49,7 @@ def require_own_folders(config: JobConfig) -> None:
 
 
 def _refuse_swapped_roles(dump_folder: Location, root: Location) -> None:
-    """Both kinds of folder hold a record, so taking another run's for the other kind would overwrite its identity."""
+    """Refuse another run's checkpoint folder as a dump folder, and the reverse. Its record would be lost."""
     if root.is_same(dump_folder):
         return
     if not _has_logs(dump_folder) and retention.newest_run(dump_folder) and not retention.newest_run(root):
@@ -59,7 +59,7 @@ def _refuse_swapped_roles(dump_folder: Location, root: Location) -> None:
 
 
 def _root_of_last_launch(dump_folder: Location, now: str = "") -> Location | None:
-    """None, if no run has been launched in that folder. A user's own config.toml may lie there all the same."""
+    """Return the checkpoint folder that the dump folder's latest launch used, if it had a launch."""
     folder = catalog.stored_setting(dump_folder, "checkpoint", "folder") if _has_had_a_run(dump_folder) else None
     folder = now if folder == redact(now) else folder  # A URL was stored without its credentials.
     return catalog.checkpoint_root(dump_folder.path, folder) if isinstance(folder, str) else None
@@ -94,7 +94,7 @@ def _refuse_other_files(folder: Location, key: str, names: Sequence[str]) -> Non
 
 
 def _refuse_another_experiment(config: JobConfig, past: Past, record: RunRecord, newest: Run, root: Location) -> None:
-    """From any dump folder but its own, a run goes on only with the settings that it had."""
+    """From any dump folder but its own, a run may go on only with the settings that it had."""
     here, there = Location.at(config.job.dump_folder), Location.at(record.dump_folder or os.devnull)
     is_here = _holds(here, record, newest, root)
     is_still_there = not here.is_same(there) and _holds(there, record, newest, root)
@@ -111,7 +111,7 @@ def _refuse_another_experiment(config: JobConfig, past: Past, record: RunRecord,
     changed = min((changes.changed_experiment(then, past.record.config, newest, skips) for then in earlier), key=len)
     if not is_still_there:  # Its machine is gone, and the run is being extended on another.
         changed = [change for change in changed if not change.startswith("training.steps ")]
-    changed += [f"checkpoint.{key} is left out" for key in past.held[:1]]
+    changed += [f"checkpoint.{key} is left out" for key in past.inherited_keys[:1]]
     if changed:
         raise ConfigError(
             f"checkpoint.folder = {root} holds another experiment, whose dump folder was {record.dump_folder}. "
@@ -121,7 +121,7 @@ def _refuse_another_experiment(config: JobConfig, past: Past, record: RunRecord,
 
 
 def _holds(dump_folder: Location, record: RunRecord, newest: Run, root: Location) -> bool:
-    """Whether that is a dump folder of the run. One of an earlier release has only its config to tell by."""
+    """Tell whether a dump folder belongs to the run. If it has no record yet, its stored config decides."""
     if not os.access(dump_folder.path, os.R_OK | os.X_OK):
         return False
     if own := RunRecord.read(dump_folder):

@@ -31,7 +31,7 @@ class Past:
     with_data: Run | None = None
     """The newest checkpoint with a position in the data: the run's own, or else that of the run it branches from."""
     data_is_own: bool = True
-    held: tuple[str, ...] = ()
+    inherited_keys: tuple[str, ...] = ()
     """The keys of `[checkpoint]` that the config left out, and the record gave."""
 
     @property
@@ -41,7 +41,7 @@ class Past:
 
     @classmethod
     def read(cls, config: JobConfig) -> Self:
-        """It waits for no other rank, and writes nothing."""
+        """Read the past of the run that `config` describes. This waits for no other rank, and writes nothing."""
         settings, dump_folder = config.checkpoint, Location.at(config.job.dump_folder)
         root = catalog.checkpoint_root(config.job.dump_folder, settings.folder)
         runs = readable_runs(folder.location for folder in catalog.step_folders(root))
@@ -70,14 +70,14 @@ class Past:
 
     @classmethod
     def of_checkpoint(cls, saved: SavedCheckpoint) -> Self:
-        """The run as of one of its checkpoints, wherever that lies now."""
+        """Return the past as of one checkpoint, wherever that lies now."""
         root = saved.location.parent
         earlier = (folder.location for folder in catalog.step_folders(root) if folder.step < saved.step)
         record = record_of(saved.run, root.parent if root.is_local else None)
         return cls(record, saved.run, with_data=_with_data(chain([saved.run], readable_runs(earlier))))
 
     def noting(self, **fields: Any) -> Self:
-        """With other values in its record."""
+        """Return a copy whose record has these values."""
         return replace(self, record=self.record.with_(**fields))
 
     def __deepcopy__(self, memo: Any) -> Self:
@@ -85,18 +85,21 @@ class Past:
 
 
 def past_of(config: JobConfig) -> Past:
-    """What `resolve` read. Only a config that did not pass through it, as in a direct call of a builder, reads anew."""
+    """Return what `resolve` read.
+
+    If the config did not pass through it, as when a builder is called directly, read it now.
+    """
     return config.past or Past.read(config)
 
 
 def record_in(root: Location, newest: Run, dump_folder: Location) -> RunRecord:
-    """The file is of the latest launch, unless the checkpoints beside it were copied in from another run."""
+    """Return the record of a checkpoint folder. That is its file, unless the checkpoints came from another run."""
     latest, saved = RunRecord.read(root), record_of(newest, dump_folder)
     return latest if latest and (newest.record is None or latest.id == saved.id) else saved
 
 
 def location_of(path: str) -> str:
-    """One spelling for a folder, a URL or a hub id."""
+    """Normalise a folder, a URL or a hub id, so that two spellings of it compare as equal."""
     return os.path.realpath(path) if os.path.exists(path) else redact(path.rstrip("/"))
 
 
@@ -116,7 +119,7 @@ def initial_candidates(path: str) -> list[Location]:
 
 
 def _sources(config: JobConfig) -> list[Location]:
-    """Loading explains a path that has no checkpoint. A branch cannot even be planned without one."""
+    """List the checkpoints that the run may start from. If there is none, only a branch is refused as early as this."""
     settings = config.checkpoint
     if settings.initial_load_path is None or settings.initial_load_in_hf:
         return []

@@ -18,7 +18,7 @@ import psutil
 from fsspec import AbstractFileSystem
 
 _NAME = re.compile(r"[0-9a-f]+-[01]/(rank-[0-9]+\.safetensors|manifest\.json)")
-_PATIENCE = 600  # Seconds.
+_TIMEOUT = 600  # Seconds.
 
 
 class Peer(NamedTuple):
@@ -33,7 +33,7 @@ class Peer(NamedTuple):
                 raise ConnectionError(f"{self.address[0]} did not take {name}; it may be out of memory")
 
     def connect(self) -> socket.socket:
-        connection = socket.create_connection(self.address, _PATIENCE)
+        connection = socket.create_connection(self.address, _TIMEOUT)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         connection.sendall(self.secret)
         return connection
@@ -44,7 +44,7 @@ def _ask(connection: socket.socket, *request: Any) -> None:
 
 
 def _receive(connection: socket.socket, target: Any) -> None:
-    """Straight into its place, and in few calls, each of which takes the interpreter's lock from the training."""
+    """Receive straight into `target`. Few calls are made, since each takes the interpreter's lock from training."""
     with memoryview(target) as view:
         done = 0
         while done < len(view):
@@ -54,7 +54,7 @@ def _receive(connection: socket.socket, target: Any) -> None:
 
 
 def allocate_file(file: Path, size: int) -> None:
-    """Touching a page for which there is no memory would kill the process, so all are claimed first."""
+    """Claim all of a file's pages now, since touching one for which there is no memory would kill the process."""
     file.parent.mkdir(exist_ok=True)
     with file.open("ab") as opened:
         if os.fstat(opened.fileno()).st_size != size:
@@ -67,7 +67,7 @@ def allocate_file(file: Path, size: int) -> None:
 
 
 class PeerServer(socketserver.ThreadingTCPServer):
-    """One rank of each host runs it, at the address that gloo uses."""
+    """Serves this host's copies to the other hosts. One rank of each host runs it, at the address that gloo uses."""
 
     daemon_threads, request_queue_size = True, socket.SOMAXCONN
 
@@ -123,7 +123,7 @@ class _RemoteFile(io.RawIOBase):
 
 
 class SpreadFolder(AbstractFileSystem):
-    """One copy as a checkpoint's folder. Each file is given by its bytes, by the host that has it, or is here."""
+    """Shows a copy in memory as a checkpoint's folder. `files` gives bytes or another host for those not here."""
 
     cachable = False
 

@@ -57,7 +57,7 @@ class SavedCheckpoint:
         return self._folders[-1][1].run.step
 
     def check_sizes(self) -> None:
-        """Whether every file is there, without reading them."""
+        """Check that every file is there with its full size, without reading any."""
         for folder, manifest in self._folders:
             found = folder.files()
             for record in manifest.files:
@@ -146,7 +146,7 @@ class SavedCheckpoint:
 
 
 def _overlaps(grid: Grid, offsets: Extent, sizes: Extent) -> Iterator[tuple[int, Extent, Slices, Slices]]:
-    """For each block that meets a part: its rank, its sizes, and where the overlap lies in it and in the part."""
+    """For each block that overlaps a part, yield its rank, its sizes, and the overlap's slices in both."""
     if not all(sizes):
         return
     met = [
@@ -165,7 +165,7 @@ def _overlaps(grid: Grid, offsets: Extent, sizes: Extent) -> Iterator[tuple[int,
 
 
 def first_good(candidates: list[Location], open_one: Callable[[Location], Found]) -> tuple[Found, list[Location]]:
-    """The first candidate that opens, and the damaged ones before it. Each of those is named."""
+    """Return the first candidate that opens, and the damaged ones before it. A notice names each of those."""
     faults = []
     for index, location in enumerate(candidates):
         try:
@@ -183,7 +183,7 @@ def first_good(candidates: list[Location], open_one: Callable[[Location], Found]
 
 
 def checkpoints_at(place: str | os.PathLike[str]) -> list[Location]:
-    """The one checkpoint that `place` is, or those of the run that it is, newest first, less any that diverged."""
+    """List the checkpoint at `place`, or those of the run there, newest first and without diverged ones."""
     root, one = catalog.locate(place)
     found = [one] if one else [folder for folder in catalog.step_folders(root) if folder.state() == "committed"]
     if not found:
@@ -193,7 +193,7 @@ def checkpoints_at(place: str | os.PathLike[str]) -> list[Location]:
 
 
 def open_together(location: Location, ranks: Ranks) -> SavedCheckpoint:
-    """Each file is checked by one rank."""
+    """Open and verify a checkpoint on all ranks together. Each file is checked by one rank."""
     opened: list[SavedCheckpoint] = []
 
     def check() -> None:

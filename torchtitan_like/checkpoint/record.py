@@ -24,7 +24,7 @@ RETENTION_KEYS = ("keep_latest_k", "keep_every", "keep_best")
 
 
 class RunRecord(BaseModel):
-    """A field that is added needs a default that is right for the runs before it."""
+    """The record's fields. A new field needs a default that is right for the runs that lack it."""
 
     model_config = ConfigDict(frozen=True, protected_namespaces=())
 
@@ -92,7 +92,7 @@ class RunRecord(BaseModel):
 
 
 def first_launch(dump_folder: Location) -> dict[str, Any]:
-    """Its provenance; empty if that is missing or torn."""
+    """Read the provenance of a run's first launch. It is empty if the file is missing or torn."""
     file = dump_folder / "provenance" / "launch-1.json"
     with suppress(ValueError, TypeError):
         return dict(json.loads(file.read())) if file.size() else {}
@@ -100,7 +100,7 @@ def first_launch(dump_folder: Location) -> dict[str, Any]:
 
 
 def class_name(model_cls: Any) -> str:
-    """A name that stays when the code moves, and that tells a built-in class from a user's of the same name."""
+    """Name a model's class so that the name survives a move, and tells a built-in class from a user's."""
     model_cls = getattr(model_cls, "func", model_cls)
     name = getattr(model_cls, "__name__", type(model_cls).__name__)
     is_built_in = str(getattr(model_cls, "__module__", "")).startswith("torchtitan_like.")

@@ -56,7 +56,7 @@ class Restorer:
         return loaded
 
     def everything(self, is_own: bool) -> set[str]:
-        """Go on from the checkpoint's step: in its own run, or in a branch."""
+        """Restore the whole state, to go on from the checkpoint's step in its own run or in a branch."""
         trainer, run = self.trainer, self.saved.run
         has_steps_left = run.step < trainer.config.training.steps
         if run.weights_only and has_steps_left:
@@ -64,7 +64,7 @@ class Restorer:
                 f"{self.saved.location} holds only weights (checkpoint.last_save_model_only), so training cannot go on "
                 "from it; use an earlier step (checkpoint.load_step), or start a new run from its weights"
             )
-        # What the checkpoint's own launch left out has started afresh already; a restart must not do so again.
+        # Apply `exclude_from_loading` only once: not again to a checkpoint that was saved under it.
         done = (is_own and run.setting("checkpoint", "exclude_from_loading")) or []
         afresh = [part for part in trainer.config.checkpoint.exclude_from_loading if part not in done]
         self._refuse(changes.conflicts(run, self.now, same_model=is_own, same_optimizer="optimizer" not in afresh))
@@ -105,7 +105,7 @@ class Restorer:
             )
 
     def _unclaimed(self, prefix: str, claimed: dict[str, Tensor]) -> list[str]:
-        """The saved tensors under a prefix that no rank has a place for."""
+        """List the saved tensors under a prefix that no rank has a place for."""
         stored = [prefix + name for name in self.saved.names_under(prefix)]
         taken = self.ranks.anywhere([key in claimed for key in stored])
         return [key for key, is_taken in zip(stored, taken, strict=True) if not is_taken]

@@ -1,4 +1,4 @@
-"""Choosing the checkpoint that a run goes on from, and clearing the way ahead of it."""
+"""Choosing the checkpoint that a run goes on from, and setting aside those that lie after it."""
 
 import itertools
 from dataclasses import dataclass, field
@@ -28,7 +28,7 @@ class Choice:
 
 
 def _survey(root: Location, load_step: int, rollbacks: Rollbacks) -> tuple[list[str], dict[str, str]]:
-    """The names of the folders to try, in order, and of those to set aside."""
+    """Return the names of the folders to try, in order, and of those to set aside, each with the reason."""
     states = {folder: folder.state() for folder in catalog.step_folders(root)}
     to_set_aside = {folder.location.name: "unfinished" for folder, state in states.items() if state == "saving"}
     steps = {folder.step: folder.location for folder, state in states.items() if state == "committed"}
@@ -44,9 +44,9 @@ def _survey(root: Location, load_step: int, rollbacks: Rollbacks) -> tuple[list[
         elif load_step in steps:
             return [steps[load_step].name], to_set_aside | {location.name: "rewound" for location in later}
         else:
-            held = ", ".join(map(str, sorted(steps))) or "none"
+            listed = ", ".join(map(str, sorted(steps))) or "none"
             raise ConfigError(
-                f"checkpoint.load_step = {load_step}: {root} has no such step; its steps are: {held}. "
+                f"checkpoint.load_step = {load_step}: {root} has no such step; its steps are: {listed}. "
                 f"For a step of another run, give its step-{load_step} folder as checkpoint.initial_load_path"
             )
     for location, health in diverged.items():
@@ -90,7 +90,7 @@ def choose_initial(path: str, ranks: Ranks) -> SavedCheckpoint:
 def set_aside_all(
     root: Location, to_set_aside: dict[str, str], metrics: Location | None, goes_back: bool = False
 ) -> None:
-    """On rank 0. Going back cuts the metrics short too, so a copy of them is kept first."""
+    """Set folders aside, on rank 0. Going back also cuts the metrics short, so they are copied first."""
     if (goes_back or {"rewound", "diverged"} & {*to_set_aside.values()}) and metrics and metrics.size():
         with Dispensable("Copying the metrics so far"):
             copy = catalog.unused_name(metrics.parent, "metrics-rewound", ".jsonl")

@@ -1,4 +1,4 @@
-"""Which checkpoints a run can go back to, and so which stay beside the newest few."""
+"""Retention: which checkpoints stay beside the newest few, because the run may have to go back to them."""
 
 from bisect import bisect_right
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ from torchtitan_like.runtime.store import Location, StoreError
 
 
 def saved_runs(root: Location) -> Iterator[tuple[Location, Run]]:
-    """Newest first, each manifest read only when it is reached."""
+    """Yield the checkpoints, newest first. A manifest is read only when it is reached."""
     for folder in catalog.step_folders(root):
         with suppress(DamagedError):
             yield folder.location, read_manifest(folder.location).run
@@ -28,7 +28,7 @@ def healthy_steps(root: Location) -> Iterator[int]:
 
 
 def diverged_checkpoints(root: Location, since: float = float("inf")) -> dict[Location, SavedHealth]:
-    """The newest checkpoints, as far as they had diverged, or were doubtful in the trouble that began at `since`."""
+    """Find the newest checkpoints that had diverged, or were doubtful in trouble that began at `since`."""
     found = {}
     for location, run in saved_runs(root):
         health = run.health
@@ -41,7 +41,7 @@ def diverged_checkpoints(root: Location, since: float = float("inf")) -> dict[Lo
 
 
 def retire(root: Location, settings: Checkpoint, newest: Run, rollback_step: int | None) -> None:
-    """On rank 0, after a save. A rollback would need a healthy step that is `rollback_step` at the latest."""
+    """Delete old checkpoints, on rank 0 after a save. A healthy one at or before `rollback_step` stays."""
     folders = []
     try:
         health, kept = newest.health, {newest.health.best_step}

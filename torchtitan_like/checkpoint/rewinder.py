@@ -16,7 +16,7 @@ from torchtitan_like.runtime.store import Location
 
 
 class Rewinder:
-    """All ranks call it together."""
+    """Decides and records rollbacks. All ranks call it together."""
 
     def __init__(self, settings: Faults, root: Location, ranks: Ranks) -> None:
         self.settings, self._root, self._ranks = settings, root, ranks
@@ -27,7 +27,10 @@ class Rewinder:
         return self.record.made < (self.settings.max_rollbacks or 0)
 
     def begin(self, trainer: TrainState) -> None:
-        """Before anything is restored. The record may have grown since this process settled its config."""
+        """Read the rollbacks before anything is restored.
+
+        A spare settled its config earlier, and may have missed some.
+        """
         if self.settings.max_rollbacks:
             if not isinstance(trainer.dataloader, TracesSamples):
                 raise ConfigError("faults.max_rollbacks needs the default dataloader, to skip batches; set it to 0")
@@ -36,24 +39,24 @@ class Rewinder:
         self._skip_batches(trainer)
 
     def rollback_step(self, trainer: TrainState) -> int | None:
-        """The last step that a rollback would leave as it is. It follows from the losses, not from what is saved."""
+        """Return the last step that a rollback would keep. It follows from the losses, not from what is saved."""
         if not self.has_some_left:
             return None
         earlier = [rollback.first_step - 1 for rollback in self.record.rollbacks if not rollback.inherited]
         return max(0, bad_steps_of(trainer).losses.calm_step - self.settings.rise_steps, *earlier)
 
     def decide(self, trainer: TrainState, why: str) -> bool:
-        """Whether there is a way back. If so it is recorded, and after a kill the restart would take it."""
+        """Record a rollback and return True, if one is possible. After a kill, the restart then makes it too."""
         healthy, loader = self._ranks.first(lambda: list(retention.healthy_steps(self._root))), trainer.dataloader
-        if (kept := self.rollback_step(trainer)) is None or not healthy or not isinstance(loader, TracesSamples):
+        if (last_kept := self.rollback_step(trainer)) is None or not healthy or not isinstance(loader, TracesSamples):
             return False
-        step, kept = trainer.step, max(kept, min(healthy))
-        batches = loader.latest_batches(step - kept)
-        self.record.rollbacks.append(Rollback(at_step=step, why=why, first_step=kept + 1, batches=batches))
+        step, last_kept = trainer.step, max(last_kept, min(healthy))
+        batches = loader.latest_batches(step - last_kept)
+        self.record.rollbacks.append(Rollback(at_step=step, why=why, first_step=last_kept + 1, batches=batches))
         self._ranks.first(lambda: self.record.write(self._root))
         notice(
             f"step {step}: {why}. Rollback {self.record.made} of {self.settings.max_rollbacks}: "
-            f"going back, and skipping the batches that steps {kept + 1} to {step} took."
+            f"going back, and skipping the batches that steps {last_kept + 1} to {step} took."
         )
         self._skip_batches(trainer)
         for optimizer in trainer.optimizers:

@@ -31,7 +31,7 @@ class Rollbacks(BaseModel):
 
     @classmethod
     def of(cls, config: JobConfig) -> Self:
-        """A branch takes over its parent's, until it has a record of its own. No collective."""
+        """Read the run's rollbacks. A branch inherits its parent's until it has some of its own."""
         settings = config.checkpoint
         root = catalog.checkpoint_root(config.job.dump_folder, settings.folder)
         record, is_branch = cls.read(root), settings.initial_load_path and not settings.initial_load_model_only
@@ -68,12 +68,15 @@ class Rollbacks(BaseModel):
         return {batch for rollback in self.rollbacks for batch in rollback.batches}
 
     def apply(self, config: JobConfig) -> bool:
-        """Whether that changed the config."""
+        """Add the batches to `data.skip_steps`, and tell whether any was new.
+
+        Nothing else changes a resolved config.
+        """
         if new := self.batches - set(config.data.skip_steps):
             config.data.skip_steps = sorted({*config.data.skip_steps, *new})
         return bool(new)
 
     def undo(self, run: Run) -> bool:
-        """Whether a saved state has trained on batches that were skipped afterwards."""
+        """Tell whether a saved state has trained on batches that were skipped afterwards."""
         skipped = set(run.setting("data", "skip_steps") or ())
         return any(run.step >= each.first_step and not skipped.issuperset(each.batches) for each in self.rollbacks)

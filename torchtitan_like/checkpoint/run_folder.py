@@ -31,13 +31,13 @@ from torchtitan_like.runtime.retry import RetryBudget, first_line, is_transient
 from torchtitan_like.runtime.store import Location, StoreError
 
 _FINISHED = "finished-at-step-"  # An empty file, so that a run without checkpoints is known to be finished.
-_LOCK_PATIENCE = 2.0  # Seconds. A job that was just killed may still be dying.
-_SHARING_PATIENCE = 10.0  # Seconds. A network file system may show a new file late.
-_held: weakref.WeakValueDictionary[str, IO[str]] = weakref.WeakValueDictionary()
+_LOCK_TIMEOUT = 2.0  # Seconds. A job that was just killed may still be dying.
+_SHARING_TIMEOUT = 10.0  # Seconds. A network file system may show a new file late.
+_lock_files: weakref.WeakValueDictionary[str, IO[str]] = weakref.WeakValueDictionary()
 
 
 class RunFolder:
-    """All ranks build it together. Only rank 0 writes to the dump folder, so hosts need not share that."""
+    """Claims and tends a run's folders. All ranks build it together, but only rank 0 writes to the dump folder."""
 
     def __init__(self, config: JobConfig, parallel_dims: ParallelDims) -> None:
         self.location = Location.at(config.job.dump_folder)
@@ -77,7 +77,7 @@ class RunFolder:
         return finished_step(self.location)
 
     def fetch_history(self) -> None:
-        """On rank 0, for a resume. The latest launch may have been on another machine, which has the logs no more."""
+        """Fetch the logs from the checkpoint folder, on rank 0, if the latest launch ran on another machine."""
         theirs, ours = RunRecord.read(self._root), RunRecord.read(self.location)
         if not (self._history and theirs):
             return
@@ -90,7 +90,7 @@ class RunFolder:
         mine.with_(launch=theirs.launch, launch_number=theirs.launch_number).write(self.location)
 
     def record_start(self, config: JobConfig) -> None:
-        """On rank 0, once nothing can refuse the launch any more, and only if it has steps to run."""
+        """Write the record and the config, on rank 0, once nothing can refuse the launch any more."""
         assert self._status_writer
         tables, name = redact(to_dict(config)), self._config_file()
         earlier = [each.launch_number for each in (RunRecord.read(self.location), self._last_launch) if each]
@@ -114,7 +114,10 @@ class RunFolder:
             pass
 
     def before_save(self) -> None:
-        """On rank 0. A job that was cut off for long may have been taken for dead, and must then write no more."""
+        """Store the record and the logs, on rank 0.
+
+        Raise if another job has taken this one for dead and replaced it.
+        """
         if self._record and self._history:
             latest = RunRecord.read(self._root)
             if latest and latest.launch not in (self._record.launch, self._last_launch and self._last_launch.launch):
@@ -125,7 +128,7 @@ class RunFolder:
                 self._history.store()
 
     def report(self, step: int, tokens: int, **fields: Any) -> None:
-        """For `status`."""
+        """Note the progress that `status` shows."""
         if self._status_writer:
             self._status_writer.note_step(step, tokens, **fields)
 
@@ -134,7 +137,7 @@ class RunFolder:
             vars(self._status_writer.status).update(fields)
 
     def take_requests(self) -> set[str]:
-        """Only rank 0 has any."""
+        """Return the requests that have arrived since the last call. Only rank 0 gets any."""
         return self._status_writer.take_requests() if self._status_writer else set()
 
     def _claim(self, config: JobConfig, processes: list[live.RankProcessId]) -> None:
@@ -162,7 +165,7 @@ class RunFolder:
         self._status_writer.start()
 
     def _config_file(self) -> str:
-        """`config.toml`, unless the user wrote that file or has edited it since."""
+        """Choose the name for the resolved config: `config.toml`, unless the user wrote or edited that file."""
         name = config_file_of(self.location)
         last = self.location / os.path.basename(name or catalog.RUN_CONFIG)
         if name and last.size() and last.read() == tomli_w.dumps(catalog.stored_config(self.location)).encode():
@@ -174,18 +177,21 @@ class RunFolder:
         return file.name
 
     def _lock(self, folder: Location, key: str) -> bool:
-        """A POSIX lock, if the file system has them: any death releases it, and forked workers do not inherit it."""
+        """Lock a folder, and tell whether its file system has locks.
+
+        A POSIX lock ends with its process, and forked data workers do not inherit it.
+        """
         path = os.path.realpath((folder / ".lock").path)
-        if path in _held:
+        if path in _lock_files:
             gc.collect()  # A trainer that was dropped without `close` holds nothing.
-        if path in _held and not _held[path].closed:  # POSIX would grant a process its own lock again.
+        if path in _lock_files and not _lock_files[path].closed:  # POSIX would grant a process its own lock again.
             raise ConfigError(f"{key}: {folder} is in use by another Trainer of this process; close() that one first")
         try:
             os.makedirs(folder.path, exist_ok=True)
-            file = _held[path] = self._locks.enter_context(open(path, "a+"))  # noqa: SIM115
+            file = _lock_files[path] = self._locks.enter_context(open(path, "a+"))  # noqa: SIM115
         except OSError as error:
             raise ConfigError(f"{key}: cannot write to {folder}: {error.strerror}") from None
-        deadline = time.monotonic() + _LOCK_PATIENCE
+        deadline = time.monotonic() + _LOCK_TIMEOUT
         while True:
             try:
                 fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -223,7 +229,7 @@ def _check_shared(root: Location, ranks: Ranks) -> None:
         return token
 
     def read(token: bytes) -> None:
-        deadline = time.monotonic() + _SHARING_PATIENCE
+        deadline = time.monotonic() + _SHARING_TIMEOUT
         while probe.name not in root.names() or probe.read() != token:
             if time.monotonic() > deadline:
                 raise ConfigError(

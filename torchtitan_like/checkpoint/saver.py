@@ -1,4 +1,4 @@
-"""`Saver`: writing checkpoints, at once or behind the training, and living through saves that fail."""
+"""`Saver`: writing checkpoints, at once or in the background, and surviving saves that fail."""
 
 import tempfile
 import threading
@@ -25,7 +25,7 @@ from torchtitan_like.runtime.retry import RetryBudget
 from torchtitan_like.runtime.store import Location, StoreError
 
 _FIRST_TRY_SECONDS = 5.0  # A job that is told to stop may be killed soon, so its state goes to the disk early.
-_CLOSING_PATIENCE = 60.0  # Seconds that a failing job gives a save in flight, which other ranks may never finish.
+_CLOSING_TIMEOUT = 60.0  # Seconds that a failing job gives a save in flight, which other ranks may never finish.
 
 
 class Save(NamedTuple):
@@ -39,7 +39,7 @@ class Save(NamedTuple):
 
 
 class Saver:
-    """All ranks call it together."""
+    """Writes checkpoints and applies retention. All ranks call it together."""
 
     def __init__(self, config: JobConfig, root: Location, dims: ParallelDims, ranks: Ranks) -> None:
         settings = config.checkpoint
@@ -57,11 +57,11 @@ class Saver:
         self._failures: dict[int, str] = {}  # By step, since the last complete save.
 
     def store_is_away(self) -> bool:
-        """Whether it gives no answer soon. A client's own time-outs and retries add up to minutes."""
+        """Tell whether the store fails to answer soon. A client's own time-outs and retries add up to minutes."""
         return self.root.is_remote and not self._ranks.first(lambda: _answers(self.root))
 
     def save(self, save: Save, is_last: bool, store_is_away: bool = False) -> None:
-        """The last save has no training to overlap, so it is direct. So is the last try after too many failures."""
+        """Save, in the background if the config says so. The last save, and the last try after failures, are direct."""
         if is_last or len(self._failures) >= self.settings.max_failed_saves:
             self._save_or_end(save, store_is_away)
         else:
@@ -72,7 +72,7 @@ class Saver:
         self._budget.at_most = 0
 
     def wait(self) -> None:
-        """Until the save in flight, if any, is complete or has failed."""
+        """Block until the save in flight, if any, is complete or has failed."""
         if self._thread is not None:
             self._thread.join()
             self._thread = None
@@ -81,13 +81,13 @@ class Saver:
 
     def close(self) -> None:
         if self._thread is not None:
-            self._thread.join(_CLOSING_PATIENCE if self._ranks.size > 1 else None)
+            self._thread.join(_CLOSING_TIMEOUT if self._ranks.size > 1 else None)
         if self._thread is None or not self._thread.is_alive():
             self._writer.ranks.close()
         self.stager.release()
 
     def store_tokenizer(self, tokenizer: Any, replace: bool, root: Location | None = None) -> None:
-        """On rank 0."""
+        """Put the tokenizer's files beside the checkpoints. Only rank 0 calls this."""
         target = (root or self.root) / catalog.TOKENIZER
         if hasattr(tokenizer, "save") and (replace or not target.names()):
             with tempfile.TemporaryDirectory() as folder:
@@ -106,16 +106,16 @@ class Saver:
                 unsent.discard(self.unsent)
             return
         if self.unsent and is_on_disk:
-            kept = f"Step {save.run.step} is saved in {self.unsent / f'step-{save.run.step}'} instead"
+            outcome = f"Step {save.run.step} is saved in {self.unsent / f'step-{save.run.step}'} instead"
         else:
-            kept = "There is no checkpoint" if self.saved is None else f"Step {self.saved.step} is saved"
+            outcome = "There is no checkpoint" if self.saved is None else f"Step {self.saved.step} is saved"
         count = f"{len(self._failures)} saves in a row" if len(self._failures) > 1 else "the save"
         raise RunError(
-            f"{count} failed: {[*self._failures.values()][-1]}. {kept}; mend that, then run the same command"
+            f"{count} failed: {[*self._failures.values()][-1]}. {outcome}; mend that, then run the same command"
         )
 
     def _save_to_disk(self, save: Save, root: Location) -> bool:
-        """With its frozen weights, so that it needs nothing from the store."""
+        """Save to the local disk, frozen weights included, so that the checkpoint needs nothing from the store."""
         folder, run = root / f"step-{save.run.step}", save.run.model_copy(update={"frozen": None})
         tensors = self._in_export_dtype(save.tensors) if run.weights_only else save.tensors
         try:
@@ -128,7 +128,10 @@ class Saver:
         return True
 
     def _begin(self, save: Save, is_async: bool) -> None:
-        """All that can be is left to `_write`, so that an outage does not hold up the step of an async save."""
+        """Start a save.
+
+        All access to the store is left to `_write`, so an outage does not hold up an async save's step.
+        """
         tensors, run = save.tensors, save.run
         own = self._in_export_dtype(tensors) if run.weights_only else self.frozen.leave_out(tensors, run)
         if is_async:
@@ -187,7 +190,7 @@ def _answers(root: Location) -> bool:
 
 
 def _confirm(folder: Location) -> None:
-    """Open it as a resume would, since something else may have removed files while they were written."""
+    """Open a new checkpoint as a resume would, since something else may have removed files meanwhile."""
     try:
         SavedCheckpoint(folder).check_sizes()
     except DamagedError as error:

@@ -19,19 +19,19 @@ def settle_config(config: JobConfig, data_ranks: int) -> None:
     """Read the run's past, and settle `config` in place. It runs on every rank, before they have met."""
     if "://" in config.job.dump_folder:
         raise ConfigError("job.dump_folder must be a local folder; checkpoint.folder may be a URL")
-    past = _hold_base(config, _hold_retention(config, Past.read(config)))
+    past = _keep_base(config, _keep_retention(config, Past.read(config)))
     config.attach(past=past)
     if config.checkpoint.keep_best and not (config.validation.enable and config.checkpoint.enable):
         raise ConfigError("checkpoint.keep_best needs validation.enable and checkpoint.enable")
     if config.faults.max_rollbacks and not config.checkpoint.enable:
         raise ConfigError("faults.max_rollbacks needs checkpoint.enable, to have a state to go back to")
     Rollbacks.of(config).apply(config)
-    _hold_batch_size(config, past, data_ranks)
+    _keep_batch_size(config, past, data_ranks)
     config.training.settle(data_ranks, (past.resumed.step, past.resumed.tokens) if past.resumed else (0, 0))
 
 
-def _hold_retention(config: JobConfig, past: Past) -> Past:
-    """A flag changes a key, and so does an edit of the file. Leaving out a flag that was given before does not."""
+def _keep_retention(config: JobConfig, past: Past) -> Past:
+    """Keep the run's retention unless a flag or an edit of the file changes it. Omitting a flag does not."""
     settings, record = config.checkpoint, past.record
     overruled = dict(record.overruled)
     for key in RETENTION_KEYS:
@@ -56,8 +56,8 @@ def _keeps_less(key: str, one: Any, other: Any) -> bool:
     return bool(other) and (not one or other % one != 0)
 
 
-def _hold_base(config: JobConfig, past: Past) -> Past:
-    """The weights of a run that has begun came from its base, so no other can take that name."""
+def _keep_base(config: JobConfig, past: Past) -> Past:
+    """Keep the settings that say what the run started from, and refuse another `initial_load_path`."""
     settings, record = config.checkpoint, past.record
     path = settings.initial_load_path
     if past.own is None:
@@ -73,12 +73,13 @@ def _hold_base(config: JobConfig, past: Past) -> Past:
                 f"{began or 'its seed'}. To go on with it, leave that out; or start {another_run(config)}"
             )
         notice(f"The run began from {began}, which is gone; it goes on from its own checkpoint.")
-    held = [key for key in BASE_KEYS if redact(getattr(settings, key)) != record.base.get(key, getattr(settings, key))]
-    config.checkpoint = settings.model_copy(update={key: record.base[key] for key in held})
-    return replace(past, held=() if path else tuple(held))
+    given = {key: getattr(settings, key) for key in BASE_KEYS}
+    inherited_keys = [key for key, value in given.items() if redact(value) != record.base.get(key, value)]
+    config.checkpoint = settings.model_copy(update={key: record.base[key] for key in inherited_keys})
+    return replace(past, inherited_keys=() if path else tuple(inherited_keys))
 
 
-def _hold_batch_size(config: JobConfig, past: Past, data_ranks: int) -> None:
+def _keep_batch_size(config: JobConfig, past: Past, data_ranks: int) -> None:
     training = config.training
     if training.global_batch_size is not None:
         return

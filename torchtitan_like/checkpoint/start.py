@@ -22,7 +22,7 @@ def announce_resume(saved: SavedCheckpoint, trainer: TrainState) -> None:
 
 
 def require_one_date(trainer: TrainState, ranks: Ranks) -> None:
-    """At a first launch each rank takes its own, and hosts may be either side of midnight."""
+    """Refuse a first launch whose hosts are on either side of midnight, if the chat template prints dates."""
     date = past_of(trainer.config).record.date
     prints_date = "strftime_now" in str(getattr(trainer.tokenizer, "settings", ""))
     if prints_date and ranks.anywhere([date != ranks.first(lambda: date)])[0]:

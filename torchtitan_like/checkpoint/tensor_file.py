@@ -17,13 +17,13 @@ _MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
 
 
 def raw_bytes(tensor: Tensor) -> memoryview:
-    """A tensor's bytes: its own memory, if it is contiguous and on the CPU."""
+    """Return a tensor's bytes. They are its own memory if it is contiguous and on the CPU."""
     flat = tensor.detach().cpu().contiguous().view(-1)
     return flat.as_strided(flat.shape, (1,)).view(torch.uint8).numpy().data  # A length of 1 may have any stride.
 
 
 def header_of(tensors: dict[str, Tensor], metadata: dict[str, str] | None = None) -> bytes:
-    """The start of a file that holds these tensors in this order. Meta tensors will do."""
+    """Return the header of a file that holds these tensors in this order. Meta tensors will do."""
     header: dict[str, object] = {"__metadata__": metadata} if metadata else {}
     end = 0
     for key, tensor in tensors.items():
@@ -35,7 +35,7 @@ def header_of(tensors: dict[str, Tensor], metadata: dict[str, str] | None = None
 
 
 def lay_out(tensors: dict[str, Tensor]) -> tuple[bytes, list[Tensor]]:
-    """A file's header, and the tensors in the order in which they follow it."""
+    """Return a file's header, and the tensors in the order in which they follow it."""
     ordered = dict(sorted(tensors.items(), key=lambda item: -item[1].element_size()))  # Keeps every tensor aligned.
     return header_of(ordered), list(ordered.values())
 
@@ -58,7 +58,7 @@ def _write_file(target: Location, tensors: dict[str, Tensor]) -> File:
 
 
 def check_file(folder: Location, record: File) -> None:
-    """A store that cannot be reached raises `StoreError`, which is no verdict on the file."""
+    """Raise `DamagedError` unless the file matches its record. An unreachable store raises `StoreError` instead."""
     source = folder / record.name
     label = f"{folder.name}/{record.name}"
     size = source.size()
@@ -93,7 +93,7 @@ class OpenFile:
             self._header = None
 
     def read_rows(self, key: str, dtype: torch.dtype, shape: Extent, first: int, count: int) -> Tensor:
-        """Some rows of a stored block, or a scalar."""
+        """Read some rows of a stored block, or a scalar."""
         match self._header.get(key) if isinstance(self._header, dict) else None:
             case {"dtype": name, "shape": list(found), "data_offsets": [int(start), _]} if (
                 name == DTYPE_NAMES[dtype] and tuple(found) == shape and 0 <= start < 2**60

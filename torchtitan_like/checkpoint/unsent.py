@@ -1,4 +1,4 @@
-"""The last resort of a save: the dump folder's disk. The next launch sends that checkpoint on to its proper place."""
+"""A save that the store refused goes to the dump folder's disk. The next launch sends it on to the store."""
 
 import shutil
 from collections import defaultdict
@@ -13,7 +13,7 @@ from torchtitan_like.runtime.store import Location
 
 
 def send_on(unsent: Location, root: Location, ranks: Ranks) -> None:
-    """On all ranks together, since each host's disk has only its own ranks' files."""
+    """Send a waiting checkpoint to `root`. All ranks take part, since each host has only its own ranks' files."""
     if (manifest := ranks.first(lambda: _waiting(unsent, root))) is None:
         return
     name = f"step-{manifest.run.step}"
@@ -45,7 +45,7 @@ def discard(unsent: Location) -> None:
 
 
 def _waiting(unsent: Location, root: Location) -> Manifest | None:
-    """Unless the run has gone on from elsewhere meanwhile."""
+    """Return the manifest of the checkpoint that waits to be sent, unless the run has gone past it meanwhile."""
     folders = [folder for folder in catalog.step_folders(unsent) if (folder.location / MANIFEST).size()]
     if not folders:
         return None

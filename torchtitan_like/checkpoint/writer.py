@@ -52,14 +52,14 @@ class Staged(NamedTuple):
 
 
 class Stager:
-    """Takes snapshots. It keeps its host buffers, because fresh memory costs a page fault every 4 KB."""
+    """Stages tensors for saving. It reuses its host buffers, because fresh memory costs a page fault every 4 KB."""
 
     def __init__(self, stage: int, pin: bool) -> None:
         self._stage, self._pin = stage, pin
         self._buffers: dict[str, Tensor] = {}
 
     def view(self, tensors: Mapping[str, Tensor]) -> Staged:
-        """A snapshot that is good until training goes on."""
+        """Stage the live tensors, which are valid only until training goes on."""
         with torch.no_grad():
             data = {key: local(tensor).detach() for key, tensor in tensors.items()}
         blocks, offsets = {}, offsets_of(tensors)
@@ -70,7 +70,7 @@ class Stager:
         return Staged(self._stage, blocks, data)
 
     def copy(self, tensors: dict[str, Tensor]) -> Staged:
-        """A snapshot in host memory that is good until the next one."""
+        """Stage copies in host memory, which are valid until the next call."""
         snapshot, spare, self._buffers = self.view(tensors), self._buffers, {}
         for key, part in snapshot.data.items():
             buffer = spare.pop(key, None)
@@ -101,7 +101,10 @@ Offers = dict[tuple[int, tuple[str, ...]], dict[Block, list[int]]]
 
 
 def offer(rank: int, stage: int, blocks: dict[str, Block]) -> Offers:
-    """A model has thousands of tensors but few ways to cut them, so ranks send, and rank 0 plans, only the ways."""
+    """Describe this rank's blocks.
+
+    Thousands of tensors are cut in a few ways, so those that are cut alike are grouped.
+    """
     alike = defaultdict(list)
     for key, block in blocks.items():
         alike[block].append(key)
@@ -134,7 +137,7 @@ def plan_writing(offers: Offers, size: int) -> Plan:
 
 
 def _cut_alike(offers: Offers) -> Iterator[tuple[list[str], dict[Block, list[int]]]]:
-    """Each set of tensors that all ranks cut alike, with the ranks that hold each block."""
+    """Yield each set of tensors that all ranks cut alike, with the ranks that hold each block."""
     groups, stage_of, groups_of, alike = list(offers.values()), dict[str, int](), defaultdict(list), defaultdict(list)
     for number, (stage, keys) in enumerate(offers):
         for key in keys:
@@ -150,7 +153,7 @@ def _cut_alike(offers: Offers) -> Iterator[tuple[list[str], dict[Block, list[int
 
 
 def _keys_by_rank(grids: list[Grid], keys_of: dict[int, list[str]], size: int) -> list[list[str]]:
-    """Ranks that write the same keys share one list, which is then also sent once."""
+    """List the keys that each rank writes. Ranks with the same keys share one list, which is then sent once."""
     indices: list[list[int]] = [[] for _ in range(size)]
     for index, grid in enumerate(grids):
         for rank in grid.ranks:
@@ -173,7 +176,7 @@ def _grid(key: str, writers: dict[Block, int]) -> Grid:
 
 
 class Writer:
-    """Every rank calls it alike. It keeps its plan, so that rank 0 lays out the blocks once, not at each save."""
+    """Writes checkpoints on all ranks together. It reuses its plan, so rank 0 lays out the blocks only once."""
 
     def __init__(self, ranks: Ranks) -> None:
         self.ranks = ranks
@@ -182,7 +185,7 @@ class Writer:
         self._my_keys: list[str] = []
 
     def share(self, snapshot: Staged) -> dict[str, Tensor]:
-        """The blocks that this rank writes."""
+        """Return the blocks that this rank writes."""
         ranks = self.ranks
         if ranks.anywhere([snapshot.blocks != self._planned])[0]:
             offers = ranks.reduce(lambda: offer(ranks.rank, snapshot.stage, snapshot.blocks), merge_offers)
@@ -191,11 +194,14 @@ class Writer:
         return {key: snapshot.data[key] for key in self._my_keys}
 
     def manifest(self, run: Run, files: list[File]) -> Manifest:
-        """On rank 0."""
+        """Build the manifest. Only rank 0 has the plan for it."""
         return Manifest(run=run, files=files, grids=self._plan.grids, tensors=self._plan.tensors)
 
     def write(self, folder: Location, snapshot: Staged, run: Run) -> str:
-        """Returns the manifest's checksum. A failure is raised on every rank, and takes its own files away."""
+        """Write a checkpoint, and return its manifest's checksum.
+
+        A failure removes its files and is raised on all ranks.
+        """
         ranks, mine = self.ranks, self.share(snapshot)
         ranks.first(lambda: _begin(folder))
         try:

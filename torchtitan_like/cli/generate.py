@@ -16,7 +16,7 @@ def add_imports(parser: Parser) -> None:
 
 def add_run(parser: Parser, device: bool = True, *, or_imported: bool = False) -> None:
     """The arguments of every command that uses a trained model."""
-    imported = "; or a Hugging Face folder or hub id" * or_imported
+    imported = "; or a Hugging Face folder or hub id" if or_imported else ""
     parser.add_argument("run", help=f"a dump folder or one checkpoint, as a path or URL{imported}")
     add_imports(parser)
     if device:

@@ -11,7 +11,7 @@ from torchtitan_like.errors import ConfigError, did_you_mean
 
 
 def table_of(annotation: Any) -> type[BaseModel] | None:
-    """The section class that an annotation holds, alone or as a list."""
+    """Return the section class that an annotation holds, alone or as a list."""
     for kind in alternatives(annotation):
         if get_origin(kind) is list:
             return table_of(get_args(kind)[0])
@@ -25,7 +25,7 @@ def is_a(annotation: Any, container: type) -> bool:
 
 
 def all_keys(schema: type[BaseModel], prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
-    """Every setting with its dotted key. The keys of a list's tables have `N` for the index."""
+    """Yield every setting with its dotted key. The keys of a list's tables have `N` for the index."""
     for name, field in schema.model_fields.items():
         table, is_list = table_of(field.annotation), is_a(field.annotation, list)
         if table is None or is_list:
@@ -35,7 +35,7 @@ def all_keys(schema: type[BaseModel], prefix: str = "") -> Iterator[tuple[str, F
 
 
 def annotation_of(schema: type[BaseModel], path: Sequence[str]) -> Any:
-    """The type of the setting at `path`: `Any` inside a free table such as `model.args`."""
+    """Return the type of the setting at `path`, which is `Any` inside a free table such as `model.args`."""
     annotation: Any = schema
     for part in path:
         table = table_of(annotation)

@@ -17,7 +17,7 @@ from torchtitan_like.config.job import Job
 from torchtitan_like.config.keys import annotation_of, type_name, unknown_key
 from torchtitan_like.config.overrides import MAX_NESTING, set_key, split_flags
 from torchtitan_like.config.schema import JobConfig
-from torchtitan_like.config.section import choices
+from torchtitan_like.config.section import children, choices
 from torchtitan_like.config.training import LENGTHS
 from torchtitan_like.config.trust import TRAINING, check_file
 from torchtitan_like.console import notice
@@ -28,7 +28,7 @@ DEFAULT_CONFIG = "debug"
 MAX_FILE_BYTES = 2**20
 
 # Each group holds ways to say one thing, so overriding one of them drops the file's others.
-_RIVALS = [
+_ALTERNATIVES = [
     tuple(f"training.{key}" for key in LENGTHS),
     ("training.dataset", "training.dataset_path", "data.sources"),
     ("validation.dataset", "validation.dataset_path", "validation.sources", "validation.fraction"),
@@ -41,7 +41,7 @@ def shipped_configs() -> dict[str, Path]:
 
 
 def find_config(source: str | os.PathLike[str]) -> Path:
-    """The file that a path or a shipped config's name means."""
+    """Find the file that a path or a shipped config's name means."""
     path, shipped = Path(os.path.expanduser(source)), shipped_configs()
     if os.path.exists(path) and not os.path.isdir(path):
         return path
@@ -54,7 +54,7 @@ def find_config(source: str | os.PathLike[str]) -> Path:
 
 
 def read_toml(path: Path) -> dict[str, Any]:
-    """A TOML file as editors save it: UTF-8 or UTF-16, with or without a BOM, with any line ending."""
+    """Read a TOML file as editors save it: UTF-8 or UTF-16, with or without a BOM, with any line ending."""
     try:
         with path.open("rb") as file:
             data = file.read(MAX_FILE_BYTES + 1)
@@ -90,7 +90,7 @@ def _toml_hint(error: tomli.TOMLDecodeError) -> str:
 def _check_nesting(value: Any, source: str, depth: int = 0) -> None:
     if depth > MAX_NESTING:
         raise ConfigError(f"{source} nests tables and lists more than {MAX_NESTING} deep, the limit for a config")
-    for child in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
+    for _, child in children(value):
         _check_nesting(child, source, depth + 1)
 
 
@@ -140,13 +140,13 @@ def load_config(
 
 
 def given_keys(overrides: Mapping[str, Any] | Sequence[str]) -> set[str]:
-    """The keys that overrides set or drop."""
+    """Return the keys that overrides set or drop."""
     values = overrides if isinstance(overrides, Mapping) else dict(split_flags(overrides))
-    return {*values, *_outdone(values)}
+    return {*values, *_displaced(values)}
 
 
 def _begun(raw: Mapping[str, Any]) -> dict[str, Any]:
-    """The config that a run has stored in the dump folder, if any. Training explains a damaged one."""
+    """Return the config that a run has stored in the dump folder. A damaged one is left for training to explain."""
     folder = torchtitan.look_up(raw, "job.dump_folder") or Job().dump_folder
     try:
         stored = read_toml(Path(os.path.expanduser(str(folder)), "config.toml"))
@@ -156,23 +156,23 @@ def _begun(raw: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def merged(*layers: Mapping[str, Any]) -> dict[str, Any]:
-    """Overrides by dotted key, of which the later win, also over another way to say the same."""
+    """Merge overrides by dotted key. Later ones win, also over another key for the same thing, such as the length."""
     found: dict[str, Any] = {}
     for layer in layers:
-        outdone = tuple(f"{rival}." for rival in _outdone(layer))
-        found = {key: value for key, value in found.items() if not f"{key}.".startswith(outdone)} | dict(layer)
+        displaced = tuple(f"{other}." for other in _displaced(layer))
+        found = {key: value for key, value in found.items() if not f"{key}.".startswith(displaced)} | dict(layer)
     return found
 
 
-def _outdone(values: Mapping[str, Any]) -> Iterator[str]:
-    for rivals in _RIVALS:
-        others = [rival for rival in rivals if not any(f"{key}.".startswith(f"{rival}.") for key in values)]
-        yield from others if len(others) < len(rivals) else ()
+def _displaced(values: Mapping[str, Any]) -> Iterator[str]:
+    for group in _ALTERNATIVES:
+        others = [other for other in group if not any(f"{key}.".startswith(f"{other}.") for key in values)]
+        yield from others if len(others) < len(group) else ()
 
 
 def _apply(raw: dict[str, Any], values: Mapping[str, Any]) -> None:
-    for rival in _outdone(values):
-        set_key(raw, rival, None)
+    for other in _displaced(values):
+        set_key(raw, other, None)
     for key, value in values.items():
         set_key(raw, key, value)
     _check_nesting(raw, "an override")
@@ -206,7 +206,7 @@ def config_from_dict(raw: Mapping[str, Any], run_code: bool = True) -> JobConfig
 
 
 def explain(schema: type[BaseModel], error: ValidationError) -> str:
-    """The first fault in pydantic's report, as one line with its key."""
+    """Describe the first fault in pydantic's report, in one line with its key."""
     fault = error.errors()[0]
     path = [str(part) for part in fault["loc"]]
     if fault["type"] == "extra_forbidden":
@@ -229,7 +229,7 @@ def explain(schema: type[BaseModel], error: ValidationError) -> str:
 
 
 def to_dict(config: JobConfig, defaults: bool = True) -> dict[str, Any]:
-    """The config as nested tables that `config_from_dict` reads back. Without `defaults`, only what was set."""
+    """Return nested tables that `config_from_dict` reads back. Without `defaults`, they hold only what was set."""
     unsettled = {"training": {"steps"}} if any(getattr(config.training, key) for key in LENGTHS[1:]) else None
     raw = config.model_dump(mode="json", exclude_none=True, exclude=unsettled, exclude_unset=not defaults)
     for key, (value, advice) in config.unhonoured.items():

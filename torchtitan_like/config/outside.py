@@ -24,7 +24,7 @@ _OWN_KEY: Fields = {"job": {"custom_config_module": (str, "")}}
 
 @cache
 def schema_of(module: str) -> type[JobConfig]:
-    """`JobConfig` with the fields of the dataclass of that name in a module or .py file."""
+    """Return `JobConfig` extended by the fields of the dataclass of that name in a module or .py file."""
     custom = getattr(import_source(module, KEY), "JobConfig", None)
     if not (isinstance(custom, type) and dataclasses.is_dataclass(custom)):
         raise ConfigError(f"{KEY}: {module} needs a dataclass named JobConfig, with a field for each section")
@@ -35,12 +35,12 @@ def schema_of(module: str) -> type[JobConfig]:
 
 
 def untyped_schema(raw: Mapping[str, Any]) -> type[JobConfig]:
-    """`JobConfig` with whatever further keys the tables have, for reading a stored run without running its code."""
+    """Return `JobConfig` extended by any further keys of the tables, to read a run without running its code."""
     return extend(JobConfig, _unknown(JobConfig, raw))
 
 
 def extend(base: Any, fields: Fields) -> Any:
-    """A subclass of a section with more keys. A key that it has keeps its type and meaning, and takes the default."""
+    """Subclass a section with more keys. A key that it already has keeps its type and takes the new default."""
     added: dict[str, Any] = {}
     for name, field in fields.items():
         known = base.model_fields.get(name)
@@ -57,7 +57,7 @@ def extend(base: Any, fields: Fields) -> Any:
 
 
 def _as_typed(kind: Any, value: Any) -> Any:
-    """TOML has no tuples, paths or enums, which strict validation would insist on."""
+    """Convert a TOML value to a tuple, a path or an enum, which strict validation would insist on."""
     with suppress(ValueError):
         return value if isinstance(value, bool) else TypeAdapter(kind).validate_python(value)
     return value
@@ -73,7 +73,7 @@ def _fields_of(cls: type) -> Fields:
 
 
 def _declared(cls: type, field: dataclasses.Field[Any]) -> tuple[Any, Any]:
-    """Its type and default. In a subclass of our `JobConfig`, pydantic has taken the default from the class."""
+    """Return a field's type and default. In a subclass of our `JobConfig`, only pydantic still has the default."""
     if issubclass(cls, BaseModel):
         own = cls.model_fields[field.name]
         return own.annotation, ... if own.is_required() else own.get_default(call_default_factory=True)
@@ -82,7 +82,7 @@ def _declared(cls: type, field: dataclasses.Field[Any]) -> tuple[Any, Any]:
 
 
 def _with_defaults(fields: Fields, instance: Any) -> Fields:
-    """A section's default instance may differ from its class's defaults."""
+    """Take the defaults from a section's default instance, which may differ from those of its class."""
     return {
         name: _with_defaults(field, getattr(instance, name, None))
         if isinstance(field, Mapping)

@@ -14,7 +14,7 @@ MAX_NESTING = 32
 
 
 def split_flags(arguments: Sequence[str]) -> list[tuple[str, str | None]]:
-    """(dotted key, text) for each flag; the text is None when the flag stands alone."""
+    """Return the dotted key and the text of each flag. The text is None when the flag stands alone."""
     flags: list[tuple[str, str | None]] = []
     for argument in arguments:
         if argument.startswith("--"):
@@ -28,7 +28,7 @@ def split_flags(arguments: Sequence[str]) -> list[tuple[str, str | None]]:
 
 
 def parse_flag(schema: type[BaseModel], key: str, text: str | None) -> tuple[str, Any]:
-    """The key and value that one flag means. None puts a setting back to its default."""
+    """Return the key and the value that one flag means. None puts a setting back to its default."""
     *tables, name = key.split(".")
     if text is None and name.startswith("no_"):
         name, text = name.removeprefix("no_"), "false"

@@ -69,14 +69,14 @@ def _namespace(tables: Mapping[str, Any]) -> SimpleNamespace:
 
 
 def torchtitan_version(raw: Mapping[str, Any]) -> str | None:
-    """That of a file with several keys that only torchtitan has, as each of its stock files does."""
+    """Return the version of torchtitan that a file is for, if it has several keys that only torchtitan has."""
     if sum(look_up(raw, key) is not None for key in TYPES) < 2:
         return None
     return "0.1" if any(look_up(raw, key) is not None for key in _OF_0_1) else "0.2"
 
 
 def implied_settings(raw: Mapping[str, Any], version: str | None) -> dict[str, Any]:
-    """What the tables would mean in torchtitan without saying so. What the file or a flag sets stays.
+    """Return the settings that the tables imply in torchtitan, except those that are set explicitly.
 
     Without a `version` the file is one of ours, in which only the masks go with a flavor's name.
     """
@@ -97,7 +97,7 @@ def implied_settings(raw: Mapping[str, Any], version: str | None) -> dict[str, A
 
 
 def imply(raw: dict[str, Any], implied: dict[str, Any], version: str, begun: Mapping[str, Any]) -> None:
-    """Write the settings out, but for those that the run in the dump folder, whose config is `begun`, did without."""
+    """Write the implied settings into `raw`, except those that a run began without. `begun` is that run's config."""
     if lacked := {key: implied.pop(key) for key in list(implied) if _did_without(begun, raw, key, implied[key])}:
         notice(f"The run goes on as it began. For a new one, this file would also mean {_listed(lacked)}.")
     imports = look_up(raw, "job.imports") or look_up(raw, "experimental.custom_import")
@@ -111,7 +111,7 @@ def imply(raw: dict[str, Any], implied: dict[str, Any], version: str, begun: Map
 
 
 def _did_without(begun: Mapping[str, Any], raw: Mapping[str, Any], key: str, value: Any) -> bool:
-    """Release 0.1.0 implied nothing, and a run may not change its model or its batches when it resumes."""
+    """Tell whether a stored run began without a setting. A resume must not change its model or its batches."""
     if key.startswith("validation."):
         return look_up(begun, "validation.enable") is True and look_up(begun, key) != value
     is_same_family = look_up(begun, "model.name") == (look_up(raw, "model.name") or "llama3")

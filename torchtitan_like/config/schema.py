@@ -19,7 +19,7 @@ from torchtitan_like.config.training import Model, Training
 
 @dataclass(frozen=True)
 class _Attached:
-    """What travels with a config and is no setting, so that two configs with the same settings stay equal."""
+    """Values that travel with a config but are no settings, so comparisons of configs ignore them."""
 
     overridden: dict[str, Any] = field(default_factory=dict, compare=False)
     past: Any = field(default=None, compare=False)
@@ -65,7 +65,7 @@ class JobConfig(Section):
 
     @property
     def past(self) -> Any:
-        """For `checkpoint.past_of`. A spec's builders get only the config, so it carries what `resolve` has read."""
+        """What `resolve` has read of the run. Builders get only the config, so they find it here, through `past_of`."""
         return self._attached.past
 
     def attach(self, **values: Any) -> None:
@@ -78,14 +78,14 @@ class JobConfig(Section):
         return self._unhonoured
 
     def at_length(self, seq_len: int) -> Self:
-        """With one sequence length in the place of a schedule of them. The other sections are shared, not copied."""
+        """Return the config with one sequence length in place of a schedule. The other sections are shared."""
         if not self.training.seq_len_schedule:
             return self
         training = self.training.model_copy(update={"seq_len": seq_len, "seq_len_schedule": []})
         return self.model_copy(update={"training": training})
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        """A schema with outside sections is made at run time, so another process cannot find it by name."""
+        """Pickle a config with outside sections as tables, since its class exists only in this process."""
         if type(self) is JobConfig:
             return super().__reduce_ex__(protocol)
         from torchtitan_like.config.load import config_from_dict, to_dict

@@ -3,6 +3,7 @@
 import math
 import os
 import re
+from collections.abc import Iterable
 from types import UnionType
 from typing import TYPE_CHECKING, Annotated, Any, Literal, Union, get_args, get_origin
 
@@ -23,7 +24,7 @@ UserPath = Annotated[str, AfterValidator(_expand)]
 
 
 def alternatives(annotation: Any) -> list[Any]:
-    """The plain types that an annotation admits, with unions and `Annotated` taken apart."""
+    """List the plain types that an annotation admits, with unions and `Annotated` taken apart."""
     if get_origin(annotation) is Annotated:
         return alternatives(get_args(annotation)[0])
     if get_origin(annotation) in (Union, UnionType):
@@ -36,7 +37,7 @@ def choices(annotation: Any) -> list[Any]:
 
 
 def as_meant(value: Any, annotation: Any) -> Any:
-    """`1e4` for an integer is 10000, and `adamw` is `AdamW`. Anything else is left to strict validation."""
+    """Read `1e4` as an integer and `adamw` as `AdamW`. Anything else is left to strict validation."""
     kinds = alternatives(annotation)
     if isinstance(value, float) and value.is_integer() and int in kinds and float not in kinds:
         return int(value)
@@ -49,13 +50,20 @@ def as_meant(value: Any, annotation: Any) -> Any:
     return value
 
 
+def children(value: Any) -> Iterable[tuple[Any, Any]]:
+    """Return a table's or a list's entries with their keys. Any other value has none."""
+    if isinstance(value, dict):
+        return value.items()
+    return enumerate(value) if isinstance(value, list) else ()
+
+
 def _require_storable(value: Any, path: tuple[Any, ...] = ()) -> None:
-    """pydantic does not look inside a free table such as `model.args`, and a checkpoint's JSON has no inf or nan."""
+    """Refuse what a checkpoint's JSON cannot hold, also in free tables such as `model.args`."""
     if isinstance(value, str) and re.search("[\ud800-\udfff]", value):  # How Python keeps bytes that are not UTF-8.
         raise ValueError("it must be UTF-8 text; check the terminal's encoding")
     if isinstance(value, float) and not math.isfinite(value):
         raise ValueError(f"{'.'.join(map(str, path))} = {value}: it must be a finite number")
-    for key, item in value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ():
+    for key, item in children(value):
         _require_storable(item, (*path, key))
 
 

@@ -101,7 +101,7 @@ class Training(Section):
         return self
 
     def _stretches(self) -> list[tuple[int, int]]:
-        """(first step, batch size) for each stretch of the run."""
+        """List the first step and the batch size of each part of the run."""
         first = self.global_batch_size or self.local_batch_size
         return [(1, first), *((change.step, change.global_batch_size) for change in self.batch_size_schedule)]
 
@@ -128,11 +128,11 @@ class Training(Section):
         return sum(size * max(0, min(end, steps + 1) - start) for (start, size), (end, _) in stretches)
 
     def needs_fsdp(self) -> bool:
-        """Even on one rank. FSDP does the offloading, and rounds otherwise than autocast does."""
+        """Tell whether even one rank needs FSDP, which does the offloading, and rounds otherwise than autocast does."""
         return self.enable_cpu_offload or (self.exact and self.mixed_precision_param == "bfloat16")
 
     def cost_after(self, steps: int, per_token: PerToken = lambda seq_len: 1) -> int:
-        """The tokens of the first `steps` steps, or what those cost."""
+        """Count the tokens of the first `steps` steps, or with `per_token` their cost."""
         starts = [(min(step - 1, steps), seq_len) for step, seq_len in self.seq_lens]
         return sum(
             (self.samples_after(end) - self.samples_after(start)) * seq_len * per_token(seq_len)
@@ -140,7 +140,7 @@ class Training(Section):
         )
 
     def steps_for(self, budget: float, done: tuple[int, int], per_token: PerToken = lambda seq_len: 1) -> int:
-        """The fewest steps that spend a budget. `done` is a step and the cost until then, which a branch inherits."""
+        """Return the fewest steps that spend a budget. `done` is the step and the cost that a branch inherits."""
         budget -= done[1] - self.cost_after(done[0], per_token)
         return bisect.bisect_left(range(2**62), budget, lo=1, key=lambda steps: self.cost_after(steps, per_token))
 

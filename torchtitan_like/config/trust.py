@@ -37,7 +37,7 @@ class StoredConfig:
     """If the user has named the code to load, no other is."""
 
     def check(self, keys: Sequence[str]) -> None:
-        """It may name code that this machine already had, and files that hold no credentials. The rest is refused."""
+        """Refuse keys that name code which came with the run, or files that may hold credentials."""
         for key, value in (found for pattern in keys for found in _entries(self.tables, pattern.split("."))):
             if any(f"{key}.".startswith(f"{given}.") for given in self.given):
                 continue
@@ -90,7 +90,7 @@ def check_file(path: Path, tables: Mapping[str, Any], given: Collection[str], ke
 
 
 def require_own_files(folder: Path, run_folders: Sequence[str]) -> None:
-    """A link among a run's files must not bring a file of this machine into an export. The hub's cache is all links."""
+    """Refuse links out of a run, which an export would follow. Links into the hub's cache are allowed."""
     for file in folder.rglob("*"):
         target = file.resolve()
         is_inside = any(target.is_relative_to(Path(each).resolve()) for each in run_folders)
@@ -99,7 +99,7 @@ def require_own_files(folder: Path, run_folders: Sequence[str]) -> None:
 
 
 def existing_cache(folder: str | None) -> str | None:
-    """A stored `data.cache_folder` may be used, but may not have files written to a place that is no cache."""
+    """Return a stored `data.cache_folder` only if it is a cache already, so that nothing else is written to."""
     return folder if folder and Path(folder, "tokens").is_dir() else None
 
 
@@ -121,12 +121,12 @@ def _is_private(value: str) -> bool:
 
 
 def _finds_tasks_in(place: Path, run_folder: Path) -> bool:
-    """The harness searches a folder and all below it."""
+    """Tell whether the harness, which searches all below `place`, would find tasks in the run's folder."""
     return run_folder.is_relative_to(place) and any(run_folder.rglob("*.yaml"))
 
 
 def _place_of_module(source: str) -> Path:
-    """Found without running it."""
+    """Find a module's file without running it."""
     if source.lower().endswith(".py") or os.sep in source:
         return Path(source).expanduser().resolve()
     top, *rest = source.split(".")

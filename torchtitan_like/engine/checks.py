@@ -73,9 +73,10 @@ def model_problems(unsplit: UnsplitModel, labels_are_next_tokens: bool) -> Itera
     ends_in_head = probes.info.has_head and can(unsplit.spec.parallelize_fn, "follows_sharding")
     if ends_in_head and (probed := probes.probe_model()) and probed.predictions is not probed.of_head:
         yield f"model.name = {name!r}: {must_return_head(model)}"
-    for seq_len in unsplit.config.training.lengths if unsplit.config.training.seq_len_schedule else ():
-        if failure := probes.fails_at(seq_len):
-            yield f"training.seq_len_schedule: the model cannot take {seq_len} tokens ({failure})"
+    if unsplit.config.training.seq_len_schedule:
+        for seq_len in unsplit.config.training.lengths:
+            if failure := probes.fails_at(seq_len):
+                yield f"training.seq_len_schedule: the model cannot take {seq_len} tokens ({failure})"
     masks = unsplit.config.data.document_masking and accepts(model, "document_ids")
     own = masks and own_objection(model, "document_masking", True, unsplit.config.training.lengths[-1])
     if masks and (objection := own or probes.objection("separate_documents")):
@@ -178,11 +179,13 @@ def holds_out(config: JobConfig) -> bool:
 
 
 def check_scaling(unsplit: UnsplitModel, runs_model: bool) -> None:
+    if not unsplit.scaling:
+        return
     optimizer = unsplit.config.optimizer
-    for name in (optimizer.name, *(group.name for group in optimizer.groups)) if unsplit.scaling else ():
+    for name in (optimizer.name, *(group.name for group in optimizer.groups)):
         if name not in (None, *ALGORITHMS):
             raise ConfigError(f"model.base_args has rules for AdamW and Muon, not {name}; change optimizer.name")
-    if unsplit.scaling and runs_model:
+    if runs_model:
         unsplit.scaling.factors.keys()  # Finding them probes the model.
 
 

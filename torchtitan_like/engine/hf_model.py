@@ -34,7 +34,7 @@ _LONGEST, _TOKENS_AT_ONCE = 2048, 4096
 def open_model(
     place: str | os.PathLike[str], imports: Sequence[str] | None = None, overrides: Sequence[str] = ()
 ) -> TrainedModel:
-    """A run or a checkpoint; or else a Hugging Face folder or hub id."""
+    """Open a run or a checkpoint, or else a Hugging Face folder or hub id."""
     path = os.path.expanduser(place)
     has_config = os.path.isfile(os.path.join(path, CONFIG)) and not os.path.exists(os.path.join(path, RUN_CONFIG))
     files = None
@@ -44,7 +44,7 @@ def open_model(
 
 
 class ImportedModel(TrainedModel):
-    """It has no checkpoint and no data of its own. Code in its folder is never run."""
+    """A Hugging Face model, which has no checkpoint or data of its own. Code in its folder is never run."""
 
     def __init__(self, files: ModelFiles, imports: Sequence[str] | None, overrides: Sequence[str]) -> None:
         import_all(imports or [])
@@ -70,7 +70,7 @@ class ImportedModel(TrainedModel):
 
     @cached_property
     def imported(self) -> ImportedWeights:
-        """Making it fetches the weights, and checks their names and shapes."""
+        """The model's weights. The first use fetches them, and checks their names and shapes."""
         return ImportedWeights(self.files, self)
 
     @property
@@ -81,7 +81,10 @@ class ImportedModel(TrainedModel):
         return self.reader(name)
 
     def build(self, device: torch.device) -> nn.Module:
-        """Only a teacher, which is never built whole, can do without a tokenizer."""
+        """Build the whole model, which needs a tokenizer.
+
+        Only a teacher can do without, and it is never built whole.
+        """
         require_tokenizer(self.config, self.spec, fields_of(self.model_args).get("vocab_size"))
         return super().build(device)
 

@@ -1,4 +1,4 @@
-"""Runs that are too large for their machine: refused where that is certain, and else ended in one line."""
+"""Runs that are too large for their machine: refused where that is certain, and otherwise ended with a clear error."""
 
 import os
 from collections.abc import Iterator
@@ -16,7 +16,7 @@ from torchtitan_like.runtime.layouts import Layout
 
 
 def check_host_memory(run: UnsplitModel, layout: Layout, kind: DeviceKind) -> None:
-    """Counts only what this host's memory must hold whatever the optimizer, so it refuses no run that would fit."""
+    """Refuse a run whose weights, gradients or batch cannot fit this host, whatever its optimizer."""
     training = run.config.training
     ranks = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
     available = total_memory(with_swap=True)

@@ -24,7 +24,7 @@ def find_flavor(spec: TrainSpec, config: JobConfig) -> str:
 
 
 def given_args(spec: TrainSpec, config: JobConfig) -> Any:
-    """The flavor with `[model.args]`. The flavor's name is written back to the config."""
+    """Return the flavor with `[model.args]` applied, and write the flavor's name back to the config."""
     for key, value in config.model.args.items():
         if "layer" in key and isinstance(value, int) and value > MAX_LAYERS:  # Even an empty layer takes time to build.
             raise ConfigError(f"model.args.{key} = {value:,} is over the limit of {MAX_LAYERS:,} layers")
@@ -35,7 +35,7 @@ def given_args(spec: TrainSpec, config: JobConfig) -> Any:
 
 
 def resolve_model_args(spec: TrainSpec, config: JobConfig, tokenizer: Any) -> Any:
-    """The args that the model is built from."""
+    """Return the args that the model is built from, with the tokenizer's vocabulary filled in."""
     args = given_args(spec, config)
     show_their_keys(config)
     if "vocab_size" in fields_of(args):

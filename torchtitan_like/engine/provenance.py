@@ -90,7 +90,7 @@ class Provenance(Callback):
 
 
 def earlier_configs(dump_folder: str) -> dict[int, dict[str, Any]]:
-    """Each launch's config but the latest's, by the last of its steps that no later launch has taken again."""
+    """Return the config of each launch but the latest, by the last of its steps that was not taken again."""
     folder, found, next_first = Path(dump_folder, _FOLDER), dict[int, dict[str, Any]](), None
     for number in sorted(_numbers(folder), reverse=True):
         with suppress(OSError, ValueError, LookupError, TypeError):  # A kill or a full disk can leave half a record.
@@ -108,7 +108,7 @@ def _numbers(folder: Path) -> set[int]:
 
 @cache
 def _packages() -> dict[str, str]:
-    """Read from the names of the metadata folders; `importlib.metadata` would open and parse a file for each."""
+    """List the packages by their metadata folders' names. `importlib.metadata` would parse a file for each."""
     versions: dict[str, str] = {}
     for entry in sys.path:
         for path in (*Path(entry).glob("*-*.dist-info"), *Path(entry).glob("*-*.egg-info")):

@@ -97,7 +97,7 @@ def resolve(
     runs_model: bool = True,
     trains_here: bool = False,
 ) -> ResolvedRun:
-    """Without a `world_size`, for as few ranks as the layout needs. `config` itself is left as it is.
+    """Settle and check a config, and leave the given one as it is. `world_size` defaults to the fewest ranks.
 
     A job that is only `planned` for some kind of device needs neither its files nor this machine, and its layout is
     still open. `refuse` gets each fault after which the checks can go on; the others are raised. Without
@@ -109,7 +109,7 @@ def resolve(
     stored.attach(past=None)  # It may be the config of an earlier Trainer.
     layout = wanted_layout(stored.parallelism, world_size)
     world_size, data_ranks = world_size or layout.world_size, layout.dp_replicate * layout.dp_shard
-    kind = planned or _look_around(stored, data_ranks, refuse)
+    kind = planned or _settle_from_past(stored, data_ranks, refuse)
     stored.training.settle(data_ranks)
 
     spec = spec or find_spec(stored)
@@ -143,8 +143,8 @@ def resolve(
     return run
 
 
-def _look_around(stored: JobConfig, data_ranks: int, refuse: Refuse) -> DeviceKind:
-    """This machine's device. It also reads the run's past, and settles `stored` in place."""
+def _settle_from_past(stored: JobConfig, data_ranks: int, refuse: Refuse) -> DeviceKind:
+    """Read the run's past, settle `stored` from it, and return the kind of this machine's device."""
     kind = CPU
     with _checking(refuse):
         refuse_lacking(stored)
@@ -159,7 +159,7 @@ def _look_around(stored: JobConfig, data_ranks: int, refuse: Refuse) -> DeviceKi
 
 
 def _completed(past: Past, stored: JobConfig, unsplit: UnsplitModel, refuse: Refuse) -> Past:
-    """With what only the model can tell the record."""
+    """Add the model's class and the config to the record, and refuse a class other than the one that was trained."""
     record, model_class = past.record, class_name(unsplit.spec.model_cls)
     is_same_name = past.own and past.own.setting("model", "name") == stored.model.name
     if is_same_name and record.model_class not in (None, model_class):
@@ -173,7 +173,7 @@ def _completed(past: Past, stored: JobConfig, unsplit: UnsplitModel, refuse: Ref
 
 
 def _check_training(run: ResolvedRun, refuse: Refuse, needs_weights: bool) -> None:
-    """The model, the objective and the optimizer, whatever the layout. Fills in `run.teachers`."""
+    """Check the model, the objective and the optimizer, whatever the layout. This fills in `run.teachers`."""
     for problem in (
         *ignored_settings(run.spec, run.blueprint, run.config),
         *model_problems(run, gives_next_tokens(run.spec)),
@@ -194,11 +194,12 @@ def _check_training(run: ResolvedRun, refuse: Refuse, needs_weights: bool) -> No
 
 
 def _check_launch(run: ResolvedRun, refuse: Refuse) -> None:
-    """The layout, and the files of tasks and imported weights."""
+    """Check the layout, and the files of tasks and imported weights."""
     with _checking(refuse):
         run.rules.check(run.layout, run.world_size)
-    for problem in list(run.rules.problems(run.layout, run.world_size))[1:] if refuse is not _stop else ():
-        refuse(ConfigError(problem))
+    if refuse is not _stop:  # The caller wants every fault, and `check` has given only the first.
+        for problem in list(run.rules.problems(run.layout, run.world_size))[1:]:
+            refuse(ConfigError(problem))
     with _checking(refuse):  # The harness's tasks may have to be downloaded, so they wait for the run's start.
         if files := [task for task in run.config.validation.tasks if task.path and run.tokenizer]:
             from torchtitan_like.step.tasks import open_tasks
@@ -209,7 +210,7 @@ def _check_launch(run: ResolvedRun, refuse: Refuse) -> None:
 
 
 def _without_needless_tokenizer(spec: TrainSpec) -> TrainSpec:
-    """The tokenizer is loaded only if the model takes its vocabulary from it."""
+    """Return a spec that loads its tokenizer only if the model takes its vocabulary from it."""
 
     def build(config: JobConfig) -> Any:
         args = fields_of(given_args(spec, config))

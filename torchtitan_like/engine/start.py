@@ -1,4 +1,4 @@
-"""What a run takes from its start. One that trains a shipped family from scratch never imports `hub`."""
+"""What a run takes from the weights that it starts from. Training a shipped family from scratch never imports `hub`."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -23,7 +23,7 @@ def _has_start(config: JobConfig) -> bool:
 
 
 def resolve_tokenizer(config: JobConfig, spec: TrainSpec) -> Any:
-    """The shape and the tokenizer of what the run starts from are written into `config` first."""
+    """Build the tokenizer, after writing the shape and tokenizer of the starting weights into `config`."""
     if _has_start(config):
         from torchtitan_like.hub import start
 
@@ -38,7 +38,7 @@ def resolve_tokenizer(config: JobConfig, spec: TrainSpec) -> Any:
 
 
 def _settle_original_length(config: JobConfig, spec: TrainSpec) -> None:
-    """A `rope_scaling` that the args add stretches the context of the run's start, and of no usual model."""
+    """Fill in the length that an added `rope_scaling` stretches: that of the starting weights."""
     scaling = config.model.args.get("rope_scaling")
     if not isinstance(scaling, dict) or _ORIGINAL_LENGTH in scaling or spec.build_args_fn or past_of(config).own:
         return
@@ -70,7 +70,7 @@ def _settle_original_length(config: JobConfig, spec: TrainSpec) -> None:
 
 
 def check_start(model: "UnsplitModel") -> None:
-    """Before a run's first step: its weights and its tokenizer fit, its plugins will work, and it can be exported."""
+    """Check that a new run's weights and tokenizer fit, that its plugins will work, and that it can be exported."""
     config, spec = model.config, model.spec
     if past_of(config).own:
         return
@@ -91,7 +91,7 @@ def check_start(model: "UnsplitModel") -> None:
 
 
 def import_weights(trainer: TrainState) -> set[str]:
-    """The names of those that were loaded. A run that starts from another takes over what that one imported."""
+    """Load any Hugging Face weights, and return their names. A child run inherits what its parent imported."""
     if not _has_start(trainer.config):
         return set()
     from torchtitan_like.hub import importing

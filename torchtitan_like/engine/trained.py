@@ -86,12 +86,12 @@ class TrainedModel:
             raise ConfigError(f"only one of the checkpoint and today's {config.model.name} has {differing[0]}")
 
     def check_data(self) -> None:
-        """Before the run's own validation data or tasks are opened."""
+        """Refuse untrusted paths in the run's config. Call this before opening its validation data or tasks."""
         if self.stored:
             self.stored.check(trust.DATA + trust.TASKS)
 
     def is_plain(self) -> bool:
-        """Whether the weights alone make the spec's own model compute what was trained, whatever plugins did."""
+        """Tell whether the spec's own model, with these weights, computes what was trained, whatever plugins did."""
         if not self.unsplit.plugins:
             return True
         unsaved = self.unsplit.given.keys() - self.blueprint.state_dict().keys()
@@ -106,7 +106,7 @@ class TrainedModel:
 
     @torch.no_grad()
     def build(self, device: torch.device) -> nn.Module:
-        """The whole model with its weights, in evaluation mode."""
+        """Build the whole model with its weights, in evaluation mode."""
         self.unsplit.fill_buffers(device)
         model = copy.deepcopy(self.blueprint)
         materialise(model, self.blueprint, device, offload=False)
@@ -115,7 +115,7 @@ class TrainedModel:
         return model.eval()
 
     def _tokenizer(self) -> Any:
-        """The run's own copy, since the files that it came from may have changed or gone."""
+        """Load the run's own copy of the tokenizer, since the files that it came from may have changed or gone."""
         config, build = self.config.model_copy(deep=True), self.spec.build_tokenizer_fn
         model, template = config.model, self.checkpoint.config.data.chat_template
         is_named = can(build, "loads_named_tokenizer")
@@ -135,7 +135,7 @@ class TrainedModel:
         return tokenizer
 
     def _model_args(self) -> Any:
-        """As they were in training, even if the flavor has been edited since."""
+        """Return the args as they were in training, even if the flavor has been edited since."""
         if self.spec.build_args_fn:  # What it read the flavor from may be gone.
             self.config.model.args = dict(self.checkpoint.model_args)
         args = resolve_model_args(self.spec, self.config, self.tokenizer)
@@ -145,14 +145,14 @@ class TrainedModel:
 
 
 def stops_of(tokenizer: Encoder, generation_config: dict[str, Any]) -> list[int]:
-    """With the ids at which an imported model stopped, unless they are another tokenizer's."""
+    """Return the tokenizer's stop ids, with those of an imported model unless they are another tokenizer's."""
     ends = generation_config.get("eos_token_id")
     ends = [end for end in (ends if isinstance(ends, list) else [ends]) if isinstance(end, int)]
     return list(dict.fromkeys([*tokenizer.stop_ids, *(ends if set(ends) & set(tokenizer.stop_ids) else [])]))
 
 
 def _outline(model: nn.Module) -> dict[str, Any]:
-    """Each module's class, settings and number of hooks: what a plugin can change without changing a weight's name."""
+    """Describe each module's class, settings and hooks, which a plugin can change without renaming a weight."""
 
     def brief(value: Any) -> Any:
         if isinstance(value, dict):
@@ -168,7 +168,7 @@ def _outline(model: nn.Module) -> dict[str, Any]:
 
 
 def _run_folder(given: Location, checkpoint: Location) -> Location:
-    """The dump folder where there is one, or else the outermost folder that is known to belong to the run."""
+    """Find the dump folder, or without one the outermost folder that is known to belong to the run."""
     around = checkpoint.parent.parent
     if around.is_local and (checkpoint.parent.name == Checkpoint().folder or catalog.stored_config(around)):
         return given if given.is_local and not given.is_inside(around) else around

@@ -45,7 +45,7 @@ class UnsplitModel:
     """The parameters and buffers to which plugins gave values, by name."""
 
     def fill_buffers(self, device: torch.device, model: nn.Module | None = None) -> None:
-        """Of the blueprint, or of a copy. Those to which a plugin gave values are out of sight meanwhile."""
+        """Give values to the buffers of the blueprint or of a copy. Those that a plugin has set keep theirs."""
         model = self.blueprint if model is None else model
         given = {name: tensor for name, tensor in self.given.items() if not isinstance(tensor, nn.Parameter)}
         for name in given:
@@ -56,7 +56,7 @@ class UnsplitModel:
 
     @cached_property
     def probes(self) -> Probes:
-        """Without the plugins whose rounding depends on the batch, which would show as a leak."""
+        """The probes leave out plugins whose rounding depends on the batch, which would look like a leak."""
         exact = [plugin for plugin in self.plugins if not plugin.depends_on_layout]
         probes = (self if exact == self.plugins else self._rebuilt(self.model_args, exact))._own_probes()
         if narrow := narrowed(self.model_args):
@@ -74,7 +74,7 @@ class UnsplitModel:
 
     @cached_property
     def scaling(self) -> Scaling | None:
-        """None where there is no base shape, or the model has it."""
+        """How the model scales from `model.base_args`. It is None if those are unset, or equal to the model's."""
         if not self.config.model.base_args:
             return None
         config = self.config.model_copy(deep=True)
@@ -100,7 +100,7 @@ def find_spec(config: JobConfig) -> TrainSpec:
 
 
 def build_blueprint(spec: TrainSpec, model_args: Any) -> nn.Module:
-    """The whole model with its parameters on the meta device, which costs no memory at any size."""
+    """Build the whole model with its parameters on the meta device, which costs no memory at any size."""
     with torch.device("meta"):
         model = spec.model_cls(model_args)
     if not callable(offered(model, "init_weights")):

@@ -86,10 +86,10 @@ class BadSteps(Callback):
             trainer.checkpointer.give_up(trainer)
 
     def health(self, step: int, is_last: bool) -> Health:
-        """As far as the steps so far show. A run can still recover from a lasting rise, until its last step."""
+        """Judge the run by its steps so far. Until its last step, it may still recover from a lasting rise."""
         losses, lasts = self.losses, self.losses.high_steps >= self.config.rise_steps
         if self.in_a_row >= min(2, self.config.max_bad_steps):
-            limit = ", the limit of faults.max_bad_steps" * (self.in_a_row >= self.config.max_bad_steps)
+            limit = ", the limit of faults.max_bad_steps" if self.in_a_row >= self.config.max_bad_steps else ""
             return Health("diverged", step - self.in_a_row + 1, f"{self.in_a_row} non-finite steps in a row{limit}")
         if losses.wrecked_steps >= _WRECKED_STEPS:
             return Health("diverged", step - losses.wrecked_steps + 1, self._rise())
@@ -99,8 +99,8 @@ class BadSteps(Callback):
             return Health("doubtful", losses.calm_step + 1, "a non-finite step" if self.in_a_row else self._rise())
         return Health()
 
-    def is_beyond_hope(self) -> bool:
-        """Whether the config says not to wait for the run to recover."""
+    def has_passed_limit(self) -> bool:
+        """Tell whether the run has passed the config's limits for waiting on a recovery."""
         lasts = self.config.max_rollbacks is not None and self.losses.high_steps >= self.config.rise_steps
         return lasts or self.in_a_row >= self.config.max_bad_steps
 

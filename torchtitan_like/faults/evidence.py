@@ -54,7 +54,10 @@ class Evidence:
 
     def _note(self, place: int, block: nn.Module, inputs: tuple[Any, ...], output: Any) -> None:
         if block.training and not torch.compiler.is_compiling():
-            for at, hidden in [(0, hidden_of(inputs))] * (place == 1) + [(place, hidden_of(output))]:
+            seen = {place: hidden_of(output)}
+            if place == 1:  # The first block's input is the embedding's output.
+                seen[0] = hidden_of(inputs)
+            for at, hidden in seen.items():
                 if hidden is not None:
                     self._sums[at].append(
                         local(hidden.detach()).sum(dtype=torch.promote_types(hidden.dtype, torch.bfloat16))
@@ -87,10 +90,10 @@ class Evidence:
         return f"{where}; see {path}"
 
     def _first_non_finite(self, trainer: TrainState, result: StepResult, norms: dict[str, float]) -> str | None:
-        spoilt = torch.zeros(len(self._places), device=trainer.device)
+        non_finite = torch.zeros(len(self._places), device=trainer.device)
         for place, sums in self._sums.items():
-            spoilt[place] = ~torch.stack(sums).isfinite().all()
-        flags = trainer.parallel_dims.all_reduce(spoilt, "world").tolist()
+            non_finite[place] = ~torch.stack(sums).isfinite().all()
+        flags = trainer.parallel_dims.all_reduce(non_finite, "world").tolist()
         found = [place for place, flag in zip(self._places, flags, strict=True) if flag]
         found += [] if math.isfinite(result.loss) else ["the head or the loss"]
         found += [f"the gradient of {name}" for name in reversed(norms) if not math.isfinite(norms[name])]
@@ -102,8 +105,9 @@ def _badness(value: float) -> float:
 
 
 def _append_once(path: Path, line: bytes) -> None:
-    """The file is never cut back, so that it outlasts going back. A step that is merely redone adds nothing."""
+    """Append a line unless it is there already, as when a step is redone. A rollback does not cut this file."""
     with path.open("a+b") as file:
         file.seek(max(0, file.tell() - 2**20))
         if line not in (before := file.read(2**20)):
-            file.write(b"\n" * (before[-1:] not in b"\n") + line)
+            is_torn = before and not before.endswith(b"\n")
+            file.write(b"\n" + line if is_torn else line)

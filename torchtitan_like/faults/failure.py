@@ -68,7 +68,7 @@ def end_rank(failure: Failure) -> NoReturn:
 
 @contextmanager
 def reporting_failure() -> Iterator[None]:
-    """Around all that a rank does under torchrun."""
+    """Wrap all that a rank does under torchrun, so that any error is reported once and ends the rank."""
     try:
         yield
     except (Exception, KeyboardInterrupt) as error:

@@ -12,7 +12,7 @@ _WRECKED = 1.5  # Times the loss of an untrained model.
 
 @dataclass
 class LossLevel:
-    """Every field is a JSON value."""
+    """Tracks the level of the loss. Every field is a JSON value, and is saved in checkpoints under its name."""
 
     calm_step: int = 0
     """The latest step whose loss was at the level."""
@@ -56,11 +56,11 @@ class LossLevel:
             self.level = min(statistics.median(self.recent), level if is_settled else math.inf)
 
     def start_over(self) -> None:
-        """For other data, which has a level of its own."""
+        """Forget the level, since other data has a level of its own."""
         self.level, self.recent, self.steps, self.held_steps = None, [], 0, 0
 
     def expect_rise(self) -> None:
-        """For a higher rate, which may undo up to half of what has been learnt before that counts as trouble."""
+        """Raise the level for a higher learning rate, which may undo half of what was learnt without being trouble."""
         if self.level is not None and self.untrained is not None:
             self.level = self.level if self.held_steps else max(self.level, (self.level + self.untrained) / 2)
             self.held_steps = _REWARM_STEPS

@@ -31,7 +31,10 @@ class Stopping(Callback):
         self.signals.install()
 
     def before_update(self, trainer: TrainState, result: StepResult) -> None:
-        """Asks here, and first, so that the answer comes with the step's one read of the device."""
+        """Agree on stops and requests.
+
+        This comes first, so that the answer shares the step's one read of the device.
+        """
         late = self.max_minutes is not None and time.time() - self.launched_at >= 60 * self.max_minutes
         code = (_OUT_OF_TIME if late else self.signals.received) * _REQUESTS
         code += sum(1 << KINDS.index(kind) for kind in trainer.run_folder.take_requests())
@@ -59,13 +62,13 @@ class Stopping(Callback):
 
 
 def exit_status(trainer: TrainState) -> int:
-    """A scheduler takes 0 for a job that needs no restart."""
+    """Return 75 for a run that a signal ended early, since a scheduler takes 0 for a job that is done."""
     is_early = trainer.step < trainer.config.training.steps
     return STOPPED_BY_SIGNAL if is_early and (trainer.stop_reason or "").startswith("SIG") else 0
 
 
 def take_exit_status() -> None:
-    """For a caller that answers for the exit status itself."""
+    """Cancel the exit status of a stopped run, for a caller that sets its own."""
     atexit.unregister(_exit_as_stopped)
 
 

@@ -54,10 +54,10 @@ class Watchdog(Callback):
             self._cleanup.enter_context(part.register_forward_pre_hook(on_forward))
         if (dims := trainer.parallel_dims).world_size > 1:
             # A collective that timed out first would end the job without the stacks.
-            patience = self._longer.seconds + 60
+            timeout = self._longer.seconds + 60
             for axis in (*_AXES, "ep", "efsdp") if dims.ep > 1 else _AXES:
                 if dims.size(axis) > 1:
-                    dims.get_group(axis).set_timeout(timedelta(seconds=patience))
+                    dims.get_group(axis).set_timeout(timedelta(seconds=timeout))
         thread = threading.Thread(target=self._watch, args=(trainer, threading.get_ident()), daemon=True)
         thread.start()
         self._cleanup.callback(faulthandler.cancel_dump_traceback_later)
@@ -88,7 +88,7 @@ class Watchdog(Callback):
             self._arm_backstop()
 
     def _arm_backstop(self) -> None:
-        """Code that hangs with the interpreter's lock stops our thread too. faulthandler's needs no lock."""
+        """Arm faulthandler too. Code that hangs with the interpreter's lock stops our thread, but not that one."""
         faulthandler.dump_traceback_later(self._limit.seconds, file=_STDERR)
 
     def _watch(self, trainer: TrainState, training_thread: int) -> None:
@@ -112,7 +112,7 @@ class Watchdog(Callback):
 
 
 def _own_store(world_size: int) -> dist.Store:
-    """A new connection to the group's store: the training thread may be stuck while it holds the first."""
+    """Open a new connection to the group's store, since the training thread may be stuck in the first."""
     with suppress(dist.DistError):
         if world_size > 1 and dist.group.WORLD:
             store: Any = dist.group.WORLD.get_group_store()  # torch's stubs lack `clone`.
@@ -127,7 +127,7 @@ def _another_gave_up(store: dist.Store) -> bool:
 
 
 def _gather(store: dist.Store, stack: str, rank: int, world_size: int) -> dict[int, str | None]:
-    """Every rank's stack for the first rank to ask. The others outwait it, and return their own if it is lost."""
+    """Collect all ranks' stacks on the first rank to give up. The others wait, and return their own if it is lost."""
     with suppress(dist.DistError):
         store.set(f"stack/{rank}", stack)
         if store.add("hung", 1) == 1:
@@ -141,7 +141,7 @@ def _gather(store: dist.Store, stack: str, rank: int, world_size: int) -> dict[i
 
 
 def describe_stacks(stacks: Mapping[int, str | None]) -> str:
-    """Each distinct stack once. The rarest comes last, where the eye is: it is most likely the cause."""
+    """Show each distinct stack once. The rarest comes last, since it is most likely the cause."""
     ranks_at = defaultdict(list)
     for rank, stack in sorted(stacks.items()):
         ranks_at[stack or _NO_STACK].append(rank)

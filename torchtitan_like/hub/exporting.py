@@ -52,7 +52,7 @@ class Form:
 
 
 def known_form(model: WholeModel, origin: ModelOrigin) -> Form | None:
-    """None, unless `transformers` has a class that computes this model."""
+    """Return the `transformers` class that computes this model, if there is one."""
     build, assets = model.spec.state_dict_adapter, model.config.model.hf_assets_path
     if build is None or getattr(build, "model_cls", model.spec.model_cls) is not model.spec.model_cls:
         return None
@@ -103,7 +103,7 @@ class Tensors:
             self.planned[name] = {name: self._typed(name, torch.empty(self.stored[name][1], device="meta"), None)}
 
     def _typed(self, name: str, part: Tensor, weight: Tensor | None) -> Tensor:
-        """Buffers, such as a router's bias, and what the model keeps wider than the rest, are not narrowed."""
+        """Plan a tensor with its exported dtype. Buffers, and what the model keeps in float32, are not narrowed."""
         if name in self.stored:
             own = DTYPES[self.stored[name][0]]
             dtype = self.dtype if own == self._usual else own
@@ -118,15 +118,17 @@ class Tensors:
         count = 0
         for leader, planned in self.planned.items():
             narrow = [name for name, part in planned.items() if part.is_floating_point() and part.element_size() < 4]
-            parts = self.convert(leader, read) if narrow and leader not in self.carried else {}
-            for name in narrow if parts else ():
+            if not narrow or leader in self.carried:
+                continue
+            parts = self.convert(leader, read)
+            for name in narrow:
                 rounded = parts[name].to(planned[name].dtype).to(parts[name].dtype)
                 if not torch.allclose(rounded, parts[name], rtol=0, atol=_NO_CHANGE):
                     planned[name], count = planned[name].float(), count + 1
         return count
 
     def convert(self, leader: str, read: Callable[[str], Tensor]) -> Parts:
-        """One group of `planned` that is not `carried`. `read` gives a weight by its first name."""
+        """Compute one group of `planned` that is not `carried`. `read` gives a weight by its first name."""
         if leader in self._copies:
             return {leader: read(self._first[self._copies[leader]])}
         members = dict.fromkeys([*stored_with(self.adapter, leader), *self._members[leader]])
@@ -139,7 +141,7 @@ class Tensors:
 def settings_of(
     model: WholeModel, form: Form, origin: ModelOrigin, dtype: torch.dtype | None, length: int
 ) -> tuple[Any, Any]:
-    """config.json and generation_config.json. A `dtype` of None leaves it; `length` is the longest trained."""
+    """Return config.json and generation_config.json. `length` is the longest trained, and no `dtype` leaves it."""
     config, generation = copy.deepcopy(form.config), generation_settings(model, origin)
     tables = [config, *(value for key, value in config.items() if isinstance(value, dict) and key.endswith("config"))]
     if dtype is not None:
@@ -167,7 +169,7 @@ def _changed_ids(model: WholeModel, origin: ModelOrigin) -> dict[str, int | None
 
 
 def generation_settings(model: WholeModel, origin: ModelOrigin) -> dict[str, Any]:
-    """With the ids at which `generate` starts and stops."""
+    """Return generation_config.json, with the ids at which `generate` starts and stops."""
     ids = {f"{kind}_token_id": id for kind, id in token_ids(model.tokenizer).items()}
     stops = list(getattr(model.tokenizer, "stop_ids", None) or [ids["eos_token_id"]])
     tables = (origin.config, text_part(origin.config))
@@ -192,7 +194,7 @@ def generation_settings(model: WholeModel, origin: ModelOrigin) -> dict[str, Any
 def _follow_length(
     table: dict[str, Any], form: Form, origin: ModelOrigin, length: int
 ) -> tuple[int | None, int | None]:
-    """Raise the limit in a language model's config to what was trained or scaled to. The limits before and after."""
+    """Raise a config's length limit to what was trained or scaled to. Return the limits before and after."""
     key = next((key for key in LENGTH_KEYS if key in table), LENGTH_KEYS[0])
     is_ours = not form.is_as_imported and "transformers_version" not in form.config
     before = table.get(key, None if is_ours else getattr(form.adapter, "defaults", {}).get(LENGTH_KEYS[0]))

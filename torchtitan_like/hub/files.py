@@ -28,7 +28,7 @@ class Stored(NamedTuple):
 
 
 class ModelFiles:
-    """A hub's files are downloaded into its client's cache as they are asked for."""
+    """A model's files in a folder or on the hub. The hub's are downloaded into its cache as they are asked for."""
 
     def __init__(self, place: str) -> None:
         self.place, self.is_folder = place, os.path.isdir(place)
@@ -54,7 +54,7 @@ class ModelFiles:
         return found
 
     def find_all(self, names: Sequence[str]) -> dict[str, Path]:
-        """Those of some optional files that the model has."""
+        """Find those of some optional files that the model has."""
         if self.is_folder:
             return {name: path for name in names if (path := self.find(name))}
         return hub_files(self.place, names, rare=names)
@@ -75,7 +75,7 @@ class ModelFiles:
         return table
 
     def tensor_names(self) -> list[str]:
-        """As stored, without fetching the shards of a large model. Empty if the model has no weights."""
+        """List the stored tensors without fetching the shards of a large model."""
         places = {} if self.find(WEIGHTS) else self.read_json(INDEX).get("weight_map")
         return list(places or self._stored) if isinstance(places, dict) else []
 
@@ -104,7 +104,7 @@ class ModelFiles:
         return tensors
 
     def read(self, name: str) -> Tensor:
-        """The file is mapped anew for each tensor, so that its pages leave this process when the tensor does."""
+        """Read one tensor. Its file is mapped anew each time, so that the pages leave this process with the tensor."""
         if name not in self._stored:
             return mxfp4.decode(self.read(name + mxfp4.BLOCKS), self.read(name + mxfp4.SCALES))
         with _opened(self._stored[name].file) as file:

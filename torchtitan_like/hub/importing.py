@@ -110,7 +110,7 @@ class ImportedWeights:
 
 
 def fresh_weights(model: WholeModel) -> set[str]:
-    """Those that `checkpoint.initial_fresh` names."""
+    """Return the weights that `checkpoint.initial_fresh` names."""
     return weights_matching(model.blueprint, model.config.checkpoint.initial_fresh)
 
 
@@ -144,7 +144,7 @@ def check_import(
 
 
 def _inherited(model: WholeModel) -> ModelOrigin:
-    """What a run that starts from another takes over of that one's origin."""
+    """Return the origin that a run takes over from the run that it starts from."""
     config, past = model.config, past_of(model.config)
     if past.source is None:
         return ModelOrigin()

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Collection, Mapping
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import torch
@@ -20,7 +20,7 @@ Parts = dict[str, Tensor]
 def spellings_of(
     adapter: Any, blueprint: nn.Module, stored: Mapping[str, tuple[int, ...]], optional: Collection[str] = ()
 ) -> dict[str, Parts]:
-    """For each name of a weight, its tensors on the meta device: as they are `stored`, or else as they would be.
+    """Return each weight's tensors on the meta device: as they are `stored`, or else as they would be.
 
     An `optional` weight for which the adapter has no name is left out.
     """
@@ -29,7 +29,7 @@ def spellings_of(
     shapes = {name: torch.empty(shape, device="meta") for name, shape in stored.items()}
     found = adapter.spellings(shapes) if hasattr(adapter, "spellings") else {}
     for name in empty.keys() - found.keys():
-        with suppress(*[ConfigError] * (name in optional)):
+        with suppress(ConfigError) if name in optional else nullcontext():
             found[name] = adapter.to_hf({each: empty[each] for each in stored_with(adapter, name)})
     return {name: found[name] for name in empty if name in found}
 
@@ -42,7 +42,7 @@ def match_tensors(
     fresh: Collection[str] = (),
     is_reshaped: bool = False,
 ) -> tuple[dict[str, list[str]], list[str]]:
-    """The stored tensors of each weight that is not `fresh`, and those that belong to no weight.
+    """Return the stored tensors of each weight that is not `fresh`, and those that belong to no weight.
 
     `vocabularies` are the sizes of the stored one and of ours. A model that `is_reshaped` by its args must not lose
     layers unnoticed.
@@ -54,9 +54,8 @@ def match_tensors(
     for weight, names in exported_weights(blueprint).items():
         if names[0] in fresh:
             continue
-        present = [
-            spellings[name] for name in names if spellings[name].keys() & stored.keys()
-        ]  # Any tied name will do.
+        # Any tied name will do.
+        present = [spellings[name] for name in names if spellings[name].keys() & stored.keys()]
         if not present and not isinstance(weight, nn.Parameter) and getattr(adapter, "keeps_missing_buffers", False):
             continue
         count = len(faults["missing"] + faults["misshapen"])

@@ -20,7 +20,7 @@ TokenizerRelation = Literal["same", "extended", "other"]
 
 
 class ModelOrigin(BaseModel):
-    """All defaults stand for a run from scratch, and for what an earlier release did not keep."""
+    """The contents of `imported.json`. The defaults stand for a run from scratch, and for a field that is absent."""
 
     model_config = ConfigDict(populate_by_name=True)
 
@@ -65,7 +65,7 @@ def read_origin(checkpoints: Location) -> ModelOrigin:
 
 
 def copy_origin(source: Location, target: Location) -> None:
-    """From one run's checkpoint folder to another's."""
+    """Copy those files from one run's checkpoint folder to another's."""
     for name in (source / IMPORTED_FOLDER).names():
         (source / IMPORTED_FOLDER / name).copy(target / IMPORTED_FOLDER / name)
     if (source / ORIGIN_FILE).size():

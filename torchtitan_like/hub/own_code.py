@@ -37,7 +37,7 @@ _CLASS = """class {name}({base}):
 def with_own_code(
     model_cls: Any, model_args: Any, blueprint: nn.Module, seed: int
 ) -> tuple[dict[str, Any], dict[str, str]]:
-    """The model's part of config.json, and the source files by name."""
+    """Return the model's part of config.json, and the source files by name."""
     stem = "Exported" + re.sub(r"\W", "", type(blueprint).__name__).removesuffix("Model")
     task = "ForCausalLM" if is_causal(blueprint) else "ForMaskedLM"
     classes = {"AutoConfig": f"{stem}Config", "AutoModel": f"{stem}Model", f"AutoModel{task}": f"{stem}{task}"}
@@ -83,7 +83,7 @@ def _is_json(value: Any) -> bool:
 
 
 def _split_args(value: Any, place: str, writer: Expressions, indent: int) -> tuple[Any, str]:
-    """What JSON can hold of a value (`...` for nothing), and the expression that makes it from that, at `place`."""
+    """Split a value into what JSON can hold (`...` for nothing), and an expression that rebuilds it from `place`."""
     if _is_json(value):
         return value, place
     if type(value) is tuple and _is_json(list(value)):
@@ -104,7 +104,7 @@ def _split_args(value: Any, place: str, writer: Expressions, indent: int) -> tup
 
 
 def _files(sources: Sources, entry_needs: set[Symbol], entry: str) -> dict[str, str]:
-    """A file for each that was drawn on; all in one if they import each other in a circle."""
+    """Write one file for each source file that was drawn on, or one in all if they import each other in a circle."""
     excerpts = sources.ordered()
     graph = {e.file.name: {s.module for s in e.needs if sources.is_copied(s)} - {e.file.name} for e in excerpts}
     try:
@@ -128,8 +128,9 @@ def _files(sources: Sources, entry_needs: set[Symbol], entry: str) -> dict[str, 
 
 def _heading(members: list[Excerpt], stem: str) -> str:
     about = "The classes that `auto_map` names" if stem == _ENTRY else f"What the model needs of {members[0].file.name}"
-    lazy = any(excerpt.lazy_annotations for excerpt in members)
-    return f'"""{about}."""\n\n' + "from __future__ import annotations\n\n" * lazy
+    if any(excerpt.lazy_annotations for excerpt in members):
+        return f'"""{about}."""\n\nfrom __future__ import annotations\n\n'
+    return f'"""{about}."""\n\n'
 
 
 def _check_copy(files: dict[str, str], stored: Any, blueprint: nn.Module) -> None:

@@ -1,7 +1,6 @@
 """Uploading an export to the Hugging Face hub, as one commit."""
 
 import re
-import shutil
 import tempfile
 from pathlib import Path
 
@@ -21,7 +20,7 @@ _TOKENIZER_FILES = re.compile(
 
 
 class Repository:
-    """Opened, and created if need be, before the export is written: a refusal then costs nothing."""
+    """A repository on the hub. It is opened or created before the export is written, so a refusal costs nothing."""
 
     def __init__(self, name: str, public: bool) -> None:
         self._api, self._present = HfApi(), set[str]()
@@ -45,15 +44,18 @@ class Repository:
         self._present = {file.rfilename for file in info.siblings or ()}
 
     def upload(self, folder: Location, message: str) -> str:
-        """The commit's URL. Earlier weights, templates and tokens go, since a loader would prefer them; others stay."""
+        """Upload, and return the commit's URL.
+
+        Earlier weights and tokenizer files go, since a loader would prefer them.
+        """
         names = folder.names()
         kinds = [_WEIGHT_FILES] if any(map(_WEIGHT_FILES.fullmatch, names)) else []  # A GGUF file goes beside them.
         kinds += [_TOKENIZER_FILES] if "tokenizer.json" in names else []
         stale = sorted(name for name in self._present - set(names) if any(kind.fullmatch(name) for kind in kinds))
         with tempfile.TemporaryDirectory() as copies:
-            for name in names if not folder.is_local else ():
-                with (folder / name).reading() as source, Path(copies, name).open("wb") as copy:
-                    shutil.copyfileobj(source, copy, 2**24)
+            if not folder.is_local:
+                for name in names:
+                    (folder / name).copy(Location.at(copies) / name)
             added = [CommitOperationAdd(name, Path(folder.path if folder.is_local else copies, name)) for name in names]
             try:
                 operations: list[CommitOperation] = [*map(CommitOperationDelete, stale), *added]

@@ -36,13 +36,13 @@ def write_shards(
 
 
 def split_by_size(sizes: Mapping[str, int], max_bytes: int) -> list[list[str]]:
-    """In order. A weight that is larger than `max_bytes` gets a shard of its own."""
+    """Divide the weights into shards, in order. One that is larger than `max_bytes` gets a shard of its own."""
     shards: list[list[str]] = []
-    room = 0
+    free = 0
     for name, size in sizes.items():
-        if size > room or not shards:
+        if size > free or not shards:
             shards.append([])
-            room = max_bytes
+            free = max_bytes
         shards[-1].append(name)
-        room -= size
+        free -= size
     return shards

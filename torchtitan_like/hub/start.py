@@ -29,7 +29,7 @@ _PADDED_BYTES = 288
 
 
 def resolve_tokenizer(config: JobConfig, spec: Spec, reads_weights: bool = False) -> Any:
-    """The run's tokenizer, once its start has filled in `config.model`. A resume takes all from its own checkpoint.
+    """Fill in `config.model` from the starting weights, or a resume's checkpoint, and build the tokenizer.
 
     Unless it `reads_weights`, which may have to be downloaded, the args lack what only those show.
     """
@@ -48,12 +48,12 @@ def resolve_tokenizer(config: JobConfig, spec: Spec, reads_weights: bool = False
 
 
 def parent_folder(config: JobConfig) -> Location:
-    """The checkpoint folder of the run that this one starts from."""
+    """Return the checkpoint folder of the run that this one starts from."""
     return catalog.locate(config.checkpoint.initial_load_path or "")[0]
 
 
 def start_length(config: JobConfig) -> int:
-    """The context of the weights that a new run starts from; 0 if it is not known."""
+    """Return the context length of the weights that a new run starts from, or 0 if it is not known."""
     if config.checkpoint.initial_load_in_hf:
         with imported_files(config) as files:
             return ModelOrigin(config=files.read_json(CONFIG)).length
@@ -96,8 +96,9 @@ def _take_from_run(config: JobConfig, spec: Spec, run: Run, checkpoints: Locatio
         model.args = _merged({key: x for key, x in shared.items() if not isinstance(x, dict | list)}, model.args)
         model.args = _merged({k: x for k, x in (run.setting("model", "args") or {}).items() if k in known}, model.args)
     is_own, copy = run is past_of(config).own, checkpoints / catalog.TOKENIZER
-    for folder in (copy, checkpoints / IMPORTED_FOLDER) if checkpoints.is_local and not is_own else ():
-        trust.require_own_files(Path(folder.path), [checkpoints.path])  # An export would publish what they link to.
+    if checkpoints.is_local and not is_own:
+        for folder in (copy, checkpoints / IMPORTED_FOLDER):
+            trust.require_own_files(Path(folder.path), [checkpoints.path])  # An export would publish what they link to.
     if not _wants_tokenizer(config, spec):
         return
     stored = stored_tokenizer(run, checkpoints)
@@ -118,7 +119,7 @@ def _wants_tokenizer(config: JobConfig, spec: Spec) -> bool:
 
 
 def stored_tokenizer(run: Run, checkpoints: Location) -> Any:
-    """A run's own copy, if it has one that we can read."""
+    """Load a run's own copy of its tokenizer, if it has one that we can read."""
     source = checkpoints / catalog.TOKENIZER
     if "tokenizer.json" not in source.names():
         return None
@@ -132,7 +133,7 @@ def has_tokenizer(files: ModelFiles) -> bool:
 
 
 def require_tokenizer(config: JobConfig, spec: Spec, vocab_size: int | None) -> None:
-    """Without one the run reads bytes, which mean other things to any model with a larger vocabulary."""
+    """Refuse to read bytes for an imported model whose vocabulary gives those ids other meanings."""
     if not can(spec.build_tokenizer_fn, "loads_named_tokenizer") or not _wants_tokenizer(config, spec):
         return
     with imported_files(config) as files:
@@ -164,7 +165,7 @@ def adapter_class(files: ModelFiles, spec: Spec, config: JobConfig) -> Any:
 
 
 def their_config(files: ModelFiles, adapter: Any) -> dict[str, Any]:
-    """As in `transformers`, a head that is stored with other values than the embedding is not tied to it."""
+    """Read config.json. As in `transformers`, a head whose values differ from the embedding's is not tied."""
     config = files.read_json(CONFIG, required=True)
     may_tie = text_part(config).get("tie_word_embeddings", config.get("tie_word_embeddings", True))
     has_weights = may_tie and hasattr(adapter, "ties_head") and (files.find(INDEX) or files.find(WEIGHTS))
@@ -189,13 +190,16 @@ def their_args(files: ModelFiles, adapter: Any, table: dict[str, Any]) -> dict[s
 
 
 def _args_from_tensors(files: ModelFiles, adapter: Any, spec: Spec, args: dict[str, Any]) -> dict[str, Any]:
-    """A spec may borrow the adapter of a family whose args have more fields than its own."""
+    """Return the args that only the tensors show. A borrowed adapter may give more than the spec has."""
     read = getattr(adapter, "args_from_tensors", None)
     found, flavor = read(args, files.tensor_names) if read else {}, next(iter(spec.model_args.values()), None)
     return {name: value for name, value in found.items() if name in fields_of(flavor)}
 
 
 def _merged(imported: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
-    """The user's args over the imported ones. Setting one field of `rope_scaling` leaves its others as they were."""
+    """Lay the user's args over the imported ones.
+
+    Setting one field of `rope_scaling` leaves its others as they were.
+    """
     tables = [name for name in own if isinstance(own[name], dict) and isinstance(imported.get(name), dict)]
     return imported | own | {name: _merged(imported[name], own[name]) for name in tables}

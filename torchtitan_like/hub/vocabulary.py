@@ -28,7 +28,7 @@ _PLACEHOLDER = re.compile(r"[<\[].*(unused|reserved|extra|placeholder|dummy).*[>
 
 
 def checked_relation(model: WholeModel, own: Any, place: str, fresh: Collection[str]) -> TokenizerRelation:
-    """`own` is the tokenizer of the weights at `place`. One that cannot be read is taken on trust."""
+    """Compare the run's tokenizer with `own`, that of the weights at `place`. An unreadable one is trusted."""
     if own is None or model.tokenizer is None:
         return "extended"
     ours: Any
@@ -52,7 +52,7 @@ def refuse_unless_fresh(model: WholeModel, place: str, difference: str, fresh: C
 
 
 def _difference(ours: Encoder, own: Encoder) -> str:
-    """Tokens may be added. Markers, such as reserved tokens, may be renamed or left out, but must not move."""
+    """Describe a change that rules out the weights. Tokens may be added and markers renamed, but none may move."""
     if ours.fingerprint == own.fingerprint:
         return ""
     if isinstance(ours, HuggingFaceTokenizer) and isinstance(own, HuggingFaceTokenizer):
@@ -74,7 +74,7 @@ def _difference(ours: Encoder, own: Encoder) -> str:
 
 
 def _by_token(model: WholeModel) -> dict[str, nn.Parameter]:
-    """The parameters that have a row for each token: those of embeddings and heads as wide as the vocabulary."""
+    """Return the parameters that have a row for each token: the embedding's and the head's."""
     size = fields_of(model.model_args).get("vocab_size") or getattr(model.tokenizer, "vocab_size", None)
     modules = list(model.blueprint.modules())
     embeddings = [module for module in modules if isinstance(module, nn.Embedding) and module.num_embeddings == size]
@@ -84,7 +84,7 @@ def _by_token(model: WholeModel) -> dict[str, nn.Parameter]:
 
 
 def remarks(files: ModelFiles, sources: dict[str, list[str]], model: WholeModel) -> list[str]:
-    """On rows that were added, and on untrained rows that the run will need but not train."""
+    """Return notices about rows that were added, and about untrained rows that the run needs but will not train."""
     said, untrained, tokenizer = [], {}, model.tokenizer
     added: dict[str, int] = getattr(tokenizer, "added_tokens", {})
     template = "".join(templates_of(getattr(tokenizer, "settings", {})).values())
@@ -99,15 +99,16 @@ def remarks(files: ModelFiles, sources: dict[str, list[str]], model: WholeModel)
                 untrained[name] = [*new, *_untrained(files.read(sources[name][0]), used, added)]
     if tokens := list(dict.fromkeys(token for each in untrained.values() for token in each)):
         modules = ",".join(name.removesuffix(".weight") for name in untrained)
+        listed = ", ".join(tokens[:5]) + (" and others" if len(tokens) > 5 else "")
         said.append(
-            f"The model has not learnt {', '.join(tokens[:5])}{' and others' * (len(tokens) > 5)}, and cannot now, as "
-            f"its embeddings are frozen. Under LoRA, --plugins.lora.modules_to_save {modules} trains them."
+            f"The model has not learnt {listed}, and cannot now, as its embeddings are frozen. "
+            f"Under LoRA, --plugins.lora.modules_to_save {modules} trains them."
         )
     return said
 
 
 def _untrained(weight: Tensor, used: dict[str, int], added: dict[str, int]) -> list[str]:
-    """Tokens that never occurred in training have rows near zero, or all alike."""
+    """Find the used tokens that never occurred in training, whose rows are near zero or all alike."""
     ids = [id for id in added.values() if id < len(weight)]
     rows = weight[ids].float()
     is_small = rows.norm(dim=1) < 0.01 * weight[:: len(weight) // 1000 + 1].float().norm(dim=1).median()

@@ -123,8 +123,10 @@ class HarnessTask:
 
 
 def _right_answers(task: Any) -> Iterator[tuple[float, int]]:
-    """The log-probability and the bytes of each. Of several right ones, the first."""
-    for request in task.instances if task.OUTPUT_TYPE in ("multiple_choice", "loglikelihood") else ():
+    """Yield the log-probability and the bytes of each question's right answer, or of the first if it has several."""
+    if task.OUTPUT_TYPE not in ("multiple_choice", "loglikelihood"):
+        return
+    for request in task.instances:
         right = 0
         if task.OUTPUT_TYPE == "multiple_choice":
             right = task.doc_to_text(request.doc) if task.multiple_input else task.doc_to_target(request.doc)

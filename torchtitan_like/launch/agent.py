@@ -19,7 +19,7 @@ from torch.distributed.elastic.rendezvous import RendezvousHandler
 from torchtitan_like.config.faults import LAUNCHER_REPORTS, STOP_SIGNALS, STOPPED_BY_SIGNAL
 from torchtitan_like.faults.failure import Failure
 from torchtitan_like.faults.signals import StopSignals, signal_name
-from torchtitan_like.launch.draining import go_on_or_stop, say_farewell
+from torchtitan_like.launch.draining import go_on_or_stop, parting_message
 from torchtitan_like.launch.other_hosts import OtherHosts
 from torchtitan_like.launch.processes import Processes, RankProcess, wait_for_an_end
 from torchtitan_like.launch.settings import Launch
@@ -30,14 +30,14 @@ _ATTEMPT = "TORCHELASTIC_RESTART_COUNT"
 
 
 class Restarts:
-    """The job's allowance of restarts, on this host."""
+    """Counts the job's restarts on this host, up to the number allowed."""
 
     def __init__(self, allowed: int, speaks: bool) -> None:
         self.allowed, self.speaks, self.used = allowed, speaks, 0
         self.is_due = False  # One is spent, and its ranks have yet to start.
 
     def spend_on(self, failure: Failure) -> None:
-        """Raise the failure, unless a restart may mend it."""
+        """Use up a restart for this failure, or raise the failure if no restart can mend it."""
         if failure.final or self.used == self.allowed:
             raise failure.as_error()
         self.used, self.is_due = self.used + 1, True
@@ -90,7 +90,7 @@ class Agent(SimpleElasticAgent):
         return {worker.local_rank: self.ranks[worker.global_rank].pid for worker in worker_group.workers}
 
     def _open_store(self, group: WorkerGroup) -> tuple[dict[str, str], int]:
-        """A new store for each attempt, kept by the first host: the variables that lead to it, and the attempt."""
+        """Open a new store on the first host. Return the variables that lead ranks to it, and the attempt's number."""
         assert group.store is not None and group.master_addr is not None
         if group.group_rank == 0:
             listener = socket.create_server((LOOPBACK, 0)) if group.master_addr == LOOPBACK else None
@@ -136,15 +136,15 @@ class Agent(SimpleElasticAgent):
         return RunResult(WorkerState.FAILED)
 
     def _after_stop(self, worker_group: WorkerGroup) -> RunResult:
-        """The ranks have saved. An elastic job goes on if only some hosts were told to leave."""
-        farewell = say_farewell(self.launch, self.signals.received)
-        farewells = self._others.exchange(farewell) if self._others else []
+        """Decide what follows a stop by a signal. An elastic job goes on if only some hosts were told to leave."""
+        message = parting_message(self.launch, self.signals.received)
+        messages = self._others.exchange(message) if self._others else []
         self._shutdown()
-        go_on_or_stop(self.launch, farewells, worker_group.group_rank or 0)
+        go_on_or_stop(self.launch, messages, worker_group.group_rank or 0)
         return RunResult(WorkerState.FAILED)  # So that torch's loop meets the others again. It costs no restart.
 
     def _get_ready(self) -> None:
-        """For a restart. Spares start once training has, since by then they find all that they need in the caches."""
+        """Prepare for a restart. Spares start after the first step, when all that they need is in the caches."""
         may_restart = self.restarts.used < self.restarts.allowed and not self.signals.received
         for rank in self.ranks.values():
             self.processes.lock_memory(rank)
@@ -152,7 +152,7 @@ class Agent(SimpleElasticAgent):
                 self.processes.prepare_for({**rank.variables, _ATTEMPT: str(int(rank.variables[_ATTEMPT]) + 1)})
 
     def _failure(self, statuses: Mapping[int, int | None]) -> Failure | None:
-        """The job's first failure, on any host."""
+        """Return the job's first failure on any host, if there is one."""
         ended = sorted(
             (status, rank) for rank, status in statuses.items() if status not in (None, 0, STOPPED_BY_SIGNAL)
         )
@@ -175,7 +175,7 @@ class Agent(SimpleElasticAgent):
             raise _exit_failure(-self.signals.received, min(w.global_rank for w in worker_group.workers)).as_error()
 
     def _shutdown(self, death_sig: signal.Signals = signal.SIGKILL, timeout: int = 30) -> None:
-        """Always by SIGKILL: the job is broken, so no step can be finished, and a checkpoint survives any kill."""
+        """Kill the ranks with SIGKILL. A broken job cannot finish a step, and a checkpoint survives any kill."""
         for process in self.ranks.values():
             process.kill()
         while self.ranks:
@@ -189,7 +189,7 @@ class Agent(SimpleElasticAgent):
 
 
 def _exit_failure(status: int, rank: int) -> Failure:
-    """What is known of a rank that ended without a word."""
+    """Describe the failure of a rank that ended without reporting one."""
     if status > 0:
         return Failure(f"rank {rank} exited with status {status}", status=2 if status == 2 else 1, final=status == 2)
     if -status in STOP_SIGNALS:

@@ -47,7 +47,7 @@ def _check_layouts(config: JobConfig, host_counts: range, nproc: int) -> None:
 
 
 def _check_world_size(environment: Mapping[str, str], launch: Launch, nproc: int) -> None:
-    """The launcher numbers its own ranks. Beside several hosts, Kubeflow's PyTorchJob counts either ranks or hosts."""
+    """Refuse a WORLD_SIZE that would be ignored. Kubeflow's PyTorchJob counts either ranks or hosts in it."""
     size = parse_count("WORLD_SIZE", environment.get("WORLD_SIZE", "").strip() or "1")
     if launch.rendezvous:
         agrees = any(size in (hosts, hosts * nproc) for hosts in launch.hosts)

@@ -15,7 +15,7 @@ from torchtitan_like.launch.settings import Launch
 
 
 class Stopped(Exception):
-    """Leaves torch's loop, which knows only success and failure."""
+    """Raised to leave torch's loop after a stop, since that loop knows only success and failure."""
 
     def __init__(self, job_goes_on: bool = False, moved: Launch | None = None) -> None:
         self.job_goes_on = job_goes_on
@@ -23,8 +23,8 @@ class Stopped(Exception):
         """This host's launch at a new endpoint, if the one that kept the rendezvous has left."""
 
 
-def say_farewell(launch: Launch, received: int) -> str:
-    """What this host tells the others: its signal, whether it keeps the rendezvous, and where it could keep one."""
+def parting_message(launch: Launch, received: int) -> str:
+    """Return this host's message to the others: its signal, if it hosts the rendezvous, and where it could."""
     place = launch.rendezvous
     if place is None or len(launch.hosts) == 1:
         return json.dumps({"signal": received})
@@ -36,9 +36,9 @@ def say_farewell(launch: Launch, received: int) -> str:
     return json.dumps({"signal": received, "is_endpoint": place.port in listening, "offer": offer})
 
 
-def go_on_or_stop(launch: Launch, farewells: list[str], host: int) -> None:
-    """Return only if this host is to meet the others again, at the same endpoint. All decide from the same words."""
-    said = [json.loads(each) for each in farewells]
+def go_on_or_stop(launch: Launch, messages: list[str], host: int) -> None:
+    """Raise `Stopped`, unless this host is to meet the others again at the same endpoint. All decide alike."""
+    said = [json.loads(each) for each in messages]
     staying = [number for number, each in enumerate(said) if not each["signal"]]
     is_drained = {each["signal"] for each in said} == {0, signal.SIGTERM}
     if launch.rendezvous is None or len(launch.hosts) == 1 or not is_drained:

@@ -35,7 +35,7 @@ _IMPORTS = (
 
 
 class ForkServer:
-    """The launcher's side."""
+    """The launcher's handle on that process."""
 
     def __init__(self, command: Sequence[str], environment: Mapping[str, str]) -> None:
         self._requests, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
@@ -49,7 +49,7 @@ class ForkServer:
             )
 
     def fork(self, variables: Mapping[str, str]) -> tuple[int, socket.socket] | None:
-        """The new process's id and our end of its line, or None if it or the server has died."""
+        """Fork a rank. Return its id and our end of its connection, or None if it or the server has died."""
         prctl = ctypes.CDLL(None).prctl
         if prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0):
             return None

@@ -60,7 +60,10 @@ def launch_ranks(launch: Launch, arguments: Sequence[str], device: str = "auto")
 
 
 def _run_agent(launch: Launch, processes: Processes, nproc: int, restarts: Restarts) -> int | Launch | None:
-    """The exit status; or the launch with which the job goes on; or None, if the rendezvous was lost."""
+    """Run one agent.
+
+    Return the exit status, or the launch that the job goes on with, or None if the rendezvous is lost.
+    """
     try:
         rendezvous, closes = _meet(launch), True
         try:

@@ -11,7 +11,7 @@ from torchtitan_like.faults.failure import Failure
 from torchtitan_like.launch.processes import Silence
 
 _BEAT_SECONDS = 0.25
-_FAREWELL = timedelta(seconds=25)
+_EXCHANGE_TIMEOUT = timedelta(seconds=25)
 _DONE = 2**40  # Added to a host's count of beats when its ranks have finished.
 
 
@@ -20,8 +20,8 @@ class OtherHosts:
 
     def __init__(self, store: dist.Store, host: int, hosts: int) -> None:
         self._store, self._host, self._hosts, self._next = store, host, hosts, (host + 1) % hosts
-        self._farewell: str | None = None
-        self._farewells: list[str] = []
+        self._message: str | None = None
+        self._messages: list[str] = []
         self._seen_here: Failure | None = None
         self._first: Failure | None = None
         self._next_name, self._heard, self._is_done, self._is_closed = "", {"store", "next"}, False, False
@@ -48,11 +48,11 @@ class OtherHosts:
         self._wake.set()
         self._thread.join(60)
 
-    def exchange(self, farewell: str) -> list[str]:
-        """Say goodbye with some last words, and return every host's; or none, if a host is lost meanwhile."""
-        self._farewell = farewell
+    def exchange(self, message: str) -> list[str]:
+        """Send a last message and return every host's. The list is empty if a host is lost meanwhile."""
+        self._message = message
         self.say_goodbye()
-        return self._farewells
+        return self._messages
 
     def close(self) -> None:
         self._is_closed = True
@@ -67,7 +67,7 @@ class OtherHosts:
                 is_done = self._is_done
                 store.add(f"beats/{self._host}", _DONE if is_done else 1)
                 if is_done:
-                    return self._exchange(self._farewell) if self._farewell else None
+                    return self._exchange(self._message) if self._message else None
                 before, count = count, store.add(f"beats/{self._next}", 0)
                 if count and not self._next_name:
                     self._next_name = store.get(f"host/{self._next}").decode()
@@ -77,12 +77,12 @@ class OtherHosts:
                 self._first = Failure.first(store)
                 self._wake.wait(0 if self._first else _BEAT_SECONDS)
 
-    def _exchange(self, farewell: str) -> None:
-        store, keys = self._store, [f"farewell/{host}" for host in range(self._hosts)]
-        store.set(keys[self._host], farewell)
-        store.wait(keys, _FAREWELL)
-        self._farewells = [each.decode() for each in store.multi_get(keys)]
-        if store.add("farewells read", 1) == self._hosts:
+    def _exchange(self, message: str) -> None:
+        store, keys = self._store, [f"message/{host}" for host in range(self._hosts)]
+        store.set(keys[self._host], message)
+        store.wait(keys, _EXCHANGE_TIMEOUT)
+        self._messages = [each.decode() for each in store.multi_get(keys)]
+        if store.add("messages read", 1) == self._hosts:
             store.set("all have read", "")
         if self._host == 0:  # Its store must last until then.
-            store.wait(["all have read"], _FAREWELL)
+            store.wait(["all have read"], _EXCHANGE_TIMEOUT)

@@ -22,14 +22,17 @@ _BUSY = {psutil.STATUS_RUNNING, psutil.STATUS_DISK_SLEEP, psutil.STATUS_TRACING_
 
 
 class Silence:
-    """Adds up only the time in which the launcher itself was awake, so that a suspended job is not taken for dead."""
+    """Measures how long a process has been silent. Time in which the launcher itself was suspended does not count."""
 
     def __init__(self) -> None:
         self.seconds, self._looked_at = 0.0, time.monotonic()
 
     def note(self, was_heard: bool, counts: bool = True) -> float:
         before, self._looked_at = self._looked_at, time.monotonic()
-        self.seconds = 0.0 if was_heard else self.seconds + counts * min(0.5, self._looked_at - before)
+        if was_heard:
+            self.seconds = 0.0
+        elif counts:
+            self.seconds += min(0.5, self._looked_at - before)
         return self.seconds
 
 
@@ -60,7 +63,7 @@ class RankProcess:
             self._connection.sendall(json.dumps(variables).encode() + b"\n")
 
     def listen(self) -> bool:
-        """Whether anything was heard."""
+        """Read what the rank has sent, and tell whether there was anything."""
         heard = b""
         with suppress(OSError):
             while piece := self._connection.recv(2**16, socket.MSG_DONTWAIT):
@@ -71,10 +74,11 @@ class RankProcess:
         return bool(heard)
 
     def has_stopped(self) -> bool:
-        """A rank also misses beats while it computes with the interpreter's lock, waits for a core or for its disk.
+        """Tell whether the rank is silent and idle.
 
-        The system shows all of those, and they are left to the watchdog. So is an idle rank before its first step,
-        since a driver or a library may sleep with that lock while it loads.
+        A rank also misses beats while it computes with the interpreter's lock, or waits for a core or its disk. The
+        system shows those states, and they are left to the watchdog. So is an idle rank before its first step, since
+        a driver or a library may sleep with that lock while it loads.
         """
         was_heard, states = self.listen(), set()
         with suppress(psutil.Error):
@@ -97,17 +101,17 @@ class RankProcess:
 
 
 def wait_for_an_end(ranks: Iterable[RankProcess], seconds: float) -> None:
-    """A rank's line hangs up just before its process ends, so a death is seen at once without looking often."""
+    """Wait until a rank ends, for `seconds` at most. Its connection hangs up just before, so no polling is needed."""
     live, lines = {rank.fileno(): rank for rank in ranks if rank.poll() is None}, select.poll()
     for descriptor in live:
         lines.register(descriptor, select.POLLHUP)
-    for descriptor, _ in lines.poll(1000 * seconds * bool(live))[:1]:
+    for descriptor, _ in lines.poll(1000 * seconds if live else 0)[:1]:
         with suppress(psutil.TimeoutExpired):
             live[descriptor].process.wait(seconds)
 
 
 class Processes:
-    """Lasts as long as the launcher. Only the built-in trainer knows how to wait as a spare, or to serve forks."""
+    """Starts ranks and spares for the launcher. Only the built-in trainer can wait as a spare, or serve forks."""
 
     def __init__(
         self, command: Sequence[str], environment: Mapping[str, str], spares: bool = False, forks: bool = False
@@ -118,7 +122,7 @@ class Processes:
         self._memory: dict[str, int] = {}
 
     def start(self, variables: Mapping[str, str], store_variables: Mapping[str, str]) -> RankProcess:
-        """The spare that was started with these very variables, or else a new process."""
+        """Start a rank: the spare that has these very variables, or else a new process."""
         if waiting := self._spares.pop(variables["LOCAL_RANK"], None):
             if waiting.variables == variables and waiting.poll() is None:
                 waiting.take_turn(store_variables)
@@ -132,7 +136,7 @@ class Processes:
             self._spares[variables["LOCAL_RANK"]] = self._new(variables, {spare.VARIABLE: "1"})
 
     def lock_memory(self, rank: RankProcess) -> None:
-        """So that no other job reclaims it between two attempts."""
+        """Lock the folder of the rank's copies in memory, so that no other job removes it between two attempts."""
         if (folder := rank.reported.get("memory")) and folder not in self._memory:
             with suppress(OSError):
                 self._memory[folder] = folder_locks.lock(folder)

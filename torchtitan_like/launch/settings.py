@@ -87,7 +87,7 @@ def read_launch(environment: Mapping[str, str]) -> Launch:
 
 
 def refuse_unread_job(environment: Mapping[str, str]) -> None:
-    """Without `--from-environment`, each of a job's pods would train the whole run alone."""
+    """Refuse Kubeflow's variables without `--from-environment`, where each pod would train the run alone."""
     hosts = environment.get("PET_NNODES", "").strip()
     if hosts not in ("", "1", "1:1") and "WORLD_SIZE" not in environment:
         raise ConfigError(f"PET_NNODES={hosts} is read only with --from-environment; add that, or unset the variable")
@@ -148,7 +148,7 @@ def _options(text: str) -> dict[str, str]:
 
 
 def first_slurm_host(nodes: str) -> str:
-    """The first name in a list such as `gpu[03-05,07],login1`. Containers often lack `scontrol`."""
+    """Return the first name in a list such as `gpu[03-05,07],login1`. Containers often lack `scontrol`."""
     if shutil.which("scontrol"):
         shown = subprocess.run(["scontrol", "show", "hostnames", nodes], capture_output=True, text=True, check=False)
         if shown.returncode == 0 and shown.stdout.strip():

@@ -97,8 +97,8 @@ def _rank(
     try:
         if size > 1:
             backend = kind_of(device).backend
-            patience = timedelta(seconds=timeout)
-            dist.init_process_group(backend, store=dist.FileStore(store), rank=rank, world_size=size, timeout=patience)
+            limit = timedelta(seconds=timeout)
+            dist.init_process_group(backend, store=dist.FileStore(store), rank=rank, world_size=size, timeout=limit)
         sender.send((None, function(*arguments)))
     except (ConfigError, RunError) as error:
         sender.send(((ConfigError if isinstance(error, ConfigError) else RunError)(str(error)), None))

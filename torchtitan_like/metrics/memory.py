@@ -64,12 +64,12 @@ def allocated_at_peak(trace: list[Event], device_type: str) -> Counter[str]:
             if not earlier or event["ts"] >= earlier[-1]["ts"] + earlier[-1]["dur"]:
                 earlier.append(event)
 
-    held: Counter[str] = Counter()
+    allocated: Counter[str] = Counter()
     for event in latest.values():
         if event["args"]["Bytes"] > 0:
             operators = outermost.get(event["tid"], [])
             index = bisect.bisect_right(operators, event["ts"], key=lambda operator: operator["ts"]) - 1
             inside = index >= 0 and event["ts"] <= operators[index]["ts"] + operators[index]["dur"]
             name = operators[index]["name"] if inside else "other"
-            held[name.removeprefix("autograd::engine::evaluate_function: ")] += event["args"]["Bytes"]
-    return held
+            allocated[name.removeprefix("autograd::engine::evaluate_function: ")] += event["args"]["Bytes"]
+    return allocated

@@ -56,8 +56,9 @@ class Average(Callback):
         return [(local(self.averages[name]), local(p.detach())) for name, p in self.parameters.items()]
 
     def on_train_start(self, trainer: TrainState) -> None:
-        for average, weight in self._pairs() if not self.total else ():
-            average.copy_(weight)
+        if not self.total:
+            for average, weight in self._pairs():
+                average.copy_(weight)
 
     def after_step(self, trainer: TrainState, result: StepResult) -> None:
         if not result.skipped:

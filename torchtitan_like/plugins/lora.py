@@ -96,7 +96,7 @@ class LoRA(Plugin):
             linear.lora_B = nn.Parameter(torch.empty(linear.out_features, rank, device="meta"))
             vars(linear)["lora_scale"] = self.scale
         stacked = any(parameter.ndim > 2 for parameter in model.parameters())
-        also = f", and {len(whole)} parameters are trained whole" * bool(whole)
+        also = f", and {len(whole)} parameters are trained whole" if whole else ""
         notice(f"LoRA adapts {len(targets)} linears{also}{'; stacked experts stay frozen' if stacked else ''}.")
 
     def _hf_names(self, model: nn.Module, adapter: Any) -> dict[str, list[str]]:

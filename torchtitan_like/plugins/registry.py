@@ -36,13 +36,13 @@ class Registration:
     or_paths: tuple[str, ...]
 
     def matched(self, tables: Mapping[str, Any]) -> list[str]:
-        """The paths that activate the plugin; none if it is not active."""
+        """Return the paths that activate the plugin. There are none if it is not active."""
         present = [path for path in (*self.and_paths, *self.or_paths) if look_up(tables, path) is not ABSENT]
         is_complete = all(path in present for path in self.and_paths)
         return [path for path in present if is_complete or path in self.or_paths]
 
     def needs(self, tables: Mapping[str, Any]) -> str:
-        """The paths that `tables` lacks to activate it."""
+        """Name the paths that `tables` lacks to activate the plugin."""
         missing = [f"plugins.{path}" for path in self.and_paths if look_up(tables, path) is ABSENT]
         return " or ".join(filter(None, [" and ".join(missing), *(f"plugins.{path}" for path in self.or_paths)]))
 
@@ -99,7 +99,7 @@ def _load(entry_point: metadata.EntryPoint) -> None:
 
 
 def provider(cls: type[Plugin]) -> tuple[str, str]:
-    """The name and version of the package that a plugin comes from; for a loose file, of its module."""
+    """Return the name and version of the package that a plugin comes from, or for a loose file of its module."""
     top = cls.__module__.partition(".")[0]
     if top == "torchtitan_like":
         return "torchtitan-like", __version__
@@ -132,12 +132,12 @@ def active_plugins(config: JobConfig, spec: Spec | None = None) -> list[Plugin]:
 
 
 def layout_dependent_keys(config: JobConfig) -> list[str]:
-    """The keys to remove from a config before layouts can be compared exactly."""
+    """List the keys to remove from a config before layouts can be compared exactly."""
     return [f"plugins.{path}" for cls, paths in _activated(config) if cls.depends_on_layout for path in paths]
 
 
 def _tables(config: JobConfig) -> dict[str, Any]:
-    """`--plugins.NAME false` switches off a table of the file."""
+    """Return the tables that are on. `--plugins.NAME false` switches off one of the file's."""
     return {name: table for name, table in config.plugins.items() if table is not False}
 
 
@@ -191,7 +191,7 @@ def _check_requirements(plugin: Plugin | type[Plugin], config: JobConfig, spec: 
 
 
 def _declared(value: Any) -> list[str]:
-    """A property says nothing until the plugin is constructed."""
+    """Read a plugin's list of names. On the class, a property counts as empty until the plugin is constructed."""
     return [value] if isinstance(value, str) else sorted(value) if isinstance(value, Collection) else []
 
 

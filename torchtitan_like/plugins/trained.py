@@ -11,7 +11,7 @@ from torchtitan_like.plugins.registry import active_plugins
 
 
 def lasting_plugins(config: JobConfig) -> list[Plugin]:
-    """Those that load or change the model, and have no `final_weights` with which it could do without them."""
+    """List the plugins that a trained model still needs: they change it, and have no `final_weights`."""
     changing = (
         plugin for plugin in active_plugins(config) if plugin.requires_custom_loading or plugin.requires_augmentation
     )
@@ -31,7 +31,7 @@ def _evaluated_weights(checkpoint: SavedCheckpoint) -> Weights:
 
 
 def final_weights(checkpoint: SavedCheckpoint) -> Weights:
-    """The weights of the spec's plain model: averaged under `ema`, merged under `lora`."""
+    """Return the weights of the spec's plain model: averaged under `ema`, and merged under `lora`."""
     weights = _evaluated_weights(checkpoint)
     for plugin in reversed(active_plugins(checkpoint.config)):
         weights = plugin.final_weights(weights, checkpoint)
@@ -39,7 +39,7 @@ def final_weights(checkpoint: SavedCheckpoint) -> Weights:
 
 
 def export_adapter(checkpoint: SavedCheckpoint, base: AdapterBase) -> dict[str, bytes]:
-    """The files of an adapter for `base`, by name."""
+    """Return the files of an adapter for `base`, by name."""
     weights = _evaluated_weights(checkpoint)
     for plugin in reversed(active_plugins(checkpoint.config)):
         if files := plugin.export_adapter(weights, base):

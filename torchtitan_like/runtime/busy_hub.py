@@ -19,20 +19,20 @@ class HubBusy(RunError):
 
 
 def cached_or_fetched(load: Callable[[], Result]) -> Result:
-    """What `load` reads through `datasets`. Of the ranks that share a cache, one asks the hub, and only if it must."""
+    """Call `load`, which reads through `datasets`, offline first. If that fails, one rank asks the hub."""
     with suppress(Exception):
         return _offline(load)
-    with ExitStack() as held:
+    with ExitStack() as locks:
         with suppress(OSError):  # A cache that is only read.
             make_cache_folder(cache_root() / "remote")
-            held.enter_context(FileLock(cache_root() / "remote" / f"datasets-{os.geteuid()}.lock"))
+            locks.enter_context(FileLock(cache_root() / "remote" / f"datasets-{os.geteuid()}.lock"))
         with suppress(Exception):
             return _offline(load)
         return with_retries(lambda: _online(load))
 
 
 def _offline(load: Callable[[], Result]) -> Result:
-    """Even with all files cached, `datasets` would ask whether they have changed."""
+    """Call `load` with the hub switched off. Otherwise `datasets` would ask whether its cached files have changed."""
     import datasets
     from huggingface_hub import constants
 

@@ -11,13 +11,13 @@ from torchtitan_like.redact import redact
 
 
 def cache_root() -> Path:
-    """`$TORCHTITAN_LIKE_CACHE`, or `torchtitan_like` in the user's cache folder."""
+    """Return `$TORCHTITAN_LIKE_CACHE`, or `torchtitan_like` in the user's cache folder."""
     user_cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
     return Path(os.environ.get("TORCHTITAN_LIKE_CACHE") or user_cache / "torchtitan_like").expanduser()
 
 
 def make_cache_folder(folder: Path) -> None:
-    """In a cache that several users write to, all may write to this folder too, but not remove the others' files."""
+    """Make a folder. If several users share its parent, all may write to it, but not remove others' files."""
     if not folder.is_dir():
         folder.parent.mkdir(parents=True, exist_ok=True)
         mode = stat.S_IMODE(folder.parent.stat().st_mode)
@@ -55,7 +55,7 @@ def restrict_like(copy: Path, sources: Iterable[str | Path]) -> None:
 
 
 def _is_public(url: str) -> bool:
-    """Whether it is read without credentials."""
+    """Tell whether a URL is read without credentials."""
     if url.startswith("hf://"):
         from huggingface_hub import get_token
 

@@ -14,13 +14,13 @@ _OWN_CGROUPS, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
 def usable_cores() -> int:
-    """Physical cores, or fewer if this process is confined to fewer or has a quota."""
+    """Count the physical cores, or fewer if this process is confined to fewer or has a quota."""
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return min(allowed, psutil.cpu_count(logical=False) or allowed, cpu_quota() or allowed)
 
 
 def cpu_quota() -> int | None:
-    """In whole cores. More threads than that would all be paused for a part of each period."""
+    """Return the container's quota in whole cores. More threads than that would all be paused in each period."""
     quotas = []
     for group in _cgroups("cpu"):
         words = _words(group / "cpu.max") or _words(group / "cpu.cfs_quota_us") + _words(group / "cpu.cfs_period_us")
@@ -39,7 +39,7 @@ def total_memory(with_swap: bool = False) -> int:
 
 
 def available_memory() -> int:
-    """Files in `/dev/shm` count against a container's limit. Cached files do too, but give way."""
+    """Return the bytes that are still free. Files in `/dev/shm` count as used, and cached files do not."""
     most = psutil.virtual_memory().available
     for group in _cgroups("memory"):
         used, words = _number(group, "memory.current", "memory.usage_in_bytes"), _words(group / "memory.stat")
@@ -51,7 +51,7 @@ def available_memory() -> int:
 
 
 def _cgroups(controller: str) -> Iterator[Path]:
-    """This process's group and those above it, in either version. A container may see its own as the root."""
+    """Yield this process's control group and those above it, in version 1 or 2."""
     with suppress(OSError):
         for _, names, path in (line.split(":", 2) for line in _OWN_CGROUPS.read_text().splitlines()):
             if not names or controller in names.split(","):
@@ -66,5 +66,5 @@ def _words(file: Path) -> list[str]:
 
 
 def _number(group: Path, *names: str) -> float:
-    """Infinite where there is no limit."""
+    """Read the first number in any of these files, or return infinity where there is no limit."""
     return next((int(word) for name in names for word in _words(group / name) if word.isdecimal()), math.inf)

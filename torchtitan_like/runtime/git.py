@@ -13,7 +13,7 @@ MAX_UNTRACKED_NAMES = 1000
 
 
 def git(folder: Path, *arguments: str) -> str | None:
-    """A command's output, or None if it fails."""
+    """Run a git command, and return its output, or None if it fails."""
     # A hook's GIT_DIR would point every call at its repository; and a job must not lock its author's index.
     environment = {key: value for key, value in os.environ.items() if key not in ("GIT_DIR", "GIT_INDEX_FILE")}
     command = ["git", "--no-optional-locks", "-C", str(folder), *arguments]
@@ -25,7 +25,7 @@ def git(folder: Path, *arguments: str) -> str | None:
 
 
 def repository_of(folder: Path) -> Path | None:
-    """The top of the repository that `folder` is part of. A folder that the repository ignores is no part of it."""
+    """Find the top of the repository that `folder` is in. A folder that the repository ignores is in none."""
     if not any((parent / ".git").exists() for parent in (folder, *folder.parents)):
         return None
     top = git(folder, "rev-parse", "--show-toplevel")
@@ -36,7 +36,7 @@ def repository_of(folder: Path) -> Path | None:
 
 
 def git_state(folder: Path) -> dict[str, Any] | None:
-    """The commit of the repository around `folder`, and how the working tree differs from it."""
+    """Describe the repository around `folder`: its commit, and how the working tree differs from that."""
     top = repository_of(folder)
     if top is None:
         return None
@@ -57,7 +57,7 @@ def git_state(folder: Path) -> dict[str, Any] | None:
 
 
 def repositories(root: Path) -> dict[str, Any]:
-    """The git state of the project, and of this package when it is a checkout of its own."""
+    """Return the git state of the project, and of this package if that is a checkout of its own."""
     project = git_state(root)
     is_inside = project is not None and PACKAGE.is_relative_to(project["repository"])
     states = {"project": project, "package": None if is_inside else git_state(PACKAGE)}

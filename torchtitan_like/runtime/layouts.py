@@ -34,11 +34,11 @@ class Layout(NamedTuple):
         return ",".join(f"{axis}={degree}" for axis, degree in self._asdict().items() if degree != 1) or "one process"
 
     def fewest_ranks(self) -> "Layout":
-        """The smallest layout in which `training.exact` gives the same bits as in this one."""
+        """Return the smallest layout in which `training.exact` gives the same bits as in this one."""
         return Layout(1, self.ep // math.gcd(self.ep, self.cp * self.tp), self.cp, self.tp, 1, self.ep)
 
     def overrides(self) -> dict[str, int]:
-        """The config keys that select this layout."""
+        """Return the config keys that select this layout."""
         return {f"parallelism.{KEYS[axis]}": degree for axis, degree in self._asdict().items()}
 
     def flags(self) -> str:
@@ -74,7 +74,7 @@ def all_layouts(world_size: int, experts: bool = False) -> Iterator[Layout]:
 
 
 def nearest_layouts(wanted: Layout, world_size: int, works: Callable[[Layout], bool]) -> str:
-    """A sentence with the working layouts whose degrees differ least from those wanted."""
+    """Return a sentence that names the working layouts whose degrees differ least from those wanted."""
 
     def distance(layout: Layout) -> float:
         gaps = {axis: abs(math.log(layout[i] / wanted[i])) for i, axis in enumerate(Layout._fields)}
@@ -89,7 +89,7 @@ def nearest_layouts(wanted: Layout, world_size: int, works: Callable[[Layout], b
 
 
 def wanted_layout(config: Parallelism, world_size: int | None = None) -> Layout:
-    """The config's degrees, with a shard degree of -1 taking what is left of `world_size`, or as little as it can."""
+    """Read the config's degrees. A shard degree of -1 takes what is left of `world_size`, or else the least."""
     layout = Layout(**{axis: getattr(config, key) for axis, key in KEYS.items()})
     if layout.dp_shard != -1:
         return layout

@@ -37,7 +37,7 @@ class RankProcessId(BaseModel):
 
 
 def _machine() -> str:
-    """Equal for two processes that can see each other's ids. A host name is not enough among containers."""
+    """Return a name that is equal for processes that see each other's ids. Containers may share a host name."""
     with suppress(OSError):
         return Path("/proc/sys/kernel/random/boot_id").read_text().strip() + os.readlink("/proc/self/ns/pid")
     return socket.gethostname()
@@ -82,7 +82,7 @@ def read_status(file: Location) -> Status | None:
 
 
 def live_job(folder: Location) -> Status | None:
-    """The job that has a folder now. One on another machine is alive if its file changes, whatever its clock says."""
+    """Return the job that is using a folder. One on another machine counts as alive if its file keeps changing."""
     first = read_status(folder / LIVE)
     if first is None or not first.ranks:
         return None
@@ -112,12 +112,12 @@ def _spelling(folder: Location) -> str:
 
 
 def request(folder: Location, job: Status, kind: str) -> None:
-    """It is addressed to one launch, so that a later one does not obey it."""
+    """Leave a request for a job. It names the launch, so that a later launch does not obey it."""
     (folder / REQUESTS / f"{kind}-{job.launch}").write(b"")
 
 
 class StatusWriter:
-    """Rank 0's. Each folder has a thread, so that a step never waits for a disk, nor a disk for a store."""
+    """Writes rank 0's status and collects requests. Each folder has a thread, so a slow one delays nothing else."""
 
     def __init__(self, folders: list[Location], status: Status) -> None:
         self.folders, self.status = folders, status
@@ -141,7 +141,7 @@ class StatusWriter:
             self._threads[-1].start()
 
     def begin(self) -> None:
-        """The launch trains, so how it ends is the run's state from now on."""
+        """Note that the launch has begun to train. From now on, its end is recorded as the run's state."""
         self._has_begun = True
         for folder in self.folders:
             with suppress(StoreError):
@@ -182,7 +182,7 @@ class StatusWriter:
                     (folder / LIVE).remove()
 
     def _other_job(self, file: Location) -> Status | None:
-        """Only a store can be taken from a live job, since a disk has a lock."""
+        """Return another job that has written this file. That can happen only in a store, since a disk has a lock."""
         found = read_status(file) if file.is_remote else None
         return found if found and found.launch != self.status.launch else None
 

@@ -19,7 +19,7 @@ _BEHIND_PROXY = "TORCHTITAN_LIKE_BEHIND_PROXY"  # The rank's process id. In the 
 
 
 def ending_with_parent(number: signal.Signals, parent: int | None = None) -> Callable[[], None] | None:
-    """For a child of this process, or of `parent`, to call, so that it gets that signal when its parent ends."""
+    """Return a function for a child to call, which has it get that signal when its parent ends."""
     if sys.platform != "linux":
         return None
     prctl, parent = ctypes.CDLL(None).prctl, parent or os.getpid()
@@ -33,7 +33,7 @@ def ending_with_parent(number: signal.Signals, parent: int | None = None) -> Cal
 
 
 def fork_behind_proxy() -> None:
-    """Under plain torchrun, return in a child, whose signals and exit status the calling process passes on."""
+    """Under plain torchrun, fork, and return in the child. The parent passes on signals and the exit status."""
     tie = ending_with_parent(signal.SIGKILL)
     if tie is None or "TORCHELASTIC_RUN_ID" not in os.environ or LAUNCHER_REPORTS in os.environ:
         return
@@ -61,7 +61,7 @@ def _act_as_proxy(rank: int, awaited: set[signal.Signals]) -> NoReturn:
 
 
 def outlive_proxy() -> None:
-    """Only once all ranks have agreed to end: torchrun must still be able to kill those of a broken job."""
+    """Leave the proxy's process group. Until all ranks have agreed to end, torchrun must be able to kill them."""
     if os.environ.pop(_BEHIND_PROXY, None) == str(os.getpid()):
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, 0)
         os.setsid()

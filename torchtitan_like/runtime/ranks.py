@@ -12,12 +12,12 @@ from torchtitan_like.errors import ConfigError, RunError
 from torchtitan_like.runtime.dims import ParallelDims
 
 Result = TypeVar("Result")
-_PATIENCE = timedelta(hours=6)  # Reading or writing a checkpoint may take far longer than a step.
+_TIMEOUT = timedelta(hours=6)  # Reading or writing a checkpoint may take far longer than a step.
 _FAN_OUT = 8
 
 
 class Ranks:
-    """A gloo group of its own, for one thread. Every rank must call the same methods in the same order.
+    """Has its own gloo group, for use by one thread. Every rank must call the same methods in the same order.
 
     Messages go up and down a tree, so that no rank talks to more than `_FAN_OUT` + 1 others. torch's `gather_object`
     would connect rank 0 to all, and sends as many messages as the square of the ranks.
@@ -25,7 +25,7 @@ class Ranks:
 
     def __init__(self, dims: ParallelDims) -> None:
         self.rank, self.size = dims.rank, dims.world_size
-        self._group: Any = dist.new_group(backend="gloo", timeout=_PATIENCE) if self.size > 1 else None
+        self._group: Any = dist.new_group(backend="gloo", timeout=_TIMEOUT) if self.size > 1 else None
 
     def first(self, work: Callable[[], Result]) -> Result:
         """Rank 0 does the work, and all get its result."""
@@ -59,7 +59,7 @@ class Ranks:
         return shares[0]
 
     def anywhere(self, flags: list[bool]) -> list[bool]:
-        """For each flag, whether any rank has it set."""
+        """Tell for each flag whether any rank has it set."""
         if self.size == 1 or not flags:
             return flags
         return self._down(self.reduce(lambda: flags, lambda some, more: list(map(operator.or_, some, more))))
@@ -81,7 +81,7 @@ class Ranks:
         return _cut(self._place[1])
 
     def _down(self, value: Any) -> Any:
-        """Rank 0's value."""
+        """Pass rank 0's value down the tree, and return it on every rank."""
         value = self._receive(self._place[0]) if self.rank else value
         for branch in self._branches():
             self._send(value, branch.start)
@@ -97,7 +97,7 @@ class Ranks:
 
 
 def _cut(run: range) -> list[range]:
-    """The ranks after a run's first, as runs of their own."""
+    """Divide the ranks after a range's first into at most `_FAN_OUT` ranges."""
     length = max(1, -(-(len(run) - 1) // _FAN_OUT))
     return [run[start : start + length] for start in range(1, len(run), length)]
 

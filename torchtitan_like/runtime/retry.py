@@ -27,7 +27,7 @@ _BUGS = (TypeError, ImportError, NotImplementedError)
 
 
 class RetryBudget:
-    """How long an outage may last. It counts from the first failure, so that many requests share one wait."""
+    """Limits how long an outage is waited out. It counts from the first failure, so many requests share one wait."""
 
     def __init__(self, at_most: float = math.inf) -> None:
         self.at_most = at_most
@@ -36,7 +36,7 @@ class RetryBudget:
 
     @contextmanager
     def applied(self) -> Iterator[None]:
-        """To this thread's requests."""
+        """Use this budget for the requests that this thread makes in the block."""
         token = _budget.set(self)
         try:
             yield
@@ -54,7 +54,7 @@ _budget: ContextVar[RetryBudget | None] = ContextVar("patience", default=None)
 
 
 def with_retries(attempt: Callable[[], Result]) -> Result:
-    """Repeat `attempt` while its error may pass, with growing pauses. The last error is raised."""
+    """Repeat `attempt` with growing pauses while its error is transient. The last error is raised."""
     import tenacity  # Only a run with a URL needs it.
 
     budget = _budget.get() or RetryBudget()
@@ -78,7 +78,7 @@ def with_retries(attempt: Callable[[], Result]) -> Result:
 
 
 def is_transient(error: BaseException) -> bool:
-    """False for a wrong address, missing access or a bug. Each client has errors of its own for an outage."""
+    """Tell an outage from a wrong address, missing access or a bug. Unknown errors count as outages."""
     if isinstance(error, RunError):
         return error.__cause__ is not None and is_transient(error.__cause__)
     if not isinstance(error, Exception) or isinstance(error, (*_MISTAKES, *_BUGS)):
@@ -92,7 +92,7 @@ def is_transient(error: BaseException) -> bool:
 
 
 def status_of(error: BaseException | None) -> int | None:
-    """The HTTP status behind an error of any of the clients."""
+    """Return the HTTP status behind an error of any of the clients."""
     return getattr(getattr(error, "response", None), "status_code", getattr(error, "status", None))
 
 
@@ -112,7 +112,7 @@ def _error_of(state: "RetryCallState") -> Any:
 
 
 def _asked_pause(error: BaseException | None) -> float:
-    """The seconds that a server with a rate limit asks for, in `RateLimit: "api";r=0;t=300` or `Retry-After: 300`."""
+    """Return the seconds that a server asks for, in `RateLimit: "api";r=0;t=300` or `Retry-After: 300`."""
     while error is not None and status_of(error) not in (429, 503):
         error = error.__cause__
     headers = getattr(getattr(error, "response", error), "headers", None) or {}

@@ -28,7 +28,7 @@ class StoreError(RunError):
 
 
 def server_of(url: str, path: str) -> str:
-    """Such as `ftp://host:21`, without credentials, if fsspec's `path` for `url` leaves the host out."""
+    """Return the URL's server, such as `ftp://host:21`, without credentials, if fsspec's `path` leaves it out."""
     parts = urlsplit(url)
     is_left_out = parts.netloc and parts.path.rstrip("/") == path.rstrip("/")
     return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}" if is_left_out else ""
@@ -89,7 +89,7 @@ class Location:
         return isinstance(self.fs, LocalFileSystem)
 
     def is_inside(self, folder: "Location") -> bool:
-        """Whether both are local, and this is that folder or lies below it, past any links."""
+        """Tell whether both are local, and this is that folder or lies below it once links are followed."""
         if not (self.is_local and folder.is_local):
             return False
         return Path(os.path.realpath(self.path)).is_relative_to(os.path.realpath(folder.path))
@@ -98,12 +98,12 @@ class Location:
         return self.is_inside(folder) and folder.is_inside(self)
 
     def with_retries(self, work: Callable[[], Result]) -> Result:
-        """For work through `reading` or `writing`, which must begin again after an outage."""
+        """Run work that uses `reading` or `writing`, and begin it again after an outage."""
         return with_retries(work) if self.is_remote else work()
 
     @contextmanager
     def _trying(self, verb: str) -> Iterator[None]:
-        """Stores raise their own kinds of error, such as botocore's, which are no `OSError`."""
+        """Turn any error into a `StoreError`. Stores raise kinds of their own, which are no `OSError`."""
         try:
             yield
         except (ConfigError, RunError):
@@ -113,7 +113,7 @@ class Location:
 
     @_retried
     def names(self) -> list[str]:
-        """What a folder holds; nothing when it does not exist."""
+        """List a folder. One that does not exist is empty."""
         with self._trying("list"), suppress(FileNotFoundError, NotADirectoryError):
             if self.is_local:
                 return sorted(os.listdir(self.path))
@@ -123,7 +123,7 @@ class Location:
 
     @_retried
     def files(self) -> dict[str, tuple[int, str]]:
-        """In one request: the size of each file in a folder, and a stamp that changes when it is written."""
+        """Return each file's size, and a stamp that changes when it is written. This takes one request."""
         with self._trying("list"), suppress(FileNotFoundError, NotADirectoryError):
             listed = self.fs.ls(self.path, detail=True)
             if self.is_local:  # Past any symbolic link.
@@ -137,7 +137,7 @@ class Location:
 
     @_retried
     def size(self) -> int | None:
-        """A file's bytes, or None when there is no such file."""
+        """Return a file's size in bytes, or None when there is no such file."""
         with self._trying("read"), suppress(FileNotFoundError, NotADirectoryError):
             info = self.fs.info(os.path.realpath(self.path) if self.is_local else self.path)
             return int(info["size"]) if info["type"] == "file" else None
@@ -155,7 +155,7 @@ class Location:
 
     @contextmanager
     def writing(self) -> Iterator[IO[bytes]]:
-        """When the block ends, the data is on the disk or in the store."""
+        """Open the file for writing. When the block ends, the data is on the disk or in the store."""
         self.parent.make_folder()
         with self._trying("write"), self.fs.open(self.path, "wb") as file:
             yield file
@@ -165,7 +165,7 @@ class Location:
 
     @_retried
     def write(self, data: bytes) -> None:
-        """All or nothing. An object store shows an object only when it is whole; elsewhere a rename does that."""
+        """Write the whole file or nothing. An object store does that by itself, and elsewhere a rename does."""
         draft = self if self.fs.async_impl else self.parent / f".{self.name}.draft"
         with draft.writing() as file:
             file.write(data)

@@ -1,4 +1,4 @@
-"""The bits of one CPU thread, on any number of them.
+"""Using all CPU threads while getting the same bits as with one.
 
 A kernel deals its work out by the number of threads. That changes the order of its sums, and which elements fall in a
 scalar tail. So torch keeps one thread, and the costly kernels get the others where that changes nothing.
@@ -24,12 +24,12 @@ _TRIED = (*_PRODUCTS, _ATTENTION, f"{_ATTENTION}_backward", *_SOFTMAX)
 _ALWAYS_SAME = ("_fused_adam_", "_fused_adamw_", "embedding_dense_backward")  # By whole cache lines, or rows.
 _LEAST_ELEMENTS = 2**15  # Smaller calls gain nothing from threads.
 
-_held_back = 0
+_spare_threads = 0
 
 
 def usable_threads() -> int:
-    """For a kernel whose result does not depend on them."""
-    return _held_back or torch.get_num_threads()
+    """Count the threads that a kernel may use if its result does not depend on them."""
+    return _spare_threads or torch.get_num_threads()
 
 
 @contextmanager
@@ -44,7 +44,7 @@ def on_threads(count: int) -> Iterator[None]:
 
 @contextmanager
 def as_on_one_thread() -> Iterator[None]:
-    global _held_back
+    global _spare_threads
     if (count := torch.get_num_threads()) == 1:
         yield
         return
@@ -53,16 +53,16 @@ def as_on_one_thread() -> Iterator[None]:
         on_threads(1),
         replaced_kernels({name: _Chooser(name, count, pool) for name in (*_TRIED, *_ALWAYS_SAME)}),
     ):
-        _held_back = count
+        _spare_threads = count
         try:
             yield
         finally:
-            _held_back = 0
+            _spare_threads = 0
 
 
 @contextmanager
 def replaced_kernels(kernels: Mapping[str, Kernel]) -> Iterator[None]:
-    """For a while, these are aten's operators on the CPU. Each gets the dispatch keys before its arguments."""
+    """Replace aten's CPU operators within the block. Each gets the dispatch keys before its arguments."""
     library = torch.library.Library("aten", "IMPL")  # Its kernels last for as long as it does.
     try:
         with warnings.catch_warnings():
@@ -107,7 +107,9 @@ class _Chooser:
 
         if self.name in _PRODUCTS and 0 in (*args[-2].stride(), *args[-1].stride()):  # It cannot be filled at will.
             return plain
-        ways: list[Any] = [partial(self._on_all, plain), *[self._by_rows] * (self.name in ("mm", "mm.out"))]
+        ways: list[Any] = [partial(self._on_all, plain)]
+        if self.name in ("mm", "mm.out"):
+            ways.append(self._by_rows)
         expected = outcome(plain)
         return next((way for way in ways if all(map(torch.equal, outcome(way), expected))), plain)
 
@@ -116,7 +118,10 @@ class _Chooser:
             return plain(*args, **kwargs)
 
     def _by_rows(self, left: Tensor, right: Tensor, out: Tensor | None = None) -> Tensor:
-        """For where the library would cut the sums themselves, as MKL does on Intel's processors."""
+        """Multiply with the rows divided among the threads.
+
+        MKL would divide the sums themselves on Intel's processors.
+        """
         out = left.new_empty(len(left), right.shape[1]) if out is None else out.resize_(len(left), right.shape[1])
         multiply = torch.inference_mode()(lambda rows, result: result.addmm_(rows, right, beta=0))
         list(self.pool.map(multiply, left.chunk(self.threads), out.chunk(self.threads)))

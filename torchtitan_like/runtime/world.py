@@ -19,7 +19,7 @@ from torchtitan_like.config.faults import LAUNCHER_REPORTS
 from torchtitan_like.runtime import heartbeat, spare
 from torchtitan_like.runtime.device import claim_device, kind_of
 
-_patient_groups: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()  # By the default group that each belongs to.
+_barrier_groups: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()  # By the default group that each belongs to.
 
 
 def size() -> int:
@@ -31,18 +31,18 @@ def rank() -> int:
 
 
 def has_several_hosts() -> bool:
-    """Without a launcher that says how many ranks are here, any job of several ranks may have."""
+    """Tell whether the job may span hosts. Without LOCAL_WORLD_SIZE, any job of several ranks may."""
     return size() > int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
 
 
 def may_restart() -> bool:
-    """Whether the job may go on after this process has failed. Our launcher restarts for reasons of its own too."""
+    """Tell whether the job may go on after this process fails. Our launcher also restarts for its own reasons."""
     used, allowed = (os.environ.get(f"TORCHELASTIC_{name}") for name in ("RESTART_COUNT", "MAX_RESTARTS"))
     return LAUNCHER_REPORTS in os.environ or (int(used) < int(allowed) if used and allowed else size() > 1)
 
 
 def launcher_store(seconds: float) -> dist.Store | None:
-    """A new connection to the store that torchrun keeps for the job, if it keeps one."""
+    """Open a new connection to the store that torchrun keeps for the job, if it keeps one."""
     if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
         return None
     address, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
@@ -51,7 +51,7 @@ def launcher_store(seconds: float) -> dist.Store | None:
 
 
 def attempt_store(store: dist.Store, attempt: int | str) -> dist.Store:
-    """torchrun's store outlives a restart, so new ranks would read the addresses of dead ones."""
+    """Give an attempt its own keys. torchrun's store outlives a restart, and holds dead ranks' addresses."""
     return dist.PrefixStore(f"attempt-{attempt}", store)
 
 
@@ -76,7 +76,7 @@ def join(config: JobConfig) -> torch.device:
 
 
 def _prepare_network(store: dist.Store | None) -> None:
-    """Left to itself, gloo connects every pair of ranks in each group, at the address of the host's name."""
+    """Make gloo connect lazily, and through the interface that leads to the other hosts."""
     os.environ.setdefault("TORCH_GLOO_LAZY_INIT", "1")
     allow_many_connections()
     own = _address_towards(os.environ.get("MASTER_ADDR", "localhost"))
@@ -91,7 +91,7 @@ def _prepare_network(store: dist.Store | None) -> None:
 
 
 def _address_towards(host: str) -> tuple[str, str] | None:
-    """Both ends of the route to a host. Connecting a datagram socket sends nothing."""
+    """Return our address and the host's on the route to it. Connecting a datagram socket sends nothing."""
     with suppress(OSError):
         for family, kind, *_, address in socket.getaddrinfo(host, 9, type=socket.SOCK_DGRAM):
             with suppress(OSError), socket.socket(family, kind) as probe:
@@ -101,18 +101,18 @@ def _address_towards(host: str) -> tuple[str, str] | None:
 
 
 def allow_many_connections() -> None:
-    """The first host's store holds a connection to every rank, and the usual limit is 1,024 open files."""
+    """Raise the limit on open files, since the first host's store has a connection to every rank."""
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
 
 def wait_for_all() -> None:
-    """A barrier that waits as long as the slowest rank takes. Only the first needs the launcher's store."""
+    """Wait for all ranks, however long the slowest takes. Only the first call needs the launcher's store."""
     if size() > 1:
-        if dist.group.WORLD not in _patient_groups:
-            _patient_groups[dist.group.WORLD] = dist.new_group(backend="gloo", timeout=timedelta(days=30))
-        dist.barrier(_patient_groups[dist.group.WORLD])
+        if dist.group.WORLD not in _barrier_groups:
+            _barrier_groups[dist.group.WORLD] = dist.new_group(backend="gloo", timeout=timedelta(days=30))
+        dist.barrier(_barrier_groups[dist.group.WORLD])
 
 
 @contextmanager
@@ -122,5 +122,5 @@ def left_afterwards() -> Iterator[None]:
     yield
     if dist.is_initialized() and not was_joined:
         wait_for_all()
-        _patient_groups.clear()
+        _barrier_groups.clear()
         dist.destroy_process_group()

@@ -18,7 +18,7 @@ PACKAGE_PLACE = ".outside/package"
 
 @dataclass
 class Contents:
-    """Keys are paths in the copy."""
+    """The files that go into a snapshot. The keys are their paths in the copy."""
 
     root: Path
     leave_out: Collection[Path]
@@ -34,7 +34,7 @@ class Contents:
                 self._place_of(folder)
 
     def add_package(self) -> None:
-        """This package, unless it came with the project. Its links to models and configs become folders."""
+        """Add this package, unless it came with the project. Its links to models and configs become folders."""
         if PACKAGE / "__init__.py" in self.files.values():
             self._place_of(PACKAGE.parent)
             return
@@ -45,7 +45,7 @@ class Contents:
             self._add_tree(link.resolve(), Path(PACKAGE_PLACE, PACKAGE.name, link.name))
 
     def add_importable(self, folder: Path) -> None:
-        """The modules and packages of a folder that Python imports from, where the project's copy has none of them."""
+        """Add the modules and packages of a folder that Python imports from, unless the project has them."""
         place = self._place_of(folder)
         if folder.is_relative_to(self.root) and any(path.parent == folder for path in self.files.values()):
             return
@@ -56,7 +56,7 @@ class Contents:
                 self._add_tree(path, place / path.name)
 
     def add_module(self, path: Path) -> None:
-        """A file or package that a run names, even one that git ignores."""
+        """Add a file or package that a run names, even one that git ignores."""
         place = self._place_of(path.parent) / path.name
         if path.is_dir():
             self._add_tree(path, place)

@@ -27,7 +27,7 @@ class _Rule(NamedTuple):
     folders_only: bool
 
     def verdict(self, path: Path, is_folder: bool) -> bool | None:
-        """Whether the line ignores or restores `path` itself, or None when it is about something else."""
+        """Tell whether the line ignores or restores `path` itself. Return None if it is about something else."""
         (pattern,) = self.spec.patterns
         found = pattern.match_file(path.relative_to(self.folder).as_posix())
         # pathspec also matches all that lies below a match, and then fills a group. Git decides level by level.
@@ -41,14 +41,14 @@ def project_root() -> Path:
 
 
 def is_installed(path: str | Path) -> bool:
-    """Whether a path belongs to Python or to an installed package, and so is nobody's work in progress."""
+    """Tell whether a path belongs to Python or to an installed package, and so is nobody's work in progress."""
     path = Path(path).resolve()
     homes = [Path(sysconfig.get_path(name)).resolve() for name in ("stdlib", "scripts")]
     return bool({"site-packages", "dist-packages"} & set(path.parts)) or any(map(path.is_relative_to, homes))
 
 
 def source_files(root: Path, leave_out: Collection[Path] = ()) -> Iterator[Path]:
-    """The files and links under `root` that git has or would add, without environments and outputs."""
+    """Yield the files and links under `root` that git has or would add, without environments and outputs."""
 
     @cache
     def is_wanted(folder: Path) -> bool:
@@ -78,9 +78,11 @@ def _not_ignored(folder: Path, is_wanted: Callable[[Path], bool]) -> Iterator[Pa
 
 
 def _walk(folder: Path, rules: list[_Rule], is_wanted: Callable[[Path], bool]) -> Iterator[Path]:
-    """Git's rules without git: the last line that matches decides, and an ignored folder is never entered."""
+    """Apply git's rules without git: the last line that matches decides, and an ignored folder is never entered."""
+    if not os.access(folder, os.R_OK | os.X_OK):
+        return
     rules = [*rules, *_read_rules(folder)]
-    for path in sorted(folder.iterdir()) if os.access(folder, os.R_OK | os.X_OK) else ():
+    for path in sorted(folder.iterdir()):
         is_folder = not path.is_symlink() and path.is_dir()
         verdicts = (rule.verdict(path, is_folder) for rule in reversed(rules))
         if next((verdict for verdict in verdicts if verdict is not None), False):

@@ -21,7 +21,7 @@ from torchtitan_like.snapshot.store import Snapshot, SnapshotFolder, name_of
 
 
 def pin(config: JobConfig) -> dict[str, str] | None:
-    """The environment in which to start this command again, or None when this process may go on and train.
+    """Return the environment in which to start this command again, or None if this process may go on and train.
 
     Call it before anything imports the run's code. In the copy, it points `job.imports` there.
     """
@@ -45,7 +45,7 @@ def import_from_copy(config: JobConfig) -> None:
 
 
 def snapshot_of_run(config: JobConfig, importable: Iterable[Path] = ()) -> Snapshot:
-    """The run's copy, taken now if it has none. `importable` names more folders whose modules it needs."""
+    """Return the run's copy, and take it if there is none. `importable` names more folders of its modules."""
     job, dump_folder = config.job, Path(config.job.dump_folder).resolve()
     place = SnapshotFolder(job.snapshot_folder or dump_folder / "code", _name(job))
     # Before anything is written, so that a refusal leaves nothing behind.
@@ -79,7 +79,7 @@ def _stored_name(job: Job) -> str | None:
 
 
 def _name(job: Job) -> str:
-    """The stored name comes before the path's, so that a run keeps its copy when its folder is moved."""
+    """Name the run's snapshot. A stored name comes first, so that a run keeps its copy when its folder is moved."""
     if job.snapshot_id is not None:
         return name_of(job.snapshot_id)
     return _stored_name(job) or name_of(str(Path(job.dump_folder).resolve()))
@@ -104,7 +104,7 @@ def _gather(place: SnapshotFolder, config: JobConfig, importable: Iterable[Path]
 
 
 def _data_paths(config: JobConfig) -> Iterator[Path]:
-    """What the run reads or writes in place, and so is not copied, unless it is also code."""
+    """Yield what the run reads or writes in place. That is not copied, unless it is also code."""
     data, checkpoint = config.data, config.checkpoint
     texts = [config.training.dataset_path, config.validation.dataset_path, *(source.path for source in data.sources)]
     models = [checkpoint.initial_load_path, config.model.hf_assets_path, config.distillation.teacher]
@@ -119,7 +119,7 @@ def _is_path(source: str) -> bool:
 
 
 def _locate(source: str) -> Path | None:
-    """The file or package folder behind an entry of `job.imports`, found without running it."""
+    """Find the file or package folder behind an entry of `job.imports`, without running it."""
     if _is_path(source):
         path = Path(source).resolve()
     else:

@@ -39,7 +39,7 @@ class Snapshot:
 
     @classmethod
     def current(cls) -> "Snapshot | None":
-        """The copy that this process runs from."""
+        """Return the copy that this process runs from, if any."""
         path = os.environ.get(RUNNING_FROM)
         if not path or not os.path.exists(Path(path, MANIFEST)):
             return None
@@ -50,7 +50,7 @@ class Snapshot:
         return sorted([*self.manifest["files"], *self.manifest["links"]])
 
     def environment(self, python_path: Iterable[str] | None = None) -> dict[str, str]:
-        """This process's environment, changed so that Python imports from the copy, whatever its working directory."""
+        """Return this process's environment, changed so that Python imports from the copy in any working directory."""
         places = sorted(self.manifest["origins"], key=lambda place: place != PACKAGE_PLACE)
         if os.pathsep in str(self.path):
             raise ConfigError(f"Python cannot import from {self.path}; choose a folder without {os.pathsep!r}")
@@ -147,7 +147,7 @@ class SnapshotFolder:
         self.fs.pipe_file(f"{self.path}/{MANIFEST}", json.dumps(manifest, indent=1).encode())
 
     def read(self) -> Snapshot:
-        """The copy on this machine, checked against its manifest."""
+        """Return the copy on this machine, checked against its manifest. A remote one is downloaded first."""
         with self._explaining_failures():
             text = (self._location / MANIFEST).read()
             manifest = self._parse(text)

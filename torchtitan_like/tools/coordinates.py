@@ -75,12 +75,13 @@ def check_coordinates(config: JobConfig, doublings: int, steps: int, scaled: boo
 
     deep, factors = list(filter(deepens, sizes)), [2**number for number in range(doublings + 1)]
     for axis, keys in (("width", [key for key in sizes if key not in deep]), ("depth", deep)):
+        if not keys:
+            continue
         rows = []
-        for factor in factors if keys else ():
+        for factor in factors:
             notice(f"Training {steps} steps at {factor} times the {axis}.")
             rows.append(_changes(config, grown(keys, factor) | ({} if scaled else {"model.base_args": None}), steps))
-        if rows:
-            yield Growth(axis, keys, factors, {place: [row[place] for row in rows] for place in rows[0]})
+        yield Growth(axis, keys, factors, {place: [row[place] for row in rows] for place in rows[0]})
 
 
 def _short_run(config: JobConfig, shape: dict[str, Any], steps: int) -> JobConfig:

@@ -3,7 +3,6 @@
 import json
 import math
 import os
-import shutil
 import tempfile
 from collections.abc import Callable, Collection
 from contextlib import suppress
@@ -44,7 +43,7 @@ _MAKE_IT_LOADABLE = (CONFIG, "adapter_config.json")
 
 @dataclass
 class Export:
-    """Everything that can be settled, and refused, before a file is written."""
+    """An export with all of its checks done, before any file is written."""
 
     files: dict[str, bytes]
     planned: dict[str, Parts] = field(default_factory=dict)
@@ -53,7 +52,7 @@ class Export:
     """Those of `planned` that were imported, and are no part of the model that was trained."""
 
     def write(self, out: Location, max_shard_bytes: int) -> None:
-        """The file that makes the folder loadable comes last, and a failure removes all that was written."""
+        """Write the files. The one that makes the folder loadable comes last, and a failure removes them all."""
         written, existed = [], out.is_local and os.path.isdir(out.path)
 
         def new_file(name: str) -> Location:
@@ -81,7 +80,7 @@ def empty_folder(place: str) -> Location:
 
 
 def plan_model(trained: TrainedModel, dtype: str | None = None, with_code: bool = False) -> Export:
-    """`dtype` is that of the parameters. Without one, those that are as imported keep theirs; others are float32."""
+    """Plan the export of a model. Without a `dtype`, imported tensors keep theirs, and others are float32."""
     _require_plain(trained)
     origin, files = _origin(trained), dict[str, bytes]()
     form = None if with_code else known_form(trained, origin)
@@ -92,8 +91,8 @@ def plan_model(trained: TrainedModel, dtype: str | None = None, with_code: bool 
         notice(f"The export carries its code ({len(code)} files), and loads with trust_remote_code=True.")
     if origin.carried and not form.is_as_imported:
         notice(f"This class has no place for the imported tensors that the run did not use: {some(origin.carried)}.")
-    tensors, kept = Tensors(trained.blueprint, form, origin, dtype), _kept(trained)
-    carried = cache(partial(_carried_tensors, kept))
+    tensors, imported = Tensors(trained.blueprint, form, origin, dtype), _imported_folder(trained)
+    carried = cache(partial(_carried_tensors, imported))
 
     def read(name: str) -> Tensor:
         _require_finite(trained, name, weight := trained.read(name))
@@ -139,15 +138,15 @@ def plan_adapter(trained: TrainedModel, base_model: str | None) -> Export:
     ties = [names for names in exported_weights(trained.blueprint).values() if len(names) > 1]
 
     def files_for(convert: Callable[[Parts], Parts]) -> dict[str, bytes]:
-        def held(name: str, weight: Tensor) -> tuple[str, Tensor]:
+        def as_hf(name: str, weight: Tensor) -> tuple[str, Tensor]:
             if len(parts := convert({name: weight})) != 1:
                 raise ConfigError(f"--adapter: {name} is not one tensor in transformers; export the merged model")
             return next(iter(parts.items()))
 
         def hf_name(name: str) -> str:
-            return held(name, trained.blueprint.get_parameter(name))[0]
+            return as_hf(name, trained.blueprint.get_parameter(name))[0]
 
-        base = AdapterBase(base_model or "", hf_name, is_causal(trained.blueprint), ties, lambda n, x: held(n, x)[1])
+        base = AdapterBase(base_model or "", hf_name, is_causal(trained.blueprint), ties, lambda n, x: as_hf(n, x)[1])
         return export_adapter(trained.checkpoint, base)
 
     # peft names modules, which transformers may store under other names, and hold otherwise in each of its classes.
@@ -161,7 +160,7 @@ def plan_adapter(trained: TrainedModel, base_model: str | None) -> Export:
 
 
 def _joined_adapters(one: dict[str, bytes], other: dict[str, bytes]) -> dict[str, bytes]:
-    """One adapter for two classes. peft passes over the names that the class at hand lacks."""
+    """Join the adapters for two classes into one. peft passes over the names that its class lacks."""
     config, more = (json.loads(files["adapter_config.json"]) for files in (one, other))
     config |= {key: sorted({*config[key], *more[key]}) for key in ("target_modules", "modules_to_save") if config[key]}
     tensors = {k: x for files in (one, other) for k, x in safetensors.torch.load(files[_ADAPTER_WEIGHTS]).items()}
@@ -177,8 +176,8 @@ def _origin(trained: TrainedModel) -> ModelOrigin:
     return read_origin(trained.checkpoint.location.parent)
 
 
-def _kept(trained: TrainedModel) -> Location:
-    """The folder with the tensors and files that `ModelOrigin` lists."""
+def _imported_folder(trained: TrainedModel) -> Location:
+    """Return the folder with the tensors and files that `ModelOrigin` lists."""
     if isinstance(trained, ImportedModel):
         return Location.at(next(iter(trained.files.tensors.values())).file.parent)
     return trained.checkpoint.location.parent / IMPORTED_FOLDER
@@ -189,14 +188,13 @@ def _as_json(table: dict[str, Any]) -> bytes:
 
 
 def _carried_tensors(folder: Location) -> tuple[ModelFiles, Any]:
-    """With what keeps a download alive."""
+    """Open the imported tensors that the run did not train. The second result keeps their download alive."""
     if not {WEIGHTS, INDEX} & set(folder.names()):
         raise ConfigError(f"{folder / WEIGHTS} is missing; it holds the imported tensors that the run did not train")
     if folder.is_local:
         return ModelFiles(folder.path), None
     download = tempfile.TemporaryDirectory()
-    with (folder / WEIGHTS).reading() as source, Path(download.name, WEIGHTS).open("wb") as copy:
-        shutil.copyfileobj(source, copy, 2**24)
+    (folder / WEIGHTS).copy(Location.at(download.name) / WEIGHTS)
     return ModelFiles(download.name), download
 
 
@@ -209,7 +207,7 @@ def _require_plain(trained: TrainedModel) -> None:
 
 
 def _require_finite(trained: TrainedModel, name: str, weight: Tensor) -> None:
-    """A buffer, such as a mask, may be meant to be infinite."""
+    """Refuse a weight that is not finite. A buffer, such as a mask, may be infinite."""
     if not (weight.is_floating_point() and weight.numel()) or all(map(math.isfinite, weight.float().aminmax())):
         return
     if not isinstance(trained, ImportedModel) and (
@@ -222,7 +220,7 @@ def _require_finite(trained: TrainedModel, name: str, weight: Tensor) -> None:
 
 
 def _imported_form(trained: TrainedModel, origin: ModelOrigin) -> Any:
-    """The adapter that read the run's base. `peft` builds that base, so a notice says how the run's model differs."""
+    """Return the adapter that read the run's base. A notice says how the run's model differs from that base."""
     theirs, spec = origin.config, trained.spec
     build: Any = OwnCodeAdapter if theirs.get("model_type") == OWN_MODEL_TYPE else spec.state_dict_adapter
     read = getattr(build, "settings_from_hf", getattr(build, "args_from_hf", None))
@@ -236,9 +234,9 @@ def _imported_form(trained: TrainedModel, origin: ModelOrigin) -> Any:
 
 
 def _tokenizer_files(trained: TrainedModel, origin: ModelOrigin, length: int = 0) -> dict[str, bytes]:
-    """The imported files where the run kept their tokenizer, and those for images. `length` is the context."""
-    kept = _kept(trained)
-    files = {name: (kept / name).read() for name in kept.names() if name in origin.files}
+    """Return the tokenizer's files, as imported if the run kept that tokenizer. `length` is the context."""
+    imported = _imported_folder(trained)
+    files = {name: (imported / name).read() for name in imported.names() if name in origin.files}
     if not files.keys() & set(VOCABULARY_FILES):
         if not hasattr(trained.tokenizer, "save"):
             notice(f"The export has no tokenizer: {trained.config.model.name} has none with a save(folder) method.")
@@ -254,7 +252,7 @@ def _tokenizer_files(trained: TrainedModel, origin: ModelOrigin, length: int = 0
 
 
 def _check_auto_tokenizer(trained: TrainedModel, files: dict[str, bytes]) -> None:
-    """For a few types, `AutoTokenizer` builds that family's tokenizer whatever the files say."""
+    """Warn if `AutoTokenizer` would build its family's tokenizer, whatever our files say."""
     with tempfile.TemporaryDirectory() as folder, quiet():
         for name, data in files.items():
             Path(folder, name).write_bytes(data)

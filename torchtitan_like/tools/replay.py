@@ -104,8 +104,9 @@ def replay(
 def _ended_launches(folder: Location, root: Location) -> list[Run]:
     """Newest first. They tell the settings of steps whose checkpoints are gone."""
     configs, rolled_back = earlier_configs(folder.path), Rollbacks.read(root).batches
-    for raw in configs.values() if rolled_back else ():
-        set_key(raw, "data.skip_steps", sorted({*raw.get("data", {}).get("skip_steps", ()), *rolled_back}))
+    if rolled_back:
+        for raw in configs.values():
+            set_key(raw, "data.skip_steps", sorted({*raw.get("data", {}).get("skip_steps", ()), *rolled_back}))
     return [Run(step=step, config=raw) for step, raw in configs.items()]
 
 

@@ -8,11 +8,11 @@ from torchtitan_like.runtime import live
 from torchtitan_like.runtime.retry import RetryBudget
 from torchtitan_like.runtime.store import Location
 
-_PATIENCE_SECONDS = 10  # Somebody is waiting for the answer.
+_RETRY_SECONDS = 10  # Somebody is waiting for the answer.
 
 
 def find_job(place: str) -> tuple[Location, live.Status | None]:
-    """The live job, and the folder in which it shows. It may be on another machine, with another dump folder."""
+    """Find the live job and the folder in which it shows. It may run on another machine, with another dump folder."""
     folder = _folder_of(place)
     if job := live.live_job(folder):
         return folder, job
@@ -21,7 +21,7 @@ def find_job(place: str) -> tuple[Location, live.Status | None]:
 
 
 def status_of(place: str) -> live.Status:
-    with RetryBudget(_PATIENCE_SECONDS).applied():
+    with RetryBudget(_RETRY_SECONDS).applied():
         folder, job = find_job(place)
         return job or _of_ended(folder)
 
@@ -38,7 +38,7 @@ def send_request(place: str, kind: str) -> live.Status:
 
 
 def _folder_of(place: str) -> Location:
-    """From a checkpoint, or a checkpoint folder inside the dump folder, go up."""
+    """Go up from a checkpoint or a checkpoint folder to the folder that holds the run's status."""
     given = Location.at(place)
     if not given.names():
         raise ConfigError(f"{given} is not a folder, or is empty; give a run's dump folder or its checkpoint.folder")

@@ -72,7 +72,7 @@ def _texts(sources: Sequence[Source], max_characters: int, skip: bool) -> Iterat
             for text in texts:
                 yield text
                 if (taken := taken + len(text)) >= limit:
-                    of = f" of {group[0].path}" * bool(total)
+                    of = f" of {group[0].path}" if total else ""
                     notice(f"training on the first {taken:,} characters{of}; --max-characters takes more")
                     break
         characters += taken

@@ -94,13 +94,15 @@ def assemble(config: JobConfig) -> str:
     excerpts = sources.ordered()
     needs = writer.used | {symbol for excerpt in excerpts for symbol in excerpt.needs}
     imports = sources.import_lines([symbol for symbol in needs if not sources.is_copied(symbol)])
+    if any(each.lazy_annotations for each in excerpts):
+        imports = f"from __future__ import annotations\n\n{imports}"
     settings = config.model_dump(mode="json", exclude_unset=True, exclude_none=True)
     settings["model"] = settings.get("model", {}) | {"name": name}
     toml = tomli_w.dumps(redact(settings)).replace("\\", "\\\\").replace('"""', '""\\"')
     return _FILE.format(
-        imports="from __future__ import annotations\n\n" * any(each.lazy_annotations for each in excerpts) + imports,
+        imports=imports,
         config=toml,
-        long_lines="  # noqa: E501" * (max(map(len, toml.split("\n"))) > 120),
+        long_lines="  # noqa: E501" if max(map(len, toml.split("\n"))) > 120 else "",
         model=joined(excerpt for excerpt in excerpts if excerpt.file.name != Trainer.__module__),
         spec=spec_source,
         loop=joined(excerpt for excerpt in excerpts if excerpt.file.name == Trainer.__module__),

@@ -86,8 +86,9 @@ class Captures:
                     name, {each.name: each.default for each in parameters if each.default is not each.empty}, module
                 )
         elif isinstance(value, type):
-            for member in (*value.__bases__, *vars(value).values()) if _is_users(value) else ():
-                self._follow(member.fget if isinstance(member, property) else member, value.__module__)
+            if _is_users(value):
+                for member in (*value.__bases__, *vars(value).values()):
+                    self._follow(member.fget if isinstance(member, property) else member, value.__module__)
         elif _is_users(type(value)):
             attributes = {f"self.{key}": item for key, item in getattr(value, "__dict__", {}).items()}
             self._follow(type(value), None)

@@ -24,7 +24,7 @@ LOG = "log.txt"
 
 
 def lock_trial(folder: Path) -> IO[bytes] | None:
-    """The trial's lock, if it is free. The trial's process inherits it, so it is held until both have ended."""
+    """Take the trial's lock if it is free. Its process inherits the lock, which lasts until both have ended."""
     folder.mkdir(parents=True, exist_ok=True)
     lock = (folder / ".trial.lock").open("ab")
     try:
@@ -86,7 +86,7 @@ class TrialProcess:
 
 
 def visible_gpus() -> list[str]:
-    """As CUDA_VISIBLE_DEVICES names them. Asking torch would cost seconds."""
+    """List the GPUs as CUDA_VISIBLE_DEVICES names them. Asking torch would cost seconds."""
     if shutil.which("nvidia-smi") is None:
         return []
     if (listed := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
@@ -96,7 +96,7 @@ def visible_gpus() -> list[str]:
 
 
 def share_machine(search: Search, nproc: int, gpus: list[str]) -> list[dict[str, str]]:
-    """For each trial that runs side by side, the variables that give it its own GPUs and its share of the cores."""
+    """Return the variables that give each parallel trial its own GPUs and its share of the cores."""
     if search.devices is not None:
         if max(search.devices) >= len(gpus):
             raise ConfigError(f"devices names GPU {max(search.devices)}, but trials can use {len(gpus)} GPUs here")

@@ -56,7 +56,7 @@ class _Running:
 
 
 class Sweeper:
-    """`environments` has one entry for each trial that may run at a time."""
+    """Runs a study's trials. `environments` has one entry for each trial that may run at a time."""
 
     def __init__(self, study: Study, work: Work, environments: list[dict[str, str]]) -> None:
         self.study, self.work, self.environments = study, work, environments
@@ -116,7 +116,7 @@ class Sweeper:
             yield number
 
     def _is_free(self, owner: dict[str, Any] | None) -> bool:
-        """In this folder on this machine, the trial's lock tells. Absent only silence does."""
+        """Tell whether a trial may be taken. On this machine its lock decides, and on another its owner's silence."""
         return owner is None or owner["place"] == self.owner["place"] or time.time() - owner["at"] > SILENCE_SECONDS
 
     def _claim(self, number: int) -> IO[bytes] | None:
@@ -154,7 +154,7 @@ class Sweeper:
         return status is not None
 
     def _judge(self, number: int, is_running: bool) -> Outcome | None:
-        """Why to stop a trial, going by its curve."""
+        """Return the reason to stop a trial, if its curve gives one."""
         folder, metric = self.study.folder_of(number), self.work.metric
         curve = self.work.curve(folder)
         is_poor = self.study.report(number, {step: value for step, value in curve.items() if math.isfinite(value)})

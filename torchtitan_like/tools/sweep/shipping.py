@@ -28,7 +28,7 @@ WORKER = Path(__file__).resolve().with_name("worker.py")
 
 
 def pack(objective: Any, self_contained: bool) -> dict[str, Any]:
-    """What `worker.load` takes, once every check that needs no other process has passed."""
+    """Check the objective as far as this process can, and return it in the form that `worker.load` takes."""
     _check_signature(objective)
     captures = Captures(objective)
     assigned = {step.argval for function in captures.functions for step in instructions(function, "STORE_GLOBAL")}
@@ -128,7 +128,7 @@ def _dumps(value: Any) -> bytes:
 
 @contextlib.contextmanager
 def _by_value(functions: list[FunctionType]) -> Iterator[None]:
-    """Otherwise each trial would import the objective's file again, edits and top-level work included."""
+    """Pickle the functions' modules by value. Otherwise each trial would import them again, with any later edits."""
     names = {function.__globals__.get("__name__", "") for function in functions}
     names = (names & sys.modules.keys()) - cloudpickle.list_registry_pickle_by_value() - {"__main__"}
     with contextlib.ExitStack() as stack:
@@ -155,12 +155,12 @@ def _as_pickle(objective: Any, captures: Captures) -> str:
 
 
 def _fingerprint(objective: Any, captures: Captures) -> str:
-    """Equal for the same code, wherever in its file it stands and whatever its comments say."""
+    """Hash the objective's code, whatever its comments and its place in the file."""
     codes = [code for function in captures.functions for code in code_objects(function.__code__)]
     parts = sorted(repr((code.co_code, code.co_names, [_constant(each) for each in code.co_consts])) for code in codes)
     return hashlib.sha256(repr(parts or getattr(objective, "__qualname__", "")).encode()).hexdigest()[:16]
 
 
 def _constant(value: Any) -> Any:
-    """Without what differs between processes: a code object's address, and the order of a set."""
+    """Return a constant without what differs between processes: a code object's address, and a set's order."""
     return None if isinstance(value, CodeType) else sorted(map(repr, value)) if isinstance(value, frozenset) else value
