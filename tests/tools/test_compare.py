@@ -107,6 +107,13 @@ def test_losses_on_other_text_get_a_warning(tmp_path, cli, both, second, warns):
     assert status == 0 and (f"{next(iter(second))} differs, so val_loss" in err) == warns
 
 
+def test_runs_that_differ_in_the_sources_weights_are_named_by_them(tmp_path, cli):
+    heavier = MIX | {"data.sources": [{"path": "a", "weight": 3.0}, {"path": "b", "weight": 0.5}]}
+    runs = write_runs(tmp_path, "000", [2.0], MIX) + write_runs(tmp_path, "001", [1.9], heavier)
+    names = [group["name"] for group in json.loads(cli("compare", *runs, "--json")[1])["groups"]]
+    assert names == ["a = 1.0, b = 1.0", "a = 3.0, b = 0.5"]
+
+
 def test_an_unknown_metric_or_setting_is_refused(tmp_path, cli):
     runs = write_runs(tmp_path, "a", PLAIN)
     for command in (["compare"], ["plot", "-o", tmp_path / "plot.png"]):

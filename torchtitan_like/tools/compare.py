@@ -8,7 +8,7 @@ from typing import Any
 
 from torchtitan_like.console import printable
 from torchtitan_like.tools.estimates import CONFIDENCE, difference, spread
-from torchtitan_like.tools.logs import SEED, Group, RunLog, read_groups, require_metric, shown
+from torchtitan_like.tools.logs import SEED, Group, RunLog, is_weight, read_groups, require_metric, shown
 from torchtitan_like.tools.table import aligned
 
 VERSION = 1
@@ -66,7 +66,7 @@ def _difference(row: Report, baseline: Report) -> Report:
 
 def _fingerprints(runs: list[RunLog]) -> Report | None:
     """Of the steps that both runs logged: the first at which their weights differ, and the last before that."""
-    one, other = ({each["step"]: each["fingerprint"] for each in run.records if "fingerprint" in each} for run in runs)
+    one, other = (run.fingerprints for run in runs)
     steps = sorted(one.keys() & other.keys())
     first = next((step for step in steps if one[step] != other[step]), None)
     same = [step for step in steps if first is None or step < first]
@@ -97,8 +97,8 @@ def _unequal(groups: list[Group], metric: str) -> Iterator[str]:
     for key, fix in _yardsticks(runs[0].settings, metric).items():
         for name in (name for name in groups[0].settings if name.startswith(key)):
             values = [group.settings[name] for group in groups]
-            if name == "data.sources" and metric.startswith("val_"):  # What is held out does not follow the weights.
-                values = [[source | {"weight": None} for source in value or ()] for value in values]
+            if is_weight(name) and metric.startswith("val_"):  # What is held out does not follow the weights.
+                continue
             if any(value != values[0] for value in values):
                 yield f"{name} differs, so {metric} does not measure the same thing in all groups; {fix}"
                 return

@@ -1,8 +1,11 @@
 """What runs have logged, and their groups: the runs that differ only by seed. For `compare` and `plot`."""
 
+from __future__ import annotations
+
 import json
 import math
 import os
+from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,9 +16,10 @@ import numpy as np
 from torchtitan_like.checkpoint import retention
 from torchtitan_like.checkpoint.catalog import RUN_CONFIG, locate, stored_config
 from torchtitan_like.checkpoint.rollbacks import Rollbacks
-from torchtitan_like.config import config_from_dict, to_dict
+from torchtitan_like.config import JobConfig, config_from_dict, to_dict
+from torchtitan_like.data.sources import source_names
 from torchtitan_like.errors import ConfigError, did_you_mean
-from torchtitan_like.metrics.records import FILE_NAME, Record, read_records
+from torchtitan_like.metrics.records import FILE_NAME, each_record
 from torchtitan_like.runtime.store import Location
 
 SEED = "training.seed"
@@ -26,7 +30,9 @@ _DECIDING = ("job.imports", "checkpoint.initial_load_", "checkpoint.exclude_from
 @dataclass
 class RunLog:
     folder: Path
-    records: list[Record]
+    columns: dict[str, array[float]]
+    """For each figure, its steps and values in turn. A long run's records would take ten times the memory."""
+    fingerprints: dict[int, str]
     settings: dict[str, Any]
     """By dotted key. Empty if the folder has no config."""
     divergence: str = ""
@@ -35,7 +41,8 @@ class RunLog:
     def series(self, key: str) -> dict[int, float]:
         """A figure by step. A null, which stands for one that was not finite, is NaN."""
         if key != "time":
-            return {record["step"]: _number(record[key]) for record in self.records if key in record}
+            column = self.columns.get(key, array("d"))
+            return dict(zip(map(int, column[::2]), column[1::2], strict=True))
         means = self.series("step_seconds")  # Since the line before; for the first, which in a branch is late, of one.
         steps = np.diff([min(means, default=1) - 1, *means])
         return dict(zip(means, np.cumsum(steps * [*means.values()]).tolist(), strict=True))
@@ -92,7 +99,7 @@ def read_groups(places: Sequence[str | Path], ignore: Sequence[str] = ()) -> lis
 def require_metric(groups: list[Group], metric: str) -> None:
     runs = [run for group in groups for run in group.runs]
     if not any(run.series(metric) for run in runs):
-        known = list(dict.fromkeys(key for run in runs for record in run.records for key in record))
+        known = list(dict.fromkeys(key for run in runs for key in run.columns))
         hint = did_you_mean(metric, known) or f"; they have {', '.join(known[:40])}"
         raise ConfigError(f"--metric {metric}: no run has logged it{hint}")
 
@@ -106,14 +113,22 @@ def _names(groups: list[Group]) -> list[str]:
     shared = os.path.commonpath([group.runs[0].folder.parent for group in groups])
     described = [str(group.runs[0].settings.get("job.description") or "") for group in groups]
     differing = [
-        ", ".join(f"{key.rpartition('.')[2]} = {shown(value)}" for key, value in group.settings.items())
-        for group in groups
+        ", ".join(f"{_short(key)} = {shown(value)}" for key, value in group.settings.items()) for group in groups
     ]
     is_apt = all(len(name) <= 40 for name in differing) and any(len(group.runs) > 1 for group in groups)
+    is_apt |= all(map(is_weight, groups[0].settings))
     for names in (described, differing if is_apt else [""]):
         if all(names) and len(set(names)) == len(groups):
             return names
     return [str(group.runs[0].folder.relative_to(shared)) for group in groups]
+
+
+def is_weight(key: str) -> bool:
+    return key.startswith("data.sources.")
+
+
+def _short(key: str) -> str:
+    return key.removeprefix("data.sources.").removesuffix(".weight") if is_weight(key) else key.rpartition(".")[2]
 
 
 def shown(value: Any) -> str:
@@ -135,14 +150,20 @@ def _folders(place: Path) -> list[Path]:
 
 
 def _read(folder: Path) -> RunLog:
+    columns: dict[str, array[float]] = {}
+    fingerprints = {}
     try:
-        records = read_records(folder)
+        for record in each_record(folder):
+            for key, value in record.items():
+                columns.setdefault(key, array("d")).extend((record["step"], _number(value)))
+            if "fingerprint" in record:
+                fingerprints[record["step"]] = record["fingerprint"]
     except OSError as error:
         raise ConfigError(f"{folder / FILE_NAME} cannot be read: {error.strerror}") from None
-    if not any("loss" in record for record in records):
+    if "loss" not in columns:
         raise ConfigError(f"{folder / FILE_NAME} has no logged step (JSON Lines in UTF-8, with step and loss)")
     if not (tables := stored_config(Location.at(folder))):
-        return RunLog(folder, records, {})
+        return RunLog(folder, columns, fingerprints, {})
     try:  # Through the schema, so that a key that an earlier release lacked has its default.
         config = config_from_dict(tables, run_code=False)
     except ConfigError as error:
@@ -152,7 +173,15 @@ def _read(folder: Path) -> RunLog:
         root = locate(folder)[0]
         spoilt = list(retention.diverged_checkpoints(root).values())
         config.data.skip_steps = sorted({*config.data.skip_steps} - Rollbacks.read(root).batches)  # A seed's own luck.
-    return RunLog(folder, records, dict(_leaves(to_dict(config))), spoilt[0].why if spoilt else "")
+    return RunLog(folder, columns, fingerprints, _settings(config), spoilt[0].why if spoilt else "")
+
+
+def _settings(config: JobConfig) -> dict[str, Any]:
+    """Each source's weight is a setting of its own, such as `data.sources.web.weight`."""
+    settings = dict(_leaves(to_dict(config)))
+    for name, source in zip(source_names(config.data.sources), settings.get("data.sources", ()), strict=True):
+        settings[f"data.sources.{name}.weight"] = source.pop("weight", None)
+    return settings
 
 
 def _leaves(table: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
