@@ -270,7 +270,7 @@ def _step(run, dims, folder):
     for name, weight in named_weights(runner.parts).items():
         copy_shard(weight, weights[same.get(name, name)])
     gradients = engine.Gradients(runner.parts, run.blueprint, dims)
-    result = runner.accumulate(_share(batch, dims.size("batch"), dims.index("batch")))
+    result = runner.accumulate(_share(batch, dims.size("batch"), dims.index("batch")), step=1)
     gradients.finish()
     ours = {"loss": result.loss, "gradient norm": gradients.norm()}
     ours |= {f"loss/{name}": value for name, value in result.terms.items()}

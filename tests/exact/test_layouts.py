@@ -92,7 +92,7 @@ def test_a_run_that_moves_between_layouts_ends_like_an_unbroken_one(tmp_path):
 
 def _gradients(folder, settings, run):
     trainer = Trainer(tiny_config(folder, settings | {"checkpoint.enable": False}, run))
-    trainer.runner.accumulate(next(iter(trainer.dataloader)))
+    trainer.runner.accumulate(next(iter(trainer.dataloader)), step=1)
     trainer.gradients.finish()
     trainer.close()
     return {name: p.grad for name, p in trainer.gradients.parameters.items()}, trainer.gradients.norm()

@@ -5,14 +5,13 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from torchtitan_like.objective import chunked
+from torchtitan_like.objective.chunked import chunked_loss
 from torchtitan_like.objective.fused import ends_in_plain_linear, fused_loss
 from torchtitan_like.objective.losses import CrossEntropy
 
 
 @pytest.fixture
-def case(monkeypatch):
-    monkeypatch.setitem(chunked.CHUNK_TOKENS, "cpu", 8)
+def case():
     torch.manual_seed(0)
     head = nn.Sequential(nn.LayerNorm(6), nn.Linear(6, 11, bias=False))
     labels = torch.randint(11, (3, 7)).masked_fill(torch.rand(3, 7) < 0.3, -100)
@@ -29,9 +28,13 @@ def assert_equals_plain(loss, head, hidden, labels, weights):
 
 
 def test_the_chunked_loss_sees_one_chunk_of_logits_at_a_time(case):
-    head, sizes = case[0], []
+    (head, hidden, labels, weights), sizes = case, []
+
+    def loss_at(logits, places):
+        return CrossEntropy()(logits, labels.flatten()[places], weights.flatten()[places])
+
     with head.register_forward_hook(lambda _, __, logits: sizes.append(logits.shape[1])):
-        loss = chunked.chunked_loss(head, CrossEntropy(), *case[1:])
+        loss = chunked_loss(head, loss_at, hidden, size=8)
     assert sizes == [8, 8, 5]
     assert_equals_plain(loss, *case)
 

@@ -45,7 +45,7 @@ def test_the_result_has_each_samples_loss_whatever_the_microbatches_and_chunks(t
     trainer.close()
     trainer.runner.objective.chunk_tokens = 7
     inputs, labels = share = next(iter(trainer.dataloader))
-    result = trainer.runner.accumulate(share, by_sample=True)
+    result = trainer.runner.accumulate(share, step=1, by_sample=True)
 
     logits = trainer.model_parts[0](inputs["input"])
     expected = F.cross_entropy(logits.mT, labels, reduction="none", label_smoothing=smoothing).sum(1)

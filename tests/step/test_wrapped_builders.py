@@ -57,6 +57,7 @@ def test_in_one_process(tmp_path, wrapper):
     cases = [
         ("dp_shard=1", VALIDATES | {"training.exact": True, "training.z_loss": 0.01}, None),
         ("dp_shard=1", {"model.name": "quirky", "model.flavor": "peeking"}, "lets a token see later ones"),
+        ("dp_shard=1", {"model.name": "described", "training.z_loss": 0.01}, "belongs to the default loss"),
         ("dp_shard=1", {"model.name": "mean_of_each"}, "not a sum over each sample's tokens"),
         ("dp_shard=1", VALIDATES | {"model.name": "stock_torch"}, "own dataloader holds nothing out"),
     ]

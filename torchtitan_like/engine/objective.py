@@ -24,6 +24,7 @@ from torchtitan_like.runtime.layouts import Layout
 
 def build_objective(unsplit: UnsplitModel, config: JobConfig, dims: ParallelDims) -> Objective:
     objective, probes = _unchecked(unsplit, config, dims), ObjectiveProbes(unsplit)
+    _check_z_loss(config, objective.loss_fn)
     objective.unchunked = frozenset(head for head, _ in probes.not_tokenwise())
     objective.first_call_checks = probes.first_call_checks(dims)
     objective.compiled = compiles_loss(config) and dims.kind.is_accelerator
@@ -52,10 +53,6 @@ def _unchecked(unsplit: UnsplitModel, config: JobConfig, dims: ParallelDims) -> 
             f"{config.model.name}'s build_terms_fn gives none"
         )
     loss_fn = spec.build_loss_fn(config, parallel_dims=dims)
-    if z_loss and type(loss_fn) is not CrossEntropy:
-        raise ConfigError(
-            f"training.z_loss belongs to the default loss, and {config.model.name} has its own; set it to 0"
-        )
     if z_loss:
         terms["z"] = Term(ZLoss(compiles_loss(config)), z_loss)
     if taught.teacher:
@@ -64,6 +61,12 @@ def _unchecked(unsplit: UnsplitModel, config: JobConfig, dims: ParallelDims) -> 
     return Objective(
         loss_fn, terms=terms, auxiliary=dict(auxiliary), chunk_tokens=dims.kind.loss_chunk_tokens, weight=weight
     )
+
+
+def _check_z_loss(config: JobConfig, loss_fn: Any) -> None:
+    if config.training.z_loss and type(loss_fn) is not CrossEntropy:
+        name = config.model.name
+        raise ConfigError(f"training.z_loss belongs to the default loss, and {name} has its own; set it to 0")
 
 
 def _distillation(config: JobConfig) -> Term:
@@ -107,6 +110,8 @@ class ObjectiveProbes:
 
     def check(self, labels_are_next_tokens: bool) -> None:
         """Only a loader of the spec's own can give the `loss_denominator` that a mean over each sample needs."""
+        if self.terms[MAIN].loss is not None:
+            _check_z_loss(self.unsplit.config, self.terms[MAIN].loss)
         for name in self.terms:
             if self._sums[name, SAMPLES] is False:
                 raise self._no_sum(name, "the samples")

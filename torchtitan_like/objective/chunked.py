@@ -6,33 +6,33 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchtitan_like.runtime.device import CPU, CUDA, kind_of
+from torchtitan_like.runtime.device import kind_of
 from torchtitan_like.runtime.torch_private import is_real
-
-CHUNK_TOKENS = {kind.name: kind.loss_chunk_tokens for kind in (CPU, CUDA)}
 
 
 def chunked_loss(
     head: Callable[[Tensor], Tensor],
-    loss_fn: Callable[..., Tensor],
+    loss_at: Callable[[Tensor, Tensor], Tensor],
     hidden: Tensor,
-    labels: Tensor,
-    weights: Tensor | None = None,
     size: int | None = None,
 ) -> Tensor:
-    """`loss_fn(head(hidden), labels, weights)`. Each chunk goes backward at once, so nothing is computed twice."""
-    size = size or CHUNK_TOKENS[kind_of(hidden.device).name]
-    if labels.numel() <= size:
-        return loss_fn(head(hidden), labels, weights)
-    rows, labels = hidden.detach().flatten(0, 1)[None], labels.flatten()[None]
-    weights = None if weights is None else weights.flatten()[None]
+    """Returns the sum of `loss_at(predictions, places)` over chunks of `size` tokens.
+
+    `places` are the indices of a chunk's tokens among all of `hidden` [rows, seq, ...], counted row by row. Each chunk
+    goes backward at once, so nothing is computed twice.
+    """
+    size = size or kind_of(hidden.device).loss_chunk_tokens
+    places = torch.arange(hidden.shape[:2].numel(), device=hidden.device)
+    if len(places) <= size:
+        return loss_at(head(hidden), places.view(hidden.shape[:2]))
+    rows = hidden.detach().flatten(0, 1)[None]
     total = hidden.new_zeros((), dtype=torch.float32)
     hidden_gradient = torch.empty_like(rows)
     gradients: dict[Tensor, Tensor] = {}
-    for start in range(0, labels.shape[1], size):
+    for start in range(0, len(places), size):
         chunk = (slice(None), slice(start, start + size))
         x = rows[chunk].requires_grad_(torch.is_grad_enabled())
-        loss = loss_fn(head(x), labels[chunk], None if weights is None else weights[chunk])
+        loss = loss_at(head(x), places[None][chunk])
         total += loss.detach()
         if loss.requires_grad:
             leaves = _leaves(loss)

@@ -93,17 +93,15 @@ class Objective:
         if self.compiled and is_local and isinstance(last.model, Decoder):
             head = partial(_compiled_call(), head)
         weigh = partial(self._weigh, microbatch, tally, repeats=1 if name == "head" else last.split.size)
-        rows, length = hidden.shape[:2]
-        is_by_token = all(x.shape[:2] == (rows, length) for given in targets.values() for x in given.values())
+        is_by_token = all(x.shape[:2] == hidden.shape[:2] for given in targets.values() for x in given.values())
         if not (last.may_chunk and name not in self.unchunked and is_by_token):
             return weigh(head(hidden), targets)
 
-        def of_chunk(predictions: Tensor, places: Tensor, _: None) -> Tensor:
+        def of_chunk(predictions: Tensor, places: Tensor) -> Tensor:
             cut = {term: {key: x.flatten(0, 1)[places] for key, x in given.items()} for term, given in targets.items()}
             return weigh(predictions, cut)
 
-        places = torch.arange(rows * length, device=hidden.device).view(rows, length)
-        return chunked_loss(head, of_chunk, hidden, places, size=self.chunk_tokens)
+        return chunked_loss(head, of_chunk, hidden, self.chunk_tokens)
 
     def _fuses(self, head: Head, output: nn.Module | None, hidden: Tensor, labels: Tensor) -> bool:
         if not (self.is_fusable(kind_of(hidden.device)) and is_real(hidden) and torch.is_grad_enabled()):

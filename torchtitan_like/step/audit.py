@@ -29,8 +29,10 @@ class Audit(Callback):
         self.stride = self.dims.layout.fewest_ranks().dp_shard
 
     def before_update(self, trainer: TrainState, result: StepResult) -> None:
-        if trainer.step % self.every or (batch := result.batch) is None:
+        if trainer.step % self.every:
             return
+        if (batch := result.batch) is None:
+            raise RunError("faults.audit_every needs the loop to make its result with StepResult.of")
         deals = [self._evidence(batch), self._redo(trainer, batch.share, 1)]
         if self._differ(*deals):
             # With two places for a unit, the third deal repeats the first, so the second gets to repeat too.

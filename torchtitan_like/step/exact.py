@@ -97,7 +97,7 @@ class ExactRunner(Runner):
         self._casts_once = dims.world_size == 1 and reshards_as_usual and not training.enable_cpu_offload
         self._has_trained = False
 
-    def accumulate(self, share: Batch, step: int = 0, by_sample: bool = False, shift: int = 0) -> BatchResult:
+    def accumulate(self, share: Batch, step: int, by_sample: bool = False, shift: int = 0) -> BatchResult:
         """With a `shift`, each unit goes to a data rank that many further on, which must not change the result."""
         before = {} if self._has_trained else {name: buffer.clone() for name, buffer in self._buffers().items()}
         result = self._accumulate(share, self._place(share, shift), step, by_sample)

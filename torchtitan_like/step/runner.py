@@ -69,7 +69,7 @@ class Runner:
         self._keeps_shapes = config.compile.enable is True or self.dims.exact or model.schedule is not None
         self._idle_terms: set[str] = set()
 
-    def accumulate(self, share: Batch, step: int = 0, by_sample: bool = False) -> BatchResult:
+    def accumulate(self, share: Batch, step: int, by_sample: bool = False) -> BatchResult:
         """Adds this share's part of the gradient. `by_sample` asks even a spec's own loss for each sample's."""
         return self._accumulate(share, self._place(share), step, by_sample)
 

@@ -117,7 +117,7 @@ def gather(config: JobConfig, folder: Path, must_save: bool) -> Start:
                 seed_step(training.seed, step, 0, trainer.device)
                 write_batch(folder, step, take_share(batches, training.batch_size_at(step), 1))
             before = random_state(trainer.device)
-            trainer.runner.accumulate(split_rows(read_batch(folder, 1), trainer.runner.rows)[0])
+            trainer.runner.accumulate(split_rows(read_batch(folder, 1), trainer.runner.rows)[0], step=1)
             draws = not torch.equal(before, random_state(trainer.device))
             has_state = hasattr(trainer.dataloader, "state_dict")
             state: Any = trainer.dataloader.state_dict() if has_state else None
