@@ -10,7 +10,6 @@ from torch.distributed.tensor import DTensor
 from torchtitan_like.console import notice
 from torchtitan_like.errors import RunError
 from torchtitan_like.model.names import first_names, is_first_copy, local, named_parameters
-from torchtitan_like.parallel.exact import exact_norm
 from torchtitan_like.runtime.device import kind_of
 from torchtitan_like.runtime.dims import ParallelDims
 from torchtitan_like.runtime.torch_private import foreach_norm, foreach_scale, is_real
@@ -47,6 +46,8 @@ class Gradients:
 
     def norm(self) -> Tensor:
         if self.dims.exact:
+            from torchtitan_like.parallel.exact import exact_norm
+
             counted = (p.grad for name, p in self.parameters.items() if self.stages[name][0] == self.dims.index("pp"))
             return exact_norm([local(g) for g in counted if g is not None and is_first_copy(g, self.dims)], self.dims)
         total = (self._squares() * self.shares).sum()
