@@ -145,22 +145,32 @@ def start(options: argparse.Namespace) -> None:
 
 
 def steady(options: argparse.Namespace) -> None:
-    config = config_of(options, hub_source(10_000), BATCH | {"data.cache_max_gb": options.cache_gb})
-    batches, step_seconds, process = batches_of(config), BATCH_TOKENS / options.rate, psutil.Process()
+    """A worker reads the batches ahead, as on a GPU. A local source shows what waiting is not due to streaming."""
+    settings = BATCH | {"data.num_workers": 1}
+    _take_steps("local", config_of(options, {"path": str(Hub.folder)}, settings), options.rate, [options.steps])
+    config = config_of(options, hub_source(10_000), settings | {"data.cache_max_gb": options.cache_gb})
+    _take_steps("streamed", config, options.rate, [options.steps, 10 * options.steps])
+
+
+def _take_steps(name: str, config: Any, rate: float, reported_steps: list[int]) -> None:
+    process, step_seconds = psutil.Process(), BATCH_TOKENS / rate
+    others, batches = process.children(), batches_of(config)
     next(batches)
+    children = [child for child in process.children() if child not in others]
     waited, memory, disk = 0.0, 0, 0
-    for step in range(1, 10 * options.steps + 1):
+    for step in range(1, reported_steps[-1] + 1):
         began = time.monotonic()
         next(batches)
         waited += (fetched := time.monotonic()) - began
-        with suppress(OSError):  # A file may be evicted meanwhile.
-            disk = max(disk, sum(each.stat().st_size for each in Path(config.data.cache_folder).glob("streamed/*/*")))
-        memory = max(memory, process.memory_info().rss + process.children()[-1].memory_full_info().uss)
+        if step % 10 == 0:
+            with suppress(OSError):  # A file may be evicted meanwhile.
+                disk = max(disk, sum(each.stat().st_size for each in Path(config.data.cache_folder).glob("*/*/*")))
+            memory = max(memory, process.memory_info().rss + sum(each.memory_full_info().uss for each in children))
         time.sleep(max(0, fetched + step_seconds - time.monotonic()))
-        if step in (options.steps, 10 * options.steps):
+        if step in reported_steps:
             share = waited / (waited + step * step_seconds)
             peaks = f"{memory / 2**20:.0f} MiB of memory, {disk / 1e6:.0f} MB of disk"
-            print(f"{step * BATCH_TOKENS:,} tokens: waited {share:.2%}; {peaks}")
+            print(f"{name}, {step * BATCH_TOKENS:,} tokens: waited {share:.2%}; {peaks}")
 
 
 def speed(options: argparse.Namespace) -> None:
