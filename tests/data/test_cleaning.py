@@ -4,6 +4,7 @@ import csv
 import json
 import random
 import re
+import unicodedata
 
 import pyarrow
 import pyarrow.parquet
@@ -111,7 +112,7 @@ def contaminated(folder):
     draw = random.Random(1)
 
     def words(count):
-        return " ".join(f"w{draw.randrange(10**4)}" for _ in range(count))
+        return " ".join(f"\u00e9{draw.randrange(10**4)}" for _ in range(count))
 
     licence, short, popular = words(20), words(9), words(15)
     validation = [f"{licence} {words(40)}", words(40)]
@@ -123,7 +124,11 @@ def contaminated(folder):
         short.rpartition(" ")[0],
     ]
     quoting = [f"{words(5)} {popular}? Yes. {words(5)}" for _ in range(12)]
-    quoting += [f"{words(3)}\n{short}", f"{words(5)} " + ",\n".join(validation[1].upper().split()[9:22]), validation[0]]
+    quoting += [
+        unicodedata.normalize("NFD", f"{words(3)}\n{short}"),
+        f"{words(5)} " + ",\n".join(validation[1].upper().split()[9:22]),
+        validation[0],
+    ]
     documents = draw.sample(clean + quoting + [words(30) for _ in range(9)], 38)
     settings = {
         "validation.enable": True,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import unicodedata
 import zlib
 from collections.abc import Iterable, Iterator
 from functools import partial
@@ -48,7 +49,8 @@ class ProtectedText(NamedTuple):
 
 
 def words_of(text: str) -> np.ndarray:
-    """Letter case, punctuation and white space make no difference."""
+    """Letter case, punctuation, white space and the way that accents are encoded make no difference."""
+    text = unicodedata.normalize("NFKC", text)
     return np.fromiter(map(zlib.crc32, map(str.encode, _WORD.findall(text.casefold()))), np.uint64)
 
 
