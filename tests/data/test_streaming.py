@@ -4,6 +4,7 @@ import json
 import shutil
 import time
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -16,7 +17,9 @@ from torchtitan_like import Trainer
 from torchtitan_like.checkpoint.manifest import Run
 from torchtitan_like.checkpoint.past import Past
 from torchtitan_like.checkpoint.record import RunRecord
+from torchtitan_like.config import to_toml
 from torchtitan_like.data import build_tokenizer, open_validation_sets
+from torchtitan_like.data.listing import remote
 from torchtitan_like.data.listing.files import DataFile
 from torchtitan_like.data.streaming import windows
 from torchtitan_like.errors import ConfigError
@@ -109,9 +112,8 @@ def test_a_resume_fetches_only_its_own_window_and_the_next_is_fetched_ahead(serv
     take([whole], 18)  # Into the third window.
     state, expected = whole.state_dict(), take([whole], 20)
     shutil.rmtree(tmp_path / "cache")
-    served.downloads.clear()
     loader = resumed(streamed(tmp_path), state)
-    assert len(served.downloads) == 3
+    assert len(list(tmp_path.glob("cache/streamed/*"))) == 3
     batches = iter(loader)
     first = take([batches], 1)
     while len(list(tmp_path.glob("cache/streamed/*/shard.json"))) < 6:
@@ -262,3 +264,21 @@ def test_what_cannot_be_streamed_is_refused(tmp_path, settings, source, message)
     on_disk(tmp_path)
     with pytest.raises(ConfigError, match=message):
         Trainer(streamed(tmp_path, settings, path=tmp_path / "ids", stream=True, **source))
+
+
+def test_prepare_fetches_what_the_run_will_take_so_that_it_needs_no_server(served, tmp_path, cli):
+    config = streamed(tmp_path, {"training.steps": 12})
+    assert cli("prepare", write(tmp_path / "run.toml", to_toml(config).encode()))[0] == 0
+    assert len(served.downloads) == 6
+    served.refusals = [403] * 999
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(remote, "_list_remote", Mock(side_effect=ConnectionError))
+        assert take([loader_for(config)], 12) == take([loader_for(on_disk(tmp_path))], 12)
+
+
+def test_ready_made_tokens_whose_documents_are_unknown_keep_their_order(served, tmp_path):
+    served.files = {f"{n}.bin": np.arange(300 + 40 * n, 340 + 40 * n, dtype=np.uint16).tobytes() for n in range(3)}
+    served.files["3.bin"] = np.array([256, 900] * 20, np.uint16).tobytes()  # The tokenizer's EOS, by chance.
+    config = config_for(tmp_path, f"hf://{REPOSITORY}/*.bin", SETTINGS | {"data.stream_window": 4})
+    rows = [row for batch in take([loader_for(config)], 9) for row in batch["input"]]
+    assert all(row in ([256, 900] * 2, list(range(row[0], row[0] + 4))) for row in rows)
