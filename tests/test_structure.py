@@ -62,7 +62,7 @@ OPTIONAL = {
     "": "tools hub bundle snapshot compat",
     "checkpoint": "dcp from_torchtitan hosts memory peers",
     "data": "cleaning streaming first_rules overlap",
-    "data.encoding": "chat dropped",
+    "data.encoding": "chat dropped pairs",
     "data.listing": "hub_files once remote urls",
     "data.ordering": "examples",
     "data.preparing": "in_place remembered",
@@ -70,10 +70,11 @@ OPTIONAL = {
     "engine": "hf_model teachers trained",
     "launch": "agent draining forks launcher other_hosts processes spawn",
     "metrics": "profiler",
-    "objective": "teaching",
+    "objective": "sequences teaching",
+    "optim": "outside",
     "parallel": "context exact expert offload schedule selective_checkpoint tensor",
-    "step": "audit exact scoring tasks teacher",
-    "plugins": "ema float8 freeze lora sample watch",
+    "step": "audit exact reference scoring tasks teacher",
+    "plugins": "dpo ema float8 freeze lora sample watch",
 }
 """By their folder, the modules that a run imports only if its config asks for their feature."""
 

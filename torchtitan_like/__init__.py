@@ -15,6 +15,8 @@ _HOMES = {
     "Plugin": "plugins",
     "PluginConfigError": "plugins",
     "RunError": "errors",
+    "SequenceLoss": "objective.sequences",
+    "Sequences": "objective.sequences",
     "StepResult": "callback",
     "Sharding": "nn.sharding",
     "Term": "objective.terms",
@@ -28,6 +30,7 @@ _HOMES = {
     "register_plugin": "plugins",
     "register_train_spec": "train_spec",
     "run_recipe": "cli.eject",
+    "sample": "inference.during_run",
     "score": "inference.likelihood",
     "tune": "tools.sweep",
 }
@@ -43,9 +46,12 @@ if TYPE_CHECKING:
     from .engine import resolve as resolve
     from .errors import ConfigError as ConfigError
     from .errors import RunError as RunError
+    from .inference.during_run import sample as sample
     from .inference.likelihood import score as score
     from .nn.sharding import Sharding as Sharding
     from .nn.sharding import Traits as Traits
+    from .objective.sequences import SequenceLoss as SequenceLoss
+    from .objective.sequences import Sequences as Sequences
     from .objective.terms import LastStage as LastStage
     from .objective.terms import Term as Term
     from .plugins import Plugin as Plugin

@@ -147,7 +147,7 @@ class StepResult:
     metrics: dict[str, float] = field(default_factory=dict)
     """Further figures. A step that is not logged gets a line for them."""
     terms: dict[str, Tensor] = field(default_factory=dict)
-    """The objective's terms beside `loss`, unweighted."""
+    """The objective's terms beside `loss`, unweighted, and the figures of a `SequenceLoss`."""
     routine: set[str] = field(default_factory=set)
     """The keys of `metrics` that every step has, and that are wanted only on logged steps."""
     requested: frozenset[str] = frozenset()

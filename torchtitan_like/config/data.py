@@ -28,6 +28,8 @@ FieldName = Literal[
     "system",
     "history",
     "tools",
+    "chosen",
+    "rejected",
     "input_ids",
     "labels",
 ]
@@ -100,6 +102,8 @@ class Data(Section):
     """Jump over the batches that these steps would take in a run without skips; later batches move up."""
     document_masking: bool = False
     """Keep attention inside each document."""
+    pairs: bool = False
+    """Read each record as a chosen and a rejected answer, which share one sample. `[plugins.dpo]` sets it."""
     chat_template: UserPath | None = None
     """Replaces the tokenizer's chat template: `plain`, a Jinja file, or another tokenizer's folder or hub id."""
     chat_template_kwargs: dict[str, Any] | None = None

@@ -40,6 +40,12 @@ def collate(samples: Sequence[Sample], rows: int, seq_len: int, document_masking
     return {key: torch.from_numpy(value) for key, value in inputs.items()}, torch.from_numpy(labels)
 
 
+def counting_samples(batch: Batch) -> Batch:
+    """Return the batch with a `loss_denominator` by which the loss is a mean over its samples, as for pairs."""
+    inputs, labels = batch
+    return inputs | {"loss_denominator": (labels != IGNORE_INDEX).any(1).float()}, labels
+
+
 def _inputs_and_labels(samples: Sequence[Sample], rows: int, seq_len: int) -> tuple[np.ndarray, np.ndarray]:
     if 0 < len(samples) == rows and all(len(each.tokens) > seq_len and each.trained is None for each in samples):
         full = np.array([sample.tokens for sample in samples])  # As in pretraining, where speed counts most.

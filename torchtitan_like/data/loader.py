@@ -25,6 +25,7 @@ from torchtitan_like.data.batches import (
     DocumentTransform,
     Transform,
     collate,
+    counting_samples,
     share_of,
     transformed,
     with_documents_changed,
@@ -73,6 +74,8 @@ class Shares(Dataset[Batch]):
                 raise
             return ()  # type: ignore[return-value]  # The rank then meets it too, without a worker's traceback.
         batch = collate(samples, rows, config.training.seq_len_at(step), config.data.document_masking)
+        if config.data.pairs:
+            batch = counting_samples(batch)
         if self.transform is None:
             return batch
         return transformed(batch, self.transform, [derive_seed(config.training.seed, "sample", i) for i in indices])

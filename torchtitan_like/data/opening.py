@@ -120,7 +120,7 @@ def _plan(
         source = source.model_copy(update={"parse_special_tokens": config.data.parse_special_tokens})
     vocab_size = config.model.args.get("vocab_size") or (encoder.vocab_size if encoder else None)
     rules = 1 if by_first_rules else record.rules
-    recipe = Recipe(source, encoder, vocab_size, config.data.on_error == "skip", rules, record.date)
+    recipe = Recipe(source, encoder, vocab_size, config.data.on_error == "skip", rules, record.date, config.data.pairs)
     return files, recipe, recipe.look_at(files[0])
 
 
@@ -157,6 +157,8 @@ class Opener:
         self.files, self.recipe, unread = _plan(source, encoder, config, separate, by_first_rules)
         if not separate or config.validation.sources:  # A set given by its path only borrows these settings.
             _check_settings(name, source, self.files, self.recipe)
+        if config.data.pairs and config.data.decontaminate:
+            raise ConfigError("data.decontaminate drops single documents, which would break up pairs; remove it")
         self._remarks = _unread(name, self.files[0], self.recipe, unread)
         if not separate and source.path != STDLIB:  # It refuses a mistyped validation path before the long wait.
             self._remarks += _also_validated(name, self.files, config, by_first_rules)
@@ -210,12 +212,19 @@ class Opener:
         seq_len = self.config.training.seq_len
         if not self.has_answers(stream):
             return PackedSamples(stream, ranges, seq_len, keep_partial)
-        from torchtitan_like.data.ordering.examples import ExampleSamples
+        from torchtitan_like.data.ordering.examples import ExampleSamples, PairSamples
 
-        examples = stream.documents()
+        examples = self._examples(stream)
+        if self.recipe.pairs:
+            return PairSamples(stream, examples[ends_within(examples, ranges)], seq_len)
         return ExampleSamples(
             stream, examples[ends_within(examples, ranges)], seq_len, self.config.data.document_masking
         )
+
+    def _examples(self, stream: Stream) -> np.ndarray:
+        """Return where each example lies in the stream. A pair is one, of two documents."""
+        documents = stream.documents()
+        return documents.reshape(-1, 4)[:, [0, 3]] if self.recipe.pairs else documents
 
     def remarks(self, stream: Stream, split: Split, samples: int) -> list[str]:
         """Say what the user should know of a stream that gave so many samples. Losing too many examples is refused."""
@@ -224,7 +233,7 @@ class Opener:
         if self.has_answers(stream):
             from torchtitan_like.data.ordering.examples import report_examples, require_most_examples
 
-            examples = stream.documents()
+            examples = self._examples(stream)
             examples = examples[ends_within(examples, split.training) | ends_within(examples, split.validation)]
             if recipe.rules > 2:
                 require_most_examples(name, stream, examples, config)
@@ -275,6 +284,8 @@ def open_source(
 
 def _check_settings(name: str, source: Source, files: list[DataFile], recipe: Recipe) -> None:
     recipe.check_text_field(files)
+    if recipe.pairs and (source.dedup or source.format == "ids" or any(map(recipe.holds_tokens, files))):
+        raise ConfigError(f"data.pairs takes records of text, without dedup; change the source {name}")
     if source.where:
         from torchtitan_like.data.cleaning.where import condition_of
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 from torchtitan_like.config import JobConfig
 from torchtitan_like.console import is_speaker, notice
-from torchtitan_like.data.batches import Transform, collate, share_of, transformed
+from torchtitan_like.data.batches import Transform, collate, counting_samples, share_of, transformed
 from torchtitan_like.data.encoding.tokenizer import Encoder, as_encoder
 from torchtitan_like.data.listing.files import is_remote
 from torchtitan_like.data.opening import Opener, OpenSource, cache_folder, cached_stream, open_source
@@ -54,6 +54,8 @@ class ValidationSet:
             scored = batch[1] >= 0
             labels, before = batch[1][scored].numpy(), batch[0]["input"][scored].numpy()
             text_bytes = self.encoder.count_bytes(labels, before) + self.lost_bytes * len(labels) if self.encoder else 0
+            if self.config.data.pairs:
+                batch, text_bytes = counting_samples(batch), 0
             if transform is not None:
                 batch = transformed(batch, transform, [derive_seed(training.seed, "validation", n) for n in numbers])
             yield batch, text_bytes

@@ -12,7 +12,7 @@ from torchtitan_like.capabilities import does_only
 from torchtitan_like.config import JobConfig
 from torchtitan_like.console import quiet
 from torchtitan_like.engine.checks import check_layout_as_split, check_split, inexact_builder
-from torchtitan_like.engine.objective import build_objective
+from torchtitan_like.engine.objective import build_objective, sequence_loss_of
 from torchtitan_like.engine.own_optimizers import OptimizerTrial
 from torchtitan_like.engine.unsplit import UnsplitModel
 from torchtitan_like.errors import ConfigError
@@ -22,6 +22,7 @@ from torchtitan_like.model.info import has_head, mixtures_of
 from torchtitan_like.model.init import copy_shard, initialise, materialise
 from torchtitan_like.model.names import named_parameters
 from torchtitan_like.model.ported import is_cut_by_name
+from torchtitan_like.objective.terms import MAIN
 from torchtitan_like.objective.total import Objective
 from torchtitan_like.optim.optimizer import ShardedOptimizer
 from torchtitan_like.optim.state import Habits, PacksItself
@@ -70,6 +71,8 @@ def build_runner(run: "ResolvedRun", dims: ParallelDims, storage: AbstractContex
     model = _split(run, dims, objective, storage)
     check_split(run, model, objective.terms)
     teachers = {name: _build_teacher(each, run.config, dims, storage) for name, each in run.teachers.items()}
+    if (sequence_loss := sequence_loss_of(run)) and sequence_loss.reference:
+        teachers[MAIN] = _as_reference(teachers.get(MAIN), model, objective)
     kernels = nullcontext if storage else _kernels(run.blueprint, run.config, dims)
     rows = _rows_in_a_pass(model, run, run.config)
     if not dims.exact:
@@ -148,6 +151,17 @@ def _build_teacher(
     check_layout_as_split(unsplit, model, dims.layout if mixtures_of(unsplit.blueprint) else dims.layout._replace(ep=1))
     checksum = "" if storage else teacher.load([part.eval() for part in model.parts], dims)
     return RunningTeacher(model, has_tokenwise_head, (teacher.place, checksum))
+
+
+def _as_reference(teacher: "RunningTeacher | None", student: SplitModel, objective: Any) -> "RunningTeacher":
+    """Without a teacher, the reference is the student without its adapters."""
+    from torchtitan_like.step.reference import START, RunningReference
+
+    if not student.stages:
+        raise ConfigError("a reference model needs the default pipelining_fn; use it, or another axis")
+    if teacher is None:
+        return RunningReference(student, True, (START, ""), objective, is_student=True)
+    return RunningReference(teacher.model, teacher.has_tokenwise_head, teacher.identity, objective)
 
 
 def _rows_in_a_pass(model: SplitModel, unsplit: UnsplitModel, config: JobConfig) -> int:

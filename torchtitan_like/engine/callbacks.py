@@ -2,6 +2,7 @@
 
 import gc
 from collections.abc import Sequence
+from typing import Any
 
 from torchtitan_like.callback import Callback, StepResult, TrainState
 from torchtitan_like.engine.provenance import Provenance
@@ -52,11 +53,14 @@ def _balancing_callbacks(trainer: TrainState) -> list[Callback]:
 
 
 def _teacher_callbacks(trainer: TrainState) -> list[Callback]:
-    if not (teachers := getattr(trainer.runner, "teachers", None)):
+    runner: Any = trainer.runner
+    if not (teachers := getattr(runner, "teachers", None)):
         return []
+    from torchtitan_like.step.reference import START, StartingWeights
     from torchtitan_like.step.teacher import SameTeachers
 
-    return [SameTeachers(teachers)]
+    copies = [each for each in teachers.values() if each.identity[0] == START and each.model is not runner.model]
+    return [SameTeachers(teachers), *map(StartingWeights, copies)]
 
 
 def _schedule_free_callbacks(trainer: TrainState) -> list[Callback]:

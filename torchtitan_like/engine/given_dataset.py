@@ -20,7 +20,7 @@ def with_dataset(run: UnsplitModel, dataset: Any) -> TrainSpec:
     for_files = {
         "training.dataset_path": config.training.dataset_path,
         "training.seq_len_schedule": config.training.seq_len_schedule,
-        **{f"data.{key}": getattr(config.data, key) for key in ("sources", "weight_schedule", "num_workers")},
+        **{f"data.{key}": getattr(config.data, key) for key in ("sources", "weight_schedule", "num_workers", "pairs")},
     }
     for key in (key for key, value in for_files.items() if value):
         raise ConfigError(f"{key} is for files, and this Trainer has a dataset=; remove one of them")

@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import cached_property, partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
@@ -20,6 +20,9 @@ from torchtitan_like.objective.total import Objective
 from torchtitan_like.runtime.device import seeded
 from torchtitan_like.runtime.dims import ParallelDims
 from torchtitan_like.runtime.layouts import Layout
+
+if TYPE_CHECKING:
+    from torchtitan_like.objective.sequences import SequenceLoss
 
 
 def build_objective(unsplit: UnsplitModel, config: JobConfig, dims: ParallelDims) -> Objective:
@@ -57,6 +60,14 @@ def _unchecked(unsplit: UnsplitModel, config: JobConfig, dims: ParallelDims) -> 
         terms["z"] = Term(ZLoss(compiles_loss(config)), z_loss)
     if taught.teacher:
         terms["distill"] = _distillation(config)
+    if sequence_loss := sequence_loss_of(unsplit):
+        from torchtitan_like.objective.sequences import SequenceObjective
+
+        _check_alone(sequence_loss, config, loss_fn, terms)
+        settings: Any = {"auxiliary": dict(auxiliary), "chunk_tokens": dims.kind.loss_chunk_tokens}
+        return SequenceObjective(loss_fn, **settings, loss=sequence_loss, dims=dims)
+    if config.data.pairs:
+        raise ConfigError("data.pairs needs a loss for pairs; add [plugins.dpo]")
     weight = 1 - taught.weight if taught.teacher else 1
     return Objective(
         loss_fn, terms=terms, auxiliary=dict(auxiliary), chunk_tokens=dims.kind.loss_chunk_tokens, weight=weight
@@ -67,6 +78,26 @@ def _check_z_loss(config: JobConfig, loss_fn: Any) -> None:
     if config.training.z_loss and type(loss_fn) is not CrossEntropy:
         name = config.model.name
         raise ConfigError(f"training.z_loss belongs to the default loss, and {name} has its own; set it to 0")
+
+
+def sequence_loss_of(unsplit: UnsplitModel) -> "SequenceLoss | None":
+    losses = {plugin.name: loss for plugin in unsplit.plugins if (loss := plugin.main_loss())}
+    if len(losses) > 1:
+        raise ConfigError(f"the plugins {' and '.join(losses)} each give the main loss; keep one")
+    return next(iter(losses.values()), None)
+
+
+def _check_alone(loss: "SequenceLoss", config: JobConfig, loss_fn: Any, terms: dict[str, Term]) -> None:
+    """The batch counts samples and not tokens, so no other term at the head would have its proper scale."""
+    why = "a loss over whole sequences, such as that of [plugins.dpo],"
+    if type(loss_fn) is not CrossEntropy:
+        raise ConfigError(f"{why} needs the default loss, and {config.model.name} has its own")
+    for name in terms:
+        key = {"z": "training.z_loss", "distill": "distillation.teacher"}.get(name, "it from the model")
+        raise ConfigError(f"{why} cannot have the term {name} beside it; remove {key}")
+    if not config.data.document_masking:
+        raise ConfigError(f"{why} needs data.document_masking = true, which keeps a sample's sequences apart")
+    _ = loss.figures
 
 
 def _distillation(config: JobConfig) -> Term:
@@ -93,6 +124,8 @@ class ObjectiveProbes:
             if config.distillation.teacher:
                 self.terms["distill"] = _distillation(config)
         self.teachers = {name: term.teacher for name, term in self.terms.items() if term.teacher}
+        if (sequence_loss := sequence_loss_of(unsplit)) and sequence_loss.reference:
+            self.teachers[MAIN] = sequence_loss.reference
         self.terms = {name: term.self_taught() for name, term in self.terms.items()}
 
     def _holds(self, name: str, check: Callable[..., bool]) -> bool | None:

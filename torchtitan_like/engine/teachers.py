@@ -29,11 +29,13 @@ from torchtitan_like.model.args import fields_of
 from torchtitan_like.model.info import ModelInfo, accepts, is_causal, without
 from torchtitan_like.model.init import copy_shard
 from torchtitan_like.model.names import named_weights
+from torchtitan_like.objective.terms import MAIN
 from torchtitan_like.parallel.casts import float32_weights
 from torchtitan_like.redact import redact
 from torchtitan_like.runtime.dims import ParallelDims
 from torchtitan_like.runtime.ranks import Ranks
 from torchtitan_like.runtime.store import Location
+from torchtitan_like.step.reference import START, trains_only_adapters
 from torchtitan_like.step.teacher import SameTeachers
 
 NAMED = {"sample-teacher": str(Path(__file__).parents[1] / "train_configs" / "sample_teacher")}
@@ -52,14 +54,20 @@ class Teacher:
         model = without(model, ModelInfo(model).later_blocks).requires_grad_(False)
         for parameter in set(model.parameters()) - float32_weights(model):
             parameter.data = parameter.data.to(dtype) if parameter.is_floating_point() else parameter.data
-        return replace(self.unsplit, config=_like_student(self.unsplit.config, student), blueprint=model)
+        config = _like_student(self.unsplit.config, student)
+        if self.place == START:  # Each stage copies its own weights.
+            config.parallelism = student.parallelism.model_copy(deep=True)
+        return replace(self.unsplit, config=config, blueprint=model)
 
 
 def find_teachers(student: UnsplitModel, needs_weights: bool = True) -> dict[str, Teacher]:
     """Returns the teachers by term. It reads only headers, and refuses one that does not suit the student."""
     teachers = {}
     for name, place in ObjectiveProbes(student).teachers.items():
-        key = "distillation.teacher" if name == "distill" else f"the teacher of the term {name}"
+        if name == MAIN and place == START:
+            teachers |= _own_start(student)
+            continue
+        key = {"distill": "distillation.teacher", MAIN: "reference"}.get(name, f"the teacher of the term {name}")
         try:
             path = place if os.path.exists(place) else NAMED.get(place, place)
             earlier = _as_it_taught(place, path, student.config)
@@ -77,10 +85,17 @@ def find_teachers(student: UnsplitModel, needs_weights: bool = True) -> dict[str
     return teachers
 
 
+def _own_start(student: UnsplitModel) -> dict[str, Teacher]:
+    """A frozen copy, which `StartingWeights` fills. A model that trains only adapters needs none."""
+    if trains_only_adapters(student.blueprint):
+        return {}
+    return {MAIN: Teacher(START, replace(student, blueprint=copy.deepcopy(student.blueprint)), lambda parts, dims: "")}
+
+
 def _like_student(config: JobConfig, student: JobConfig) -> JobConfig:
     shared = {name: copy.deepcopy(getattr(student, name)) for name in ("training", "data", "parallelism", "compile")}
     config = config.model_copy(update=shared | {"activation_checkpoint": JobConfig().activation_checkpoint})
-    config.parallelism.pipeline_parallel_stage_layers = None
+    config.parallelism.pipeline_parallel_stage_layers, config.data.pairs = None, False
     return config
 
 

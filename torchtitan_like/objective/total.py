@@ -49,6 +49,11 @@ class Objective:
     """Whether the head and the loss are compiled, which pays only on a GPU."""
     _head_is_linear: bool | None = field(default=None, init=False)
 
+    @property
+    def figures(self) -> list[str]:
+        """The names of what a result has in its `terms` only to be logged, also in evaluation."""
+        return []
+
     def __call__(self, predictions: Tensor, labels: Tensor, weights: Tensor | None = None) -> Tensor:
         """Returns the sum of the main loss. A spec's own validator gets this as its `loss_fn`."""
         return self.of_predictions(predictions, Microbatch({}, {MAIN: labels}, weights)).loss

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 from pydantic import BeforeValidator, ValidationError
 from torch import Tensor, nn
@@ -15,6 +15,9 @@ from torchtitan_like.config.section import Section
 from torchtitan_like.errors import ConfigError, did_you_mean
 from torchtitan_like.model.probes import Probes
 from torchtitan_like.protocols import Spec
+
+if TYPE_CHECKING:
+    from torchtitan_like.objective.sequences import SequenceLoss
 
 Settings = TypeVar("Settings", bound=Section)
 ABSENT: Any = object()
@@ -113,6 +116,10 @@ class Plugin:
     def augmentation(self, model: nn.Module, config: JobConfig) -> nn.Module | None:
         """Change the unsplit model and the config in place, or return another model."""
         raise ConfigError(f"plugin {self.name} sets requires_augmentation, but has no augmentation method")
+
+    def main_loss(self) -> "SequenceLoss | None":
+        """Return the loss that takes the place of the spec's cross-entropy, if any. Such a plugin keeps the model."""
+        return None
 
     def check(self, probes: Probes) -> None:
         """Raise a `ConfigError` for what would fail later. It is called before a new run prepares its data."""

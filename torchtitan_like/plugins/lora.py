@@ -2,7 +2,8 @@
 
 import json
 from collections import Counter
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from typing import Any, ClassVar
 
@@ -55,7 +56,18 @@ class Adapted(nn.Linear):
         self.lora_A.uniform_(-(self.in_features**-0.5), self.in_features**-0.5)
         self.lora_B.zero_()
 
+    @contextmanager
+    def switched_off(self) -> Iterator[None]:
+        """For a while it is the linear that it was, as a reference model needs it."""
+        scale, self.lora_scale = self.lora_scale, 0.0
+        try:
+            yield
+        finally:
+            self.lora_scale = scale
+
     def forward(self, input: Tensor) -> Tensor:
+        if not self.lora_scale:
+            return super().forward(input)
         return super().forward(input) + F.linear(F.linear(input, self.lora_A) * self.lora_scale, self.lora_B)
 
 

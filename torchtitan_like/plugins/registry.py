@@ -19,6 +19,7 @@ from torchtitan_like.version import __version__
 
 ENTRY_POINT_GROUP = "torchtitan_like.plugins"
 BUILT_IN = {
+    "dpo": "DPO",
     "ema": "EMA",
     "float8": "Float8",
     "freeze": "Freeze",

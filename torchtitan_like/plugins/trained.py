@@ -15,7 +15,8 @@ def lasting_plugins(config: JobConfig) -> list[Plugin]:
     changing = (
         plugin for plugin in active_plugins(config) if plugin.requires_custom_loading or plugin.requires_augmentation
     )
-    return [plugin for plugin in changing if type(plugin).final_weights is Plugin.final_weights]
+    staying = (plugin for plugin in changing if type(plugin).final_weights is Plugin.final_weights)
+    return [plugin for plugin in staying if not plugin.main_loss()]
 
 
 def _evaluated_weights(checkpoint: SavedCheckpoint) -> Weights:

@@ -75,9 +75,15 @@ class Runner:
 
     def evaluate(self, share: Batch) -> Tensor:
         """Returns the sum of the main loss over all ranks' shares."""
+        return self.evaluate_with_figures(share)[0]
+
+    def evaluate_with_figures(self, share: Batch) -> Tensor:
+        """Returns that sum, and then the sum of each of the objective's `figures`."""
         with self.evaluating():
             results = self._run(self._to_microbatch(self._place(share)), self.objective, train=False)
-        return self.dims.all_reduce(self._own_sum([result.loss for result in results]), "world")
+        figures = [self._own_sum([result.terms[name] for result in results]) for name in self.objective.figures]
+        loss = self._own_sum([result.loss for result in results])
+        return self.dims.all_reduce(torch.stack([loss, *figures]), "world")
 
     def score(self, pairs: Sequence[Pair], window: int) -> list[Score]:
         """All ranks give the same pairs, and the data ranks divide them. The model sees `window` tokens at most."""
@@ -205,8 +211,8 @@ class Runner:
         with self.kernels(), model.casts.in_use(backward_passes) if model.casts else nullcontext():
             for one_pass in passes if model.schedule else self._gathering.each(passes, train):
                 microbatches = model.cut(one_pass)
-                if train:
-                    for name, teacher in self.teachers.items():
+                for name, teacher in self.teachers.items():
+                    if train or (name == MAIN and readout is self.objective):  # Evaluation has only the main term.
                         microbatches = teacher.teach(name, microbatches)
                 results += model.run(microbatches, readout, train)
         return results
@@ -230,8 +236,9 @@ class Runner:
 
     def _own_terms(self, results: list[MicrobatchResult]) -> dict[str, Tensor | float]:
         """Returns this rank's part of each term but the main one: those at the head, then those inside blocks."""
+        names = [*self.objective.terms, *self.objective.figures]
         terms: dict[str, Tensor | float] = {
-            name: self._own_sum([result.terms[name] for result in results]) for name in self.objective.terms
+            name: self._own_sum([result.terms[name] for result in results]) for name in names
         }
         terms |= dict.fromkeys(self.objective.auxiliary, 0.0)
         for module in (module for info in self.infos for module in info.auxiliary_losses.values()):

@@ -32,23 +32,24 @@ def evaluate_sets(
     runner: Runner, sets: Sequence[ValidationSet], dims: ParallelDims, transform: Transform | None = None
 ) -> dict[str, float]:
     """Returns `val_loss` and `val_bits_per_byte`, also for each set as `.../SOURCE`. All ranks call it together."""
-    losses = torch.zeros(len(sets), dtype=torch.float64, device=dims.device)
-    counts = torch.zeros(len(sets), 2, dtype=torch.float64)  # Trained tokens, and bytes of text.
+    names = ["loss", *runner.objective.figures]
+    sums = torch.zeros(len(sets), len(names), dtype=torch.float64, device=dims.device)
+    counts = torch.zeros(len(sets), 2, dtype=torch.float64)  # Trained tokens or pairs, and bytes of text.
     for place, validation_set in enumerate(sets):
         for share, text_bytes in validation_set.shares(dims.size("batch"), dims.index("batch"), transform):
             counts[place] += torch.tensor([float(denominator(share)), text_bytes], dtype=torch.float64)
-            losses[place] += runner.evaluate(share)
-    totals = torch.column_stack([losses, dims.all_reduce(counts.to(dims.device), "batch")])
-    loss, tokens, text_bytes = totals.sum(0).tolist()
-    metrics = _figures("", loss, tokens, text_bytes if totals[:, 2].all() else 0)
+            sums[place] += runner.evaluate_with_figures(share)
+    totals = torch.column_stack([dims.all_reduce(counts.to(dims.device), "batch"), sums])
+    count, text_bytes, *values = totals.sum(0).tolist()
+    metrics = _figures("", names, count, text_bytes if totals[:, 1].all() else 0, *values)
     for validation_set, row in zip(sets, totals.tolist(), strict=True):
-        metrics |= _figures(f"/{validation_set.name}", *row)
+        metrics |= _figures(f"/{validation_set.name}", names, *row)
     return metrics
 
 
-def _figures(suffix: str, loss: float, tokens: float, text_bytes: float) -> dict[str, float]:
-    per_byte = {f"val_bits_per_byte{suffix}": loss / math.log(2) / text_bytes} if text_bytes else {}
-    return {f"val_loss{suffix}": loss / tokens if tokens else math.nan, **per_byte}
+def _figures(suffix: str, names: list[str], count: float, text_bytes: float, *sums: float) -> dict[str, float]:
+    means = {f"val_{name}{suffix}": x / count if count else math.nan for name, x in zip(names, sums, strict=True)}
+    return means | ({f"val_bits_per_byte{suffix}": sums[0] / math.log(2) / text_bytes} if text_bytes else {})
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ from torchtitan_like.engine.hf_model import ImportedModel
 from torchtitan_like.engine.trained import TrainedModel
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.model.flops import width_of
+from torchtitan_like.plugins import active_plugins
 from torchtitan_like.runtime.device import claim_device, compute_dtype
 from torchtitan_like.runtime.dims import ParallelDims
 from torchtitan_like.step.runner import Runner
@@ -78,7 +79,9 @@ def _say_what_is_measured(trained: TrainedModel, config: JobConfig) -> None:
         if run.weights_only
         else is_our_state(run.dataloader)
     )
-    if not is_our_data:
+    if any(plugin.main_loss() for plugin in active_plugins(then)):
+        problem = "the run's own loss is of pairs, and its log has that under val_loss"
+    elif not is_our_data:
         problem = "the run's data came from a loader or data set of its own, or is not on record"
     elif not holds_out(then):
         problem = "the run held nothing out for validation, so this would measure its training text"

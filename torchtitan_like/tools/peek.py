@@ -63,8 +63,8 @@ def config_of_run(folder: str, imports: Sequence[str] | None, overrides: Sequenc
 def open_data(config: JobConfig) -> OpenData:
     spec = engine.find_spec(config)
     settle_config(config, data_ranks=1)
-    if length_needs_model(config):
-        engine.build_unsplit(config, spec)
+    if length_needs_model(config) or config.plugins:
+        config.data = engine.build_unsplit(config, spec).config.data  # A plugin may change how it is read.
     tokenizer = resolve_tokenizer(config, spec)
     config = engine.with_vocabulary(config, engine.resolve_model_args(spec, config, tokenizer))
     loader = spec.build_dataloader_fn(dp_world_size=1, dp_rank=0, tokenizer=tokenizer, job_config=config)

@@ -10,6 +10,7 @@ from functools import cached_property
 import numpy as np
 
 from torchtitan_like.config import JobConfig
+from torchtitan_like.config.data import Data
 from torchtitan_like.data.encoding.tokenizer import digest
 from torchtitan_like.data.ordering.stream import Origin, Sample, Stream, joined
 from torchtitan_like.data.preparing.findings import report
@@ -89,6 +90,25 @@ class ExampleSamples:
         return [Origin(start, *self.stream.place(first)) for start, first in zip(starts, firsts, strict=True)]
 
 
+class PairSamples(ExampleSamples):
+    """Each sample is one pair: the chosen example as its first document, and the rejected one as its second."""
+
+    def __init__(self, stream: Stream, bounds: np.ndarray, seq_len: int) -> None:
+        super().__init__(stream, bounds, seq_len, packed=False)
+        chosen = stream.documents()[::2]
+        self._middles = chosen[chosen[:, 0].searchsorted(self._bounds[:, 0]), 1] - self._bounds[:, 0]
+
+    def at_length(self, seq_len: int, without: Sequence[int] = ()) -> "PairSamples":
+        return PairSamples(self.stream, self._offered[~np.isin(self._offered[:, 0], without)], seq_len)
+
+    def sample(self, index: int, with_starts: bool) -> Sample:
+        return super().sample(index, with_starts)._replace(starts=[int(self._middles[index])])
+
+    def origins(self, index: int) -> list[Origin]:
+        place = self.stream.place(self._bounds[index, 0])
+        return [Origin(0, *place), Origin(int(self._middles[index]), *place)]
+
+
 def report_examples(name: str, stream: Stream, bounds: np.ndarray, samples: int, config: JobConfig) -> str:
     """Say how the examples fill so many samples, and which cannot be used."""
     lengths, seq_len = np.diff(bounds)[:, 0], config.training.seq_len
@@ -117,7 +137,10 @@ def require_most_examples(name: str, stream: Stream, bounds: np.ndarray, config:
     lengths, longest = np.diff(bounds)[:, 0], max(config.training.lengths)
     lost = sum(each[0] for part in stream.parts for kind, each in part.findings.items() if kind.startswith("lost"))
     too_long, total = int((lengths > longest + 1).sum()), len(lengths) + lost
-    if too_long + lost <= config.data.max_left_out * total:
+    allowed = config.data.max_left_out
+    if config.data.pairs and config.data.on_error == "stop" and allowed == Data().max_left_out:
+        allowed = 0  # The long pairs are often those in which the longer answer wins.
+    if too_long + lost <= allowed * total:
         return
     reasons = [line.removeprefix(f"{name}: ") for line in report(name, stream.parts) if "left out" in line]
     if too_long:
@@ -131,4 +154,6 @@ def require_most_examples(name: str, stream: Stream, bounds: np.ndarray, config:
         )
     share = math.ceil(100 * (too_long + lost) / total) / 100
     way_out = f". If losing them is meant, set data.max_left_out = {share}" if too_long + lost < total else ""
+    if config.data.pairs:
+        way_out = ". A sample holds both sides of a pair, each with the prompt" + way_out
     raise ConfigError(f"{name} would lose {too_long + lost:,} of its {total:,} examples: {'. '.join(reasons)}{way_out}")

@@ -41,6 +41,8 @@ class Recipe:
     """1 and 2 are the ways of earlier releases, by which their runs resume with the same batches."""
     today: date | None = None
     """For chat templates that print it."""
+    pairs: bool = False
+    """Whether each record is a chosen and a rejected example."""
     found: str | None = None
     """What the first record shows: `chat` or `ids`."""
     is_wikitext: bool = False
@@ -52,6 +54,8 @@ class Recipe:
     @property
     def kind(self) -> str:
         """`chat`, `ids` or `text`, for the files that hold no ready-made tokens."""
+        if self.pairs:
+            return "chat"
         if self.source.format in ("chat", "ids"):
             return self.source.format
         if self.source.fields:
@@ -89,6 +93,10 @@ class Recipe:
         from torchtitan_like.data.encoding.chat import ChatEncoder
 
         parses, may_drop = bool(self.source.parse_special_tokens), self.source.may_drop or ()
+        if self.pairs:
+            from torchtitan_like.data.encoding.pairs import PairEncoder
+
+            return PairEncoder(self.encoder, self.names, parses, self.rules, may_drop, self.today)
         return ChatEncoder(self.encoder, self.names, parses, self.rules, may_drop, self.today)
 
     def holds_tokens(self, file: DataFile) -> bool:

@@ -139,7 +139,7 @@ def _refuse_other_objectives(given: Record, has_chosen: bool) -> None:
         best = parsed(given.get("chosen"))
         is_whole = isinstance(best, list) and len(best) > 1
         fix = f'; fields = {{ {"messages" if is_whole else "output"} = "chosen" }} in [[data.sources]] takes that side'
-        raise ValueError(f"it has {key!r}, so it compares answers, and only one can be trained{fix * bool(best)}")
+        raise ValueError(f"it has {key!r}, so it compares answers, which takes [plugins.dpo]{fix * bool(best)}")
 
 
 def _is_text_pair(given: Record) -> bool:

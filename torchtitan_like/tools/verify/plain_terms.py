@@ -12,11 +12,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from torchtitan_like.engine import UnsplitModel
+from torchtitan_like.engine.objective import sequence_loss_of
 from torchtitan_like.model.ends import shadowing, through
 from torchtitan_like.model.info import ModelInfo, is_causal
 from torchtitan_like.nn import BatchTotal, Ends, Router
 from torchtitan_like.nn.sequence import SequenceSplit
 from torchtitan_like.objective.losses import CrossEntropy
+from torchtitan_like.objective.sequences import SequenceLoss, Sequences
 from torchtitan_like.objective.terms import MAIN, LastStage, Term
 from torchtitan_like.protocols import IGNORE_INDEX, Batch
 from torchtitan_like.runtime.dims import ParallelDims
@@ -53,6 +55,8 @@ class PlainObjective:
     terms: dict[str, Term]
     """With the main one under `MAIN`."""
     teachers: dict[str, nn.Module] = field(default_factory=dict)
+    sequence_loss: SequenceLoss | None = None
+    """It takes the main term's place. Its reference is the teacher under `MAIN`."""
     counts: dict[Router, Tensor] = field(default_factory=dict)
     """Of the latest batch: each router's real tokens for each expert."""
 
@@ -67,12 +71,13 @@ class PlainObjective:
             terms["z"] = Term(_z_loss, config.training.z_loss)
         if taught.teacher:
             terms["distill"] = Term(partial(_divergence, taught.temperature), taught.weight, teacher=taught.teacher)
-        return cls(terms, teachers)
+        return cls(terms, teachers, sequence_loss_of(run))
 
     def borrowed(self, model: nn.Module) -> list[str]:
         """The terms that only the spec's own code defines. The plain loop calls that code, and cannot vouch for it."""
         info, written_here = ModelInfo(model), ("z", "distill")
         found = [] if self.terms[MAIN].loss is cross_entropy else ["loss, from build_loss_fn"]
+        found += ["loss, as a plugin's function of log-probabilities"] if self.sequence_loss else []
         found += [f"loss/{name}, from build_terms_fn" for name in self.terms if name and name not in written_here]
         found += [f"loss/{module.name}, from the model's AuxiliaryLoss" for module in info.auxiliary_losses.values()]
         for router in info.routers.values():
@@ -86,7 +91,9 @@ class PlainObjective:
             inputs["sample_weights"] = real / real.sum().clamp(min=1)
         has_only_labels = batch[0].keys().isdisjoint(LOSS_KEYS) and batch[1].ndim == 2 and real.any()
         with self._inside_blocks(info, inputs) as inside:
-            if has_only_labels and len(self.terms) == 1 and self.terms[MAIN].loss is cross_entropy:
+            if self.sequence_loss:
+                losses = self._of_sequences(self.sequence_loss, model, inputs, batch[1])
+            elif has_only_labels and len(self.terms) == 1 and self.terms[MAIN].loss is cross_entropy:
                 losses = next_token_loss(model, (inputs, batch[1]))
             else:
                 losses = self._at_the_head(model, inputs, batch, real)
@@ -96,6 +103,17 @@ class PlainObjective:
             weighted = sum((weight * value for weight, value in inside[name]), torch.zeros(()))
             losses[f"loss/{name}"] = (1.0, logged + weighted - weighted.detach())
         return losses
+
+    def _of_sequences(self, loss: SequenceLoss, model: nn.Module, inputs: dict[str, Tensor], labels: Tensor) -> Losses:
+        is_in = F.one_hot(inputs["document_ids"], loss.size) * (labels != IGNORE_INDEX)[..., None]
+
+        def log_probs(logits: Tensor) -> Tensor:
+            picked = logits.log_softmax(-1).gather(-1, labels.clamp(min=0)[..., None])
+            return (picked.double() * is_in).sum(1)
+
+        ours = log_probs(_call(model, inputs))
+        theirs = log_probs(self._taught(self.teachers[MAIN], inputs)) if loss.reference else torch.zeros_like(ours)
+        return {"loss": (1.0, loss.function(Sequences(ours, theirs, is_in.sum(1).double()))["loss"].float().mean())}
 
     def _at_the_head(self, model: nn.Module, inputs: dict[str, Tensor], batch: Batch, real: Tensor) -> Losses:
         labels = {name: term.labels(batch) for name, term in self.terms.items() if term.labels}

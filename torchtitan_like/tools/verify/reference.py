@@ -16,15 +16,18 @@ from torchtitan_like.capabilities import does_only
 from torchtitan_like.config import JobConfig
 from torchtitan_like.config.optim import BUILT_IN
 from torchtitan_like.console import quiet
+from torchtitan_like.engine.objective import sequence_loss_of
 from torchtitan_like.model.init import materialise
 from torchtitan_like.model.names import named_weights
 from torchtitan_like.model.probe_model import CPU_DEVICE
 from torchtitan_like.nn.kernels import on_cpu_tensors
+from torchtitan_like.objective.terms import MAIN
 from torchtitan_like.optim.groups import parameter_groups
 from torchtitan_like.optim.outside.classes import construct
 from torchtitan_like.protocols import Batch, Optimizers
 from torchtitan_like.runtime.device import seed_step
 from torchtitan_like.runtime.dims import ParallelDims
+from torchtitan_like.step.reference import START
 from torchtitan_like.tools.verify import plain
 from torchtitan_like.tools.verify.plain_kernels import PlainKernels
 from torchtitan_like.tools.verify.plain_terms import PlainObjective
@@ -41,7 +44,9 @@ def record_plain(
     with quiet():
         run = engine.resolve(config, 1)
         model = whole_model(run, load_file(path_of(start, "weights", 0))).train()
-        teachers = {name: _teacher(teacher) for name, teacher in run.teachers.items()}
+        teachers = {name: _teacher(teacher) for name, teacher in run.teachers.items() if teacher.place != START}
+        if (sequence_loss := sequence_loss_of(run)) and sequence_loss.reference == START:
+            teachers[MAIN] = copy.deepcopy(model).eval()
         objective, optimizers = PlainObjective.of(run, teachers), _optimizers(run, model)
         schedulers = run.spec.build_lr_schedulers_fn(optimizers, run.config.lr_scheduler, run.config.training.steps)
     if start != folder:

@@ -168,7 +168,12 @@ class Rows:
         crop = partial(reshaping.cropped, causal=causal, whole=self._info.extra_inputs)
         return self._reshaped("padding", {}, partial(reshaping.padded, causal=causal), crop)
 
+    def _skip_for_pairs(self, why: str) -> None:
+        if look_at(self.config).config.data.pairs:
+            raise NotCheckedError(why)
+
     def packing(self) -> Findings:
+        self._skip_for_pairs("the two sides of a pair must share a row")
         unpack = partial(reshaping.unpacked, whole=self._info.extra_inputs)
         return self._reshaped("packing", {"data.document_masking": True}, reshaping.packed, unpack)
 
@@ -224,6 +229,7 @@ class Rows:
     def eval(self) -> Findings:
         from torchtitan_like.tools.verify.outside import against_eval
 
+        self._skip_for_pairs("`eval` measures text, and the run's loss is of pairs")
         return against_eval(*self._trained)
 
     def export(self) -> Findings:

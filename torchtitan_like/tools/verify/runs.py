@@ -287,6 +287,8 @@ class _Comparer(_Watcher):
 
     def see(self, trainer: TrainState, kind: str, tensors: dict[str, Tensor]) -> None:
         expected = load_file(path_of(self.folder, kind, trainer.step))
+        runner: Any = trainer.runner
+        figures = [] if self.bitwise else [f"loss/{name}" for name in runner.objective.figures]
         if kind == "batch":
             inputs, labels = _share(expected, trainer.parallel_dims.size("batch"), trainer.parallel_dims.index("batch"))
             if labels.shape != tensors["labels"].shape:
@@ -297,7 +299,8 @@ class _Comparer(_Watcher):
                 equal = name in tensors and torch.equal(tensors[name].cpu()[real], wanted[real])
                 self._add("batches", 0.0 if equal else math.inf, f"{name} of step {trainer.step}")
         elif kind == "result":
-            for name, value in tensors.items():
+            # The figures of a `SequenceLoss` are differences that may be zero, or flip with the last bit.
+            for name, value in ((name, value) for name, value in tensors.items() if name not in figures):
                 check, _, term = name.partition("/")
                 size = _relative(value.cpu(), expected[name], _norm(expected[name]))
                 self._add(check, size, f"step {trainer.step} of the term {term}" if term else f"step {trainer.step}")
