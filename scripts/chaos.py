@@ -2,7 +2,7 @@
 
     python scripts/chaos.py [--faults 1000 | --kills 50] [--seed 0] [--layouts changing|same|both|alone]
 
---faults  A job with copies in memory runs under the launcher, and is struck from outside: see storm.py. Changing
+--faults  A job with copies in memory runs under the launcher, and is struck from outside: see fault_injection.py. Changing
           layouts use training.exact. With both, each gets half of the faults. Alone is a single rank, and the cheapest.
 --kills   A job that has only its disk gets a SIGKILL during start-up, a step, a save or retention. To hit windows that
           last a millisecond, the victim counts the file operations of that phase, and at one sets a short random fuse.
@@ -26,7 +26,7 @@ import torch
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from scripts import storm
+from scripts import fault_injection
 from scripts.live_job import ENDLESS, TINY, LiveJob, logged_steps, write_corpus
 from torchtitan_like import JobConfig, Trainer, load_config
 from torchtitan_like.callback import Callback
@@ -177,14 +177,16 @@ def weathers(folder: Path, fixed: str | None, faults: int, seed: int) -> bool:
     layouts = [parse_layout(text) for text in ([fixed] if fixed else EXACT_LAYOUTS)]
     settings = {"lr_scheduler.total_steps": ENDLESS["training.steps"], **({} if fixed else EXACT)}
     with tempfile.TemporaryDirectory(dir="/dev/shm") as memory:
-        job = LiveJob(folder, "struck", ENDLESS | settings | storm.SETTINGS | {"checkpoint.memory_folder": memory})
-        counts = storm.Storm(job, Path(memory), layouts, random.Random(seed)).rage(faults)
+        job = LiveJob(
+            folder, "struck", ENDLESS | settings | fault_injection.SETTINGS | {"checkpoint.memory_folder": memory}
+        )
+        counts = fault_injection.FaultInjector(job, Path(memory), layouts, random.Random(seed)).inject(faults)
     steps, unbroken = newest_checkpoint(job.run), folder / "unbroken"
     launch(unbroken, steps, layouts[0], settings=settings | {"checkpoint.interval": steps})
     difference, same_log = worst_difference(job.run, unbroken), logged_steps(job.run) == logged_steps(unbroken)
     print(
         f"{fixed or 'changing layouts'}: {counts.total()} faults in {steps} steps "
-        f"({', '.join(f'{counts[kind]} {kind}' for kind in storm.KINDS)}); worst relative difference of a weight "
+        f"({', '.join(f'{counts[kind]} {kind}' for kind in fault_injection.KINDS)}); worst relative difference of a weight "
         f"{difference:.2g}; metrics.jsonl {'has' if same_log else 'DOES NOT have'} every step once, with the unbroken "
         "run's loss and fingerprint"
     )

@@ -62,7 +62,7 @@ class Teacher:
 
 def find_teachers(student: UnsplitModel, needs_weights: bool = True) -> dict[str, Teacher]:
     """Returns the teachers by term. It reads only headers, and refuses one that does not suit the student."""
-    teachers = {}
+    teachers: dict[str, Teacher] = {}
     for name, place in ObjectiveProbes(student).teachers.items():
         if name == MAIN and place == START:
             teachers |= _own_start(student)

@@ -108,8 +108,8 @@ class OptimizerState:
         for table in self._tables():
             if changed := self._changed(table, packer):
                 packed.values[table.key] = {"place": table.place, "members": list(table.members), "entries": changed}
-        for optimizer in self._self_packing:
-            own = optimizer.pack_state()
+        for packing in self._self_packing:
+            own = packing.pack_state()
             packed.tensors.update(own.tensors)
             packed.values.update(own.values)
         return packed
@@ -131,8 +131,8 @@ class OptimizerState:
         records = [record for key, record in saved.values.items() if "/" in key]
         for table in self._tables():
             self._unpack_table(table, _entries_for(table, records), unpacker)
-        for optimizer in self._self_packing:
-            unpacker.targets |= optimizer.unpack_state(saved)
+        for packing in self._self_packing:
+            unpacker.targets |= packing.unpack_state(saved)
         self.was_loaded = True
         return unpacker.targets
 

@@ -37,7 +37,7 @@ class WeightCasts:
             copies[weight].register_post_accumulate_grad_hook(partial(_move_gradient, sums[weight]))
 
         # A sum takes its memory before the forward pass. A single pass does better to take it as activations go.
-        direct = {weight: sums[weight] for weight in trained if weight not in wide} if backward_passes > 1 else {}
+        direct = {weight: total for weight, total in sums.items() if weight not in wide} if backward_passes > 1 else {}
         with self.summing.adding_to(direct):
             try:
                 for table, name, weight in places:
@@ -68,9 +68,9 @@ class CastsInProducts:
             weight.grad = None  # Its sum has taken the earlier gradient.
         with self.summing.adding_to(sums):
             yield
-        for weight, total in sums.items():
-            _move_gradient(total, weight)  # What other uses of the weight have given.
-            weight.grad = total.result()
+        for weight in trained:
+            _move_gradient(sums[weight], weight)  # What other uses of the weight have given.
+            weight.grad = sums[weight].result()
 
 
 def float32_weights(model: nn.Module) -> set[nn.Parameter]:

@@ -6,8 +6,10 @@ import torch.nn.functional as F
 from pydantic import PositiveFloat
 from torch import Tensor, nn
 
-from torchtitan_like import JobConfig, Plugin, SequenceLoss, Sequences
+from torchtitan_like.config import JobConfig
 from torchtitan_like.config.section import Section
+from torchtitan_like.objective.sequences import SequenceLoss, Sequences
+from torchtitan_like.plugins.contract import Plugin
 
 
 class DPOSettings(Section):

@@ -43,7 +43,8 @@ def construct(groups: Sequence[Group]) -> Optimizer:
     # An argument that the constructor does not name may be a key that it wants in each group.
     others = {key: value for key, value in args.items() if key not in named_arguments(name)}
     parameters = [{"params": group["params"], **own, **others} for group, own in zip(groups, settings, strict=True)]
-    optimizer: Any = optimizer_class(name)(parameters, **settings[0], **args)
+    cls: Any = optimizer_class(name)
+    optimizer = cls(parameters, **settings[0], **args)
     if is_schedule_free(name):
         optimizer.train()
     return optimizer

@@ -95,4 +95,4 @@ def record_key(names: Sequence[str]) -> str:
 
 
 def _peak_of(group: Group) -> float:
-    return group.get("initial_lr", group["lr"])
+    return float(group.get("initial_lr", group["lr"]))

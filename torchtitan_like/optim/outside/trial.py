@@ -26,7 +26,8 @@ class Trial:
         ranks = sorted({parameter.ndim for parameter in group["params"]})
         self.shapes = {f"{which} {ndim}": shape[:ndim] for which, shape in _SHAPES.items() for ndim in ranks}
         rate = group["lr"] or 1e-3  # At a rate of zero, any optimizer would pass.
-        self.group, self.device = group | {"param_names": list(self.shapes), "lr": rate}, device
+        self.group: Group = group | {"param_names": list(self.shapes), "lr": rate}
+        self.device = device
         self.name, self.example = group["name"], group["param_names"][0]
 
     def check(self) -> None:
@@ -79,7 +80,7 @@ class Trial:
         return found
 
     def _run(
-        self, members: Sequence[Iterable[str]], resumes: bool = False, loudness: float = 1, seed: int = 0
+        self, members: Sequence[Iterable[str]], resumes: bool = False, loudness: int = 1, seed: int = 0
     ) -> tuple[dict[str, Tensor], list[Instance]]:
         """The last weights and each parameter's state, from an instance for each set of `members`."""
         scales = {name: loudness if name.startswith(_LOUD) else 1 for name in self.shapes}
@@ -106,7 +107,7 @@ class Trial:
             target.detach().copy_(saved.tensors[key])
         return resumed
 
-    def _noise(self, name: str, step: int, scale: float) -> Tensor:
+    def _noise(self, name: str, step: int, scale: int) -> Tensor:
         """It leans one way, as real gradients do. Another scale draws other values, since a rule may use only signs."""
         generator = torch.Generator().manual_seed(derive_seed(step, name, scale))
         noise = torch.randn(self.shapes[name], generator=generator, device="cpu")

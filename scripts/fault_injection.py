@@ -22,7 +22,7 @@ SETTINGS = {
     "comm.heartbeat_seconds": 1,
     "metrics.enable_tensorboard": False,
 }
-# How many of each a hundred faults have. The first of a storm take each kind once.
+# How many of each a hundred faults have. The first of a run take each kind once.
 KINDS = {
     "killed rank": 25,
     "kill in recovery": 35,
@@ -35,7 +35,7 @@ KINDS = {
 }
 
 
-class Storm:
+class FaultInjector:
     """Raises when the job ends, restarts for no reason, or redoes more than a step although its copies were whole."""
 
     def __init__(self, job: LiveJob, memory: Path, layouts: list[Layout], draw: random.Random) -> None:
@@ -46,7 +46,7 @@ class Storm:
         self._recovery = 0.0  # The seconds that the latest took.
         self._may_redo_more = False
 
-    def rage(self, faults: int) -> Counter[str]:
+    def inject(self, faults: int) -> Counter[str]:
         """SIGTERM calls off all faults but the next."""
         drawn = self.draw.choices(list(KINDS), list(KINDS.values()), k=faults)
         self._due = [*KINDS, *drawn][:faults][::-1]
@@ -130,7 +130,7 @@ class Storm:
         if redone > 1 and not self._may_redo_more:
             raise RunError(f"{redone} steps were redone; see {self.job.log}")
         self._may_redo_more = False
-        self._old &= {note.pid for note in self.job.notes[-100:]}  # A long storm sees process ids come round again.
+        self._old &= {note.pid for note in self.job.notes[-100:]}  # A long run sees process ids come round again.
 
     def _children(self) -> list[psutil.Process]:
         """The oldest first, which is the one that forks the others."""
