@@ -2,8 +2,8 @@
 
     python scripts/chaos.py [--faults 1000 | --kills 50] [--seed 0] [--layouts changing|same|both|alone]
 
---faults  A job with copies in memory runs under the launcher, and is struck from outside: see fault_injection.py. Changing
-          layouts use training.exact. With both, each gets half of the faults. Alone is a single rank, and the cheapest.
+--faults  A job with copies in memory runs under the launcher, and is struck from outside by fault_injection.py.
+          Changing layouts use training.exact. With both, each gets half of the faults. Alone is a single rank.
 --kills   A job that has only its disk gets a SIGKILL during start-up, a step, a save or retention. To hit windows that
           last a millisecond, the victim counts the file operations of that phase, and at one sets a short random fuse.
 """
@@ -26,7 +26,7 @@ import torch
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from scripts import fault_injection
+from scripts.fault_injection import SETTINGS
 from scripts.live_job import ENDLESS, TINY, LiveJob, logged_steps, write_corpus
 from torchtitan_like import JobConfig, Trainer, load_config
 from torchtitan_like.callback import Callback
