@@ -26,7 +26,7 @@ import torch
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from scripts.fault_injection import SETTINGS
+from scripts import fault_injection
 from scripts.live_job import ENDLESS, TINY, LiveJob, logged_steps, write_corpus
 from torchtitan_like import JobConfig, Trainer, load_config
 from torchtitan_like.callback import Callback
@@ -184,9 +184,10 @@ def weathers(folder: Path, fixed: str | None, faults: int, seed: int) -> bool:
     steps, unbroken = newest_checkpoint(job.run), folder / "unbroken"
     launch(unbroken, steps, layouts[0], settings=settings | {"checkpoint.interval": steps})
     difference, same_log = worst_difference(job.run, unbroken), logged_steps(job.run) == logged_steps(unbroken)
+    kinds = ", ".join(f"{counts[kind]} {kind}" for kind in fault_injection.KINDS)
     print(
         f"{fixed or 'changing layouts'}: {counts.total()} faults in {steps} steps "
-        f"({', '.join(f'{counts[kind]} {kind}' for kind in fault_injection.KINDS)}); worst relative difference of a weight "
+        f"({kinds}); worst relative difference of a weight "
         f"{difference:.2g}; metrics.jsonl {'has' if same_log else 'DOES NOT have'} every step once, with the unbroken "
         "run's loss and fingerprint"
     )
