@@ -92,15 +92,15 @@ time.sleep(0.5)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs prctl")
-@pytest.mark.parametrize("victim", ["rank", "stand-in"])
-def test_under_plain_torchrun_a_rank_and_its_stand_in_die_together(victim):
-    program = "from torchtitan_like.runtime.parent import *; leave_a_stand_in(); print(os.getpid()); signal.pause()"
+@pytest.mark.parametrize("victim", ["rank", "proxy"])
+def test_under_plain_torchrun_a_rank_and_its_proxy_die_together(victim):
+    program = "from torchtitan_like.runtime.parent import *; fork_behind_proxy(); print(os.getpid()); signal.pause()"
     command, environment = [sys.executable, "-uc", program], os.environ | {"TORCHELASTIC_RUN_ID": "job"}
-    with subprocess.Popen(command, env=environment, cwd=CHECKOUT, stdout=subprocess.PIPE) as stand_in:
-        rank = psutil.Process(int(stand_in.stdout.readline()))
-        assert rank.pid != stand_in.pid
-        (rank if victim == "rank" else stand_in).kill()
-    assert stand_in.returncode == -signal.SIGKILL
+    with subprocess.Popen(command, env=environment, cwd=CHECKOUT, stdout=subprocess.PIPE) as proxy:
+        rank = psutil.Process(int(proxy.stdout.readline()))
+        assert rank.pid != proxy.pid
+        (rank if victim == "rank" else proxy).kill()
+    assert proxy.returncode == -signal.SIGKILL
     wait_until(lambda: not is_alive(rank), seconds=30)
 
 

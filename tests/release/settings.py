@@ -32,6 +32,8 @@ ENTRIES = {
 }
 """The least that a table in each list needs."""
 TAKES_OVERRIDES = "--section.key"
+DEFAULTED_LATER = {"peek --step": 1}
+"""Flags that the parser leaves unset, each with the default that its command then applies."""
 
 
 def plain(value):
@@ -79,8 +81,9 @@ def command_differences(record):
         wider = {None: ("?", "+", "*"), "?": ("*",), "+": ("*",)}.get(was.get("nargs"), ())
         if now.get("nargs") not in (was.get("nargs"), *wider) or was.get("repeats", False) > now.get("repeats", False):
             yield f"{flag}: takes another number of values"
-        if not was.get("required") and now.get("default") != was.get("default"):
-            yield f"{flag}: the default was {was.get('default')!r} and is {now.get('default')!r}"
+        default = DEFAULTED_LATER.get(flag) if now.get("default") is None else now["default"]
+        if not was.get("required") and default != was.get("default"):
+            yield f"{flag}: the default was {was.get('default')!r} and is {default!r}"
         if "choices" in now and not set(was.get("choices", ["any value"])) <= set(now["choices"]):
             yield f"{flag}: took {was.get('choices', 'any value')} and takes {now['choices']}"
     for flag, now in today.items():
