@@ -126,6 +126,18 @@ def initialise(
             copy_shard(parameter, drawn)
 
 
+def initial_value(blueprint: nn.Module, name: str, seed: int, device: torch.device) -> Tensor:
+    """Draw one parameter whole, as a run would."""
+    *path, last = name.split(".")
+    holder = owner = nn.Module()
+    for level in path:
+        owner.add_module(level, nn.Module())
+        owner = owner.get_submodule(level)
+    owner.register_parameter(last, nn.Parameter(torch.empty_like(blueprint.get_parameter(name), device=device)))
+    initialise([holder], blueprint, seed, device)
+    return holder.get_parameter(name).detach()
+
+
 @torch.no_grad()
 def initial_size(blueprint: nn.Module, name: str, seed: int, device: torch.device) -> float:
     """The root mean square of a parameter's first million initial values. numpy's sum ignores the number of threads."""

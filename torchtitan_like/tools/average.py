@@ -1,29 +1,20 @@
 """A run whose one checkpoint is the mean of others."""
 
 import math
-import os
-import shutil
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-import tomli_w
 import torch
 from torch import Tensor
 
-from torchtitan_like.checkpoint import catalog, changes, keys
-from torchtitan_like.checkpoint.manifest import DTYPE_NAMES, HEALTH_KEY, MANIFEST, Entry, Grid, Manifest, Run, file_name
+from torchtitan_like.checkpoint import changes, keys
+from torchtitan_like.checkpoint.manifest import HEALTH_KEY, Run
 from torchtitan_like.checkpoint.reader import checkpoints_at
-from torchtitan_like.checkpoint.record import RunRecord
-from torchtitan_like.checkpoint.tensor_file import write_file
-from torchtitan_like.config import to_dict
-from torchtitan_like.config.checkpoint import Checkpoint
 from torchtitan_like.console import notice
 from torchtitan_like.engine.trained import TrainedModel
 from torchtitan_like.errors import ConfigError
-from torchtitan_like.hub.origin import copy_origin
-from torchtitan_like.redact import redact
 from torchtitan_like.runtime.store import Location
+from torchtitan_like.tools.derived_run import appearing_whole, derived_config, require_empty, write_run
 
 
 def average(
@@ -34,8 +25,7 @@ def average(
     imports: Sequence[str] | None = None,
 ) -> None:
     """Of each run's newest checkpoint, or of its `last` so many, oldest first. `out` appears whole or not at all."""
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise ConfigError(f"--out {out} exists and is not an empty folder; choose another")
+    require_empty(out)
     places: Sequence[str | Location] = [place for run in runs for place in _last(run, last)] if last else runs
     shares = _shares(weights, len(places))
     models = [TrainedModel(place, imports) for place in places]
@@ -48,13 +38,8 @@ def average(
             f"These runs began from different seeds or models ({', '.join(starts)}), so their features do not line up "
             "and their mean will be poor."
         )
-    try:
-        out.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=out.parent, prefix=f".{out.name}-") as folder:
-            _write(Location.at(folder) / "run", out, models, shares, f"The mean {' + '.join(names)}")
-            os.replace(Path(folder, "run"), out)
-    except OSError as error:
-        raise ConfigError(f"--out {out} cannot be written: {error.strerror}") from None
+    with appearing_whole(out) as folder:
+        _write(folder, out, models, shares, f"The mean {' + '.join(names)}")
 
 
 def _last(run: str, count: int) -> list[Location]:
@@ -102,32 +87,15 @@ def _mean(name: str, models: list[TrainedModel], shares: list[float], newest: Tr
 
 
 def _write(folder: Location, out: Path, models: list[TrainedModel], shares: list[float], description: str) -> None:
-    """Each tensor gets a file of its own, so that no two are in memory."""
     newest = max(reversed(models), key=lambda model: model.checkpoint.step)
-    saved, config = newest.checkpoint, newest.checkpoint.config
-    config.job.dump_folder, config.job.description = str(out), description
-    config.job.imports = newest.config.job.imports
-    config.training.steps, config.checkpoint = max(1, saved.step), Checkpoint()
+    config = derived_config(newest, out, description)
+    config.training.steps = max(1, newest.step)
     lasting = {name for plugin in newest.unsplit.plugins for name in plugin.configurations}
     config.plugins = {name: table for name, table in config.plugins.items() if name in lasting}  # The rest is merged.
-    root = folder / config.checkpoint.folder
-    step, files, grids, entries = root / f"step-{saved.step}", [], [], {}
-    for number, name in enumerate(newest.planned):
-        tensor = _mean(name, models, shares, newest)
-        files.append(write_file(step / file_name(number), {keys.WEIGHTS + name: tensor}))
-        grids.append(Grid(cuts=[sorted({0, length}) for length in tensor.shape], ranks=[number] * bool(tensor.numel())))
-        entries[keys.WEIGHTS + name] = Entry(dtype=DTYPE_NAMES[tensor.dtype], grid=number)
-    kept = saved.run.model_dump(include={"step", "tokens", "model_args", "tokenizer"})
-    inherited = newest.record.model_dump(include={"rules", "date", "model_class", "ancestor"})
-    tables = redact(to_dict(config))
-    record = RunRecord(**inherited, dump_folder=str(out), config=tables, config_file=catalog.RUN_CONFIG)
-    run = Run(**kept, config=tables, record=record.for_manifest(), weights_only=True)
+    kept = newest.checkpoint.run.model_dump(include={"step", "tokens", "model_args", "tokenizer"})
+    run = Run(**kept, weights_only=True)
     for model, share in zip(models, shares, strict=True):
         if share and (health := model.checkpoint.run.health).verdict == "diverged":
             run.callbacks[HEALTH_KEY] = health.model_dump(include={"verdict", "since", "why"})
-    (step / MANIFEST).write(Manifest(run=run, files=files, grids=grids, tensors=entries).to_bytes())
-    if saved.tokenizer_folder:
-        shutil.copytree(saved.tokenizer_folder, (root / catalog.TOKENIZER).path)
-    copy_origin(saved.location.parent, root)
-    (folder / catalog.RUN_CONFIG).write(tomli_w.dumps(tables).encode())
-    record.write(folder)
+    means = ((keys.WEIGHTS + name, _mean(name, models, shares, newest)) for name in newest.planned)
+    write_run(folder, newest, config, run, means)
