@@ -270,10 +270,10 @@ def _step(run, dims, folder):
     for name, weight in named_weights(runner.parts).items():
         copy_shard(weight, weights[same.get(name, name)])
     gradients = engine.Gradients(runner.parts, run.blueprint, dims)
-    result = runner.accumulate(_share(batch, dims.size("batch"), dims.index("batch")), step=1)
+    losses = runner.accumulate(_share(batch, dims.size("batch"), dims.index("batch")), step=1)
     gradients.finish()
-    ours = {"loss": result.loss, "gradient norm": gradients.norm()}
-    ours |= {f"loss/{name}": value for name, value in result.terms.items()}
+    ours = {"loss": losses.loss, "gradient norm": gradients.norm()}
+    ours |= {f"loss/{name}": value for name, value in losses.terms.items()}
     errors, sizes = (
         {name: abs(float(ours[name] / x) - 1) for name, x in result.items()},
         _sizes(expected, GRADIENT_FLOOR),
