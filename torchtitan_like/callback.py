@@ -161,6 +161,10 @@ class StepResult:
     def of(cls, batch: BatchResult, grad_norm: Tensor, lr: float) -> "StepResult":
         return cls(batch.loss, grad_norm, batch.max_rank_loss, lr, terms=batch.terms, batch=batch)
 
+    def logged_terms(self) -> dict[str, float]:
+        """`terms`, under the names that the log gives them."""
+        return {name if "/" in name else f"loss/{name}": float(value) for name, value in self.terms.items()}
+
     def read(self, **others: Tensor) -> dict[str, float]:
         """`loss`, `grad_norm` and any other scalars, by name. The host waits for the device only for new ones."""
         if others or not self._read:

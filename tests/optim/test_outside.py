@@ -12,7 +12,7 @@ from tests.optim.replayed import (
     train_in_two_halves,
 )
 from tests.tiny import logged, tiny_config
-from torchtitan_like import ConfigError, Trainer
+from torchtitan_like import Callback, ConfigError, Trainer
 from torchtitan_like.engine.trained import TrainedModel
 from torchtitan_like.errors import RunError
 from torchtitan_like.launch.spawn import run_ranks
@@ -92,6 +92,21 @@ def test_validation_and_exports_take_the_weights_of_eval(results, folder):
     judge.train()
     run = config_for(folder, name, "dp_shard=1", name)
     assert logged(run, "val_loss")[-1] == pytest.approx(logged(scored, "val_loss")[-1], rel=1e-5)
+
+
+class SavesTheEnd(Callback):
+    def after_step(self, trainer, result):
+        if trainer.step == trainer.config.training.steps:
+            trainer.checkpointer.save(trainer)
+
+
+def test_a_last_checkpoint_of_weights_alone_has_those_of_eval_however_often_it_is_saved(tmp_path):
+    name, more = OWN + "ScheduleFree", {"checkpoint.last_save_model_only": True, "validation.enable": True}
+    trainer = Trainer(config_for(tmp_path, name, "dp_shard=1", "run", more), [watch := Watch(), SavesTheEnd()])
+    trainer.train()
+    wanted, saved = plain_loop(name, watch.first, watch.gradients, evaluated=True), TrainedModel(tmp_path / "run")
+    assert difference(watch.first, {key: saved.read(key) for key in wanted}, wanted) < 1e-4
+    assert difference(watch.first, trainer.model_parts[0].state_dict(), wanted) < 1e-4
 
 
 def test_an_optimizer_that_couples_parameters_is_right_in_one_process_and_refused_on_two(results, folder):

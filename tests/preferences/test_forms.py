@@ -12,6 +12,7 @@ CHATS = {
     "implicit": {"chosen": ASKED + GOOD, "rejected": ASKED + BAD},
     "ultrafeedback": {"prompt": "Hi?", "messages": ASKED + GOOD, "chosen": ASKED + GOOD, "rejected": ASKED + BAD},
     "alpaca": {"instruction": "Hi?", "input": "", "Chosen": "yes", "Rejected": "no", "score_chosen": 8},
+    "history": {"history": [["A?", "B."]], "instruction": "Hi?", "chosen": "yes", "rejected": "no"},
     "sharegpt": {
         "conversations": [{"from": "human", "value": "Hi?"}],
         "chosen": {"from": "gpt", "value": "yes"},
@@ -37,7 +38,7 @@ def sides(folder, records, more=None):
 
 @pytest.mark.parametrize("form", CHATS)
 def test_every_form_of_a_chat_has_the_prompt_twice_and_counts_only_the_answers(tmp_path, form):
-    (chosen, counted), (rejected, other) = sides(tmp_path, [CHATS[form]])
+    (chosen, counted), (rejected, other) = sides(tmp_path, [CHATS[form]], {"training.seq_len": 160})
     assert (counted.strip(), other.strip()) == ("yes", "no")
     assert chosen.count("Hi?") == rejected.count("Hi?") == 1
     assert chosen.partition("yes")[0] == rejected.partition("no")[0]

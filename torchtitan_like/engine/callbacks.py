@@ -9,6 +9,7 @@ from torchtitan_like.engine.provenance import Provenance
 from torchtitan_like.faults import build_fault_callbacks
 from torchtitan_like.metrics import build_metrics_callbacks
 from torchtitan_like.model.info import ModelInfo
+from torchtitan_like.objective.terms import MAIN
 from torchtitan_like.plugins import Plugin, plugin_callbacks
 from torchtitan_like.protocols import Validator
 from torchtitan_like.step.validation import ValidationCallback
@@ -59,8 +60,10 @@ def _teacher_callbacks(trainer: TrainState) -> list[Callback]:
     from torchtitan_like.step.reference import START, StartingWeights
     from torchtitan_like.step.teacher import SameTeachers
 
-    copies = [each for each in teachers.values() if each.identity[0] == START and each.model is not runner.model]
-    return [SameTeachers(teachers), *map(StartingWeights, copies)]
+    reference = teachers.get(MAIN)
+    if reference and reference.identity[0] == START and not reference.is_student:
+        return [SameTeachers(teachers), StartingWeights(reference)]
+    return [SameTeachers(teachers)]
 
 
 def _schedule_free_callbacks(trainer: TrainState) -> list[Callback]:

@@ -30,16 +30,20 @@ class EvaluationWeights(Callback):
     def __init__(self, optimizer: OutsideOptimizer) -> None:
         self.optimizer, self.parameters = optimizer, optimizer.evaluated_otherwise()
         self.weights = {name: torch.zeros_like(p, requires_grad=False) for name, p in self.parameters.items()}
+        self._are_in_model = False
 
     def before_validation(self, trainer: TrainState) -> None:
-        self._compute()
-        self._swap(trainer)
+        if not self._are_in_model:
+            self._compute()
+            self._swap(trainer)
 
     def on_validation(self, trainer: TrainState, metrics: dict[str, float]) -> None:
         self._swap(trainer)
 
     def on_checkpoint(self, trainer: TrainState) -> None:
         """A last checkpoint of weights alone has no place for a callback's state, so these become its weights."""
+        if self._are_in_model:  # The last step is saved again.
+            return
         self._compute()
         if trainer.config.checkpoint.last_save_model_only and trainer.step >= trainer.config.training.steps:
             self._swap(trainer)
@@ -49,6 +53,7 @@ class EvaluationWeights(Callback):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """They are saved for `eval`, `generate` and `export`. A resume computes them anew."""
+        self._are_in_model = False
 
     def _compute(self) -> None:
         copies = {name: local(self.weights[name]).copy_(local(p.detach())) for name, p in self.parameters.items()}
@@ -62,3 +67,4 @@ class EvaluationWeights(Callback):
             before = own.clone()
             own.copy_(other)
             other.copy_(before)
+        self._are_in_model = not self._are_in_model

@@ -35,7 +35,7 @@ from torchtitan_like.redact import redact
 from torchtitan_like.runtime.dims import ParallelDims
 from torchtitan_like.runtime.ranks import Ranks
 from torchtitan_like.runtime.store import Location
-from torchtitan_like.step.reference import START, trains_only_adapters
+from torchtitan_like.step.reference import START, StartingWeights, trains_only_adapters
 from torchtitan_like.step.teacher import SameTeachers
 
 NAMED = {"sample-teacher": str(Path(__file__).parents[1] / "train_configs" / "sample_teacher")}
@@ -47,6 +47,8 @@ class Teacher:
     unsplit: UnsplitModel
     load: Callable[[list[nn.Module], ParallelDims], str]
     """Fills this rank's shards, and returns a checksum of the source. All ranks call it together."""
+    is_start: bool = False
+    """Whether it is a copy of the student as its run begins. Any other may lie in a folder of the same name."""
 
     def beside(self, student: JobConfig, dtype: torch.dtype = torch.float32) -> UnsplitModel:
         """Returns the teacher as it runs: frozen, in the student's layout, and without the blocks of its own terms."""
@@ -55,7 +57,7 @@ class Teacher:
         for parameter in set(model.parameters()) - float32_weights(model):
             parameter.data = parameter.data.to(dtype) if parameter.is_floating_point() else parameter.data
         config = _like_student(self.unsplit.config, student)
-        if self.place == START:  # Each stage copies its own weights.
+        if self.is_start:  # Each stage copies its own weights.
             config.parallelism = student.parallelism.model_copy(deep=True)
         return replace(self.unsplit, config=config, blueprint=model)
 
@@ -86,10 +88,21 @@ def find_teachers(student: UnsplitModel, needs_weights: bool = True) -> dict[str
 
 
 def _own_start(student: UnsplitModel) -> dict[str, Teacher]:
-    """A frozen copy, which `StartingWeights` fills. A model that trains only adapters needs none."""
-    if trains_only_adapters(student.blueprint):
+    """A frozen copy, which `StartingWeights` fills. A model that trains only new adapters needs none."""
+    if trains_only_adapters(student.blueprint) and not _began_with_adapters(student.config):
         return {}
-    return {MAIN: Teacher(START, replace(student, blueprint=copy.deepcopy(student.blueprint)), lambda parts, dims: "")}
+    frozen = replace(student, blueprint=copy.deepcopy(student.blueprint))
+    return {MAIN: Teacher(START, frozen, lambda parts, dims: "", is_start=True)}
+
+
+def _began_with_adapters(student: JobConfig) -> bool:
+    """Whether they were trained before this reference was set, so that switching them off would go back too far."""
+    past = past_of(student)
+    if (earlier := past.own or past.source) is None or earlier.setting("plugins", "lora") is None:
+        return False
+    saved = past.resumed.callbacks if past.resumed else {}
+    had_this_reference = [START, ""] in saved.get(SameTeachers.__name__, {}).get("teachers", [])
+    return StartingWeights.__name__ in saved or not had_this_reference
 
 
 def _like_student(config: JobConfig, student: JobConfig) -> JobConfig:

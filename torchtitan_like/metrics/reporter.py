@@ -61,10 +61,9 @@ class Reporter(Callback):
             self._logger.display.advance(trainer.step)
         if trainer.metrics.should_log(trainer.step) or result.skipped:
             losses = float(result.loss), float(result.max_rank_loss), float(result.grad_norm)
-            terms = {name if "/" in name else f"loss/{name}": float(value) for name, value in result.terms.items()}
             totals = {"tokens": trainer.tokens, "flops": float(self._flops), **self._size}
             extra = {"lr": result.lr, **totals, "fingerprint": self._fingerprint()}
-            extra |= {**self._measure(trainer), **terms, **result.metrics}
+            extra |= {**self._measure(trainer), **result.logged_terms(), **result.metrics}
             extra |= losses_by_source(trainer, result)
             with self._guard:
                 trainer.metrics.log(trainer.step, *losses, extra_metrics=extra)

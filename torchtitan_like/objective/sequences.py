@@ -101,6 +101,9 @@ class SequenceObjective(Objective):
     def figures(self) -> list[str]:
         return self.loss.figures
 
+    def without_reference(self) -> Objective:
+        return replace(self, loss=replace(self.loss, reference=None))
+
     @property
     def log_probabilities(self) -> LogProbabilities:
         chunk_tokens = None if "head" in self.unchunked else self.chunk_tokens

@@ -54,6 +54,10 @@ class Objective:
         """The names of what a result has in its `terms` only to be logged, also in evaluation."""
         return []
 
+    def without_reference(self) -> "Objective":
+        """The same, for a pass whose loss is not used."""
+        return self
+
     def __call__(self, predictions: Tensor, labels: Tensor, weights: Tensor | None = None) -> Tensor:
         """Returns the sum of the main loss. A spec's own validator gets this as its `loss_fn`."""
         return self.of_predictions(predictions, Microbatch({}, {MAIN: labels}, weights)).loss

@@ -16,7 +16,7 @@ class DPOSettings(Section):
     beta: PositiveFloat = 0.1
     """A reward is `beta` times the log of the ratio to the reference. A higher one keeps the model nearer to it."""
     reference: str = "start"
-    """A run or a Hugging Face model. `start` is the weights that the run starts from; with LoRA, without adapters."""
+    """A run or a Hugging Face model. `start` means the weights that the run starts from, and `./start` a folder."""
 
 
 class DPO(Plugin):

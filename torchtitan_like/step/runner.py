@@ -226,8 +226,8 @@ class Runner:
             if sums:
                 for module, total in copies:  # The copies of a module on this rank's stages share one sum.
                     stack.enter_context(module.adding_to(total))
-                with self.evaluating():
-                    self._run(replace(rows, scales={}, by_sample=False), self.objective, train=False)
+                with self.evaluating():  # With LoRA, the reference's pass would add to the same sums.
+                    self._run(replace(rows, scales={}, by_sample=False), self.objective.without_reference(), False)
                 for total in sums:
                     self.dims.all_reduce(total, "world")
                 for module, total in copies:

@@ -199,8 +199,7 @@ class _Comparer(Callback):
     def after_step(self, trainer: TrainState, result: StepResult) -> None:
         if (record := self.logged.get(trainer.step)) is None:
             return
-        terms = {f"loss/{name}": value for name, value in result.terms.items()}
-        figures = {key: float(x) for key, x in {"loss": result.loss, **terms, "grad_norm": result.grad_norm}.items()}
+        figures = {"loss": float(result.loss), **result.logged_terms(), "grad_norm": float(result.grad_norm)}
         ours = json.loads(records.as_line(figures | {"fingerprint": self.fingerprint()}))  # As the log would have them.
         differences = {key: (record.get(key), ours[key]) for key in (*figures, "fingerprint")}
         differences = {key: pair for key, pair in differences.items() if pair[0] != pair[1]}

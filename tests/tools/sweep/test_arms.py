@@ -116,6 +116,14 @@ def test_terms_sources_and_tasks_can_rank_a_sweep_and_a_mistyped_one_is_refused(
         assert training.Sweep(settings).settings.direction == direction
 
 
+def test_a_sweep_on_preferences_wants_the_highest_accuracy():
+    record = {"chosen": "a b", "rejected": "a c"}
+    Path("pairs.jsonl").write_text("".join(json.dumps(record | {"prompt": str(n)}) + "\n" for n in range(40)))
+    own = {"plugins.dpo.beta": 0.1, "training.dataset_path": "pairs.jsonl", "validation.enable": True}
+    settings = load_sweep(sweep_file({}, own, seeds=2, metric="val_rewards/accuracy"))
+    assert training.Sweep(settings).settings.direction == "maximize"
+
+
 @pytest.mark.parametrize(
     ("space", "settings", "message"),
     [

@@ -171,7 +171,8 @@ def find_rejected(stream: Stream, recipe: Recipe, name: str) -> tuple[np.ndarray
     ranges, count, records, lacking = [NO_RANGES], 0, 0, np.zeros(len(condition.fields), np.int64)
     for file in stream.files:
         found = verdicts(file.shard.files[file.number], recipe, file.shard.folder)
-        rejected = ~_by_document(file, found["lines"], found["matches"])
+        each = 2 if recipe.pairs else 1  # The documents that a record becomes.
+        rejected = ~_by_document(file, found["lines"].repeat(each), found["matches"].repeat(each))
         edges = np.append(file.documents()[:, 0], file.start + file.part.tokens)
         ranges.append(edges[np.diff(rejected, prepend=False, append=False)].reshape(-1, 2))  # Neighbours are joined.
         count, records, lacking = count + int(rejected.sum()), records + len(found["lines"]), lacking + found["lacking"]

@@ -20,6 +20,13 @@ class _Side(Example):
         return zlib.crc32(self.text[: self.answers[0][0]].encode())
 
 
+def _without_history(pair: list[Example]) -> list[Example]:
+    """Fine-tuning trains the answers in a record's `history`. In a pair, they belong to the prompt."""
+    shared = shared_length(*(side.text for side in pair))
+    earlier = min(sum(end <= shared for _, end in side.answers[:-1]) for side in pair)
+    return [side._replace(answers=side.answers[earlier:]) for side in pair]
+
+
 class PairEncoder(ChatEncoder):
     """As in TRL, all that follows the prompt counts, with whatever the template writes after the stop token."""
 
@@ -48,7 +55,7 @@ class PairEncoder(ChatEncoder):
                 if pair[0].text == pair[1].text:
                     faults.add(line, "'chosen' and 'rejected' are equal once the chat template has written them")
                 else:
-                    yield from pair
+                    yield from _without_history(pair) if sides[0].get("history") else pair
 
     def encode(self, examples: list[Example]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Both answers begin at the first token in which either differs from the prompt's own tokens."""

@@ -21,6 +21,8 @@ LOWER_IS_BETTER = ("val_loss", "val_bits_per_byte", "loss", "grad_norm", "peak_m
 HIGHER_IS_BETTER = ("tokens_per_second", "mfu", "tflops")
 RISING_SCORES = ("val_acc", "val_acc_norm", "val_acc_mutual_info", "val_exact_match", "val_f1", "val_mcc")
 """Of tasks, each logged as `SCORE/TASK`."""
+RISING_REWARDS = ("rewards/accuracy", "rewards/margin", "rewards/chosen")
+"""Of training on preferences. Validation has them too, also for each set."""
 MAX_COMPANIONS = 64
 """How many combinations of the other keys' values are tried before one key's value counts as impossible."""
 

@@ -16,7 +16,7 @@ from torchtitan_like.errors import ConfigError
 from torchtitan_like.redact import HIDDEN, redact, with_secrets
 from torchtitan_like.runtime.cache import write_atomically
 from torchtitan_like.snapshot import snapshot_of_run
-from torchtitan_like.tools.sweep.checks import HIGHER_IS_BETTER, RISING_SCORES, check_sweep, parse_space
+from torchtitan_like.tools.sweep.checks import HIGHER_IS_BETTER, RISING_REWARDS, RISING_SCORES, check_sweep, parse_space
 from torchtitan_like.tools.sweep.ladder import Ladder
 from torchtitan_like.tools.sweep.process import share_machine, visible_gpus
 from torchtitan_like.tools.sweep.results import Outcome, SweepResult, write_csv, write_plot
@@ -30,6 +30,7 @@ class Sweep:
 
     def __init__(self, settings: SweepFile) -> None:
         rises = settings.metric.partition("/")[0] in (*HIGHER_IS_BETTER, *RISING_SCORES)
+        rises |= settings.metric.removeprefix("val_").startswith(RISING_REWARDS)
         if rises and "direction" not in settings.model_fields_set:
             settings = settings.model_copy(update={"direction": "maximize"})
         self.settings, self.space = settings, parse_space(settings)

@@ -44,7 +44,7 @@ def record_plain(
     with quiet():
         run = engine.resolve(config, 1)
         model = whole_model(run, load_file(path_of(start, "weights", 0))).train()
-        teachers = {name: _teacher(teacher) for name, teacher in run.teachers.items() if teacher.place != START}
+        teachers = {name: _teacher(teacher) for name, teacher in run.teachers.items() if not teacher.is_start}
         if (sequence_loss := sequence_loss_of(run)) and sequence_loss.reference == START:
             teachers[MAIN] = copy.deepcopy(model).eval()
         objective, optimizers = PlainObjective.of(run, teachers), _optimizers(run, model)
