@@ -37,15 +37,17 @@ def class_names() -> list[str]:
     return names
 
 
-def train_all(runs: dict[str, Any]) -> dict[str, Any]:
-    results: dict[str, Any] = {}
+def train_all(folder: str, runs: dict[str, Any]) -> None:
+    """Each result goes to a file, since a pipe would take a descriptor for each tensor."""
     for name, configs in runs.items():
+        result: Any
         try:
             with contextlib.redirect_stderr(io.StringIO()):
-                results[name] = replayed.train_in_two_halves(configs)
+                result = replayed.train_in_two_halves(configs)
         except ConfigError as error:
-            results[name] = str(error)
-    return results
+            result = str(error)
+        if torch.distributed.get_rank() == 0:
+            torch.save(result, Path(folder, f"{name}.pt"))
 
 
 def works_plainly(name: str, sample: replayed.Watch) -> bool:
@@ -80,7 +82,9 @@ def main() -> int:
         found["fails in the plain loop"] = [name for name in names if name not in working]
         layouts = ("dp_shard=2", "tp=2")
         runs = {name: [replayed.config_for(folder, name, layout, name) for layout in layouts] for name in working}
-        for name, result in run_ranks(2, train_all, runs, timeout=3600)[0].items():
+        run_ranks(2, train_all, folder, runs, timeout=7200)
+        for name in working:
+            result = torch.load(Path(folder, f"{name}.pt"))
             found[verdict(folder, name, result)].append(name)
             if isinstance(result, str) and "statistic" not in result:
                 print(result)

@@ -104,6 +104,7 @@ def note_dtype(used, kind, module, args):
 
 def test_no_layout_rounds_a_float32_router(tmp_path):
     case = Case(tmp_path, "deepseek_v3", {"training.mixed_precision_param": "bfloat16", "training.steps": 2}).save()
+    transformers.AutoConfig.from_pretrained(tmp_path / "model").save_pretrained(tmp_path / "model")  # With every key.
     one_row = {"training.local_batch_size": 1}
     splits = [
         parse_layout("dp_shard=2").overrides() | {"model.name": "deepseek_v3"},

@@ -51,7 +51,7 @@ class Block(nn.Module):
 
 
 def assert_as_plain(plain, x, compiled=False):
-    wrap_blocks({"block": (ours := copy.deepcopy(plain))}, ActivationCheckpoint(mode="selective"), compiled, True)
+    wrap_blocks({"block": (ours := copy.deepcopy(plain))}, ActivationCheckpoint(mode="selective"), compiled)
     found = []
     for block in (ours, plain):
         with FlopCounterMode(display=False) if not compiled else torch.enable_grad() as counter:
