@@ -113,8 +113,7 @@ def test_fake_tensors_are_routed_without_being_read(autocast):
 
 
 def test_an_expert_degree_that_does_not_divide_the_experts_is_refused(tmp_path):
-    config = tiny_config(tmp_path, QWEN3_MOE | {"model.args.vocab_size": 50})
-    rules = engine.resolve(config).rules
+    rules = engine.resolve(tiny_config(tmp_path, QWEN3_MOE)).rules
     with pytest.raises(
         ConfigError, match="expert_parallel_degree = 3 does not divide the model's 8 experts; use 1 or 2"
     ):
