@@ -11,6 +11,7 @@ from tests.preferences.pairs import made_up_pairs, pairs_config, settings_for
 from tests.tiny import logged, tiny_config, tiny_file
 from torchtitan_like import Callback, ConfigError, SequenceLoss, Trainer
 from torchtitan_like.launch.spawn import run_ranks
+from torchtitan_like.plugins.dpo import DPO
 from torchtitan_like.runtime.layouts import parse_layout
 
 LORA = {"plugins.lora": {"rank": 2}}
@@ -143,6 +144,12 @@ def test_the_example_of_another_loss_divides_by_the_lengths(tmp_path):
         losses.append(-F.logsigmoid(2 * (chosen - rejected) - 1).item())
     trainer.train()
     assert logged(config)[0] == pytest.approx(sum(losses) / 4, abs=1e-5)
+
+
+def test_a_plugin_with_a_loss_may_not_change_the_model_too(tmp_path, monkeypatch):
+    monkeypatch.setattr(DPO, "augmentation", lambda self, model, config: setattr(model.norm, "eps", 0.5))
+    with pytest.raises(ConfigError, match="make it two plugins"):
+        Trainer(pairs_config(tmp_path))
 
 
 def test_a_function_that_mixes_samples_is_refused():

@@ -1,9 +1,7 @@
 """A finished model from a run's checkpoint, for `generate`, `eval`, `export` and distillation."""
 
 import copy
-import dataclasses
 import os
-import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -24,7 +22,7 @@ from torchtitan_like.config.trust import StoredConfig, existing_cache
 from torchtitan_like.data.encoding.tokenizer import Encoder
 from torchtitan_like.data.encoding.tokenizer_files import as_trained
 from torchtitan_like.engine.model_args import resolve_model_args
-from torchtitan_like.engine.unsplit import apply_plugins, build_blueprint, find_spec
+from torchtitan_like.engine.unsplit import apply_plugins, build_blueprint, find_spec, outline
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.hub.origin import IMPORTED_FOLDER, read_origin
 from torchtitan_like.model.args import override
@@ -95,7 +93,7 @@ class TrainedModel:
         if not self.unsplit.plugins:
             return True
         unsaved = self.unsplit.given.keys() - self.blueprint.state_dict().keys()
-        return not unsaved and _outline(self.blueprint) == _outline(build_blueprint(self.spec, self._model_args()))
+        return not unsaved and outline(self.blueprint) == outline(build_blueprint(self.spec, self._model_args()))
 
     def read(self, name: str) -> Tensor:
         weight = self.weights.read(name)
@@ -149,22 +147,6 @@ def stops_of(tokenizer: Encoder, generation_config: dict[str, Any]) -> list[int]
     ends = generation_config.get("eos_token_id")
     ends = [end for end in (ends if isinstance(ends, list) else [ends]) if isinstance(end, int)]
     return list(dict.fromkeys([*tokenizer.stop_ids, *(ends if set(ends) & set(tokenizer.stop_ids) else [])]))
-
-
-def _outline(model: nn.Module) -> dict[str, Any]:
-    """Describe each module's class, settings and hooks, which a plugin can change without renaming a weight."""
-
-    def brief(value: Any) -> Any:
-        if isinstance(value, dict):
-            return len(value)
-        is_setting = isinstance(value, int | float | str | tuple | list) or dataclasses.is_dataclass(value)
-        return re.sub(r" at 0x\w+", "", repr(value)) if is_setting else getattr(value, "__qualname__", type(value))
-
-    shapes = {name: tensor.shape for name, tensor in named_weights([model]).items()}
-    return shapes | {
-        name: (type(module), {key: brief(value) for key, value in vars(module).items() if key != "training"})
-        for name, module in model.named_modules()
-    }
 
 
 def _run_folder(given: Location, checkpoint: Location) -> Location:

@@ -1,7 +1,8 @@
 """From a config to the unsplit model with its plugins applied. It needs no process group, data or GPU."""
 
+import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, is_dataclass
 from functools import cached_property, partial
 from typing import Any
 
@@ -18,7 +19,7 @@ from torchtitan_like.errors import ConfigError
 from torchtitan_like.model.args import fields_of, narrowed, override
 from torchtitan_like.model.contract import offered
 from torchtitan_like.model.init import fill_buffers
-from torchtitan_like.model.names import set_tensor
+from torchtitan_like.model.names import named_weights, set_tensor
 from torchtitan_like.model.ported import supply_masks
 from torchtitan_like.model.probe_model import CPU_DEVICE
 from torchtitan_like.model.probes import Probes
@@ -153,7 +154,10 @@ def apply_plugins(
 
 def _augment(plugin: Plugin, model: nn.Module, config: JobConfig) -> nn.Module:
     before = config.model_dump()
+    as_it_was = outline(model) if plugin.main_loss() else None
     returned = plugin.augmentation(model, config)
+    if as_it_was and as_it_was != outline(returned or model):  # `eval` and `export` leave such a plugin out.
+        raise ConfigError(f"plugin {plugin.name} has a main_loss and changes the model; make it two plugins")
     for section, settings in config.model_dump().items():
         if settings != before[section] and section in _SETTLED_SECTIONS:
             raise ConfigError(f"plugin {plugin.name} changes [{section}], which is settled before plugins act")
@@ -161,6 +165,22 @@ def _augment(plugin: Plugin, model: nn.Module, config: JobConfig) -> nn.Module:
             if value != before[section][key]:
                 notice(f"Plugin {plugin.name} changes {section}.{key} from {before[section][key]} to {value}.")
     return model if returned is None else _as_model(returned, plugin, "augmentation")
+
+
+def outline(model: nn.Module) -> dict[str, Any]:
+    """Describe each module's class, settings and hooks, which a plugin can change without renaming a weight."""
+
+    def brief(value: Any) -> Any:
+        if isinstance(value, dict):
+            return len(value)
+        is_setting = isinstance(value, int | float | str | tuple | list) or is_dataclass(value)
+        return re.sub(r" at 0x\w+", "", repr(value)) if is_setting else getattr(value, "__qualname__", type(value))
+
+    shapes = {name: tensor.shape for name, tensor in named_weights([model]).items()}
+    return shapes | {
+        name: (type(module), {key: brief(value) for key, value in vars(module).items() if key != "training"})
+        for name, module in model.named_modules()
+    }
 
 
 def _as_model(value: Any, plugin: Plugin, method: str) -> nn.Module:
