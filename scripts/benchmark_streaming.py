@@ -108,7 +108,7 @@ def documents_of(path: str) -> Iterator[str]:
 def write_file(path: Path, documents: Iterator[str], count: int) -> None:
     path.parent.mkdir(exist_ok=True)
     lines = "".join(json.dumps({"text": text}) + "\n" for text in itertools.islice(documents, count))
-    path.write_bytes(gzip.compress(lines.encode(), 1))
+    path.write_bytes(gzip.compress(lines.encode(), 1) if path.suffix == ".gz" else lines.encode())
 
 
 def config_of(options: argparse.Namespace, source: dict[str, Any], settings: dict[str, Any]) -> Any:
@@ -202,11 +202,11 @@ def sorted_topics(options: argparse.Namespace) -> None:
     for topic, path in enumerate(options.texts):
         documents = documents_of(path)
         for number in range(options.files // len(options.texts)):
-            write_file(options.folder / "sorted" / f"{topic}-{number:03}.jsonl.gz", documents, options.documents)
-            write_file(options.folder / "held" / f"{topic}-{number:03}.jsonl.gz", documents, 1)
-    settings: dict[str, Any] = {"model.args": {"dim": 64, "n_layers": 2, "n_heads": 2, "n_kv_heads": 2}}
-    settings |= {"training.seq_len": 128, "training.local_batch_size": 16, "training.steps": options.steps}
-    settings |= {"optimizer.lr": 5e-3, "lr_scheduler.warmup_steps": 20, "checkpoint.enable": False}
+            write_file(options.folder / "sorted" / f"{topic}-{number:03}.jsonl", documents, options.documents)
+            write_file(options.folder / "held" / f"{topic}-{number:03}.jsonl", documents, 1)
+    settings: dict[str, Any] = {"model.args": {"dim": 32, "n_layers": 1, "n_heads": 2, "n_kv_heads": 2}}
+    settings |= {"training.seq_len": 64, "training.local_batch_size": 16, "training.steps": options.steps}
+    settings |= {"optimizer.lr": 1e-2, "lr_scheduler.warmup_steps": 20, "checkpoint.enable": False}
     settings |= {"validation": {"enable": True, "dataset_path": str(options.folder / "held"), "freq": 10**6}}
     for name, stream, window in (("global shuffle", False, 16), ("streamed", True, 16), ("a file at a time", True, 1)):
         losses = []
