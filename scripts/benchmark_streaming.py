@@ -145,8 +145,8 @@ def start(options: argparse.Namespace) -> None:
 
 
 def steady(options: argparse.Namespace) -> None:
-    """A worker reads the batches ahead, as on a GPU. A local source shows what waiting is not due to streaming."""
-    settings = BATCH | {"data.num_workers": 1}
+    """A local source shows what waiting is not due to streaming."""
+    settings = BATCH | {"data.num_workers": options.workers}
     _take_steps("local", config_of(options, {"path": str(Hub.folder)}, settings), options.rate, [options.steps])
     config = config_of(options, hub_source(10_000), settings | {"data.cache_max_gb": options.cache_gb})
     _take_steps("streamed", config, options.rate, [options.steps, 10 * options.steps])
@@ -229,6 +229,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=300, help="of `sorted`; `steady` takes ten times as many")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--rate", type=float, default=400_000, help="the tokens that `steady` takes in a second")
+    parser.add_argument("--workers", type=int, default=0, help="`data.num_workers` in `steady`")
     parser.add_argument("--cache-gb", type=float, default=0.05)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
