@@ -9,6 +9,7 @@ Each side has its own process, and computes in float32 on the CPU. The model is 
 
 import argparse
 import json
+import os
 import random
 import resource
 import sys
@@ -86,6 +87,8 @@ def run_ours(setting: Setting, folder: Path) -> dict[str, Any]:
 
 
 def run_theirs(setting: Setting, folder: Path) -> dict[str, Any]:
+    for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE"):  # TRL would look for a process group.
+        os.environ.pop(name, None)
     from datasets import Dataset
     from transformers import TrainerCallback
     from trl import DPOConfig, DPOTrainer

@@ -19,7 +19,7 @@ from torch._dynamo.utils import counters
 from scripts import gpu_runs
 from scripts.null_gpu.counting import Counting, driver_counts
 from torchtitan_like.nn import experts
-from torchtitan_like.parallel import pipeline
+from torchtitan_like.parallel import schedule
 from torchtitan_like.runtime import world
 from torchtitan_like.runtime.dims import ParallelDims
 from torchtitan_like.runtime.ranks import Ranks
@@ -49,11 +49,11 @@ def stand_in_for_other_ranks(ranks: int, rank: int) -> None:
         values[:] = [value if other is None else other for other in values]
         values[dist.get_rank(group)] = value
 
-    def make_schedule(*arguments: Any, plain: Any = pipeline._schedule) -> Any:
-        fake.skip_shape_vote(schedule := plain(*arguments))
-        return schedule
+    def make_schedule(*arguments: Any, plain: Any = schedule.build_schedule) -> Any:
+        fake.skip_shape_vote(built := plain(*arguments))
+        return built
 
-    dist.all_gather_object, pipeline._schedule = gather_own, make_schedule
+    dist.all_gather_object, schedule.build_schedule = gather_own, make_schedule
 
 
 class Steps:
