@@ -95,4 +95,4 @@ def record_key(names: Sequence[str]) -> str:
 
 
 def _peak_of(group: Group) -> float:
-    return float(group.get("initial_lr", group["lr"]))
+    return group["initial_lr" if "initial_lr" in group else "lr"]
