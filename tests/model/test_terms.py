@@ -15,7 +15,7 @@ from torchtitan_like.nn import KVCache
 from torchtitan_like.runtime.layouts import Layout
 from torchtitan_like.tools.verify.laptop import laptop_config
 
-EXAMPLES = sorted((Path(__file__).parents[2] / "examples").glob("*.py"))
+EXAMPLES = sorted(path for path in Path(__file__).parents[2].glob("examples/*.py") if "TrainSpec" in path.read_text())
 IMPORTS = {"job.imports": ["tests.specs", "tests.model.faulty", *map(str, EXAMPLES)]}
 
 
