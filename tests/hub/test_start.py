@@ -308,3 +308,14 @@ def test_training_a_tokenizer_onto_a_full_disk_leaves_one_line_and_no_file(tmp_p
     monkeypatch.setattr(Path, "write_text", full)
     status, _, error = cli("tokenizer", "train", corpus, "--vocab-size", 260, "--out", tmp_path / "out")
     assert status == 2 and "No space left on device; make room" in error and not list((tmp_path / "out").iterdir())
+
+
+@pytest.mark.parametrize(("pad", "tied"), [(32, True), (0, False), (-229, False), (None, False)])
+def test_an_import_gets_the_gradients_of_transformers_also_in_the_row_of_its_padding(tmp_path, pad, tied):
+    theirs = save_random_llama(tmp_path / "base", pad_token_id=pad, tie_word_embeddings=tied)
+    _, ours = train(importing(tmp_path, tmp_path / "base"))
+    ours.zero_grad()
+    tokens = torch.tensor([[0, 32, 7, 32, 9]])
+    ours(tokens).square().mean().backward()
+    theirs(tokens).logits.square().mean().backward()
+    torch.testing.assert_close(ours.tok_embeddings.weight.grad, theirs.model.embed_tokens.weight.grad)

@@ -22,6 +22,7 @@ from torchtitan_like.hub.files import CONFIG, INDEX, WEIGHTS, ModelFiles, text_p
 from torchtitan_like.hub.origin import IMPORTED_FOLDER, ModelOrigin, read_origin
 from torchtitan_like.model.adapter import OWN_MODEL_TYPE, OwnCodeAdapter
 from torchtitan_like.model.args import fields_of
+from torchtitan_like.nn import DecoderArgs
 from torchtitan_like.protocols import Spec
 from torchtitan_like.runtime.store import Location
 
@@ -76,6 +77,8 @@ def _take_from_model(config: JobConfig, spec: Spec, reads_weights: bool) -> None
             if args is None:
                 raise ConfigError(f"{model.name}'s state_dict_adapter cannot read a {CONFIG}; set model.flavor")
             args |= _args_from_tensors(files, adapter, spec, args) if reads_weights else {}
+            is_other_tokenizer = not _wants_tokenizer(config, spec) and config.checkpoint.initial_fresh
+            args |= {} if is_other_tokenizer or adapter is OwnCodeAdapter else _padding_arg(files, spec)
             model.args = _merged(args, model.args)
         if _wants_tokenizer(config, spec) and has_tokenizer(files):
             model.tokenizer = os.path.abspath(files.place) if files.is_folder else files.place
@@ -194,6 +197,15 @@ def _args_from_tensors(files: ModelFiles, adapter: Any, spec: Spec, args: dict[s
     read = getattr(adapter, "args_from_tensors", None)
     found, flavor = read(args, files.tensor_names) if read else {}, next(iter(spec.model_args.values()), None)
     return {name: value for name, value in found.items() if name in fields_of(flavor)}
+
+
+def _padding_arg(files: ModelFiles, spec: Spec) -> dict[str, int]:
+    """Name the embedding that `transformers` does not train as an input. It often is a real token's, such as EOS."""
+    table, flavor = text_part(files.read_json(CONFIG)), next(iter(spec.model_args.values()), None)
+    padding, size = table.get("pad_token_id"), table.get("vocab_size")
+    if not (isinstance(flavor, DecoderArgs) and isinstance(padding, int) and isinstance(size, int)):
+        return {}
+    return {"pad_token_id": padding % size} if -size <= padding < size else {}
 
 
 def _merged(imported: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:

@@ -176,6 +176,8 @@ class TableAdapter:
         config |= {key: value for key, value in self.fixed.items() if value is not None}
         config |= {theirs: getattr(self.args, ours) for ours, theirs in self.settings.items()}
         config["rope_theta"] = self.args.rope_theta  # The spelling that both transformers 4 and 5 read.
+        if (padding := getattr(self.args, "pad_token_id", None)) is not None and padding < self.args.vocab_size:
+            config["pad_token_id"] = padding
         if scaling := getattr(self.args, "rope_scaling", None):
             kinds = {kind: name for name, kind in self.rope_scalings.items()}
             if type(scaling) not in kinds:

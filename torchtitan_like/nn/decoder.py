@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -30,6 +30,8 @@ class DecoderArgs:
     norm_eps: float = 1e-5
     rope_theta: float = 10_000.0
     init_std: float = 0.02
+    pad_token_id: int | None = field(default=None, kw_only=True)
+    """As an input, this token gives its embedding no gradient."""
 
     def complete(self) -> None:
         """Fill in the zeros and refuse impossible shapes. The trainer calls this once overrides are applied."""
@@ -37,6 +39,8 @@ class DecoderArgs:
         for name in ("n_kv_heads", "head_dim", "ffn_dim", "vocab_size"):
             if getattr(self, name) < 0:
                 raise ValueError(f"{name} = {getattr(self, name)} must be more than 0, or 0 for the default")
+        if (self.pad_token_id or 0) < 0:
+            raise ValueError(f'pad_token_id = {self.pad_token_id} must be the id of a token, or "none"')
         if not self.head_dim and self.dim % self.n_heads:
             raise ValueError(f"n_heads = {self.n_heads} does not divide dim = {self.dim}; change one, or set head_dim")
         self.n_kv_heads = self.n_kv_heads or self.n_heads
@@ -100,7 +104,8 @@ class Decoder(nn.Module):
         self.args = args
         self.rotary = rotary
         self.masking = Masking(causal)
-        self.tok_embeddings = nn.Embedding(args.vocab_size, args.dim)
+        padding = args.pad_token_id if (args.pad_token_id or 0) < args.vocab_size else None
+        self.tok_embeddings = nn.Embedding(args.vocab_size, args.dim, padding)
         self.layers = nn.ModuleList(blocks)
         self.norm = RMSNorm(args.dim, args.norm_eps)
         self.output = nn.Linear(args.dim, args.vocab_size, bias=False)
