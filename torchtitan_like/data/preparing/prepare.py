@@ -32,6 +32,7 @@ from torchtitan_like.data.preparing.store import VERSION, Shard, make_shard_fold
 from torchtitan_like.data.reading.unpacking import RecordFaults
 from torchtitan_like.data.waiting import wait_until
 from torchtitan_like.errors import ConfigError
+from torchtitan_like.redact import redact
 from torchtitan_like.runtime import world
 from torchtitan_like.seeding import derive_seed
 
@@ -184,7 +185,7 @@ def _try(unit: Unit, recipe: Recipe, advance: Advance, scanner: Scanner | None) 
                 raise ConfigError(f"{path} has changed since the run began; put it back, or start a new run")
             _make(unit.files, unit.folder, recipe, advance, scanner)
     unit.shard = _usable_shard(unit, recipe, just_checked=True)
-    return True
+    return unit.shard is not None or (unit.folder / "shard.json").exists()  # Another job may have evicted it.
 
 
 def _make(files: list[DataFile], folder: Path, recipe: Recipe, advance: Advance, scanner: Scanner | None) -> None:
@@ -249,7 +250,7 @@ def _mend(files: list[DataFile], recipe: Recipe, shard: Shard, damaged: Path) ->
 
 def _tell(text: str) -> None:
     """On whichever rank found it."""
-    print(text, file=sys.stderr, flush=True)
+    print(redact(text), file=sys.stderr, flush=True)
 
 
 @contextmanager
