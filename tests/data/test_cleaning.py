@@ -32,6 +32,7 @@ CONDITIONS = {
         r["score"] < 1.5 or (r["lang"] == "de" and len(r["text"]) <= 6)
     ),
 }
+SKIPPING = {"data.on_error": "skip", "training.seq_len": 1}
 
 
 def lines(records):
@@ -78,6 +79,9 @@ def test_where_streams_with_one_download_and_counts_the_records_that_lack_a_fiel
     ("where", "message"),
     [
         ("scor >= 3", "names 'scor', which no record"),
+        ("lang is defined and not scor < 3", "names 'scor', which no record"),
+        ("score != '3'", "compares 'score' with text"),
+        ("score in ['1', '2']", "compares 'score' with text"),
         ("score >= 9", "0 tokens to train on.*where dropped 26 of 26"),
         ("lang >= 3", 'line 2: .*lang holds "de", not a number'),
         ("score", "gives 1, not true or false"),
@@ -216,3 +220,33 @@ def test_a_spec_transforms_the_documents_of_one_source(tmp_path):
     assert all(row == [0, 1, 2, 3] * 4 for row in batch["positions"])
     with pytest.raises(ConfigError, match="the sources are abc, xyz"):
         loader_for(config, document_transforms={"code": backwards})
+
+
+@pytest.mark.parametrize(
+    ("where", "kept"),
+    [
+        ("a == b", "A"),
+        ("a != b", "BC"),
+        ("a | length < 5", "AB"),
+        ("a | wordcount < 5", "AB"),
+        ("a | lower | trim < 'z'", "AB"),
+        ("a in 'xyz'", "AB"),
+        ("a not in 'xyz'", "C"),
+        ("b in [a]", "A"),
+        ("'x' in a", "AB"),
+    ],
+)
+def test_a_missing_field_equals_nothing_and_has_no_size(tmp_path, where, kept):
+    path = write(
+        tmp_path / "a.jsonl", lines([{"text": "A", "a": "x", "b": "x"}, {"text": "B", "a": "x"}, {"text": "C"}])
+    )
+    assert "".join(texts_of(tokens_of(tmp_path, path, where=where))) == kept
+
+
+def test_a_record_that_the_condition_fails_on_is_skipped_only_if_asked(tmp_path, capsys):
+    path = write(tmp_path / "a.jsonl", lines({"text": f"{n}", "score": n} for n in (1, "n/a", 0, 2)))
+    loader = loader_for(config_for(tmp_path, [{"path": path, "where": "1 / score > 0"}], SKIPPING))
+    assert texts_of(all_tokens(loader.corpus.opened[0].training)) == ["1", "2"]
+    assert re.search(r"it fails on 2, the first at .*a.jsonl, line 2", capsys.readouterr().err)
+    with pytest.raises(ConfigError, match=r"line 2: .* not a number.*on_error"):
+        tokens_of(tmp_path, path, where="1 / score > 0")

@@ -14,6 +14,7 @@ from tests.data.test_remote import REPOSITORY, hub  # noqa: F401
 from tests.data.test_stages import branch, train
 from tests.faults.test_divergence import Poison
 from torchtitan_like import Trainer
+from torchtitan_like.checkpoint import settle_config
 from torchtitan_like.checkpoint.manifest import Run
 from torchtitan_like.checkpoint.past import Past
 from torchtitan_like.checkpoint.record import RunRecord
@@ -21,6 +22,7 @@ from torchtitan_like.config import to_toml
 from torchtitan_like.data import build_tokenizer, open_validation_sets
 from torchtitan_like.data.listing import remote
 from torchtitan_like.data.listing.files import DataFile
+from torchtitan_like.data.preparing import prepare
 from torchtitan_like.data.streaming import windows
 from torchtitan_like.errors import ConfigError
 
@@ -282,3 +284,103 @@ def test_ready_made_tokens_whose_documents_are_unknown_keep_their_order(served, 
     config = config_for(tmp_path, f"hf://{REPOSITORY}/*.bin", SETTINGS | {"data.stream_window": 4})
     rows = [row for batch in take([loader_for(config)], 9) for row in batch["input"]]
     assert all(row in ([256, 900] * 2, list(range(row[0], row[0] + 4))) for row in rows)
+
+
+def held_and_trained(config, steps):
+    held = {
+        token for each in open_validation_sets(config, build_tokenizer(config)) for token in all_tokens(each.samples)
+    }
+    return held, set(inputs_of(take([loader_for(config)], steps)))
+
+
+def scored(folder, scores):
+    """A file of one letter for each score, where None leaves the field out."""
+    for number, score in enumerate(scores):
+        record = {"text": chr(65 + number) * 40} | ({} if score is None else {"score": score})
+        write(folder / "scored" / f"{number:02}.jsonl", json.dumps(record).encode())
+    return {"path": folder / "scored", "stream": True, "where": "score > 0"}
+
+
+def test_eviction_deletes_only_what_the_cache_wrote(tmp_path):
+    own = [write(tmp_path / "cache" / "streamed" / name, b"x" * 10**6) for name in ("mine/a.txt", f"{'0' * 32}/a.txt")]
+    take([loader_for(on_disk(tmp_path, {"data.cache_max_gb": 1e-4}))], 2)
+    assert all(list(path.parent.iterdir()) == [path] for path in own)
+
+
+def test_a_file_that_another_job_evicts_just_as_it_is_finished_is_fetched_again(tmp_path, monkeypatch):
+    expected, usable, evictions = take([loader_for(on_disk(tmp_path))], 2), prepare._usable_shard, [1, 2, 3, 4]
+    shutil.rmtree(tmp_path / "cache")
+
+    def evicted(unit, recipe, just_checked=False):
+        if just_checked and evictions and evictions.pop():
+            shutil.rmtree(unit.folder)
+        return usable(unit, recipe, just_checked)
+
+    monkeypatch.setattr(prepare, "_usable_shard", evicted)
+    assert take([loader_for(on_disk(tmp_path))], 2) == expected
+
+
+def test_fetching_an_evicted_file_again_shows_no_secret(served, tmp_path, capsys):
+    loader = loader_for(streamed(tmp_path, path=f"{served.url}/{REPOSITORY}/resolve/main/ids/00.jsonl?token=hush"))
+    shutil.rmtree(tmp_path / "cache" / "streamed")
+    take([loader], 1)
+    stored = b"".join(path.read_bytes() for path in tmp_path.glob("cache/**/*") if path.is_file())
+    assert "hush" not in capsys.readouterr().err + json.dumps(loader.state_dict()) and b"hush" not in stored
+
+
+@pytest.mark.parametrize("gap", [0, None])
+@pytest.mark.parametrize("limit", [None, 1.2e-5])
+def test_a_long_stretch_of_files_that_match_nothing_or_lack_the_field_is_passed_over(tmp_path, gap, limit):
+    settings = {"data.stream_window": 1, "data.shuffle": False, "training.seq_len": 4, "data.cache_max_gb": limit}
+    config = config_for(tmp_path, [scored(tmp_path, [1, *[gap] * 20, 1])], settings)
+    assert set(inputs_of(take([loader_for(config)], 6))) == {ord("A"), ord("V")}
+
+
+def test_the_first_windows_may_be_empty_but_may_not_lack_the_field(tmp_path, capsys):
+    settings = {"data.stream_window": 1, "data.shuffle": False, "training.seq_len": 4}
+    source = scored(tmp_path, [*[0] * 18, 1])
+    assert set(inputs_of(take([loader_for(config_for(tmp_path, [source], settings))], 1))) == {ord("S")}
+    assert "about 0 " not in capsys.readouterr().err
+    write(tmp_path / "scored" / "00.jsonl", b"")
+    with pytest.raises(ConfigError, match="names 'scor', which no record"):
+        loader_for(config_for(tmp_path, [source | {"where": "not scor < 1"}], settings))
+
+
+def test_an_empty_file_does_not_make_the_cache_look_too_small(tmp_path):
+    write(tmp_path / "data" / "a.jsonl", b"")
+    write(tmp_path / "data" / "b.jsonl", jsonl(["some text " * 1000]))
+    settings = {"data.stream_window": 1, "data.shuffle": False, "data.cache_max_gb": 1e-4}
+    take([loader_for(config_for(tmp_path, [{"path": tmp_path / "data", "stream": True}], settings))], 1)
+
+
+def test_a_resume_validates_each_source_on_its_own_files_though_it_has_all_of_another_s(tmp_path, monkeypatch):
+    monkeypatch.setattr(windows, "VALIDATION_GROUPS", 2)
+    on_disk(tmp_path)
+    sources = [{"path": tmp_path / "ids" / name, "stream": True, "weight": 1} for name in ("0[01].jsonl", "*.jsonl")]
+    config = config_for(tmp_path, sources, SETTINGS | {"validation.fraction": 0.25})
+    before = [all_tokens(each.samples) for each in open_validation_sets(config, build_tokenizer(config))]
+    take([loader := loader_for(config)], 1)
+    resumed(config, loader.state_dict())
+    assert [all_tokens(each.samples) for each in open_validation_sets(config, build_tokenizer(config))] == before
+
+
+def test_a_branch_with_new_files_and_another_condition_holds_out_the_same_text(tmp_path, monkeypatch):
+    monkeypatch.setattr(windows, "VALIDATION_GROUPS", 2)
+    first = on_disk(tmp_path, {"validation.fraction": 0.25, "training.steps": 1}, "first", files=6)
+    train(first)
+    before, _ = held_and_trained(first, 0)
+    settings = {"validation.fraction": 0.25, "training.steps": 2, **branch(tmp_path, "first")}
+    on_disk(tmp_path)
+    config = streamed(tmp_path, settings, "second", tmp_path / "ids", stream=True, where="input_ids | length > 0")
+    for _ in range(2):  # As the branch begins, and as it resumes.
+        settle_config(settled := config.model_copy(deep=True), data_ranks=1)
+        held, trained = held_and_trained(settled, 60)
+        assert held == before and held.isdisjoint(trained) and len(trained) > 10 * FILE_TOKENS
+        train(config)
+
+
+def test_a_validation_file_among_a_streamed_source_s_files_is_reported(served, tmp_path, capsys):
+    sets = [{"path": f"hf://{REPOSITORY}/ids/03.jsonl", "format": "ids"}]
+    held_and_trained(config := streamed(tmp_path, {"validation.enable": True, "validation.sources": sets}), 0)
+    open_validation_sets(config, build_tokenizer(config))
+    assert "03.jsonl, which validation reads too" in capsys.readouterr().err

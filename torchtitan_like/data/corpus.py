@@ -83,11 +83,12 @@ class Corpus:
     def _match_sources(self, unclaimed: list[dict[str, Any]]) -> None:
         self.earlier: list[dict[str, Any]] = []
         """For each source, what the runs before took of the same tokens; empty for a new one."""
+        before = unclaimed
         for number, opened in enumerate(self.opened):
             self.earlier.append(next((was for was in unclaimed if opened.continues(was)), {}))
             unclaimed = [was for was in unclaimed if was is not self.earlier[-1]]
             if number in self.streamed:
-                self.streamed[number].begin(self.earlier[-1].get("stream"), self.key(number))
+                self.streamed[number].begin(self.earlier[-1].get("stream"), self.key(number), before)
 
     def recall(self, past: dict[str, Any]) -> None:
         """Tell the streamed sources what a loader's state says they have read, so that they need not read it again."""
@@ -130,8 +131,7 @@ class Corpus:
         """Open each streamed source where the run is, so that what would stop it later does so at the start."""
         for number, source in self.streamed.items():
             order: Any = self.orders[number][0]
-            order.visit_of(0)
-            source.open_current()
+            source.open_current(first=order.visit_of(0).cut.window)
         if self.cache:
             self.cache.check_limit()
 

@@ -44,6 +44,7 @@ DEFAULT_HELD_OUT_TOKENS = 10**7
 STDLIB_FRACTION = 0.03
 LONG_DOCUMENT_TOKENS = 2**21
 """More than any book has."""
+PROTECTED = "the text that data.decontaminate looks for"
 
 
 class Split(NamedTuple):
@@ -166,7 +167,7 @@ class Opener:
     def cleaning(self) -> dict[str, Any]:
         """Return the settings that drop or change documents, as a checkpoint keeps them. None stands for off."""
         own = self.recipe.source.model_dump(include={"where", "dedup", "fim_rate"})
-        own["the text that data.decontaminate looks for"] = self.protected and self.protected.fingerprint
+        own[PROTECTED] = self.protected and self.protected.fingerprint
         return {key: value or None for key, value in own.items()}
 
     def is_decodable(self, stream: Stream) -> bool:
@@ -199,13 +200,13 @@ class Opener:
                 raise ConfigError(f"{key} needs to know where {self.name}'s documents end; give the source eos_id")
         return stream
 
-    def split(self, stream: Stream, held: np.ndarray) -> Split:
-        """Clean a stream, of which validation takes the ranges `held`."""
+    def split(self, stream: Stream, held: np.ndarray, checks_fields: bool = True) -> Split:
+        """Clean a stream, of which validation takes the ranges `held`. It may refuse a field that no record has."""
         split = Split(complement(held, stream.tokens), held, [])
         if self.recipe.source.where or self.recipe.source.dedup or self.protected:
             from torchtitan_like.data.cleaning.clean import cleaned
 
-            return cleaned(self, stream, split)
+            return cleaned(self, stream, split, checks_fields)
         return split
 
     def samples(self, stream: Stream, ranges: np.ndarray, keep_partial: bool = False) -> Samples:

@@ -1,14 +1,16 @@
 """The data that validation reads: separate sets, or what the training sources hold out."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, cast
 
+from torchtitan_like.checkpoint.past import past_of
 from torchtitan_like.config import JobConfig
 from torchtitan_like.console import is_speaker, notice
 from torchtitan_like.data.batches import Transform, collate, counting_samples, share_of, transformed
 from torchtitan_like.data.encoding.tokenizer import Encoder, as_encoder
-from torchtitan_like.data.listing.files import is_remote
+from torchtitan_like.data.listing.files import is_remote, list_files
 from torchtitan_like.data.opening import Opener, OpenSource, cache_folder, cached_stream, open_source
 from torchtitan_like.data.ordering.plan import SavedStep, find_saved_step, resumes_first_rules, settled_sources
 from torchtitan_like.data.ordering.stream import Samples
@@ -109,14 +111,18 @@ def open_validation_sources(
         opened[name] = open_source(name, source, encoder, config, True, by_first_rules)
     if opened:
         return opened
-    for name, source in sources.items():
-        if source.stream:
-            from torchtitan_like.data.streaming.source import open_held_out
+    openers = {
+        number: Opener(name, source, encoder, config, False, by_first_rules)
+        for number, (name, source) in enumerate(sources.items())
+        if source.stream
+    }
+    streamed = {}
+    if openers:
+        from torchtitan_like.data.streaming.source import open_held_out
 
-            opener = Opener(name, source, encoder, config, False, by_first_rules)
-            held = open_held_out(opener, found[0].sources() if found[0] else [])
-        else:
-            held = open_source(name, source, encoder, config, False, by_first_rules)
+        streamed = open_held_out(openers, *found)
+    for number, (name, source) in enumerate(sources.items()):
+        held = streamed[number] if source.stream else open_source(name, source, encoder, config, False, by_first_rules)
         if held and held.fraction:
             opened[name] = held
     return opened
@@ -135,6 +141,13 @@ def _report_overlaps(sets: dict[str, OpenSource], encoder: Encoder | None, confi
         if opened.stream.tokens and not config.data.decontaminate:
             for remark in overlap_remarks(name, opened.stream, training, cache_folder(config)):
                 notice(remark)
+    validated = {file.path for opened in sets.values() for file in opened.opener.files if is_remote(file.path)}
+    for name, source in sources.items():
+        if validated and source.stream:  # Its tokens are not there to be compared.
+            with suppress(ConfigError):
+                files = list_files(source, False, cache_folder(config), first, True, past_of(config).record.rules)
+                for path in sorted(validated.intersection(file.path for file in files))[:1]:
+                    notice(f"{name} includes {path}, which validation reads too, so val_loss will be too low")
 
 
 def _divide(limit: int | None, sizes: Sequence[int]) -> list[int]:

@@ -16,13 +16,13 @@ REPORTED_TOKENS = {"duplicates": 2**33, "quotes": 2**24}
 """A report that no setting has asked for looks only at the start of a large source."""
 
 
-def cleaned(opener: Opener, stream: Stream, split: Split) -> Split:
+def cleaned(opener: Opener, stream: Stream, split: Split, checks_fields: bool) -> Split:
     """Validation loses what `where` and `dedup` drop too, so that it is like the training text."""
     source, dropped, remarks = opener.recipe.source, NO_RANGES, list[str]()
     if source.where:
         from torchtitan_like.data.cleaning.where import find_rejected
 
-        dropped, remarks = find_rejected(stream, opener.recipe, opener.name)
+        dropped, remarks = find_rejected(stream, opener.recipe, opener.name, checks_fields)
     if source.dedup:
         from torchtitan_like.data.cleaning.duplicates import find_duplicates
 

@@ -1,8 +1,8 @@
 """A source's `where`: which records match a condition, and which documents those became."""
 
 from array import array
-from collections.abc import Iterable, Iterator
-from functools import lru_cache
+from collections.abc import Callable, Iterable, Iterator
+from functools import lru_cache, partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -37,11 +37,23 @@ class _Missing(Undefined):
     def _false(self, other: Any) -> bool:
         return False
 
+    def _true(self, other: Any) -> bool:
+        return True
+
     def _missing(self, other: Any = None) -> "_Missing":
         return self
 
-    __lt__ = __le__ = __gt__ = __ge__ = _false  # type: ignore[assignment]
+    __eq__ = __lt__ = __le__ = __gt__ = __ge__ = _false  # type: ignore[assignment]
+    __ne__, __hash__ = _true, Undefined.__hash__
     __add__ = __radd__ = __sub__ = __rsub__ = __truediv__ = __rtruediv__ = __neg__ = __abs__ = _missing  # type: ignore[assignment]
+
+
+def _unless_missing(change: Callable[..., Any], value: Any, *arguments: Any, **options: Any) -> Any:
+    return value if isinstance(value, _Missing) else change(value, *arguments, **options)
+
+
+def _is_within(value: Any, others: Any) -> bool:
+    return not isinstance(value, _Missing) and value in others
 
 
 class Condition(NodeTransformer):
@@ -54,9 +66,13 @@ class Condition(NodeTransformer):
         self.text, self.fields = text, list[str]()
         self._meanings: dict[str, str] = {}
         """For fields that are used as `a number` or as `true or false`. CSV has only text, which is converted."""
+        self.optional, self.texts = set[str | None](), set[str | None]()
+        """The fields of which it asks whether they are defined, and those that it compares with text."""
         if len(text) > MAX_CHARACTERS:
             raise ConfigError(f"where has {len(text):,} characters, and may have {MAX_CHARACTERS:,}")
         environment = ImmutableSandboxedEnvironment()
+        filters: dict[str, Any] = {name: partial(_unless_missing, environment.filters[name]) for name in _FILTERS}
+        environment.filters = filters | {"is_within": _is_within}
         try:
             body = environment.parse(f"{{% set matches = {text} %}}").body
             if len(body) > 1 or not isinstance(assignment := body[0], nodes.Assign):
@@ -78,6 +94,8 @@ class Condition(NodeTransformer):
             raise self._refusal(f"may have only {allowed}")
         if isinstance(node, nodes.Const) and node.value is None:
             raise self._refusal("has `none`; write `FIELD is defined` for a field that is there and not null")
+        if isinstance(node, nodes.Test):
+            self.optional.add(_field_of(node.node))
         if isinstance(node, nodes.Compare):
             sides = [node.expr, *(operand.expr for operand in node.ops)]
             are_ranked = all(map(_field_of, sides)) and node.ops[0].op in ("lt", "lteq", "gt", "gteq")
@@ -85,6 +103,11 @@ class Condition(NodeTransformer):
                 self._note_meaning(sides, _NUMBER)
             elif any(_is_constant(side, bool) for side in sides):
                 self._note_meaning(sides, _TRUTH)
+            elif any(_is_constant(side, str) for side in sides):
+                self.texts.update(map(_field_of, sides[:1] if node.ops[0].op in ("in", "notin") else sides))
+            if len(sides) == 2 and node.ops[0].op in ("in", "notin"):
+                within = nodes.Filter(self.visit(sides[0]), "is_within", [self.visit(sides[1])], [], None, None)
+                return (within if node.ops[0].op == "in" else nodes.Not(within)).set_lineno(1)
         elif isinstance(node, nodes.BinExpr | nodes.UnaryExpr):
             is_logic = isinstance(node, nodes.And | nodes.Or | nodes.Not)
             self._note_meaning(node.iter_child_nodes(), _TRUTH if is_logic else _NUMBER)
@@ -135,24 +158,33 @@ def _is_constant(node: nodes.Node, *kinds: type) -> bool:
 
 
 def verdicts(file: DataFile, recipe: Recipe, folder: Path, downloaded: Path | None = None) -> Arrays:
-    """Return each record's line and whether it `matches`, and how many records lack each of the condition's fields."""
+    """Return each record's line and whether it `matches`, the lines of the `failures`, and the first one's `problem`.
+
+    For each of the condition's fields, it counts the records that are `lacking` it, and those that have `texts` there.
+    """
 
     def judge() -> Arrays:
         condition = condition_of(recipe.source.where or "")
-        lines, matches, lacking = array("q"), array("b"), np.zeros(len(condition.fields), np.int64)
+        lines, matches, failures, problem = array("q"), array("b"), array("q"), ""
+        lacking, texts = [0] * len(condition.fields), [0] * len(condition.fields)
         with TemporaryDirectory(dir=folder if folder.exists() and is_remote(file.path) else None) as scratch:
             for line, record in _records(downloaded or fetch(file, Path(scratch, "download")), file, recipe):
                 values = [value_of(record, field) for field in condition.fields]
-                if None in values:
-                    lacking += [value is None for value in values]
+                for number, value in enumerate(values):
+                    lacking[number] += value is None
+                    texts[number] += isinstance(value, str)
                 try:
                     matches.append(condition.matches(values))
                 except ValueError as error:
-                    raise ConfigError(f"{file.path}, line {line}: where = {condition.text!r} fails: {error}") from None
+                    matches.append(False)
+                    failures.append(line)
+                    problem = problem or str(error)
                 lines.append(line)
-        return {"lines": np.array(lines, np.int64), "matches": np.array(matches, bool), "lacking": lacking}
+        numbers = {"lines": lines, "failures": failures, "lacking": lacking, "texts": texts}
+        found: Arrays = {key: np.array(each, np.int64) for key, each in numbers.items()}
+        return found | {"matches": np.array(matches, bool), "problem": np.array(problem)}
 
-    return remembered(folder, ("where", recipe.source.where, file), judge)
+    return remembered(folder, ("verdicts", recipe.source.where, file), judge)
 
 
 def _records(path: Path, file: DataFile, recipe: Recipe) -> Iterator[tuple[int, Record]]:
@@ -165,24 +197,41 @@ def _records(path: Path, file: DataFile, recipe: Recipe) -> Iterator[tuple[int, 
                     yield line, whole | record
 
 
-def find_rejected(stream: Stream, recipe: Recipe, name: str) -> tuple[np.ndarray, list[str]]:
+def find_rejected(stream: Stream, recipe: Recipe, name: str, checks_fields: bool) -> tuple[np.ndarray, list[str]]:
     """Return the ranges of the documents whose records do not match, and what to tell the user."""
     condition = condition_of(recipe.source.where or "")
-    ranges, count, records, lacking = [NO_RANGES], 0, 0, np.zeros(len(condition.fields), np.int64)
+    ranges, count, records, failures, first_failure = [NO_RANGES], 0, 0, 0, ""
+    lacking, texts = np.zeros((2, len(condition.fields)), np.int64)
     for file in stream.files:
         found = verdicts(file.shard.files[file.number], recipe, file.shard.folder)
+        for line in found["failures"][:1]:
+            place, problem = f"{file.part.path}, line {line}", found["problem"]
+            if not recipe.skip_errors:
+                fix = f"mend it, or {RecordFaults.how_to_skip}"
+                raise ConfigError(f"{place}: where = {condition.text!r} fails: {problem}; {fix}")
+            failures, first_failure = failures + len(found["failures"]), first_failure or f"{place} ({problem})"
         each = 2 if recipe.pairs else 1  # The documents that a record becomes.
         rejected = ~_by_document(file, found["lines"].repeat(each), found["matches"].repeat(each))
         edges = np.append(file.documents()[:, 0], file.start + file.part.tokens)
         ranges.append(edges[np.diff(rejected, prepend=False, append=False)].reshape(-1, 2))  # Neighbours are joined.
-        count, records, lacking = count + int(rejected.sum()), records + len(found["lines"]), lacking + found["lacking"]
+        count, records = count + int(rejected.sum()), records + len(found["lines"])
+        lacking, texts = lacking + found["lacking"], texts + found["texts"]
     dropped, documents = np.concatenate(ranges), sum(part.documents for part in stream.parts)
     remark = f"where dropped {count:,} of {documents:,} documents"
     if count:
         remark += ", the first at {}, line {}".format(*stream.place(dropped[0, 0]))
-    for field, missing in zip(condition.fields, lacking.tolist(), strict=True):
-        if missing and missing == records and "defined" not in condition.text:
-            raise ConfigError(f"where of {name} names {field!r}, which no record of {stream.files[0].part.path} has")
+    remark += f"; it fails on {failures:,}, the first at {first_failure}" if failures else ""
+    for field, missing, as_text in zip(condition.fields, lacking.tolist(), texts.tolist(), strict=True):
+        if checks_fields and missing and missing == records and field not in condition.optional:
+            raise ConfigError(
+                f"where of {name} names {field!r}, which no record of {stream.files[0].part.path} has; "
+                f"if other files have it, add `{field} is defined`"
+            )
+        if checks_fields and missing < records and not as_text and field in condition.texts:
+            raise ConfigError(
+                f"where of {name} compares {field!r} with text, which no record of {stream.files[0].part.path} has "
+                "there; write a number without quotes, and for a list `'TEXT' in FIELD`"
+            )
         remark += f"; {missing:,} lack {field}" if missing else ""
     return dropped, [remark]
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import multiprocessing
 import os
+import re
 import shutil
 import signal
 import sys
@@ -18,6 +19,7 @@ from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 from filelock import FileLock, Timeout
 
 from torchtitan_like.config.faults import STOP_SIGNALS
@@ -34,6 +36,8 @@ if TYPE_CHECKING:
 
 FILES_AT_ONCE = 8
 POLL_SECONDS = 0.05
+_SHARD_NAME = re.compile(r"[0-9a-f]{32}(-\d+)?(\.anew)?")
+_SHARD_FILES = ("shard.json", "lock", "ends", "download", "again", "found-*")
 
 
 class NoRoom(ConfigError):
@@ -47,8 +51,8 @@ class StreamCache:
         self.folder, self.max_gb = folder / "streamed", max_gb
         self._sources: list[StreamedSource] = []
         self._is_ahead = False
-        self._growth: dict[str, float] = {}
-        """For each source, the cache's bytes for each byte of the files that were fetched last."""
+        self._growth: dict[str, tuple[float, float]] = {}
+        """For each source, the cache's bytes for each byte of the files that were fetched last, and for each group."""
 
     def add(self, source: StreamedSource) -> Any:
         """Return the first and the last window that the source is using, in memory that forked processes share."""
@@ -67,8 +71,7 @@ class StreamCache:
                     missing = [unit for unit in units if unit.shard is None]
                     pool.starmap(finish_one, [(unit, source.opener.recipe, wait) for unit in missing], chunksize=1)
             if self.max_gb:
-                stored = sum(_size(unit.folder) for unit in units)
-                self._growth[source.name] = stored / max(1, sum(unit.size for unit in units))
+                self._note_growth(source, units)
                 self._make_room(source, groups)
         return [unit.shard for unit in units if unit.shard]
 
@@ -79,9 +82,9 @@ class StreamCache:
         needed = 0.0
         for source in self._sources:
             sizes, width = sorted(source.windows.sizes, reverse=True), source.config.data.stream_window
-            stored = sum(sizes[:width]) * 2 + sum(source.windows.sizes[group] for group in source.validation_groups)
+            stored = sizes[:width] * 2 + [source.windows.sizes[group] for group in source.validation_groups]
             downloads = sum(sizes[:width]) if is_remote(source.opener.files[0].path) else 0
-            needed += min(stored, sum(sizes)) * self._growth.get(source.name, 0) + downloads
+            needed += min(self._expected(source, stored), self._expected(source, sizes)) + downloads
         if needed > self.max_gb * 1e9:
             raise self._no_room(needed)
 
@@ -127,14 +130,27 @@ class StreamCache:
     def _units(self, source: StreamedSource, groups: Sequence[Group]) -> list[Unit]:
         return [Unit.of(list(group), source.opener.recipe, self.folder) for group in groups]
 
+    def _note_growth(self, source: StreamedSource, units: Sequence[Unit]) -> None:
+        """A shard's marks do not grow with its files, and are all that an empty one has."""
+        shards = [unit.shard for unit in units if unit.shard]
+        arrays = [array for shard in shards for array in shard.arrays.values() if array.path.parent == shard.folder]
+        stored = sum(array.length * np.dtype(array.dtype).itemsize + array.sum_bytes for array in arrays)
+        marks = sum(_size(unit.folder, ".json") for unit in units)
+        size = sum(unit.size for unit in units)
+        self._growth[source.name] = stored / size if size else 0, marks / len(units)
+
+    def _expected(self, source: StreamedSource, sizes: Sequence[int]) -> float:
+        """Return how many bytes groups of these sizes will take in the cache."""
+        for_each_byte, for_each_group = self._growth.get(source.name, (0, 0))
+        return sum(sizes) * for_each_byte + len(sizes) * for_each_group
+
     def _make_room(self, asking: StreamedSource, asked: Sequence[Group]) -> None:
         """Evict what was used longest ago, apart from the windows in use and the validation files."""
         if not self.max_gb:
             return
         needed: dict[Path, float] = {}
         for source in self._sources:
-            first, last = source.in_use
-            groups = source.windows.groups_of(range(first, max(first, last) + 1))
+            groups = source.windows.groups_of(source.windows_in_use())
             groups += [source.windows.groups[number] for number in source.validation_groups]
             for unit in self._units(source, [*groups, *(asked if source is asking else ())]):
                 if (unit.folder / "shard.json").exists():
@@ -142,14 +158,18 @@ class StreamCache:
                     with suppress(OSError):
                         os.utime(unit.folder)
                 else:
-                    needed[unit.folder] = unit.size * (self._growth.get(source.name, 0) + is_remote(unit.files[0].path))
+                    needed[unit.folder] = self._expected(source, [unit.size]) + unit.size * is_remote(
+                        unit.files[0].path
+                    )
         room = self.max_gb * 1e9 - sum(needed.values())
         if room < 0:
             raise self._no_room(sum(needed.values()))
-        others = [folder for folder in self.folder.glob("*") if folder not in needed]
+        others = [
+            folder for folder in self.folder.glob("*") if folder not in needed and _SHARD_NAME.fullmatch(folder.name)
+        ]
         for folder in sorted(others, key=_last_use, reverse=True):
             room -= _size(folder)
-            if room < 0:
+            if room < 0 and _is_shard(folder):
                 with suppress(Timeout, OSError), FileLock(folder / "lock", blocking=False):
                     shutil.rmtree(folder)
 
@@ -160,9 +180,16 @@ class StreamCache:
         )
 
 
-def _size(folder: Path) -> int:
+def _is_shard(folder: Path) -> bool:
+    """The cache may lie among the user's own files."""
+    with suppress(OSError):
+        return not folder.is_symlink() and any(any(folder.glob(name)) for name in _SHARD_FILES)
+    return False
+
+
+def _size(folder: Path, ending: str = "") -> int:
     with suppress(OSError):  # Another rank may be evicting it.
-        return sum(entry.stat().st_size for entry in os.scandir(folder))
+        return sum(entry.stat().st_size for entry in os.scandir(folder) if entry.name.endswith(ending))
     return 0
 
 

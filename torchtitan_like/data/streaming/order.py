@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from torchtitan_like.data.streaming.source import StreamedSource
 
 MAX_EMPTY_WINDOWS = 16
+MAX_EMPTY_BYTES = 2**26
 
 
 class Cut(NamedTuple):
@@ -88,20 +89,17 @@ class StreamOrder:
         return tokens / max(1, self.source.tokens)
 
     def _generate(self) -> Iterator[Visit]:
-        window, first, empty = 0, 0, 0
+        window, first, empty = 0, 0, list[int]()
         earlier: tuple[Segment, ...] = ()
         for number, (seq_len, seed, count) in enumerate(self._segments, 1):
             end = first + count if number < len(self._segments) else 2**62
+            begin = first
             while first < end:
                 cut = Cut(window, seq_len, earlier)
                 size = self.source.size(cut)
-                empty = 0 if size else empty + 1
-                if empty > MAX_EMPTY_WINDOWS:
-                    problem = (
-                        f"{self.source.name} has no sample of {seq_len + 1:,} tokens in {MAX_EMPTY_WINDOWS} windows; "
-                        "add data, lower training.seq_len, or raise data.stream_window"
-                    )
-                    raise ConfigError(". ".join([problem, *self.source.latest.split.remarks]))
+                empty = [] if size else [*empty, window]
+                if len(empty) > MAX_EMPTY_WINDOWS:
+                    self._check_empty(empty, seq_len, has_had_samples=first > begin)
                 taken = min(size, end - first)
                 yield Visit(cut, seed, first, first + taken)
                 first += taken
@@ -109,3 +107,14 @@ class StreamOrder:
                     window, earlier = window + 1, ()
                 else:  # The next segment goes on with what this one leaves of the window.
                     earlier = (*earlier, Segment(seq_len, seed, taken))
+
+    def _check_empty(self, empty: Sequence[int], seq_len: int, has_had_samples: bool) -> None:
+        """Cleaning may empty any number of files in a row, so a source that has had samples gets two more epochs."""
+        windows = self.source.windows
+        sizes = [windows.sizes[group] for window in empty for group in windows[window].groups]
+        if len(sizes) > 2 * len(windows.groups) or (not has_had_samples and sum(sizes) > MAX_EMPTY_BYTES):
+            problem = (
+                f"{self.source.name} has no sample of {seq_len + 1:,} tokens in {len(empty):,} windows; "
+                "add data, lower training.seq_len, or raise data.stream_window"
+            )
+            raise ConfigError(". ".join([problem, *self.source.latest.split.remarks]))

@@ -8,8 +8,9 @@ import numpy as np
 
 from torchtitan_like.console import notice
 from torchtitan_like.data.encoding.tokenizer import digest
-from torchtitan_like.data.opening import Opener, OpenSource, Split, cache_folder, skip_remarks
+from torchtitan_like.data.opening import PROTECTED, Opener, OpenSource, Split, cache_folder, skip_remarks
 from torchtitan_like.data.ordering.passes import Pass, Segment, unseen
+from torchtitan_like.data.ordering.plan import SavedStep
 from torchtitan_like.data.ordering.stream import NO_RANGES, Samples, Stream, complement, subtract
 from torchtitan_like.data.preparing.store import Shard, close_files
 from torchtitan_like.data.streaming import file_list
@@ -42,20 +43,27 @@ class StreamedSource:
         self._starts: list[Start] = []
         self._packed: list[str] = []
         """The files of each start, once a record has needed them."""
+        self._has_read_documents = False
+        """Only the first are searched for the fields that `where` names, since later files may lack them."""
         self._window = lru_cache(2)(self._open)
         self.samples = lru_cache(2)(self._cut)
         self.begin(None, key=0)
 
     # What a run has read.
 
-    def begin(self, record: Record | None, key: int) -> None:
+    def begin(self, record: Record | None, key: int, earlier: Sequence[dict[str, Any]] = ()) -> None:
         """Follow the config from the first window, or from the one after the record of the run that this branches from.
 
-        `key` sets the source's order apart from the others'.
+        `key` sets the source's order apart from the others'. Without a record, it holds out of the same files as one
+        of the `earlier` sources did, if it has all of that one's.
         """
         data = self.config.data
         starts, have_moved = self._starts_in(record) if record else ([], False)
         seed = derive_seed(self.config.training.seed, "stream", key) if data.shuffle else None
+        for other in (was["stream"] for was in earlier if "stream" in was and not record):
+            if self.file_difference(other) is None:
+                starts = [Start(0, seed, data.stream_window, self._starts_in(other)[0][0].files)]
+                break
         known = {file.path for start in starts for file in start.files}
         files = [file for file in self.opener.files if file.path not in known]
         if files or (starts[-1].seed, starts[-1].width) != (seed, data.stream_window):
@@ -78,6 +86,10 @@ class StreamedSource:
             if (before := record["settings"].get(key)) != value:
                 return f"{key} of {was['name']} was {before!r} and is now {value!r}"
         return self.file_difference(record)
+
+    def has_settings_of(self, record: Record) -> bool:
+        """It leaves out the text that `data.decontaminate` looks for, which depends on what is held out."""
+        return all(record["settings"].get(key) == value for key, value in self._settings().items() if key != PROTECTED)
 
     def file_difference(self, record: Record) -> str | None:
         try:
@@ -130,6 +142,7 @@ class StreamedSource:
         self._packed = [files for *_, files in record["starts"]] if record and not have_moved else []
         self.in_use[:] = [record["cuts"][-1][0] if record and record["cuts"] else 0] * 2
         if record:
+            self._has_read_documents |= bool(record["cuts"])
             for window, seq_len, earlier, size in record["cuts"]:
                 self._sizes[Cut(window, seq_len, tuple(Segment(*each) for each in earlier))] = size
             self._checksums |= {int(group): checksum for group, checksum in record["checksums"].items()}
@@ -145,6 +158,12 @@ class StreamedSource:
     def size(self, cut: Cut) -> int:
         return self._sizes[cut] if cut in self._sizes else len(self.samples(cut))
 
+    def windows_in_use(self) -> list[int]:
+        """A step may span any number of windows that have no sample, and needs none of their files."""
+        first, last = self.in_use
+        empty = {cut.window for cut, size in self._sizes.items() if not (size or cut.earlier)}
+        return [window for window in range(first, max(first, last) + 1) if window not in empty]
+
     def seed_of(self, cut: Cut, seed: int | None) -> int | None:
         """Return what shuffles a cut's samples under a segment's seed."""
         own = self._starts[0].seed or 0
@@ -153,7 +172,7 @@ class StreamedSource:
     def clean_ahead(self, window: int) -> None:
         """Leave in the cache what cleaning finds in a window's files."""
         if any(self.opener.cleaning().values()):
-            self.opener.split(self.opener.checked_stream(self._fetch(self.windows[window].groups)), NO_RANGES)
+            self.opener.split(self.opener.checked_stream(self._fetch(self.windows[window].groups)), NO_RANGES, False)
 
     def _cut(self, cut: Cut) -> Samples:
         whole, passes = self._window(cut.window).samples, list[Pass]()
@@ -173,7 +192,8 @@ class StreamedSource:
         opener, (groups, seed) = self.opener, self.windows[number]
         is_new = not self._checksums.keys() >= set(groups)
         stream = opener.checked_stream(self._fetch(groups))
-        split = opener.split(stream, self._held_in(stream))
+        split = opener.split(stream, self._held_in(stream), checks_fields=not self._has_read_documents)
+        self._has_read_documents |= bool(stream.files)
         ranges = split.training
         if opener.ends_known(stream) and not opener.has_answers(stream):
             documents = subtract(stream.documents(), complement(ranges, stream.tokens), stream.tokens)
@@ -227,7 +247,9 @@ class StreamedSource:
 
     # What the run reports goes by the window that was opened last.
 
-    def open_current(self) -> None:
+    def open_current(self, first: int) -> None:
+        """The windows before `first` have no samples."""
+        self.in_use[:] = [max(first, window) for window in self.in_use]
         self.latest = self._window(self.in_use[0])
 
     @property
@@ -262,14 +284,19 @@ class StreamedSource:
         return remarks
 
 
-def open_held_out(opener: Opener, earlier: Sequence[dict[str, Any]]) -> OpenSource | None:
-    """Open what a streamed source holds out. `earlier` describes the sources of the run's checkpoint."""
-    source = StreamedSource(opener, StreamCache(cache_folder(opener.config), max_gb=None))
-    for was in (was for was in earlier if "stream" in was):
-        if source.file_difference(was["stream"]) is None:
-            source.resume(was["stream"] | {"checksums": {}})  # Two sources may read the same files in different ways.
-            break
-    return source.held_out
+def open_held_out(openers: dict[int, Opener], saved: SavedStep | None, is_own: bool) -> dict[int, OpenSource | None]:
+    """Open what the streamed sources hold out, by their numbers. Each follows the record that its training follows."""
+    earlier, held = [was for was in (saved.sources() if saved else []) if "stream" in was], {}
+    own = {was["number"]: was for was in earlier if is_own and was["number"] is not None}
+    unclaimed = before = [was for was in earlier if not is_own or was["number"] is None]
+    for number, opener in openers.items():
+        source = StreamedSource(opener, StreamCache(cache_folder(opener.config), max_gb=None))
+        alike = (was for was in unclaimed if source.has_settings_of(was["stream"]))
+        claimed = next((was for was in alike if source.file_difference(was["stream"]) is None), None)
+        unclaimed = [was for was in unclaimed if was is not claimed]
+        source.begin(None, 0, [was for was in (own.get(number), claimed, *before) if was])
+        held[number] = source.held_out
+    return held
 
 
 def _checksum(shard: Shard) -> str:

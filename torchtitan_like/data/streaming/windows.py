@@ -56,7 +56,7 @@ class Windows:
         self._known += itertools.islice(self._coming, max(0, number + 1 - len(self._known)))
         return self._known[number]
 
-    def groups_of(self, windows: range) -> list[Group]:
+    def groups_of(self, windows: Sequence[int]) -> list[Group]:
         return [self.groups[number] for window in windows for number in self[window].groups]
 
     def for_validation(self) -> list[int]:
