@@ -73,6 +73,7 @@ def verdict(folder: str, name: str, result: Any) -> str:
 
 def main() -> int:
     warnings.simplefilter("ignore")
+    torch.set_num_threads(1)  # Like a rank: the eigenvectors of a singular matrix follow from the rounding.
     names = [name for name in class_names() if not sys.argv[1:] or name.rpartition(".")[2] in sys.argv[1:]]
     found = defaultdict(list)
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stderr(io.StringIO()):

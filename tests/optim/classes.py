@@ -20,6 +20,13 @@ class Descent(torch.optim.Optimizer):
         return p.grad.sign() * group["count"]
 
 
+class OwnRate(Descent):
+    """Its constructor changes the rate, which a group that has its own `lr` would miss."""
+
+    def __init__(self, params, lr, weight_decay=0.0):
+        super().__init__(params, lr / 3, weight_decay)
+
+
 class RareClip(Descent):
     """On small gradients it gives the results of an elementwise rule."""
 

@@ -28,6 +28,7 @@ CASES = {
     "torch.optim.Adagrad": ("pp=2", "pp=2", TIED, False),
     "examples.row_adam.RowAdam": ("dp_shard=2", "cp=2", {"model.args.ffn_dim": 47}, True),
     OWN + "Descent": ("dp_replicate=2", "dp_shard=2", {}, False),
+    OWN + "OwnRate": ("dp_shard=2", "tp=2", {}, False),
     OWN + "RareClip": ("dp_shard=2", "dp_shard=2", {}, True),
     OWN + "ById": ("tp=2", "dp_shard=2", {}, False),
     OWN + "ByShape": ("tp=2", "dp_shard=2", {}, True),

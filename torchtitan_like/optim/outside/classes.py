@@ -43,6 +43,9 @@ def construct(groups: Sequence[Group]) -> Optimizer:
     # An argument that the constructor does not name may be a key that it wants in each group.
     others = {key: value for key, value in args.items() if key not in named_arguments(name)}
     parameters = [{"params": group["params"], **own, **others} for group, own in zip(groups, settings, strict=True)]
+    for group in parameters:
+        if group["lr"] == settings[0]["lr"]:
+            del group["lr"]  # It takes the constructor's, which the class may have scaled.
     cls: Any = optimizer_class(name)
     optimizer = cls(parameters, **settings[0], **args)
     if is_schedule_free(name):
