@@ -32,6 +32,17 @@ def own_exit_status():
         stopping.take_exit_status()
 
 
+@pytest.fixture(autouse=True)
+def own_process_group():
+    """A trainer that needs FSDP in one process makes a group, beside which a later test could not plan."""
+    from torch import distributed
+
+    was_joined = distributed.is_initialized()
+    yield
+    if distributed.is_initialized() and not was_joined:
+        distributed.destroy_process_group()
+
+
 @pytest.fixture
 def cli(capfd):
     """Run a command in this process: `status, out, err = cli("config", "debug")`."""

@@ -123,7 +123,8 @@ def test_an_exact_run_has_the_same_bits_on_two_ranks(tmp_path):
 def test_the_commands_take_a_run_on_pairs(tmp_path, cli):
     file = tiny_file(tmp_path, settings_for(tmp_path) | {"validation.enable": True})
     assert cli("verify", file, "--layout", "dp_shard=1", "--checks", "padding,packing,recomputation,eval")[0] == 0
-    assert cli("plan", file, "--gpus", "1", "--gpu", "h100")[0] == 0
+    status, _, error = cli("plan", file, "--gpus", "1", "--gpu", "h100")
+    assert status == 0, error
     Trainer(pairs_config(tmp_path, {"validation.enable": True})).train()
     status, out, _ = cli("peek", tmp_path / "run")
     assert status == 0 and "pairs.jsonl" in out
