@@ -9,7 +9,9 @@ Each TEXT is a local source such as `python-stdlib` or a folder. `sorted` takes 
 """
 
 import argparse
+import functools
 import gzip
+import hashlib
 import itertools
 import json
 import multiprocessing
@@ -36,6 +38,13 @@ BATCH = {"training.seq_len": 2048, "training.global_batch_size": 8, "training.lo
 BATCH_TOKENS = 8 * 2048
 
 
+@functools.cache
+def listed(path: Path) -> dict[str, Any]:
+    """A file's size, and git's name for it."""
+    data = path.read_bytes()
+    return {"size": len(data), "oid": hashlib.sha1(b"blob %d\0%s" % (len(data), data)).hexdigest()}
+
+
 class Hub(BaseHTTPRequestHandler):
     """The repository `datasets/of/N` has N files, which repeat the contents of `folder`."""
 
@@ -50,9 +59,9 @@ class Hub(BaseHTTPRequestHandler):
         if rest[:1] == ["resolve"]:
             self.send_file(contents[int(rest[-1].partition(".")[0]) % len(contents)].read_bytes())
         elif rest[:1] == ["tree"]:
-            first, sizes = int(parse_qs(url.query).get("first", ["0"])[0]), [each.stat().st_size for each in contents]
+            first = int(parse_qs(url.query).get("first", ["0"])[0])
             entries = [
-                {"type": "file", "path": f"{number:06}.jsonl.gz", "size": sizes[number % len(sizes)], "oid": "0"}
+                {"type": "file", "path": f"{number:06}.jsonl.gz", **listed(contents[number % len(contents)])}
                 for number in range(first, min(int(count), first + PAGE))
             ]
             link = f'<http://{self.headers["Host"]}{url.path}?first={first + PAGE}>; rel="next"'

@@ -31,6 +31,14 @@ from torchtitan_like.snapshot.store import SnapshotFolder
 REPOSITORY = "datasets/allenai/c4"
 
 
+def blob_id(name, data):
+    """Git's name for a file. In the place of a compressed one, the hub's repositories hold a pointer."""
+    if name.endswith(".gz"):
+        fields = hashlib.sha256(data).hexdigest().encode(), len(data)
+        data = b"version https://git-lfs.github.com/spec/v1\noid sha256:%s\nsize %d\n" % fields
+    return hashlib.sha1(b"blob %d\0%s" % (len(data), data)).hexdigest()
+
+
 class Hub(BaseHTTPRequestHandler):
     """The hub's routes for a repository, its tree and its files."""
 
@@ -64,7 +72,7 @@ class Hub(BaseHTTPRequestHandler):
         served = self.server.files
         folders = {name.rpartition("/")[0] for name in served} - {""}
         return [{"type": "directory", "path": folder, "oid": "0"} for folder in folders] + [
-            {"type": "file", "path": name, "size": len(data), "oid": hashlib.sha1(data).hexdigest()}
+            {"type": "file", "path": name, "size": len(data), "oid": blob_id(name, data)}
             for name, data in served.items()
         ]
 

@@ -185,9 +185,11 @@ def test_an_outage_and_dropped_connections_are_waited_out(served, tmp_path, monk
 def test_a_changed_file_stops_the_run_by_name_and_a_new_one_changes_nothing(served, tmp_path, capsys):
     loader, before = loader_for(streamed(tmp_path)), dict(served.files)
     unread = sorted(served.files.keys() - set(served.downloads))[0]
-    served.files[unread] += ids_file(14)
-    with pytest.raises(ConfigError, match=f"{unread} has changed since the run began"):
-        take([loader], 30)
+    of_same_size = b"".join(reversed(before[unread].splitlines(keepends=True)))
+    for changed in (of_same_size, before[unread] + ids_file(14)):
+        served.files[unread] = changed
+        with pytest.raises(ConfigError, match=f"{unread} has changed since the run began"):
+            take([loader], 30)
     state = loader.state_dict()
     for files, problem in (({unread: ids_file(15)}, "has changed"), ({unread: None}, "is gone")):
         served.files = {name: data for name, data in (before | files).items() if data}

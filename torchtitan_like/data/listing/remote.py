@@ -2,9 +2,10 @@
 
 import errno
 import functools
+import hashlib
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import unquote
@@ -77,16 +78,20 @@ def _list_remote(url: str, prefix_first: bool) -> Listing:
 
 
 def download(file: DataFile, target: Path) -> Path:
+    listed_tag = content_tag(file.version)
+
     def attempt() -> None:
         if (on_hub := _ON_THE_HUB.fullmatch(file.path)) and file.size < _MOST_HUB_BYTES:
             _download_from_hub(target, *on_hub.groups())  # It raises if the download is cut short.
-            size, tag = target.stat().st_size, ""
+            size, tag = target.stat().st_size, listed_tag
+            if listed_tag and listed_tag not in _blob_ids(target):  # Only then is it worth a request to the API.
+                remote = Remote(file.path)
+                tag = content_tag(remote.file(remote.path).get(remote.path, (0, ""))[1])
         else:
             remote = Remote(file.path)
             remote.system.get_file(remote.path, str(target))
             size, version = remote.file(remote.path).get(remote.path, (file.size, ""))
             tag = content_tag(version)
-        listed_tag = content_tag(file.version)
         if (file.size and size and size != file.size) or (tag and listed_tag and tag != listed_tag):
             raise ConfigError(f"{file.path} has changed since the run began; put it back, or start a new run")
         if file.size and target.stat().st_size != file.size:
@@ -109,6 +114,17 @@ def _download_from_hub(target: Path, kind: str | None, repository: str, revision
     no_bar: Any = functools.partial(tqdm, disable=True)
     with target.open("wb") as file:
         http_get(url, file, headers=build_hf_headers(), tqdm_class=no_bar)
+
+
+def _blob_ids(path: Path) -> Iterator[str]:
+    """What git may call the file: the hash of its LFS pointer, or of its own bytes."""
+    size = path.stat().st_size
+    with path.open("rb") as file:
+        content = hashlib.file_digest(file, "sha256").hexdigest()
+        pointer = f"version https://git-lfs.github.com/spec/v1\noid sha256:{content}\nsize {size}\n"
+        yield hashlib.sha1(f"blob {len(pointer)}\0{pointer}".encode()).hexdigest()
+        file.seek(0)
+        yield hashlib.file_digest(file, lambda: hashlib.sha1(f"blob {size}\0".encode())).hexdigest()
 
 
 def _explained(attempt: Callable[[], Result], what: str, retry: bool = True) -> Result:
