@@ -20,7 +20,7 @@ def test_every_part_of_the_rehearsal_passes(tmp_path):
     assert done.returncode == 0, done.stdout + done.stderr
     parts = json.loads((tmp_path / "my report" / "report.json").read_text())["parts"]
     assert {row["result"] for part, rows in parts.items() if part != "tests" for row in rows} == {"ok"}
-    assert parts["tests"] and [len(parts[part]) for part in ("gradients", "resume", "speed", "verify")] == [6, 1, 2, 1]
+    assert parts["tests"] and [len(parts[part]) for part in ("gradients", "resume", "speed", "verify")] == [6, 1, 2, 2]
     assert parts["speed"][1]["mfu"] > 0 and parts["peers"][0]["ours is faster by"] > 0
     assert "## The slowest kernels of 1B" in (tmp_path / "my report" / "report.md").read_text()
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchtitan_like.runtime.device import can_pin, kind_of
+from torchtitan_like.runtime.device import can_pin
 
 
 def offload_inputs(blocks: Iterable[nn.Module], device: torch.device) -> None:
@@ -46,7 +46,7 @@ class _Input:
         if self.value is None and self.on_host is not None:
             self.value = torch.empty_like(self.on_host, device=self.device)
             self._copy(self.value, self.on_host)
-            if kind_of(self.device).is_accelerator:  # If no gradient needs it, it is freed while the copy may run.
+            if can_pin(self.device):  # If no gradient needs it after all, it is freed while the copy may still run.
                 self.value.record_stream(self.stream)
 
     def take(self) -> Tensor:
