@@ -381,8 +381,27 @@ def test_a_branch_with_new_files_and_another_condition_holds_out_the_same_text(t
         train(config)
 
 
-def test_a_validation_file_among_a_streamed_source_s_files_is_reported(served, tmp_path, capsys):
-    sets = [{"path": f"hf://{REPOSITORY}/ids/03.jsonl", "format": "ids"}]
-    held_and_trained(config := streamed(tmp_path, {"validation.enable": True, "validation.sources": sets}), 0)
-    open_validation_sets(config, build_tokenizer(config))
+@pytest.mark.parametrize("first_streams", [True, False])
+def test_a_streamed_source_does_not_train_on_what_another_holds_out_of_its_files(tmp_path, monkeypatch, first_streams):
+    monkeypatch.setattr(windows, "VALIDATION_GROUPS", 2)
+    on_disk(tmp_path)
+    part, whole = ({"path": tmp_path / "ids" / name, "stream": True, "weight": 1} for name in ("0[01].jsonl", "*"))
+    config = config_for(tmp_path, [part | {"stream": first_streams}, whole], SETTINGS | {"validation.fraction": 0.25})
+    held, trained = held_and_trained(config, 120)
+    assert held and held.isdisjoint(trained) and len(trained) > 10 * FILE_TOKENS
+
+
+def test_a_source_that_is_prepared_whole_may_not_have_the_files_that_a_streamed_one_holds_out(tmp_path):
+    on_disk(tmp_path)
+    sources = [{"path": tmp_path / "ids", "stream": stream, "weight": 1} for stream in (True, False)]
+    with pytest.raises(ConfigError, match="would train on what .* holds out of .*00.jsonl"):
+        loader_for(config_for(tmp_path, sources, SETTINGS | {"validation.fraction": 0.25}))
+
+
+def test_a_validation_file_among_a_streamed_source_s_files_is_refused_and_eval_reports_it(served, tmp_path, capsys):
+    sets = [{"path": (path := f"hf://{REPOSITORY}/ids/03.jsonl"), "format": "ids"}]
+    loader_for(config := streamed(tmp_path, {"validation.enable": True, "validation.sources": sets}))
+    with pytest.raises(ConfigError, match="03.jsonl, which validation reads too"):
+        open_validation_sets(config, build_tokenizer(config))
+    open_validation_sets(config, build_tokenizer(config), path)
     assert "03.jsonl, which validation reads too" in capsys.readouterr().err

@@ -1,6 +1,7 @@
 """A run's training data: its open sources, and the order over them."""
 
 import bisect
+import itertools
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
@@ -15,6 +16,7 @@ from torchtitan_like.data.ordering.passes import Segment, SourceOrder, merged_se
 from torchtitan_like.data.ordering.plan import SavedStep, Timeline, resumes_first_rules, settled_sources
 from torchtitan_like.data.ordering.stream import Sample, Samples
 from torchtitan_like.errors import ConfigError
+from torchtitan_like.redact import redact
 
 if TYPE_CHECKING:
     from torchtitan_like.data.streaming.cache import StreamCache
@@ -45,6 +47,9 @@ class Corpus:
                 raise ConfigError(f"data.{key} is for streamed sources, and none is; set a source's stream = true")
         self.opened = [self._open(name) for name in self.names]
         self.streamed = {place: each for place, each in enumerate(self.opened) if not isinstance(each, OpenSource)}
+        for source in self.streamed.values():
+            others = (other for other in self.opened if other is not source and other.fraction)
+            source.overlapping = [other for other in others if _paths(source) & _paths(other)]
         self._planned: tuple[SavedStep | None, list[int]] | None = None
         self.follow(None)
 
@@ -129,11 +134,25 @@ class Corpus:
 
     def check_streams(self) -> None:
         """Open each streamed source where the run is, so that what would stop it later does so at the start."""
+        self._refuse_training_on_held_text()
         for number, source in self.streamed.items():
             order: Any = self.orders[number][0]
             source.open_current(first=order.visit_of(0).cut.window)
         if self.cache:
             self.cache.check_limit()
+
+    def _refuse_training_on_held_text(self) -> None:
+        """Only a streamed source can leave out what another holds out, and only if that is whole documents."""
+        for holder, other in itertools.permutations(self.opened if self.streamed else (), 2):
+            are_whole = isinstance(holder, OpenSource), isinstance(other, OpenSource)
+            if all(are_whole) or not (held := holder.held_out) or (held.holds_documents and not are_whole[1]):
+                continue
+            held_paths = {file.shard.files[file.number].path for file in held.stream.files}
+            for path in sorted(_paths(other) & held_paths)[:1]:
+                raise ConfigError(
+                    f"{other.opener.name} would train on what {holder.opener.name} holds out of {redact(path)}; "
+                    "give them different files, or set validation.dataset_path"
+                )
 
     def fetching_ahead(self) -> AbstractContextManager[None]:
         return self.cache.fetching_ahead() if self.cache else nullcontext()
@@ -184,3 +203,7 @@ class Corpus:
         for step, seq_len in firsts.items():
             left = f"has no unseen sample of {seq_len:,} tokens left at step {step}"
             yield f"{self.names[source]} {left}, and repeats text from there"
+
+
+def _paths(source: "OpenSource | StreamedSource") -> set[str]:
+    return {file.path for file in source.opener.files}

@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -87,6 +87,17 @@ class OpenSource:
     @property
     def fingerprint(self) -> str:
         return self.training.fingerprint
+
+    @property
+    def held_out(self) -> "OpenSource | None":
+        """The files from which validation takes a part: here all, and of a streamed source only a few."""
+        return self if self.fraction else None
+
+    @cached_property
+    def held_hashes(self) -> np.ndarray:
+        """The hash of each document that is held out."""
+        files, starts = self.stream.files, self.held[:, 0]
+        return np.concatenate([file.column("hashes")[np.isin(file.documents()[:, 0], starts)] for file in files])
 
     @property
     def decodable(self) -> bool:

@@ -17,6 +17,7 @@ from torchtitan_like.data.ordering.stream import Samples
 from torchtitan_like.data.sources import validation_sources
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.protocols import Batch
+from torchtitan_like.redact import redact
 from torchtitan_like.seeding import derive_seed
 
 if TYPE_CHECKING:
@@ -77,6 +78,7 @@ def open_validation_sets(
     if validation_sources(config):
         for remark in (remark for source in opened.values() for remark in source.remarks):
             notice(remark)
+        _check_streamed_files(opened, config, refuses=path is None)
         _report_overlaps(opened, encoder, config)
     if not opened:
         raise ConfigError("this run holds nothing out, so there is no validation data; set validation.dataset_path")
@@ -141,13 +143,23 @@ def _report_overlaps(sets: dict[str, OpenSource], encoder: Encoder | None, confi
         if opened.stream.tokens and not config.data.decontaminate:
             for remark in overlap_remarks(name, opened.stream, training, cache_folder(config)):
                 notice(remark)
+
+
+def _check_streamed_files(sets: dict[str, OpenSource], config: JobConfig, refuses: bool) -> None:
+    """A streamed source's tokens are not there to be compared with the validation sets', but its files' names are."""
     validated = {file.path for opened in sets.values() for file in opened.opener.files if is_remote(file.path)}
-    for name, source in sources.items():
-        if validated and source.stream:  # Its tokens are not there to be compared.
-            with suppress(ConfigError):
-                files = list_files(source, False, cache_folder(config), first, True, past_of(config).record.rules)
-                for path in sorted(validated.intersection(file.path for file in files))[:1]:
-                    notice(f"{name} includes {path}, which validation reads too, so val_loss will be too low")
+    if not validated or (refuses and config.data.decontaminate):
+        return
+    first, rules = resumes_first_rules(config), past_of(config).record.rules
+    for name, source in settled_sources(config).items():
+        files = []
+        with suppress(ConfigError):  # Where a model is only evaluated, its training data may never have been listed.
+            files = list_files(source, False, cache_folder(config), first, True, rules) if source.stream else []
+        for path in sorted(validated.intersection(file.path for file in files))[:1]:
+            problem = f"{name} includes {redact(path)}, which validation reads too, so val_loss will be too low"
+            if refuses:
+                raise ConfigError(f"{problem}; leave it out of the source's path, or set data.decontaminate = true")
+            notice(problem)
 
 
 def _divide(limit: int | None, sizes: Sequence[int]) -> list[int]:

@@ -39,6 +39,8 @@ class StreamedSource:
         self.name, self.config, self.opener, self.cache = opener.name, opener.config, opener, cache
         self.fraction = opener.fraction(tokens=0)
         self.in_use = cache.add(self)
+        self.overlapping: list[OpenSource | StreamedSource] = []
+        """The run's other sources that have some of the same files. It trains on nothing that they hold out."""
         self._can_group = not any(map(opener.recipe.holds_tokens, opener.files))
         self._starts: list[Start] = []
         self._packed: list[str] = []
@@ -135,7 +137,7 @@ class StreamedSource:
             self._checksums: dict[int, str] = {}
             self._window.cache_clear()
             self.samples.cache_clear()
-            for name in ("held_out", "_held_hashes", "fingerprint"):
+            for name in ("held_out", "fingerprint"):
                 vars(self).pop(name, None)
         self.new_files = len(self.opener.files) - sum(len(start.files) for start in starts)
         """How many files the source has today that the run does not read."""
@@ -223,19 +225,19 @@ class StreamedSource:
         """The validation files, opened as a source that is prepared whole."""
         return self.opener.open(self._fetch(self.validation_groups)) if self.fraction else None
 
-    @cached_property
-    def _held_hashes(self) -> np.ndarray:
-        assert self.held_out
-        files, starts = self.held_out.stream.files, self.held_out.held[:, 0]
-        return np.concatenate([file.column("hashes")[np.isin(file.documents()[:, 0], starts)] for file in files])
-
     def _held_in(self, stream: Stream) -> np.ndarray:
         """Return the ranges of a window that validation holds out, with any copies of those documents."""
-        if self.held_out is None or not self.held_out.stream.files:
+        parts = [source.held_out for source in (self, *self.overlapping)]
+        hashes = [part.held_hashes for part in parts if part and part.stream.files and part.holds_documents]
+        held = np.concatenate([np.empty(0, np.uint32), *hashes])
+        found = [file.documents()[np.isin(file.column("hashes"), held)] for file in stream.files] if hashes else []
+        removed = np.concatenate([self._end_held_in(stream), *found])
+        return complement(subtract(np.array([[0, stream.tokens]]), removed, stream.tokens), stream.tokens)
+
+    def _end_held_in(self, stream: Stream) -> np.ndarray:
+        """Return the ranges of a window that are held out, if validation takes the end of its files."""
+        if self.held_out is None or not self.held_out.stream.files or self.held_out.holds_documents:
             return NO_RANGES
-        if self.held_out.holds_documents:
-            found = [file.documents()[np.isin(file.column("hashes"), self._held_hashes)] for file in stream.files]
-            return np.concatenate([NO_RANGES, *found])
         first_held = self.held_out.held[0, 0]
         trained = {file.part.path: max(0, first_held - file.start) for file in self.held_out.stream.files}
         ends = [
