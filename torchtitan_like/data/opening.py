@@ -164,7 +164,7 @@ class Opener:
         by_first_rules: bool = False,
         protected: "ProtectedText | None" = None,
     ) -> None:
-        """It opens a training source, or with `separate` a validation set. Documents that quote `protected` go."""
+        """`separate` marks a validation set. Training documents that quote the `protected` text are dropped."""
         self.name, self.config, self.separate, self.protected = name, config, separate, protected
         self.files, self.recipe, unread = _plan(source, encoder, config, separate, by_first_rules)
         if not separate or config.validation.sources:  # A set given by its path only borrows these settings.
@@ -227,11 +227,10 @@ class Opener:
         from torchtitan_like.data.ordering.examples import ExampleSamples, PairSamples
 
         examples = self._examples(stream)
+        examples = examples[ends_within(examples, ranges)]
         if self.recipe.pairs:
-            return PairSamples(stream, examples[ends_within(examples, ranges)], seq_len)
-        return ExampleSamples(
-            stream, examples[ends_within(examples, ranges)], seq_len, self.config.data.document_masking
-        )
+            return PairSamples(stream, examples, seq_len)
+        return ExampleSamples(stream, examples, seq_len, self.config.data.document_masking)
 
     def _examples(self, stream: Stream) -> np.ndarray:
         """Return where each example lies in the stream. A pair is one, of two documents."""
@@ -251,10 +250,8 @@ class Opener:
                 require_most_examples(name, stream, examples, config)
             remarks.append(report_examples(name, stream, examples, samples, config))
         else:
-            by_eos, table = (
-                recipe.holds_tokens(self.files[0]) and not stream.indexed,
-                "validation" if self.separate else "data",
-            )
+            by_eos = recipe.holds_tokens(self.files[0]) and not stream.indexed
+            table = "validation" if self.separate else "data"
             remarks += _undivided(name, stream, recipe, by_eos, config.training.seq_len, table)
         remarks += findings.report(name, stream.parts) + self._remarks
         if recipe.by_first_rules:

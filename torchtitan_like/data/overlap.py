@@ -1,22 +1,15 @@
 """Validation documents that also occur in training."""
 
-import json
-from contextlib import suppress
-from pathlib import Path
-
 import numpy as np
 
-from torchtitan_like.data.encoding.tokenizer import digest
 from torchtitan_like.data.ordering.stream import Stream
-from torchtitan_like.runtime.cache import make_cache_folder
-
-VERSION = 1
+from torchtitan_like.data.preparing.remembered import remembered
 
 
-def overlap_remarks(name: str, validation: Stream, training: dict[str, Stream], cache: Path) -> list[str]:
+def overlap_remarks(name: str, validation: Stream, training: dict[str, Stream]) -> list[str]:
     remarks = []
     for source, stream in training.items():
-        count, ours, theirs = _remembered(validation, stream, cache)
+        count, ours, theirs = _remembered(validation, stream)
         if count:
             documents = sum(part.documents for part in validation.parts)
             first, twin = ("{}, line {}".format(*place) for place in (validation.place(ours), stream.place(theirs)))
@@ -27,17 +20,11 @@ def overlap_remarks(name: str, validation: Stream, training: dict[str, Stream], 
     return remarks
 
 
-def _remembered(validation: Stream, training: Stream, cache: Path) -> tuple[int, int, int]:
+def _remembered(validation: Stream, training: Stream) -> list[int]:
     """The search reads 4 bytes for each training document, which no later start need do again."""
-    path = cache / "overlaps" / f"{digest(VERSION, validation.fingerprint, training.fingerprint)}.json"
-    with suppress(OSError, ValueError, TypeError):
-        count, ours, theirs = json.loads(path.read_text())
-        return count, ours, theirs
-    found = _shared(validation, training)
-    with suppress(OSError):
-        make_cache_folder(path.parent)
-        path.write_text(json.dumps(found))
-    return found
+    key = ("overlap", validation.fingerprint, training.fingerprint)
+    folder = validation.files[0].shard.folder
+    return remembered(folder, key, lambda: {"shared": np.array(_shared(validation, training))})["shared"].tolist()
 
 
 def _shared(validation: Stream, training: Stream) -> tuple[int, int, int]:

@@ -141,7 +141,7 @@ def _report_overlaps(sets: dict[str, OpenSource], encoder: Encoder | None, confi
     training = {name: stream for name, stream in streams.items() if stream}
     for name, opened in sets.items():
         if opened.stream.tokens and not config.data.decontaminate:
-            for remark in overlap_remarks(name, opened.stream, training, cache_folder(config)):
+            for remark in overlap_remarks(name, opened.stream, training):
                 notice(remark)
 
 

@@ -11,6 +11,14 @@ from torch.overrides import TorchFunctionMode
 
 from torchtitan_like.model.cheap_copy import FewRows
 from torchtitan_like.model.probe_model import ProbeModel, differ
+from torchtitan_like.model.probes import Probes
+
+
+def probe_branch_ends(probes: Probes) -> tuple[set[str], str]:
+    """Returns the model's `branch_ends`, or an empty set and the reason why they cannot be found."""
+    ends: set[str] = set()
+    holds, detail = probes.verdict(lambda probed: None if ends else ends.update(branch_ends(probed)))
+    return ends if holds else set(), detail
 
 
 def branch_ends(probed: ProbeModel) -> set[str]:

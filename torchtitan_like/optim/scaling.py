@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from torchtitan_like.errors import ConfigError
-from torchtitan_like.model.branches import branch_ends
+from torchtitan_like.model.branches import probe_branch_ends
 from torchtitan_like.model.info import ModelInfo
 from torchtitan_like.model.init import initial_size
 from torchtitan_like.model.names import local
@@ -84,9 +84,8 @@ class Scaling:
     def _branch_ends(self) -> set[str]:
         if self.depth == 1:
             return set()
-        ends: set[str] = set()
-        holds, detail = self.probes.verdict(lambda probed: None if ends else ends.update(branch_ends(probed)))
-        if not holds or not ends:
+        ends, detail = probe_branch_ends(self.probes)
+        if not ends:
             raise ConfigError(f"model.base_args: depth cannot be scaled in this model ({detail}); keep its own depth")
         return ends
 

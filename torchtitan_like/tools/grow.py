@@ -21,7 +21,7 @@ from torchtitan_like.engine.trained import TrainedModel
 from torchtitan_like.engine.unsplit import apply_plugins
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.model.args import fields_of
-from torchtitan_like.model.branches import branch_ends
+from torchtitan_like.model.branches import probe_branch_ends
 from torchtitan_like.model.info import ModelInfo, required_inputs
 from torchtitan_like.model.init import initial_value
 from torchtitan_like.model.names import first_names, named_weights
@@ -133,9 +133,8 @@ class Growth:
 
     @cached_property
     def _branch_ends(self) -> set[str]:
-        ends: set[str] = set()
-        holds, detail = self.large.probes.verdict(lambda probed: None if ends else ends.update(branch_ends(probed)))
-        if not holds or not ends:
+        ends, detail = probe_branch_ends(self.large.probes)
+        if not ends:
             raise ConfigError(f"a new layer of this model cannot start as the identity ({detail}); keep its depth")
         return ends
 

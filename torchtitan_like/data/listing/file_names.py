@@ -56,7 +56,7 @@ def format_by_name(path: str) -> str | None:
 
 
 def is_newly_read(path: str) -> bool:
-    """Whether releases before the third edition of the rules took it for a file of no known format."""
+    """Whether it is an xz, bzip2 or tar file. Runs that began before those were read still pass over them."""
     return plain_name(path).lower().endswith((".xz", ".bz2")) or format_by_name(path) == "tar"
 
 
