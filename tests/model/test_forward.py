@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from torchtitan_like import ConfigError, Sharding, get_train_spec
-from torchtitan_like.parallel.pipeline import check_forward
+from torchtitan_like.model.ends import check_forward
 
 
 class Stack(nn.Module):
