@@ -28,7 +28,7 @@ def private_cache(tmp_path_factory):
 def own_exit_status():
     """A trainer that a signal has stopped sets that of its process."""
     yield
-    if stopping := sys.modules.get("torchtitan_like.faults.stopping"):
+    if stopping := sys.modules.get("torchtitan_like.engine.stopping"):
         stopping.take_exit_status()
 
 

@@ -59,7 +59,7 @@ def after_training(tmp_path_factory):
 
 
 OPTIONAL = {
-    "": "tools hub bundle snapshot compat",
+    "": "tools hub snapshot compat",
     "checkpoint": "dcp from_torchtitan hosts memory peers",
     "data": "cleaning streaming first_rules overlap",
     "data.encoding": "chat dropped pairs",
@@ -70,7 +70,7 @@ OPTIONAL = {
     "engine": "hf_model teachers trained",
     "launch": "agent draining forks launcher other_hosts processes spawn",
     "metrics": "profiler",
-    "objective": "sequences teaching",
+    "step.objective": "sequences teaching",
     "optim": "outside",
     "parallel": "context exact expert offload schedule selective_checkpoint tensor",
     "step": "audit exact reference scoring tasks teacher",

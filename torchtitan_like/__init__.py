@@ -10,16 +10,16 @@ _HOMES = {
     "Callback": "callback",
     "ConfigError": "errors",
     "JobConfig": "config",
-    "LastStage": "objective.terms",
+    "LastStage": "step.objective.terms",
     "ParallelDims": "runtime.dims",
     "Plugin": "plugins",
     "PluginConfigError": "plugins",
     "RunError": "errors",
-    "SequenceLoss": "objective.sequences",
-    "Sequences": "objective.sequences",
+    "SequenceLoss": "step.objective.sequences",
+    "Sequences": "step.objective.sequences",
     "StepResult": "callback",
     "Sharding": "nn.sharding",
-    "Term": "objective.terms",
+    "Term": "step.objective.terms",
     "Traits": "nn.sharding",
     "TrainState": "callback",
     "resolve": "engine",
@@ -30,8 +30,8 @@ _HOMES = {
     "register_plugin": "plugins",
     "register_train_spec": "train_spec",
     "run_recipe": "cli.eject",
-    "sample": "inference.during_run",
-    "score": "inference.likelihood",
+    "sample": "hub.inference.during_run",
+    "score": "hub.inference.likelihood",
     "tune": "tools.sweep",
 }
 __all__ = list(_HOMES)
@@ -46,18 +46,18 @@ if TYPE_CHECKING:
     from .engine import resolve as resolve
     from .errors import ConfigError as ConfigError
     from .errors import RunError as RunError
-    from .inference.during_run import sample as sample
-    from .inference.likelihood import score as score
+    from .hub.inference.during_run import sample as sample
+    from .hub.inference.likelihood import score as score
     from .nn.sharding import Sharding as Sharding
     from .nn.sharding import Traits as Traits
-    from .objective.sequences import SequenceLoss as SequenceLoss
-    from .objective.sequences import Sequences as Sequences
-    from .objective.terms import LastStage as LastStage
-    from .objective.terms import Term as Term
     from .plugins import Plugin as Plugin
     from .plugins import PluginConfigError as PluginConfigError
     from .plugins import register_plugin as register_plugin
     from .runtime.dims import ParallelDims as ParallelDims
+    from .step.objective.sequences import SequenceLoss as SequenceLoss
+    from .step.objective.sequences import Sequences as Sequences
+    from .step.objective.terms import LastStage as LastStage
+    from .step.objective.terms import Term as Term
     from .tools.sweep import tune as tune
     from .train_spec import TrainSpec as TrainSpec
     from .train_spec import get_train_spec as get_train_spec

@@ -7,8 +7,8 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
-from torchtitan_like.objective.terms import MAIN, LastStage, Term
 from torchtitan_like.protocols import IGNORE_INDEX, Batch
+from torchtitan_like.step.objective.terms import MAIN, LastStage, Term
 
 
 def build_terms(job_config: Any, parallel_dims: Any, args: Any) -> dict[str, Term]:

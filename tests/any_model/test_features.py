@@ -15,7 +15,7 @@ from tests.tiny import logged, tiny_config, tiny_file
 from torchtitan_like import Trainer, engine
 from torchtitan_like.callback import Callback
 from torchtitan_like.errors import ConfigError
-from torchtitan_like.inference.sampling import Sampling, generate
+from torchtitan_like.hub.inference.sampling import Sampling, generate
 from torchtitan_like.model.init import initialise
 from torchtitan_like.models.transformers.model import _constructed
 from torchtitan_like.tools.generate import load_model

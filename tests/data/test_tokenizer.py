@@ -13,7 +13,7 @@ from torchtitan_like.data import load_tokenizer
 from torchtitan_like.data.encoding.bpe import _spell, train_bpe
 from torchtitan_like.data.reading import readers
 from torchtitan_like.errors import ConfigError
-from torchtitan_like.inference.sampling import prompt_ids
+from torchtitan_like.hub.inference.sampling import prompt_ids
 
 TEXT = "It's 1234567 na\u00efve words,\n\n  \u4e2d\u6587 \U0001f600\tdef f(x):  \r\n\treturn x  \n "
 SPELLINGS = " <|endoftext|> <|begin_of_text|><|im_end|> </s>"

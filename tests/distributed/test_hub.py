@@ -10,7 +10,7 @@ from tests.tiny import logged
 from torchtitan_like import Trainer
 from torchtitan_like.data import build_dataloader, load_tokenizer
 from torchtitan_like.hub.files import ModelFiles
-from torchtitan_like.inference.sampling import Sampling, generate
+from torchtitan_like.hub.inference.sampling import Sampling, generate
 from torchtitan_like.launch.spawn import run_ranks
 from torchtitan_like.tools.generate import load_model
 

@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from torchtitan_like.faults.rise import LossLevel
+from torchtitan_like.checkpoint.divergence import LossLevel
 
 
 def follow(losses):

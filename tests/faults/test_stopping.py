@@ -10,8 +10,8 @@ import pytest
 from tests.tiny import logged, tiny_config, tiny_file
 from torchtitan_like.callback import Callback
 from torchtitan_like.config.faults import STOP_SIGNALS
-from torchtitan_like.faults.signals import StopSignals
-from torchtitan_like.faults.watchdog import describe_stacks
+from torchtitan_like.engine.watchdog import describe_stacks
+from torchtitan_like.runtime.signals import StopSignals
 from torchtitan_like.trainer import Trainer
 
 

@@ -11,9 +11,9 @@ from torch.utils.checkpoint import checkpoint
 from torchtitan_like.kernels import library, products
 from torchtitan_like.kernels.own import WithOwnProducts
 from torchtitan_like.nn.kernels import on_cpu_tensors
-from torchtitan_like.objective.fused import fused_loss
 from torchtitan_like.parallel.casts import CastsInProducts, WeightCasts
 from torchtitan_like.runtime.device import has_wide_products
+from torchtitan_like.step.objective.fused import fused_loss
 
 
 class Block(nn.Module):

@@ -14,10 +14,11 @@ from torchtitan_like import Callback, Trainer
 from torchtitan_like.launch.spawn import run_ranks
 from torchtitan_like.model.names import named_parameters, whole
 from torchtitan_like.nn import experts
-from torchtitan_like.parallel import gathering, offload
+from torchtitan_like.parallel import offload
 from torchtitan_like.runtime import collectives
 from torchtitan_like.runtime.device import MemoryUse
 from torchtitan_like.runtime.layouts import parse_layout
+from torchtitan_like.step import gathering
 
 BASE = {"optimizer.name": "SGD", "optimizer.lr": 0.5, "checkpoint.enable": False, "data.num_workers": 0}
 BASE |= {"training.local_batch_size": 1}

@@ -10,7 +10,7 @@ from tests.hub.models import importing, train
 from tests.tiny import tiny_config, tiny_file
 from torchtitan_like import ConfigError
 from torchtitan_like.data import load_tokenizer
-from torchtitan_like.inference.sampling import Sampling, generate
+from torchtitan_like.hub.inference.sampling import Sampling, generate
 from torchtitan_like.nn import Masking
 from torchtitan_like.tools.generate import load_model
 

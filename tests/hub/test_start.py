@@ -25,7 +25,7 @@ from torchtitan_like.data.encoding.bpe import train_bpe
 from torchtitan_like.data.encoding.tokenizer import HuggingFaceTokenizer
 from torchtitan_like.engine import resolve
 from torchtitan_like.errors import ConfigError
-from torchtitan_like.inference.likelihood import encode_pair
+from torchtitan_like.hub.inference.likelihood import encode_pair
 
 EOS = "<|endoftext|>"
 TEXT = "the loss falls on every rank and step"

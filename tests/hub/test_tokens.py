@@ -21,7 +21,7 @@ from torchtitan_like.data.encoding import tokenizer_files
 from torchtitan_like.data.encoding.chat import ChatEncoder
 from torchtitan_like.data.reading.unpacking import RecordFaults
 from torchtitan_like.errors import ConfigError
-from torchtitan_like.inference.sampling import Sampling, generate, prompt_ids
+from torchtitan_like.hub.inference.sampling import Sampling, generate, prompt_ids
 from torchtitan_like.nn.yarn import YarnScaling
 from torchtitan_like.tools.generate import load_model
 

@@ -16,7 +16,7 @@ from torchtitan_like import ConfigError, Term, Trainer, get_train_spec, resolve
 from torchtitan_like.checkpoint import open_checkpoint
 from torchtitan_like.engine.teachers import NAMED
 from torchtitan_like.engine.trained import TrainedModel
-from torchtitan_like.objective.teaching import Divergence
+from torchtitan_like.step.objective.teaching import Divergence
 
 SAMPLE = NAMED["sample-teacher"]
 TAUGHT = {"distillation.weight": 0.7, "distillation.temperature": 2.0, "training.steps": 1}

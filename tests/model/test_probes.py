@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from tests.model import faulty
 from tests.tiny import tiny_config
 from torchtitan_like import Callback, ConfigError, Trainer, TrainSpec, load_config, resolve
-from torchtitan_like.inference.sampling import Sampling, generate
+from torchtitan_like.hub.inference.sampling import Sampling, generate
 from torchtitan_like.runtime.device import CUDA
 from torchtitan_like.runtime.layouts import parse_layout
 from torchtitan_like.tools.verify import verify

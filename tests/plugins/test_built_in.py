@@ -6,7 +6,7 @@ from tests.plugins.runs import LORA, SAVING, TOKENS, History, StopAfter, build, 
 from tests.tiny import logged
 from torchtitan_like import Callback, PluginConfigError
 from torchtitan_like.checkpoint import open_checkpoint
-from torchtitan_like.inference.sampling import Sampling, generate
+from torchtitan_like.hub.inference.sampling import Sampling, generate
 from torchtitan_like.plugins import final_weights
 
 FLOAT8 = {"plugins.float8.emulate": True}

@@ -5,9 +5,9 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from torchtitan_like.objective.chunked import chunked_loss
-from torchtitan_like.objective.fused import ends_in_plain_linear, fused_loss
-from torchtitan_like.objective.losses import CrossEntropy
+from torchtitan_like.step.objective.chunked import chunked_loss
+from torchtitan_like.step.objective.fused import ends_in_plain_linear, fused_loss
+from torchtitan_like.step.objective.losses import CrossEntropy
 
 
 @pytest.fixture

@@ -8,6 +8,7 @@ from torch import nn
 
 from torchtitan_like.callback import Callback, StepResult, TrainState
 from torchtitan_like.checkpoint import catalog, keys, resume, retention, start, unsent
+from torchtitan_like.checkpoint.bad_steps import Health
 from torchtitan_like.checkpoint.capture import capture, weight_tensors
 from torchtitan_like.checkpoint.health import DriftError, bad_steps_of, judge, weight_norms
 from torchtitan_like.checkpoint.manifest import HEALTH_KEY, SavedHealth
@@ -18,7 +19,6 @@ from torchtitan_like.checkpoint.saver import Save, Saver
 from torchtitan_like.config import JobConfig
 from torchtitan_like.console import Dispensable, notice
 from torchtitan_like.errors import ConfigError, RunError
-from torchtitan_like.faults.bad_steps import Health
 from torchtitan_like.metrics import records
 from torchtitan_like.runtime import world
 from torchtitan_like.runtime.dims import ParallelDims

@@ -6,9 +6,9 @@ import torch
 from torch import nn
 
 from torchtitan_like.callback import TrainState
+from torchtitan_like.checkpoint.bad_steps import BadSteps, Health
 from torchtitan_like.console import notice
 from torchtitan_like.errors import RunError
-from torchtitan_like.faults.bad_steps import BadSteps, Health
 from torchtitan_like.metrics.norms import squared_norms
 from torchtitan_like.model.names import is_first_copy, local, named_weights
 

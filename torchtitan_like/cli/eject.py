@@ -64,7 +64,7 @@ def _write(path: Path, text: str) -> None:
 
 def run_recipe(config_toml: str, trainer_cls: Any, file: str) -> None:
     """What an ejected file does when it is run: apply the overrides, then `trainer_cls(config).train()`."""
-    from torchtitan_like.faults.failure import reporting_failure
+    from torchtitan_like.runtime.failure import reporting_failure
 
     parser = Parser("train", overrides=True)
     parser.prog = f"python {sys.argv[0]}"

@@ -28,7 +28,7 @@ def main(arguments: Sequence[str]) -> int:
         if "TORCHELASTIC_RUN_ID" not in os.environ:
             return _start(arguments)
         signal.signal(signal.SIGINT, signal.SIG_DFL)  # Until training starts, end without a traceback per rank.
-        from torchtitan_like.faults.failure import reporting_failure
+        from torchtitan_like.runtime.failure import reporting_failure
 
         with reporting_failure(), spare.silent_while_spare():
             return _start(arguments, is_rank=True)
@@ -108,7 +108,7 @@ def _launch(launch: Launch, config: JobConfig | None, options: argparse.Namespac
 def train_and_report(config: JobConfig, trainer_cls: Any = None) -> int:
     """Train in this process, and print the outcome. An ejected file passes its own copy of `Trainer`."""
     from torchtitan_like.engine.host_memory import explaining_lack_of_memory
-    from torchtitan_like.faults.stopping import exit_status, take_exit_status
+    from torchtitan_like.engine.stopping import exit_status, take_exit_status
     from torchtitan_like.runtime import world
     from torchtitan_like.trainer import Trainer
 

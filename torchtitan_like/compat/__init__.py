@@ -31,7 +31,6 @@ from torchtitan_like.compat.parts import (
 from torchtitan_like.config import JobConfig
 from torchtitan_like.data import build_dataloader, build_tokenizer
 from torchtitan_like.metrics import build_metrics_processor
-from torchtitan_like.objective.losses import CrossEntropy, build_cross_entropy_loss
 from torchtitan_like.optim import LRSchedulersContainer, OptimizersContainer, build_lr_schedulers, build_optimizers
 from torchtitan_like.parallel.parallelize import parallelize
 from torchtitan_like.parallel.pipeline import pipeline
@@ -39,6 +38,7 @@ from torchtitan_like.protocols import IGNORE_INDEX
 from torchtitan_like.protocols import DataLoader as BaseDataLoader
 from torchtitan_like.protocols import Tokenizer as BaseTokenizer
 from torchtitan_like.runtime.dims import ParallelDims
+from torchtitan_like.step.objective.losses import CrossEntropy, build_cross_entropy_loss
 from torchtitan_like.step.validation import build_validator
 from torchtitan_like.train_spec import TrainSpec, get_train_spec, register_train_spec
 

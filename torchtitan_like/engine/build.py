@@ -22,8 +22,6 @@ from torchtitan_like.model.info import has_head, mixtures_of
 from torchtitan_like.model.init import copy_shard, initialise, materialise
 from torchtitan_like.model.names import named_parameters
 from torchtitan_like.model.ported import is_cut_by_name
-from torchtitan_like.objective.terms import MAIN
-from torchtitan_like.objective.total import Objective
 from torchtitan_like.optim.optimizer import ShardedOptimizer
 from torchtitan_like.optim.state import Habits, PacksItself
 from torchtitan_like.parallel.fsdp import sum_gradients
@@ -35,6 +33,8 @@ from torchtitan_like.runtime.device import compute_dtype, has_triton
 from torchtitan_like.runtime.dims import ParallelDims
 from torchtitan_like.runtime.layouts import Layout
 from torchtitan_like.runtime.threads import on_threads
+from torchtitan_like.step.objective.terms import MAIN
+from torchtitan_like.step.objective.total import Objective
 from torchtitan_like.step.runner import KernelContext, Runner
 from torchtitan_like.step.split_model import ScheduleLoss, SplitModel
 from torchtitan_like.step.stage import Stage, StageWithEnds

@@ -5,13 +5,15 @@ from collections.abc import Sequence
 from typing import Any
 
 from torchtitan_like.callback import Callback, StepResult, TrainState
+from torchtitan_like.checkpoint.bad_steps import BadSteps
 from torchtitan_like.engine.provenance import Provenance
-from torchtitan_like.faults import build_fault_callbacks
+from torchtitan_like.engine.stopping import Stopping
+from torchtitan_like.engine.watchdog import Watchdog
 from torchtitan_like.metrics import build_metrics_callbacks
 from torchtitan_like.model.info import ModelInfo
-from torchtitan_like.objective.terms import MAIN
 from torchtitan_like.plugins import Plugin, plugin_callbacks
 from torchtitan_like.protocols import Validator
+from torchtitan_like.step.objective.terms import MAIN
 from torchtitan_like.step.validation import ValidationCallback
 
 
@@ -21,7 +23,9 @@ def build_callbacks(
     """Guards come first, so that the others see a skipped step."""
     return [
         *_exact_callbacks(trainer),
-        *build_fault_callbacks(trainer.config),
+        Watchdog(trainer.config.comm),
+        Stopping(trainer.config.training.max_minutes),
+        BadSteps(trainer.config.faults),
         *_balancing_callbacks(trainer),
         *_teacher_callbacks(trainer),
         Provenance(),

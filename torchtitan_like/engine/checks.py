@@ -23,12 +23,12 @@ from torchtitan_like.model.contract import offered, own_objection
 from torchtitan_like.model.ends import must_return_head
 from torchtitan_like.model.info import accepts, is_causal, required_inputs
 from torchtitan_like.model.ported import is_cut_by_name
-from torchtitan_like.objective.terms import Term
 from torchtitan_like.optim.scaling import ALGORITHMS
 from torchtitan_like.parallel.checks import LayoutRules
 from torchtitan_like.plugins import layout_dependent_keys
 from torchtitan_like.protocols import Validator
 from torchtitan_like.runtime.layouts import Layout
+from torchtitan_like.step.objective.terms import Term
 from torchtitan_like.step.split_model import SplitModel
 from torchtitan_like.step.stage import StageWithEnds
 from torchtitan_like.step.validation import HeldOutLoss

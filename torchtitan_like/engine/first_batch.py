@@ -14,10 +14,10 @@ from torchtitan_like.errors import ConfigError
 from torchtitan_like.model.args import fields_of
 from torchtitan_like.model.rerun import rerunning
 from torchtitan_like.model.traits import FAULTS
-from torchtitan_like.objective.losses import CrossEntropy
 from torchtitan_like.protocols import IGNORE_INDEX, Batch
 from torchtitan_like.runtime.device import seeded
 from torchtitan_like.step.batches import split_rows
+from torchtitan_like.step.objective.losses import CrossEntropy
 from torchtitan_like.step.runner import Runner
 
 _FORM = (

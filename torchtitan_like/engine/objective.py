@@ -13,16 +13,16 @@ from torchtitan_like.console import notice
 from torchtitan_like.engine.unsplit import UnsplitModel
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.model.info import ModelInfo
-from torchtitan_like.objective.losses import CrossEntropy, ZLoss, compiles_loss
-from torchtitan_like.objective.probe import POSITIONS, SAMPLES, is_mean_of_positions, is_sum, made_up_labels
-from torchtitan_like.objective.terms import MAIN, Term
-from torchtitan_like.objective.total import Objective
 from torchtitan_like.runtime.device import seeded
 from torchtitan_like.runtime.dims import ParallelDims
 from torchtitan_like.runtime.layouts import Layout
+from torchtitan_like.step.objective.losses import CrossEntropy, ZLoss, compiles_loss
+from torchtitan_like.step.objective.probe import POSITIONS, SAMPLES, is_mean_of_positions, is_sum, made_up_labels
+from torchtitan_like.step.objective.terms import MAIN, Term
+from torchtitan_like.step.objective.total import Objective
 
 if TYPE_CHECKING:
-    from torchtitan_like.objective.sequences import SequenceLoss
+    from torchtitan_like.step.objective.sequences import SequenceLoss
 
 
 def build_objective(unsplit: UnsplitModel, config: JobConfig, dims: ParallelDims) -> Objective:
@@ -61,7 +61,7 @@ def _unchecked(unsplit: UnsplitModel, config: JobConfig, dims: ParallelDims) -> 
     if taught.teacher:
         terms["distill"] = _distillation(config)
     if sequence_loss := sequence_loss_of(unsplit):
-        from torchtitan_like.objective.sequences import SequenceObjective
+        from torchtitan_like.step.objective.sequences import SequenceObjective
 
         _check_alone(sequence_loss, config, loss_fn, terms)
         settings: Any = {"auxiliary": dict(auxiliary), "chunk_tokens": dims.kind.loss_chunk_tokens}
@@ -101,7 +101,7 @@ def _check_alone(loss: "SequenceLoss", config: JobConfig, loss_fn: Any, terms: d
 
 
 def _distillation(config: JobConfig) -> Term:
-    from torchtitan_like.objective.teaching import Divergence
+    from torchtitan_like.step.objective.teaching import Divergence
 
     settings = config.distillation
     return Term(Divergence(settings.temperature), settings.weight, teacher=settings.teacher)

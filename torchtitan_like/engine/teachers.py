@@ -29,12 +29,12 @@ from torchtitan_like.model.args import fields_of
 from torchtitan_like.model.info import ModelInfo, accepts, is_causal, without
 from torchtitan_like.model.init import copy_shard
 from torchtitan_like.model.names import named_weights
-from torchtitan_like.objective.terms import MAIN
 from torchtitan_like.parallel.casts import float32_weights
 from torchtitan_like.redact import redact
 from torchtitan_like.runtime.dims import ParallelDims
 from torchtitan_like.runtime.ranks import Ranks
 from torchtitan_like.runtime.store import Location
+from torchtitan_like.step.objective.terms import MAIN
 from torchtitan_like.step.reference import START, StartingWeights, trains_only_adapters
 from torchtitan_like.step.teacher import SameTeachers
 

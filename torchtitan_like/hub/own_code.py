@@ -14,10 +14,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from torchtitan_like.bundle.expressions import Expressions, bracketed, fields_in
-from torchtitan_like.bundle.sources import PACKAGE, Excerpt, Sources, joined
-from torchtitan_like.bundle.syntax import Symbol
 from torchtitan_like.errors import ConfigError
+from torchtitan_like.hub.bundle.expressions import Expressions, bracketed, fields_in
+from torchtitan_like.hub.bundle.sources import PACKAGE, Excerpt, Sources, joined
+from torchtitan_like.hub.bundle.syntax import Symbol
 from torchtitan_like.model.adapter import OWN_FORMAT_VERSION, OWN_MODEL_TYPE, exported_weights
 from torchtitan_like.model.contract import offered
 from torchtitan_like.model.info import is_causal

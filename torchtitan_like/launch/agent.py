@@ -17,12 +17,12 @@ from torch.distributed.elastic.agent.server import RunResult, SimpleElasticAgent
 from torch.distributed.elastic.rendezvous import RendezvousHandler
 
 from torchtitan_like.config.faults import LAUNCHER_REPORTS, STOP_SIGNALS, STOPPED_BY_SIGNAL
-from torchtitan_like.faults.failure import Failure
-from torchtitan_like.faults.signals import StopSignals, signal_name
 from torchtitan_like.launch.draining import go_on_or_stop, parting_message
 from torchtitan_like.launch.other_hosts import OtherHosts
 from torchtitan_like.launch.processes import Processes, RankProcess, wait_for_an_end
 from torchtitan_like.launch.settings import Launch
+from torchtitan_like.runtime.failure import Failure
+from torchtitan_like.runtime.signals import StopSignals, signal_name
 from torchtitan_like.runtime.world import attempt_store
 
 LOOPBACK = "127.0.0.1"

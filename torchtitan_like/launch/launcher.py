@@ -21,13 +21,13 @@ from torch.distributed.elastic.rendezvous.registry import get_rendezvous_handler
 
 from torchtitan_like.config.faults import STOPPED_BY_SIGNAL
 from torchtitan_like.errors import ConfigError, RunError
-from torchtitan_like.faults.failure import Failure
 from torchtitan_like.launch.agent import LOOPBACK, Agent, Restarts
 from torchtitan_like.launch.draining import Stopped
 from torchtitan_like.launch.processes import Processes
 from torchtitan_like.launch.settings import TRAIN_MODULE, Launch, variable_set
 from torchtitan_like.runtime.cores import THREADS_CHOSEN, usable_cores
 from torchtitan_like.runtime.device import device_type
+from torchtitan_like.runtime.failure import Failure
 from torchtitan_like.runtime.world import allow_many_connections
 
 

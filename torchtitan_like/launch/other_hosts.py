@@ -7,8 +7,8 @@ from datetime import timedelta
 
 import torch.distributed as dist
 
-from torchtitan_like.faults.failure import Failure
 from torchtitan_like.launch.processes import Silence
+from torchtitan_like.runtime.failure import Failure
 
 _BEAT_SECONDS = 0.25
 _EXCHANGE_TIMEOUT = timedelta(seconds=25)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from torchtitan_like.model.contract import offered
-from torchtitan_like.objective.sums import GradientSum
+from torchtitan_like.parallel.gradient_sum import GradientSum
 from torchtitan_like.parallel.summing import SummingLayers
 from torchtitan_like.runtime.torch_private import has_gradient_hooks, own_parameters
 

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from torchtitan_like.model.info import ModelInfo
 from torchtitan_like.nn.kernels import kernels_for
-from torchtitan_like.objective.sums import GradientSum, sum_of
+from torchtitan_like.parallel.gradient_sum import GradientSum, sum_of
 
 
 class SummingLayers:

@@ -17,7 +17,7 @@ from torchtitan_like.model.probes import Probes
 from torchtitan_like.protocols import Spec
 
 if TYPE_CHECKING:
-    from torchtitan_like.objective.sequences import SequenceLoss
+    from torchtitan_like.step.objective.sequences import SequenceLoss
 
 Settings = TypeVar("Settings", bound=Section)
 ABSENT: Any = object()

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from torchtitan_like.config import JobConfig
 from torchtitan_like.config.section import Section
-from torchtitan_like.objective.sequences import SequenceLoss, Sequences
 from torchtitan_like.plugins.contract import Plugin
+from torchtitan_like.step.objective.sequences import SequenceLoss, Sequences
 
 
 class DPOSettings(Section):

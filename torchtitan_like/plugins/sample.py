@@ -6,8 +6,8 @@ from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, P
 
 from torchtitan_like.callback import Callback, StepResult, TrainState
 from torchtitan_like.config.section import Section
-from torchtitan_like.inference.during_run import sample
-from torchtitan_like.inference.sampling import Sampling, can_generate, prompt_ids
+from torchtitan_like.hub.inference.during_run import sample
+from torchtitan_like.hub.inference.sampling import Sampling, can_generate, prompt_ids
 from torchtitan_like.metrics import log_text
 from torchtitan_like.plugins.contract import Plugin
 

@@ -22,8 +22,6 @@ from torchtitan_like.errors import ConfigError
 from torchtitan_like.model.fingerprint import checksum
 from torchtitan_like.model.info import Absent, ModelInfo
 from torchtitan_like.model.names import named_parameters, named_weights
-from torchtitan_like.objective.microbatch import Microbatch, MicrobatchResult, Readout
-from torchtitan_like.objective.total import Objective
 from torchtitan_like.parallel.exact import OrderedSum, deal_rows
 from torchtitan_like.parallel.rules import largest_batch, microbatch_rows
 from torchtitan_like.protocols import IGNORE_INDEX, Batch
@@ -33,6 +31,8 @@ from torchtitan_like.runtime.threads import on_threads, usable_threads
 from torchtitan_like.runtime.torch_private import compiling_for_one_thread, is_real
 from torchtitan_like.seeding import derive_seed
 from torchtitan_like.step.batches import NumberedRows, real_rows
+from torchtitan_like.step.microbatch import Microbatch, MicrobatchResult, Readout
+from torchtitan_like.step.objective.total import Objective
 from torchtitan_like.step.runner import KernelContext, Runner
 from torchtitan_like.step.split_model import SplitModel
 from torchtitan_like.step.stage import Change, Stage, StageOutput

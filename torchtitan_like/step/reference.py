@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from torchtitan_like.callback import Callback, TrainState
 from torchtitan_like.model.names import local, named_weights
 from torchtitan_like.nn.sequence import SequenceSplit
-from torchtitan_like.objective.microbatch import Microbatch, MicrobatchResult, TeacherOutput
-from torchtitan_like.objective.sequences import SequenceObjective
-from torchtitan_like.objective.terms import LastStage
+from torchtitan_like.step.microbatch import Microbatch, MicrobatchResult, TeacherOutput
+from torchtitan_like.step.objective.sequences import SequenceObjective
+from torchtitan_like.step.objective.terms import LastStage
 from torchtitan_like.step.teacher import RunningTeacher
 
 START = "start"

@@ -16,11 +16,6 @@ from torchtitan_like.errors import ConfigError
 from torchtitan_like.model.info import ModelInfo, is_causal
 from torchtitan_like.nn import BatchTotal
 from torchtitan_like.nn.sequence import SequenceSplit
-from torchtitan_like.objective.losses import CrossEntropy
-from torchtitan_like.objective.microbatch import Microbatch, MicrobatchResult, Readout
-from torchtitan_like.objective.terms import MAIN
-from torchtitan_like.objective.total import Objective
-from torchtitan_like.parallel.gathering import Gathering
 from torchtitan_like.protocols import IGNORE_INDEX, Batch, Pair, Score
 from torchtitan_like.step.batches import (
     LOSS_KEYS,
@@ -33,6 +28,11 @@ from torchtitan_like.step.batches import (
     with_padding_apart,
     without_padding,
 )
+from torchtitan_like.step.gathering import Gathering
+from torchtitan_like.step.microbatch import Microbatch, MicrobatchResult, Readout
+from torchtitan_like.step.objective.losses import CrossEntropy
+from torchtitan_like.step.objective.terms import MAIN
+from torchtitan_like.step.objective.total import Objective
 from torchtitan_like.step.split_model import SplitModel
 
 if TYPE_CHECKING:

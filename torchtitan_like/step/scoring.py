@@ -10,10 +10,10 @@ from torch import Tensor
 from torchtitan_like.callback import SampleLosses
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.model.names import whole
-from torchtitan_like.objective.microbatch import Microbatch, MicrobatchResult
-from torchtitan_like.objective.terms import MAIN, LastStage
 from torchtitan_like.protocols import IGNORE_INDEX, Batch, Pair, Score
 from torchtitan_like.runtime.dims import ParallelDims
+from torchtitan_like.step.microbatch import Microbatch, MicrobatchResult
+from torchtitan_like.step.objective.terms import MAIN, LastStage
 
 
 def token_scores(logits: Tensor, labels: Tensor) -> Tensor:

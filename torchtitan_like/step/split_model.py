@@ -8,14 +8,14 @@ import torch
 from torch import Tensor, nn
 
 from torchtitan_like.errors import ConfigError
-from torchtitan_like.objective.microbatch import Microbatch, MicrobatchResult, Readout
-from torchtitan_like.objective.terms import MAIN
 from torchtitan_like.parallel.casts import casts_of
 from torchtitan_like.parallel.fsdp import fsdp_modules
 from torchtitan_like.parallel.parallelize import layout_of
 from torchtitan_like.parallel.pipeline import Pipeline
 from torchtitan_like.protocols import PipelineSchedule
 from torchtitan_like.runtime.dims import ParallelDims
+from torchtitan_like.step.microbatch import Microbatch, MicrobatchResult, Readout
+from torchtitan_like.step.objective.terms import MAIN
 from torchtitan_like.step.stage import Stage
 
 

@@ -15,10 +15,10 @@ from torchtitan_like.model.ends import must_return_head, tensor_split_of, throug
 from torchtitan_like.model.info import ModelInfo, find_module
 from torchtitan_like.model.ported import masks_for
 from torchtitan_like.nn import Ends
-from torchtitan_like.objective.microbatch import Microbatch, MicrobatchResult, Readout
-from torchtitan_like.objective.terms import MAIN, LastStage
 from torchtitan_like.parallel.fsdp import is_own_group
 from torchtitan_like.runtime.torch_private import as_one_call, storage_of
+from torchtitan_like.step.microbatch import Microbatch, MicrobatchResult, Readout
+from torchtitan_like.step.objective.terms import MAIN, LastStage
 
 Change = Callable[[Tensor], Tensor]
 

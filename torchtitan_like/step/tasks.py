@@ -9,7 +9,7 @@ from torchtitan_like.config.data import Task
 from torchtitan_like.console import notice
 from torchtitan_like.data.reading.questions import read_questions
 from torchtitan_like.errors import ConfigError, require_extra
-from torchtitan_like.inference.likelihood import Scorer, encode_pair
+from torchtitan_like.hub.inference.likelihood import Scorer, encode_pair
 
 
 class OpenTask(Protocol):
@@ -24,7 +24,7 @@ def open_tasks(tasks: Sequence[Task], tokenizer: Any, window: int) -> list[OpenT
 
 def _of_harness(task: Task, tokenizer: Any, window: int) -> OpenTask:
     require_extra("lm_eval", "eval", f"validation.tasks: {task.name}, which has no path,")
-    from torchtitan_like.inference.harness import HarnessTask
+    from torchtitan_like.hub.inference.harness import HarnessTask
 
     return HarnessTask(task, tokenizer, window)
 

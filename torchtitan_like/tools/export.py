@@ -26,12 +26,12 @@ from torchtitan_like.errors import ConfigError
 from torchtitan_like.hub.card import model_card
 from torchtitan_like.hub.exporting import Form, Tensors, generation_settings, known_form, settings_of
 from torchtitan_like.hub.files import CONFIG, GENERATION_CONFIG, INDEX, WEIGHTS, ModelFiles
+from torchtitan_like.hub.inference.sampling import is_causal
 from torchtitan_like.hub.matching import Parts, some
 from torchtitan_like.hub.origin import IMPORTED_FOLDER, ModelOrigin, read_origin
 from torchtitan_like.hub.own_code import with_own_code
 from torchtitan_like.hub.shards import write_shards
 from torchtitan_like.hub.start import trained_length
-from torchtitan_like.inference.sampling import is_causal
 from torchtitan_like.metrics.records import FILE_NAME, each_record
 from torchtitan_like.model.adapter import OWN_MODEL_TYPE, OwnCodeAdapter, differing_args, exported_weights
 from torchtitan_like.plugins import AdapterBase, export_adapter

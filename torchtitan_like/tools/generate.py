@@ -11,7 +11,7 @@ from torchtitan_like.config import JobConfig
 from torchtitan_like.console import notice, printable
 from torchtitan_like.engine.trained import TrainedModel
 from torchtitan_like.errors import ConfigError
-from torchtitan_like.inference.sampling import Sampling, generate, prompt_ids
+from torchtitan_like.hub.inference.sampling import Sampling, generate, prompt_ids
 from torchtitan_like.model.contract import offered
 from torchtitan_like.model.info import accepts
 from torchtitan_like.runtime.device import device_type

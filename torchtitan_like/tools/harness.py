@@ -13,8 +13,8 @@ from torch import nn
 from torchtitan_like.callback import SampleLosses
 from torchtitan_like.engine.trained import TrainedModel
 from torchtitan_like.errors import ConfigError, RunError
-from torchtitan_like.inference.harness import LikelihoodModel, find_tasks, reported
-from torchtitan_like.inference.sampling import Sampling, generate, is_causal, prompt_ids
+from torchtitan_like.hub.inference.harness import LikelihoodModel, find_tasks, reported
+from torchtitan_like.hub.inference.sampling import Sampling, generate, is_causal, prompt_ids
 from torchtitan_like.protocols import Batch
 from torchtitan_like.runtime.dims import ParallelDims
 from torchtitan_like.step.scoring import score_pairs, token_scores

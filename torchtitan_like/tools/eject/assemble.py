@@ -6,12 +6,12 @@ from importlib import import_module
 import tomli_w
 
 from torchtitan_like import engine
-from torchtitan_like.bundle.expressions import Expressions, bracketed
-from torchtitan_like.bundle.sources import PACKAGE, Sources, is_model_code, joined
-from torchtitan_like.bundle.syntax import Symbol
 from torchtitan_like.config import JobConfig
 from torchtitan_like.engine.model_args import find_flavor
 from torchtitan_like.errors import ConfigError
+from torchtitan_like.hub.bundle.expressions import Expressions, bracketed
+from torchtitan_like.hub.bundle.sources import PACKAGE, Sources, is_model_code, joined
+from torchtitan_like.hub.bundle.syntax import Symbol
 from torchtitan_like.redact import redact
 from torchtitan_like.train_spec import TrainSpec
 from torchtitan_like.trainer import Trainer

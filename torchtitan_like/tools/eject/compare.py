@@ -13,8 +13,8 @@ from typing import Any
 import tomli
 import tomli_w
 
-from torchtitan_like.bundle.syntax import is_docstring
 from torchtitan_like.errors import ConfigError
+from torchtitan_like.hub.bundle.syntax import is_docstring
 
 VERSION = 1
 _HEADING = "# What this file held when it was ejected, for `eject --check`. Leave these lines as they are."

@@ -17,13 +17,13 @@ from torchtitan_like.engine.objective import build_objective
 from torchtitan_like.errors import RunError
 from torchtitan_like.model.info import ModelInfo, accepts, blocks_of, has_head, sharding_of, without
 from torchtitan_like.model.names import local
-from torchtitan_like.objective.microbatch import Microbatch
-from torchtitan_like.objective.terms import MAIN
 from torchtitan_like.parallel.context import apply_context_parallel
 from torchtitan_like.parallel.tensor import apply_tensor_parallel
 from torchtitan_like.runtime.device import kind_of
 from torchtitan_like.runtime.dims import ParallelDims
 from torchtitan_like.runtime.torch_private import costly_ops
+from torchtitan_like.step.microbatch import Microbatch
+from torchtitan_like.step.objective.terms import MAIN
 from torchtitan_like.step.stage import Stage, StageWithEnds
 from torchtitan_like.tools.plan import fake
 from torchtitan_like.tools.plan.job import PlannedJob

@@ -21,10 +21,10 @@ from torchtitan_like.model.names import named_weights
 from torchtitan_like.model.probe_model import CPU_DEVICE
 from torchtitan_like.nn import BatchTotal
 from torchtitan_like.nn.kernels import on_cpu_tensors
-from torchtitan_like.objective.terms import MAIN, Term
 from torchtitan_like.protocols import IGNORE_INDEX
 from torchtitan_like.runtime.store import Location
 from torchtitan_like.step.batches import real_tokens
+from torchtitan_like.step.objective.terms import MAIN, Term
 from torchtitan_like.tools.evaluate import evaluate
 from torchtitan_like.tools.export import plan_model
 from torchtitan_like.tools.verify.findings import Findings, NotCheckedError

@@ -17,12 +17,12 @@ from torchtitan_like.model.ends import shadowing, through
 from torchtitan_like.model.info import ModelInfo, is_causal
 from torchtitan_like.nn import BatchTotal, Ends, Router
 from torchtitan_like.nn.sequence import SequenceSplit
-from torchtitan_like.objective.losses import CrossEntropy
-from torchtitan_like.objective.sequences import SequenceLoss, Sequences
-from torchtitan_like.objective.terms import MAIN, LastStage, Term
 from torchtitan_like.protocols import IGNORE_INDEX, Batch
 from torchtitan_like.runtime.dims import ParallelDims
 from torchtitan_like.step.batches import LOSS_KEYS, real_tokens, with_padding_apart, without_padding
+from torchtitan_like.step.objective.losses import CrossEntropy
+from torchtitan_like.step.objective.sequences import SequenceLoss, Sequences
+from torchtitan_like.step.objective.terms import MAIN, LastStage, Term
 from torchtitan_like.tools.verify.plain import Losses, next_token_loss
 
 

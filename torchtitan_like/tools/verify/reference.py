@@ -21,12 +21,12 @@ from torchtitan_like.model.init import materialise
 from torchtitan_like.model.names import named_weights
 from torchtitan_like.model.probe_model import CPU_DEVICE
 from torchtitan_like.nn.kernels import on_cpu_tensors
-from torchtitan_like.objective.terms import MAIN
 from torchtitan_like.optim.groups import parameter_groups
 from torchtitan_like.optim.outside.classes import construct
 from torchtitan_like.protocols import Batch, Optimizers
 from torchtitan_like.runtime.device import seed_step
 from torchtitan_like.runtime.dims import ParallelDims
+from torchtitan_like.step.objective.terms import MAIN
 from torchtitan_like.step.reference import START
 from torchtitan_like.tools.verify import plain
 from torchtitan_like.tools.verify.plain_kernels import PlainKernels

@@ -15,14 +15,14 @@ from torch.distributed.tensor import DTensor
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.model.names import whole
 from torchtitan_like.nn import Decoder
-from torchtitan_like.objective.chunked import chunked_loss
-from torchtitan_like.objective.fused import ends_in_plain_linear, fused_loss
-from torchtitan_like.objective.losses import CrossEntropy
-from torchtitan_like.objective.microbatch import Microbatch, MicrobatchResult
-from torchtitan_like.objective.tally import Tally
-from torchtitan_like.objective.terms import MAIN, LastStage, Term
 from torchtitan_like.runtime.device import DeviceKind, kind_of
 from torchtitan_like.runtime.torch_private import is_real
+from torchtitan_like.step.microbatch import Microbatch, MicrobatchResult
+from torchtitan_like.step.objective.chunked import chunked_loss
+from torchtitan_like.step.objective.fused import ends_in_plain_linear, fused_loss
+from torchtitan_like.step.objective.losses import CrossEntropy
+from torchtitan_like.step.objective.tally import Tally
+from torchtitan_like.step.objective.terms import MAIN, LastStage, Term
 
 Head = Callable[[Tensor], Tensor]
 Targets = dict[str, dict[str, Tensor]]

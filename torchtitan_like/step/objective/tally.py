@@ -6,7 +6,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from torchtitan_like.objective.microbatch import MicrobatchResult
+from torchtitan_like.step.microbatch import MicrobatchResult
 
 
 class Tally:

@@ -14,13 +14,13 @@ import torch
 from torch import Tensor
 
 from torchtitan_like.errors import ConfigError
-from torchtitan_like.objective.losses import CrossEntropy
-from torchtitan_like.objective.microbatch import Microbatch, MicrobatchResult
-from torchtitan_like.objective.terms import MAIN, LastStage
-from torchtitan_like.objective.total import Objective
 from torchtitan_like.protocols import IGNORE_INDEX
 from torchtitan_like.runtime.dims import ParallelDims
 from torchtitan_like.runtime.torch_private import is_real
+from torchtitan_like.step.microbatch import Microbatch, MicrobatchResult
+from torchtitan_like.step.objective.losses import CrossEntropy
+from torchtitan_like.step.objective.terms import MAIN, LastStage
+from torchtitan_like.step.objective.total import Objective
 
 
 class Sequences(NamedTuple):

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from torchtitan_like.callback import TrainState
 from torchtitan_like.errors import ConfigError
-from torchtitan_like.inference.sampling import Sampling, can_generate, generate, prompt_ids
+from torchtitan_like.hub.inference.sampling import Sampling, can_generate, generate, prompt_ids
 from torchtitan_like.model.names import named_weights, whole
 from torchtitan_like.runtime import world
 from torchtitan_like.runtime.device import kind_of

@@ -10,12 +10,12 @@ from torch.distributed.tensor import DTensor
 
 from torchtitan_like.config import JobConfig
 from torchtitan_like.model.names import local
-from torchtitan_like.objective.microbatch import Microbatch
 from torchtitan_like.parallel.fsdp import fsdp_modules
 from torchtitan_like.parallel.rules import keeps_casts, may_stay_gathered
 from torchtitan_like.runtime.device import memory_use
 from torchtitan_like.runtime.dims import ParallelDims
 from torchtitan_like.runtime.torch_private import reshards_after_forward
+from torchtitan_like.step.microbatch import Microbatch
 
 USABLE = 0.85
 """The share of a GPU's memory that may be filled by choice. The rest is for gaps, and for steps that need more."""

@@ -11,9 +11,9 @@ from typing import Any
 
 import torch
 
-from torchtitan_like.bundle.sources import Sources
-from torchtitan_like.bundle.syntax import Symbol
 from torchtitan_like.errors import ConfigError
+from torchtitan_like.hub.bundle.sources import Sources
+from torchtitan_like.hub.bundle.syntax import Symbol
 
 _WIDTH = 88
 

@@ -18,8 +18,8 @@ from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from functools import cache
 
-from torchtitan_like.bundle.syntax import Definition, Import, SourceFile, Symbol, Use
 from torchtitan_like.errors import ConfigError
+from torchtitan_like.hub.bundle.syntax import Definition, Import, SourceFile, Symbol, Use
 
 PACKAGE = __name__.partition(".")[0]
 Span = tuple[int, int, int, int]  # First line, byte in it, last line, byte after the end; all from 0.

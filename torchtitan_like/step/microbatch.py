@@ -7,7 +7,7 @@ from typing import Protocol
 from torch import Tensor
 
 from torchtitan_like.nn.sequence import SequenceSplit
-from torchtitan_like.objective.terms import LastStage
+from torchtitan_like.step.objective.terms import LastStage
 
 
 @dataclass(frozen=True)

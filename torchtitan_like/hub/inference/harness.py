@@ -18,8 +18,8 @@ from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 from torchtitan_like.config.data import Task
 from torchtitan_like.console import quiet
 from torchtitan_like.errors import ConfigError, RunError, did_you_mean
-from torchtitan_like.inference.likelihood import Scorer, context_ids, empty_context
-from torchtitan_like.inference.sampling import text_ids
+from torchtitan_like.hub.inference.likelihood import Scorer, context_ids, empty_context
+from torchtitan_like.hub.inference.sampling import text_ids
 from torchtitan_like.protocols import Pair, Score
 from torchtitan_like.runtime.busy_hub import cached_or_fetched
 

@@ -12,9 +12,9 @@ import torch.distributed as dist
 from torchtitan_like.callback import Callback, StepResult, TrainState
 from torchtitan_like.config.faults import LAUNCHED_AT, STOPPED_BY_SIGNAL
 from torchtitan_like.console import is_speaker, notice
-from torchtitan_like.faults.signals import StopSignals, signal_name
 from torchtitan_like.runtime.live import KINDS
 from torchtitan_like.runtime.parent import outlive_proxy
+from torchtitan_like.runtime.signals import StopSignals, signal_name
 
 _OUT_OF_TIME = 1000  # Shares one integer with the signal numbers.
 _REQUESTS = 2 ** len(KINDS)  # And that with a bit for each request.

@@ -8,9 +8,9 @@ from torch import Tensor, nn
 
 from torchtitan_like.config import JobConfig
 from torchtitan_like.nn.sequence import SequenceSplit
-from torchtitan_like.objective.losses import CrossEntropy
 from torchtitan_like.protocols import Batch
 from torchtitan_like.runtime.dims import ParallelDims
+from torchtitan_like.step.objective.losses import CrossEntropy
 
 MAIN = ""
 """The main term's name."""

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from torchtitan_like.callback import TrainState
-from torchtitan_like.inference.sampling import prompt_ids, text_ids
+from torchtitan_like.hub.inference.sampling import prompt_ids, text_ids
 from torchtitan_like.protocols import Pair, Score
 
 Scorer = Callable[[Sequence[Pair]], list[Score]]

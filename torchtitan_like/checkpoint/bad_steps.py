@@ -7,12 +7,12 @@ from dataclasses import asdict
 from typing import Any, Literal, NamedTuple
 
 from torchtitan_like.callback import Callback, StepResult, TrainState
+from torchtitan_like.checkpoint.divergence import LossLevel
+from torchtitan_like.checkpoint.evidence import Evidence
 from torchtitan_like.config import to_dict
 from torchtitan_like.config.faults import Faults
 from torchtitan_like.config.torchtitan import look_up
 from torchtitan_like.console import notice
-from torchtitan_like.faults.evidence import Evidence
-from torchtitan_like.faults.rise import LossLevel
 from torchtitan_like.protocols import TracesSamples
 from torchtitan_like.redact import redact
 from torchtitan_like.seeding import derive_seed

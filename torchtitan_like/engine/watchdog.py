@@ -17,9 +17,9 @@ import torch.distributed as dist
 
 from torchtitan_like.callback import Callback, StepResult, TrainState
 from torchtitan_like.config.faults import Comm
-from torchtitan_like.faults.failure import Failure, end_rank
-from torchtitan_like.faults.recorder import save_collectives
 from torchtitan_like.runtime import heartbeat
+from torchtitan_like.runtime.failure import Failure, end_rank
+from torchtitan_like.runtime.flight_recorder import save_collectives
 
 _GATHER_SECONDS = 10  # How long the first rank to give up waits for the others' stacks.
 _AXES = ("world", "pp", "dp_replicate", "fsdp", "tp", "batch", "cp", "loss")

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor, nn
 
 from torchtitan_like.nn.kernels import kernels_for
-from torchtitan_like.objective.chunked import KnownGradients
-from torchtitan_like.objective.sums import add_product, sum_of
+from torchtitan_like.parallel.gradient_sum import add_product, sum_of
 from torchtitan_like.protocols import IGNORE_INDEX
 from torchtitan_like.runtime.device import kind_of
 from torchtitan_like.runtime.threads import on_threads, usable_threads
 from torchtitan_like.runtime.torch_private import has_hooks
+from torchtitan_like.step.objective.chunked import KnownGradients
 
 
 def ends_in_plain_linear(head: Callable[[Tensor], Tensor], output: nn.Module | None, hidden: Tensor) -> bool:
