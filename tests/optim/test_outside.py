@@ -142,6 +142,11 @@ def test_a_group_takes_its_own_class_and_arguments_beside_a_built_in_one(tmp_pat
         ({"name": "torch.optim.NAdam", "args": {"beta": 0.5}}, "correct optimizer.args"),
         ({"name": "torch.optim.NAdam", "args": {"lr": 0.5}}, "set optimizer.lr"),
         ({"name": "torch.optim.NAdam", "beta2": 0.5}, "from `args`"),
+        ({"name": "torch.optim.NAdam", "beta2": 0.95}, "beta2 has no effect"),  # Our default, and not the class's.
+        ({"name": "torch.optim.NAdam", "eps": 1e-8}, "eps has no effect"),
+        ({"name": "torch.optim.Rprop", "weight_decay": 0.1}, "has no argument weight_decay"),
+        ({"name": "torch.optim.Rprop", "groups": [{"pattern": "*", "weight_decay": 0.1}]}, "no argument weight_decay"),
+        ({"name": "AdamW", "whole_tensors": True}, "is for a package.Class"),
         ({"name": "torch.optim.NAdam", "state_dtype": "bfloat16"}, "leave it at float32"),
         ({"name": "torch.optim.Rprop", "weight_decay": 0.5}, "has no argument weight_decay"),
         ({"name": "AdamW", "args": {"amsgrad": True}}, "is for a package.Class"),
@@ -151,6 +156,12 @@ def test_a_group_takes_its_own_class_and_arguments_beside_a_built_in_one(tmp_pat
 def test_what_cannot_be_honoured_is_refused_before_the_first_step(tmp_path, settings, message):
     with pytest.raises(ConfigError, match=message):
         Trainer(tiny_config(tmp_path, {f"optimizer.{key}": value for key, value in settings.items()}))
+
+
+def test_the_stored_config_of_a_class_sets_no_key_that_the_user_did_not(tmp_path, cli):
+    Trainer(tiny_config(tmp_path, {"optimizer.name": "torch.optim.Rprop", "training.steps": 1})).train()
+    status, _, said = cli("train", tmp_path / "run/config.toml", "--training.steps", 2)
+    assert status == 0 and "Resumed" in said
 
 
 @pytest.mark.parametrize(("name", "size"), [("NAdam", 2), ("RMSprop", 1), ("Adafactor", (64 + 32) / (64 * 32))])

@@ -230,8 +230,10 @@ def explain(schema: type[BaseModel], error: ValidationError) -> str:
 
 def to_dict(config: JobConfig, defaults: bool = True) -> dict[str, Any]:
     """Return nested tables that `config_from_dict` reads back. Without `defaults`, they hold only what was set."""
-    unsettled = {"training": {"steps"}} if any(getattr(config.training, key) for key in LENGTHS[1:]) else None
-    raw = config.model_dump(mode="json", exclude_none=True, exclude=unsettled, exclude_unset=not defaults)
+    left_out = {"optimizer": config.optimizer.left_to_classes()}
+    if any(getattr(config.training, key) for key in LENGTHS[1:]):
+        left_out["training"] = {"steps"}
+    raw = config.model_dump(mode="json", exclude_none=True, exclude=left_out, exclude_unset=not defaults)
     for key, (value, advice) in config.unhonoured.items():
         set_key(raw, key, value)
         if key == "checkpoint.export_dtype" and advice:  # Refused only while the other key is unset.

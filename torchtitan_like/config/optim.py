@@ -89,6 +89,11 @@ class Optimizer(Section):
         """The classes that it names."""
         return {name for name in (self.name, *(group.name for group in self.groups)) if name and name not in BUILT_IN}
 
+    def left_to_classes(self) -> set[str]:
+        """Unset keys that a class may be unable to honour. A stored config omits them, or it would set them."""
+        keys = {"weight_decay", "beta1", "beta2", "eps", "newton_schulz_steps"}
+        return keys - self.model_fields_set if self.outside_names else set()
+
 
 class Restart(Section):
     """One entry of `[[lr_scheduler.restarts]]`. The decay's keys default to those of `[lr_scheduler]`."""

@@ -53,6 +53,8 @@ def parameter_groups(parts: Sequence[nn.Module], config: Optimizer, dims: Parall
     _check_entries({name: group["name"] for group in groups for name in group["param_names"]}, config, dims)
     in_use = {config.name, *(entry.name for entry in config.groups), *["AdamW"] * (config.name == "Muon")}
     _check_unread("optimizer.", config, in_use)
+    if config.whole_tensors and not config.outside_names:
+        raise ConfigError(f"optimizer.whole_tensors is for a package.Class, and {config.name} is built in; remove it")
     for group in groups:
         _check_args(group, config)
     return groups
@@ -84,11 +86,15 @@ def _check_entries(algorithms: dict[str, str], config: Optimizer, dims: Parallel
 
 def _check_unread(where: str, settings: Optimizer | ParameterGroup, in_use: set[Any]) -> None:
     names = " and ".join(sorted(filter(None, in_use)))
-    for key in settings.model_dump(exclude_defaults=True):
-        if key in _READ_BY and not _READ_BY[key] & in_use:
-            problem = f"{where}{key} has no effect with {names}; it is for {' and '.join(sorted(_READ_BY[key]))}"
-            if in_use - {None, *BUILT_IN}:
-                raise ConfigError(f"{problem}. A class takes its own settings from `args`, such as betas = [0.9, 0.99]")
+    for key in settings.model_dump(exclude_unset=True, exclude_none=True):
+        if key not in _READ_BY or _READ_BY[key] & in_use:
+            continue
+        problem = f"{where}{key} has no effect with {names}; it is for {' and '.join(sorted(_READ_BY[key]))}"
+        if in_use - {None, *BUILT_IN}:  # Even our default is not the class's.
+            raise ConfigError(
+                f"{problem}. Remove it: a class takes its own settings from `args`, such as betas = [0.9, 0.99]"
+            )
+        if key in settings.model_dump(exclude_defaults=True):
             notice(f"{problem}.")
 
 
@@ -104,8 +110,14 @@ def _check_args(group: dict[str, Any], config: Optimizer) -> None:
     for key in group["args"].keys() & {"params", "lr", *(["weight_decay"] if takes_decay else [])}:
         raise ConfigError(f"optimizer.args.{key} is the trainer's to give; set optimizer.lr and optimizer.weight_decay")
     if group["params"] and group["weight_decay"] and not takes_decay:
-        if group["weight_decay"] != Optimizer().weight_decay:
-            raise ConfigError(f"{name} has no argument weight_decay; set optimizer.weight_decay = 0")
+        if "weight_decay" in config.model_fields_set or _has_own_decay(group, config):
+            where = "optimizer.weight_decay = 0" if name == config.name else "weight_decay = 0 in its group"
+            raise ConfigError(f"{name} has no argument weight_decay; set {where}")
         notice(f"{name} has no argument weight_decay, so its parameters get none.")
     if group["params"] and config.state_dtype != "float32":
         raise ConfigError(f"optimizer.state_dtype cannot change the state of {name}; leave it at float32")
+
+
+def _has_own_decay(group: dict[str, Any], config: Optimizer) -> bool:
+    patterns = [entry.pattern for entry in config.groups if entry.weight_decay]
+    return any(fnmatchcase(name, pattern) for name in group["param_names"] for pattern in patterns)
