@@ -15,7 +15,7 @@ import tomli_w
 import torchtitan_like
 from tests.checkpoint.runs import train
 from tests.tiny import logged, tiny_file, write_corpus
-from torchtitan_like import ConfigError, Plugin, load_config, register_plugin
+from torchtitan_like import ConfigError, Plugin, load_config, register_plugin, tune
 from torchtitan_like.config.trust import TASKS, StoredConfig
 from torchtitan_like.kernels import library
 from torchtitan_like.plugins import registry
@@ -47,6 +47,7 @@ def test_a_secret_in_text_is_hidden(form):
 def test_settings_are_hidden_by_name_and_those_of_the_model_are_not():
     hidden = {"token": "abc", "hfToken": "abc", "password": 1234, "api-keys": ["abc"], "credentials": {"user": "abc"}}
     hidden |= {"key": "abc-1234-def", "accesstoken": "abc", "tokens": ["abc-1234-def"], "bearer": "abc"}
+    hidden |= {"plugins.a.credentials.user": "abc", "plugins.a.token": {"choices": ["abc"]}}
     assert "abc" not in str(redact(hidden)) and redact(hidden)["password"] == "***"
     kept = {"eos_token": "END", "think_token": "<t>", "sort_key": "q_proj", "max_tokens": 5, "secret_file": "a.txt"}
     kept |= {"path": "abfs://container@account/a", "hub": "hf://datasets/a/b@main/c"}
@@ -181,7 +182,7 @@ from torchtitan_like import Plugin, register_plugin
 class Notify(Plugin):
     def check(self, probes):
         for secret in self.required("notify").values():
-            assert hashlib.sha256(secret.encode()).hexdigest() == "{digest}"
+            assert hashlib.sha256(secret.rstrip("ab").encode()).hexdigest() == "{digest}"
 
 register_plugin(Notify, ["notify"])
 """
@@ -193,16 +194,27 @@ def test_a_sweeps_trials_get_its_secrets_and_its_files_do_not(tmp_path, cli, cap
     Path("notify_plugin.py").write_text(NOTIFY.format(digest=hashlib.sha256(SECRET.encode()).hexdigest()))
     imports = {"job.imports": ["notify_plugin.py"]}
     base = tiny_file(".", imports | {"plugins.notify.token": SECRET})
-    tables = {"set": {"plugins.notify.password": SECRET}, "space": {"optimizer.lr": [0.01, 0.02]}}
+    space = {"plugins.notify.api_key": {"choices": [f"{SECRET}a", f"{SECRET}b"]}}
+    tables = {"set": {"plugins.notify.password": SECRET}, "space": space, "sampler": "grid"}
     Path("sweep.toml").write_text(tomli_w.dumps({"config": str(base), "folder": "sweep", "metric": "loss", **tables}))
     for trials in (1, 2):
         status, table, err = cli("sweep", "sweep.toml", "--trials", trials)
         assert status == 0 and table.count("complete") == trials, err
+        assert SECRET not in table + err and f"*** (choice {trials})" in table
     assert cli("eject", base, "sweep/recipe.py")[0] == 0
     assert files_with(SECRET, tmp_path / "sweep") == []
-    assert load_config("sweep/best.toml").plugins == {"notify": {"token": "***", "password": "***"}}
+    assert load_config("sweep/best.toml").plugins == {"notify": dict.fromkeys(["token", "password", "api_key"], "***")}
     assert "give those that a plugin needs as flags" in capfd.readouterr().err
 
     tiny_file(".", imports)
     status, _, err = cli("sweep", "sweep.toml", "--trials", 3)
     assert status == 2 and "has lost a secret" in err
+
+
+def test_a_tuned_function_gets_the_secrets_of_its_space_and_the_folder_does_not(tmp_path, capfd):
+    space = {"token": [SECRET, SECRET * 2], "url": [f"https://me:{SECRET}@host/a"]}
+    for trials in (1, 2):
+        settings = {"folder": tmp_path / "search", "snapshot": False, "sampler": "grid", "direction": "maximize"}
+        result = tune(lambda params: len(params["token"]), space, trials, **settings)
+    assert result.best_value == 2 * len(SECRET) and result.best_params["token"] == SECRET * 2
+    assert files_with(SECRET, tmp_path) == [] and SECRET not in repr(result) + str(capfd.readouterr())

@@ -61,9 +61,10 @@ _PAIR = re.compile(
 def redact(value: Value, name: str = "", is_code: bool = False) -> Value:
     """A copy of text, or of nested tables and lists, with `***` for each secret. `name` is the value's own key."""
     found: Any = value
-    if isinstance(value, Mapping):
-        holds_secrets = _TABLE_OF_SECRETS.fullmatch(_plain(name))
-        found = {key: redact(item, name if holds_secrets else str(key)) for key, item in value.items()}
+    table_of_secrets = next((level for level in name.split(".") if _TABLE_OF_SECRETS.fullmatch(_plain(level))), "")
+    name = table_of_secrets or name
+    if isinstance(value, Mapping):  # A sweep's `choices` are values of the key above them.
+        found = {key: redact(x, name if table_of_secrets or key == "choices" else str(key)) for key, x in value.items()}
     elif isinstance(value, list | tuple):
         found = [redact(item, name) for item in value]
     elif isinstance(value, str):

@@ -6,11 +6,14 @@ import os
 import shutil
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
+
+import tomli
+import tomli_w
 
 from torchtitan_like.config.trust import RUNNING_FROM
 from torchtitan_like.console import notice
@@ -198,6 +201,10 @@ def _without_secrets(path: Path) -> bytes:
     if b"\0" in content:
         return content
     text = redact(content.decode(errors="surrogateescape"), is_code=path.suffix in _CODE_SUFFIXES)
+    if path.suffix == ".toml":  # Only its structure shows some secrets, such as a sweep's list of them.
+        with suppress(ValueError, RecursionError):
+            tables = tomli.loads(text.removeprefix("\ufeff"))
+            text = text if redact(tables) == tables else tomli_w.dumps(redact(tables))
     shown = text.encode(errors="surrogateescape")
     if shown != content:
         notice(f"The snapshot has {HIDDEN} for a secret in {path}; code should take those from the environment.")

@@ -120,8 +120,8 @@ def test_a_folder_is_never_continued_as_another_search(project):
     with pytest.raises(ConfigError, match="another space"):
         quick(lambda params: 1, {"x": [1, 2]}, trials=1)
     journal = project / "search/study.journal"
-    journal.write_text(journal.read_text().replace('"version":1', '"version":2'))
-    with pytest.raises(ConfigError, match="version 2; upgrade"):
+    journal.write_text(journal.read_text().replace('"version":2', '"version":3'))
+    with pytest.raises(ConfigError, match="version 3; upgrade"):
         quick(lambda params: 1, trials=1)
     journal.unlink()
     with pytest.raises(ConfigError, match="trials of another study"):

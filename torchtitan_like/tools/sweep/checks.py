@@ -12,6 +12,7 @@ from torchtitan_like.config.keys import annotation_of, type_name
 from torchtitan_like.config.section import alternatives
 from torchtitan_like.console import notice, quiet
 from torchtitan_like.errors import ConfigError, did_you_mean
+from torchtitan_like.redact import redact
 from torchtitan_like.tools.sweep.results import show
 from torchtitan_like.tools.sweep.same_text import check_same_text
 from torchtitan_like.tools.sweep.settings import ARM, SEED, SweepFile
@@ -114,7 +115,7 @@ def _check_values(space: Space, check: Callable[[dict[str, Any]], object]) -> li
         # When nothing passes, the fault is in the key that the message names, or else outside the space.
         named = [each for each in refused if each[0].rpartition(".")[2] in each[2]]
         key, value, fault = (named or refused)[0]
-        raise ConfigError(f"space {key!r} includes {show(value)}, but {fault}" if passed else fault)
+        raise ConfigError(f"space {key!r} includes {show(redact(value, key))}, but {fault}" if passed else fault)
     return passed
 
 

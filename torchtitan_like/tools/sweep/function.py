@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 import sys
+import tempfile
 import uuid
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -15,7 +16,7 @@ from typing import Any
 from torchtitan_like.config import config_from_dict
 from torchtitan_like.console import notice
 from torchtitan_like.errors import ConfigError, require_extra
-from torchtitan_like.runtime.cache import write_atomically
+from torchtitan_like.redact import redact
 from torchtitan_like.snapshot import snapshot_of_run
 from torchtitan_like.snapshot.files import is_installed
 from torchtitan_like.tools.sweep.process import share_machine, visible_gpus
@@ -66,12 +67,10 @@ def tune(
         notice(f"Continuing the search in {search.folder}.")
     environment, worker = _environment(study.folder, snapshot, shipping.WORKER)
     study.open({})
-    work = Calls(worker, study.folder / f"objective-{uuid.uuid4().hex[:8]}.json")
-    try:
-        write_atomically(work.objective, json.dumps(shipment).encode())
+    with tempfile.TemporaryDirectory() as private_folder:
+        work = Calls(worker, Path(private_folder))
+        work.objective.write_text(json.dumps(shipment))
         result = Sweeper(study, work, [{**environment, **share} for share in shares]).run()
-    finally:
-        work.objective.unlink(missing_ok=True)
     write_csv(result, work.metric)
     return result
 
@@ -98,13 +97,21 @@ class Calls:
     """Trials that each call the objective once."""
 
     worker: Path
-    objective: Path
+    private_folder: Path
+    """For what goes to and from a trial, which may hold secrets. It is removed when the search ends."""
     metric: str = "value"
 
+    @property
+    def objective(self) -> Path:
+        return self.private_folder / "objective.json"
+
     def command(self, params: dict[str, Any], folder: Path) -> list[str]:
-        (folder / "result.json").unlink(missing_ok=True)
-        (folder / "params.json").write_text(json.dumps(params))
-        return [sys.executable, "-P", str(self.worker), str(self.objective), str(folder)]
+        (folder / "params.json").write_text(json.dumps(redact(params)))
+        private = self.private_folder / folder.name
+        private.mkdir(exist_ok=True)
+        (private / "result.json").unlink(missing_ok=True)
+        (private / "params.json").write_text(json.dumps(params))
+        return [sys.executable, "-P", str(self.worker), str(self.objective), str(private)]
 
     def curve(self, folder: Path) -> dict[int, float]:
         return {}
@@ -113,7 +120,8 @@ class Calls:
         return True
 
     def outcome(self, folder: Path, failure: str | None) -> Outcome:
-        if failure or not (folder / "result.json").exists():
+        file = self.private_folder / folder.name / "result.json"
+        if failure or not file.exists():
             return Outcome("failed", reason=failure or "the objective ended its process without returning")
-        result = json.loads((folder / "result.json").read_bytes())
+        result = json.loads(file.read_bytes())
         return Outcome("complete" if "value" in result else "failed", **result)

@@ -30,7 +30,9 @@ class Outcome:
 @dataclass(frozen=True)
 class TrialRecord:
     number: int
-    params: dict[str, Any]
+    params: dict[str, Any] = field(repr=False)
+    shown_params: dict[str, Any]
+    """The same, with `***` for each secret."""
     state: State
     value: float | None
     """The result, or the last figure of a pruned trial."""
@@ -104,9 +106,8 @@ def show(value: Any) -> str:
 
 
 def _rows(trials: list[TrialRecord], metric: str) -> list[list[Any]]:
-    names = list(trials[0].params)
-    body = [[trial.number, trial.state, trial.value, *map(trial.params.get, names), trial.reason] for trial in trials]
-    return [["trial", "state", metric, *names, "reason"], *body]
+    body = [[trial.number, trial.state, trial.value, *trial.shown_params.values(), trial.reason] for trial in trials]
+    return [["trial", "state", metric, *trials[0].params, "reason"], *body]
 
 
 def table(result: SweepResult, metric: str) -> str:
@@ -116,9 +117,8 @@ def table(result: SweepResult, metric: str) -> str:
         rows = [["trials", "state", f"mean {metric}", "std", *names, "reason"]]
         for each in result.settings:
             numbers, trial = f"{each.trials[0].number}-{each.trials[-1].number}", each.worst
-            rows.append(
-                [numbers, trial.state, each.mean, spread(each.values), *map(trial.params.get, names), trial.reason]
-            )
+            values = [trial.shown_params[name] for name in names]
+            rows.append([numbers, trial.state, each.mean, spread(each.values), *values, trial.reason])
     return aligned([[show(cell) for cell in row] for row in rows])
 
 
@@ -136,7 +136,7 @@ def _csv_cell(value: Any) -> Any:
 
 
 def write_plot(result: SweepResult, metric: str, space: Space) -> None:
-    """Every trial's curve, then the metric against each parameter."""
+    """Every trial's curve, then the metric against each parameter. `space` is the one without secrets."""
     from matplotlib import rc_context
     from matplotlib.figure import Figure
 
@@ -156,7 +156,7 @@ def write_plot(result: SweepResult, metric: str, space: Space) -> None:
                 axes.xaxis.set_major_formatter("{x:g}")
                 axes.tick_params(which="minor", labelbottom=False)
             for trial in result.trials:
-                value = trial.params[name]
+                value = trial.shown_params[name]
                 x = value if isinstance(dimension, Range) else dimension.values.index(value)
                 if trial.value is None:
                     axes.axvline(x, color="tab:red", linestyle=":", label="failed")

@@ -46,7 +46,6 @@ class Work(Protocol):
 @dataclass
 class _Running:
     number: int
-    params: dict[str, Any]
     lock: IO[bytes]
     process: TrialProcess
     verdict: Outcome | None = None
@@ -99,11 +98,11 @@ class Sweeper:
                 command = self.work.command(params, folder)
             except ConfigError as error:
                 with lock:
-                    self._finish(number, params, Outcome("failed", reason=str(error)))
+                    self._finish(number, Outcome("failed", reason=str(error)))
                 continue
             process = TrialProcess(command, self.environments[slot], folder, lock)
-            self.running[slot] = _Running(number, params, lock, process, last_heartbeat=time.monotonic())
-            notice(f"Trial {number} started: {_listed(params)}")
+            self.running[slot] = _Running(number, lock, process, last_heartbeat=time.monotonic())
+            notice(f"Trial {number} started: {self._listed(number)}")
             return True
         return False
 
@@ -150,7 +149,7 @@ class Sweeper:
         if status is not None:
             failure = trial.process.failure() if status else None
             outcome = trial.verdict or self.work.outcome(self.study.folder_of(trial.number), failure)
-            self._finish(trial.number, trial.params, outcome)
+            self._finish(trial.number, outcome)
         return status is not None
 
     def _judge(self, number: int, is_running: bool) -> Outcome | None:
@@ -165,10 +164,13 @@ class Sweeper:
             return Outcome("pruned", reason=f"{metric} was behind the other trials at step {step}")
         return None
 
-    def _finish(self, number: int, params: dict[str, Any], outcome: Outcome) -> None:
+    def _finish(self, number: int, outcome: Outcome) -> None:
         self.study.finish(number, outcome)
         summary = outcome.reason or f"{self.work.metric} = {show(outcome.value)}"
-        notice(f"Trial {number} {outcome.state} ({_listed(params)}): {summary}")
+        notice(f"Trial {number} {outcome.state} ({self._listed(number)}): {summary}")
+
+    def _listed(self, number: int) -> str:
+        return ", ".join(f"{name} = {show(value)}" for name, value in self.study.shown_params(number).items())
 
     @contextlib.contextmanager
     def _stopping_trials_at_exit(self) -> Iterator[None]:
@@ -188,7 +190,3 @@ class Sweeper:
                     while trial.process.status() is None:
                         time.sleep(POLL_SECONDS)
                     self.study.set_owner(trial.number, None)
-
-
-def _listed(params: dict[str, Any]) -> str:
-    return ", ".join(f"{name} = {show(value)}" for name, value in params.items())

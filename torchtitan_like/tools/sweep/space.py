@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
@@ -11,6 +12,7 @@ from pydantic import PositiveFloat, ValidationError, model_validator
 from torchtitan_like.config.load import explain
 from torchtitan_like.config.section import Section
 from torchtitan_like.errors import ConfigError, did_you_mean
+from torchtitan_like.redact import redact
 
 FORMS = "a list of choices, or { low = ..., high = ... } with an optional log = true or step"
 TABLE_KEYS = ("low", "high", "log", "step", "integer", "choices")
@@ -76,6 +78,16 @@ class Choices:
         is_plain = all(isinstance(value, str | int | float | None) for value in self.values)
         return self.values if is_plain and len(set(self.values)) == self.size() else list(map(json.dumps, self.values))
 
+    def without_secrets(self, name: str) -> "Choices":
+        """The choices as they may be stored or shown. Those that then look alike get their place in the list."""
+        hidden = redact(self.values, name)
+        texts = [json.dumps(value) for value in hidden]
+        counts = Counter(texts)
+        for index, text in enumerate(texts):
+            if counts[text] > 1:
+                hidden[index] = f"{hidden[index]} (choice {index + 1})"
+        return Choices(hidden)
+
 
 Dimension = Range | Choices
 Space = dict[str, Dimension]
@@ -90,7 +102,7 @@ def parse_dimension(name: str, given: Any, integer: bool | None = None) -> Dimen
     if isinstance(given, list | tuple | range):
         return _parse_choices(name, given)
     if not isinstance(given, Mapping):
-        raise ConfigError(f"space {name!r} = {repr(given)[:100]}: write {FORMS}")
+        raise ConfigError(f"space {name!r} = {repr(redact(given, name))[:100]}: write {FORMS}")
     for key in given:
         if key not in TABLE_KEYS:
             hint = did_you_mean(str(key), TABLE_KEYS) or f"; write {FORMS}"
@@ -120,6 +132,10 @@ def _parse_choices(name: str, given: Any) -> Choices:
 def describe(space: Space) -> dict[str, Any]:
     """The space as JSON values."""
     return {name: axis.values if isinstance(axis, Choices) else axis.model_dump() for name, axis in space.items()}
+
+
+def without_secrets(space: Space) -> Space:
+    return {name: axis.without_secrets(name) if isinstance(axis, Choices) else axis for name, axis in space.items()}
 
 
 def grid_size(space: Space) -> int:

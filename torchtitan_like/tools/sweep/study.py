@@ -17,9 +17,9 @@ from torchtitan_like.redact import redact, with_secrets
 from torchtitan_like.seeding import derive_seed
 from torchtitan_like.tools.sweep.results import Outcome, SweepResult, TrialRecord
 from torchtitan_like.tools.sweep.settings import MAX_TRIALS, SEED, Search
-from torchtitan_like.tools.sweep.space import Choices, Dimension, Space, describe, grid_point
+from torchtitan_like.tools.sweep.space import Choices, Space, describe, grid_point, without_secrets
 
-VERSION = 1
+VERSION = 2
 _FILES = {"journal": "study.journal", "sqlite": "study.db"}
 _STATES: dict[str, TrialState] = {
     "complete": TrialState.COMPLETE,
@@ -38,6 +38,7 @@ class Study:
         self, search: Search, space: Space, identity: dict[str, Any], repeats: Sequence[dict[str, Any]] = ({},)
     ) -> None:
         self.search, self.space, self.folder = search, space, Path(search.folder).resolve()
+        self.shown_space = without_secrets(space)
         self.repeats, self.size = repeats, search.count_trials(space) * len(repeats)
         if self.size > MAX_TRIALS:
             raise ConfigError(
@@ -76,9 +77,11 @@ class Study:
         )
         self._id = self._storage.get_study_id_from_name(self._name)
         if "sweep" not in self._study.user_attrs:
-            identity, frozen = redact(self._identity), redact(frozen)
-            self._study.set_user_attr("sweep", {"version": VERSION, "identity": identity, "frozen": frozen})
-        self._check(self._study.user_attrs["sweep"])
+            record = {"version": VERSION, "identity": redact(self._identity), "frozen": redact(frozen)}
+            self._study.set_user_attr("sweep", record | {"labels": _labels(self.shown_space)})
+        record = self._study.user_attrs["sweep"]
+        self._check(record)
+        self._labels = record.get("labels") or _labels(self.space)  # Version 1 stored the choices themselves.
 
     def folder_of(self, number: int) -> Path:
         return self.folder / "trials" / f"{number:03d}"
@@ -112,20 +115,24 @@ class Study:
         if number != first:
             self.params(first)
             for name, value in self.get(first).params.items():
-                self._set(number, name, _distribution(self.space[name]).to_internal_repr(value))
+                self._set(number, name, self._distribution(name).to_internal_repr(value))
         elif self.search.sampler == "grid":
             self._put_on_grid(number)
         self._study.sampler = self._sampler(number)
         trial = optuna.Trial(self._study, self._trial_id(number))
-        for name, dimension in self.space.items():
-            axis = _distribution(dimension)
+        for name in self.space:
+            axis = self._distribution(name)
             if isinstance(axis, CategoricalDistribution):
                 trial.suggest_categorical(name, axis.choices)
             elif isinstance(axis, IntDistribution):
                 trial.suggest_int(name, axis.low, axis.high, step=axis.step, log=axis.log)
             elif isinstance(axis, FloatDistribution):
                 trial.suggest_float(name, axis.low, axis.high, step=axis.step, log=axis.log)
-        return self._decode(self.get(number))
+        return self._decode(self.get(number), self.space)
+
+    def shown_params(self, number: int) -> dict[str, Any]:
+        """The values that `params` has drawn, without their secrets."""
+        return self._decode(self.get(number), self.shown_space)
 
     def report(self, number: int, curve: dict[int, float]) -> bool:
         """Store the curve's new points, and say whether the trial is poor enough to stop."""
@@ -150,7 +157,8 @@ class Study:
         records = [
             TrialRecord(
                 number=trial.number,
-                params=self._decode(trial),
+                params=self._decode(trial, self.space),
+                shown_params=self._decode(trial, self.shown_space),
                 state=names[trial.state],
                 value=trial.value,
                 reason=trial.user_attrs.get("reason"),
@@ -180,13 +188,21 @@ class Study:
 
     def _set(self, number: int, name: str, stored: float) -> None:
         if name not in self.get(number).params:
-            self._storage.set_trial_param(self._trial_id(number), name, float(stored), _distribution(self.space[name]))
+            self._storage.set_trial_param(self._trial_id(number), name, float(stored), self._distribution(name))
 
-    def _decode(self, trial: FrozenTrial) -> dict[str, Any]:
-        return {
-            name: axis.at(axis.labels().index(trial.params[name])) if isinstance(axis, Choices) else trial.params[name]
-            for name, axis in self.space.items()
-        } | self.repeats[trial.number % len(self.repeats)]
+    def _decode(self, trial: FrozenTrial, space: Space) -> dict[str, Any]:
+        params = {name: trial.params[name] for name in space}
+        for name, labels in self._labels.items():
+            params[name] = space[name].at(labels.index(params[name]))
+        return params | self.repeats[trial.number % len(self.repeats)]
+
+    def _distribution(self, name: str) -> BaseDistribution:
+        dimension = self.space[name]
+        if isinstance(dimension, Choices):
+            return CategoricalDistribution(self._labels[name])
+        if dimension.integer:
+            return IntDistribution(int(dimension.low), int(dimension.high), dimension.log, int(dimension.step or 1))
+        return FloatDistribution(dimension.low, dimension.high, dimension.log, dimension.step)
 
     def _check(self, record: Any) -> dict[str, Any]:
         where = self.search.folder if self.search.storage in _FILES else f"the study {self._name!r}"
@@ -196,7 +212,7 @@ class Study:
             raise ConfigError(f"{where} is a sweep of version {record['version']}; upgrade torchtitan-like")
         for key, value in self._identity.items():
             if with_secrets(record["identity"].get(key), value) != value:
-                was = json.dumps(record["identity"].get(key))[:300]
+                was = json.dumps(redact(record["identity"].get(key)))[:300]
                 raise ConfigError(f"{where} holds a sweep with another {key}, {was}; restore it, or use another folder")
         return record["frozen"]
 
@@ -226,12 +242,8 @@ class Study:
             raise ConfigError(redact(f"cannot open the storage {file or url}: {cause}")) from None
 
 
-def _distribution(dimension: Dimension) -> BaseDistribution:
-    if isinstance(dimension, Choices):
-        return CategoricalDistribution(dimension.labels())
-    if dimension.integer:
-        return IntDistribution(int(dimension.low), int(dimension.high), dimension.log, int(dimension.step or 1))
-    return FloatDistribution(dimension.low, dimension.high, dimension.log, dimension.step)
+def _labels(space: Space) -> dict[str, list[Any]]:
+    return {name: axis.labels() for name, axis in space.items() if isinstance(axis, Choices)}
 
 
 def _pruner(search: Search) -> optuna.pruners.BasePruner:

@@ -67,7 +67,7 @@ class Sweep:
             config = load_config(self.base, settings.overrides(best.params))
             config = settings.housed(config, folder / f"best-{best.folder.name}")
             write_atomically(folder / "best.toml", toml_without_secrets(config).encode())
-            write_plot(result, settings.metric, self.space)
+            write_plot(result, settings.metric, self.study.shown_space)
         return result
 
     def _base_with_secrets(self) -> dict[str, Any]:
