@@ -46,6 +46,8 @@ class BatchResult:
     """The sum of the main loss over each sample's tokens. None on a rank that adds nothing to it."""
     checksums: dict[tuple[Any, ...], Tensor] = field(default_factory=dict)
     """In a step that `faults.audit_every` checks: those of this rank's intermediate results."""
+    pixel_values: int = 0
+    """How many the images of the global batch have."""
 
 
 class Passes(Protocol):

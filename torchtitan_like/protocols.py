@@ -20,6 +20,7 @@ Batch = tuple[dict[str, Tensor], Tensor]
 Three optional keys belong to the loss. `loss_weights` [rows, seq] scales each token's loss. `loss_denominator` [rows]
 is what each sample adds to the denominator, in place of its count of labels. `token_mask` [rows, seq] is false for
 padding, which otherwise is whatever follows a document's last label. Other keys go to `forward`.
+`images` may be an `nn.images.Images`, in which a sample has any number of rows.
 """
 Pair = tuple[Sequence[int], Sequence[int]]
 """The ids of a context, and those of a continuation."""

@@ -16,7 +16,7 @@ from torchtitan_like.model.rerun import rerunning
 from torchtitan_like.model.traits import FAULTS
 from torchtitan_like.protocols import IGNORE_INDEX, Batch
 from torchtitan_like.runtime.device import seeded
-from torchtitan_like.step.batches import split_rows
+from torchtitan_like.step.batches import images_of, split_rows
 from torchtitan_like.step.objective.losses import CrossEntropy
 from torchtitan_like.step.runner import Runner
 
@@ -33,6 +33,8 @@ def checked_batches(loader: Iterable[Batch], run: UnsplitModel, runner: Runner) 
         if index == 0:
             if problem := _form_problem(batch) or _token_problem(batch, run, runner):
                 raise ConfigError(f"the first batch of the spec's dataloader {problem}. {_FORM}")
+            if images_of(batch[0]) is not None:
+                runner.encoder.check_teachers(runner.teachers)
             _check_recomputation(batch, run, runner)
         tokens = batch[0]["input"]
         if not (isinstance(loader, Loader) or tokens.is_floating_point() or tokens.shape[1] in lengths):
@@ -57,10 +59,11 @@ def _form_problem(batch: Any) -> str | None:
     is_pair = isinstance(batch, tuple | list) and len(batch) == 2
     if not (is_pair and isinstance(batch[0], Mapping) and "input" in batch[0]):
         return f"is {_outline(batch):.300}"
-    tensors = [*batch[0].values(), batch[1]]
+    images = batch[0].get("images") if hasattr(batch[0].get("images"), "samples") else None
+    tensors = [x for x in (*batch[0].values(), batch[1]) if images is None or x is not images]
     if not all(isinstance(x, Tensor) and x.ndim for x in tensors) or batch[0]["input"].ndim < 2:
         return f"is {_outline(batch):.300}, which is not all tensors with a row for each sample"
-    if len({len(x) for x in tensors}) > 1 or not len(batch[1]):
+    if len({len(x) for x in (*batch[0].values(), batch[1])}) > 1 or not len(batch[1]):
         return f"is {_outline(batch):.300}, whose tensors differ in their rows, or have none"
     return None
 

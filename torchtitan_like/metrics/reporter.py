@@ -57,6 +57,10 @@ class Reporter(Callback):
 
     def after_step(self, trainer: TrainState, result: StepResult) -> None:
         self._flops = (self._flops or 0) + self._cost(trainer, trainer.step - 1, trainer.step)
+        if result.batch and result.batch.pixel_values:
+            from torchtitan_like.model.image_cost import image_cost
+
+            self._flops += image_cost(trainer.blueprint).flops_of(result.batch.pixel_values)
         if self._logger:
             self._logger.display.advance(trainer.step)
         if trainer.metrics.should_log(trainer.step) or result.skipped:

@@ -41,6 +41,12 @@ class TrainableModel(Protocol):
     """Whether blocks that differ only in their own number compute alike, so that the probes need not run them all."""
     extra_inputs: Mapping[str, ExtraInput]
     """The batch's inputs of fixed shape for each sample, by name."""
+    image_encoder: tuple[str, ...]
+    """The modules and parameters that only images reach. With it, `forward` gets a batch's `images`."""
+
+    def image_example(self) -> tuple[list[int], dict[str, Tensor], dict[str, Tensor]]:
+        """The ids of one typical image, their further inputs for each token, and its entry of `Images`."""
+
     mask_token_id: int
     """For the export of a model that is not causal."""
 

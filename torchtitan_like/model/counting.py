@@ -24,7 +24,7 @@ Cost = Callable[[int], float]
 """From a sequence's length to FLOPs for each token, forward and backward."""
 _LENGTHS = (56, 12)  # Widths are seldom so, which lets a product show whether it is between two positions.
 _aten = torch.ops.aten
-_LEFT_FACTOR = {_aten.mm: 0, _aten.bmm: 0, _aten._grouped_mm: 0, _aten.addmm: 1, _aten.baddbmm: 1}
+LEFT_FACTOR = {_aten.mm: 0, _aten.bmm: 0, _aten._grouped_mm: 0, _aten.addmm: 1, _aten.baddbmm: 1}
 
 
 @dataclass
@@ -144,7 +144,7 @@ class _Counter(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if (place := _LEFT_FACTOR.get(func.overloadpacket)) is not None:
+        if (place := LEFT_FACTOR.get(func.overloadpacket)) is not None:
             left = args[place]
             flops = 6 * result.numel() * left.shape[-1] / self.tokens
             if left.ndim == 3 and [*left.shape[1:], result.shape[-1]].count(self.length) > 1:

@@ -28,9 +28,21 @@ class ModelInfo:
         traits, inputs = offered(model, "traits"), offered(model, "extra_inputs")
         self.traits = traits if isinstance(traits, Traits) else Traits()
         self.extra_inputs: Mapping[str, ExtraInput] = inputs if isinstance(inputs, Mapping) else {}
+        self.image_encoder = image_encoder_of(model)
 
     def takes(self, argument: str) -> bool:
         return accepts(self.model, argument)
+
+    def encodes_images(self, name: str) -> bool:
+        """Whether only images reach the module or parameter of this name."""
+        return _is_within(name, self.image_encoder)
+
+    def own_inputs(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        """Returns those of another model's inputs that this one takes. An image encoder takes all that images bring."""
+        wanted = {"input", *self.extra_inputs, *filter(self.takes, inputs)}
+        if self.image_encoder:
+            wanted |= inputs.keys() - {"positions", "document_ids", "sample_weights"}
+        return {name: x for name, x in inputs.items() if name in wanted}
 
     def of_type(self, kind: Any) -> dict[str, Any]:
         return {name: module for name, module in self.modules.items() if isinstance(module, kind)}
@@ -50,7 +62,7 @@ class ModelInfo:
 
     @property
     def all_blocks(self) -> dict[str, nn.Module]:
-        """The blocks of every list. Each is sharded, recomputed and compiled by itself."""
+        """The blocks of every list. Each is recomputed and, outside an image encoder, sharded and compiled alone."""
         return self.towers | self.blocks | self.later_blocks
 
     @cached_property
@@ -172,6 +184,16 @@ def sharding_of(model: nn.Module) -> Sharding | None:
     return sharding if isinstance(sharding, Sharding) else None
 
 
+def image_encoder_of(model: nn.Module) -> tuple[str, ...]:
+    """A submodule that merely happens to be called `image_encoder` declares nothing."""
+    names = offered(model, "image_encoder")
+    return names if isinstance(names, tuple) else ()
+
+
+def _is_within(name: str, modules: Iterable[str]) -> bool:
+    return f"{name}.".startswith(tuple(f"{module}." for module in modules))
+
+
 def find_module(root: nn.Module, name: str) -> nn.Module | None:
     """A submodule, if it exists and is on this pipeline stage."""
     try:
@@ -187,6 +209,7 @@ def blocks_of(model: nn.Module) -> dict[str, nn.Module]:
         name = sharding.blocks
     else:
         lists = {name: m for name, m in model.named_modules() if isinstance(m, nn.ModuleList | nn.ModuleDict) and name}
+        lists = {name: m for name, m in lists.items() if not _is_within(name, image_encoder_of(model))}
         if not lists:
             return {}
         # A `ModuleDict` may also be a mere namespace around the embedding and the real list.

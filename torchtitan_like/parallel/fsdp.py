@@ -41,7 +41,8 @@ def apply_fsdp(model: nn.Module, dims: ParallelDims, config: JobConfig) -> None:
     reshard = reshards(config.parallelism, dims.pp) and not keeps_casts(dims, config)
 
     info, groups = ModelInfo(model), []
-    blocks = list(info.all_blocks.values())
+    # Each rank runs an image encoder as often as it has images, so that cannot have collectives of its own.
+    blocks = [block for name, block in info.all_blocks.items() if not info.encodes_images(name)]
     uses = Counter(parameter for _, parameter in model.named_parameters(remove_duplicate=False))
     shared = {module for module in model.modules() if any(uses[parameter] > 1 for parameter in module.parameters())}
     for block in blocks:

@@ -45,20 +45,25 @@ def parallelize(model: nn.Module, parallel_dims: ParallelDims, job_config: JobCo
         apply_tensor_parallel(model, sharding, parallel_dims.get_mesh("tp"))
     compiled = job_config.compile.enable is True and "model" in job_config.compile.components
     kind = parallel_dims.kind
-    blocks = ModelInfo(model).all_blocks or ({} if has_head(model) else {"": model})  # A stage may have only the head.
+    info = ModelInfo(model)
+    blocks = info.all_blocks or ({} if has_head(model) else {"": model})  # A stage may have only the head.
     options = _compile_options(model, parallel_dims, job_config, compiled)
     recompute, whole_blocks = job_config.activation_checkpoint, compiled and not mixtures_of(model)
-    wrap_blocks(blocks, recompute, whole_blocks, parallel_dims.exact, options)
+    # Each number and size of images would be compiled anew.
+    of_images = {name: block for name, block in blocks.items() if info.encodes_images(name)}
+    of_text = {name: block for name, block in blocks.items() if name not in of_images}
+    wrap_blocks(of_images, recompute, compiled=False)
+    wrap_blocks(of_text, recompute, whole_blocks, parallel_dims.exact, options)
     if compiled and not whole_blocks:
         from torchtitan_like.parallel.expert import compile_around_experts
 
         experts_too = kind.is_accelerator and parallel_dims.compute_dtype == torch.bfloat16
-        for block in blocks.values():
+        for block in of_text.values():
             compile_around_experts(block, options, experts_too)
     if recompute.offload:
         from torchtitan_like.parallel.offload import offload_inputs
 
-        offload_inputs(blocks.values(), parallel_dims.device)
+        offload_inputs(of_text.values(), parallel_dims.device)
     if uses_fsdp(parallel_dims, job_config):
         apply_fsdp(model, parallel_dims, job_config)
     elif casts_alone(parallel_dims, job_config):

@@ -1,7 +1,7 @@
 """Takes a rank's share from the loader, and works out which of its rows and tokens are padding."""
 
-from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,6 +9,9 @@ from torch import Tensor
 from torchtitan_like.data.batches import up_to_last
 from torchtitan_like.errors import ConfigError, RunError
 from torchtitan_like.protocols import IGNORE_INDEX, Batch
+
+if TYPE_CHECKING:
+    from torchtitan_like.nn.images import Images
 
 LOSS_KEYS = ("loss_weights", "loss_denominator", "token_mask")
 """The inputs of a batch that belong to the loss. `forward` gets the others."""
@@ -36,8 +39,19 @@ def take_share(batches: Iterator[Batch], global_batch_size: int, data_ranks: int
         )
     if len(taken) == 1:
         return taken[0]
-    inputs = {key: torch.cat([inputs[key] for inputs, _ in taken]) for key in taken[0][0]}
+    inputs = {key: concatenated([inputs[key] for inputs, _ in taken]) for key in taken[0][0]}
     return inputs, torch.cat([labels for _, labels in taken])
+
+
+def concatenated(parts: Sequence[Any]) -> Any:
+    """Joins the samples of several tensors, or of several `Images`."""
+    return torch.cat(list(parts)) if isinstance(parts[0], Tensor) else sum(parts[1:], parts[0])
+
+
+def images_of(inputs: Mapping[str, Any]) -> "Images | None":
+    """Returns the one input that is not a tensor, if the batch has it."""
+    images = inputs.get("images")
+    return None if isinstance(images, Tensor) else images
 
 
 def denominator(batch: Batch) -> Tensor:
@@ -106,9 +120,11 @@ def pad_rows(batch: Batch, multiple: int) -> Batch:
     missing = -len(batch[1]) % multiple
     if not missing:
         return batch
-    inputs, labels = each_tensor(
-        batch, lambda tensor: torch.cat([tensor, tensor.new_zeros(missing, *tensor.shape[1:])])
-    )
+
+    def padded(x: Any) -> Any:
+        return torch.cat([x, x.new_zeros(missing, *x.shape[1:])]) if isinstance(x, Tensor) else x.padded(missing)
+
+    inputs, labels = each_tensor(batch, padded)
     labels[-missing:] = IGNORE_INDEX
     return inputs, labels
 

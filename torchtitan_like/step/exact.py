@@ -30,7 +30,7 @@ from torchtitan_like.runtime.dims import ParallelDims
 from torchtitan_like.runtime.threads import on_threads, usable_threads
 from torchtitan_like.runtime.torch_private import compiling_for_one_thread, is_real
 from torchtitan_like.seeding import derive_seed
-from torchtitan_like.step.batches import NumberedRows, real_rows
+from torchtitan_like.step.batches import NumberedRows, images_of, real_rows
 from torchtitan_like.step.microbatch import Microbatch, MicrobatchResult, Readout
 from torchtitan_like.step.objective.total import Objective
 from torchtitan_like.step.runner import KernelContext, Runner
@@ -120,7 +120,9 @@ class ExactRunner(Runner):
 
     def _place(self, share: Batch, shift: int = 0) -> NumberedRows:
         """Deals out the units: unit j goes to data rank j + shift, modulo their number."""
-        inputs, labels = share = self._on_device(share)
+        images = images_of(share[0])
+        tensors = {key: x for key, x in share[0].items() if x is not images}
+        inputs, labels = share = self._on_device((tensors, share[1]))
         is_used = real_rows(share) | real_rows(({}, labels))
         rows = -(-len(labels) // self.rows) * self.rows
 
@@ -134,7 +136,12 @@ class ExactRunner(Runner):
         first_unit = (self.dims.index("batch") - shift) % ranks
         units = [first_unit + turn * ranks for turn in range(rows // self.unit_rows)]
         numbers = [unit * self.unit_rows + row for unit in units for row in range(self.unit_rows)]
-        return NumberedRows(({key: dealt(x, 0) for key, x in inputs.items()}, dealt(labels, IGNORE_INDEX)), numbers)
+        own: dict[str, Any] = {key: dealt(x, 0) for key, x in inputs.items()}
+        if images is not None:
+            from torchtitan_like.step.images import dealt_images
+
+            own["images"] = dealt_images(images, partial(dealt, blank=0), self.dims)
+        return NumberedRows((own, dealt(labels, IGNORE_INDEX)), numbers)
 
     def _run(self, rows: Microbatch, readout: Readout, train: bool) -> list[MicrobatchResult]:
         if not train:

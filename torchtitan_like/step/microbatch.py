@@ -42,6 +42,8 @@ class Microbatch:
     """By term."""
     by_sample: bool = False
     """Whether a spec's own loss is called again for each sample. The default loss always gives each sample's."""
+    around_embedding: Callable[[Callable[[], Tensor]], Tensor] | None = None
+    """In training with images, it makes the call of the model's `embed`."""
 
     @property
     def tokens(self) -> Tensor:

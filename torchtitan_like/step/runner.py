@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 import torch
@@ -22,6 +23,7 @@ from torchtitan_like.step.batches import (
     NumberedRows,
     denominator,
     each_tensor,
+    images_of,
     pad_rows,
     real_tokens,
     sample_counts,
@@ -36,6 +38,7 @@ from torchtitan_like.step.objective.total import Objective
 from torchtitan_like.step.split_model import SplitModel
 
 if TYPE_CHECKING:
+    from torchtitan_like.step.images import EncoderGradients
     from torchtitan_like.step.teacher import RunningTeacher
 
 KernelContext = Callable[[], AbstractContextManager[None]]
@@ -135,15 +138,26 @@ class Runner:
     def _accumulate(self, share: Batch, placed: NumberedRows, step: int, by_sample: bool) -> BatchResult:
         rows, counts = self._for_training(placed)
         rows = replace(rows, step=step, by_sample=by_sample)
+        if (images := images_of(share[0])) is not None:
+            rows = replace(rows, around_embedding=self.encoder.embed)
         with self._batch_totals_of(rows):
             results = self._run(rows, self.objective, train=True)
+        pixel_values = 0 if images is None else self.encoder.finish(images)
 
         own_terms = self._own_terms(results)
         own_loss = self._own_sum([result.loss for result in results])
         losses, sums = self._sum_over("world", own_loss, list(own_terms.values()))
         terms = {name: x / self.objective.auxiliary.get(name, 1) for name, x in zip(own_terms, sums, strict=True)}
         rank_means = losses / rows.scales[MAIN] / counts.where(counts > 0, 1)
-        return BatchResult(share, losses.sum().float(), rank_means.max().float(), terms, self._by_sample(rows, results))
+        loss, samples = losses.sum().float(), self._by_sample(rows, results)
+        return BatchResult(share, loss, rank_means.max().float(), terms, samples, pixel_values=pixel_values)
+
+    @cached_property
+    def encoder(self) -> "EncoderGradients":
+        """Only a run with images asks for it."""
+        from torchtitan_like.step.images import EncoderGradients
+
+        return EncoderGradients(self.model)
 
     def _place(self, share: Batch) -> NumberedRows:
         """Moves a share to the device. A pipeline's schedule keeps its shapes, so its last pass is filled up."""
@@ -193,7 +207,7 @@ class Runner:
         shape, extra_inputs = rows.labels[MAIN].shape[:2], self.infos[0].extra_inputs
 
         def own(x: Tensor) -> Tensor:
-            return split.own(x) if x.shape[:2] == shape else x
+            return split.own(x) if isinstance(x, Tensor) and x.shape[:2] == shape else x
 
         inputs = dict(rows.inputs)
         inputs.setdefault("positions", torch.arange(shape[1], device=rows.tokens.device).expand(shape))

@@ -89,7 +89,9 @@ class StageWithEnds(Stage):
     ) -> StageOutput:
         microbatch = replace(microbatch, inputs=with_own_weights(microbatch.inputs, self.split))
         ends = _StageEnds(self, microbatch, readout, received, after_embedding)
-        changes_embedding = not self.first or self.split.size > 1 or after_embedding is not None
+        changes_embedding = (
+            not self.first or self.split.size > 1 or bool(after_embedding or microbatch.around_embedding)
+        )
         with through(self.model, ends, changes_embedding) as argument:
             output = self.model(microbatch.tokens, **microbatch.other_inputs, **argument)
         if not _is_same(output, ends.returned):
@@ -116,7 +118,8 @@ class _StageEnds(Ends):
     def enter(self, embed: Any, *args: Any, **kwargs: Any) -> Tensor:
         if self.received is not None:
             return self.received
-        hidden = self.stage.split.own(embed(*args, **kwargs))
+        around, call = self.microbatch.around_embedding, partial(embed, *args, **kwargs)
+        hidden = self.stage.split.own(around(call) if around else call())
         return self.after_embedding(hidden) if self.after_embedding else hidden
 
     def leave(self, head: Any, hidden: Tensor, context: Any = None) -> Tensor:

@@ -65,8 +65,7 @@ class RunningTeacher:
 
     def _as_it_takes(self, microbatch: Microbatch) -> Microbatch:
         """Leaves out the inputs that only the student takes."""
-        wanted = {"input", *self._info.extra_inputs, *filter(self._info.takes, microbatch.inputs)}
-        return Microbatch({name: x for name, x in microbatch.inputs.items() if name in wanted}, microbatch.labels)
+        return Microbatch(self._info.own_inputs(microbatch.inputs), microbatch.labels)
 
 
 def _result(output: TeacherOutput) -> MicrobatchResult:

@@ -142,9 +142,7 @@ class PlainObjective:
 
     @torch.no_grad()
     def _taught(self, teacher: nn.Module, inputs: dict[str, Tensor]) -> Tensor:
-        info = ModelInfo(teacher)
-        wanted = {"input", *info.extra_inputs, *filter(info.takes, inputs)}
-        return _call(teacher, {name: x for name, x in inputs.items() if name in wanted})
+        return _call(teacher, ModelInfo(teacher).own_inputs(inputs))
 
     @contextmanager
     def _inside_blocks(self, info: ModelInfo, inputs: dict[str, Tensor]) -> Iterator[dict[str, list[Any]]]:

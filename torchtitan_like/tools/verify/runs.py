@@ -1,6 +1,7 @@
 """What each rank of a check runs: the real trainer, with a callback that records or compares all it does."""
 
 import dataclasses
+import itertools
 import logging
 import math
 import os
@@ -22,10 +23,11 @@ from torchtitan_like.errors import ConfigError, RunError
 from torchtitan_like.kernels.own import LEAST_WIDTH, kernels_for_steps
 from torchtitan_like.model.init import copy_shard
 from torchtitan_like.model.names import first_names, named_parameters, named_weights, whole
+from torchtitan_like.nn.images import Images
 from torchtitan_like.plugins.record import PluginRecord
 from torchtitan_like.protocols import IGNORE_INDEX, Batch
 from torchtitan_like.runtime.device import random_state, seed_step
-from torchtitan_like.step.batches import pad_rows, split_rows, take_share
+from torchtitan_like.step.batches import each_tensor, images_of, pad_rows, split_rows, take_share
 from torchtitan_like.tools.verify.findings import Findings
 from torchtitan_like.trainer import Trainer
 
@@ -90,12 +92,40 @@ def write(folder: Path, kind: str, step: int, tensors: dict[str, Tensor]) -> Non
 
 
 def write_batch(folder: Path, step: int, batch: Batch) -> None:
-    write(folder, "batch", step, {**batch[0], "labels": batch[1]})
+    write(folder, "batch", step, _as_tensors(batch))
 
 
 def read_batch(folder: Path, step: int) -> Batch:
-    inputs = load_file(path_of(folder, "batch", step))
+    return _as_batch(load_file(path_of(folder, "batch", step)))
+
+
+def _as_tensors(batch: Batch) -> dict[str, Tensor]:
+    """A sample's images are named `images/ROW/NAME`. Even a batch without any has `images/`."""
+    images = images_of(batch[0])
+    tensors = {name: x for name, x in batch[0].items() if x is not images} | {"labels": batch[1]}
+    if images is not None:
+        tensors["images/"] = torch.zeros(len(images))
+        for row, sample in enumerate(images.samples):
+            tensors |= {f"images/{row}/{name}": x for name, x in sample.items()}
+    return tensors
+
+
+def _as_batch(tensors: dict[str, Tensor]) -> Batch:
+    inputs: dict[str, Any] = {name: x for name, x in tensors.items() if not name.startswith("images/")}
+    if "images/" in tensors:
+        inputs["images"] = Images(
+            {name.removeprefix(prefix): x for name, x in tensors.items() if name.startswith(prefix)}
+            for prefix in (f"images/{row}/" for row in range(len(tensors["labels"])))
+        )
     return inputs, inputs.pop("labels")
+
+
+def _is_equal(ours: Any, wanted: Any, rows: Tensor) -> bool:
+    """Compares two tensors, or two `Images`, in the rows that are marked."""
+    if isinstance(wanted, Tensor):
+        return torch.equal(ours.cpu()[rows], wanted[rows])
+    pairs = itertools.compress(zip(ours.to("cpu").samples, wanted.samples, strict=True), rows.tolist())
+    return all(one.keys() == two.keys() and all(torch.equal(one[n], two[n]) for n in one) for one, two in pairs)
 
 
 def gather(config: JobConfig, folder: Path, must_save: bool) -> Start:
@@ -212,6 +242,9 @@ class _Watcher(Callback):
     def see(self, trainer: TrainState, kind: str, tensors: dict[str, Tensor]) -> None:
         raise NotImplementedError
 
+    def see_batch(self, trainer: TrainState, share: Batch) -> None:
+        raise NotImplementedError
+
     def on_train_start(self, trainer: TrainState) -> None:
         for module in (module for part in trainer.model_parts for module in part.modules() if not self.bitwise):
             stop_dropout(module)
@@ -219,8 +252,7 @@ class _Watcher(Callback):
 
     def before_update(self, trainer: TrainState, result: StepResult) -> None:
         assert result.batch is not None
-        inputs, labels = result.batch.share
-        self.see(trainer, "batch", {**inputs, "labels": labels})
+        self.see_batch(trainer, result.batch.share)
         terms = {f"loss/{name}": value for name, value in result.terms.items()}
         self.see(trainer, "result", {"loss": result.loss, "gradient norm": result.grad_norm, **terms})
         trained = {name: p for name, p in named_parameters(trainer.model_parts).items() if p.requires_grad}
@@ -244,13 +276,15 @@ class _Watcher(Callback):
 
 class _Recorder(_Watcher):
     def see(self, trainer: TrainState, kind: str, tensors: dict[str, Tensor]) -> None:
-        dims, tensors = trainer.parallel_dims, {name: t.cpu().contiguous().clone() for name, t in tensors.items()}
-        if kind == "batch" and dims.size("batch") > 1:
-            shares: list[Any] = [None] * dims.size("batch")
-            dist.all_gather_object(shares, tensors, dims.get_group("batch"))
-            tensors = {name: torch.cat([share[name] for share in shares]) for name in tensors}
-        if dims.rank == 0:
+        if trainer.parallel_dims.rank == 0:
             write(self.folder, kind, trainer.step, tensors)
+
+    def see_batch(self, trainer: TrainState, share: Batch) -> None:
+        dims = trainer.parallel_dims
+        shares = [each_tensor(share, lambda x: x.to("cpu"))] * dims.size("batch")
+        if len(shares) > 1:
+            dist.all_gather_object(shares, shares[0], dims.get_group("batch"))
+        self.see(trainer, "batch", _as_tensors(take_share(iter(shares), len(shares) * len(share[1]), 1)))
 
     def on_train_end(self, trainer: TrainState) -> None:
         state = trainer.dataloader.state_dict()
@@ -289,16 +323,7 @@ class _Comparer(_Watcher):
         expected = load_file(path_of(self.folder, kind, trainer.step))
         runner: Any = trainer.runner
         figures = [] if self.bitwise else [f"loss/{name}" for name in runner.objective.figures]
-        if kind == "batch":
-            inputs, labels = _share(expected, trainer.parallel_dims.size("batch"), trainer.parallel_dims.index("batch"))
-            if labels.shape != tensors["labels"].shape:
-                return self._add("batches", math.inf, f"the shape of step {trainer.step}")
-            trained = (labels != IGNORE_INDEX) | (tensors["labels"].cpu() != IGNORE_INDEX)
-            real = trained.reshape(len(labels), -1).any(1)  # Padding may hold anything.
-            for name, wanted in {**inputs, "labels": labels}.items():
-                equal = name in tensors and torch.equal(tensors[name].cpu()[real], wanted[real])
-                self._add("batches", 0.0 if equal else math.inf, f"{name} of step {trainer.step}")
-        elif kind == "result":
+        if kind == "result":
             # The figures of a `SequenceLoss` are differences that may be zero, or flip with the last bit.
             for name, value in ((name, value) for name, value in tensors.items() if name not in figures):
                 check, _, term = name.partition("/")
@@ -315,6 +340,18 @@ class _Comparer(_Watcher):
                 )
         else:
             self._compare_weights(trainer.step, tensors, expected)
+
+    def see_batch(self, trainer: TrainState, share: Batch) -> None:
+        recorded, dims = load_file(path_of(self.folder, "batch", trainer.step)), trainer.parallel_dims
+        inputs, labels = _share(recorded, dims.size("batch"), dims.index("batch"))
+        if labels.shape != share[1].shape:
+            return self._add("batches", math.inf, f"the shape of step {trainer.step}")
+        trained = (labels != IGNORE_INDEX) | (share[1].cpu() != IGNORE_INDEX)
+        real = trained.reshape(len(labels), -1).any(1)  # Padding may hold anything.
+        ours = {**share[0], "labels": share[1]}
+        for name, wanted in {**inputs, "labels": labels}.items():
+            equal = name in ours and _is_equal(ours[name], wanted, real)
+            self._add("batches", 0.0 if equal else math.inf, f"{name} of step {trainer.step}")
 
     def _compare_weights(self, step: int, weights: dict[str, Tensor], expected: dict[str, Tensor]) -> None:
         """Relative to how far the steps moved a weight, since beside the weight itself a wrong update looks small."""
@@ -355,9 +392,7 @@ def _sizes(tensors: dict[str, Tensor], floor: float) -> dict[str, float]:
 
 
 def _share(recorded: dict[str, Tensor], data_ranks: int, rank: int) -> Batch:
-    inputs = dict(recorded)
-    labels = inputs.pop("labels")
-    batch = pad_rows((inputs, labels), data_ranks)
+    batch = pad_rows(_as_batch(recorded), data_ranks)
     return split_rows(batch, len(batch[1]) // data_ranks)[rank]
 
 
