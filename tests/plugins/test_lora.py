@@ -63,6 +63,18 @@ def test_lora_starts_from_a_full_run_and_no_longer_needs_it(tmp_path):
     assert all(torch.equal(saved.read_weight(name), weight) for name, weight in weights_of(base).items())
 
 
+@pytest.mark.parametrize("run", ["first", "second"], ids=["resume", "new run"])
+def test_trained_updates_are_not_loaded_at_another_scale(tmp_path, run):
+    first = train(tmp_path, LORA | SAVING, "first")
+    start = {"checkpoint.initial_load_path": str(tmp_path / "first")} if run == "second" else {}
+    later = LORA | SAVING | start | {"training.steps": 10}
+    with pytest.raises(PluginConfigError, match=r"plugins.lora.alpha = 16, but .* trained with 12"):
+        build(tmp_path, later | {"plugins.lora.alpha": None}, run)
+    trainer = build(tmp_path, later, run)
+    torch.testing.assert_close(trainer.model_parts[0](TOKENS), first.model_parts[0](TOKENS))
+    trainer.close()
+
+
 @pytest.mark.parametrize(
     ("targets", "expected"),
     [

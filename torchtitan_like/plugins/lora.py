@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from torchtitan_like.callback import Callback, StepResult, TrainState
 from torchtitan_like.checkpoint import SavedCheckpoint
+from torchtitan_like.checkpoint.past import past_of
 from torchtitan_like.config import JobConfig
 from torchtitan_like.config.section import Section
 from torchtitan_like.console import notice
@@ -88,6 +89,7 @@ class LoRA(Plugin):
         self.scale = self.settings.alpha / self.settings.rank
 
     def augmentation(self, model: nn.Module, config: JobConfig) -> None:
+        self._check_scale(config)
         build: Any = getattr(self.spec, "state_dict_adapter", None)
         is_wanted = self.settings.targets or self.settings.modules_to_save or hasattr(build, "unadaptable")
         adapter = build(self.model_args, config.model.hf_assets_path) if build and is_wanted else None
@@ -110,6 +112,24 @@ class LoRA(Plugin):
         stacked = any(parameter.ndim > 2 for parameter in model.parameters())
         also = f", and {len(whole)} parameters are trained whole" if whole else ""
         notice(f"LoRA adapts {len(targets)} linears{also}{'; stacked experts stay frozen' if stacked else ''}.")
+
+    def _check_scale(self, config: JobConfig) -> None:
+        """Refuse to load trained updates under another alpha or rank, which would change what the model computes."""
+        past = past_of(config)
+        earlier = past.own or past.source
+        table = earlier.setting("plugins", "lora") if earlier else None
+        starts_anew = not past.resumed and any(matches("lora_B", each) for each in config.checkpoint.initial_fresh)
+        if table is None or table is False or starts_anew:
+            return
+        trained = LoRASettings.model_validate({} if table is True else table)
+        for key in ("rank", "alpha"):
+            now, before = getattr(self.settings, key), getattr(trained, key)
+            if now != before:
+                raise self.error(
+                    f"lora.{key}",
+                    f"= {now:g}, but this run loads LoRA updates that were trained with {before:g}. Set it to "
+                    f"{before:g}; or export the earlier run, which merges its updates, and start from that export",
+                )
 
     def _hf_names(self, model: nn.Module, adapter: Any) -> dict[str, list[str]]:
         """Each parameter's own name, and what the spec's adapter calls it."""
