@@ -112,3 +112,12 @@ def test_a_sweep_whose_arms_hold_out_different_text_is_refused(tmp_path, capsys)
     assert not capsys.readouterr().err
     check_same_text("val_loss", [tiny_config(tmp_path, same | {"training.global_batch_size": n}) for n in (4, 8)])
     assert "validation.steps times the batch size" in capsys.readouterr().err
+
+
+def test_a_sweep_over_tokenizers_is_not_ranked_by_the_loss_of_a_token(tmp_path):
+    configs = [tiny_config(tmp_path, {"model.tokenizer": name}) for name in (None, "bytes", "my_tokenizer")]
+    check_same_text("val_loss", configs[:2])
+    check_same_text("val_bits_per_byte", configs)
+    for metric in ("val_loss", "val_loss/web", "loss"):
+        with pytest.raises(ConfigError, match='set metric = "val_bits_per_byte'):
+            check_same_text(metric, configs)

@@ -12,8 +12,14 @@ _ON_TEXT = ("val_loss", "val_bits_per_byte")
 
 
 def check_same_text(metric: str, configs: Sequence[JobConfig]) -> None:
-    """Other text is refused. Other parts or cuts of the same text get a notice."""
+    """Other text is refused, and so is a loss over other tokens. Other parts or cuts of the text get a notice."""
     kind, _, name = metric.partition("/")
+    tokenizers = [config.model.tokenizer or config.model.hf_assets_path or "bytes" for config in configs]
+    if kind in ("val_loss", "loss") and _differ(tokenizers):
+        raise ConfigError(
+            f"the trials have different tokenizers, so their {metric}, which is a mean over tokens, cannot be "
+            'compared; set metric = "val_bits_per_byte"'
+        )
     if not kind.startswith("val_"):
         return
     if _differ([_text(config, name) if kind in _ON_TEXT else _tasks(config, name) for config in configs]):
