@@ -13,7 +13,6 @@ from torchtitan_like.checkpoint.capture import capture, weight_tensors
 from torchtitan_like.checkpoint.health import DriftError, bad_steps_of, judge, weight_norms
 from torchtitan_like.checkpoint.manifest import HEALTH_KEY, SavedHealth
 from torchtitan_like.checkpoint.reader import SavedCheckpoint
-from torchtitan_like.checkpoint.restore import Restorer
 from torchtitan_like.checkpoint.rewinder import Rewinder
 from torchtitan_like.checkpoint.saver import Save, Saver
 from torchtitan_like.config import JobConfig
@@ -273,6 +272,8 @@ class Checkpointer(Callback):
         trainer.call("on_rollback")
 
     def _resume(self, trainer: TrainState, saved: SavedCheckpoint) -> set[str]:
+        from torchtitan_like.checkpoint.restore import Restorer
+
         loaded = Restorer(trainer, saved, self._ranks).everything(is_own=True)
         self._saver.frozen.adopt(saved, weight_tensors(trainer))
         return loaded

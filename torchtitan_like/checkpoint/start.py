@@ -5,7 +5,6 @@ from torchtitan_like.checkpoint import catalog, changes, resume
 from torchtitan_like.checkpoint.manifest import Run
 from torchtitan_like.checkpoint.past import past_of
 from torchtitan_like.checkpoint.reader import SavedCheckpoint
-from torchtitan_like.checkpoint.restore import Restorer
 from torchtitan_like.config import to_dict
 from torchtitan_like.console import notice
 from torchtitan_like.errors import ConfigError, RunError
@@ -53,6 +52,8 @@ def load_initial(trainer: TrainState, ranks: Ranks) -> set[str]:
         from torchtitan_like.checkpoint.from_torchtitan import TorchtitanStart
 
         return TorchtitanStart(trainer, folder, ranks).load()
+    from torchtitan_like.checkpoint.restore import Restorer
+
     saved = resume.choose_initial(settings.initial_load_path, ranks)
     restorer = Restorer(trainer, saved, ranks)
     if settings.initial_load_model_only:

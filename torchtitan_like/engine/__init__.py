@@ -6,6 +6,7 @@ from torchtitan_like.engine.build import (
     build_runner,
     build_validator,
     fill_weights,
+    follow_weights,
     join,
     try_optimizers,
 )
@@ -14,7 +15,6 @@ from torchtitan_like.engine.checks import check_loader, check_validation
 from torchtitan_like.engine.first_batch import checked_batches
 from torchtitan_like.engine.given_dataset import with_dataset
 from torchtitan_like.engine.model_args import resolve_model_args, with_vocabulary
-from torchtitan_like.engine.own_optimizers import follow_weights
 from torchtitan_like.engine.provenance import require_pinned
 from torchtitan_like.engine.resolved import ResolvedRun, resolve
 from torchtitan_like.engine.spare import warm_up

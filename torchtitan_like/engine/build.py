@@ -13,17 +13,16 @@ from torchtitan_like.config import JobConfig
 from torchtitan_like.console import quiet
 from torchtitan_like.engine.checks import check_layout_as_split, check_split, inexact_builder
 from torchtitan_like.engine.objective import build_objective, sequence_loss_of
-from torchtitan_like.engine.own_optimizers import OptimizerTrial
 from torchtitan_like.engine.unsplit import UnsplitModel
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.kernels.own import kernels_for_steps
 from torchtitan_like.model.flops import sparsity_of, width_of
 from torchtitan_like.model.info import has_head, mixtures_of
 from torchtitan_like.model.init import copy_shard, initialise, materialise
-from torchtitan_like.model.names import named_parameters
+from torchtitan_like.model.names import local, named_parameters
 from torchtitan_like.model.ported import is_cut_by_name
 from torchtitan_like.optim.optimizer import ShardedOptimizer
-from torchtitan_like.optim.state import Habits, PacksItself
+from torchtitan_like.optim.state import Habits, OptimizerState, PacksItself
 from torchtitan_like.parallel.fsdp import sum_gradients
 from torchtitan_like.parallel.pipeline import Pipeline
 from torchtitan_like.parallel.rules import casts_weights, microbatch_rows, uses_fsdp
@@ -222,7 +221,21 @@ def try_optimizers(run: UnsplitModel, parts: list[nn.Module], dims: ParallelDims
     """A spec's own are tried before the weights are filled, and refused unless they can be relied on."""
     if does_only(run.spec.build_optimizers_fn, "follows_optimizer_config"):
         return Habits()
+    from torchtitan_like.engine.own_optimizers import OptimizerTrial
+
     return OptimizerTrial(run, parts, dims).check()
+
+
+def follow_weights(run: UnsplitModel, parts: list[nn.Module], dims: ParallelDims, state: OptimizerState) -> None:
+    """An optimizer may have copied the weights before they had values. So it gets the tensors of one built now."""
+    if state.was_loaded or not dims.all_reduce(torch.tensor(len(state.pack().tensors), device=dims.device), "world"):
+        return
+    from torchtitan_like.engine.own_optimizers import OptimizerTrial
+
+    with quiet():
+        fresh = OptimizerTrial(run, parts, dims).build(run.config.optimizer, state.habits).pack()
+    for key, tensor in state.pack().tensors.items():
+        local(tensor).copy_(local(fresh.tensors[key]))
 
 
 def build_validator(

@@ -23,7 +23,6 @@ from torchtitan_like.model.contract import offered, own_objection
 from torchtitan_like.model.ends import must_return_head
 from torchtitan_like.model.info import accepts, is_causal, required_inputs
 from torchtitan_like.model.ported import is_cut_by_name
-from torchtitan_like.optim.scaling import ALGORITHMS
 from torchtitan_like.parallel.checks import LayoutRules
 from torchtitan_like.plugins import layout_dependent_keys
 from torchtitan_like.protocols import Validator
@@ -183,7 +182,7 @@ def check_scaling(unsplit: UnsplitModel, runs_model: bool) -> None:
         return
     optimizer = unsplit.config.optimizer
     for name in (optimizer.name, *(group.name for group in optimizer.groups)):
-        if name not in (None, *ALGORITHMS):
+        if name not in (None, *unsplit.scaling.algorithms):
             raise ConfigError(f"model.base_args has rules for AdamW and Muon, not {name}; change optimizer.name")
     if runs_model:
         unsplit.scaling.factors.keys()  # Finding them probes the model.

@@ -199,16 +199,6 @@ class OptimizerTrial:
 
 
 @torch.no_grad()
-def follow_weights(run: UnsplitModel, parts: list[nn.Module], dims: ParallelDims, state: OptimizerState) -> None:
-    """An optimizer may have copied the weights before they had values. So it gets the tensors of one built now."""
-    if state.was_loaded or not dims.all_reduce(torch.tensor(len(state.pack().tensors), device=dims.device), "world"):
-        return
-    with quiet():
-        fresh = OptimizerTrial(run, parts, dims).build(run.config.optimizer, state.habits).pack()
-    for key, tensor in state.pack().tensors.items():
-        local(tensor).copy_(local(fresh.tensors[key]))
-
-
 def _numbers(value: Any) -> list[float]:
     return [leaf for leaf in tree_leaves(value) if isinstance(leaf, int | float)]
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, is_dataclass
 from functools import cached_property, partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -23,10 +23,12 @@ from torchtitan_like.model.names import named_weights, set_tensor
 from torchtitan_like.model.ported import supply_masks
 from torchtitan_like.model.probe_model import CPU_DEVICE
 from torchtitan_like.model.probes import Probes
-from torchtitan_like.optim.scaling import Scaling
 from torchtitan_like.plugins import Plugin, active_plugins
 from torchtitan_like.seeding import derive_seed
 from torchtitan_like.train_spec import TrainSpec, get_train_spec
+
+if TYPE_CHECKING:
+    from torchtitan_like.optim.scaling import Scaling
 
 # These chose the spec, the model, the layout and the plugins themselves, so a plugin's change would come too late.
 _SETTLED_SECTIONS = ("job", "model", "parallelism", "plugins")
@@ -74,10 +76,12 @@ class UnsplitModel:
         return Probes(self.blueprint, longest, partial(self.fill_buffers, CPU_DEVICE), vocabulary)
 
     @cached_property
-    def scaling(self) -> Scaling | None:
+    def scaling(self) -> "Scaling | None":
         """How the model scales from `model.base_args`. It is None if those are unset, or equal to the model's."""
         if not self.config.model.base_args:
             return None
+        from torchtitan_like.optim.scaling import Scaling
+
         config = self.config.model_copy(deep=True)
         config.model.args = config.model.args | config.model.base_args
         try:

@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from torchtitan_like.data.listing.hub_files import hub_files
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.hub import mxfp4
 
@@ -43,6 +42,8 @@ class ModelFiles:
                 raise ConfigError(f"{self.place} has no {name}")
             return path if os.path.isfile(path) else None
         try:
+            from torchtitan_like.data.listing.hub_files import hub_files
+
             found, reason = hub_files(self.place, [name]).get(name), "it has none"
         except ConfigError as error:
             found, reason, required = None, str(error), True
@@ -57,6 +58,8 @@ class ModelFiles:
         """Find those of some optional files that the model has."""
         if self.is_folder:
             return {name: path for name in names if (path := self.find(name))}
+        from torchtitan_like.data.listing.hub_files import hub_files
+
         return hub_files(self.place, names, rare=names)
 
     def read_json(self, name: str, required: bool = False) -> dict[str, Any]:

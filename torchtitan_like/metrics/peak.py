@@ -11,7 +11,6 @@ import psutil
 import torch
 import torch.nn.functional as F
 
-from torchtitan_like.metrics.gpus import gpu_of_device
 from torchtitan_like.runtime.cache import cache_root, make_cache_folder, write_atomically
 from torchtitan_like.runtime.device import bfloat16_instructions, device_name, kind_of
 from torchtitan_like.runtime.threads import on_threads, usable_threads
@@ -26,6 +25,8 @@ def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
     On a CPU that is one thread's rate by its own clock, which other programs hardly lower, times the rank's cores.
     """
     if kind_of(device).is_accelerator:
+        from torchtitan_like.metrics.gpus import gpu_of_device
+
         gpu = gpu_of_device(device_name(device))
         return gpu.bf16_tflops * 1e12 if gpu else _best_rate(device, dtype, 4096)
     cores = min(usable_threads(), psutil.cpu_count(logical=False) or usable_threads())

@@ -20,8 +20,6 @@ from torchtitan_like.model.names import local
 from torchtitan_like.model.probes import Probes
 from torchtitan_like.optim.muon import adamw_scale
 
-ALGORITHMS = ("AdamW", "Muon")
-
 
 class Factors(NamedTuple):
     """On what the parameter has at the base shape. Weight decay is divided by the rate's, so their product stays."""
@@ -34,6 +32,8 @@ class Factors(NamedTuple):
 
 class Scaling:
     """`model` and `base` are blueprints, and `probes` are the model's."""
+
+    algorithms = ("AdamW", "Muon")
 
     def __init__(self, model: nn.Module, base: nn.Module, probes: Probes) -> None:
         self.info, self.base, self.probes = ModelInfo(model), ModelInfo(base), probes
@@ -129,7 +129,7 @@ class Scaling:
 
     def _divided(self, optimizer: Any, group: dict[str, Any], names: Mapping[Tensor, str]) -> Iterator[dict[str, Any]]:
         algorithm = group.get("name") or ("AdamW" if isinstance(optimizer, torch.optim.AdamW) else None)
-        if group["params"] and algorithm not in ALGORITHMS:
+        if group["params"] and algorithm not in Scaling.algorithms:
             raise ConfigError(
                 f"model.base_args has rules for AdamW and Muon, not {algorithm or type(optimizer).__name__}"
             )
