@@ -70,13 +70,13 @@ def sharing(folder, kind, mode, can_be_probed=True, run="run"):
 @pytest.mark.parametrize("kind", [kind for kind in READS if kind != "first"])
 def test_a_block_that_reads_what_has_since_changed_is_not_recomputed(tmp_path, kind):
     config, spec = sharing(tmp_path, kind, "selective")
-    with pytest.raises(ConfigError, match=r"layers\.\d \(Reading\) does otherwise when it runs again"):
+    with pytest.raises(ConfigError, match=r"layers\.\d \(Reading\) gives another result when it is recomputed"):
         resolve(config, spec=spec)
 
 
 def test_a_model_that_cannot_be_probed_is_tried_on_its_first_batch(tmp_path):
     config, spec = sharing(tmp_path, "context", "full", can_be_probed=False)
-    with pytest.raises(ConfigError, match="does otherwise when it runs again"):
+    with pytest.raises(ConfigError, match="gives another result when it is recomputed"):
         Trainer(config, spec=spec).train()
 
 

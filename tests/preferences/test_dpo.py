@@ -130,7 +130,7 @@ def test_the_commands_take_a_run_on_pairs(tmp_path, cli):
     assert status == 0 and "pairs.jsonl" in out
     assert cli("generate", tmp_path / "run", "--prompt", "p?")[0] == 0
     assert cli("eval", tmp_path / "run", "--data", tmp_path / "corpus.jsonl")[0] == 0
-    assert "loss is of pairs" in cli("eval", tmp_path / "run")[2]
+    assert "loss on pairs" in cli("eval", tmp_path / "run")[2]
 
 
 def test_the_example_of_another_loss_divides_by_the_lengths(tmp_path):

@@ -54,7 +54,7 @@ class ImportedWeights:
             if name not in config.model.args:
                 raise ConfigError(
                     f"{files.place} has {name} = {their_value}, and model.flavor = {config.model.flavor!r} has {ours}. "
-                    f"Take the imported shape with --model.flavor none, or say which you mean in model.args.{name}"
+                    f"Take the imported shape with --model.flavor none, or set model.args.{name} to the value you want"
                 )
         self.adapter = build(model.model_args, config.model.hf_assets_path)
         size = text_part(theirs).get("vocab_size") or their_args.get("vocab_size")

@@ -54,8 +54,8 @@ class Probes:
         holds, detail = self.trait(trait, *options)
         if holds is None:
             return (
-                f"{self.info.name} could not be probed ({detail}); if `{trait}` holds of it (see docs/contract.md), "
-                f"declare `traits = Traits({trait}=True)`"
+                f"{self.info.name} could not be probed ({detail}); if it has the trait `{trait}` (see "
+                f"docs/contract.md), declare `traits = Traits({trait}=True)`"
             )
         return None if holds else traits.FAULTS[trait].format(detail)
 

@@ -21,22 +21,23 @@ from torchtitan_like.nn import KVCache
 from torchtitan_like.nn.sequence import SequenceSplit
 
 FAULTS = {
-    "causal": "{} lets a token see later ones, and so its own label; mend it, or declare `traits = "
-    "Traits(causal=False)` if that is meant",
+    "causal": "{} lets a token see later ones, and so the label that it should predict; mend it, or if the model is "
+    "not meant to be causal, declare `traits = Traits(causal=False)`",
     "separate_samples": "{} lets the samples of a batch affect each other, as a batch norm or a running mean does; "
     "make it act on each sample alone",
     "separate_documents": "{} reads across the boundaries between documents; let it read other positions through "
     "`context.attend` or `context.sequence`",
-    "context_parallel": "{} mixes positions outside attention, or counts them itself; let it read other positions "
-    "through `context.attend` or `context.sequence`, and its own from `positions`",
+    "context_parallel": "{} mixes positions outside attention, or assumes that its first token is at position 0; let "
+    "it read other positions through `context.attend` or `context.sequence`, and take its position from `positions`",
     "tensor_parallel": "{} needs more than the slice of the sequence that it would get; name it in "
     "`sharding.whole_sequence`, or let it read other positions through `context.sequence`",
-    "pipeline_parallel": "{} needs a module of another stage, or what that leaves in the context or an attribute; let "
-    "the hidden state carry it, with `nn.Shared` (see docs/contract.md)",
-    "recomputable": "{} does otherwise when it runs again, since it reads something in the context, a module or a "
-    "shared object that has changed by then; let `nn.Shared` carry that (see docs/contract.md), or do not recompute",
+    "pipeline_parallel": "{} uses a module or a tensor that would be on another pipeline stage. Only the hidden state "
+    "goes from stage to stage, so pass such a tensor with `nn.Shared` (see docs/contract.md)",
+    "recomputable": "{} gives another result when it is recomputed, because it reads a value that has changed by "
+    "then, in the context, a module or another object; pass that value with `nn.Shared` (see docs/contract.md), or set "
+    'activation_checkpoint.mode = "none"',
     "cached_generation": "{} mixes or counts positions outside the cache; let it read other positions through "
-    "`context.attend` or `context.sequence`, and its own from `positions`",
+    "`context.attend` or `context.sequence`, and take its position from `positions`",
 }
 
 

@@ -15,7 +15,7 @@ class FreezeSettings(Section):
     patterns: Names
     """The parameters to freeze, by name pattern."""
     exclude: Names = []
-    """Those among them to train all the same."""
+    """Patterns of parameters that are trained although they match `patterns`."""
 
 
 class Freeze(Plugin):
@@ -36,7 +36,7 @@ class Freeze(Plugin):
         for pattern in self.settings.exclude:
             if not (found := self._select(model, "exclude", pattern) & chosen):
                 why = (
-                    "patterns does not select it, or lora or the model has frozen it already (see lora.modules_to_save)"
+                    "freeze.patterns does not match it, or it is frozen already (under LoRA, see lora.modules_to_save)"
                 )
                 raise self.error("freeze.exclude", f"has {pattern!r}, which changes nothing: {why}; leave it out")
             spared |= found

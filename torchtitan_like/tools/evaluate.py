@@ -80,7 +80,7 @@ def _say_what_is_measured(trained: TrainedModel, config: JobConfig) -> None:
         else is_our_state(run.dataloader)
     )
     if any(plugin.main_loss() for plugin in active_plugins(then)):
-        problem = "the run's own loss is of pairs, and its log has that under val_loss"
+        problem = "eval cannot measure the run's loss on pairs, which its log has as val_loss"
     elif not is_our_data:
         problem = "the run's data came from a loader or data set of its own, or is not on record"
     elif not holds_out(then):

@@ -25,8 +25,8 @@ def check_same_text(metric: str, configs: Sequence[JobConfig]) -> None:
     if _differ([_text(config, name) if kind in _ON_TEXT else _tasks(config, name) for config in configs]):
         fix = "validation.dataset_path" if kind in _ON_TEXT else "validation.tasks"
         raise ConfigError(
-            f"the trials would measure {metric} on different text, since their validation data or what their sources "
-            f"hold out differs; give all the same {fix} under [set]"
+            f"the trials would measure {metric} on different text, because their validation data or their training "
+            f"sources differ; set one {fix} for all of them under [set]"
         )
     parts = [_parts(config) for config in configs]
     for key in (key for key in parts[0] if kind in _ON_TEXT and _differ([each[key] for each in parts])):
