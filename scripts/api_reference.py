@@ -1,19 +1,38 @@
 """The public Python names, and the generated end of docs/api.md that lists them. update_reference.py writes it."""
 
+import ast
+import dataclasses
 import inspect
 import re
+import textwrap
 from collections.abc import Iterator
 from functools import reduce
 from importlib import import_module
-from typing import Any
+from itertools import pairwise
+from typing import Any, get_args
 
 import torchtitan_like
-from torchtitan_like import Callback, Plugin, Trainer, TrainSpec, TrainState, compat, engine, nn, protocols
+from torchtitan_like import (
+    Callback,
+    LastStage,
+    Plugin,
+    StepResult,
+    Term,
+    Trainer,
+    TrainSpec,
+    TrainState,
+    compat,
+    engine,
+    nn,
+    protocols,
+)
 from torchtitan_like.config.keys import all_keys
 from torchtitan_like.config.reference import key_table
 from torchtitan_like.config.section import Section
+from torchtitan_like.hub import TableAdapter
 from torchtitan_like.plugins.registry import BUILT_IN
 from torchtitan_like.tools.sweep.settings import SweepFile
+from torchtitan_like.train_spec import get_train_spec, shipped_families
 
 PACKAGE = torchtitan_like.__name__
 MODULES = {
@@ -35,6 +54,8 @@ MODULES = {
 """The public names beside those of the top level, `nn`, `compat` and `engine`, by their module."""
 LOOP_PARTS = sorted(set(re.findall(r"\bengine\.(\w+(?:\.\w+)?)", inspect.getsource(Trainer))))
 """What the loop calls of `engine`. An ejected file holds a copy of the loop, so these are public too."""
+_INTERNAL = {"TrainState.optimizer_state", "LastStage.output", "LastStage.may_chunk"}
+"""Documented attributes that only the trainer needs, and that the page leaves out."""
 
 
 def public_paths() -> set[str]:
@@ -83,22 +104,85 @@ def _row(*cells: str) -> str:
     return "| " + " | ".join(cell.replace("|", "\\|") for cell in cells) + " |"
 
 
+def _summary(thing: Any) -> str:
+    """Return the docstring that the source gives a class or function of ours, as one paragraph."""
+    if not str(getattr(thing, "__module__", "")).startswith(PACKAGE):
+        return ""
+    text = thing.__doc__ or ""
+    is_made_up = text.startswith(f"{getattr(thing, '__name__', '')}(")  # A dataclass without one gets its signature.
+    return "" if is_made_up else " ".join(text.split())
+
+
+def _documented(cls: type) -> dict[str, str]:
+    """Return each attribute and property that the class's own body documents, with its docstring."""
+    (definition,) = ast.parse(textwrap.dedent(inspect.getsource(cls))).body
+    assert isinstance(definition, ast.ClassDef)
+    found = {}
+    for statement, following in pairwise(definition.body):
+        match statement, following:
+            case (
+                ast.AnnAssign(target=ast.Name(id=name)) | ast.Assign(targets=[ast.Name(id=name)]),
+                ast.Expr(value=ast.Constant(value=str(text))),
+            ):
+                found[name] = text
+    found |= {name: each.__doc__ for name, each in vars(cls).items() if isinstance(each, property) and each.__doc__}
+    return {name: " ".join(text.split()) for name, text in found.items()}
+
+
 def _names(heading: str, module: Any, names: list[str]) -> Iterator[str]:
-    yield from ("", f"### {heading}", "", "```text")
+    yield from ("", f"### {heading}", "")
     for name in sorted(names):
         thing = reduce(getattr, name.split("."), module)
         is_second_path = module is not torchtitan_like or "." in name
-        is_repeated = is_second_path and getattr(torchtitan_like, name.rpartition(".")[2], None) is thing
-        yield f"{name}  # As at the top level." if is_repeated else call_of(name, thing)
+        if is_second_path and getattr(torchtitan_like, name.rpartition(".")[2], None) is thing:
+            yield f"- `{name}`: The same as at the top level."
+        else:
+            yield ": ".join(filter(None, [f"- `{call_of(name, thing)}`", _summary(thing)]))
+
+
+def _loop_parts() -> Iterator[str]:
+    yield from ("", f"### `{PACKAGE}.engine`, for ejected files", "", "```text")
+    yield from (call_of(name, reduce(getattr, name.split("."), engine)) for name in LOOP_PARTS)
     yield "```"
 
 
-def _methods(heading: str, cls: type) -> Iterator[str]:
-    yield from ("", f"### {heading}", "", "| method | meaning |", "|---|---|")
+def _attributes(cls: type) -> Iterator[str]:
+    yield from ("", "| attribute | meaning |", "|---|---|")
+    yield from (
+        _row(f"`{name}`", meaning)
+        for name, meaning in _documented(cls).items()
+        if f"{cls.__name__}.{name}" not in _INTERNAL
+    )
+
+
+def _methods(cls: type, names: list[str] | None = None) -> Iterator[str]:
+    yield from ("", "| method | meaning |", "|---|---|")
     for name, method in vars(cls).items():
-        if inspect.isfunction(method) and not name.startswith("_"):
-            meaning = " ".join((inspect.getdoc(method) or "").split())
-            yield _row(f"`{call_of(name, method)}`", meaning)
+        if inspect.isfunction(method) and not name.startswith("_") and (names is None or name in names):
+            yield _row(f"`{call_of(name, method)}`", _summary(method))
+
+
+def _model_args() -> Iterator[str]:
+    yield from ("", "### Args of the models", "", "Set them under `[model.args]`. Their defaults depend on the flavor.")
+    yield from ("", "| family | arg | meaning |", "|---|---|---|")
+    common = {"all": nn.DecoderArgs, "with experts": nn.MixtureArgs}
+    for family, cls in common.items():
+        yield from (_row(family, f"`{name}`", meaning) for name, meaning in _documented(cls).items())
+    for family in sorted({*shipped_families(), "diffusion"} - {"transformers"}):
+        cls = type(next(iter(get_train_spec(family).model_args.values())))
+        bases = [base for base in reversed(cls.__mro__) if dataclasses.is_dataclass(base)]
+        meanings = {name: meaning for base in bases for name, meaning in _documented(base).items()}
+        listed = {field.name for base in bases if base in common.values() for field in dataclasses.fields(base)}
+        for field in dataclasses.fields(cls):
+            if field.name not in listed:
+                yield _row(f"`{family}`", f"`{field.name}`", meanings.get(field.name) or _table_fields(field.type))
+
+
+def _table_fields(annotation: Any) -> str:
+    """Describe an arg that is a table, such as `rope_scaling`."""
+    tables = [kind for kind in get_args(annotation) or [annotation] if dataclasses.is_dataclass(kind)]
+    names = dict.fromkeys(f"`{field.name}`" for table in tables for field in dataclasses.fields(table))
+    return f"A table with {', '.join(names)}." if names else ""
 
 
 def _builders() -> Iterator[str]:
@@ -137,15 +221,16 @@ def api_page() -> str:
     for module in MODULES:
         import_module(f"{PACKAGE}.{module}")
     lines += _names(f"Other modules of `{PACKAGE}`", torchtitan_like, in_modules)
-    lines += _names(f"`{PACKAGE}.engine`, for ejected files", engine, LOOP_PARTS)
-    lines += ["", f"### `{PACKAGE}.compat`, with torchtitan's calls", ""]
-    lines += [", ".join(f"`{name}`" for name in compat.__all__)]
-    lines += _methods("Hooks of a `Callback`", Callback)
-    properties = [name for name, each in vars(TrainState).items() if isinstance(each, property)]
-    attributes = ", ".join(f"`{name}`" for name in [*TrainState.__annotations__, *properties])
-    lines += ["", f"The `trainer` that they get has {attributes}."]
-    lines += _methods("Methods of a `Plugin`", Plugin)
+    lines += ["", "### Hooks of a `Callback`", *_methods(Callback)]
+    for cls in (TrainState, StepResult, nn.Context, nn.Sharding, Term, LastStage, TableAdapter):
+        lines += ["", f"### `{cls.__name__}`", *_attributes(cls)]
+    lines += ["", "### `Router`", *_methods(nn.Router, ["score", "choose", "add_losses", "rebalance", "reset_balance"])]
+    lines += ["", "### Methods of a `Plugin`", *_methods(Plugin), *_attributes(Plugin)]
     lines += _builders()
+    lines += _model_args()
     lines += ["", "### Settings of the built-in plugins", "", _plugin_settings()]
     lines += ["", "### Keys of a sweep file", "", key_table(all_keys(SweepFile))]
+    lines += _loop_parts()
+    lines += ["", f"### `{PACKAGE}.compat`, with torchtitan's calls", ""]
+    lines += [", ".join(f"`{name}`" for name in compat.__all__)]
     return "\n".join(lines) + "\n"

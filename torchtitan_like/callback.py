@@ -92,39 +92,52 @@ class Saves(Protocol):
 
 
 class TrainState(Protocol):
-    """A run as callbacks, plugins and checkpoints see it. `Trainer` is one."""
+    """The `trainer` that callbacks and plugins get. A `Trainer` has all of these attributes."""
 
     step: int
-    """Steps done; during a step, the number of that step."""
+    """The number of steps that are done. During a step, it is the number of that step."""
     tokens: int
-    """Tokens in those steps, over all ranks."""
+    """The tokens in the finished steps, over all ranks."""
     stop_reason: str | None
-    """Set on all ranks alike, it ends the loop after the current step."""
+    """Set it to any text, on all ranks, to end the run after the current step."""
     config: JobConfig
+    """The run's config, with its sections as attributes."""
     stored_config: JobConfig
-    """Without the plugins' changes, which a rerun makes again."""
+    """The config without the plugins' changes, as checkpoints store it."""
     parallel_dims: ParallelDims
+    """The layout, and this process's `rank` in it."""
     device: torch.device
+    """This rank's device."""
     tokenizer: Any
+    """It has `encode(text)`, `decode(ids)` and `vocab_size`."""
     model_args: Any
+    """The model's args, with all overrides."""
     blueprint: nn.Module
-    """The unsplit model, on the meta device."""
+    """The whole model on the meta device, so with shapes but no values."""
     model_parts: list[nn.Module]
-    """This rank's share of the model: one part, or one for each of its pipeline stages."""
+    """The modules that this rank trains: the model, or one module for each of its pipeline stages."""
     dataloader: protocols.DataLoader
+    """This rank's loader."""
     optimizers: protocols.Optimizers
+    """Iterating over it gives the torch optimizers."""
     optimizer_state: Any
     """The `OptimizerState` through which checkpoints read and write them."""
     lr_schedulers: protocols.LRSchedulers
+    """The schedule of the learning rate."""
     metrics: protocols.MetricsProcessor
+    """The log. Its `should_log(step)` says whether a step is one of those that are logged."""
     stopwatch: Stopwatch
 
     @property
     def spec(self) -> protocols.Spec: ...
     @property
-    def runner(self) -> Passes: ...
+    def runner(self) -> Passes:
+        """Its `accumulate(share, step)` runs the forward and backward passes on this rank's samples."""
+
     @property
-    def gradients(self) -> WholeGradient: ...
+    def gradients(self) -> WholeGradient:
+        """After those passes, its `finish()` completes the gradients, and `norm()` returns their norm."""
+
     @property
     def run_folder(self) -> DumpFolder: ...
     @property
@@ -136,26 +149,28 @@ class TrainState(Protocol):
 
 @dataclass
 class StepResult:
-    """One step as callbacks see it. `loss` and `grad_norm` are scalars on the device, equal on every rank."""
+    """What a step has found, as the hooks `before_update` and `after_step` get it."""
 
     loss: Tensor
+    """The main loss over the global batch. It is a scalar on the device, and equal on every rank."""
     grad_norm: Tensor
-    """The whole model's, before clipping."""
+    """The norm of the whole model's gradient, before clipping."""
     max_rank_loss: Tensor
-    """The highest mean loss of any data rank."""
+    """The highest mean loss of any data-parallel rank."""
     lr: float
+    """The learning rate of the first parameter group."""
     skipped: bool = False
-    """Set in `before_update`, on every rank alike, to leave the weights and the optimizer untouched."""
+    """Set it in `before_update`, on all ranks, to leave the weights and the optimizer untouched."""
     metrics: dict[str, float] = field(default_factory=dict)
-    """Further figures. A step that is not logged gets a line for them."""
+    """Add your own figures here. They are logged even on a step that otherwise would not be."""
     terms: dict[str, Tensor] = field(default_factory=dict)
-    """The objective's terms beside `loss`, unweighted, and the figures of a `SequenceLoss`."""
+    """The further terms of the loss, without their weights, and the figures of a `SequenceLoss`."""
     routine: set[str] = field(default_factory=set)
-    """The keys of `metrics` that every step has, and that are wanted only on logged steps."""
+    """Add a key of `metrics` here to have it written only on the steps that are logged anyway."""
     requested: frozenset[str] = frozenset()
-    """What `request` has asked for after this step, on every rank alike: `save`, `validate` or `stop`."""
+    """What the command `request` has asked for after this step: `save`, `validate` or `stop`."""
     batch: BatchResult | None = None
-    """What the step's passes have found, down to each sample's loss."""
+    """The results of the step's passes. Its `share` is this rank's samples, as `(inputs, labels)`."""
     _read: dict[str, float] = field(default_factory=dict, init=False, repr=False)
     _read_norm: Tensor | None = field(default=None, init=False, repr=False)
 
@@ -182,7 +197,7 @@ class StepResult:
 
 
 class Callback:
-    """Every hook runs on every rank, in the order of `Trainer.callbacks`, so it may use collectives."""
+    """Subclass it, and override the hooks that you need. Every hook runs on every rank, so it may use collectives."""
 
     @property
     def name(self) -> str:
@@ -196,7 +211,7 @@ class Callback:
         """`trainer.step` is the step about to run, counted from 1."""
 
     def before_update(self, trainer: TrainState, result: StepResult) -> None:
-        """The gradients are complete and not yet clipped."""
+        """The gradients are complete, and are not yet clipped."""
 
     def after_step(self, trainer: TrainState, result: StepResult) -> None:
         """The weights are updated and the gradients released."""
@@ -205,13 +220,13 @@ class Callback:
         """Validation is about to read the weights."""
 
     def on_validation(self, trainer: TrainState, metrics: dict[str, float]) -> None:
-        """Validation has ended. What is added to `metrics` is logged too."""
+        """Validation has ended. Any figure that you add to `metrics` is logged with its results."""
 
     def on_checkpoint(self, trainer: TrainState) -> None:
         """The state of `trainer.step` is about to be saved, or copied to memory."""
 
     def on_rollback(self, trainer: TrainState) -> None:
-        """The run has gone back to `trainer.step`, and every state is that of its checkpoint."""
+        """After a fault, the run has gone back to its checkpoint of `trainer.step`."""
 
     def on_train_end(self, trainer: TrainState) -> None:
         """The loop has ended without an error: at the last step, or because `trainer.stop_reason` was set."""
@@ -220,8 +235,8 @@ class Callback:
         """Release what is held. Also runs after an error, so it must not wait for other ranks."""
 
     def state_dict(self) -> dict[str, Any]:
-        """What to save: JSON values that are equal on every rank, and tensors under layout-independent keys."""
+        """Return what checkpoints should save. Values other than tensors must be equal on every rank."""
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Take back what `state_dict` gave, on any layout."""
+        """Take back what `state_dict` returned, perhaps in another layout."""

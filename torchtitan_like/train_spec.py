@@ -27,7 +27,7 @@ ENTRY_POINT_GROUP = "torchtitan_like.train_specs"
 
 @dataclass
 class TrainSpec:
-    """A model with everything that the trainer needs to train it. `protocols` gives each builder's call."""
+    """A model class with its flavors (`model_args`), and the builders that make each part of a run."""
 
     model_cls: Callable[[Any], nn.Module]
     model_args: Mapping[str, Any]
@@ -83,11 +83,12 @@ def shipped_families() -> list[str]:
 
 
 def train_spec_names() -> list[str]:
+    """List every name that `model.name` can have."""
     return list(_loaders())
 
 
 def get_train_spec(name: str) -> TrainSpec:
-    """Look among registered specs, then in `models/`, in `experiments/`, and at installed packages' entry points."""
+    """Return the spec of this name, from those that are registered, shipped or installed."""
     loaders = _loaders()
     if name not in loaders:
         known = ", ".join(loaders)

@@ -16,11 +16,11 @@ MASK = -1
 @dataclass
 class DiffusionArgs(DecoderArgs):
     sample_block: int = 32
-    """The sampler fills in this many tokens at a time,"""
+    """The number of tokens that the sampler fills in at a time."""
     sample_passes: int = 32
-    """in at most this many passes,"""
+    """The most passes that it takes for them."""
     sample_context: int = 96
-    """after at most this many earlier tokens."""
+    """The most earlier tokens that it shows the model."""
 
     def complete(self) -> None:
         super().complete()

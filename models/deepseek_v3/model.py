@@ -30,26 +30,34 @@ class DeepSeekV3Args(MixtureArgs):
 
     norm_eps: float = 1e-6
     rope_dim: int = 64
+    """The rotary features of a query or key, which come on top of its `head_dim` others."""
     v_head_dim: int = 0
+    """The width of a head's values. 0 takes `head_dim`."""
     q_lora_rank: int = 0
-    """0 projects queries directly."""
+    """The width to which queries are compressed. 0 projects them directly."""
     kv_lora_rank: int = 512
+    """The width to which keys and values are compressed."""
     rope_interleave: bool = True
     """Pair neighbouring rotary features, as the published weights do."""
     rope_scaling: YarnScaling | None = None
     n_dense_layers: int = 1
-    """The leading layers, which have no experts."""
+    """The number of leading layers that have no experts."""
     n_shared_experts: int = 1
+    """The number of experts that every token goes to."""
     n_groups: int = 1
+    """The number of groups that the routed experts form."""
     top_groups: int = 1
     """A token's experts come from so many of the groups."""
     route_scale: float = 1.0
+    """A factor on the routed experts' weights."""
     bias_update_rate: float = 1e-3
+    """How far an expert's balancing bias moves in a step."""
     mtp_layers: int = 0
     """Blocks for multi-token prediction, each of which predicts one token further ahead."""
     mtp_weight: float = 0.3
-    """Of the mean of their losses."""
+    """The weight of the mean loss of those blocks."""
     score_function: Literal["sigmoid", "softmax"] = "sigmoid"
+    """How the router turns its logits into scores."""
 
     laptop_limits: ClassVar[dict[str, int]] = MixtureArgs.laptop_limits | {
         "rope_dim": 8,

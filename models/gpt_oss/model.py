@@ -39,10 +39,13 @@ class GptOssArgs(MixtureArgs):
     layer_pattern: str = "SF"
     """Repeated over the layers: S attends within a sliding window, and F in full."""
     window: int = 128
+    """The keys that a query sees in a sliding window."""
     swiglu_alpha: float = 1.702
+    """The slope of the sigmoid in the experts' gate."""
     swiglu_limit: float = 7.0
+    """The value at which the inputs of that gate are clamped."""
     aux_loss_weight: float = 1e-3
-    """Of the balancing loss, which is a mean over the layers."""
+    """The weight of the balancing loss, which is a mean over the layers."""
 
     def complete(self) -> None:
         if self.ffn_dim:

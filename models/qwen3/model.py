@@ -24,7 +24,7 @@ class Qwen3Args(MixtureArgs):
     rope_theta: float = 1_000_000.0
     rope_scaling: YarnScaling | None = None
     aux_loss_weight: float = 1e-3
-    """Of the balancing loss, which is a mean over the layers."""
+    """The weight of the balancing loss, which is a mean over the layers."""
 
     def complete(self) -> None:
         super().complete()

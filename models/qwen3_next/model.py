@@ -38,17 +38,23 @@ class Qwen3NextArgs(MixtureArgs):
     rope_theta: float = 10_000_000.0
     rope_scaling: YarnScaling | None = None
     rope_share: float = 0.25
-    """Of each attention head's features, those that rotate."""
+    """The share of an attention head's features that are rotated."""
     layer_pattern: str = "LLLF"
     """Repeated over the layers: L is linear attention, which is DeltaNet, and F is full attention."""
     linear_key_heads: int = 0
+    """The key heads of a DeltaNet layer. 0 takes `n_kv_heads`."""
     linear_value_heads: int = 0
+    """Its value heads. 0 takes `linear_key_heads`."""
     linear_key_dim: int = 0
+    """The width of its key heads. 0 takes `head_dim`."""
     linear_value_dim: int = 0
+    """The width of its value heads. 0 takes `linear_key_dim`."""
     linear_taps: int = 4
+    """The length of its short convolution."""
     shared_dim: int = 0
+    """The width of the expert that every token goes to. 0 takes `expert_dim`."""
     aux_loss_weight: float = 1e-3
-    """Of the balancing loss, which is a mean over the layers."""
+    """The weight of the balancing loss, which is a mean over the layers."""
 
     laptop_limits: ClassVar[dict[str, int]] = MixtureArgs.laptop_limits | {
         "linear_key_heads": 4,

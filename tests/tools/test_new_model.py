@@ -48,7 +48,7 @@ def test_the_examples_of_the_page_run(cli, monkeypatch):
             status, out, err = cli(command, *arguments, *extra.get(command, ()))
             assert status == 0, f"{line}\n{out}{err}"
     trained = {path.parts[1] for path in Path().glob("outputs/*/checkpoint/step-2")}
-    assert trained == {"my_model", "bigram", "wide"}
+    assert trained == {"my_model", "looped", "bigram", "wide"}
 
 
 def test_in_a_checkout_the_model_goes_into_models_and_is_found_by_name(cli, tmp_path, monkeypatch):

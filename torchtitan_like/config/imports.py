@@ -13,6 +13,7 @@ from torchtitan_like.seeding import derive_seed
 
 
 def import_all(sources: Iterable[str]) -> None:
+    """Import modules or .py files, as `job.imports` does."""
     for source in sources:
         import_source(source)
 

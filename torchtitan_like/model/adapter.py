@@ -53,26 +53,27 @@ _ALWAYS_FIXED = {
 
 
 class TableAdapter:
-    """The base of a `state_dict_adapter`. `to_hf` and `from_hf` take any part of a model, down to one `together`.
+    """The base of a `state_dict_adapter`, which converts a model to and from `transformers` by tables.
 
-    A setting that no table can express is added by extending `args_from_hf` and `hf_config`.
+    For a setting that no table can express, extend its methods `args_from_hf` and `hf_config`.
     """
 
     model_cls: ClassVar[type]
-    """The model that `transformers` computes alike. A spec with another class exports with its own code."""
+    """Your model's class. A spec with any other class is exported with its own code instead."""
     architectures: ClassVar[dict[str, str]]
-    """Each `model_type` and its causal class. With several, override `model_type`."""
+    """Each `model_type` of `transformers`, with the name of its causal class. With several, override `model_type()`."""
     names: ClassVar[dict[str, str]] = DECODER_NAMES
-    """Ours to theirs, with `{}` for a number. A further `{}` in theirs counts along our first dimension (experts).
+    """The name of each weight in `transformers`, by ours. `{}` stands for a layer's number. The default is Llama's.
 
-    Several of ours may share one of theirs, which `pack` and `unpack` then convert.
+    A further `{}` in their name counts along our first dimension, as for experts. If several of our weights are one
+    tensor there, define `pack` and `unpack` to convert them.
     """
     settings: ClassVar[dict[str, str]] = DECODER_SETTINGS
-    """Our model args to the keys of config.json."""
+    """The key of config.json for each of the model's args."""
     defaults: ClassVar[dict[str, Any]] = {}
     """What `transformers` assumes for a key of `settings` that is absent or null. Other keys are required."""
     fixed: ClassVar[dict[str, Any]] = DECODER_FIXED
-    """Keys of which we implement one value. Any other is refused; one that is absent or null passes."""
+    """Keys of config.json of which the model implements only one value. An import with another value is refused."""
     rope_scalings: ClassVar[dict[str, type]] = {}
     """Each `rope_type` that the `rope_scaling` arg can hold, as a dataclass whose fields have their names."""
 

@@ -9,7 +9,11 @@ from torchtitan_like.nn.rotary import rotate
 
 
 class Attention(nn.Module):
-    """Head counts are read off the tensors, so the same code runs on a tensor-parallel share of the heads."""
+    """Grouped-query attention with rotary positions, called as `attention(x, context)`.
+
+    `qk_norm_eps` adds an RMSNorm to queries and keys. Its linears are `wq`, `wk`, `wv` and `wo`. It reads the number of
+    heads off its tensors, so it also runs on a tensor-parallel share of them.
+    """
 
     def __init__(
         self,

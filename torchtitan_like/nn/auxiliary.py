@@ -20,7 +20,7 @@ def weights_by_token(sample_weights: Tensor, x: Tensor) -> Tensor:
 
 
 class AuxiliaryLoss(nn.Module):
-    """Adds a term to the objective. The log has it as `loss/NAME`: unweighted, and a mean over the modules so named."""
+    """Adds a loss from inside a block. The log has it as `loss/NAME`, unweighted and averaged over such modules."""
 
     def __init__(self, name: str) -> None:
         super().__init__()

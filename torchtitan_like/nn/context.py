@@ -11,7 +11,7 @@ from torchtitan_like.nn.sequence import SequenceView
 
 
 class KVCache:
-    """The keys and values of the tokens that generation has already fed, for each attention module."""
+    """In generation, the keys and values of the earlier tokens. `extend(module, k, v)` adds to those of one module."""
 
     def __init__(self) -> None:
         self.length = 0
@@ -31,19 +31,24 @@ class KVCache:
 
 @dataclass
 class Context:
+    """What every block of a forward pass gets beside the hidden state."""
+
     tokens: Tensor
-    """[batch, seq]"""
+    """The input ids, [batch, seq]."""
     cos: Tensor
+    """The cosines of the rotary angles, for `rotate`."""
     sin: Tensor
+    """Their sines."""
     attend: Callable[..., Tensor]
-    """`attend(q, k, v, scale=None, window=None, sinks=None)` on [batch, seq, heads, dim], from `Masking`."""
+    """Attention, as `attend(q, k, v, scale=None, window=None, sinks=None)` on [batch, seq, heads, dim]."""
     cache: KVCache | None = None
+    """The `KVCache` in generation, and otherwise None."""
     sample_weights: Tensor | None = None
-    """[batch, seq], in training: 0 for padding, and else one over the global batch's count of other tokens."""
+    """In training, the tokens' weights for an `AuxiliaryLoss`: 0 for padding, and else 1 / number of real tokens."""
     shared: dict[str, Tensor] = field(default_factory=dict)
-    """Within `Shared.run`: what earlier blocks have left, and what this one leaves."""
+    """Within `Shared.run`, the tensors that blocks pass on, by name."""
     sequence: SequenceView = field(init=False)
-    """For blocks that read other positions without attention."""
+    """The `SequenceView` through which a block reads other positions without attention."""
 
     def __post_init__(self) -> None:
         self.sequence = getattr(self.attend, "sequence", None) or SequenceView()

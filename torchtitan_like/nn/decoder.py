@@ -17,19 +17,30 @@ from torchtitan_like.nn.rotary import Rotary
 
 @dataclass
 class DecoderArgs:
-    """The shape of a decoder. A 0 is filled in from the other fields, and the vocabulary from the tokenizer."""
+    """The shape of a `Decoder`. Its `complete()` fills in the fields that are 0."""
 
     dim: int = 256
+    """The width of the hidden state."""
     n_layers: int = 6
+    """The number of blocks."""
     n_heads: int = 16
+    """The number of query heads."""
     n_kv_heads: int = 0
+    """The number of key and value heads. 0 takes `n_heads`."""
     head_dim: int = 0
+    """The width of a head. 0 takes `dim / n_heads`."""
     ffn_dim: int = 0
+    """The width of a feed-forward layer. 0 takes `3 * dim`."""
     vocab_size: int = 0
+    """The number of tokens. 0 takes the tokenizer's."""
     tie_embeddings: bool = False
+    """Whether the output layer shares the embedding's weight."""
     norm_eps: float = 1e-5
+    """The epsilon of the norms."""
     rope_theta: float = 10_000.0
+    """The base of the rotary position embedding."""
     init_std: float = 0.02
+    """The standard deviation of the initial matrices."""
     pad_token_id: int | None = field(default=None, kw_only=True)
     """As an input, this token gives its embedding no gradient."""
 
@@ -58,14 +69,14 @@ class DecoderArgs:
 
 
 def layer_kinds(pattern: str, letters: str, n_layers: int) -> str:
-    """A letter for each layer, from a `layer_pattern` that repeats."""
+    """Repeats a `layer_pattern` such as `SF`, and returns a letter for each layer."""
     if not pattern or set(pattern.upper()) - set(letters):
         raise ValueError(f"layer_pattern = {pattern!r:.80} must be made of the letters {' and '.join(letters)}")
     return (pattern.upper() * -(-n_layers // len(pattern)))[:n_layers]
 
 
 class Block(nn.Module):
-    """A pre-norm residual block."""
+    """A pre-norm residual block, with the modules `attention_norm`, `attention`, `ffn_norm` and `feed_forward`."""
 
     def __init__(self, args: DecoderArgs, attention: nn.Module, feed_forward: nn.Module) -> None:
         super().__init__()
@@ -97,7 +108,11 @@ _WHOLE_MODEL = Ends()
 
 
 class Decoder(nn.Module):
-    """Tokens [batch, seq] in, logits [batch, seq, vocabulary] out."""
+    """A transformer around your blocks, which turns tokens [batch, seq] into logits [batch, seq, vocabulary].
+
+    Its modules are `tok_embeddings`, `layers`, `norm` and `output`. Its `init_weights` sets vectors to one, or to zero
+    for biases, and draws matrices with `init_std`. Those named `wo` or `w2` are scaled down by the depth.
+    """
 
     def __init__(self, args: DecoderArgs, blocks: Iterable[nn.Module], rotary: Rotary, causal: bool = True) -> None:
         super().__init__()

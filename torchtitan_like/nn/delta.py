@@ -31,8 +31,9 @@ _EPS = 1e-6
 def delta_rule(
     q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, strength: Tensor, context: Context, owner: Hashable
 ) -> Tensor:
-    """Over whole sequences, from a zero state in each document. In generation the cache keeps the state for `owner`.
+    """DeltaNet's linear attention over whole sequences, from a zero state in each document.
 
+    In generation the cache keeps the state for `owner`.
     `q` and `k` [batch, seq, key heads, dim] are scaled to the lengths `dim ** -0.5` and 1. `v` [batch, seq, heads, dim]
     may have a multiple of their heads. `log_decay` (g, at most 0) and `strength` (beta) are [batch, seq, heads].
     """

@@ -18,12 +18,16 @@ from torchtitan_like.nn.router import Router
 
 @dataclass
 class MixtureArgs(DecoderArgs):
-    """Each token goes to `top_k` of `n_experts`, of width `expert_dim`. With no experts, the model is dense."""
+    """The shape of a decoder with a mixture of experts."""
 
     n_experts: int = 0
+    """The number of routed experts in a layer."""
     top_k: int = 2
+    """The number of experts that each token goes to."""
     expert_dim: int = 0
+    """The width of one expert. 0 takes `dim`."""
     normalise_top_k: bool = True
+    """Whether the weights of a token's experts are scaled to add up to one."""
 
     laptop_limits: ClassVar[dict[str, int]] = {"n_experts": 16, "top_k": 4, "expert_dim": 32}
 
@@ -42,6 +46,8 @@ class MixtureArgs(DecoderArgs):
 
 
 class MixtureDecoder(Decoder):
+    """A `Decoder` whose `init_weights` also resets the load balancing of its routers."""
+
     def init_weights(self, buffer_device: torch.device | None = None) -> None:
         super().init_weights(buffer_device)
         for module in self.modules():
@@ -93,7 +99,7 @@ def grouped_linear(rows: Tensor, weight: Tensor, counts: Tensor, bias: Tensor | 
 
 
 class Experts(nn.Module):
-    """Weights are stacked as [experts, out, in]. An expert that gets no row gets a gradient of zero."""
+    """SwiGLU experts with their weights stacked as [experts, out, in]. One without tokens gets a gradient of zero."""
 
     def __init__(self, n_experts: int, dim: int, hidden_dim: int) -> None:
         super().__init__()
@@ -108,7 +114,7 @@ class Experts(nn.Module):
 
 
 class Mixture(nn.Module):
-    """What expert parallel needs of a layer, which sends each token to `top_k` of `n_experts` through `route`."""
+    """The base of a layer that expert parallel can split. It sends each token to `top_k` of `n_experts` in `route`."""
 
     n_experts: int
     top_k: int

@@ -5,6 +5,8 @@ from torch import Tensor, nn
 
 
 class FeedForward(nn.Module):
+    """The SwiGLU layer `w2(silu(w1(x)) * w3(x))`."""
+
     def __init__(self, dim: int, hidden_dim: int) -> None:
         super().__init__()
         self.w1 = nn.Linear(dim, hidden_dim, bias=False)  # gate

@@ -219,6 +219,7 @@ _IN_USE = {"cuda": Kernels(), "cpu": CPUKernels()}
 
 
 def kernels_for(device: torch.device) -> Kernels:
+    """Returns the implementations of attention, norms and products that suit a device."""
     return _IN_USE["cpu" if device.type == "cpu" else "cuda"]
 
 

@@ -14,7 +14,7 @@ from torchtitan_like.nn.split_attention import SplitAttention
 
 
 class Masking(nn.Module):
-    """The masks of `windows` are built once a pass, and that of any other window in each layer that asks for it."""
+    """Makes a pass's `context.attend`. It builds the masks of `windows` once a pass, and any other for each call."""
 
     context_split: SequenceSplit | None = None
     """Set by context parallel."""

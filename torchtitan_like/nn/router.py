@@ -10,7 +10,10 @@ from torchtitan_like.nn.auxiliary import AuxiliaryLoss, weights_by_token
 
 
 class Router(nn.Module):
-    """Balancing state changes only in `rebalance`, between steps, so no microbatch or rank can see another's."""
+    """Chooses each token's experts. This base class does no load balancing.
+
+    A subclass may change its balancing state only in `rebalance`, between steps, so that no layout changes the run.
+    """
 
     def __init__(self, dim: int, n_experts: int, top_k: int, normalise: bool = True, scale: float = 1.0) -> None:
         super().__init__()
@@ -45,20 +48,22 @@ class Router(nn.Module):
         return counts
 
     def score(self, logits: Tensor) -> Tensor:
+        """Turns the logits [batch, seq, experts] into scores."""
         return logits.softmax(-1)
 
     def choose(self, scores: Tensor) -> Tensor:
+        """Returns each token's experts, [batch, seq, top_k]."""
         return scores.topk(self.top_k).indices
 
     def add_losses(self, scores: Tensor, sample_weights: Tensor) -> Tensor:
-        """The scores, [batch, seq, experts], passed through any `AuxiliaryLoss`."""
+        """Returns the scores. A subclass passes them through an `AuxiliaryLoss` here."""
         return scores
 
     def reset_balance(self) -> None:
-        """Forget what `rebalance` has learnt."""
+        """Forgets what `rebalance` has learnt."""
 
     def rebalance(self, counts: Tensor) -> None:
-        """Learn from the number of tokens that each expert got in the whole global batch."""
+        """Is called after each step, with the number of tokens that each expert got in the global batch."""
 
 
 class AuxiliaryLossRouter(Router):
@@ -90,7 +95,7 @@ class AuxiliaryLossRouter(Router):
 
 
 class BiasRouter(Router):
-    """DeepSeek-V3's: sigmoid scores, and a bias that sways which experts are chosen but not their weights.
+    """DeepSeek-V3's router: sigmoid scores, and a bias that sways which experts are chosen but not their weights.
 
     A token's experts all come from its `top_groups` best groups, which bounds the hosts that it is sent to.
     """

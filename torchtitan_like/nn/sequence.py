@@ -56,7 +56,7 @@ class SequenceSplit:
 
 @dataclass
 class SequenceView:
-    """`context.sequence`. Its tensors are [batch, seq, ...], and every rank must make the same calls."""
+    """The class of `context.sequence`. Its tensors are [batch, seq, ...], and every rank must make the same calls."""
 
     length: int = 0
     """Of the tokens that `forward` was given."""

@@ -8,7 +8,7 @@ import torch
 
 @dataclass(frozen=True)
 class Sharding:
-    """A model's `sharding` attribute. `column`, `row`, `per_head` and `whole_sequence` are names within a block."""
+    """Says where a model can be split. `column`, `row`, `per_head` and `whole_sequence` are names within a block."""
 
     column: tuple[str, ...] = ()
     """Linears whose outputs are split between tensor-parallel ranks."""
@@ -17,19 +17,19 @@ class Sharding:
     divisible: tuple[str, ...] = ()
     """Model args that the tensor-parallel degree must divide, such as head counts."""
     blocks: str = "layers"
-    """The `ModuleList` or `ModuleDict` of blocks."""
+    """The model's `ModuleList` or `ModuleDict` of blocks."""
     embedding: str = "tok_embeddings"
     """The token embedding, split by vocabulary."""
     output: str = "output"
     """The linear that gives the logits, split by vocabulary."""
     before: tuple[str, ...] = ()
-    """Other modules with weights that `embed` uses, for the first pipeline stage."""
+    """Further modules with weights that `embed` uses. They go to the first pipeline stage."""
     after: tuple[str, ...] = ("norm",)
-    """Other modules with weights that `head` uses, for the last pipeline stage."""
+    """Further modules with weights that `head` uses. They go to the last pipeline stage."""
     context_parallel: bool = True
-    """False refuses context parallel. Otherwise a probe decides."""
+    """False rules out context parallel. Otherwise a probe decides whether it is allowed."""
     per_head: tuple[str, ...] = ()
-    """Parameters beside those linears whose first dimension is split with the heads, such as sinks."""
+    """Parameters whose first dimension counts the heads, such as sinks. They are split with the heads."""
     whole_sequence: tuple[str, ...] = ()
     """Modules that tensor parallel does not split, and that need the whole sequence from it."""
     towers: tuple[str, ...] = ()
@@ -40,7 +40,7 @@ class Sharding:
 
 @dataclass(frozen=True)
 class Traits:
-    """A model's `traits` attribute: what it declares of itself. What is left at None is probed when a run needs it."""
+    """Declares what holds of a model, as its `traits` attribute. A trait left at None is probed when a run needs it."""
 
     causal: bool | None = None
     """No output depends on a later token."""
@@ -63,7 +63,7 @@ class Traits:
 
 
 class ExtraInput(NamedTuple):
-    """An input that each sample has once, such as an image. No layout cuts it."""
+    """Describes an input that each sample has once, such as an image. It is never cut along the sequence."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype = torch.float32

@@ -13,10 +13,10 @@ from torchtitan_like.nn.sequence import SequenceSplit
 
 
 class Shared:
-    """Carries them as further features of the hidden state, so that every layout and recomputation take them along.
+    """Carries tensors from block to block, as further features of the hidden state.
 
-    Each name gets the shape that it has for one token. One of `(heads, head_dim)` is read and written inside
-    attention, where tensor parallel gives a rank some of the heads. One of `(width,)` is for the rest of a block.
+    Give each name the shape that its tensor has for one token. Use `(heads, head_dim)` for a tensor that is read and
+    written inside attention, where tensor parallel splits the heads, and `(width,)` for any other.
     """
 
     def __init__(self, **shapes: tuple[int, ...]) -> None:

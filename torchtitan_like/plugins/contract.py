@@ -40,7 +40,7 @@ def look_up(tables: Mapping[str, Any], path: str) -> Any:
 
 
 class PluginConfigError(ConfigError):
-    """A plugin's setting is wrong. `key` is its dotted path under `[plugins]`, and `problem` goes on from there."""
+    """A plugin's setting is wrong. The message is the dotted `key` under `[plugins]`, followed by the `problem`."""
 
     def __init__(self, plugin: str, key: str, problem: str) -> None:
         super().__init__(plugin, key, problem)
@@ -77,13 +77,13 @@ class Plugin:
     """Subclass it, override what you need, and pass the class to `register_plugin`."""
 
     name = "Plugin"
-    """Shown in messages and records. Unless a subclass sets it: the name of the class."""
+    """The name in messages and records. By default it is the name of the class."""
     order = 0
-    """Plugins act by rising `order`, then by name."""
+    """Plugins with a lower `order` act first. Those with the same act in the order of their names."""
     restricted_model_archs: Collection[str] = ()
-    """If any are given, the only specs (`model.name`) or model classes that the plugin works with."""
+    """The only specs (`model.name`) or model classes that the plugin works with. Empty means all."""
     require_packages: Collection[str] = ()
-    """What must be installed, as pip spells it: `torchao` or `torchao>=0.18`."""
+    """The packages that must be installed, as pip spells them: `torchao` or `torchao>=0.18`."""
     requires_custom_loading = False
     """Whether `model_loader` is called. Defining that method turns this on."""
     requires_augmentation = False
@@ -91,8 +91,9 @@ class Plugin:
     depends_on_layout = False
     """True if the layout changes its results by more than float32 rounding. `verify` then leaves it out."""
     spec: Any = None
+    """The run's spec, which is set before `augmentation` is called."""
     model_args: Any = None
-    """Both are set before `augmentation` is called."""
+    """The model's args, which are set at the same time."""
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -118,7 +119,7 @@ class Plugin:
         raise ConfigError(f"plugin {self.name} sets requires_augmentation, but has no augmentation method")
 
     def main_loss(self) -> "SequenceLoss | None":
-        """Return the loss that takes the place of the spec's cross-entropy, if any. Such a plugin keeps the model."""
+        """Return a `SequenceLoss` to replace the spec's cross-entropy. Such a plugin must not change the model."""
         return None
 
     def check(self, probes: Probes) -> None:
@@ -129,14 +130,14 @@ class Plugin:
         return ()
 
     def final_weights(self, weights: Weights, checkpoint: SavedCheckpoint) -> Weights:
-        """Return a trained run's weights as the model without this plugin needs them. Later plugins come first.
+        """Return a trained run's weights as the model without this plugin needs them.
 
-        A plugin that does not define this also loads or changes the model for `generate` and `eval`.
+        `weights` has `names` and `read(name)`, and so must the result. Plugins are asked in reverse order.
         """
         return weights
 
     def export_adapter(self, weights: Weights, base: AdapterBase) -> dict[str, bytes]:
-        """Return the files of `export --adapter` by name, if any."""
+        """Return the files that `export --adapter` writes, as bytes by name."""
         return {}
 
     def error(self, key: str, problem: str) -> PluginConfigError:
@@ -180,7 +181,7 @@ class Plugin:
         return choice, table[choice] if isinstance(table, Mapping) else {}
 
     def read_table(self, key: str, schema: type[Settings]) -> Settings:
-        """Return a whole table, checked like a section of the config. `--plugins.NAME` alone gives the defaults."""
+        """Return a table as an instance of `schema`, a `Section`. Unknown keys and wrong types are refused."""
         table = self.required(key)
         if table is not True and not isinstance(table, Mapping):
             raise self.error(key, f"= {table!r:.200}: expected a table with {', '.join(schema.model_fields)}")

@@ -16,7 +16,7 @@ from torchtitan_like.plugins.contract import Plugin, Weights
 
 class EMASettings(Section):
     decay: Annotated[float, Field(ge=0, lt=1)] = 0.999
-    """How much a step's weights count, relative to those of the next step."""
+    """The share that a step's weights have in the average, relative to the share of the next step's."""
 
 
 class EMA(Plugin):

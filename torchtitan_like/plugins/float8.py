@@ -32,7 +32,7 @@ class Float8Settings(Section):
     enable_fsdp_float8_all_gather: bool = False
     """FSDP gathers the blocks' converted weights in float8, in half the bytes. For the tensorwise recipe."""
     precompute_float8_dynamic_scale_for_fsdp: bool = False
-    """With that, find the scales of all weights in one collective a step, instead of one for each gather."""
+    """With float8 gathers, find the scales of all weights in one collective a step, instead of one for each gather."""
 
 
 class Float8(Plugin):

@@ -56,7 +56,10 @@ _providers: dict[type[Plugin], tuple[str, str]] = {}
 def register_plugin(
     cls: type[Plugin], configuration_and_paths: Sequence[str] = (), configuration_or_paths: Sequence[str] = ()
 ) -> None:
-    """Activate `cls` in runs whose `[plugins]` has all of the AND paths, or any of the OR paths."""
+    """Make a plugin available. A path is the dotted name of a table under `[plugins]`.
+
+    The plugin is on in a run that has all of `configuration_and_paths`, or any of `configuration_or_paths`.
+    """
     if not (isinstance(cls, type) and issubclass(cls, Plugin)):
         raise TypeError(f"register_plugin takes a subclass of Plugin, not {cls!r}")
     and_paths, or_paths = (

@@ -22,7 +22,7 @@ from torchtitan_like.plugins.logits import LogitProbe
 
 class WatchSettings(Section):
     per: Literal["layer", "parameter"] = "layer"
-    """What gets its own norms and update. A layer is a block, or a module outside the blocks."""
+    """Log norms and updates for each layer or each parameter. A layer is a block, or a module outside the blocks."""
 
 
 class Watch(Plugin):

@@ -98,7 +98,7 @@ def build_validator(
     held_out: Rows | None = None,
     **_: Any,
 ) -> HeldOutLoss:
-    """The other arguments of `BuildValidatorFn` serve validators that call the model themselves.
+    """Build the default validator. A `transform` changes each sample, as it does in the default loader.
 
     `held_out` are rows of the Trainer's data set, which take the place of the config's validation data.
     """

@@ -25,7 +25,7 @@ _LARGEST_SAMPLED = 2e9  # Parameters. One rank of a finished job must not try to
 def load_model(
     run: str | os.PathLike[str], device: str = "auto", imports: Sequence[str] | None = None
 ) -> tuple[nn.Module, Any]:
-    """The whole model of a run, a checkpoint or a Hugging Face folder or id, in evaluation mode, and its tokenizer."""
+    """Return the model and the tokenizer of a run, a checkpoint or a Hugging Face model, in evaluation mode."""
     from torchtitan_like.engine.hf_model import open_model  # The sample after training does without the hub.
 
     trained = open_model(run, imports)

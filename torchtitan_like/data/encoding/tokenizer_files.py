@@ -59,6 +59,7 @@ _LLAMA3_SPECIALS = [
 
 @declares("loads_named_tokenizer")
 def build_tokenizer(job_config: JobConfig) -> Tokenizer:
+    """Load the tokenizer that `model.tokenizer` names."""
     model = job_config.model
     name = model.tokenizer or model.hf_assets_path or "bytes"
     try:

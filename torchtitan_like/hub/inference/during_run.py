@@ -20,7 +20,7 @@ from torchtitan_like.seeding import derive_seed
 def sample(
     trainer: TrainState, prompts: Sequence[str], max_new_tokens: int = 64, sampling: Sampling | None = None
 ) -> list[str]:
-    """Returns the text that follows each prompt. All ranks call it with the same, and get the same.
+    """Return the text that follows each prompt. Every rank must call it with the same prompts, and gets all texts.
 
     The draws follow from the run's seed, the step, the prompt and `sampling.seed`. A prompt that is given again gets
     other draws. Rank 0 generates with an unsplit copy of the model, so the run itself is not affected.

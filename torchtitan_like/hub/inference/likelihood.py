@@ -11,7 +11,10 @@ Scorer = Callable[[Sequence[Pair]], list[Score]]
 
 
 def score(trainer: TrainState, pairs: Sequence[tuple[str, str] | Pair]) -> list[Score]:
-    """For each context and its continuation, as text or as ids. All ranks call it with the same, and get the same."""
+    """Score pairs of a context and its continuation, as text or ids. Every rank must call it with the same pairs.
+
+    Each result has the continuation's `log_probability`, and `is_greedy` if greedy decoding would write it.
+    """
     ids: list[Any] = [encode_pair(trainer.tokenizer, *pair) if isinstance(pair[0], str) else pair for pair in pairs]
     return trainer.runner.score(ids, trainer.config.training.seq_len_at(trainer.step))
 

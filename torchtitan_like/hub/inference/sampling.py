@@ -23,6 +23,8 @@ _CACHES: WeakKeyDictionary[nn.Module, tuple[int, bool]] = WeakKeyDictionary()
 
 @dataclass(frozen=True)
 class Sampling:
+    """How `generate` and `sample` pick tokens. A `temperature` of 0 always takes the likeliest."""
+
     temperature: float = 0.8
     """0 always takes the likeliest token."""
     top_k: int = 0
@@ -96,9 +98,10 @@ def generate(
     stops: Sequence[str] = (),
     slide: bool = False,
 ) -> str:
-    """The text that follows `prompt`, up to a stop token or one of `stops`.
+    """Return the text that follows `prompt`, up to a stop token or one of the texts in `stops`.
 
-    The model sees at most `window` tokens: with `slide` always the last so many, and else, to be quick, half or more.
+    The model sees at most `window` tokens. With `slide` it always sees that many, and otherwise, which is faster, at
+    least half of them.
     """
     if not can_generate(model):
         raise ConfigError(f"{type(model).__name__} is not causal, so it needs generate(prompt, max_new_tokens, pick)")

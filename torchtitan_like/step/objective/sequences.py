@@ -24,7 +24,7 @@ from torchtitan_like.step.objective.total import Objective
 
 
 class Sequences(NamedTuple):
-    """Each is [samples, sequences in a sample]. Of a pair, the chosen sequence is first."""
+    """What the function of a `SequenceLoss` gets. Each tensor is [samples, sequences], with the chosen answer first."""
 
     log_probs: Tensor
     """The sum over a sequence's trained tokens."""

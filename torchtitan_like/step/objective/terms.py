@@ -18,21 +18,22 @@ MAIN = ""
 
 @dataclass
 class LastStage:
-    """What the last pipeline stage has of one microbatch, once the blocks have run."""
+    """What a `Term`'s `hidden` gets: one microbatch on the last pipeline stage, once the blocks have run."""
 
     model: nn.Module
+    """The model, or this stage's part of it."""
     head: Callable[[Tensor], Tensor]
     hidden: dict[str, Tensor]
-    """The last block's output under `MAIN`, and what the `hidden` of each term so far has made of it."""
+    """The last block's output under an empty name, and the result of each earlier term's `hidden` under its name."""
     context: Any
-    """What `forward` gave to `ends.leave`."""
+    """The blocks' `Context`, or whatever else `forward` gave to `ends.leave`."""
     inputs: dict[str, Any]
-    """Those of `forward`, with the tokens as `input`."""
+    """The arguments of `forward`, with the tokens as `input`."""
     labels: dict[str, Tensor]
-    """By term."""
+    """Each term's labels, by its name."""
     weights: Tensor | None
     split: SequenceSplit
-    """Under tensor parallel, a hidden state has only `split.own` of the positions that inputs and labels have."""
+    """Under tensor parallel, a hidden state has only a slice of the sequence. `split.own(x)` cuts `x` to that slice."""
     output: nn.Module | None = None
     """The layer that gives the logits, if the model's `sharding` names one."""
     may_chunk: bool = False
@@ -41,22 +42,23 @@ class LastStage:
 
 @dataclass(frozen=True)
 class Term:
-    """`weight` times the sum of `loss(head(hidden), labels)` over the global batch, divided by the count of labels.
+    """A further term of the loss: `weight` times the mean of `loss(head(hidden), labels)` over the global batch.
 
-    Gradients of all terms are added up from the first microbatch on, so their counts must follow from the batch alone.
+    The labels are counted before the model runs, so they must follow from the batch alone.
     """
 
     loss: Any = field(default_factory=CrossEntropy)
-    """A `LossFunction`, to which a label of `IGNORE_INDEX` adds nothing."""
+    """Returns the sum over tokens, in which a label of -100 adds nothing. By default it is cross-entropy."""
     weight: float = 1.0
+    """The term's factor in the objective."""
     head: str = "head"
     """The name of the model's method or module that gives the predictions."""
     labels: Callable[[Batch], Tensor] | None = None
-    """[rows, seq, ...] from whole samples, each by itself. Unset: the batch's labels, `loss_weights` and count."""
+    """Makes the labels [rows, seq, ...] from a batch, each row by itself. Unset: the main term's labels and weights."""
     hidden: Callable[[LastStage], Tensor] | None = None
-    """The head's input. Unset: the last block's output."""
+    """Makes the head's input from a `LastStage`. Unset: the last block's output."""
     teacher: str | None = None
-    """A run or a Hugging Face model, which is sharded but not trained or saved. `loss` gets its predictions by name."""
+    """A frozen run or Hugging Face model. `loss` then gets its predictions as the argument `teacher`."""
 
     @property
     def needs_only_predictions(self) -> bool:

@@ -22,7 +22,7 @@ class Search(Section):
     """What `sweep` and `tune` have in common."""
 
     folder: UserPath
-    """Holds the study, the copy of the code, each trial's folder and the results."""
+    """Holds the trials, the copy of the code and the results. A sweep file may leave it out, for outputs/ITS_NAME."""
     trials: Annotated[int, Field(gt=0, le=MAX_TRIALS)] | None = None
     """How many trials the study has in the end, failed and stopped ones included. Unset: the whole grid."""
     parallel: Annotated[int, Field(gt=0, le=1024)] = 1
@@ -32,7 +32,7 @@ class Search(Section):
     seed: NonNegativeInt = 0
     """Seeds the sampler."""
     direction: Literal["minimize", "maximize"] = "minimize"
-    """Which end of the metric is best."""
+    """Which end of the metric is best. If it is left out, a sweep maximises accuracies and rewards."""
     pruner: Literal["none", "median", "halving"] = "none"
     """Stop a trial whose curve is behind the median of the finished ones, or that successive halving drops."""
     prune_after_steps: NonNegativeInt = 0
@@ -89,7 +89,7 @@ class SweepFile(Search):
     seeds: Annotated[int, Field(gt=0, le=1000)] = 1
     """How many training seeds each setting runs with, counted up from the config's."""
     predict: dict[str, Any] | None = None
-    """The overrides of a run that is not started. They make the arms a ladder, from which its loss is predicted."""
+    """The overrides of a large run, whose loss is predicted from the arms. It is not started."""
 
     @model_validator(mode="after")
     def _check_repeats(self) -> Self:
