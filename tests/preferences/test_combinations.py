@@ -2,15 +2,17 @@
 
 import json
 import math
+from dataclasses import replace
 
 import pytest
+import torch
 
 from tests.any_model.cases import BASE
 from tests.any_model.shrink import tiny_folder
 from tests.preferences.pairs import made_up_pairs, pairs_config, write_records
 from tests.preferences.test_dpo import IN_ORDER, LORA, Stop, assert_follows, plain_run
 from tests.tiny import logged, tiny_config
-from torchtitan_like import Trainer
+from torchtitan_like import ConfigError, Trainer, get_train_spec
 from torchtitan_like.checkpoint import open_checkpoint
 
 SECOND_COPY = "StartingWeights"
@@ -69,3 +71,22 @@ def test_sources_of_pairs_are_filtered_streamed_and_mixed(tmp_path):
     Trainer(config).train()
     by_source = logged(config, "train_loss/array") + logged(config, "train_loss/streamed")
     assert by_source == pytest.approx([math.log(2)] * 2)
+
+
+@pytest.mark.parametrize("more", [{}, LORA])
+def test_dropout_is_off_so_that_a_model_begins_as_its_own_reference(tmp_path, more):
+    rates = {"model.args.resid_pdrop": 0.3, "model.args.attn_pdrop": 0.3, "model.args.init_std": None}
+    model = BASE | {"model.flavor": str(tiny_folder(tmp_path / "config", "gpt2")), "training.seq_len": 64}
+    Trainer(config := pairs_config(tmp_path, model | rates | more | {"training.steps": 1})).train()
+    assert logged(config, "rewards/chosen") == pytest.approx([0], abs=1e-5)
+
+
+def test_dropout_with_a_rate_in_the_code_is_refused(tmp_path):
+    llama = get_train_spec("llama3")
+
+    class Dropping(llama.model_cls):
+        def embed(self, tokens):
+            return torch.nn.functional.dropout(super().embed(tokens), 0.01, self.training)
+
+    with pytest.raises(ConfigError, match="Dropping draws random numbers"):
+        Trainer(pairs_config(tmp_path), spec=replace(llama, model_cls=Dropping))

@@ -145,12 +145,24 @@ class ObjectiveProbes:
         """Only a loader of the spec's own can give the `loss_denominator` that a mean over each sample needs."""
         if self.terms[MAIN].loss is not None:
             _check_z_loss(self.unsplit.config, self.terms[MAIN].loss)
+        if MAIN in self.teachers:
+            self._check_no_noise()
         for name in self.terms:
             if self._sums[name, SAMPLES] is False:
                 raise self._no_sum(name, "the samples")
             counts_tokens = labels_are_next_tokens and not self.terms[name].labels
             if counts_tokens and self._sums[name, POSITIONS] is False and self._holds(name, is_mean_of_positions):
                 raise self._no_sum(name, "each sample's tokens")
+
+    def _check_no_noise(self) -> None:
+        """The rates that a model keeps in its modules are 0 by now, but its code may have others."""
+        from torchtitan_like.model.dropout import random_part
+
+        if (verdict := self.probes.verdict(random_part)).holds is False:
+            raise ConfigError(
+                f"{verdict.detail} draws random numbers as it trains, which the loss would take for a difference from "
+                "the reference model; set its rates of dropout and noise to 0 in model.args, or use nn.Dropout"
+            )
 
     def first_call_checks(self, dims: ParallelDims) -> dict[str, Callable[..., None]]:
         """A loss that the probe could not call is tried on the first labels that it really gets."""

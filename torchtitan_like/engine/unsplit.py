@@ -151,9 +151,18 @@ def apply_plugins(
             if plugin.requires_augmentation:
                 model = _augment(plugin, model, config)
 
+    if any((loss := plugin.main_loss()) and loss.reference for plugin in plugins):
+        _turn_dropout_off(model)
     if not offered(model, "init_weights"):  # A loaded model with all of its values needs none.
         vars(model)["init_weights"] = lambda: None
     return UnsplitModel(config, spec, tokenizer, model_args, model, plugins, _take_values(model, own))
+
+
+def _turn_dropout_off(model: nn.Module) -> None:
+    from torchtitan_like.model.dropout import stop_dropout
+
+    if [module for module in model.modules() if stop_dropout(module)]:
+        notice("Dropout is off, since the loss would take its noise for a difference from the reference model.")
 
 
 def _augment(plugin: Plugin, model: nn.Module, config: JobConfig) -> nn.Module:

@@ -17,6 +17,7 @@ from torchtitan_like.config import JobConfig
 from torchtitan_like.config.optim import BUILT_IN
 from torchtitan_like.console import quiet
 from torchtitan_like.engine.objective import sequence_loss_of
+from torchtitan_like.model.dropout import stop_dropout
 from torchtitan_like.model.init import materialise
 from torchtitan_like.model.names import named_weights
 from torchtitan_like.model.probe_model import CPU_DEVICE
@@ -31,7 +32,7 @@ from torchtitan_like.step.reference import START
 from torchtitan_like.tools.verify import plain
 from torchtitan_like.tools.verify.plain_kernels import PlainKernels
 from torchtitan_like.tools.verify.plain_terms import PlainObjective
-from torchtitan_like.tools.verify.runs import path_of, read_batch, stop_dropout, write
+from torchtitan_like.tools.verify.runs import path_of, read_batch, write
 
 
 def record_plain(

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 from safetensors.torch import load_file, save_file
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils._pytree import keystr, tree_flatten_with_path
 
 from torchtitan_like import engine
@@ -21,6 +21,7 @@ from torchtitan_like.callback import Callback, StepResult, TrainState
 from torchtitan_like.config import JobConfig
 from torchtitan_like.errors import ConfigError, RunError
 from torchtitan_like.kernels.own import LEAST_WIDTH, kernels_for_steps
+from torchtitan_like.model.dropout import stop_dropout
 from torchtitan_like.model.init import copy_shard
 from torchtitan_like.model.names import first_names, named_parameters, named_weights, whole
 from torchtitan_like.nn.images import Images
@@ -217,18 +218,6 @@ def _of_plugins(trainer: Any) -> list[Callback]:
     """They come between the plugins' record and the caller's own."""
     first = next((n for n, callback in enumerate(trainer.callbacks) if isinstance(callback, PluginRecord)), None)
     return [] if first is None else trainer.callbacks[first + 1 : trainer.callbacks.index(trainer.watcher)]
-
-
-def stop_dropout(module: nn.Module) -> bool:
-    """Zero a dropout layer's rate, and any rate that a module keeps for a functional call, as attention does."""
-    is_layer = "drop" in type(module).__name__.lower()
-    rates = [
-        name
-        for name, value in vars(module).items()
-        if ("drop" in name.lower() or (is_layer and name == "p")) and isinstance(value, float) and 0 < value < 1
-    ]
-    vars(module).update(dict.fromkeys(rates, 0.0))
-    return bool(rates)
 
 
 class _Watcher(Callback):
