@@ -15,8 +15,8 @@ from torchtitan_like.nn import (
     MixtureDecoder,
     MixtureOfExperts,
     RMSNorm,
+    Rotary,
     Sharding,
-    YarnRotary,
     YarnScaling,
     rotate,
 )
@@ -189,7 +189,7 @@ class DeepSeekV3(MixtureDecoder):
     def __init__(self, args: DeepSeekV3Args) -> None:
         args.complete()
         blocks = (Block(args, LatentAttention(args), _feed_forward(args, layer)) for layer in range(args.n_layers))
-        super().__init__(args, blocks, YarnRotary(args.rope_dim, args.rope_theta, args.rope_scaling))
+        super().__init__(args, blocks, Rotary(args.rope_dim, args.rope_theta, args.rope_scaling))
         if args.mtp_layers:  # Only the terms of mtp.py run these, on the last stage, which so needs the embedding too.
             self.mtp = nn.ModuleList(PredictionBlock(args) for _ in range(args.mtp_layers))
             self.sharding = replace(

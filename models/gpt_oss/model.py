@@ -13,8 +13,8 @@ from torchtitan_like.nn import (
     MixtureArgs,
     MixtureDecoder,
     MixtureOfExperts,
+    Rotary,
     Sharding,
-    YarnRotary,
     YarnScaling,
     layer_kinds,
 )
@@ -100,4 +100,4 @@ class GptOss(MixtureDecoder):
     def __init__(self, args: GptOssArgs) -> None:
         args.complete()
         blocks = (_block(args, kind) for kind in layer_kinds(args.layer_pattern, "SF", args.n_layers))
-        super().__init__(args, blocks, YarnRotary(args.head_dim, args.rope_theta, args.rope_scaling))
+        super().__init__(args, blocks, Rotary(args.head_dim, args.rope_theta, args.rope_scaling))

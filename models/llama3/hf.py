@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.model.adapter import DECODER_FIXED, TableAdapter
 from torchtitan_like.models.llama3.model import Llama
-from torchtitan_like.nn import Llama3Scaling
+from torchtitan_like.nn import Llama3Scaling, YarnScaling
 
 
 class LlamaAdapter(TableAdapter):
@@ -19,7 +19,7 @@ class LlamaAdapter(TableAdapter):
         "rms_norm_eps": 1e-6,
     }
     fixed: ClassVar = DECODER_FIXED | {"mlp_bias": False, "sliding_window": None}
-    rope_scalings: ClassVar = {"llama3": Llama3Scaling}
+    rope_scalings: ClassVar = {"llama3": Llama3Scaling, "yarn": YarnScaling}
 
     def hf_config(self) -> dict[str, Any]:
         if self.args.dim % self.args.n_heads:

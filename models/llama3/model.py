@@ -2,13 +2,23 @@
 
 from dataclasses import dataclass
 
-from torchtitan_like.nn import Attention, Block, Decoder, DecoderArgs, FeedForward, Llama3Scaling, Rotary, Sharding
+from torchtitan_like.nn import (
+    Attention,
+    Block,
+    Decoder,
+    DecoderArgs,
+    FeedForward,
+    Llama3Scaling,
+    Rotary,
+    Sharding,
+    YarnScaling,
+)
 
 
 @dataclass
 class LlamaArgs(DecoderArgs):
     rope_theta: float = 500_000.0
-    rope_scaling: Llama3Scaling | None = None
+    rope_scaling: Llama3Scaling | YarnScaling | None = None
 
 
 class Llama(Decoder):

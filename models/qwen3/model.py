@@ -12,8 +12,8 @@ from torchtitan_like.nn import (
     MixtureArgs,
     MixtureDecoder,
     MixtureOfExperts,
+    Rotary,
     Sharding,
-    YarnRotary,
     YarnScaling,
 )
 
@@ -53,4 +53,4 @@ class Qwen3(MixtureDecoder):
             Block(args, Attention(args.dim, *heads, qk_norm_eps=args.norm_eps), _feed_forward(args))
             for _ in range(args.n_layers)
         )
-        super().__init__(args, blocks, YarnRotary(args.head_dim, args.rope_theta, args.rope_scaling))
+        super().__init__(args, blocks, Rotary(args.head_dim, args.rope_theta, args.rope_scaling))

@@ -18,8 +18,8 @@ from torchtitan_like.nn import (
     MixtureDecoder,
     MixtureOfExperts,
     RMSNorm,
+    Rotary,
     Sharding,
-    YarnRotary,
     YarnScaling,
     ZeroCentredRMSNorm,
     delta_rule,
@@ -180,7 +180,7 @@ class Qwen3Next(MixtureDecoder):
     def __init__(self, args: Qwen3NextArgs) -> None:
         args.complete()
         blocks = (_block(args, kind) for kind in layer_kinds(args.layer_pattern, "LF", args.n_layers))
-        rotary = YarnRotary(int(args.rope_share * args.head_dim), args.rope_theta, args.rope_scaling)
+        rotary = Rotary(int(args.rope_share * args.head_dim), args.rope_theta, args.rope_scaling)
         super().__init__(args, blocks, rotary)
         self.norm = ZeroCentredRMSNorm(args.dim, args.norm_eps)
 

@@ -65,7 +65,7 @@ def test_a_resume_needs_nothing_of_the_imported_model(source, tmp_path):
         ({"hidden_act": "gelu"}, 'hidden_act = "gelu" is not implemented'),
         ({"attention_bias": True}, "attention_bias = true"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
-        ({"rope_parameters": {"rope_type": "yarn", "factor": 2}}, 'rope_parameters.rope_type = "yarn"'),
+        ({"rope_parameters": {"rope_type": "linear", "factor": 2}}, 'rope_parameters.rope_type = "linear"'),
         ({"rope_parameters": ROPE | {"attention_factor": 2}}, "rope_parameters.attention_factor"),
         ({"model_type": "gpt2"}, 'model_type = "gpt2" is not llama; set model.name'),
         ({"hidden_size": None}, "hidden_size is missing"),

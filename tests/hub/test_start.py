@@ -15,7 +15,7 @@ import transformers
 
 from tests.data.test_chat import chat, write_chats
 from tests.data.test_meaning import advice
-from tests.hub.models import edit_json, importing, save_random_llama, tensors_in, train
+from tests.hub.models import SCALING, edit_json, importing, save_random_llama, tensors_in, train
 from tests.hub.test_import import imported_model, rewrite_tensors
 from tests.tiny import tiny_config, write_corpus
 from torchtitan_like import Trainer, get_train_spec
@@ -32,6 +32,13 @@ TEXT = "the loss falls on every rank and step"
 TURNS = (
     "{% for m in messages %}{{ m.role }}:{{ m.content }}<|end|>{% endfor %}{{ 'assistant:' if add_generation_prompt }}"
 )
+
+SHAPE = {"dim": 32, "ffn_dim": 40, "n_heads": 4, "n_kv_heads": 2, "n_layers": 2, "head_dim": 12, "vocab_size": 261}
+SHAPE |= {"norm_eps": 1e-6, "rope_theta": 100.0, "rope_scaling": SCALING}
+
+
+def as_flavor(**args):
+    return {"model.flavor": "debugmodel", "model.args": copy.deepcopy(SHAPE) | args}
 
 
 def trained_tokenizer(folder, text=TEXT, size=270):
@@ -54,7 +61,7 @@ def base(tmp_path):
 @pytest.mark.parametrize(("text", "size"), [(TEXT[::-1], 270), (TEXT[::-1], 265), (TEXT, 265), (TEXT, 275)])
 def test_another_tokenizer_is_refused_at_any_size_until_its_embeddings_start_anew(base, tmp_path, cli, text, size):
     settings = {"model.tokenizer": str(trained_tokenizer(tmp_path / "other", text, size))}
-    (fix,) = advice(lambda: resolve(importing(tmp_path, base, settings)))
+    _, fix = advice(lambda: resolve(importing(tmp_path, base, settings)))
     run, _ = train(importing(tmp_path, base, settings | fix))
     assert cli("export", run, tmp_path / "out")[0] == 0
     before, after = tensors_in(base), tensors_in(tmp_path / "out")
@@ -310,12 +317,22 @@ def test_training_a_tokenizer_onto_a_full_disk_leaves_one_line_and_no_file(tmp_p
     assert status == 2 and "No space left on device; make room" in error and not list((tmp_path / "out").iterdir())
 
 
-@pytest.mark.parametrize(("pad", "tied"), [(32, True), (0, False), (-229, False), (None, False)])
-def test_an_import_gets_the_gradients_of_transformers_also_in_the_row_of_its_padding(tmp_path, pad, tied):
+@pytest.mark.parametrize(
+    ("pad", "tied", "names_flavor"), [(32, True, False), (0, False, True), (-229, False, False), (None, False, False)]
+)
+def test_an_import_gets_the_gradients_of_transformers_also_in_the_row_of_its_padding(tmp_path, pad, tied, names_flavor):
     theirs = save_random_llama(tmp_path / "base", pad_token_id=pad, tie_word_embeddings=tied)
-    _, ours = train(importing(tmp_path, tmp_path / "base"))
+    _, ours = train(importing(tmp_path, tmp_path / "base", as_flavor(tie_embeddings=tied) if names_flavor else {}))
     ours.zero_grad()
     tokens = torch.tensor([[0, 32, 7, 32, 9]])
     ours(tokens).square().mean().backward()
     theirs(tokens).logits.square().mean().backward()
     torch.testing.assert_close(ours.tok_embeddings.weight.grad, theirs.model.embed_tokens.weight.grad)
+
+
+def test_a_run_with_a_flavor_keeps_what_it_took_from_its_start_as_it_resumes_and_in_its_children(tmp_path):
+    save_random_llama(tmp_path / "base", pad_token_id=32)
+    runs = [train(importing(tmp_path, tmp_path / "base", as_flavor() | {"training.steps": steps})) for steps in (1, 2)]
+    runs += [train(importing(tmp_path, runs[0][0], as_flavor() | {"checkpoint.initial_load_in_hf": False}, "child"))]
+    for _, model in runs:
+        assert (model.tok_embeddings.padding_idx, model.args.rope_scaling.original_max_position_embeddings) == (32, 16)

@@ -30,7 +30,13 @@ def _differences(old: dict[str, Any], new: dict[str, Any], names: Iterable[str],
 
 def changed_model_args(old: Run, new: Run, only: set[str] | None = None) -> list[str]:
     shared = old.model_args.keys() & new.model_args.keys() - _FREE_ARGS
+    shared -= {name for name in shared if _has_only_gained_its_rule(old.model_args[name], new.model_args[name])}
     return _differences(old.model_args, new.model_args, shared & only if only else shared, "model.args.")
+
+
+def _has_only_gained_its_rule(old: Any, new: Any) -> bool:
+    """Earlier releases stored a `rope_scaling` without its `rope_type`. No two rules have the same other fields."""
+    return isinstance(new, dict) and old == {name: value for name, value in new.items() if name != "rope_type"}
 
 
 def changed_settings(old: Run, new: Run) -> list[str]:

@@ -50,6 +50,8 @@ class Checkpoint(Section):
     """`initial_load_path` is a Hugging Face folder or hub id."""
     initial_fresh: list[str] = Field(default_factory=list)
     """Parameters that start anew while the rest come from `initial_load_path`, by pattern: `encoder`, `layers.*.wq`."""
+    initial_new_tokenizer: bool = False
+    """`model.tokenizer` is not that of `initial_load_path`. Each embedding starts as the mean of its old pieces."""
 
     @model_validator(mode="after")
     def _nothing_is_ignored(self) -> Self:
@@ -59,6 +61,7 @@ class Checkpoint(Section):
             raise ValueError("memory_folder needs memory_interval")
         if self.initial_load_in_hf and not self.initial_load_model_only:
             raise ValueError("a Hugging Face model has only weights; leave initial_load_model_only = true")
-        if self.initial_fresh and not self.initial_load_model_only:
-            raise ValueError("initial_fresh is for a start from weights alone; leave initial_load_model_only = true")
+        for key in ("initial_fresh", "initial_new_tokenizer"):
+            if getattr(self, key) and not self.initial_load_model_only:
+                raise ValueError(f"{key} is for a start from weights alone; leave initial_load_model_only = true")
         return self

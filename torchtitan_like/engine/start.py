@@ -7,7 +7,7 @@ from torchtitan_like.checkpoint.past import past_of
 from torchtitan_like.config import JobConfig
 from torchtitan_like.console import notice
 from torchtitan_like.data.encoding.tokenizer import token_ids
-from torchtitan_like.engine.model_args import given_args
+from torchtitan_like.engine.model_args import find_flavor, given_args
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.model.args import fields_of
 from torchtitan_like.train_spec import TrainSpec
@@ -32,41 +32,39 @@ def resolve_tokenizer(config: JobConfig, spec: TrainSpec) -> Any:
         tokenizer = spec.build_tokenizer_fn(config) if spec.build_tokenizer_fn else None
     _settle_original_length(config, spec)
     follow = getattr(spec.state_dict_adapter, "args_for_tokenizer", None)
-    if follow and tokenizer is not None and not _has_start(config) and past_of(config).record.rules > 2:
+    has_new_tokens = not _has_start(config) or (config.checkpoint.initial_new_tokenizer and not past_of(config).own)
+    if follow and tokenizer is not None and has_new_tokens and past_of(config).record.rules > 2:
         config.model.args = follow(config.model, token_ids(tokenizer), tokenizer.vocab_size)
     return tokenizer
 
 
 def _settle_original_length(config: JobConfig, spec: TrainSpec) -> None:
-    """Fill in the length that an added `rope_scaling` stretches: that of the starting weights."""
-    scaling = config.model.args.get("rope_scaling")
-    if not isinstance(scaling, dict) or _ORIGINAL_LENGTH in scaling or spec.build_args_fn or past_of(config).own:
+    """Fill in the length that `model.args.rope_scaling` stretches: that of the starting weights."""
+    table = config.model.args.get("rope_scaling")
+    if not isinstance(table, dict) or _ORIGINAL_LENGTH in table or spec.build_args_fn or past_of(config).own:
         return
-    without = config.model_copy(deep=True)
-    del without.model.args["rope_scaling"]
-    if fields_of(given_args(spec, without)).get("rope_scaling", True):
+    scaling = fields_of(given_args(spec, config))["rope_scaling"]
+    if not hasattr(scaling, _ORIGINAL_LENGTH):
         return
-    source = past_of(config).source
-    if source and source.model_args.get("rope_scaling"):  # A run of an earlier release took the default.
-        return
-    length = 0
     if _has_start(config):
-        from torchtitan_like.hub.start import start_length
+        from torchtitan_like.hub.start import unscaled_length
 
-        length = start_length(config)
-    published = (fields_of(flavor).get("rope_scaling") for flavor in spec.model_args.values())
-    alike = [each for each in published if each and each.factor == scaling.get("factor", each.factor)]
-    if length:
-        config.model.args = config.model.args | {"rope_scaling": scaling | {_ORIGINAL_LENGTH: length}}
-    elif alike:  # As torchtitan's configs spell it.
+        if length := unscaled_length(config):
+            config.model.args = config.model.args | {"rope_scaling": table | {_ORIGINAL_LENGTH: length}}
+            return
+    published = {name: fields_of(flavor).get("rope_scaling") for name, flavor in spec.model_args.items()}
+    if type(published[find_flavor(spec, config)]) is type(scaling):  # The table changes the flavor's own.
+        return
+    factors = [each.factor for each in published.values() if each]
+    if "rope_type" not in table and scaling.factor in factors:  # This is how torchtitan's configs name it.
         notice(
-            f"rope_scaling is the published model's, with {_ORIGINAL_LENGTH} = {getattr(alike[0], _ORIGINAL_LENGTH)}."
+            f"rope_scaling is the published model's, with {_ORIGINAL_LENGTH} = {getattr(scaling, _ORIGINAL_LENGTH)}."
         )
-    else:
-        raise ConfigError(
-            f"model.args.rope_scaling needs the length to stretch; set model.args.rope_scaling.{_ORIGINAL_LENGTH}"
-            f" = {config.training.seq_len}, or that of the training before this"
-        )
+        return
+    raise ConfigError(
+        f"model.args.rope_scaling needs the length to stretch; set model.args.rope_scaling.{_ORIGINAL_LENGTH}"
+        f" = {config.training.seq_len}, or that of the training before this"
+    )
 
 
 def check_start(model: "UnsplitModel") -> None:
@@ -76,6 +74,8 @@ def check_start(model: "UnsplitModel") -> None:
         return
     if config.checkpoint.initial_fresh and not _has_start(config):
         raise ConfigError("checkpoint.initial_fresh needs checkpoint.initial_load_path, from which the rest is loaded")
+    if config.checkpoint.initial_new_tokenizer and not _has_start(config):
+        raise ConfigError("checkpoint.initial_new_tokenizer needs checkpoint.initial_load_path, which has the old one")
     for plugin in model.plugins:
         plugin.check(model.probes)
     adapter = spec.state_dict_adapter

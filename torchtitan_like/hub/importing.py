@@ -17,7 +17,7 @@ from torchtitan_like.console import is_speaker, notice, quiet
 from torchtitan_like.data import load_tokenizer
 from torchtitan_like.data.encoding.tokenizer import token_ids
 from torchtitan_like.errors import ConfigError, did_you_mean
-from torchtitan_like.hub import start, vocabulary
+from torchtitan_like.hub import pieces, start, vocabulary
 from torchtitan_like.hub.exporting import WholeModel
 from torchtitan_like.hub.files import GENERATION_CONFIG, ModelFiles, text_part
 from torchtitan_like.hub.matching import match_tensors, role_of, some
@@ -68,9 +68,12 @@ class ImportedWeights:
             if (buffer := self.model.blueprint.state_dict()[name]).is_meta:
                 raise ConfigError(f"{self.files.place} has no {name}; start a run from it, which draws that")
             return buffer
+        return resized(self.read_as_stored(name), self._shapes[name])
+
+    def read_as_stored(self, name: str) -> Tensor:
+        """A whole weight by our name, with the rows of the stored vocabulary."""
         converted = self.adapter.from_hf({theirs: self.files.read(theirs) for theirs in self.sources[name]})
-        whole = converted[name] if name in converted else next(iter(converted.values()))  # Or by a tied name.
-        return resized(whole, self._shapes[name])
+        return converted[name] if name in converted else next(iter(converted.values()))  # Or by a tied name.
 
     @cached_property
     def own_tokenizer(self) -> Any:
@@ -136,6 +139,7 @@ def check_import(
             levels = {level for name in names for level in name.split(".")}
             hint = did_you_mean(pattern, levels) or f"; it has {some([role_of(name) for name in names])}"
             raise ConfigError(f"checkpoint.initial_fresh has {pattern!r}, which matches no weight of the model{hint}")
+    pieces.check(model)
     if not config.checkpoint.initial_load_in_hf:
         return _inherited(model)
     start.require_tokenizer(config, model.spec, fields_of(model.model_args).get("vocab_size"))
@@ -177,6 +181,8 @@ def import_weights(trainer: TrainState) -> set[str]:
         if keeps_origin and past_of(config).source:
             copy_origin(start.parent_folder(config), checkpointer.root)
             _write(_inherited(trainer), trainer)
+        if config.checkpoint.initial_new_tokenizer and not checkpointer.resumed:
+            pieces.fill_from_run(trainer)
         return set()
     if checkpointer.resumed:  # From a copy in memory.
         return set()
@@ -185,6 +191,8 @@ def import_weights(trainer: TrainState) -> set[str]:
         weights = {name: x for name, x in named_weights(trainer.model_parts).items() if name in imported.sources}
         for name, weight in weights.items():
             copy_shard(weight, imported.read(name))
+        if config.checkpoint.initial_new_tokenizer:
+            pieces.fill(trainer, imported.read_as_stored)
         if is_speaker():
             for remark in vocabulary.remarks(files, imported.sources, trainer):
                 notice(remark)

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
@@ -34,7 +35,10 @@ def resolve_tokenizer(config: JobConfig, spec: Spec, reads_weights: bool = False
 
     Unless it `reads_weights`, which may have to be downloaded, the args lack what only those show.
     """
-    is_chosen, past, settings = "vocab_size" in config.model.args, past_of(config), config.checkpoint
+    chosen, past, settings = set(config.model.args), past_of(config), config.checkpoint
+    names_tokenizer = not _wants_tokenizer(config, spec)
+    if settings.initial_new_tokenizer and not past.own and not names_tokenizer:
+        raise ConfigError("checkpoint.initial_new_tokenizer needs model.tokenizer, which names the new one")
     if past.own and (settings.initial_load_path or settings.initial_load_in_hf):
         _take_from_run(config, spec, past.own, catalog.checkpoint_root(config.job.dump_folder, settings.folder))
     elif settings.initial_load_in_hf:
@@ -42,10 +46,26 @@ def resolve_tokenizer(config: JobConfig, spec: Spec, reads_weights: bool = False
     elif past.source:
         _take_from_run(config, spec, past.source, parent_folder(config))
     tokenizer = spec.build_tokenizer_fn(config) if spec.build_tokenizer_fn else None
-    size = config.model.args.get("vocab_size")
-    if not is_chosen and tokenizer is not None and isinstance(size, int) and 0 < size < tokenizer.vocab_size:
-        config.model.args = config.model.args | {"vocab_size": tokenizer.vocab_size}  # Room for added tokens.
+    if "pad_token_id" not in chosen and not past.own and names_tokenizer and _replaces_tokens(config):
+        config.model.args = {name: value for name, value in config.model.args.items() if name != "pad_token_id"}
+    if "vocab_size" not in chosen and tokenizer is not None:
+        size = config.model.args.get("vocab_size")
+        has_added_tokens = isinstance(size, int) and 0 < size < tokenizer.vocab_size
+        has_field = spec.build_args_fn or "vocab_size" in fields_of(_any_flavor(spec))
+        if has_added_tokens or (settings.initial_new_tokenizer and not past.own and has_field):
+            config.model.args = config.model.args | {"vocab_size": tokenizer.vocab_size}
     return tokenizer
+
+
+def _replaces_tokens(config: JobConfig) -> bool:
+    """Tell whether an id, such as that of padding, may now be another token. The head may be tied to the embedding."""
+    settings, names = config.checkpoint, (".tok_embeddings.weight.", ".output.weight.")
+    is_fresh = any(fnmatchcase(name, f"*.{pattern}.*") for name in names for pattern in settings.initial_fresh)
+    return settings.initial_new_tokenizer or is_fresh
+
+
+def _any_flavor(spec: Spec) -> Any:
+    return next(iter(spec.model_args.values()), None)
 
 
 def parent_folder(config: JobConfig) -> Location:
@@ -53,13 +73,20 @@ def parent_folder(config: JobConfig) -> Location:
     return catalog.locate(config.checkpoint.initial_load_path or "")[0]
 
 
-def start_length(config: JobConfig) -> int:
-    """Return the context length of the weights that a new run starts from, or 0 if it is not known."""
+def unscaled_length(config: JobConfig) -> int:
+    """Return the context that the starting weights had before any `rope_scaling`, or 0 if it is not known."""
     if config.checkpoint.initial_load_in_hf:
         with imported_files(config) as files:
-            return ModelOrigin(config=files.read_json(CONFIG)).length
-    parent = past_of(config).source
-    return max(read_origin(parent_folder(config)).length, trained_length(parent)) if parent else 0
+            table = files.read_json(CONFIG)
+        scalings = [table.get("rope_scaling"), table.get("rope_parameters")]
+        length = ModelOrigin(config=table).length
+    elif parent := past_of(config).source:
+        scalings = [parent.model_args.get("rope_scaling")]
+        length = max(read_origin(parent_folder(config)).length, trained_length(parent))
+    else:
+        return 0
+    originals = [each.get("original_max_position_embeddings") for each in scalings if isinstance(each, dict)]
+    return next(filter(None, originals), length)
 
 
 def trained_length(run: Run) -> int:
@@ -77,9 +104,9 @@ def _take_from_model(config: JobConfig, spec: Spec, reads_weights: bool) -> None
             if args is None:
                 raise ConfigError(f"{model.name}'s state_dict_adapter cannot read a {CONFIG}; set model.flavor")
             args |= _args_from_tensors(files, adapter, spec, args) if reads_weights else {}
-            is_other_tokenizer = not _wants_tokenizer(config, spec) and config.checkpoint.initial_fresh
-            args |= {} if is_other_tokenizer or adapter is OwnCodeAdapter else _padding_arg(files, spec)
             model.args = _merged(args, model.args)
+        settings = args if adapter is OwnCodeAdapter else text_part(files.read_json(CONFIG))
+        model.args = _padding_arg(settings or {}, spec) | model.args
         if _wants_tokenizer(config, spec) and has_tokenizer(files):
             model.tokenizer = os.path.abspath(files.place) if files.is_folder else files.place
 
@@ -88,17 +115,21 @@ def _take_from_run(config: JobConfig, spec: Spec, run: Run, checkpoints: Locatio
     model, name = config.model, run.setting("model", "name")
     if name not in (None, model.name) and "name" not in model.model_fields_set:
         raise ConfigError(f'{checkpoints} has the weights of a {name}; set model.name = "{name}"')
+    is_own, copy = run is past_of(config).own, checkpoints / catalog.TOKENIZER
     if model.flavor is None and name == model.name:
         model.args = _merged(run.setting("model", "args") or {}, model.args)
         model.flavor = run.setting("model", "flavor")
         if model.flavor and "config_json" in run.model_args and not os.path.exists(model.flavor):
             model.args = {"config_json": run.model_args["config_json"]} | model.args  # The file has gone.
     elif model.flavor is None:  # Another spec, such as one that adds an encoder, takes the fields that it has too.
-        known = fields_of(next(iter(spec.model_args.values()), None))
+        known = fields_of(_any_flavor(spec))
         shared = {key: "none" if x is None else x for key, x in run.model_args.items() if key in known}
         model.args = _merged({key: x for key, x in shared.items() if not isinstance(x, dict | list)}, model.args)
         model.args = _merged({k: x for k, x in (run.setting("model", "args") or {}).items() if k in known}, model.args)
-    is_own, copy = run is past_of(config).own, checkpoints / catalog.TOKENIZER
+    elif is_own and name == model.name:  # The first launch filled some args in.
+        model.args = _merged(run.setting("model", "args") or {}, model.args)
+    else:
+        model.args = _padding_arg(run.model_args, spec) | model.args
     if checkpoints.is_local and not is_own:
         for folder in (copy, checkpoints / IMPORTED_FOLDER):
             trust.require_own_files(Path(folder.path), [checkpoints.path])  # An export would publish what they link to.
@@ -195,15 +226,14 @@ def their_args(files: ModelFiles, adapter: Any, table: dict[str, Any]) -> dict[s
 def _args_from_tensors(files: ModelFiles, adapter: Any, spec: Spec, args: dict[str, Any]) -> dict[str, Any]:
     """Return the args that only the tensors show. A borrowed adapter may give more than the spec has."""
     read = getattr(adapter, "args_from_tensors", None)
-    found, flavor = read(args, files.tensor_names) if read else {}, next(iter(spec.model_args.values()), None)
-    return {name: value for name, value in found.items() if name in fields_of(flavor)}
+    found = read(args, files.tensor_names) if read else {}
+    return {name: value for name, value in found.items() if name in fields_of(_any_flavor(spec))}
 
 
-def _padding_arg(files: ModelFiles, spec: Spec) -> dict[str, int]:
+def _padding_arg(settings: dict[str, Any], spec: Spec) -> dict[str, int]:
     """Name the embedding that `transformers` does not train as an input. It often is a real token's, such as EOS."""
-    table, flavor = text_part(files.read_json(CONFIG)), next(iter(spec.model_args.values()), None)
-    padding, size = table.get("pad_token_id"), table.get("vocab_size")
-    if not (isinstance(flavor, DecoderArgs) and isinstance(padding, int) and isinstance(size, int)):
+    padding, size = settings.get("pad_token_id"), settings.get("vocab_size")
+    if not (isinstance(_any_flavor(spec), DecoderArgs) and isinstance(padding, int) and isinstance(size, int)):
         return {}
     return {"pad_token_id": padding % size} if -size <= padding < size else {}
 
@@ -211,7 +241,9 @@ def _padding_arg(files: ModelFiles, spec: Spec) -> dict[str, int]:
 def _merged(imported: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
     """Lay the user's args over the imported ones.
 
-    Setting one field of `rope_scaling` leaves its others as they were.
+    Setting one field of `rope_scaling` leaves its others as they were, unless it names another rule.
     """
+    if len({str(each["rope_type"]).lower() for each in (imported, own) if "rope_type" in each}) > 1:
+        return own
     tables = [name for name in own if isinstance(own[name], dict) and isinstance(imported.get(name), dict)]
     return imported | own | {name: _merged(imported[name], own[name]) for name in tables}

@@ -29,6 +29,8 @@ _PLACEHOLDER = re.compile(r"[<\[].*(unused|reserved|extra|placeholder|dummy).*[>
 
 def checked_relation(model: WholeModel, own: Any, place: str, fresh: Collection[str]) -> TokenizerRelation:
     """Compare the run's tokenizer with `own`, that of the weights at `place`. An unreadable one is trusted."""
+    if model.config.checkpoint.initial_new_tokenizer:
+        return "other"
     if own is None or model.tokenizer is None:
         return "extended"
     ours: Any
@@ -41,13 +43,14 @@ def checked_relation(model: WholeModel, own: Any, place: str, fresh: Collection[
 
 
 def refuse_unless_fresh(model: WholeModel, place: str, difference: str, fresh: Collection[str]) -> TokenizerRelation:
-    names = list(_by_token(model))
+    names = list(by_token(model))
     if names and all(name in fresh for name in names):
         return "other"
     patterns = list(dict.fromkeys([*model.config.checkpoint.initial_fresh, *names]))
     raise ConfigError(
-        f"model.tokenizer is not the tokenizer of {place}: {difference}. Remove it; or, to learn its tokens anew, "
-        f"set checkpoint.initial_fresh = {json.dumps(patterns)}"
+        f"model.tokenizer is not the tokenizer of {place}: {difference}. Remove it; or set "
+        "checkpoint.initial_new_tokenizer = true, which makes each token's embedding from the old ones; or, to draw "
+        f"them at random, checkpoint.initial_fresh = {json.dumps(patterns)}"
     )
 
 
@@ -73,7 +76,7 @@ def _difference(ours: Encoder, own: Encoder) -> str:
     return f"it splits {split[-1]!r} into other tokens" if len(split) > len(words) // 50 else ""
 
 
-def _by_token(model: WholeModel) -> dict[str, nn.Parameter]:
+def by_token(model: WholeModel) -> dict[str, nn.Parameter]:
     """Return the parameters that have a row for each token: the embedding's and the head's."""
     size = fields_of(model.model_args).get("vocab_size") or getattr(model.tokenizer, "vocab_size", None)
     modules = list(model.blueprint.modules())
@@ -85,11 +88,13 @@ def _by_token(model: WholeModel) -> dict[str, nn.Parameter]:
 
 def remarks(files: ModelFiles, sources: dict[str, list[str]], model: WholeModel) -> list[str]:
     """Return notices about rows that were added, and about untrained rows that the run needs but will not train."""
+    if model.config.checkpoint.initial_new_tokenizer:
+        return []
     said, untrained, tokenizer = [], {}, model.tokenizer
     added: dict[str, int] = getattr(tokenizer, "added_tokens", {})
     template = "".join(templates_of(getattr(tokenizer, "settings", {})).values())
     used = {name: id for name, id in added.items() if name in template or (template and id == tokenizer.eos_id)}
-    for name, weight in _by_token(model).items():
+    for name, weight in by_token(model).items():
         if weight.ndim == 2 and name in sources:
             rows = files.tensors[sources[name][0]].shape[0]
             if rows < len(weight):

@@ -220,9 +220,10 @@ class TableAdapter:
         for name in ("factor", "original_max_position_embeddings"):
             if rope.get(name) is None:
                 raise ConfigError(f"{key}.{name} is missing")
-        for name in rope.keys() - {field.name for field in dataclasses.fields(cls.rope_scalings[kind])}:
+        known = {field.name for field in dataclasses.fields(cls.rope_scalings[kind])}
+        for name in rope.keys() - known:
             require(f"{key}.{name}", rope[name], None)
-        return args | {"rope_scaling": rope}
+        return args | {"rope_scaling": ({"rope_type": kind} if "rope_type" in known else {}) | rope}
 
 
 class OwnCodeAdapter:

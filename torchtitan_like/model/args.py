@@ -61,9 +61,8 @@ def _checked(value: Any, current: Any, kind: Any, key: str) -> Any:
     kinds = alternatives(kind)
     if type(None) in kinds and (value is None or str(value).lower() == "none"):
         return None
-    nested = next((k for k in kinds if dataclasses.is_dataclass(k)), None)
-    if nested and isinstance(value, Mapping):
-        return override(current if current is not None else nested(), value, key)  # type: ignore[operator]
+    if (classes := list(filter(dataclasses.is_dataclass, kinds))) and isinstance(value, Mapping):
+        return override(_table_to_change(value, current, classes, key), value, key)
     refusal = ConfigError(f"{key} = {value!r}: expected {type_name(kind)}")
     if isinstance(value, bool) and bool not in kinds and kind is not Any:
         raise refusal
@@ -74,3 +73,13 @@ def _checked(value: Any, current: Any, kind: Any, key: str) -> Any:
         return adapter.validate_python(as_meant(value, kind))
     except (ValidationError, PydanticUserError):
         raise refusal from None
+
+
+def _table_to_change(values: Mapping[str, Any], current: Any, classes: list[Any], key: str) -> Any:
+    """Returns the present table, or a new one of the first class. A `rope_type` may ask for another class."""
+    rules = {cls.rope_type: cls for cls in classes if hasattr(cls, "rope_type")}
+    if len(rules) < 2 or "rope_type" not in values:
+        return classes[0]() if current is None else current
+    if (cls := rules.get(str(values["rope_type"]).lower())) is None:
+        raise ConfigError(f"{key}.rope_type = {values['rope_type']!r}: expected {'|'.join(rules)}")
+    return current if isinstance(current, cls) else cls()

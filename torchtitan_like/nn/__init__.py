@@ -11,12 +11,12 @@ from torchtitan_like.nn.feed_forward import FeedForward
 from torchtitan_like.nn.kernels import has_values, kernels_for
 from torchtitan_like.nn.masking import Masking
 from torchtitan_like.nn.norm import RMSNorm, ZeroCentredRMSNorm
-from torchtitan_like.nn.rotary import Llama3Scaling, Rotary, rotate
+from torchtitan_like.nn.rotary import Llama3Scaling, Rotary, YarnRotary, rotate
 from torchtitan_like.nn.router import AuxiliaryLossRouter, BiasRouter, Router
 from torchtitan_like.nn.sequence import SequenceView
 from torchtitan_like.nn.sharding import ExtraInput, Sharding, Traits
 from torchtitan_like.nn.shared import Shared
-from torchtitan_like.nn.yarn import YarnRotary, YarnScaling
+from torchtitan_like.nn.yarn import YarnScaling
 
 __all__ = [
     "Attention",

@@ -2,16 +2,20 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
+
+from torchtitan_like.nn.yarn import YarnScaling
 
 
 @dataclass(frozen=True)
 class Llama3Scaling:
     """Llama 3.1's longer context: slow rotations get `factor` times slower, fast ones stay, and the rest blend."""
 
+    rope_type: Literal["llama3"] = field(default="llama3", kw_only=True)
     factor: float = 8.0
     low_freq_factor: float = 1.0
     high_freq_factor: float = 4.0
@@ -26,9 +30,12 @@ class Llama3Scaling:
 class Rotary(nn.Module):
     """Angles are computed from the positions on each call: no buffer to initialise, and no longest sequence."""
 
-    def __init__(self, dim: int, theta: float, scaling: Callable[[Tensor], Tensor] | None = None) -> None:
+    def __init__(self, dim: int, theta: float, scaling: Callable[[Tensor], Tensor] | YarnScaling | None = None) -> None:
+        """A function as `scaling` changes the frequencies."""
         super().__init__()
-        self.dim, self.theta, self.scaling = dim, theta, scaling
+        self.dim, self.theta = dim, theta
+        self.scaling = scaling.ramp(dim, theta) if isinstance(scaling, YarnScaling) else scaling
+        self.gain = scaling.rotary_gain() if isinstance(scaling, YarnScaling) else 1.0
 
     def forward(self, positions: Tensor) -> tuple[Tensor, Tensor]:
         """Cosines and sines, [batch or 1, seq, 1, dim / 2], in float32."""
@@ -37,7 +44,10 @@ class Rotary(nn.Module):
         if self.scaling is not None:
             frequencies = self.scaling(frequencies)
         angles = positions[:, :, None, None] * frequencies
-        return angles.cos(), angles.sin()
+        return angles.cos() * self.gain, angles.sin() * self.gain
+
+
+YarnRotary = Rotary
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

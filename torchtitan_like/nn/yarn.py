@@ -1,12 +1,11 @@
 """YaRN: rotary positions stretched to a longer context than the model was first trained on."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Literal
 
 import torch
 from torch import Tensor
-
-from torchtitan_like.nn.rotary import Rotary
 
 
 @dataclass(frozen=True)
@@ -14,6 +13,7 @@ class YarnScaling:
     """Named as in `config.json`. Rotations that turn `beta_fast` times in the original context stay as they are, and
     those that turn `beta_slow` times get `factor` times slower."""
 
+    rope_type: Literal["yarn"] = field(default="yarn", kw_only=True)
     factor: float = 4.0
     original_max_position_embeddings: int = 4096
     beta_fast: float = 32.0
@@ -33,24 +33,18 @@ class YarnScaling:
         """The pairs of features between which rotations get slower."""
         return math.floor(fast), math.ceil(slow)
 
+    def ramp(self, dim: int, theta: float) -> "_Ramp":
+        """Returns the function that slows the frequencies of `dim` features."""
+        turns = self.original_max_position_embeddings / (2 * math.pi)
+        fast, slow = (dim / 2 * math.log(turns / beta, theta) for beta in (self.beta_fast, self.beta_slow))
+        first, last = self.ends(fast, slow)
+        return _Ramp(max(first, 0), min(last, dim - 1), self.factor)
 
-class YarnRotary(Rotary):
-    """Without `yarn`, the same as `Rotary`."""
-
-    def __init__(self, dim: int, theta: float, yarn: YarnScaling | None) -> None:
-        super().__init__(dim, theta)
-        self.gain = 1.0
-        if yarn is not None:
-            turns = yarn.original_max_position_embeddings / (2 * math.pi)
-            fast, slow = (dim / 2 * math.log(turns / beta, theta) for beta in (yarn.beta_fast, yarn.beta_slow))
-            first, last = yarn.ends(fast, slow)
-            self.scaling = _Ramp(max(first, 0), min(last, dim - 1), yarn.factor)
-            both = yarn.mscale and yarn.mscale_all_dim
-            self.gain = yarn.gain(yarn.mscale) / yarn.gain(yarn.mscale_all_dim) if both else yarn.gain(1)
-
-    def forward(self, positions: Tensor) -> tuple[Tensor, Tensor]:
-        cos, sin = super().forward(positions)
-        return cos * self.gain, sin * self.gain
+    def rotary_gain(self) -> float:
+        """Returns the factor on the cosines and sines."""
+        if self.mscale and self.mscale_all_dim:
+            return self.gain(self.mscale) / self.gain(self.mscale_all_dim)
+        return self.gain(1)
 
 
 @dataclass(frozen=True)

@@ -121,7 +121,7 @@ class GgufExport:
             writer.add_expert_feed_forward_length(args.expert_dim)
         if isinstance(yarn := args.rope_scaling, YarnScaling):
             if replace(yarn, mscale=0.0) != YarnScaling(yarn.factor, yarn.original_max_position_embeddings):
-                raise ConfigError("--gguf: llama.cpp's Qwen3 has YaRN only with the default betas and scales")
+                raise ConfigError("--gguf: llama.cpp has this model's YaRN only with the default betas and scales")
             writer.add_rope_scaling_type(gguf.RopeScalingType.YARN)
             writer.add_rope_scaling_factor(yarn.factor)
             writer.add_rope_scaling_orig_ctx_len(yarn.original_max_position_embeddings)

@@ -12,10 +12,16 @@ LLAMA3_PATTERN = (
 # A byte-level vocabulary spells each byte as one character: itself where that is visible, else the next from U+0100.
 _INVISIBLE = [*range(33), *range(127, 161), 173]
 _SPELLING = {byte: 256 + place for place, byte in enumerate(_INVISIBLE)}
+_BYTES = {character: byte for byte, character in _SPELLING.items()}
 
 
 def _spell(token: bytes) -> str:
     return token.decode("latin-1").translate(_SPELLING)
+
+
+def bytes_of(token: str) -> bytes:
+    """Undo a byte-level vocabulary's spelling of a token."""
+    return token.translate(_BYTES).encode("latin-1", errors="replace")
 
 
 def _around(model: models.Model, pattern: str | None) -> Tokenizer:
