@@ -61,7 +61,7 @@ def after_training(tmp_path_factory):
 OPTIONAL = {
     "": "tools hub snapshot compat",
     "checkpoint": "dcp from_torchtitan hosts memory peers restore",
-    "data": "cleaning streaming first_rules overlap",
+    "data": "cleaning images streaming first_rules overlap",
     "data.encoding": "chat dropped pairs",
     "data.listing": "hub_files once remote urls",
     "data.ordering": "examples",

@@ -8,7 +8,7 @@ from importlib import import_module
 from importlib.metadata import entry_points
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from torchtitan_like import protocols
 from torchtitan_like.config.training import Model
@@ -46,6 +46,8 @@ class TrainSpec:
     """The objective's terms beside the main loss, by name."""
     build_args_fn: Callable[[Model], Any] | None = None
     """Makes the args from `model.flavor` and `model.args`, where the flavors are not the table `model_args`."""
+    read_encoder_fn: Callable[[Any, str], Mapping[str, Callable[[], Tensor]]] | None = None
+    """From the args and `checkpoint.initial_encoder`, what reads each weight of the image encoder, by its name."""
 
 
 _registered: dict[str, TrainSpec] = {}

@@ -52,6 +52,8 @@ class Checkpoint(Section):
     """Parameters that start anew while the rest come from `initial_load_path`, by pattern: `encoder`, `layers.*.wq`."""
     initial_new_tokenizer: bool = False
     """`model.tokenizer` is not that of `initial_load_path`. Each embedding starts as the mean of its old pieces."""
+    initial_encoder: UserPath | None = None
+    """A ViT's folder or hub id, from which the image encoder of `model.name = "vision"` starts."""
 
     @model_validator(mode="after")
     def _nothing_is_ignored(self) -> Self:

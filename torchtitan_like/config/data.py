@@ -70,6 +70,12 @@ class Source(Section):
     """The id that ends a document in ready-made token files. Unset: the tokenizer's."""
     parse_special_tokens: bool | None = None
     """`data.parse_special_tokens` for this source alone."""
+    image_field: str | None = None
+    """The field with a record's images; `""` reads only the text. Unset: `images` or `image`, in a local file."""
+    image_folder: UserPath | None = None
+    """Where the relative paths of its images start. Unset: at the folder of the record's file."""
+    fetch_images: bool = False
+    """Download the images that records give as URLs, once, into the cache."""
 
     @model_validator(mode="after")
     def _check_streaming(self) -> Self:

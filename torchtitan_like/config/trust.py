@@ -17,7 +17,8 @@ IMPORTS_HINT = "name the code to load with --imports FILE_OR_MODULE"
 # The keys that name code or files, by what a command needs them for. `*` is each entry of a list.
 MODEL = ("job.imports.*", "model.tokenizer", "model.hf_assets_path", "data.chat_template")
 SCHEMA = ("job.custom_config_module",)
-DATA = ("training.dataset_path", "data.sources.*.path", "validation.dataset_path", "validation.sources.*.path")
+_SOURCE_PATHS = [f"{table}.sources.*.{key}" for table in ("data", "validation") for key in ("path", "image_folder")]
+DATA = ("training.dataset_path", "validation.dataset_path", *_SOURCE_PATHS)
 TASKS = ("validation.tasks.*.path", "validation.tasks.*.include_path")
 TRAINING = (*MODEL, *SCHEMA, *DATA, *TASKS, "optimizer.name", "optimizer.groups.*.name")
 SNAPSHOT = ("job.snapshot",)

@@ -9,6 +9,7 @@ A source passes through the subpackages in this order:
     cleaning/     the documents that the config drops or rearranges
     ordering/     samples, and which of them a step takes
     streaming/    all of that for a window of files at a time, as the run goes
+    images/       what differs where records have images
 
 `sources` says which sources a config means, `opening` takes one of them through those stages, and `corpus` mixes them.
 `loader` and `validation_set` hand out the `batches`.

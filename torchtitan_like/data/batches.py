@@ -40,6 +40,15 @@ def collate(samples: Sequence[Sample], rows: int, seq_len: int, document_masking
     return {key: torch.from_numpy(value) for key, value in inputs.items()}, torch.from_numpy(labels)
 
 
+def with_images(batch: Batch, samples: Sequence[Sample], processor: Any) -> Batch:
+    """Return the batch with the inputs that the model's `ImageProcessor`, if it has one, makes of the samples."""
+    if processor is None:
+        return batch
+    from torchtitan_like.data.images.samples import image_inputs
+
+    return batch[0] | image_inputs(samples, batch[1].shape, processor), batch[1]
+
+
 def counting_samples(batch: Batch) -> Batch:
     """Return the batch with a `loss_denominator` by which the loss is a mean over its samples, as for pairs."""
     inputs, labels = batch
@@ -81,7 +90,8 @@ def with_documents_changed(sample: Sample, transform: DocumentTransform, seed: i
 def transformed(batch: Batch, transform: Transform, seeds: Sequence[int]) -> Batch:
     """Apply a transform row by row, with a seed for each real sample. The padding after them stays untrained."""
     inputs, labels = batch
-    rows = []
+    whole = {key: value for key, value in inputs.items() if not isinstance(value, Tensor)}  # Images have no one row.
+    inputs, rows = {key: value for key, value in inputs.items() if key not in whole}, []
     for row in range(len(labels)):
         generator = torch.Generator().manual_seed(seeds[row] if row < len(seeds) else 0)
         changed, changed_labels = transform({key: value[row] for key, value in inputs.items()}, labels[row], generator)
@@ -95,4 +105,4 @@ def transformed(batch: Batch, transform: Transform, seeds: Sequence[int]) -> Bat
         # The new labels may be few, as for masked tokens, and no longer show where the padding begins.
         trained = (labels != IGNORE_INDEX) | (new_labels != IGNORE_INDEX)
         stacked["token_mask"] = up_to_last(trained, stacked.get("document_ids"))
-    return stacked, new_labels
+    return stacked | whole, new_labels

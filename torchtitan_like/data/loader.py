@@ -29,6 +29,7 @@ from torchtitan_like.data.batches import (
     share_of,
     transformed,
     with_documents_changed,
+    with_images,
 )
 from torchtitan_like.data.corpus import Corpus
 from torchtitan_like.data.ordering.branching import branch_remarks, follow_saved_step
@@ -69,11 +70,12 @@ class Shares(Dataset[Batch]):
         indices, rows = share_of(corpus.steps.samples(step), self.dp_world_size, self.dp_rank)
         try:
             samples = [self.sample(index) for index in indices]
+            batch = collate(samples, rows, config.training.seq_len_at(step), config.data.document_masking)
+            batch = with_images(batch, samples, corpus.encoder and corpus.encoder.images)
         except (ConfigError, RunError):
             if get_worker_info() is None:
                 raise
             return ()  # type: ignore[return-value]  # The rank then meets it too, without a worker's traceback.
-        batch = collate(samples, rows, config.training.seq_len_at(step), config.data.document_masking)
         if config.data.pairs:
             batch = counting_samples(batch)
         if self.transform is None:

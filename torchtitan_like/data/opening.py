@@ -133,7 +133,12 @@ def _plan(
     vocab_size = config.model.args.get("vocab_size") or (encoder.vocab_size if encoder else None)
     rules = 1 if by_first_rules else record.rules
     recipe = Recipe(source, encoder, vocab_size, config.data.on_error == "skip", rules, record.date, config.data.pairs)
-    return files, recipe, recipe.look_at(files[0])
+    unread = recipe.look_at(files[0])
+    if (encoder and encoder.images) or source.image_field or source.image_folder or source.fetch_images:
+        from torchtitan_like.data.images.sources import reads_images
+
+        recipe.with_images = reads_images(recipe, files)
+    return files, recipe, unread
 
 
 def _prepared(
@@ -222,6 +227,12 @@ class Opener:
 
     def samples(self, stream: Stream, ranges: np.ndarray, keep_partial: bool = False) -> Samples:
         seq_len = self.config.training.seq_len
+        if self.recipe.with_images:
+            from torchtitan_like.data.images.samples import ImageSamples
+
+            documents = stream.documents()
+            documents, are_chats = documents[ends_within(documents, ranges)], self.has_answers(stream)
+            return ImageSamples(stream, documents, seq_len, are_chats, self.config.data.document_masking)
         if not self.has_answers(stream):
             return PackedSamples(stream, ranges, seq_len, keep_partial)
         from torchtitan_like.data.ordering.examples import ExampleSamples, PairSamples
@@ -241,7 +252,11 @@ class Opener:
         """Say what the user should know of a stream that gave so many samples. Losing too many examples is refused."""
         name, recipe, config = self.name, self.recipe, self.config
         remarks = skip_remarks(name, stream) + split.remarks
-        if self.has_answers(stream):
+        if recipe.with_images and not self.has_answers(stream):
+            from torchtitan_like.data.images.samples import report_documents
+
+            remarks.append(report_documents(name, stream, split, samples, config))
+        elif self.has_answers(stream):
             from torchtitan_like.data.ordering.examples import report_examples, require_most_examples
 
             examples = self._examples(stream)

@@ -65,7 +65,7 @@ def like_training(source: Source, config: JobConfig) -> Source:
     format = first.format if kind in _KINDS.get(first.format, ()) else "auto"
     borrowed = first.model_dump(include={"text_field", "may_drop", "eos_id", "parse_special_tokens"})
     if kind not in ("text", "tokens"):
-        borrowed["fields"] = first.fields
+        borrowed |= first.model_dump(include={"fields", "image_field", "image_folder", "fetch_images"})
     if kind is None and not os.path.isfile(source.path):
         borrowed["extensions"] = first.extensions
     if source.path == first.path:

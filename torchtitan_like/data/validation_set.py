@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, cast
 from torchtitan_like.checkpoint.past import past_of
 from torchtitan_like.config import JobConfig
 from torchtitan_like.console import is_speaker, notice
-from torchtitan_like.data.batches import Transform, collate, counting_samples, share_of, transformed
+from torchtitan_like.data.batches import Transform, collate, counting_samples, share_of, transformed, with_images
 from torchtitan_like.data.encoding.tokenizer import Encoder, as_encoder
 from torchtitan_like.data.listing.files import is_remote, list_files
 from torchtitan_like.data.opening import Opener, OpenSource, cache_folder, cached_stream, open_source
@@ -37,6 +37,7 @@ class ValidationSet:
     lost_bytes: float
     """For each token, the bytes of its source's text that the tokenizer normalised away."""
     config: JobConfig
+    image_processor: Any = None
 
     @classmethod
     def of_rows(cls, rows: "Rows", config: JobConfig) -> "ValidationSet":
@@ -54,6 +55,7 @@ class ValidationSet:
             numbers = [place * len(self.samples) // self.count for place in places if place < self.count]
             samples = [self.samples.sample(number, masking) for number in numbers]
             batch = collate(samples, -(-batch_size // dp_world_size), training.seq_len, masking)
+            batch = with_images(batch, samples, self.image_processor)
             scored = batch[1] >= 0
             labels, before = batch[1][scored].numpy(), batch[0]["input"][scored].numpy()
             text_bytes = self.encoder.count_bytes(labels, before) + self.lost_bytes * len(labels) if self.encoder else 0
@@ -86,8 +88,11 @@ def open_validation_sets(
         if not len(source.validation):
             raise ConfigError(f"{name} has too little text to validate on; add data, or set validation.dataset_path")
     counts = _divide(_limit(config), [len(source.validation) for source in opened.values()])
+    images = encoder and encoder.images
     return [
-        ValidationSet(name, source.validation, count, encoder if source.decodable else None, source.lost_bytes, config)
+        ValidationSet(
+            name, source.validation, count, encoder if source.decodable else None, source.lost_bytes, config, images
+        )
         for (name, source), count in zip(opened.items(), counts, strict=True)
     ]
 

@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import nn
 
 from torchtitan_like.capabilities import does_only
+from torchtitan_like.checkpoint.past import past_of
 from torchtitan_like.config import JobConfig
 from torchtitan_like.console import quiet
 from torchtitan_like.engine.checks import check_layout_as_split, check_split, inexact_builder
@@ -191,6 +192,10 @@ def fill_weights(run: UnsplitModel, parts: list[nn.Module], device: torch.device
         if name in run.given and name not in loaded:
             copy_shard(parameter, run.given[name].detach())
     seed, has_values = run.config.training.seed, loaded | set(run.given)
+    if run.config.checkpoint.initial_encoder and not past_of(run.config).own:
+        from torchtitan_like.engine.encoder import load_encoder
+
+        has_values |= load_encoder(run, parts, but=loaded)
     with _drawing(run.config):
         initialise(parts, run.blueprint, seed, device, skip=has_values)
         if run.scaling:

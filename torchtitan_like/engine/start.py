@@ -76,6 +76,10 @@ def check_start(model: "UnsplitModel") -> None:
         raise ConfigError("checkpoint.initial_fresh needs checkpoint.initial_load_path, from which the rest is loaded")
     if config.checkpoint.initial_new_tokenizer and not _has_start(config):
         raise ConfigError("checkpoint.initial_new_tokenizer needs checkpoint.initial_load_path, which has the old one")
+    if config.checkpoint.initial_encoder:
+        from torchtitan_like.engine.encoder import encoder_weights
+
+        encoder_weights(model)
     for plugin in model.plugins:
         plugin.check(model.probes)
     adapter = spec.state_dict_adapter

@@ -121,6 +121,8 @@ def _take_from_run(config: JobConfig, spec: Spec, run: Run, checkpoints: Locatio
         model.flavor = run.setting("model", "flavor")
         if model.flavor and "config_json" in run.model_args and not os.path.exists(model.flavor):
             model.args = {"config_json": run.model_args["config_json"]} | model.args  # The file has gone.
+    elif model.flavor is None and (joined := f"{name}-{run.setting('model', 'flavor')}") in spec.model_args:
+        model.flavor, model.args = joined, _merged(run.setting("model", "args") or {}, model.args)  # As `vision` has.
     elif model.flavor is None:  # Another spec, such as one that adds an encoder, takes the fields that it has too.
         known = fields_of(_any_flavor(spec))
         shared = {key: "none" if x is None else x for key, x in run.model_args.items() if key in known}

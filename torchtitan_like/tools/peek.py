@@ -129,7 +129,7 @@ def peek(config: JobConfig, step: int, as_trained: bool = False) -> dict[str, An
     inputs, labels = _batch(data, own_step)
     rows = inputs.pop("input").tolist()
     found = {"step": step, "inputs": rows, "labels": labels.tolist()}
-    found |= {key: tensor.tolist() for key, tensor in inputs.items()}
+    found |= {key: tensor.tolist() for key, tensor in inputs.items() if key != "images"}
     if not isinstance(data.loader, Loader):
         documents = [
             {"start": 0, "text": _text(row, data.tokenizer), "spans": _spans(row, data.tokenizer)} for row in rows
@@ -146,7 +146,12 @@ def peek(config: JobConfig, step: int, as_trained: bool = False) -> dict[str, An
         origins = [origin for origin in cut.origins(number) if origin.start < length]
         documents = []
         for origin, end in zip(origins, [origin.start for origin in origins[1:]] + [len(ids)], strict=True):
-            spans = _spans(ids[origin.start : end], tokenizer, trained and trained[origin.start : end])
+            spans, start = [], origin.start
+            for image in (image for image in sample.images if origin.start <= image.start < end):
+                spans += _spans(ids[start : image.start], tokenizer, trained and trained[start : image.start])
+                spans.append(_image_span(image))
+                start = image.stop
+            spans += _spans(ids[start:end], tokenizer, trained and trained[start:end])
             text = _text(row[origin.start : min(end, length)], tokenizer)
             documents.append({**origin._asdict(), "text": text, "spans": spans})
         samples.append({"index": index, "source": corpus.names[source], "documents": documents})
@@ -196,6 +201,19 @@ def _spans(ids: list[int], tokenizer: Any, trained: list[bool] | None = None) ->
     return spans
 
 
+def _image_span(image: Any) -> dict[str, Any]:
+    """It stands for all the tokens of a `PlacedImage`'s placeholder."""
+    entry, place = image.entry, {"start": image.start, "tokens": image.stop - image.start}
+    return {"image": entry.name, "width": entry.width, "height": entry.height, **place, "trained": False}
+
+
+def _shown(span: dict[str, Any]) -> str:
+    if "image" not in span:
+        return span.get("token") or json.dumps(span["text"], ensure_ascii=False)
+    name = json.dumps(span["image"], ensure_ascii=False)
+    return f"[image {name}, {span['width']} x {span['height']}, {span['tokens']} tokens]"
+
+
 def _batch(data: OpenData, step: int) -> Batch:
     if isinstance(data.loader, Loader):
         return data.loader.dataset[step]
@@ -221,6 +239,5 @@ def as_text(found: dict[str, Any]) -> str:
         for document in sample["documents"]:
             lines += [f"  {document['path']}:{document['line']}"] if "path" in document else []
             for trained, spans in itertools.groupby(document["spans"], lambda span: span.get("trained")):
-                shown = (span.get("token") or json.dumps(span["text"], ensure_ascii=False) for span in spans)
-                lines.append(f"    {_LABELS[trained]}{' '.join(shown)}")
+                lines.append(f"    {_LABELS[trained]}{' '.join(map(_shown, spans))}")
     return "\n".join(printable(line, keep="") for line in lines)

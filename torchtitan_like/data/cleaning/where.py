@@ -193,7 +193,7 @@ def _records(path: Path, file: DataFile, recipe: Recipe) -> Iterator[tuple[int, 
     with path.open("rb") as opened:
         for line, whole in read_records(opened, faults, recipe.format_of(file), recipe.rules):
             for record in unfolded(whole, field):
-                if recipe.kind != "text" or value_of(record, field):
+                if recipe.kind != "text" or recipe.with_images or value_of(record, field):
                     yield line, whole | record
 
 

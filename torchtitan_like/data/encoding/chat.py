@@ -10,7 +10,7 @@ from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
-from tokenizers import Tokenizer, normalizers
+from tokenizers import Encoding, Tokenizer, normalizers
 
 from torchtitan_like.checkpoint.record import RULES
 from torchtitan_like.data import first_rules
@@ -50,6 +50,8 @@ class Example(NamedTuple):
 
 class ChatEncoder:
     """Gives the ids of `apply_chat_template`, except that the spelling of a turn's token in a message stays text."""
+
+    template_class: Callable[..., ChatTemplate] = ChatTemplate
 
     def __init__(
         self,
@@ -99,7 +101,7 @@ class ChatEncoder:
     def _template(self, name: str) -> ChatTemplate:
         if name not in self._templates:
             specials = any_of([*self._encoder.special_tokens, *([] if self._by_first_rules else self._stops)])
-            template = self._templates[name] = ChatTemplate(self._settings, specials, name, self._today)
+            template = self._templates[name] = self.template_class(self._settings, specials, name, self._today)
             template.is_exact = self._rules > 2
             if not self._by_first_rules and (ends := template.answer_ends(self._controls)[0]):
                 template.turn_ends = any_of([*ends, *self._stops])
@@ -122,12 +124,16 @@ class ChatEncoder:
             if not any(kind.startswith("lost answer") for kind in notes):
                 yield Example(text, answers, line, start_ids)
 
-    def encode(self, examples: list[Example]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Each example's ids, and which of them are trained."""
+    def _encodings(self, examples: list[Example]) -> Iterator[Encoding]:
         encodings = self._backend.encode_batch([example.text for example in examples], add_special_tokens=False)
         for example, encoding in zip(examples, encodings, strict=True):
             if _BREAK in example.text:
                 encoding = self._guarded_backend.encode(example.text, add_special_tokens=False)
+            yield encoding
+
+    def encode(self, examples: list[Example]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Each example's ids, and which of them are trained."""
+        for example, encoding in zip(examples, self._encodings(examples), strict=True):
             starts, ends = np.array(encoding.offsets, np.int64).reshape(-1, 2).T
             trained = np.zeros(len(starts), bool)
             for start, end in example.answers:
@@ -138,6 +144,9 @@ class ChatEncoder:
 
     def prompt(self, message: str) -> list[int]:
         """What comes before the answer to a user's message."""
+        return next(self.encode([Example(self._prompt_text(message), [], 1)]))[0].tolist()
+
+    def _prompt_text(self, message: str) -> str:
         chat = [{"role": "user", "content": message}, {"role": "assistant", "content": "Answer"}]
         try:
             text, answers, _ = self._render({"messages": chat}, {})
@@ -149,7 +158,7 @@ class ChatEncoder:
                 ready = text[: answers[0][0]] if answers else bare
         except ValueError as error:
             raise ConfigError(f"--chat: {error}") from None
-        return next(self.encode([Example(ready, [], 1)]))[0].tolist()
+        return ready
 
     def _as_text(self, value: Any, notes: Notes) -> Any:
         def break_up(found: re.Match[str]) -> str:
@@ -160,10 +169,16 @@ class ChatEncoder:
 
     def _render(self, record: Record, notes: Notes) -> tuple[str, Spans, list[int]]:
         """The text, its trained spans, and the ids that go before it."""
+        return self._written(self._form(record, notes), notes)
+
+    def _form(self, record: Record, notes: Notes) -> Chat | Segments:
         form = first_rules.normal_form(record) if self._by_first_rules else normal_form(record, self._names)
         if self._rules > 2:
             refuse_unread(form, record, self._names, self._may_drop)
         notes |= {f"unread:{name}": name for name in form.unread if name not in self._may_drop}
+        return form
+
+    def _written(self, form: Chat | Segments, notes: Notes) -> tuple[str, Spans, list[int]]:
         as_text = partial(self._as_text, notes=notes)
         if isinstance(form, Segments):
             text, spans = self._joined([(as_text(text), trained) for text, trained in form.texts], form.is_document)

@@ -26,6 +26,8 @@ from torchtitan_like.errors import ConfigError
 if TYPE_CHECKING:
     import tiktoken
 
+    from torchtitan_like.data.images.processor import ImageProcessor
+
 END_OF_TEXT = "<|endoftext|>"
 OWN_POST_PROCESSOR = "original_post_processor"
 """In the tokenizer_config.json of a run that is `always_bos`: what `save` replaced, so that it can be read back."""
@@ -55,6 +57,8 @@ class Encoder(ABC):
     bos_id: int | None
     """What an empty context stands for: EOS, where the tokenizer has no BOS. See `start_ids` for what begins a text."""
     eos_id: int | None
+    images: ImageProcessor | None = None
+    """The spec of a model that reads images sets it in its `build_tokenizer_fn`."""
 
     @abstractmethod
     def encode_batch(self, texts: list[str]) -> Sequence[Ids]:
@@ -242,6 +246,8 @@ class HuggingFaceTokenizer(Encoder):
             backend.post_processor = starting_with(bos, self.bos_id or 0)
         (folder / "tokenizer.json").write_text(backend.to_str(), encoding="utf-8")
         (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=2))
+        if self.images:
+            self.images.save(folder)
 
     def _saved_settings(self) -> dict[str, Any]:
         """Nothing in them may make `transformers` depart from tokenizer.json, as a model's own class would."""
@@ -263,7 +269,8 @@ class HuggingFaceTokenizer(Encoder):
         return self.backend.to_str()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.backend, self.settings, self.always_bos)  # A copy forgets `encode_special_tokens`.
+        """A copy of the backend forgets `encode_special_tokens`."""
+        return type(self), (self.backend, self.settings, self.always_bos), {"images": self.images}
 
 
 class RankedTokenizer(Encoder):

@@ -7,7 +7,7 @@ import copy
 from array import array
 from collections.abc import Sequence
 from functools import cached_property
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -24,6 +24,8 @@ class Sample(NamedTuple):
     """Where a document begins, apart from the first. Filled in only when asked for."""
     trained: np.ndarray | None = None
     """For each token, whether it counts as a label. None: all do."""
+    images: Sequence[Any] = ()
+    """Each `PlacedImage` that the tokens stand for, not yet read."""
 
 
 class Origin(NamedTuple):

@@ -34,20 +34,24 @@ def file_pieces(
 ) -> Iterator[Piece]:
     format, field = recipe.format_of(file), recipe.source.text_field
     read = partial(read_pieces, format=format, text_field=field, faults=faults, rules=recipe.rules)
-    return _reading(file, recipe, scratch, advance, read)
+    if recipe.encoder and recipe.encoder.images:
+        from torchtitan_like.data.images.sources import refusing_images
+
+        read = partial(refusing_images, read, file, recipe)
+    return reading(file, recipe, scratch, advance, read)
 
 
 def file_records(
     file: DataFile, recipe: Recipe, faults: RecordFaults, scratch: Path, advance: Advance
 ) -> Iterator[tuple[int, Record]]:
     read = partial(read_records, faults=faults, format=recipe.format_of(file), rules=recipe.rules)
-    for line, record in _reading(file, recipe, scratch, advance, read):
+    for line, record in reading(file, recipe, scratch, advance, read):
         if isinstance(record.get("text"), list) and not recipe.by_first_rules:  # The default `text_field` names it.
             record.setdefault("input_ids" if recipe.kind == "ids" else "conversation", record["text"])
         yield from ((line, each) for each in unfolded(record, recipe.source.text_field))
 
 
-def _parts(files: list[DataFile], shard: Shard, recipe: Recipe) -> Iterator[tuple[DataFile, Part, RecordFaults]]:
+def parts_of(files: list[DataFile], shard: Shard, recipe: Recipe) -> Iterator[tuple[DataFile, Part, RecordFaults]]:
     """What was noted of each file is put into its part once the caller moves on."""
     for file, part in zip(files, shard.parts, strict=True):
         faults = RecordFaults(file.path, recipe.skip_errors)
@@ -55,7 +59,7 @@ def _parts(files: list[DataFile], shard: Shard, recipe: Recipe) -> Iterator[tupl
         part.skipped, part.examples, part.findings = faults.count, faults.examples, faults.findings
 
 
-def _reading(
+def reading(
     file: DataFile, recipe: Recipe, scratch: Path, advance: Advance, read: Callable[[IO[bytes]], Iterator[Item]]
 ) -> Iterator[Item]:
     try:
@@ -77,10 +81,10 @@ def _reading(
 def tokenise(files: list[DataFile], folder: Path, recipe: Recipe, advance: Advance) -> None:
     encoder, parses = recipe.encoder, bool(recipe.source.parse_special_tokens)
     assert encoder is not None
-    shard = Shard(folder, [Part(file.path) for file in files], _dtype(encoder.vocab_size))
+    shard = Shard(folder, [Part(file.path) for file in files], token_dtype(encoder.vocab_size))
 
     def batches() -> Iterator[tuple[Part, list[Piece]]]:
-        for file, part, faults in _parts(files, shard, recipe):
+        for file, part, faults in parts_of(files, shard, recipe):
             pieces = file_pieces(file, recipe, faults, folder / "download", advance)
             pieces = _split_at_eos(pieces, encoder) if parses else inspected(pieces, encoder, faults)
             if recipe.source.fim_rate:
@@ -173,9 +177,9 @@ def _encode(batch: list[Piece], encoder: Encoder, dtype: str, parses: bool) -> E
 def tokenise_chats(files: list[DataFile], folder: Path, recipe: Recipe, advance: Advance) -> None:
     """Each example is a document, with `trained` marking the tokens that the model is to learn."""
     chat = recipe.chat
-    shard = Shard(folder, [Part(file.path) for file in files], _dtype(chat.vocab_size), masked=True)
+    shard = Shard(folder, [Part(file.path) for file in files], token_dtype(chat.vocab_size), masked=True)
     with ShardWriter(shard, in_place=False) as writer:
-        for file, part, faults in _parts(files, shard, recipe):
+        for file, part, faults in parts_of(files, shard, recipe):
             examples = chat.examples(file_records(file, recipe, faults, folder / "download", advance), faults)
             while batch := list(islice(examples, 256)):
                 for example, (tokens, trained) in zip(batch, chat.encode(batch), strict=True):
@@ -187,9 +191,9 @@ def store_ids(files: list[DataFile], folder: Path, recipe: Recipe, advance: Adva
     from torchtitan_like.data.reading import ids
 
     limit, stops = recipe.id_limit, recipe.encoder.stop_ids if recipe.encoder else []
-    shard = Shard(folder, [Part(file.path) for file in files], _dtype(limit), indexed=True)
+    shard = Shard(folder, [Part(file.path) for file in files], token_dtype(limit), indexed=True)
     with ShardWriter(shard, in_place=False) as writer:
-        for file, part, faults in _parts(files, shard, recipe):
+        for file, part, faults in parts_of(files, shard, recipe):
             for line, record in file_records(file, recipe, faults, folder / "download", advance):
                 try:
                     found = list(ids.sequences(renamed(record, recipe.names), limit))
@@ -215,5 +219,5 @@ def _add_example(
         part.first_untrainable = part.first_untrainable or line
 
 
-def _dtype(vocab_size: int) -> str:
+def token_dtype(vocab_size: int) -> str:
     return "<u2" if vocab_size <= 2**16 else "<u4"

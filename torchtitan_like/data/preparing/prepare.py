@@ -193,6 +193,10 @@ def _make(files: list[DataFile], folder: Path, recipe: Recipe, advance: Advance,
         from torchtitan_like.data.preparing.in_place import index_tokens
 
         index_tokens(files[0], folder, recipe, advance, scanner)
+    elif recipe.with_images:
+        from torchtitan_like.data.images.prepare import store_with_images
+
+        store_with_images(files, folder, recipe, advance)
     else:
         {"text": tokenise, "chat": tokenise_chats, "ids": store_ids}[recipe.kind](files, folder, recipe, advance)
 

@@ -46,6 +46,8 @@ class Recipe:
     found: str | None = None
     """What the first record shows: `chat` or `ids`."""
     is_wikitext: bool = False
+    with_images: bool = False
+    """Whether `data.images` reads the records."""
 
     @property
     def by_first_rules(self) -> bool:
@@ -186,6 +188,10 @@ class Recipe:
             return "ids", self.format_of(file), self.names, self.id_limit, self.encoder and self.encoder.stop_ids
         if self.encoder is None:
             raise ConfigError(f"{file.path} is text, but this spec has no tokenizer; give ready-made token files")
+        if self.with_images:
+            from torchtitan_like.data.images.prepare import identity
+
+            return identity(self, file)
         if self.kind == "chat":
             return "chat", self.chat.identity, *[format] * (format not in ("auto", "chat"))
         if self.source.path != STDLIB:

@@ -69,6 +69,8 @@ class Shard:
     """Whether ready-made tokens came with their own record of where documents end."""
     masked: bool = False
     """Whether it has `trained`."""
+    blobs: dict[str, int] = field(default_factory=dict)
+    """The size of each further file of bytes, as for images."""
 
     def __post_init__(self) -> None:
         self.has_sums = False
@@ -99,6 +101,7 @@ class Shard:
         tokens, documents = sum(part.tokens for part in self.parts), sum(part.documents for part in self.parts)
         arrays = {"tokens": Array(self.folder / self.tokens_path, self.dtype, self.offset, tokens)}
         arrays |= {name: Array(self.folder / name, dtype, 0, documents) for name, dtype in _COLUMNS.items()}
+        arrays |= {name: Array(self.folder / name, "u1", 0, size) for name, size in self.blobs.items()}
         return arrays | ({"trained": Array(self.folder / "trained", "?", 0, tokens)} if self.masked else {})
 
     def _is_whole(self, mark: bytes) -> bool:
@@ -252,6 +255,14 @@ class ShardWriter:
         part.checksum = zlib.crc32(tokens.data, part.checksum)
         self.add_documents(part, len(tokens), int(tokens.max(initial=0)), **documents)
 
+    def add_blob(self, name: str, data: bytes) -> int:
+        """Append to one of the shard's `blobs`, and return where the data starts in it."""
+        if name not in self._files:
+            self._files[name] = self._new_file(name)
+        start = self.shard.blobs.get(name, 0)
+        self.shard.blobs[name] = start + self._files[name].write(data)
+        return start
+
     def add_mask(self, part: Part, trained: np.ndarray | None, count: int) -> None:
         """For the next tokens, where None trains them all. A shard has `trained` only once some token is not."""
         if trained is not None:
@@ -283,6 +294,8 @@ class ShardWriter:
         if error is None:
             fields = {"version": VERSION, **asdict(self.shard)}
             folder = fields.pop("folder")
+            if not self.shard.blobs:  # A release that shares the cache does not know the key.
+                del fields["blobs"]
             for part in fields["parts"]:
                 del part["findings"]
                 part["examples"] = redact(part["examples"])

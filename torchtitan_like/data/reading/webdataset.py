@@ -5,7 +5,7 @@ import json
 import posixpath
 import tarfile
 from collections.abc import Iterator
-from typing import IO, Any, Self
+from typing import IO, Any, NamedTuple, Self
 
 from torchtitan_like.data.listing.file_names import COMPRESSED, extension, format_by_name, is_hidden
 from torchtitan_like.data.reading.records import Record
@@ -13,6 +13,13 @@ from torchtitan_like.data.reading.unpacking import ARCHIVE_ERRORS, RecordFaults,
 from torchtitan_like.errors import ConfigError
 
 _READ = (".txt", ".text", ".json")
+
+
+class Binary(NamedTuple):
+    name: str
+    offset: int
+    """Where the content starts in the unpacked archive."""
+    content: bytes
 
 
 class _Member(tarfile.TarInfo):
@@ -27,13 +34,21 @@ class _Member(tarfile.TarInfo):
             raise tarfile.ReadError(error) from None
 
 
-def tar_records(file: IO[bytes], faults: RecordFaults, limit: int) -> Iterator[tuple[int, Record]]:
-    """Each member is a field under its extension. The `.txt` is also `text`, and the `.json` adds its own fields."""
+def tar_records(
+    file: IO[bytes], faults: RecordFaults, limit: int, binary: tuple[str, ...] = ()
+) -> Iterator[tuple[int, Record]]:
+    """Each member is a field under its extension. The `.txt` is also `text`, and the `.json` adds its own fields.
+
+    Members with the `binary` extensions come as `Binary`, and those of other kinds are passed over.
+    """
     number = 0
     try:
-        for _, members in itertools.groupby(_members(file, faults.path, limit), lambda member: member[0]):
-            number += 1
+        for _, members in itertools.groupby(_members(file, faults.path, limit, binary), lambda member: member[0]):
             contents = {field: content for _, field, content in members}
+            if all(isinstance(content, Binary) for content in contents.values()):  # No reader of text counts it.
+                faults.add(number + 1, f"{next(iter(contents.values())).name} has no .txt or .json beside it", "record")
+                continue
+            number += 1
             try:
                 record = {field: _parsed(field, content) for field, content in contents.items()}
             except (ValueError, RecursionError) as error:
@@ -45,23 +60,29 @@ def tar_records(file: IO[bytes], faults: RecordFaults, limit: int) -> Iterator[t
         faults.add(number + 1, broken_archive(error), "record")
 
 
-def _members(file: IO[bytes], path: str, limit: int) -> Iterator[tuple[str, str, bytes]]:
-    """Give the record's name, the field and the content of each member that is text or JSON."""
+def _members(file: IO[bytes], path: str, limit: int, binary: tuple[str, ...]) -> Iterator[tuple[str, str, Any]]:
+    """Give the record's name, the field and the content of each member that is wanted."""
     with tarfile.open(fileobj=file, mode="r|", tarinfo=_Member) as archive:
         while member := archive.next():
             archive.members.clear()  # type: ignore[attr-defined]  # It would keep every header.
             folder, name = posixpath.split(member.name)
             stem, _, field = name.lower().partition(".")
-            if not member.isfile() or is_hidden(name) or not format_by_name(name):
+            if not member.isfile() or is_hidden(name):
+                continue
+            content: Any = archive.extractfile(member)
+            if name.lower().endswith(binary):
+                yield f"{folder}/{stem}", field, Binary(member.name, member.offset_data, content.read(limit + 1))
+            if not format_by_name(name):
                 continue
             if extension(name) not in _READ or name.lower().endswith(COMPRESSED) or member.size > limit:
                 raise ConfigError(
                     f"{path} is a tar file, but {member.name} is no part of a WebDataset record; unpack it, or give "
                     f"the path tar://**/*{posixpath.splitext(name)[1]}::{path}"
                 )
-            content: Any = archive.extractfile(member)
             yield f"{folder}/{stem}", field, content.read()
 
 
-def _parsed(field: str, content: bytes) -> Any:
+def _parsed(field: str, content: bytes | Binary) -> Any:
+    if isinstance(content, Binary):
+        return content
     return json.loads(content) if field.endswith("json") else content.decode("utf-8-sig")

@@ -197,7 +197,7 @@ class StreamedSource:
         split = opener.split(stream, self._held_in(stream), checks_fields=not self._has_read_documents)
         self._has_read_documents |= bool(stream.files)
         ranges = split.training
-        if opener.ends_known(stream) and not opener.has_answers(stream):
+        if opener.ends_known(stream) and not (opener.has_answers(stream) or opener.recipe.with_images):
             documents = subtract(stream.documents(), complement(ranges, stream.tokens), stream.tokens)
             ranges = documents[permutation(len(documents), seed)]
         samples = opener.samples(stream, ranges)

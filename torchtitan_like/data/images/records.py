@@ -1,0 +1,107 @@
+"""Taking the images out of a record, and marking where they belong in its text. A `ValueError` refuses a record."""
+
+from typing import Any
+
+from torchtitan_like.data.images.processor import IMAGE
+from torchtitan_like.data.reading.records import Record, field_paths, find_field, list_fields, parsed, shown, value_of
+from torchtitan_like.data.reading.webdataset import Binary
+
+ENDINGS = (".jpg", ".jpeg", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif", ".ppm", ".pgm")
+TAG = "<image>"
+"""How LLaVA's and LLaMA-Factory's data place an image in a text."""
+_FIELDS = ("images", "image", "file_name")
+_PART_TYPES = ("image", "image_url", "input_image")
+_ANSWERS = ("completion", "output", "response")
+
+
+def has_images_in(record: Record) -> bool:
+    try:
+        rest, listed = listed_images(record, None)
+        return any(listed) or bool(without_parts(rest, [])[1])
+    except (ValueError, RecursionError):
+        return True
+
+
+def listed_images(record: Record, field: str | None) -> tuple[Record, list[Any]]:
+    """Return the rest of the record, and the items of its field of images. In a tar file those are its members."""
+    members = {key: value for key, value in record.items() if isinstance(value, Binary)}
+    names = [name for wanted in ([field] if field else _FIELDS) if (name := find_field(wanted, record))]
+    names = [name for name in names if name != "file_name" or field or str(record[name]).lower().endswith(ENDINGS)]
+    values = [value_of(record, field)] if field else [record[name] for name in names]
+    value = parsed(next(filter(None, values), None))
+    listed = value if isinstance(value, list) else [value] if value else []
+    if members and not isinstance(value, Binary):
+        named = [_member(item, members) for item in listed]
+        are_named = any(named) and all(member or not item for member, item in zip(named, listed, strict=True))
+        listed = named if are_named else list(members.values())
+    rest = {key: value for key, value in record.items() if key not in names and key not in members}
+    return rest, listed if field != "" else []
+
+
+def _member(name: Any, members: dict[str, Binary]) -> Binary | None:
+    found = (each for field, each in members.items() if name in (field, each.name, each.name.rpartition("/")[2]))
+    return next(found, None)
+
+
+def without_parts(record: Record, listed: list[Any]) -> tuple[Record, list[Any]]:
+    """Turn each part of the type `image` into the text `IMAGE`. Return the record, and each part's image.
+
+    That is the part's own, or else the next of the `listed`.
+    """
+    unused, found = [image for image in listed if image], list[Any]()
+
+    def visit(value: Any) -> Any:
+        if isinstance(value, str):  # A table may hold the turns as JSON text.
+            count = len(found)
+            inner = visit(loaded) if '"type"' in value and not isinstance(loaded := parsed(value), str) else value
+            return inner if len(found) > count else value
+        if isinstance(value, list):
+            return [visit(item) for item in value]
+        if not isinstance(value, dict):
+            return value
+        if value.get("type") not in _PART_TYPES:
+            return {key: visit(item) for key, item in value.items()}
+        own = next(filter(None, map(value.get, ("image", "path", "url", "image_url"))), None)
+        found.append(own or (unused.pop(0) if unused else None))
+        return {"type": "text", "text": IMAGE}
+
+    in_order = sorted(record, key=lambda key: key.strip().lower() in _ANSWERS)
+    return {key: visit(record[key]) for key in in_order}, found + (unused if found else [])
+
+
+def placed(texts: list[str], first: int, count: int) -> list[str]:
+    """Return the texts with an `IMAGE` for each of so many images: for their tags, or else before the text `first`."""
+    marks, tags = (sum(text.count(mark) for text in texts) for mark in (IMAGE, TAG))
+    if count and not marks and not tags:
+        return [IMAGE * count * (number == first) + text for number, text in enumerate(texts)]
+    if count and not marks:
+        texts, marks = [text.replace(TAG, IMAGE) for text in texts], tags
+    if marks != count:
+        raise ValueError(f"its text has places for {marks} image{'s' * (marks != 1)}, and it has {count}")
+    return texts
+
+
+def document_of(record: Record, listed: list[Any], text_field: str) -> str:
+    """Return the text of a captioned image, or of a document that interleaves text and images."""
+    names = [text_field, *(("texts", "caption", "content") if text_field == "text" else ())]
+    value = next((value for name in names if (value := value_of(record, name)) is not None), None)
+    if value is None:
+        fields = list_fields(field_paths(record))
+        raise ValueError(f"no field {text_field!r}; its fields are {fields} (text_field in [[data.sources]] chooses)")
+    items = value if isinstance(value, list) else [value]
+    if len(items) == len(listed) > 0 and all(bool(a) != bool(b) for a, b in zip(items, listed, strict=True) if b):
+        # As in OBELICS, each place has a text or an image. Only neighbouring texts need something between them.
+        before = [None, *items]
+        return "".join(
+            IMAGE if image else "\n\n" * bool(earlier and text) + _text(text or "")
+            for earlier, text, image in zip(before, items, listed, strict=False)
+        )
+    if len(items) > 1 and all(isinstance(item, str) for item in items):
+        raise ValueError(f'it has {len(items)} texts; text_field = "{text_field}.0" in [[data.sources]] takes one')
+    return "".join(_text(item.get("text") if isinstance(item, dict) else item) for item in items)
+
+
+def _text(value: Any) -> str:
+    if not isinstance(value, str):
+        raise ValueError(f"its text is {shown(value)}, which is no text")
+    return value
