@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -35,11 +36,9 @@ NAMES = {
 }
 
 
-def published_encoder(args: ViTArgs, place: str) -> dict[str, Callable[[], Tensor]]:
+def published_encoder(args: ViTArgs, files: Any) -> dict[str, Callable[[], Tensor]]:
     """Return what reads each weight of the encoder, once it is clear that they all fit."""
-    from torchtitan_like.hub.files import ModelFiles
-
-    files = ModelFiles(place)
+    place = files.place
     theirs = files.read_json("preprocessor_config.json") | files.read_json("config.json", required=True)
     for name, value in FIXED.items():
         if theirs.get(name, value) != value:

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torchtitan_like.console import notice
 from torchtitan_like.engine.unsplit import UnsplitModel
 from torchtitan_like.errors import ConfigError
+from torchtitan_like.hub.files import ModelFiles
 from torchtitan_like.model.adapter import weights_matching
 from torchtitan_like.model.init import copy_shard
 from torchtitan_like.model.names import named_parameters
@@ -18,7 +19,7 @@ def encoder_weights(run: UnsplitModel) -> Mapping[str, Callable[[], Tensor]]:
     if read is None:
         raise ConfigError(f'checkpoint.initial_encoder is for model.name = "vision", not {run.config.model.name!r}')
     try:
-        readers = read(run.model_args, settings.initial_encoder or "")
+        readers = read(run.model_args, ModelFiles(settings.initial_encoder or ""))
     except ConfigError as error:
         raise ConfigError(f"checkpoint.initial_encoder: {error}") from None
     if settings.initial_load_path and readers.keys() - weights_matching(run.blueprint, settings.initial_fresh):

@@ -22,6 +22,7 @@ _SHARED = {
     "Ends",
     "Experts",
     "ExtraInput",
+    "Images",
     "KVCache",
     "Masking",
     "Mixture",
