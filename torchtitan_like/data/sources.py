@@ -8,13 +8,14 @@ from pathlib import Path
 from torchtitan_like.checkpoint.past import past_of
 from torchtitan_like.config import JobConfig
 from torchtitan_like.config.data import Source
-from torchtitan_like.data.listing.files import STDLIB, format_by_name, is_hub_id, is_remote, list_files
+from torchtitan_like.data.listing.files import DRAWN, STDLIB, format_by_name, is_hub_id, is_remote, list_files
 from torchtitan_like.errors import ConfigError, did_you_mean
 from torchtitan_like.redact import redact
 
 NAMED = {
     STDLIB: STDLIB,
     "sample-chat": str(Path(__file__).parents[1] / "train_configs" / "sample_chat.jsonl"),
+    **{name: name for name in DRAWN},
     "c4": "hf://datasets/allenai/c4/en/c4-train.*.json.gz",
     "c4_validation": "hf://datasets/allenai/c4/en/c4-validation.*.json.gz",
     "c4_test": "tests/assets/c4_test",

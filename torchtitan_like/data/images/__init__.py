@@ -8,4 +8,5 @@ encoding    chats and documents to tokens, with placeholders for the images
 prepare     the shard, which also says where each image is
 samples     packing, and the pixels of a batch
 prompt      the same for `generate`
+shapes      a corpus to try it on
 """

@@ -21,6 +21,7 @@ from torchtitan_like.runtime.cache import cache_root
 __all__ = ["FORMATS", "STDLIB", "DataFile", "fetch", "format_by_name", "has_changed", "is_remote", "list_files"]
 
 STDLIB = "python-stdlib"
+DRAWN = ("drawn-shapes", "drawn-shapes-validation", "drawn-shapes-shuffled")
 
 # Tests and tables would teach a model little, and some are broken on purpose.
 _NOT_IN_STDLIB = {"site-packages", "dist-packages", "test", "tests", "idlelib", "lib2to3", "encodings", "pydoc_data"}
@@ -69,6 +70,10 @@ def list_files(
     """
     if source.path == STDLIB:
         return _stdlib()
+    if source.path in DRAWN:
+        from torchtitan_like.data.images.shapes import drawn_shapes
+
+        return [_local(str(drawn_shapes(source.path, cache or cache_root())))]
     if is_remote(source.path):
         from torchtitan_like.data.listing.remote import remote_listing
 
