@@ -15,41 +15,41 @@ class Checkpoint(Section):
     folder: UserPath = "checkpoint"
     """A folder under the dump folder, an absolute path or an fsspec URL. All hosts must share it."""
     run_id: str | None = None
-    """The id of the run in `folder`, to go on with it under other settings from a dump folder that is not its own."""
+    """Needed only to resume from a new dump folder with changed settings: the id of the run in `folder`."""
     interval: PositiveInt = 500
     """Steps between checkpoints. The last step is always saved."""
     interval_minutes: PositiveFloat | None = None
-    """Also save when so long has passed since the last save."""
+    """Also save when this many minutes have passed since the last save."""
     memory_interval: PositiveInt | None = None
     """Steps between copies of the state in host memory, from which a restart resumes. Unset: no copies."""
     memory_folder: UserPath = "/dev/shm"
-    """Where each host keeps those copies: a file system in its own memory."""
+    """Where each host keeps the copies of `memory_interval`. It should be a file system in that host's memory."""
     async_mode: Literal["disabled", "async", "async_with_pinned_mem"] = "async"
-    """`async` copies the state to host memory and writes it while training goes on; pinning speeds a GPU's copy."""
+    """`async` copies the state to host memory, and writes it in the background. Pinned memory is faster on a GPU."""
     max_failed_saves: PositiveInt = 3
-    """After so many failed saves in a row, the next is the last try: if it fails too, the run ends."""
+    """End the run when more than this many saves fail in a row."""
     keep_latest_k: NonNegativeInt = 10
-    """Delete all but so many of the newest checkpoints; 0 keeps all. Like the next two, it is kept on resume."""
+    """Keep this many of the newest checkpoints, and delete older ones. 0 keeps all."""
     keep_every: PositiveInt | None = None
     """Also keep every checkpoint whose step is a multiple of this."""
     keep_best: bool = False
-    """Also save after each validation with the lowest `val_loss` so far, and keep the latest of those."""
+    """Also save whenever `val_loss` reaches a new low, and keep the best of those checkpoints."""
     last_save_model_only: bool = False
     """Save only the weights at the last step. The run cannot then be extended from that step."""
     export_dtype: Literal["float32", "bfloat16", "float16"] = "float32"
     """The precision of the weights under `last_save_model_only`."""
     load_step: Annotated[int, Field(ge=-1)] = -1
-    """Go back to this step, once, and set later checkpoints aside; -1 takes the newest."""
+    """Resume from this step, and set later checkpoints aside. It acts only once. -1 takes the newest checkpoint."""
     exclude_from_loading: list[Literal["optimizer", "lr_scheduler", "dataloader"]] = Field(default_factory=list)
-    """Parts that start afresh at the next resume, once."""
+    """Parts of the state to reset, instead of loading them, when the run resumes. It acts only once."""
     initial_load_path: UserPath | None = None
-    """A run or checkpoint that this run starts from, while it has no checkpoint of its own."""
+    """Another run or checkpoint to start from. Once this run has saved, it resumes from its own checkpoints."""
     initial_load_model_only: bool = True
     """Take only the weights from `initial_load_path`; false also takes its step, optimizer and data position."""
     initial_load_in_hf: bool = False
     """`initial_load_path` is a Hugging Face folder or hub id."""
     initial_fresh: list[str] = Field(default_factory=list)
-    """Parameters that start anew while the rest come from `initial_load_path`, by pattern: `encoder`, `layers.*.wq`."""
+    """Patterns of parameters to initialise anew, and not load from `initial_load_path`: `encoder`, `layers.*.wq`."""
     initial_new_tokenizer: bool = False
     """`model.tokenizer` is not that of `initial_load_path`. Each embedding starts as the mean of its old pieces."""
     initial_encoder: UserPath | None = None

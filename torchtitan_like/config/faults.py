@@ -22,29 +22,30 @@ class Faults(Section):
     """What to do about bad steps and a rising loss."""
 
     max_bad_steps: PositiveInt = 10
-    """End the run when so many steps in a row have a non-finite loss or gradient. Each of them is skipped."""
+    """End the run when this many steps in a row have a non-finite loss or gradient. Each of them is skipped."""
     spike_factor: Annotated[float, Field(gt=1)] | None = None
     """Also skip a step whose gradient norm is over this multiple of the recent median. Unset: skip no spikes."""
     spike_window: Annotated[int, Field(ge=2, le=10_000)] = 32
-    """The steps over which that median is taken. No spike is skipped until so many have run."""
+    """The number of steps in the median of `spike_factor`. No spike is skipped until this many have run."""
     rise_factor: Annotated[float, Field(gt=1)] = 1.15
-    """The loss is high when it is over this multiple of its lowest level so far, and well outside its noise."""
+    """A loss counts as high when it is over this multiple of the lowest level so far, and beyond the usual noise."""
     rise_steps: Annotated[int, Field(ge=2)] = 20
-    """So many steps in a row with a high loss are a lasting rise."""
+    """After this many high losses in a row, the run prints a notice, or rolls back if `max_rollbacks` is set."""
     max_rollbacks: NonNegativeInt | None = None
-    """After a lasting rise, go back and skip its batches up to so many times, then end the run. Unset: train on."""
+    """How often the run may go back to a healthy checkpoint and skip the batches that made its loss rise. The next such
+    rise ends the run. Unset: train on through a rise."""
     audit_every: PositiveInt | None = None
-    """With `training.exact`, redo every so many steps' gradient on other ranks, and fail if a bit differs."""
+    """Steps between audits, which compute a gradient twice to find faulty hardware. It needs `training.exact`."""
 
 
 class Comm(Section):
     """How ranks wait for each other."""
 
     init_timeout_seconds: Seconds = 1800
-    """How long ranks wait for each other to start, and how long the first step, which compiles, may take."""
+    """How long the ranks may take to start, and how long the first step, a save or a validation may take."""
     train_timeout_seconds: Seconds = 600
-    """End the job, with every rank's stack, when a rank makes no progress for so long after the first step."""
+    """End the job and print every rank's stack when a later step makes no progress for this long."""
     heartbeat_seconds: Seconds = 5
-    """The launcher takes a rank for dead that is silent and idle for so long, and a host after three times that."""
+    """A rank has failed when it sends no heartbeat and uses no CPU for this long. A host gets three times as long."""
     trace_buf_size: Annotated[int, Field(ge=0, le=10**7)] | None = None
-    """How many of its latest collectives a rank records for the report of a hang; 0 none. Unset: torch's number."""
+    """How many of its latest collectives each rank records, for the report of a hang. Unset: torch's default."""

@@ -9,7 +9,7 @@ class Job(Section):
     """Where a run lives and which code it runs."""
 
     dump_folder: UserPath = "outputs/run"
-    """The folder for the resolved config, metrics and checkpoints."""
+    """The run's own folder, which gets its config, logs and checkpoints."""
     description: str = ""
     """A note that is stored with the run."""
     imports: list[UserPath] = []
@@ -17,7 +17,7 @@ class Job(Section):
     print_config: bool = False
     """Print the resolved config at the start."""
     sample_tokens: NonNegativeInt = 0
-    """Tokens of text to generate and print when the run has finished."""
+    """When the run has finished, generate and print a sample of this many tokens."""
     snapshot: bool = False
     """Copy the project's source at the first launch, and run every rank and restart from that copy."""
     snapshot_root: UserPath | None = None
@@ -25,8 +25,8 @@ class Job(Section):
     snapshot_folder: UserPath | None = None
     """The folder or fsspec URL under which the copy is kept. Unset: `code` in the dump folder."""
     snapshot_id: str | None = None
-    """The id whose hash names the copy. Unset: the dump folder's path."""
+    """An id that tells this copy from others in `snapshot_folder`. Unset: the dump folder's path."""
     snapshot_reuse: bool = False
-    """Accept a copy of that id which this run did not make."""
+    """Use an existing copy with that id, even if another run made it."""
     snapshot_max_mb: PositiveFloat = 100
     """Refuse to copy more megabytes than this."""

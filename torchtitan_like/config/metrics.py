@@ -15,7 +15,7 @@ class Metrics(Section):
     enable_tensorboard: bool = True
     """Write TensorBoard events."""
     save_tb_folder: UserPath = "tb"
-    """Where they go, inside the dump folder."""
+    """Where TensorBoard's events go, inside the dump folder."""
     enable_wandb: bool = False
     """Log to Weights & Biases, which its own variables (WANDB_PROJECT, WANDB_MODE, ...) set up."""
     disable_color_printing: bool = False
@@ -34,11 +34,11 @@ class Profiling(Section):
     profiler_active: PositiveInt = 1
     """Steps in each trace."""
     profiler_warmup: NonNegativeInt = 3
-    """Steps before each trace in which the profiler runs but keeps nothing, as far as `profile_freq` has room."""
+    """Steps in which the profiler warms up before each trace. There are fewer if `profile_freq` leaves no room."""
     enable_memory_snapshot: bool = False
-    """Write where each rank's memory goes."""
+    """Write a report of what takes each rank's memory."""
     save_memory_snapshot_folder: UserPath = "memory_snapshot"
-    """Where snapshots go, inside the dump folder."""
+    """Where memory snapshots go, inside the dump folder."""
 
     @model_validator(mode="after")
     def _check_window(self) -> Self:

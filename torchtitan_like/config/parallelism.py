@@ -11,11 +11,12 @@ class Parallelism(Section):
     """How the work is split. The degrees, except the expert one, multiply to the number of processes."""
 
     data_parallel_replicate_degree: PositiveInt = 1
-    """Full copies of the model (HSDP, when they are sharded too)."""
+    """The number of full copies of the model. If each copy is also sharded, this is HSDP."""
     data_parallel_shard_degree: Annotated[int, Field(ge=-1)] = -1
     """Ranks over which FSDP shards each copy; -1 takes the ranks that the other degrees leave."""
     fsdp_reshard_after_forward: Literal["default", "always", "never"] = "default"
-    """Free gathered weights between forward and backward; `default` keeps them in a pipeline, or where they fit."""
+    """Whether FSDP frees a block's gathered weights after its forward pass. `default` does, except in a pipeline or
+    when they fit in the GPU's memory."""
     tensor_parallel_degree: PositiveInt = 1
     """Ranks that split each matrix, with sequence parallel and a vocabulary-parallel loss."""
     enable_async_tensor_parallel: bool = False
@@ -23,7 +24,7 @@ class Parallelism(Section):
     context_parallel_degree: PositiveInt = 1
     """Ranks that split each sequence."""
     expert_parallel_degree: PositiveInt = 1
-    """Ranks that split the experts, borrowed from the shard, context and tensor ranks."""
+    """Ranks that split the experts. They are not extra ranks, but those of the shard, context and tensor axes."""
     pipeline_parallel_degree: PositiveInt = 1
     """Ranks that split the layers."""
     pipeline_parallel_schedule: Literal[
@@ -47,9 +48,9 @@ class ActivationCheckpoint(Section):
     """Recomputing activations in the backward pass instead of keeping them."""
 
     mode: Literal["none", "selective", "full"] = "none"
-    """`full` keeps only each block's input."""
+    """Save memory by recomputing activations in the backward pass: `selective` some of them, and `full` all."""
     selective_ac_option: Literal["op"] | PositiveInt = "op"
-    """For `selective`: `op` keeps the results of matrix products and attention; N recomputes every Nth block."""
+    """What `selective` recomputes: `op` all but matrix products and attention, and a number N every Nth block."""
     offload: bool = False
     """With `full`, keep the blocks' inputs in the host's memory instead of the GPU's."""
 
@@ -69,8 +70,8 @@ class Compile(Section):
     """`torch.compile`, block by block."""
 
     enable: bool | Literal["auto"] = "auto"
-    """`auto` compiles when the run has enough arithmetic to win back the time."""
+    """Use `torch.compile`. `auto` does when the run is long enough to win back the time that compiling takes."""
     components: list[Literal["model", "loss"]] = ["model", "loss"]
     """What to compile."""
     autotune: bool = False
-    """On a GPU, let compiled blocks time several kernels for flex attention and matrix products, for minutes."""
+    """On a GPU, try several kernels for flex attention and matrix products, and keep the fastest. It takes minutes."""

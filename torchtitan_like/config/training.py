@@ -19,13 +19,14 @@ class Model(Section):
     """Which spec to train, in which size, with which tokenizer."""
 
     name: str = "llama3"
-    """The name of a `TrainSpec`; `torchtitan-like list` shows them."""
+    """The model to train, by the name of its `TrainSpec`. `torchtitan-like list` shows the names."""
     flavor: str | None = None
-    """One of the spec's sizes. Unset: its first, or the shape of the Hugging Face model being imported."""
+    """One of the model's named sizes. Unset: its first, or the shape of the weights that the run starts from."""
     args: dict[str, Any] = {}
     """Overrides for any field of the flavor, such as dim, n_layers, n_heads, n_kv_heads, ffn_dim or vocab_size."""
     base_args: dict[str, Any] = {}
-    """The `args` in which the model that was tuned differs. Initial weights, rates and decay are scaled from it."""
+    """The shape of a smaller model on which you tuned the settings, as overrides of `args`. The initial weights,
+    learning rates and weight decay are scaled from that shape to this one."""
     tokenizer: UserPath | None = None
     """`bytes`, a file, a folder, a hub id or `tiktoken:NAME`. Unset: `hf_assets_path` if given, else bytes."""
     hf_assets_path: UserPath | None = None
@@ -54,29 +55,29 @@ class Training(Section):
     """How long to train, on what, in which batches and precision."""
 
     steps: NonNegativeInt = 100
-    """Optimizer steps in the whole run. With 0, it only saves the weights that it starts from."""
+    """The run's length in optimizer steps. With 0, the run only saves its initial weights."""
     tokens: Annotated[int, Field(gt=0, le=10**18)] | None = None
     """The run's length in tokens, rounded up to whole steps, in place of `steps`."""
     flops: Annotated[float, Field(gt=0, le=1e30)] | None = None
-    """The same in FLOPs, as the log counts them."""
+    """The run's length in FLOPs, in place of `steps`."""
     tokens_per_parameter: Annotated[float, Field(gt=0, le=1e9)] | None = None
-    """The same in tokens for each of the model's parameters, embeddings and all experts included."""
+    """The run's length in tokens per parameter, in place of `steps`. Embeddings and all experts count."""
     max_minutes: PositiveFloat | None = None
-    """Save and stop when this launch has lasted so long."""
+    """Save and stop this many minutes after the launch."""
     seq_len: PositiveInt = 256
     """Tokens per sample."""
     local_batch_size: PositiveInt = 8
-    """The most samples that a rank takes through the model at once. It bounds memory."""
+    """The most samples that one rank puts through the model at once. Lower it to save memory."""
     global_batch_size: PositiveInt | None = None
-    """Samples per step over all ranks. Unset: local batch x data ranks at the first launch, kept on resume."""
+    """Samples per step, over all ranks. Unset: `local_batch_size` times the data-parallel ranks of the first launch."""
     batch_size_schedule: list[BatchSizeChange] = []
     """Later changes of the global batch size (ramp-up)."""
     seq_len_schedule: list[SeqLenChange] = []
-    """Later changes of the sequence length. Each goes on with text that the run has not seen."""
+    """Later changes of the sequence length. After a change, the run goes on with text that it has not seen."""
     max_norm: NonNegativeFloat = 1.0
     """Clip the whole model's gradient norm to this; 0 turns clipping off."""
     z_loss: NonNegativeFloat = 0.0
-    """Weight of the term `loss/z`: the squared log of the softmax denominator."""
+    """The weight of the z-loss, which is the squared log of the softmax denominator. It is logged as `loss/z`."""
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
     """Decides the initial weights and the data order."""
     dataset: str | None = None
@@ -86,13 +87,13 @@ class Training(Section):
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """`auto` takes a GPU when there is one."""
     mixed_precision_param: Literal["auto", "float32", "bfloat16"] = "auto"
-    """The precision of computation; weights stay float32. `auto`: bfloat16 where it is faster, kept on resume."""
+    """The precision of computation; weights stay float32. `auto` takes bfloat16 where that is faster."""
     exact: bool = False
-    """The same bits on any number of data ranks, pipeline stages and threads; on a GPU, deterministic kernels."""
+    """Make the run identical, bit for bit, on any number of data-parallel ranks, pipeline stages and threads."""
     enable_cpu_offload: bool = False
     """Keep weights, gradients and optimizer state in host memory."""
     gc_freq: PositiveInt = 50
-    """Collect Python garbage every so many steps, on all ranks together, and never in between."""
+    """Steps between Python's garbage collections. All ranks collect together, so that none holds the others up."""
 
     @model_validator(mode="after")
     def _check_schedule(self) -> Self:
