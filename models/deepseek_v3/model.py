@@ -129,6 +129,12 @@ class LatentAttention(nn.Module):
             x = x.unflatten(-1, (-1, 2)).mT.flatten(-2)
         return rotate(x, context.cos, context.sin)
 
+    def qk_clip_powers(self) -> dict[str, list[float]]:
+        """All heads share the key's rotary part, so the query's takes the whole factor. Values take none."""
+        args, halves = self.args, [0.5] * self.args.head_dim
+        query = "wq_b" if args.q_lora_rank else "wq"
+        return {query: halves + [1.0] * args.rope_dim, "wkv_b": halves + [0.0] * args.v_head_dim}
+
     def flops_per_token(self, seq_len: int) -> int:
         """Forward and backward. A causal query meets half of the keys and values."""
         args, weights = self.args, sum(weight.numel() for weight in self.parameters() if weight.ndim == 2)

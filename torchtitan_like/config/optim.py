@@ -77,6 +77,8 @@ class Optimizer(Section):
     """Momentum of Muon (unset: 0.95) and SGD (unset: none)."""
     newton_schulz_steps: Annotated[int, Field(ge=1, le=20)] = 5
     """Iterations with which Muon orthogonalises an update."""
+    qk_clip: PositiveFloat | None = None
+    """After each step, scale a head's queries and keys so that its largest attention logit is at most this."""
     state_dtype: Literal["float32", "bfloat16"] = "float32"
     """Of the momenta and mean squares. bfloat16 halves their memory, and is rounded stochastically."""
     groups: list[ParameterGroup] = []

@@ -27,6 +27,7 @@ def build_callbacks(
         Stopping(trainer.config.training.max_minutes),
         BadSteps(trainer.config.faults),
         *_balancing_callbacks(trainer),
+        *_qk_clip_callbacks(trainer),
         *_teacher_callbacks(trainer),
         Provenance(),
         *_schedule_free_callbacks(trainer),
@@ -55,6 +56,14 @@ def _balancing_callbacks(trainer: TrainState) -> list[Callback]:
     from torchtitan_like.parallel.expert import LoadBalancing
 
     return [LoadBalancing(routers)]
+
+
+def _qk_clip_callbacks(trainer: TrainState) -> list[Callback]:
+    if (limit := trainer.config.optimizer.qk_clip) is None:
+        return []
+    from torchtitan_like.optim.qk_clip import QKClip
+
+    return [QKClip(trainer, limit)]
 
 
 def _teacher_callbacks(trainer: TrainState) -> list[Callback]:

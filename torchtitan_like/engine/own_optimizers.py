@@ -75,7 +75,8 @@ class OptimizerTrial:
     def _check_settings(self, outline: str) -> None:
         """A setting is ignored if the optimizers look and act the same with its default in its place."""
         given, defaults = self.run.config.optimizer, Optimizer()
-        for key in sorted(given.model_dump(exclude_defaults=True).keys() & Optimizer.model_fields.keys()):
+        changed = given.model_dump(exclude_defaults=True, exclude={"qk_clip"})  # The trainer clips by itself.
+        for key in sorted(changed.keys() & Optimizer.model_fields.keys()):
             other = given.model_copy(update={key: getattr(defaults, key)})
             if not self._anywhere(_holds(self.build(given), key, getattr(given, key))) and self._alike(other, outline):
                 raise ConfigError(

@@ -191,6 +191,11 @@ def _check_training(run: ResolvedRun, refuse: Refuse, needs_weights: bool) -> No
             parameter_groups([run.blueprint], run.config.optimizer, ParallelDims())
     with _checking(refuse):
         check_scaling(run, run.runs_model)
+    if run.config.optimizer.qk_clip:
+        from torchtitan_like.optim.qk_clip import check_qk_clip
+
+        with _checking(refuse):
+            check_qk_clip(run.blueprint, run.probes)
 
 
 def _check_launch(run: ResolvedRun, refuse: Refuse) -> None:

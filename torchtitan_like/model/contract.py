@@ -69,6 +69,9 @@ class TrainableModel(Protocol):
     def flops_per_token(self, seq_len: int) -> int:
         """Forward and backward, of the module with all that it holds."""
 
+    def qk_clip_powers(self) -> Mapping[str, list[float]]:
+        """Of attention: for each linear, the power of QK-clip's factor that each of one head's rows takes."""
+
     float32_parameters: tuple[str, ...]
     """Those of its own that stay in float32 where the others are cast to bfloat16, such as a router's weight."""
 

@@ -29,7 +29,7 @@ def parameter_groups(parts: Sequence[nn.Module], config: Optimizer, dims: Parall
     """torch's parameter groups. The first has the config's own settings, even where no parameter takes them."""
     parameters = {name: parameter for name, parameter in named_parameters(parts).items() if parameter.requires_grad}
     roles = {name: role for part in parts for name, role in ModelInfo(part).roles.items()}
-    base = config.model_dump(exclude={"groups", "whole_tensors"})
+    base = config.model_dump(exclude={"groups", "whole_tensors", "qk_clip"})
     groups = [{**_resolve(base), "params": [], "param_names": []}]
     for name, parameter in parameters.items():
         settings = dict(base)

@@ -15,9 +15,9 @@ from torchtitan_like.config.section import Section
 from torchtitan_like.metrics.norms import squared_norms
 from torchtitan_like.model.ends import tensor_split_of
 from torchtitan_like.model.info import blocks_of, hidden_of
+from torchtitan_like.model.logits import LogitProbe
 from torchtitan_like.model.names import local, named_parameters, plain_name
 from torchtitan_like.plugins.contract import Plugin
-from torchtitan_like.plugins.logits import LogitProbe
 
 
 class WatchSettings(Section):

@@ -4,6 +4,7 @@ import copy
 import math
 import shutil
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,7 @@ from torchtitan_like.model.probe_model import CPU_DEVICE
 from torchtitan_like.nn.kernels import on_cpu_tensors
 from torchtitan_like.optim.groups import parameter_groups
 from torchtitan_like.optim.outside.classes import construct
+from torchtitan_like.optim.qk_clip import HeadClipper
 from torchtitan_like.protocols import Batch, Optimizers
 from torchtitan_like.runtime.device import seed_step
 from torchtitan_like.runtime.dims import ParallelDims
@@ -62,6 +64,8 @@ def record_plain(
     trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
     with on_cpu_tensors(PlainKernels()):
         results = plain.train(model, optimizers, schedulers, batches(), run.config.training.max_norm, objective)
+        if limit := run.config.optimizer.qk_clip:
+            results = _with_qk_clip(results, model, limit)
         for step, (losses, gradients, norm) in enumerate(results, 1):
             for router, counts in objective.counts.items():
                 if router.weight.requires_grad:
@@ -72,6 +76,17 @@ def record_plain(
             write(folder, "gradients", step, {name: torch.zeros_like(p) for name, p in trained.items()} | gradients)
             write(folder, "weights", step, named_weights([model]))
     return objective.borrowed(model)
+
+
+def _with_qk_clip(steps: Iterator[Any], model: nn.Module, limit: float) -> Iterator[Any]:
+    clipper = HeadClipper(model, [model], CPU_DEVICE)
+    while True:
+        with ExitStack() as hooks:
+            clipper.attach(hooks)
+            if (result := next(steps, None)) is None:
+                return
+        clipper.clip(limit)
+        yield result
 
 
 def whole_model(unsplit: engine.UnsplitModel, weights: dict[str, Tensor]) -> nn.Module:

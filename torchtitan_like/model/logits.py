@@ -1,4 +1,4 @@
-"""A block's largest attention logit, which no fused kernel gives away.
+"""The largest attention logit of each of a block's heads, which no fused kernel gives away.
 
 The block is run again as far as its attention, uncompiled and without gradients, so the real pass is left as it is.
 """
@@ -26,6 +26,19 @@ class _Reached(Exception):
     """Leaves the block at its attention."""
 
 
+class _ForAnyWindow(dict[Any, Any]):
+    """Stands for a pass's `by_window`, and also has the windows that the model did not announce."""
+
+    def __init__(self, attend: Callable[..., Tensor]) -> None:
+        self.attend = attend
+
+    def __contains__(self, window: object) -> bool:
+        return True
+
+    def __missing__(self, window: int | None) -> Callable[..., Tensor]:
+        return partial(self.attend, window)
+
+
 class LogitProbe(TorchFunctionMode):
     """Sees attention through `context.attend` and through `scaled_dot_product_attention`."""
 
@@ -43,18 +56,21 @@ class LogitProbe(TorchFunctionMode):
             hooks.enter_context(masking.register_forward_hook(note))
 
     def largest(self, block: nn.Module, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
-        """[batch, seq], for each query; None for a block without attention."""
+        """[batch, seq, heads], for each query; None for a block without attention."""
         self._found, inner = [], getattr(block, "_orig_mod", block)
         if block in self._without:
             return None
         with ExitStack() as stack:
             if attend := self._attend:
                 stack.callback(setattr, attend, "by_window", attend.by_window)
-                attend.by_window = {window: partial(self._in_pass, attend, window) for window in attend.by_window}
+                attend.by_window = _ForAnyWindow(partial(self._in_pass, attend))
+                if split := attend.sequence.context_split:  # Attending in parts would pass `by_window` by.
+                    stack.callback(setattr, split, "attends_in_parts", split.attends_in_parts)
+                    split.attends_in_parts = False
             for module in inner.modules():  # So that nothing is drawn or counted.
                 stack.callback(setattr, module, "training", module.training)
                 module.training = False
-            with suppress(_Reached), torch.no_grad(), self:
+            with suppress(_Reached), torch.no_grad(), torch.compiler.set_stance("force_eager"), self:
                 type(inner).forward(inner, *args, **kwargs)
                 self._without.add(block)
         return torch.cat(self._found, dim=1) if self._found else None
@@ -69,10 +85,9 @@ class LogitProbe(TorchFunctionMode):
         for own, places in zip(q.chunk(len(chunks), dim=1), chunks, strict=True):
 
             def sees(rows: slice, places: range = places) -> Tensor:
-                mask = Mask(
-                    places[rows], range(k.shape[1]), attend.masking.causal, window, attend.sequence.document_ids
-                )
-                return mask.dense(q.device)
+                causal = attend.masking.causal
+                keys = range(places[rows].stop if causal else k.shape[1])
+                return Mask(places[rows], keys, causal, window, attend.sequence.document_ids).dense(q.device)
 
             self._measure(own.transpose(1, 2), k.transpose(1, 2), scale, sees)
         raise _Reached
@@ -91,7 +106,7 @@ class LogitProbe(TorchFunctionMode):
         def sees(rows: slice) -> Tensor:
             if attn_mask is None:
                 return Mask(range(query.shape[-2])[rows], range(key.shape[-2]), is_causal).dense(query.device)
-            mask = attn_mask.expand(*attn_mask.shape[:-2], query.shape[-2], -1)[..., rows, :]
+            mask = attn_mask.expand(*attn_mask.shape[:-2], query.shape[-2], key.shape[-2])[..., rows, :]
             return mask if mask.dtype == torch.bool else mask > -1e4
 
         if query.ndim == 4:
@@ -99,9 +114,10 @@ class LogitProbe(TorchFunctionMode):
         raise _Reached
 
     def _measure(self, q: Tensor, k: Tensor, scale: float | None, sees: Callable[[slice], Tensor]) -> None:
-        """Of [batch, heads, seq, dim] tensors."""
+        """Of [batch, heads, seq, dim] tensors. `sees` gives some queries' mask, which may leave out the last keys."""
         keys = k.repeat_interleave(q.shape[1] // k.shape[1], dim=1).mT.to(q.dtype)
         for start in range(0, q.shape[2], _QUERIES):
             rows = slice(start, start + _QUERIES)
-            logits = (q[:, :, rows] @ keys).masked_fill_(~sees(rows), -math.inf)
-            self._found.append(logits.amax((1, 3)).float() * (scale or q.shape[-1] ** -0.5))
+            seen = sees(rows)
+            logits = (q[:, :, rows] @ keys[..., : seen.shape[-1]]).masked_fill_(~seen, -math.inf)
+            self._found.append(logits.amax(3).mT.float() * (scale or q.shape[-1] ** -0.5))
