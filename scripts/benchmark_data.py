@@ -24,7 +24,8 @@ import numpy as np
 from torchtitan_like.config import config_from_dict
 from torchtitan_like.config.data import Source
 from torchtitan_like.data import build_dataloader, load_tokenizer
-from torchtitan_like.data.encoding.tokenizer import HuggingFaceTokenizer, TiktokenTokenizer
+from torchtitan_like.data.encoding.ranks import TiktokenTokenizer
+from torchtitan_like.data.encoding.tokenizer import HuggingFaceTokenizer
 from torchtitan_like.data.listing.files import STDLIB, list_files
 from torchtitan_like.runtime.cores import usable_cores
 

@@ -104,12 +104,12 @@ def serve(folder: Path) -> None:
 def documents_of(path: str) -> Iterator[str]:
     from torchtitan_like.config.data import Source
     from torchtitan_like.data.listing.files import list_files
-    from torchtitan_like.data.reading.readers import read_pieces
+    from torchtitan_like.data.reading.readers import Reader
     from torchtitan_like.data.reading.unpacking import RecordFaults
 
     for file in list_files(Source(path=path)):
         with open(file.path, "rb") as opened:
-            for piece in read_pieces(opened, "auto", "text", RecordFaults(file.path, skip=True)):
+            for piece in Reader(RecordFaults(file.path, skip=True)).pieces(opened, "text"):
                 starts = range(0, len(piece.text), DOCUMENT_CHARACTERS)
                 yield from (piece.text[start : start + DOCUMENT_CHARACTERS] for start in starts)
 

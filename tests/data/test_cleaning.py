@@ -5,6 +5,8 @@ import json
 import random
 import re
 import unicodedata
+from datetime import date, datetime, time, timedelta, timezone
+from decimal import Decimal
 
 import pyarrow
 import pyarrow.parquet
@@ -154,6 +156,40 @@ def test_decontaminate_drops_quotes_but_not_boilerplate(tmp_path):
         tokens_of(tmp_path, tmp_path / "a.jsonl", {"data.decontaminate": True})
 
 
+def test_decontaminate_looks_for_a_short_text_as_a_whole_unless_it_is_a_common_phrase(tmp_path):
+    validation = ["Zugzwang", "Thank you.", "Nine words are fewer than a quote usually has", "..."]
+    question = {"question": "Who wrote Hamlet?", "choices": ["Marlowe", "Shakespeare"], "answer": 1}
+    quoting = ["a ZUGZWANG!", "So: nine words are fewer than a quote usually has.", "Q: Who wrote Hamlet? A: He did."]
+    clean = [*(f"Thank you, number {n}." for n in range(11)), "Who wrote Faust?", "Nine words are fewer than a quote"]
+    settings = {"data.decontaminate": True, "validation.enable": True}
+    settings["validation.dataset_path"] = str(write(tmp_path / "val.jsonl", jsonl(validation)))
+    settings["validation.tasks"] = [{"path": str(write(tmp_path / "task.jsonl", lines([question])))}]
+    assert texts_of(tokens_of(tmp_path, write(tmp_path / "a.jsonl", jsonl(quoting + clean)), settings)) == clean
+
+
+def test_where_compares_a_table_s_dates_times_and_decimals(tmp_path):
+    days, east = [date(2024, 1, day) for day in (1, 2, 3)], timezone(timedelta(hours=2))
+    columns = {"text": [*"ABCD"], "day": [*days, None], "at": [time(hour) for hour in (8, 9, 10, 11)]}
+    columns["seen"] = [datetime(2024, 1, 2, hour, tzinfo=east) for hour in (1, 2, 3, 4)]
+    columns["price"] = [Decimal(f"0.{tenth}") for tenth in (1, 2, 3, 4)]
+    pyarrow.parquet.write_table(pyarrow.table(columns), path := tmp_path / "a.parquet")
+    for where, kept in {
+        "day >= '2024-01-02'": "BC",
+        "'2024-01-01' < day <= '2024-01-02 12:00'": "B",
+        "day in ['2024-01-01', '2024-01-03']": "AC",
+        "day != '2024-01-02'": "ACD",
+        "seen > '2024-01-02'": "CD",
+        "seen == '2024-01-02T01:00+02:00'": "A",
+        "seen >= day": "AB",
+        "at < '09:30'": "AB",
+        "price == 0.1 or price + 0.5 > 0.85": "AD",
+    }.items():
+        assert "".join(texts_of(tokens_of(tmp_path, path, where=where))) == kept, where
+    for where in ("day > '2 Jan 2024'", "day == 2024"):
+        with pytest.raises(ConfigError, match="is no date, such as '2024-01-31'"):
+            tokens_of(tmp_path, path, where=where)
+
+
 def test_decontaminate_protects_held_out_documents_and_the_harness_s_questions(tmp_path):
     def text(number):
         return " ".join(f"w{number}x{place}" for place in range(14))
@@ -182,7 +218,7 @@ def test_prepare_reports_what_cleaning_would_drop_and_a_resume_refuses_another_c
     config = config_for(tmp_path, tmp_path / "a.jsonl", settings)
     said = cli("prepare", write(tmp_path / "run.toml", to_toml(config).encode()))[2]
     assert re.search(r"dedup = true would drop 1 of 40 documents, .* line 40, which is a copy of .* line 39", said)
-    assert "data.decontaminate = true would drop 15 of 40 documents" in said
+    assert "data.decontaminate = true would drop 14 of 40 documents" in said  # The exact copy is left out anyway.
     take([loader := loader_for(config)], 1)
     with pytest.raises(ConfigError, match="dedup of a was None and is now True"):
         other = config_for(tmp_path, [{"path": tmp_path / "a.jsonl", "dedup": True}], settings)

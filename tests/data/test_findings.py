@@ -4,7 +4,6 @@ import pytest
 
 from tests.data.corpora import batches_of, byte_tokens, config_for, jsonl, loader_for, tokens_of, write
 from tests.data.test_token_files import bare
-from tests.tiny import tiny_file
 from torchtitan_like.errors import ConfigError
 
 STORIES = b"\nOne.\n<|endoftext|>Two.\n<|endoftext|>\n"
@@ -56,17 +55,6 @@ def test_with_the_setting_an_eos_in_a_text_file_ends_a_document(tmp_path, capsys
     assert "spelling" not in capsys.readouterr().err
     pair = write(tmp_path / "a.jsonl", b'{"prompt": "Q", "completion": "A<|endoftext|>"}')
     assert batches_of(config_for(tmp_path, pair, on), 1)[0]["labels"][0][:3] == [ord("A"), 256, -100]
-
-
-def test_validation_documents_that_occur_in_training_are_counted(cli, tmp_path):
-    ours, same_hash = b"plumless", b"buckeroo"  # These two have one CRC-32.
-    training = write(tmp_path / "a.jsonl", jsonl(["one", "two", ours.decode(), "three", "two"]))
-    held = write(tmp_path / "b.jsonl", jsonl(["four", same_hash.decode(), "three", "two"]))
-    settings = {"training.dataset_path": str(training), "validation.dataset_path": str(held), "validation.enable": True}
-    for command in ("prepare", "train"):
-        status, _, err = cli(command, tiny_file(tmp_path, settings | {"training.steps": 1}))
-        assert status == 0 and "b: 2 of its 4 documents also occur in the training source a" in err
-        assert f"the first is at {held}, line 3, and at {training}, line 4" in err
 
 
 def test_sources_without_weights_are_not_told_to_raise_one(tmp_path, monkeypatch):

@@ -8,6 +8,7 @@ from tests.data.corpora import byte_tokens, tokens_of, write
 from tests.tiny import tiny_config
 from torchtitan_like.config.data import Source
 from torchtitan_like.data.listing.files import list_files
+from torchtitan_like.data.opening import opener_class
 from torchtitan_like.data.sources import training_sources
 from torchtitan_like.errors import ConfigError
 
@@ -158,7 +159,7 @@ def test_no_guess_leaves_out_most_of_a_folder(tmp_path, sizes, training):
     else:
         with pytest.raises(ConfigError, match="most of it left out.*with a glob"):
             list_files(source)
-        assert len(list_files(source, rules=2)) == 1  # A run that began so goes on.
+        assert len(opener_class(2).list_files(source, False)) == 1  # A run that began so goes on.
 
 
 def test_archives_are_data_unless_they_lie_unpacked_beside_and_an_earlier_run_takes_none(tmp_path):
@@ -169,5 +170,5 @@ def test_archives_are_data_unless_they_lie_unpacked_beside_and_an_earlier_run_ta
         ("", 2, ["a.jsonl"]),
         ("web", 3, ["web/0.tar"]),
     ):
-        found = list_files(Source(path=str(tmp_path / folder)), rules=rules)
+        found = opener_class(rules).list_files(Source(path=str(tmp_path / folder)), False)
         assert [file.path for file in found] == [str(tmp_path / name) for name in expected]

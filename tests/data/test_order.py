@@ -5,7 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from torchtitan_like.config.training import BatchSizeChange, Training
-from torchtitan_like.data.ordering.order import Mix, Order, Steps, permute, visit
+from torchtitan_like.data.ordering.mix import Mix
+from torchtitan_like.data.ordering.order import Order, Steps, permute, visit
 
 weights = st.lists(st.integers(0, 100) | st.floats(0.01, 1), min_size=1, max_size=9).filter(any)
 

@@ -16,8 +16,8 @@ from hypothesis import strategies as st
 
 from tests.data.corpora import all_tokens, byte_tokens, config_for, jsonl, loader_for, tokens_of, write
 from torchtitan_like.data import load_tokenizer, open_validation_sets
-from torchtitan_like.data.reading import readers, spread
-from torchtitan_like.data.reading.readers import read_pieces
+from torchtitan_like.data.reading import json_files, readers
+from torchtitan_like.data.reading.readers import Reader
 from torchtitan_like.data.reading.unpacking import RecordFaults
 from torchtitan_like.errors import ConfigError
 
@@ -50,7 +50,7 @@ LONG_WINDOW = b"\x28\xb5\x2f\xfd\x00\xa8"  # The header of a frame from `zstd --
 
 def pieces(data, name, skip=False, format="auto"):
     faults = RecordFaults(name, skip)
-    return list(read_pieces(io.BufferedReader(io.BytesIO(data)), format, "text", faults)), faults
+    return list(Reader(faults, format).pieces(io.BufferedReader(io.BytesIO(data)), "text")), faults
 
 
 SAVED_AS = {
@@ -107,7 +107,7 @@ def test_every_format_gives_the_same_tokens(tmp_path, name, data):
 
 
 def test_a_long_array_is_read_in_windows_and_each_record_knows_its_line(monkeypatch):
-    monkeypatch.setattr(spread, "_AHEAD", 64)
+    monkeypatch.setattr(json_files, "_AHEAD", 64)
     texts = ["x" * size for size in range(1, 200, 7)]
     found, _ = pieces(json.dumps([{"n": 1234.5, "text": text} for text in texts], indent=1).encode(), "a.json")
     assert [(piece.text, piece.line) for piece in found] == [(text, 2 + 4 * n) for n, text in enumerate(texts)]

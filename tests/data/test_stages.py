@@ -14,7 +14,7 @@ from torchtitan_like import Callback, Trainer, load_config
 from torchtitan_like.checkpoint import open_checkpoint
 from torchtitan_like.data import build_tokenizer
 from torchtitan_like.data.corpus import Corpus
-from torchtitan_like.data.ordering import passes
+from torchtitan_like.data.ordering import passes, unseen
 from torchtitan_like.data.ordering.order import permute, unpermute
 from torchtitan_like.data.ordering.plan import SavedStep
 from torchtitan_like.errors import ConfigError
@@ -84,8 +84,8 @@ def samples(tmp_path_factory):
 )
 def test_text_repeats_only_when_no_unseen_stretch_is_long_enough(samples, legs, region):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(passes, "REGION_SAMPLES", region)
-        patch.setattr(passes, "MANY_REGIONS", 40)  # The shortest samples have more, and keep their counts.
+        patch.setattr(unseen, "REGION_SAMPLES", region)
+        patch.setattr(unseen, "MANY_REGIONS", 40)  # The shortest samples have more, and keep their counts.
         way = passes.SourceOrder("a", samples, 0, [passes.Segment(*leg) for leg in legs])
     seen, borders = np.zeros(TOKENS - 1, bool), range(0, TOKENS, region * legs[0][0])
     for count, seq_len in enumerate(seq_len for seq_len, _, many in legs for _ in range(many)):
@@ -195,13 +195,13 @@ def test_the_way_of_a_run_that_the_first_release_saved_is_worked_out(tmp_path):
     state = json.loads(json.dumps(today.state)) | {"version": 1}
     for was in state["past"]["sources"].values():
         del was["seq_len"], was["key"], was["legs"]
-    assert today._replace(state=state).sources() == today.sources()
+    assert today._replace(state=state).in_current_format().sources() == today.sources()
 
 
 def test_a_later_launch_of_a_branch_does_not_pass_over_the_source_again(samples, monkeypatch):
-    monkeypatch.setattr(passes, "REGION_SAMPLES", 2)
+    monkeypatch.setattr(unseen, "REGION_SAMPLES", 2)
     segments = [passes.Segment(4, 0, 50), passes.Segment(8, 0, 9)]
     expected = passes.SourceOrder("a", samples, 0, segments).exhausted
-    monkeypatch.setattr(passes.UnseenSamples, "_cut", None)
-    monkeypatch.setattr(passes, "lru_cache", lambda maxsize: lambda function: function)
+    monkeypatch.setattr(unseen.UnseenSamples, "_cut", None)
+    monkeypatch.setattr(unseen, "lru_cache", lambda maxsize: lambda function: function)
     assert passes.SourceOrder("a", samples, 0, segments).exhausted == expected

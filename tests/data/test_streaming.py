@@ -18,7 +18,7 @@ from torchtitan_like.checkpoint import settle_config
 from torchtitan_like.checkpoint.manifest import Run
 from torchtitan_like.checkpoint.past import Past
 from torchtitan_like.checkpoint.record import RunRecord
-from torchtitan_like.config import to_toml
+from torchtitan_like.config import to_dict, to_toml
 from torchtitan_like.data import build_tokenizer, open_validation_sets
 from torchtitan_like.data.listing import remote
 from torchtitan_like.data.listing.files import DataFile
@@ -245,15 +245,25 @@ def test_streamed_examples_stay_whole_and_each_comes_once_an_epoch(tmp_path):
     assert sorted(labels) == [[letter] * 3 + [256, -100] for letter in range(65, 65 + 24)]
 
 
-def test_a_run_from_before_streaming_keeps_the_files_that_it_took(served, tmp_path, capsys):
-    loader = loader_for(streamed(tmp_path, max_tokens=50))
-    take([loader], 2)
-    state, expected = loader.state_dict() | {"version": 2}, take([loader], 9)
-    assert (
-        take([resumed(streamed(tmp_path, {"training.steps": 99, "data.stream_window": None}), state, migrated=True)], 9)
-        == expected
-    )
-    assert "repeats within its max_tokens" in capsys.readouterr().err
+def test_a_run_from_before_streaming_keeps_its_batches_and_then_takes_new_files(served, tmp_path):
+    def extended(steps):
+        return streamed(tmp_path, {"training.steps": steps, "data.stream_window": None})
+
+    loader = loader_for(streamed(tmp_path, max_tokens=50))  # Two files, which last for almost five steps.
+    before = take([loader], 2)
+    state = {key: value for key, value in loader.state_dict().items() if key != "edition"} | {"version": 2, "rules": 2}
+    as_released = take([loader], 6)
+    for planned, kept in ((3, 2), (8, 6)):  # The second was extended under the release, and repeats until its end.
+        saved, config = Run(step=2, config=to_dict(extended(planned)), dataloader=state), extended(99)
+        config.attach(past=Past(RunRecord(migrated=True, rules=2), own=saved, with_data=saved))
+        (loader := loader_for(config)).go_on_from(saved, is_own=True)
+        after = take([loader], 10)
+        again = resumed(extended(40), loader.state_dict(), migrated=True, rules=2)
+        rest = take([again], 30)
+        assert after[:kept] == as_released[:kept] and rest == take([loader], 30)
+        assert len(set(inputs_of(before + after + rest))) == FILES * FILE_TOKENS - 4 * 4  # Four lots.
+        if planned == 3:
+            assert len(set(inputs_of((before + after + rest)[:29]))) == 29 * 16
 
 
 @pytest.mark.parametrize(
@@ -381,27 +391,28 @@ def test_a_branch_with_new_files_and_another_condition_holds_out_the_same_text(t
         train(config)
 
 
-@pytest.mark.parametrize("first_streams", [True, False])
-def test_a_streamed_source_does_not_train_on_what_another_holds_out_of_its_files(tmp_path, monkeypatch, first_streams):
+@pytest.mark.parametrize("streams", [(True, True), (False, True), (True, False)])
+def test_a_source_does_not_train_on_what_another_holds_out_of_its_files(tmp_path, monkeypatch, streams):
     monkeypatch.setattr(windows, "VALIDATION_GROUPS", 2)
     on_disk(tmp_path)
     part, whole = ({"path": tmp_path / "ids" / name, "stream": True, "weight": 1} for name in ("0[01].jsonl", "*"))
-    config = config_for(tmp_path, [part | {"stream": first_streams}, whole], SETTINGS | {"validation.fraction": 0.25})
+    config = config_for(
+        tmp_path,
+        [part | {"stream": streams[0]}, whole | {"stream": streams[1]}],
+        SETTINGS | {"validation.fraction": 0.25},
+    )
     held, trained = held_and_trained(config, 120)
     assert held and held.isdisjoint(trained) and len(trained) > 10 * FILE_TOKENS
 
 
-def test_a_source_that_is_prepared_whole_may_not_have_the_files_that_a_streamed_one_holds_out(tmp_path):
-    on_disk(tmp_path)
-    sources = [{"path": tmp_path / "ids", "stream": stream, "weight": 1} for stream in (True, False)]
-    with pytest.raises(ConfigError, match="would train on what .* holds out of .*00.jsonl"):
-        loader_for(config_for(tmp_path, sources, SETTINGS | {"validation.fraction": 0.25}))
+def test_a_validation_file_among_a_streamed_source_s_files_is_left_out_and_a_resume_may_validate_on_another(
+    served, tmp_path
+):
+    def validating(name):
+        sets = [{"path": f"hf://{REPOSITORY}/ids/{name}", "format": "ids"}]
+        return streamed(tmp_path, {"validation.enable": True, "validation.sources": sets, "data.shuffle": False})
 
-
-def test_a_validation_file_among_a_streamed_source_s_files_is_refused_and_eval_reports_it(served, tmp_path, capsys):
-    sets = [{"path": (path := f"hf://{REPOSITORY}/ids/03.jsonl"), "format": "ids"}]
-    loader_for(config := streamed(tmp_path, {"validation.enable": True, "validation.sources": sets}))
-    with pytest.raises(ConfigError, match="03.jsonl, which validation reads too"):
-        open_validation_sets(config, build_tokenizer(config))
-    open_validation_sets(config, build_tokenizer(config), path)
-    assert "03.jsonl, which validation reads too" in capsys.readouterr().err
+    held, trained = held_and_trained(validating("01.jsonl"), 60)
+    assert len(held) == FILE_TOKENS and held.isdisjoint(trained) and len(trained) > 10 * FILE_TOKENS
+    take([loader := loader_for(validating("01.jsonl"))], 1)
+    assert take([resumed(validating("00.jsonl"), loader.state_dict())], 3) == take([loader], 3)

@@ -63,13 +63,6 @@ def test_tokens_of_another_tokenizer_are_not_split_at_this_ones_eos(tmp_path):
     assert split(tmp_path, path, {"validation.fraction": 0.1, "model.args.vocab_size": 2000})[1] == tokens[-300:]
 
 
-def test_training_on_a_file_of_the_validation_set_is_reported(tmp_path, capsys):
-    trained, held = (write(tmp_path / "data" / name, jsonl(TEXTS[:9])) for name in ("a.jsonl", "b.jsonl"))
-    for path, said in [(trained, False), (trained.parent, True)]:
-        loader_for(config_for(tmp_path, path, {"validation.enable": True, "validation.dataset_path": str(held)}))
-        assert (f"includes {held}, which validation reads too" in capsys.readouterr().err) == said
-
-
 def test_a_missing_validation_set_is_refused_before_anything_is_prepared(tmp_path):
     settings = {"validation.enable": True, "validation.dataset_path": "missing.jsonl"}
     with pytest.raises(ConfigError, match="missing.jsonl matches no file"):

@@ -19,6 +19,7 @@ from torchtitan_like.config import to_toml
 from torchtitan_like.data import build_tokenizer, load_tokenizer
 from torchtitan_like.data.encoding import tokenizer_files
 from torchtitan_like.data.encoding.chat import ChatEncoder
+from torchtitan_like.data.migration.tokenizer import as_released
 from torchtitan_like.data.reading.unpacking import RecordFaults
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.hub.inference.sampling import Sampling, generate, prompt_ids
@@ -125,8 +126,7 @@ def test_lora_says_when_the_template_needs_tokens_that_were_never_learnt(tmp_pat
 def test_a_model_of_the_release_keeps_the_tokens_that_it_was_trained_with(cli, tmp_path, monkeypatch):
     settings = {"model.tokenizer": str(save_tokenizer(tmp_path / "own")), "checkpoint.enable": True}
     with monkeypatch.context() as patch:
-        as_released = partial(tokenizer_files._from_json, always_bos=True, adds_declared=False)
-        patch.setattr(tokenizer_files, "_from_json", as_released)
+        patch.setattr(tokenizer_files, "from_json", partial(as_released, adds_declared=False))
         train(tiny_config(tmp_path, settings | {"training.steps": 1}))
     train(tiny_config(tmp_path, settings | {"training.steps": 2}))
     status = cli("export", tmp_path / "run", tmp_path / "out")[0]

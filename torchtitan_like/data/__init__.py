@@ -12,10 +12,11 @@ A source passes through the subpackages in this order:
     images/       what differs where records have images
 
 `sources` says which sources a config means, `opening` takes one of them through those stages, and `corpus` mixes them.
-`loader` and `validation_set` hand out the `batches`.
+`loader` and `validation_set` hand out the `batches`, and `resuming` goes on from a checkpoint. `migration/` is for the
+runs of earlier releases alone. A format or a feature is imported only when the config or a file asks for it.
 """
 
-from torchtitan_like.data.encoding.tokenizer_files import build_tokenizer, load_tokenizer
+from torchtitan_like.data.encoding.loading import build_tokenizer, load_tokenizer
 from torchtitan_like.data.loader import build_dataloader
 from torchtitan_like.data.sources import is_local
 from torchtitan_like.data.validation_set import ValidationSet, open_validation_sets

@@ -18,7 +18,7 @@ DocumentTransform = Callable[[Tensor, torch.Generator], Tensor]
 
 
 def share_of(batch: Sequence[Any], dp_world_size: int, dp_rank: int) -> tuple[Sequence[Any], int]:
-    """This rank's block of a global batch, and the number of rows that every rank pads its block to."""
+    """Return this rank's block of a global batch, and the number of rows that every rank pads its block to."""
     rows = -(-len(batch) // dp_world_size)
     return batch[dp_rank * rows : (dp_rank + 1) * rows], rows
 
@@ -69,40 +69,10 @@ def _inputs_and_labels(samples: Sequence[Sample], rows: int, seq_len: int) -> tu
 
 
 def up_to_last(marked: Tensor, document_ids: Tensor | None = None) -> Tensor:
-    """For each position of [rows, seq], whether it or a later one of its document is marked."""
+    """Tell for each position of [rows, seq] whether it or a later one of its document is marked."""
     length = marked.shape[1]
     places = torch.arange(length, device=marked.device).where(marked, length)
     following = places.flip(1).cummin(1).values.flip(1)
     if document_ids is None:
         return following < length
     return (following < length) & (document_ids.gather(1, following.clamp(max=length - 1)) == document_ids)
-
-
-def with_documents_changed(sample: Sample, transform: DocumentTransform, seed: int) -> Sample:
-    """The sample keeps its length at most: what no longer fits is cut from its end."""
-    generator, ids = torch.Generator().manual_seed(seed), torch.from_numpy(sample.tokens.astype(np.int64))
-    documents = [transform(own, generator) for own in ids.tensor_split(list(sample.starts))]
-    tokens = torch.cat(documents)[: len(ids)].numpy()
-    starts = np.unique(np.cumsum([len(own) for own in documents])).tolist()
-    return Sample(tokens if len(tokens) else np.zeros(1, np.int64), [s for s in starts if 0 < s < len(tokens)])
-
-
-def transformed(batch: Batch, transform: Transform, seeds: Sequence[int]) -> Batch:
-    """Apply a transform row by row, with a seed for each real sample. The padding after them stays untrained."""
-    inputs, labels = batch
-    whole = {key: value for key, value in inputs.items() if not isinstance(value, Tensor)}  # Images have no one row.
-    inputs, rows = {key: value for key, value in inputs.items() if key not in whole}, []
-    for row in range(len(labels)):
-        generator = torch.Generator().manual_seed(seeds[row] if row < len(seeds) else 0)
-        changed, changed_labels = transform({key: value[row] for key, value in inputs.items()}, labels[row], generator)
-        if row >= len(seeds):  # Transformed only so that a rank without samples has the same keys as the others.
-            changed_labels = torch.full_like(changed_labels, IGNORE_INDEX)
-            changed |= {key: torch.zeros_like(torch.as_tensor(changed[key])) for key in changed if "loss_" in key}
-        rows.append((changed, changed_labels))
-    stacked = {key: torch.stack([torch.as_tensor(changed[key]) for changed, _ in rows]) for key in rows[0][0]}
-    new_labels = torch.stack([changed_labels for _, changed_labels in rows])
-    if "token_mask" not in stacked and stacked["input"].shape == new_labels.shape == labels.shape:
-        # The new labels may be few, as for masked tokens, and no longer show where the padding begins.
-        trained = (labels != IGNORE_INDEX) | (new_labels != IGNORE_INDEX)
-        stacked["token_mask"] = up_to_last(trained, stacked.get("document_ids"))
-    return stacked | whole, new_labels

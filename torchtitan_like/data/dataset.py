@@ -8,10 +8,11 @@ import numpy as np
 from torch.utils.data import IterableDataset
 
 from torchtitan_like.config import JobConfig
-from torchtitan_like.data.batches import Transform, collate, share_of, transformed
-from torchtitan_like.data.encoding.tokenizer import digest
+from torchtitan_like.data.batches import Transform, collate, share_of
+from torchtitan_like.data.cache import digest
 from torchtitan_like.data.ordering.order import Steps, permute, visit
 from torchtitan_like.data.ordering.stream import Sample
+from torchtitan_like.data.transforms import transformed
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.protocols import IGNORE_INDEX, Batch
 from torchtitan_like.seeding import derive_seed

@@ -1,11 +1,7 @@
 """The default `build_dataloader_fn`: one batch a step, found by index, so that it resumes on any layout."""
 
 import itertools
-import multiprocessing
-import os
-import signal
 import sys
-import threading
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -18,8 +14,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 from torchtitan_like.capabilities import declares
 from torchtitan_like.checkpoint.manifest import Run
-from torchtitan_like.config import JobConfig
-from torchtitan_like.config.faults import STOP_SIGNALS
+from torchtitan_like.config import JobConfig, to_dict
 from torchtitan_like.console import notice
 from torchtitan_like.data.batches import (
     DocumentTransform,
@@ -27,22 +22,17 @@ from torchtitan_like.data.batches import (
     collate,
     counting_samples,
     share_of,
-    transformed,
-    with_documents_changed,
     with_images,
 )
 from torchtitan_like.data.corpus import Corpus
-from torchtitan_like.data.ordering.branching import branch_remarks, follow_saved_step
-from torchtitan_like.data.ordering.history import check_past, describe_past
-from torchtitan_like.data.ordering.plan import SavedStep, find_saved_step, follows_first_rules, is_our_state, origin_in
+from torchtitan_like.data.ordering.history import describe_past
+from torchtitan_like.data.ordering.plan import STATE_VERSION, SavedStep, is_our_state, origin_in
 from torchtitan_like.data.ordering.stream import Sample
 from torchtitan_like.data.sources import training_sources
 from torchtitan_like.errors import ConfigError, RunError
 from torchtitan_like.protocols import Batch
 from torchtitan_like.runtime.device import device_type
 from torchtitan_like.seeding import derive_seed
-
-VERSION = 3
 
 
 @dataclass
@@ -62,6 +52,8 @@ class Shares(Dataset[Batch]):
             return samples.sample(number, config.data.document_masking)
         if (sample := samples.sample(number, True)).trained is not None:
             raise ConfigError(f"the spec transforms the documents of {name}, which would lose their trained parts")
+        from torchtitan_like.data.transforms import with_documents_changed
+
         seed = derive_seed(config.training.seed, "documents", index)
         return with_documents_changed(sample, self.document_transforms[name], seed)
 
@@ -80,6 +72,8 @@ class Shares(Dataset[Batch]):
             batch = counting_samples(batch)
         if self.transform is None:
             return batch
+        from torchtitan_like.data.transforms import transformed
+
         return transformed(batch, self.transform, [derive_seed(config.training.seed, "sample", i) for i in indices])
 
 
@@ -97,22 +91,6 @@ def _as_it_is(batch: Batch) -> Batch:
     return batch
 
 
-def _end_only_with_the_rank(worker_id: int) -> None:
-    """Slurm and torchrun signal the workers too, and torch answers a worker's death by failing the rank, unsaved."""
-    rank: Any = multiprocessing.parent_process()
-
-    def watch() -> None:
-        while rank.is_alive():
-            received = signal.sigtimedwait(STOP_SIGNALS, 0.2)
-            if received and received.si_pid == rank.pid:
-                break
-        os._exit(0)
-
-    os.setsid()  # torchrun kills the process group while a long save is still going on.
-    signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
-    threading.Thread(target=watch, daemon=True).start()
-
-
 class Loader(StatefulDataLoader[Batch]):
     """Its state is our own count of steps: torchdata's would not load with another number of workers."""
 
@@ -121,7 +99,11 @@ class Loader(StatefulDataLoader[Batch]):
     def __init__(self, shares: Shares, num_workers: int, pin_memory: bool) -> None:
         self._shares, self.corpus, self.position = shares, shares.corpus, Position()
         self.labels_are_next_tokens = shares.transform is None
-        forks = num_workers and sys.platform == "linux"  # Any other start would have to pickle a spec's transform.
+        start: dict[str, Any] = {}
+        if num_workers and sys.platform == "linux":  # Any other start would have to pickle a spec's transform.
+            from torchtitan_like.data.workers import end_only_with_the_rank
+
+            start = {"multiprocessing_context": "fork", "worker_init_fn": end_only_with_the_rank}
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*set_vital")  # torchdata calls what torch has deprecated.
             super().__init__(
@@ -130,11 +112,10 @@ class Loader(StatefulDataLoader[Batch]):
                 sampler=self.position,
                 collate_fn=_as_it_is,
                 num_workers=num_workers,
-                multiprocessing_context="fork" if forks else None,
-                worker_init_fn=_end_only_with_the_rank if forks else None,
                 pin_memory=pin_memory,
                 generator=torch.Generator(),  # Or starting would draw from the generator that dropout uses.
                 snapshot_every_n_steps=None,
+                **start,
             )
 
     def __iter__(self) -> Iterator[Batch]:
@@ -152,14 +133,12 @@ class Loader(StatefulDataLoader[Batch]):
     def state_dict(self) -> dict[str, Any]:
         corpus, steps = self.corpus, self.position.steps
         past = describe_past(corpus, steps)
-        for source in corpus.streamed:
-            if str(source) in past["sources"]:
-                order: Any = corpus.orders[source][0]
-                past["sources"][str(source)]["stream"] = order.record(corpus.taken(source, steps))
+        for key, described in past["sources"].items():
+            described |= corpus.orders[int(key)][0].record(corpus.taken(int(key), steps))
         return {
-            "version": VERSION,
+            "version": STATE_VERSION,
             "layout_independent": True,
-            "rules": 1 if corpus.by_first_rules else 2,
+            "edition": corpus.edition,
             "steps": steps,
             "samples": corpus.steps.end(steps),
             "past": past,
@@ -167,19 +146,24 @@ class Loader(StatefulDataLoader[Batch]):
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
+        from torchtitan_like.data.resuming import check_past
+
         if not is_our_state(state):
             raise ConfigError("the checkpoint's data position is another loader's; resume with the spec that saved it")
-        with self._reopened(state):
-            self.corpus.follow(origin_in(state))
-            check_past(state["past"], self.corpus, state["steps"])
-            self.corpus.recall(state["past"])
-        self.position.steps = state["steps"]
+        saved = SavedStep(state["steps"], to_dict(self.corpus.config), state, afresh=False).in_current_format()
+        with self._reopened(saved, is_own=True):
+            self.corpus.follow(origin_in(saved.state))
+            check_past(saved.state["past"], self.corpus, saved.step)
+            self.corpus.recall(saved.state["past"])
+        self.position.steps = saved.step
 
     def go_on_from(self, run: Run, is_own: bool) -> None:
-        """As `load_state_dict`, but a branch may differ in anything, and the data may start over."""
+        """Do as `load_state_dict`, but a branch may differ in anything, and the data may start over."""
+        from torchtitan_like.data.resuming import follow_saved_step
+
         saved = SavedStep.of(run, self.corpus.config, is_own)
         if saved.state or saved.afresh:
-            with self._reopened(saved.kept):
+            with self._reopened(saved, is_own):
                 begins = follow_saved_step(self.corpus, saved, is_own)
             if begins:
                 self.position.steps = run.step
@@ -187,17 +171,15 @@ class Loader(StatefulDataLoader[Batch]):
         self.load_state_dict(saved.state)
 
     def start_after(self, step: int) -> None:
-        """For a run whose first steps another trainer took. Each later step gets the batch that it has in any run."""
+        """Skip the steps that another trainer took. Each later step gets the batch that it has in any run."""
         self.position.steps = step
 
     @contextmanager
-    def _reopened(self, state: dict[str, Any]) -> Iterator[None]:
+    def _reopened(self, saved: SavedStep, is_own: bool) -> Iterator[None]:
         """A state may come from elsewhere than the manifest that the corpus was opened by."""
-        _require_known(state)
         before = self.corpus, self.corpus.origin
-        if follows_first_rules(state) != self.corpus.by_first_rules:
-            corpus = Corpus(self.corpus.config, self.corpus.encoder, follows_first_rules(state))
-            self.corpus = self._shares.corpus = corpus
+        if not self.corpus.reads_as(saved):
+            self.corpus = self._shares.corpus = Corpus(self.corpus.config, self.corpus.encoder, (saved, is_own))
         yield
         if (self.corpus, self.corpus.origin) != before:
             _announce(self.corpus)
@@ -234,14 +216,14 @@ class Loader(StatefulDataLoader[Batch]):
         self.corpus.follow(self.corpus.origin)
 
 
-def _require_known(state: dict[str, Any]) -> None:
-    if state.get("version", VERSION) > VERSION:
-        raise ConfigError(f"the data position has format {state['version']}, and this version reads {VERSION}")
-
-
 def _announce(corpus: Corpus) -> None:
     corpus.check_streams()
-    notice("\n".join([corpus.summary(), *branch_remarks(corpus)]))
+    lines, config = [corpus.summary()], corpus.config
+    if corpus.origin or config.training.seq_len_schedule or not config.checkpoint.initial_load_model_only:
+        from torchtitan_like.data.resuming import stage_remarks
+
+        lines += stage_remarks(corpus)
+    notice("\n".join(lines))
 
 
 @declares("reads_sources")
@@ -263,9 +245,10 @@ def build_dataloader(
         raise ConfigError(f"the spec transforms the documents of {name!r}, and the sources are {', '.join(names)}")
     config.training.settle(dp_world_size)
     corpus = Corpus(config, tokenizer)
-    saved, is_own = find_saved_step(config)
+    saved, is_own = corpus.found
     if saved and (saved.state or saved.afresh):
-        _require_known(saved.kept)
+        from torchtitan_like.data.resuming import follow_saved_step
+
         follow_saved_step(corpus, saved, is_own)
     _announce(corpus)
     on_gpu = device_type(config.training.device) == "cuda"

@@ -1,23 +1,24 @@
 """Opening one source for a run: prepared, checked against the model, and split into training and held-out parts."""
 
-import os
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import numpy as np
 
 from torchtitan_like.checkpoint.past import past_of
+from torchtitan_like.checkpoint.record import RULES
 from torchtitan_like.config import JobConfig
 from torchtitan_like.config.data import Source
+from torchtitan_like.data.cache import cache_folder
 from torchtitan_like.data.encoding.tokenizer import Encoder
-from torchtitan_like.data.listing.files import STDLIB, DataFile, format_by_name, is_remote, list_files
+from torchtitan_like.data.listing.files import STDLIB, DataFile, format_by_name, list_files
 from torchtitan_like.data.ordering.passes import Segment, SourceOrder
+from torchtitan_like.data.ordering.plan import SavedStep, settled_sources
 from torchtitan_like.data.ordering.stream import (
     NO_RANGES,
+    Choice,
     PackedSamples,
     Samples,
     Stream,
@@ -30,10 +31,8 @@ from torchtitan_like.data.preparing import findings
 from torchtitan_like.data.preparing.prepare import prepare
 from torchtitan_like.data.preparing.recipe import Recipe
 from torchtitan_like.data.preparing.store import Shard
-from torchtitan_like.data.reading.records import list_fields
 from torchtitan_like.data.sources import validation_sources
 from torchtitan_like.errors import ConfigError
-from torchtitan_like.runtime.cache import cache_root
 from torchtitan_like.runtime.spare import cached_in_spares
 
 if TYPE_CHECKING:
@@ -67,14 +66,24 @@ class OpenSource:
     """The held-out part; for a separate validation set, all of it."""
     fraction: float
     """The share that is held out."""
-    held: np.ndarray
-    """Its ranges, before cleaning."""
-    holds_documents: bool
-    """Whether those are whole documents, and not the end of the text."""
+    choice: Choice
     remarks: list[str]
+    left_out: str = ""
+    """The packed ranges that training leaves out because validation has their text."""
+
+    def leaving_out(self, sets: Sequence["OpenSource"], earlier: Sequence[dict[str, Any]]) -> "OpenSource":
+        """Return the source without the text that these sets validate on.
+
+        If it is one of a checkpoint's `earlier` sources, it leaves out just what that one did.
+        """
+        if not sets and not any(was.get("left_out") for was in earlier):
+            return self
+        from torchtitan_like.data.cleaning.overlap import source_without
+
+        return source_without(self, sets, earlier)
 
     def continues(self, was: dict[str, Any]) -> bool:
-        """Whether it has the tokens of a source that a checkpoint describes."""
+        """Tell whether it has the tokens of a source that a checkpoint describes."""
         return "stream" not in was and self.training.at_length(was["seq_len"]).fingerprint == was["fingerprint"]
 
     def order(self, key: int, segments: Sequence[Segment]) -> SourceOrder:
@@ -87,17 +96,6 @@ class OpenSource:
     @property
     def fingerprint(self) -> str:
         return self.training.fingerprint
-
-    @property
-    def held_out(self) -> "OpenSource | None":
-        """The files from which validation takes a part: here all, and of a streamed source only a few."""
-        return self if self.fraction else None
-
-    @cached_property
-    def held_hashes(self) -> np.ndarray:
-        """The hash of each document that is held out."""
-        files, starts = self.stream.files, self.held[:, 0]
-        return np.concatenate([file.column("hashes")[np.isin(file.documents()[:, 0], starts)] for file in files])
 
     @property
     def decodable(self) -> bool:
@@ -113,51 +111,16 @@ class OpenSource:
         return sum(part.lost_bytes for part in self.stream.parts) / max(1, self.stream.tokens - 1)
 
 
-def cache_folder(config: JobConfig) -> Path:
-    return Path(config.data.cache_folder or cache_root()).absolute()
-
-
-def _plan(
-    source: Source,
-    encoder: Encoder | None,
-    config: JobConfig,
-    separate: bool,
-    by_first_rules: bool,
-    offline: bool = False,
-) -> tuple[list[DataFile], Recipe, list[str]]:
-    """The files, how they are read, and the fields of the first record that this leaves unread."""
-    record = past_of(config).record
-    files = list_files(source, separate, cache_folder(config), by_first_rules, offline, record.rules)
-    if source.parse_special_tokens is None:
-        source = source.model_copy(update={"parse_special_tokens": config.data.parse_special_tokens})
-    vocab_size = config.model.args.get("vocab_size") or (encoder.vocab_size if encoder else None)
-    rules = 1 if by_first_rules else record.rules
-    recipe = Recipe(source, encoder, vocab_size, config.data.on_error == "skip", rules, record.date, config.data.pairs)
-    unread = recipe.look_at(files[0])
-    if (encoder and encoder.images) or source.image_field or source.image_folder or source.fetch_images:
-        from torchtitan_like.data.images.sources import reads_images
-
-        recipe.with_images = reads_images(recipe, files)
-    return files, recipe, unread
-
-
-def _prepared(
-    name: str, files: list[DataFile], recipe: Recipe, config: JobConfig, separate: bool, only_cached: bool = False
-) -> list[tuple[Shard, int]]:
-    seed = config.training.seed if config.data.shuffle and not separate else None
-    return prepare(name, files, recipe, cache_folder(config) / "tokens", seed, only_cached)
-
-
-def cached_stream(source: Source, encoder: Encoder | None, config: JobConfig, by_first_rules: bool) -> Stream | None:
-    """As much of a training source as is prepared already."""
-    with suppress(ConfigError):
-        files, recipe, _ = _plan(source, encoder, config, False, by_first_rules, offline=True)
-        return Stream(taken) if (taken := _prepared("", files, recipe, config, False, only_cached=True)) else None
-    return None
+def _prepared(opener: "Opener", only_cached: bool = False) -> list[tuple[Shard, int]]:
+    config = opener.config
+    seed = config.training.seed if config.data.shuffle and not opener.separate else None
+    return prepare(opener.name, opener.files, opener.recipe, cache_folder(config) / "tokens", seed, only_cached)
 
 
 class Opener:
     """The steps from a source's prepared files to its samples. A streamed source takes them for each window."""
+
+    recipe_class: ClassVar[type[Recipe]] = Recipe
 
     def __init__(
         self,
@@ -166,19 +129,43 @@ class Opener:
         encoder: Encoder | None,
         config: JobConfig,
         separate: bool = False,
-        by_first_rules: bool = False,
         protected: "ProtectedText | None" = None,
+        offline: bool = False,
     ) -> None:
         """`separate` marks a validation set. Training documents that quote the `protected` text are dropped."""
         self.name, self.config, self.separate, self.protected = name, config, separate, protected
-        self.files, self.recipe, unread = _plan(source, encoder, config, separate, by_first_rules)
+        self.files = self.list_files(source, separate, cache_folder(config), offline)
+        parses = (
+            config.data.parse_special_tokens if source.parse_special_tokens is None else source.parse_special_tokens
+        )
+        self.recipe = self.recipe_class(
+            source.model_copy(update={"parse_special_tokens": parses}),
+            encoder,
+            vocab_size=config.model.args.get("vocab_size") or (encoder.vocab_size if encoder else None),
+            skip_errors=config.data.on_error == "skip",
+            today=past_of(config).record.date,
+            pairs=config.data.pairs,
+        )
+        unread = self.recipe.look_at(self.files[0])
+        if (encoder and encoder.images) or source.image_field or source.image_folder or source.fetch_images:
+            from torchtitan_like.data.images.sources import reads_images
+
+            self.recipe.with_images = reads_images(self.recipe, self.files)
+        self._remarks = [_unread(name, self.files[0], self.recipe, unread)] if unread else []
         if not separate or config.validation.sources:  # A set given by its path only borrows these settings.
             _check_settings(name, source, self.files, self.recipe)
         if config.data.pairs and config.data.decontaminate:
             raise ConfigError("data.decontaminate drops single documents, which would break up pairs; remove it")
-        self._remarks = _unread(name, self.files[0], self.recipe, unread)
-        if not separate and source.path != STDLIB:  # It refuses a mistyped validation path before the long wait.
-            self._remarks += _also_validated(name, self.files, config, by_first_rules)
+
+    @classmethod
+    def list_files(
+        cls, source: Source, separate: bool, cache: Path | None = None, offline: bool = False
+    ) -> list[DataFile]:
+        return list_files(source, separate, cache, offline)
+
+    @classmethod
+    def training_sources(cls, config: JobConfig, saved: SavedStep | None, is_own: bool) -> dict[str, Source]:
+        return settled_sources(config, saved, is_own)
 
     def cleaning(self) -> dict[str, Any]:
         """Return the settings that drop or change documents, as a checkpoint keeps them. None stands for off."""
@@ -187,14 +174,14 @@ class Opener:
         return {key: value or None for key, value in own.items()}
 
     def is_decodable(self, stream: Stream) -> bool:
-        """Whether the run's tokenizer has every id. Ready-made tokens may come from another."""
+        """Tell whether the run's tokenizer has every id. Ready-made tokens may come from another."""
         return self.recipe.encoder is not None and stream.max_id < self.recipe.encoder.vocab_size
 
     def ends_known(self, stream: Stream) -> bool:
         return self.is_decodable(stream) or self.recipe.source.eos_id is not None or stream.indexed
 
     def has_answers(self, stream: Stream) -> bool:
-        """Whether its documents are fine-tuning examples, which are never cut."""
+        """Tell whether its documents are fine-tuning examples, which are never cut."""
         is_masked = stream.masked or any(part.untrainable for part in stream.parts)
         return self.recipe.kind == "chat" or (self.recipe.kind == "ids" and is_masked)
 
@@ -257,38 +244,65 @@ class Opener:
 
             remarks.append(report_documents(name, stream, split, samples, config))
         elif self.has_answers(stream):
-            from torchtitan_like.data.ordering.examples import report_examples, require_most_examples
+            from torchtitan_like.data.ordering.examples import report_examples
 
             examples = self._examples(stream)
             examples = examples[ends_within(examples, split.training) | ends_within(examples, split.validation)]
-            if recipe.rules > 2:
-                require_most_examples(name, stream, examples, config)
+            self.check_examples(stream, examples)
             remarks.append(report_examples(name, stream, examples, samples, config))
         else:
             by_eos = recipe.holds_tokens(self.files[0]) and not stream.indexed
             table = "validation" if self.separate else "data"
             remarks += _undivided(name, stream, recipe, by_eos, config.training.seq_len, table)
-        remarks += findings.report(name, stream.parts) + self._remarks
-        if recipe.by_first_rules:
-            remarks += _read_otherwise(name, self.files, recipe, config, self.separate)
-        return remarks
+        return remarks + findings.report(name, stream.parts) + self._remarks
+
+    def check_examples(self, stream: Stream, examples: np.ndarray) -> None:
+        from torchtitan_like.data.ordering.examples import require_most_examples
+
+        require_most_examples(self.name, stream, examples, self.config)
 
     def open(self, taken: Sequence[tuple[Shard, int]]) -> OpenSource:
         """Divide the prepared files between training and validation."""
         stream = self.checked_stream(taken)
-        fraction, ends_known = self.fraction(stream.tokens), self.ends_known(stream)
-        held, are_whole = np.array([[0, stream.tokens]]) if self.separate else NO_RANGES, True
-        if fraction:
-            held, are_whole = held_out(stream, fraction) if ends_known else (tail(stream, fraction), False)
-        split = self.split(stream, held)
+        fraction = self.fraction(stream.tokens)
+        choice: Choice
+        if not fraction:
+            held, choice = np.array([[0, stream.tokens]]) if self.separate else NO_RANGES, "all"
+        elif self.ends_known(stream):
+            held, choice = held_out(stream, fraction)
+        else:
+            held, choice = tail(stream, fraction), "end"
+        return self.cut(stream, self.split(stream, held), fraction, choice)
+
+    def open_cached(self) -> OpenSource | None:
+        """Open as much of the source as is prepared already."""
+        return self.open(taken) if (taken := _prepared(self, only_cached=True)) else None
+
+    def cut(self, stream: Stream, split: Split, fraction: float, choice: Choice) -> OpenSource:
+        """Cut both parts of a stream into samples."""
         training = self.samples(stream, split.training)
         validation = self.samples(stream, split.validation, keep_partial=True)
         remarks = self.remarks(stream, split, len(training) + len(validation))
         if fraction:
-            why = "it has few documents" if ends_known else "no eos_id says where its documents end"
-            what = f"{len(split.validation):,} of its documents, chosen by hash" if are_whole else f"its end, as {why}"
+            what = f"{len(split.validation):,} of its documents, chosen by hash"
+            if choice == "end":
+                why = "it has few documents" if self.ends_known(stream) else "no eos_id says where its documents end"
+                what = f"its end, as {why}"
             remarks.append(f"{self.name}: validation holds out {what} ({validation.tokens:,} tokens)")
-        return OpenSource(self, stream, split, training, validation, fraction, held, are_whole, remarks)
+        return OpenSource(self, stream, split, training, validation, fraction, choice, remarks)
+
+
+def edition_of(config: JobConfig, saved: SavedStep | None) -> int:
+    """Return the edition of the rules by which a run's files become tokens. A run keeps the one that it began with."""
+    return int((saved and saved.kept.get("edition")) or past_of(config).record.rules)
+
+
+def opener_class(edition: int) -> type[Opener]:
+    if edition == RULES:
+        return Opener
+    from torchtitan_like.data.migration.opening import OPENERS
+
+    return OPENERS[edition]
 
 
 @cached_in_spares
@@ -297,13 +311,13 @@ def open_source(
     source: Source,
     encoder: Encoder | None,
     config: JobConfig,
+    edition: int,
     separate: bool = False,
-    by_first_rules: bool = False,
     protected: "ProtectedText | None" = None,
 ) -> OpenSource:
     """Prepare all of a training source, or with `separate` of a validation set."""
-    opener = Opener(name, source, encoder, config, separate, by_first_rules, protected)
-    return opener.open(_prepared(name, opener.files, opener.recipe, config, separate))
+    opener = opener_class(edition)(name, source, encoder, config, separate, protected)
+    return opener.open(_prepared(opener))
 
 
 def _check_settings(name: str, source: Source, files: list[DataFile], recipe: Recipe) -> None:
@@ -329,7 +343,7 @@ def _check_settings(name: str, source: Source, files: list[DataFile], recipe: Re
 
 
 def _undivided(name: str, stream: Stream, recipe: Recipe, by_eos: bool, seq_len: int, table: str) -> list[str]:
-    """Files that are one document each, if they are very long or the source has hardly any others."""
+    """Report files that are one document each, if they are very long or the source has hardly any others."""
     least = seq_len if sum(part.documents for part in stream.parts) <= 3 else LONG_DOCUMENT_TOKENS
     single = [part for part in stream.parts if part.documents == 1 and part.tokens > least]
     if not single or recipe.source.format == "text":
@@ -345,25 +359,10 @@ def _undivided(name: str, stream: Stream, recipe: Recipe, by_eos: bool, seq_len:
     return [f"{name}: {files} one document, the first {single[0].path} ({single[0].tokens:,} tokens); {fix}"]
 
 
-def _unread(name: str, file: DataFile, recipe: Recipe, unread: list[str]) -> list[str]:
+def _unread(name: str, file: DataFile, recipe: Recipe, unread: list[str]) -> str:
     read, other = "the chat" if recipe.kind == "chat" else "'text'", "ids" if unread == ["input_ids"] else "chat"
     fix = f'format = "{other}" in [[data.sources]] reads that instead'
-    return [f"{name}: {read} is read, and not {list_fields(unread)} beside it in {file.path}; {fix}"] * bool(unread)
-
-
-def _read_otherwise(name: str, files: list[DataFile], recipe: Recipe, config: JobConfig, separate: bool) -> list[str]:
-    """For a run of release 0.1.0, how a new run would differ."""
-    try:
-        now, today, _ = _plan(recipe.source, recipe.encoder, config, separate, by_first_rules=False, offline=True)
-        if odd := sorted({file.path for file in files} ^ {file.path for file in now}):
-            difference = f"would take other files ({odd[0]}, for one)"
-        elif now != files or any(today.identity(file) != recipe.identity(file) for file in files):
-            difference = f"may read its {'chats' if recipe.kind == 'chat' else 'files'} differently"
-        else:
-            return []
-    except ConfigError as error:
-        difference = f"would stop ({error})"
-    return [f"{name} is read as release 0.1.0 did, so that this run keeps its batches; a new run {difference}"]
+    return f"{name}: {read} is read, and not {', '.join(map(repr, unread))} beside it in {file.path}; {fix}"
 
 
 def _check_vocabulary(taken: Sequence[tuple[Shard, int]], vocab_size: int | None) -> None:
@@ -375,16 +374,8 @@ def _check_vocabulary(taken: Sequence[tuple[Shard, int]], vocab_size: int | None
             )
 
 
-def _also_validated(name: str, files: list[DataFile], config: JobConfig, by_first_rules: bool) -> list[str]:
-    sets = validation_sources(config).values() if config.validation.enable else []
-    listed = partial(list_files, for_validation=True, by_first_rules=by_first_rules, rules=past_of(config).record.rules)
-    local = [file for each in sets if not is_remote(each.path) for file in listed(each)]
-    validated = {os.path.realpath(file.path) for file in local}
-    both = [file.path for file in files if validated and os.path.realpath(file.path) in validated]
-    return [f"{name} includes {path}, which validation reads too, so val_loss will be too low" for path in both[:1]]
-
-
 def skip_remarks(name: str, stream: Stream) -> list[str]:
-    skipped = sum(part.skipped for part in stream.parts)
+    if not (skipped := sum(part.skipped for part in stream.parts)):
+        return []
     examples = [example for part in stream.parts for example in part.examples][:5]
-    return ["\n  ".join([f"{name}: skipped {skipped:,} broken record{'s' * (skipped > 1)}", *examples])] * bool(skipped)
+    return ["\n  ".join([f"{name}: skipped {skipped:,} broken record{'s' if skipped > 1 else ''}", *examples])]

@@ -6,6 +6,7 @@ from collections import Counter
 from pathlib import Path
 
 from torchtitan_like.checkpoint.past import past_of
+from torchtitan_like.checkpoint.record import RULES
 from torchtitan_like.config import JobConfig
 from torchtitan_like.config.data import Source
 from torchtitan_like.data.listing.files import DRAWN, STDLIB, format_by_name, is_hub_id, is_remote, list_files
@@ -53,7 +54,7 @@ def _local_first(sources: list[Source], config: JobConfig) -> list[Source]:
     """As for `load_dataset`, a path that exists here means that, even if a corpus has its name."""
 
     def is_shadowed(path: str) -> bool:
-        return path in NAMED and os.path.exists(path) and past_of(config).record.rules > 2
+        return path in NAMED and os.path.exists(path) and past_of(config).record.rules == RULES
 
     return [each.model_copy(update={"path": f"./{each.path}"}) if is_shadowed(each.path) else each for each in sources]
 

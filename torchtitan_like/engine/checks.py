@@ -12,9 +12,10 @@ from torchtitan_like.checkpoint import past_of
 from torchtitan_like.config import JobConfig, config_from_dict
 from torchtitan_like.config.data import Source
 from torchtitan_like.console import notice
-from torchtitan_like.data.listing.files import STDLIB, is_remote, list_files
+from torchtitan_like.data.listing.files import STDLIB, is_remote
 from torchtitan_like.data.loader import Loader
-from torchtitan_like.data.ordering.plan import is_our_state, weight_phases
+from torchtitan_like.data.opening import edition_of, opener_class
+from torchtitan_like.data.ordering.plan import find_saved_step, is_our_state, weight_phases
 from torchtitan_like.data.sources import training_sources, validation_sources
 from torchtitan_like.engine.objective import ObjectiveProbes
 from torchtitan_like.engine.unsplit import UnsplitModel
@@ -216,9 +217,10 @@ def missing_inputs(spec: TrainSpec, config: JobConfig) -> Iterator[str]:
     if not can(spec.build_dataloader_fn, "reads_sources"):
         return
     weight_phases(config)
+    opener = opener_class(edition_of(config, find_saved_step(config)[0]))
     for key, source in _local_sources(config):
         try:
-            list_files(source, key.startswith("validation"), rules=past_of(config).record.rules)
+            opener.list_files(source, key.startswith("validation"))
         except ConfigError as error:
             yield f"{key}: {error}"
 

@@ -19,8 +19,8 @@ from torchtitan_like.config import load_config, to_dict, trust
 from torchtitan_like.config.checkpoint import Checkpoint
 from torchtitan_like.config.load import given_keys
 from torchtitan_like.config.trust import StoredConfig, existing_cache
+from torchtitan_like.data.encoding.loading import as_trained
 from torchtitan_like.data.encoding.tokenizer import Encoder
-from torchtitan_like.data.encoding.tokenizer_files import as_trained
 from torchtitan_like.engine.model_args import resolve_model_args
 from torchtitan_like.engine.unsplit import apply_plugins, build_blueprint, find_spec, outline
 from torchtitan_like.errors import ConfigError

@@ -16,8 +16,9 @@ from torchtitan_like.checkpoint.past import past_of
 from torchtitan_like.config import JobConfig, trust
 from torchtitan_like.console import notice, quiet
 from torchtitan_like.data import load_tokenizer
-from torchtitan_like.data.encoding.chat_template import templates_of
-from torchtitan_like.data.encoding.tokenizer_files import VOCABULARY_FILES, as_trained, local_copy
+from torchtitan_like.data.encoding.loading import as_trained
+from torchtitan_like.data.encoding.tokenizer import templates_of
+from torchtitan_like.data.encoding.tokenizer_files import VOCABULARY_FILES, local_copy
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.hub.files import CONFIG, INDEX, WEIGHTS, ModelFiles, text_part
 from torchtitan_like.hub.origin import IMPORTED_FOLDER, ModelOrigin, read_origin

@@ -8,13 +8,13 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from torchtitan_like.data.encoding.chat_template import templates_of
 from torchtitan_like.data.encoding.tokenizer import (
     Encoder,
     HuggingFaceTokenizer,
     RankedTokenizer,
     as_encoder,
     named_tokens,
+    templates_of,
 )
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.hub.exporting import WholeModel

@@ -16,7 +16,6 @@ from torchtitan_like.config import JobConfig
 from torchtitan_like.console import Dispensable, quiet
 from torchtitan_like.data import ValidationSet, open_validation_sets
 from torchtitan_like.data.batches import Transform
-from torchtitan_like.data.dataset import Rows
 from torchtitan_like.metrics import log_figures
 from torchtitan_like.protocols import MetricsProcessor, ValidationContext, Validator
 from torchtitan_like.runtime import world
@@ -25,6 +24,7 @@ from torchtitan_like.step.batches import denominator
 from torchtitan_like.step.runner import Runner
 
 if TYPE_CHECKING:
+    from torchtitan_like.data.dataset import Rows
     from torchtitan_like.step.tasks import OpenTask
 
 
@@ -95,7 +95,7 @@ def build_validator(
     validation_context: ValidationContext,
     metrics_processor: MetricsProcessor,
     transform: Transform | None = None,
-    held_out: Rows | None = None,
+    held_out: "Rows | None" = None,
     **_: Any,
 ) -> HeldOutLoss:
     """Build the default validator. A `transform` changes each sample, as it does in the default loader.

@@ -11,6 +11,7 @@ from torchtitan_like import engine
 from torchtitan_like.capabilities import can
 from torchtitan_like.config import JobConfig
 from torchtitan_like.console import notice
+from torchtitan_like.data.cleaning.overlap import seen_in_training
 from torchtitan_like.data.ordering.plan import is_our_state
 from torchtitan_like.data.sources import training_sources, validation_sources
 from torchtitan_like.engine.build import build_whole_runner
@@ -71,6 +72,9 @@ def _say_what_is_measured(trained: TrainedModel, config: JobConfig) -> None:
         seen = {os.path.realpath(source.path) for source in trained_on.values()}
         for name in (name for name, source in separate.items() if os.path.realpath(source.path) in seen):
             notice(f"{name} is among the run's training data, so its loss will be too low.")
+        if trained_on and separate != validation_sources(trained.checkpoint.config):
+            for remark in seen_in_training(config, trained.tokenizer):
+                notice(remark)
         return
     run, then = trained.checkpoint.run, trained.checkpoint.config
     names_data = then.training.dataset or then.training.dataset_path or then.data.sources

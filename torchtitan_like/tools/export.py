@@ -18,8 +18,9 @@ from torch import Tensor, nn
 from torchtitan_like.checkpoint import keys
 from torchtitan_like.config import to_toml
 from torchtitan_like.console import notice, quiet
+from torchtitan_like.data import load_tokenizer
 from torchtitan_like.data.encoding.library import PROBES
-from torchtitan_like.data.encoding.tokenizer_files import VOCABULARY_FILES, load_tokenizer
+from torchtitan_like.data.encoding.tokenizer_files import VOCABULARY_FILES
 from torchtitan_like.engine.hf_model import ANY_FAMILY, ImportedModel
 from torchtitan_like.engine.trained import TrainedModel
 from torchtitan_like.errors import ConfigError

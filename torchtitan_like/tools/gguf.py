@@ -17,9 +17,8 @@ from torch import Tensor
 from torchtitan_like.console import notice
 from torchtitan_like.data.encoding.bpe import LLAMA3_PATTERN
 from torchtitan_like.data.encoding.chat import ChatEncoder
-from torchtitan_like.data.encoding.chat_template import templates_of
 from torchtitan_like.data.encoding.library import PROBES
-from torchtitan_like.data.encoding.tokenizer import HuggingFaceTokenizer, RankedTokenizer, token_ids
+from torchtitan_like.data.encoding.tokenizer import HuggingFaceTokenizer, RankedTokenizer, templates_of, token_ids
 from torchtitan_like.engine.trained import TrainedModel
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.hub.files import CONFIG, GENERATION_CONFIG

@@ -20,8 +20,8 @@ from torchtitan_like.data.cleaning.protected import protected_text
 from torchtitan_like.data.corpus import Corpus
 from torchtitan_like.data.loader import Loader
 from torchtitan_like.data.opening import OpenSource
-from torchtitan_like.data.ordering.history import past_changes
-from torchtitan_like.data.ordering.plan import find_saved_step, follows_first_rules
+from torchtitan_like.data.ordering.plan import find_saved_step
+from torchtitan_like.data.resuming import past_changes
 from torchtitan_like.engine.settle import length_needs_model
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.hub.importing import fetch_import
@@ -167,7 +167,7 @@ def as_of(data: OpenData, step: int) -> tuple[OpenData, int]:
         saved, config = origin._replace(afresh=False), config_from_dict(origin.config, run_code=False)
         config.data.cache_folder = data.config.data.cache_folder
         config = engine.with_vocabulary(config, data.config.model.args)
-        corpus = Corpus(config, data.tokenizer, follows_first_rules(saved.state), saved)
+        corpus = Corpus(config, data.tokenizer, (saved, True))
         loader = Loader(replace(data.loader.dataset, corpus=corpus), num_workers=0, pin_memory=False)
         loader.load_state_dict(saved.state)  # It notices if the files have changed since.
         data = replace(data, config=config, loader=loader)
@@ -175,7 +175,7 @@ def as_of(data: OpenData, step: int) -> tuple[OpenData, int]:
         restart = saved.step if saved and saved.afresh else 0
         if not restart and is_own and "dataloader" in data.config.checkpoint.exclude_from_loading:
             raise ConfigError("the spec's own loader has started over at some step, and only it knows at which")
-    else:  # Release 0.1.0 counted anew when the data started over.
+    else:  # The data's count of steps may have begun anew when it started over.
         is_continued = saved and saved.kept and data.loader.corpus.origin != saved
         restart = saved.step - saved.state["steps"] if saved and is_continued else 0
     if step <= restart:

@@ -14,7 +14,9 @@ from torchtitan_like.data.encoding.tokenizer import END_OF_TEXT, HuggingFaceToke
 from torchtitan_like.data.listing.files import DataFile, list_files
 from torchtitan_like.data.ordering.order import permute
 from torchtitan_like.data.ordering.plan import weight_phases
-from torchtitan_like.data.preparing.convert import Recipe, file_pieces, file_records
+from torchtitan_like.data.preparing.convert import file_pieces
+from torchtitan_like.data.preparing.examples import file_records
+from torchtitan_like.data.preparing.recipe import Recipe
 from torchtitan_like.data.reading.forms import Segments, normal_form
 from torchtitan_like.data.reading.unpacking import RecordFaults, is_valid
 from torchtitan_like.data.sources import NAMED, training_sources

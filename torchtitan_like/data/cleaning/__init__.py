@@ -6,5 +6,6 @@ Dropping works on prepared tokens and gives ranges of a stream to leave out, so 
     where        a condition on a record's fields
     duplicates   exact copies
     quotes       documents that quote the text that `protected` collects
+    overlap      the validation text itself, which every run leaves out
     fim          fill-in-the-middle, while tokenising
 """

@@ -2,18 +2,18 @@
 
 from collections.abc import Iterator
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 from xxhash import xxh3_128_hexdigest
 
 from torchtitan_like.config import JobConfig
 from torchtitan_like.config.data import Task
-from torchtitan_like.console import notice
 from torchtitan_like.data.cleaning import quotes
 from torchtitan_like.data.cleaning.quotes import BOILERPLATE_TEXTS, FEWEST_WORDS, WORDS, ProtectedText
 from torchtitan_like.data.encoding.tokenizer import Encoder
 from torchtitan_like.data.opening import OpenSource
-from torchtitan_like.data.ordering.plan import SavedStep, resumes_first_rules
+from torchtitan_like.data.ordering.plan import SavedStep, find_saved_step
 from torchtitan_like.data.ordering.stream import Stream, complement, subtract
 from torchtitan_like.data.preparing.remembered import Arrays, remembered
 from torchtitan_like.data.reading.questions import read_questions
@@ -21,33 +21,31 @@ from torchtitan_like.data.validation_set import open_validation_sources
 from torchtitan_like.errors import ConfigError, require_extra
 from torchtitan_like.runtime.busy_hub import cached_or_fetched
 
-Text = tuple[str, np.ndarray]
-"""Its file and line, and the hashes of its runs of words."""
+
+class Text(NamedTuple):
+    place: str
+    hashes: np.ndarray
+    """Those of its runs of words."""
+    word_counts: set[int]
 
 
-def protected_text(config: JobConfig, encoder: Encoder | None, saved: SavedStep | None = None) -> ProtectedText:
+def protected_text(
+    config: JobConfig, encoder: Encoder | None, found: tuple[SavedStep | None, bool] | None = None
+) -> ProtectedText:
     if encoder is None:
         raise ConfigError("data.decontaminate compares words, so it needs a tokenizer; remove it")
-    lengths, texts, too_short = {WORDS}, list[Text](), 0
+    texts, is_long = list[Text](), list[bool]()
     for task in config.validation.tasks:
         for place, question, answer in _questions(task):
-            own = [
-                words
-                for words in map(quotes.words_of, (question, f"{question} {answer}"))
-                if len(words) >= FEWEST_WORDS
-            ]
-            lengths.update(min(WORDS, len(words)) for words in own)
-            texts += [(place, np.concatenate([quotes.run_hashes(w, [min(WORDS, len(w))]) for w in own]))] if own else []
-            too_short += not own
-    if too_short and config.data.decontaminate:
-        notice(f"data.decontaminate cannot look for {too_short:,} questions of fewer than {FEWEST_WORDS} words")
-    questions = len(texts)
-    for opened in open_validation_sources(config, encoder, resumes_first_rules(config), saved=saved).values():
+            own = [quotes.words_of(question), quotes.words_of(f"{question} {answer}")]
+            texts.append(Text(place, np.concatenate(list(map(quotes.own_runs, own))), {len(words) for words in own}))
+            is_long.append(len(own[1]) >= FEWEST_WORDS)
+    for opened in open_validation_sources(config, encoder, found or find_saved_step(config)).values():
         quotes.require_text(opened.opener, opened.stream)
         texts += _documents(opened, encoder)
 
     seen, runs = set[str](), [np.empty(0, np.uint64)]
-    for _, hashes in texts:
+    for _, hashes, _ in texts:
         key = xxh3_128_hexdigest(hashes.tobytes())
         runs.append(hashes[:0] if key in seen else np.unique(hashes))  # Copies of a text count once.
         seen.add(key)
@@ -56,9 +54,10 @@ def protected_text(config: JobConfig, encoder: Encoder | None, saved: SavedStep 
     hashes, owners = hashes[counts <= BOILERPLATE_TEXTS], owners[firsts[counts <= BOILERPLATE_TEXTS]]
     if not len(hashes):
         raise ConfigError("data.decontaminate has no text to look for; set validation.enable or validation.tasks")
-    sizes = np.bincount(owners, minlength=questions)[:questions]
+    sizes = np.where(is_long, np.bincount(owners, minlength=len(is_long))[: len(is_long)], 0)
+    lengths = sorted({min(WORDS, count) for text in texts for count in text.word_counts if count})
     fingerprint = xxh3_128_hexdigest(hashes.tobytes() + sizes.tobytes())[:12]
-    return ProtectedText(hashes, owners, sizes, sorted(lengths), [place for place, _ in texts], encoder, fingerprint)
+    return ProtectedText(hashes, owners, sizes, lengths, [text.place for text in texts], encoder, fingerprint)
 
 
 def _questions(task: Task) -> Iterator[tuple[str, str, str]]:
@@ -92,16 +91,19 @@ def _documents(opened: OpenSource, encoder: Encoder) -> Iterator[Text]:
     for file in stream.files:
         near = others[(others[:, 1] > file.start) & (others[:, 0] < file.start + file.part.tokens)]
         if len(bounds := subtract(file.documents(), near, stream.tokens)):
-            key = ("protected", file.number, xxh3_128_hexdigest((bounds - file.start).tobytes()))
+            key = ("runs", file.number, xxh3_128_hexdigest((bounds - file.start).tobytes()))
             found = remembered(file.shard.folder, key, partial(_hash_documents, stream, bounds, encoder))
-            for line, hashes in zip(found["lines"], np.split(found["hashes"], found["ends"][:-1]), strict=True):
-                yield f"{file.part.path}, line {line}", hashes
+            runs = np.split(found["hashes"], found["ends"][:-1])
+            for line, hashes, words in zip(found["lines"], runs, found["words"].tolist(), strict=True):
+                yield Text(f"{file.part.path}, line {line}", hashes, {words})
 
 
 def _hash_documents(stream: Stream, bounds: np.ndarray, encoder: Encoder) -> Arrays:
-    hashes = []
+    hashes, words = [], []
     for start, stop in bounds.tolist():
-        pieces = quotes.document_words(stream, start, stop, encoder)
-        hashes.append(np.concatenate([quotes.run_hashes(words, [WORDS]) for words in pieces]))
+        first, *others = quotes.document_words(stream, start, stop, encoder)
+        hashes.append(np.concatenate([quotes.own_runs(first), *(quotes.run_hashes(each, [WORDS]) for each in others)]))
+        words.append(len(first))
     lines = np.array([stream.place(start)[1] for start, _ in bounds.tolist()])
-    return {"lines": lines, "hashes": np.concatenate(hashes), "ends": np.cumsum([len(own) for own in hashes])}
+    ends = np.cumsum([len(own) for own in hashes])
+    return {"lines": lines, "hashes": np.concatenate(hashes), "ends": ends, "words": np.array(words)}

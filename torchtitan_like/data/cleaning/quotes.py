@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import unicodedata
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterator
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -22,8 +22,9 @@ if TYPE_CHECKING:
     from torchtitan_like.data.opening import Opener
 
 WORDS = 13
+"""A quote has so many. A shorter text is looked for as a whole."""
 FEWEST_WORDS = 8
-"""A shorter text than `WORDS` is looked for as a whole, if it has so many."""
+"""With fewer, even a whole question may be a common phrase."""
 BOILERPLATE_TEXTS = 10
 """A run of words that is in more different texts than this is boilerplate."""
 _TOKENS_AT_ONCE, _OVERLAP = 2**18, 2**10
@@ -39,7 +40,7 @@ class ProtectedText(NamedTuple):
     owners: np.ndarray
     """For each hash, the number of the first text that has it. The questions come first."""
     question_sizes: np.ndarray
-    """How many hashes each question owns."""
+    """How many hashes each question owns, or 0 for one of fewer than `FEWEST_WORDS`."""
     lengths: list[int]
     """How many words a run may have."""
     places: list[str]
@@ -54,14 +55,19 @@ def words_of(text: str) -> np.ndarray:
     return np.fromiter(map(zlib.crc32, map(str.encode, _WORD.findall(text.casefold()))), np.uint64)
 
 
-def run_hashes(words: np.ndarray, lengths: Iterable[int]) -> np.ndarray:
+def run_hashes(words: np.ndarray, lengths: Collection[int]) -> np.ndarray:
     """Return a hash for each run of words that has one of these lengths."""
-    found, hashes = [words[:0]], words
+    found, hashes = [words if 1 in lengths else words[:0]], words
     for length in range(2, max(lengths) + 1):
         hashes = hashes[:-1] * np.uint64(0x9E3779B97F4A7C15) + words[length - 1 :]
         if length in lengths:
             found.append(hashes)
     return np.concatenate(found)
+
+
+def own_runs(words: np.ndarray) -> np.ndarray:
+    """Return the hashes of the runs by which a text is looked for."""
+    return run_hashes(words, [min(WORDS, len(words))])
 
 
 def document_words(stream: Stream, start: int, stop: int, encoder: Encoder) -> Iterator[np.ndarray]:

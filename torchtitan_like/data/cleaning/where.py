@@ -1,8 +1,11 @@
 """A source's `where`: which records match a condition, and which documents those became."""
 
+import datetime
 from array import array
 from collections.abc import Callable, Iterable, Iterator
-from functools import lru_cache, partial
+from contextlib import suppress
+from decimal import Decimal
+from functools import lru_cache, partial, total_ordering
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -16,7 +19,6 @@ from torchtitan_like.data.listing.files import DataFile, fetch, is_remote
 from torchtitan_like.data.ordering.stream import NO_RANGES, StoredFile, Stream
 from torchtitan_like.data.preparing.recipe import Recipe
 from torchtitan_like.data.preparing.remembered import Arrays, remembered
-from torchtitan_like.data.reading.readers import read_records
 from torchtitan_like.data.reading.records import Record, shown, unfolded, value_of
 from torchtitan_like.data.reading.unpacking import RecordFaults
 from torchtitan_like.errors import ConfigError
@@ -46,6 +48,48 @@ class _Missing(Undefined):
     __eq__ = __lt__ = __le__ = __gt__ = __ge__ = _false  # type: ignore[assignment]
     __ne__, __hash__ = _true, Undefined.__hash__
     __add__ = __radd__ = __sub__ = __rsub__ = __truediv__ = __rtruediv__ = __neg__ = __abs__ = _missing  # type: ignore[assignment]
+
+
+@total_ordering
+class _Moment:
+    """A table's date, time or timestamp. It compares with another, and with text such as `2024-01-31T12:00`.
+
+    A date is its day's midnight, and a moment without a time zone is in UTC.
+    """
+
+    def __init__(self, value: datetime.date | datetime.time) -> None:
+        if isinstance(value, datetime.date) and not isinstance(value, datetime.datetime):
+            value = datetime.datetime.combine(value, datetime.time())
+        self.value: Any = value if value.tzinfo else value.replace(tzinfo=datetime.UTC)
+
+    def _of(self, other: Any) -> Any:
+        if isinstance(other, _Moment):
+            return other.value
+        is_time = isinstance(self.value, datetime.time)
+        with suppress(TypeError, ValueError):
+            return _Moment((datetime.time if is_time else datetime.datetime).fromisoformat(other)).value
+        what = "time, such as '12:30'" if is_time else "date, such as '2024-01-31' or '2024-01-31 12:30'"
+        raise ValueError(f"{shown(other)} is no {what}")
+
+    def __eq__(self, other: object) -> bool:
+        return NotImplemented if isinstance(other, _Missing) else bool(self.value == self._of(other))
+
+    def __lt__(self, other: object) -> bool:
+        return NotImplemented if isinstance(other, _Missing) else bool(self.value < self._of(other))
+
+    def __hash__(self) -> int:
+        return hash(self.value)
+
+
+def _comparable(value: Any) -> Any:
+    """Convert the types that tables have and JSON lacks."""
+    if isinstance(value, datetime.date | datetime.time):
+        return _Moment(value)
+    if isinstance(value, list):
+        return list(map(_comparable, value))
+    if isinstance(value, bytes):
+        return value.decode(errors="replace")
+    return float(value) if isinstance(value, Decimal) else value
 
 
 def _unless_missing(change: Callable[..., Any], value: Any, *arguments: Any, **options: Any) -> Any:
@@ -169,10 +213,10 @@ def verdicts(file: DataFile, recipe: Recipe, folder: Path, downloaded: Path | No
         lacking, texts = [0] * len(condition.fields), [0] * len(condition.fields)
         with TemporaryDirectory(dir=folder if folder.exists() and is_remote(file.path) else None) as scratch:
             for line, record in _records(downloaded or fetch(file, Path(scratch, "download")), file, recipe):
-                values = [value_of(record, field) for field in condition.fields]
+                values = [_comparable(value_of(record, field)) for field in condition.fields]
                 for number, value in enumerate(values):
                     lacking[number] += value is None
-                    texts[number] += isinstance(value, str)
+                    texts[number] += isinstance(value, str | _Moment)
                 try:
                     matches.append(condition.matches(values))
                 except ValueError as error:
@@ -191,7 +235,7 @@ def _records(path: Path, file: DataFile, recipe: Recipe) -> Iterator[tuple[int, 
     """Tokenising has reported the broken ones, and has made no document of an empty text."""
     field, faults = recipe.source.text_field, RecordFaults(file.path, skip=True)
     with path.open("rb") as opened:
-        for line, whole in read_records(opened, faults, recipe.format_of(file), recipe.rules):
+        for line, whole in recipe.reader(file, faults).records(opened):
             for record in unfolded(whole, field):
                 if recipe.kind != "text" or recipe.with_images or value_of(record, field):
                     yield line, whole | record

@@ -12,18 +12,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from tokenizers import Encoding, Tokenizer, normalizers
 
-from torchtitan_like.checkpoint.record import RULES
-from torchtitan_like.data import first_rules
+from torchtitan_like.data.cache import digest
 from torchtitan_like.data.encoding.chat_template import (
-    NAMED_TEMPLATES,
     ChatTemplate,
     Message,
     Spans,
-    any_of,
-    templates_of,
 )
 from torchtitan_like.data.encoding.dropped import best_spelling, field_of
-from torchtitan_like.data.encoding.tokenizer import Encoder, HuggingFaceTokenizer, RankedTokenizer, digest
+from torchtitan_like.data.encoding.tokenizer import Encoder, HuggingFaceTokenizer, RankedTokenizer, any_of, templates_of
 from torchtitan_like.data.reading.forms import Chat, Segments, normal_form, refuse_unread
 from torchtitan_like.data.reading.readers import HALF_A_PAIR
 from torchtitan_like.data.reading.records import Record
@@ -58,7 +54,6 @@ class ChatEncoder:
         encoder: Encoder | None,
         names: Mapping[str, str] | None = None,
         parses: bool = False,
-        rules: int = RULES,
         may_drop: Sequence[str] = (),
         today: date | None = None,
     ) -> None:
@@ -66,16 +61,13 @@ class ChatEncoder:
         if not isinstance(encoder, HuggingFaceTokenizer | RankedTokenizer):
             raise ConfigError("chats need a tokenizer from model.tokenizer; this spec brings its own, or none")
         self._encoder, self.vocab_size = encoder, encoder.vocab_size
-        by_first_rules = rules == 1
-        self._names, self._parses, self._by_first_rules = names or {}, parses, by_first_rules
-        self._rules, self._may_drop, self._today = rules, [name.strip().lower() for name in may_drop], today
-        self._settings = {k: v for k, v in encoder.settings.items() if k != NAMED_TEMPLATES or not by_first_rules}
-        self._controls = any_of(encoder.special_tokens if by_first_rules else encoder.control_tokens)
+        self._names, self._parses, self._today = names or {}, parses, today
+        self._may_drop = [name.strip().lower() for name in may_drop]
+        self._settings, self._controls = dict(encoder.settings), any_of(encoder.control_tokens)
         self._templates: dict[str, ChatTemplate] = {}
-        reading = () if by_first_rules and not (names or parses) else (self._names, parses, by_first_rules)
         is_dated = "strftime_now" in "".join(templates_of(self._settings).values())
-        later = (rules, self._may_drop, today if is_dated else None) if rules > 2 else ()
-        self.identity = digest(encoder.fingerprint, self._settings, *reading, *later)
+        printed_date = today if is_dated else None
+        self.identity = digest(encoder.fingerprint, self._settings, self._names, parses, self._may_drop, printed_date)
 
     @cached_property
     def _backend(self) -> Tokenizer:
@@ -91,7 +83,7 @@ class ChatEncoder:
         """A token that is matched after normalising, as DeepSeek's are, would be matched in spite of the break."""
         table = json.loads(self._backend.to_str())
         for token in table["added_tokens"]:
-            token["normalized"] &= self._by_first_rules or token["content"] not in self._encoder.control_tokens
+            token["normalized"] &= token["content"] not in self._encoder.control_tokens
         return Tokenizer.from_str(json.dumps(table))
 
     @cached_property
@@ -100,12 +92,15 @@ class ChatEncoder:
 
     def _template(self, name: str) -> ChatTemplate:
         if name not in self._templates:
-            specials = any_of([*self._encoder.special_tokens, *([] if self._by_first_rules else self._stops)])
-            template = self._templates[name] = self.template_class(self._settings, specials, name, self._today)
-            template.is_exact = self._rules > 2
-            if not self._by_first_rules and (ends := template.answer_ends(self._controls)[0]):
-                template.turn_ends = any_of([*ends, *self._stops])
+            self._templates[name] = self._make_template(name)
         return self._templates[name]
+
+    def _make_template(self, name: str) -> ChatTemplate:
+        specials = any_of([*self._encoder.special_tokens, *self._stops])
+        template = self.template_class(self._settings, specials, name, self._today)
+        if ends := template.answer_ends(self._controls)[0]:
+            template.turn_ends = any_of([*ends, *self._stops])
+        return template
 
     def examples(self, records: Iterable[tuple[int, Record]], faults: RecordFaults) -> Iterator[Example]:
         for line, record in records:
@@ -132,7 +127,7 @@ class ChatEncoder:
             yield encoding
 
     def encode(self, examples: list[Example]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Each example's ids, and which of them are trained."""
+        """Give each example's ids, and which of them are trained."""
         for example, encoding in zip(examples, self._encodings(examples), strict=True):
             starts, ends = np.array(encoding.offsets, np.int64).reshape(-1, 2).T
             trained = np.zeros(len(starts), bool)
@@ -143,7 +138,7 @@ class ChatEncoder:
             yield np.array([*example.start_ids, *encoding.ids]), trained
 
     def prompt(self, message: str) -> list[int]:
-        """What comes before the answer to a user's message."""
+        """Return the ids that come before the answer to a user's message."""
         return next(self.encode([Example(self._prompt_text(message), [], 1)]))[0].tolist()
 
     def _prompt_text(self, message: str) -> str:
@@ -168,13 +163,11 @@ class ChatEncoder:
         return value if self._parses else _each_text(value, lambda text: self._controls.sub(break_up, text))
 
     def _render(self, record: Record, notes: Notes) -> tuple[str, Spans, list[int]]:
-        """The text, its trained spans, and the ids that go before it."""
+        """Return the text, its trained spans, and the ids that go before it."""
         return self._written(self._form(record, notes), notes)
 
     def _form(self, record: Record, notes: Notes) -> Chat | Segments:
-        form = first_rules.normal_form(record) if self._by_first_rules else normal_form(record, self._names)
-        if self._rules > 2:
-            refuse_unread(form, record, self._names, self._may_drop)
+        form = self._normal_form(record)
         notes |= {f"unread:{name}": name for name in form.unread if name not in self._may_drop}
         return form
 
@@ -182,43 +175,39 @@ class ChatEncoder:
         as_text = partial(self._as_text, notes=notes)
         if isinstance(form, Segments):
             text, spans = self._joined([(as_text(text), trained) for text, trained in form.texts], form.is_document)
-        elif self._by_first_rules:
-            text, spans = self._as_released(replace(form, messages=as_text(form.messages), tools=as_text(form.tools)))
         else:
             text, spans = self._chat(form, as_text, notes)
         if spans and not any(stop in text[slice(*spans[-1])] for stop in self._stops):
             eos, is_chat = self._settings["eos_token"], isinstance(form, Chat)
             fix = 'set data.chat_template to "plain", or another that ends it' if is_chat else "end it"
             notes["no stop"] = f"{fix} with {eos}" + ("" if is_chat else ", and set data.parse_special_tokens = true")
-        is_document = self._rules > 2 and isinstance(form, Segments) and form.is_document
-        start_ids = self._encoder.start_ids if is_document else []
-        return text, spans, [] if text.startswith(self._encoder.decode(start_ids)) else start_ids
+        return text, spans, self._start_ids(form, text)
+
+    def _normal_form(self, record: Record) -> Chat | Segments:
+        form = normal_form(record, self._names)
+        refuse_unread(form, record, self._names, self._may_drop)
+        return form
+
+    def _start_ids(self, form: Chat | Segments, text: str) -> list[int]:
+        """BOS goes in as an id, since spelled out it would cost the first word the space that SentencePiece adds."""
+        start_ids = self._encoder.start_ids if isinstance(form, Segments) and form.is_document else []
+        return [] if text.startswith(self._encoder.decode(start_ids)) else start_ids
+
+    def _field_of(self, dropped: str) -> str | None:
+        return field_of(dropped)
 
     def _joined(self, texts: list[tuple[str, bool]], is_document: bool) -> tuple[str, Spans]:
         if not any(text.strip() for text, trained in texts if trained):
             return "", []
-        # Spelled out, BOS would cost the first word the space that SentencePiece gives it.
-        bos = self._encoder.decode(self._encoder.start_ids) if self._rules < 3 else ""
         eos, whole, spans = self._settings["eos_token"], "", []
         if is_document:
             (prompt, _), (answer, _) = texts
-            texts = [
-                (bos + prompt.removeprefix(bos), False),
-                (answer + eos * (not answer.rstrip().endswith(eos)), True),
-            ]
+            texts = [(prompt, False), (answer if answer.rstrip().endswith(eos) else answer + eos, True)]
         for text, trained in texts:
-            spans += [(len(whole), len(whole + text))] * trained
+            if trained:
+                spans.append((len(whole), len(whole + text)))
             whole += text
         return whole, spans
-
-    def _as_released(self, chat: Chat) -> tuple[str, Spans]:
-        answers = [
-            message for message in map(chat.messages.__getitem__, chat.answers) if message["role"] == "assistant"
-        ]
-        if not any(message["content"].strip() or message.get("tool_calls") for message in answers):
-            return "", []
-        template = self._template("default" if chat.tools is None else "tool_use")
-        return template.with_answers(chat.messages, chat.tools, chat.answers[0])
 
     def _chat(self, chat: Chat, as_text: Callable[[Any], Any], notes: Notes) -> tuple[str, Spans]:
         said = [turn for turn in chat.answers if _says_something(chat.messages[turn])]
@@ -230,7 +219,7 @@ class ChatEncoder:
         chat, lost = best_spelling(chat, template, as_text)
         is_lost = any(lost.values())
         for what in (what for what, ruins in lost.items() if ruins == is_lost):
-            name = None if is_lost or self._rules < 3 else field_of(what)
+            name = None if is_lost else self._field_of(what)
             if name is None:
                 notes[f"{'lost answer' if is_lost else 'dropped'}:{what}"] = what
             elif name.lower() not in self._may_drop:

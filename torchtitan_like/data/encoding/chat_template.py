@@ -2,13 +2,14 @@
 
 import json
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from datetime import date
 from functools import cached_property
 from os.path import commonprefix
 from typing import Any, NamedTuple, NoReturn
 
+from torchtitan_like.data.encoding.tokenizer import templates_of
 from torchtitan_like.errors import ConfigError
 
 Message = dict[str, Any]
@@ -23,8 +24,6 @@ PLAIN_TEMPLATE = (
 """Works with any tokenizer: the only token that it needs is EOS, which ends each answer."""
 
 _OPEN, _CLOSE, _OTHER = "\ufdd1", "\ufdd2", "\ufdd3"  # Unicode keeps these for a program's own use.
-NAMED_TEMPLATES = "additional_chat_templates"
-"""The folder in which `transformers` saves all but the default template, and the setting that holds them here."""
 
 _MARK, _QUESTION = "Zq0qZ", {"role": "user", "content": "Why?"}
 _RESULT = {"role": "tool", "content": "4", "tool_call_id": "123456789"}
@@ -33,18 +32,6 @@ _RESULT = {"role": "tool", "content": "4", "tool_call_id": "123456789"}
 def _calling(arguments: Any, count: int) -> Message:
     call = {"id": "123456789", "type": "function", "function": {"name": _MARK, "arguments": arguments}}
     return {"content": None if arguments else "", "tool_calls": [call] * count}
-
-
-def any_of(spellings: Iterable[str]) -> re.Pattern[str]:
-    return re.compile("|".join(map(re.escape, sorted(spellings, key=len, reverse=True))) or "(?!)")
-
-
-def templates_of(settings: Mapping[str, Any]) -> dict[str, str]:
-    """A tokenizer's templates by name."""
-    source = settings.get("chat_template")
-    if isinstance(source, list):
-        return {entry["name"]: entry["template"] for entry in source} | settings.get(NAMED_TEMPLATES, {})
-    return ({"default": source} if isinstance(source, str) else {}) | settings.get(NAMED_TEMPLATES, {})
 
 
 def with_defaults(template: str, variables: Mapping[str, Any]) -> str:
@@ -62,7 +49,9 @@ def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)  # Jinja's own would escape HTML.
 
 
-class _Chat(NamedTuple):
+class TemplateInput(NamedTuple):
+    """What a template is given."""
+
     messages: list[Message]
     tools: Any
     variables: Any
@@ -100,8 +89,6 @@ class ChatTemplate:
         self._specials = specials
         self.turn_ends: re.Pattern[str] | None = None
         """Where set, an answer is looked for up to one of these, and not up to any special token."""
-        self.is_exact = False
-        """Whether answers begin right after their header and end with their stop token, also in irregular templates."""
 
     @cached_property
     def variables(self) -> set[str]:
@@ -157,12 +144,12 @@ class ChatTemplate:
     ) -> tuple[str, Spans]:
         """The chat as text, and where the assistant's turns are in it, from message `first` on `but` for some."""
         marked = self._marked(messages, tools, False, variables)
-        text, chat = marked.replace(_OPEN, "").replace(_CLOSE, ""), _Chat(messages, tools, variables)
+        text, chat = marked.replace(_OPEN, "").replace(_CLOSE, ""), TemplateInput(messages, tools, variables)
         turns = [turn for turn in range(first, len(messages)) if messages[turn]["role"] == "assistant"]
         if not self._marks:
             answers = {turn: self._answer(text, chat, turn) for turn in turns if turn not in but}
             spans = [self._up_to_stop(text, chat, turn, *span) for turn, span in answers.items()]
-            for place, turn in enumerate(answers if self.is_exact else ()):
+            for place, turn in enumerate(answers):
                 opener, (start, end) = self.openers.get(bool(messages[turn].get("tool_calls")), ""), spans[place]
                 if turn == len(messages) - 1 and end == len(text):  # As TRL's template for training does.
                     text += opener
@@ -176,7 +163,7 @@ class ChatTemplate:
             hidden.append((self._answer_start(text, chat, turn), until))
         return text, [span for span in spans if not any(start < span[1] <= end for start, end in hidden)]
 
-    def _answer_start(self, text: str, chat: _Chat, turn: int) -> int:
+    def _answer_start(self, text: str, chat: TemplateInput, turn: int) -> int:
         """An answer starts where generating it would."""
         messages, tools, variables = chat
         if turn == 0:
@@ -187,23 +174,27 @@ class ChatTemplate:
         # The template writes the end of a chat differently: Mistral's its last question, and gpt-oss's the reasoning
         # of a call. The answer starts no later than where another would first make a difference.
         latest = self._first_difference(text, chat, turn, {"role": messages[turn]["role"], "content": _OTHER})
-        bare = self.render(messages[:turn], tools, False, variables) if self.is_exact else prompt
-        header = prompt.removeprefix(bare) if prompt.startswith(bare) else ""
+        header = self._header(chat, turn, prompt)
         _, found, between = text[:latest].rpartition(header) if header.strip() else ("", "", "")
         earlier = (messages[turn - 1].get("content") or "").strip()
         is_of_earlier_turn = (earlier and earlier in between) or (self.turn_ends and self.turn_ends.search(between))
         return latest - len(between) if found and not is_of_earlier_turn else latest
 
-    def _first_difference(self, text: str, chat: _Chat, turn: int, other: Message) -> int:
+    def _header(self, chat: TemplateInput, turn: int, prompt: str) -> str:
+        """Return what the generation prompt adds to the messages before a turn."""
+        bare = self.render(chat.messages[:turn], chat.tools, False, chat.variables)
+        return prompt.removeprefix(bare) if prompt.startswith(bare) else ""
+
+    def _first_difference(self, text: str, chat: TemplateInput, turn: int, other: Message) -> int:
         messages = [*chat.messages[:turn], other, *chat.messages[turn + 1 :]]
         return len(commonprefix([self.render(messages, chat.tools, False, chat.variables), text]))  # noqa: RUF071
 
-    def _up_to_stop(self, text: str, chat: _Chat, turn: int, start: int, end: int) -> tuple[int, int]:
+    def _up_to_stop(self, text: str, chat: TemplateInput, turn: int, start: int, end: int) -> tuple[int, int]:
         """Some templates write more after an answer's stop token, such as a tool's result or the next header.
 
         Others, as GLM's, end an answer with the token that starts the next turn.
         """
-        first = self.turn_ends.search(text, start) if self.is_exact and self.turn_ends else None
+        first = self.turn_ends.search(text, start) if self.turn_ends else None
         if not (self.turn_ends and first) or first.end() == end or first.start() > end:
             return start, end
         other = dict(chat.messages[turn])
@@ -219,7 +210,7 @@ class ChatTemplate:
                 return start, stop.end()
         return start, end
 
-    def _answer(self, text: str, chat: _Chat, turn: int) -> tuple[int, int]:
+    def _answer(self, text: str, chat: TemplateInput, turn: int) -> tuple[int, int]:
         """It ends with the token that ends the turn, which the model must learn in order to stop."""
         messages, tools, variables = chat
         start, so_far = self._answer_start(text, chat, turn), self.render(messages[: turn + 1], tools, False, variables)

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from torchtitan_like.data.cache import digest
 from torchtitan_like.data.encoding.chat import ChatEncoder, Example
-from torchtitan_like.data.encoding.tokenizer import digest
 from torchtitan_like.data.reading.pairs import SIDES, both_sides, shared_length
 from torchtitan_like.data.reading.records import Record, renamed
 from torchtitan_like.data.reading.unpacking import RecordFaults

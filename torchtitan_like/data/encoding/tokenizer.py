@@ -1,16 +1,13 @@
-"""The tokenizers: bytes, `tokenizers`, tiktoken, and a spec's own behind the same face."""
+"""`Encoder` is what the data needs of any tokenizer. This file has the two that every run saves or uses."""
 
 from __future__ import annotations
 
-import hashlib
-import inspect
 import json
 import os
 import re
-import threading
 from abc import ABC, abstractmethod
 from array import array
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -19,27 +16,33 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import tokenizers
 
-from torchtitan_like.data.encoding.bpe import byte_level_bpe, starting_with
-from torchtitan_like.data.encoding.chat_template import NAMED_TEMPLATES, ChatTemplate, any_of, templates_of
+from torchtitan_like.data.cache import digest
+from torchtitan_like.data.encoding.bpe import byte_level_bpe
 from torchtitan_like.errors import ConfigError
 
 if TYPE_CHECKING:
-    import tiktoken
-
     from torchtitan_like.data.images.processor import ImageProcessor
 
 END_OF_TEXT = "<|endoftext|>"
-OWN_POST_PROCESSOR = "original_post_processor"
-"""In the tokenizer_config.json of a run that is `always_bos`: what `save` replaced, so that it can be read back."""
+NAMED_TEMPLATES = "additional_chat_templates"
+"""The folder in which `transformers` saves all but the default template, and the setting that holds them here."""
 Ids = Sequence[int] | np.ndarray
 
 
-def digest(*parts: Any) -> str:
-    return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
+def any_of(spellings: Iterable[str]) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, sorted(spellings, key=len, reverse=True))) or "(?!)")
+
+
+def templates_of(settings: Mapping[str, Any]) -> dict[str, str]:
+    """Return a tokenizer's chat templates by name."""
+    source = settings.get("chat_template")
+    if isinstance(source, list):
+        return {entry["name"]: entry["template"] for entry in source} | settings.get(NAMED_TEMPLATES, {})
+    return ({"default": source} if isinstance(source, str) else {}) | settings.get(NAMED_TEMPLATES, {})
 
 
 def named_tokens(settings: Mapping[str, Any]) -> dict[str, list[str]]:
-    """The spellings under each setting that names special tokens, in the order in which `transformers` adds them."""
+    """Return the spellings under each setting that names special tokens, in the order of `transformers`."""
     keys = [f"{kind}_token" for kind in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
     found = {}
     for key in filter(settings.get, [*keys, "additional_special_tokens", "extra_special_tokens"]):
@@ -62,7 +65,7 @@ class Encoder(ABC):
 
     @abstractmethod
     def encode_batch(self, texts: list[str]) -> Sequence[Ids]:
-        """May be called from several threads at once."""
+        """Several threads may call it at once."""
 
     @abstractmethod
     def decode(self, ids: Sequence[int]) -> str: ...
@@ -85,11 +88,11 @@ class Encoder(ABC):
 
     @cached_property
     def fingerprint(self) -> str:
-        start = [] if self.start_ids == self._own_bos() else [self.start_ids]  # So that earlier caches keep theirs.
+        start = [] if self.start_ids == self._own_bos() else [self.start_ids]
         return digest(self._identity(), self.bos_id, self.eos_id, *start)
 
     def encode(self, text: str, *, add_bos: bool = False, add_eos: bool = False) -> list[int]:
-        """By default the ids of the text alone. A BOS is added only where the tokenizer has one of its own."""
+        """Return the ids of a text. A BOS is added only where the tokenizer has one of its own."""
         ids = np.asarray(self.encode_batch([text])[0], dtype=np.int64).tolist()
         start = self._own_bos() if add_bos else []
         return start + ids + ([self.eos_id] if add_eos and self.eos_id is not None else [])
@@ -104,7 +107,7 @@ class Encoder(ABC):
 
     @cached_property
     def special_tokens(self) -> dict[str, int]:
-        """By their spellings."""
+        """The ids of the special tokens, by their spellings."""
         return {}
 
     def encode_with_specials(self, texts: list[str]) -> Sequence[Ids]:
@@ -124,7 +127,7 @@ class Encoder(ABC):
 
     @cached_property
     def control_tokens(self) -> dict[str, int]:
-        """Those of which a chat template builds its turns."""
+        """The tokens of which a chat template builds its turns."""
         return self.special_tokens
 
     @cached_property
@@ -133,6 +136,8 @@ class Encoder(ABC):
         ids, settings = [] if self.eos_id is None else [self.eos_id], getattr(self, "settings", {})
         controls = any_of(self.control_tokens)
         for name in templates_of(settings).keys() & {"default", "tool_use"}:
+            from torchtitan_like.data.encoding.chat_template import ChatTemplate
+
             with suppress(ConfigError):  # A run on plain text needs no working template.
                 ends, within = ChatTemplate(settings, controls, name).answer_ends(controls)
                 ids += map(self.control_tokens.__getitem__, ends - within)
@@ -142,9 +147,8 @@ class Encoder(ABC):
 class HuggingFaceTokenizer(Encoder):
     """A `tokenizer.json`, with the `tokenizer_config.json` that names its EOS and may hold a chat template."""
 
-    def __init__(self, backend: tokenizers.Tokenizer, settings: Mapping[str, Any], always_bos: bool = False) -> None:
-        """With `always_bos`, as in the runs of earlier releases, a BOS starts each text even if the file adds none."""
-        self.backend, self.settings, self.always_bos = backend, dict(settings), always_bos
+    def __init__(self, backend: tokenizers.Tokenizer, settings: Mapping[str, Any]) -> None:
+        self.backend, self.settings = backend, dict(settings)
         backend.no_truncation()
         backend.no_padding()
         backend.encode_special_tokens = True  # Despite its name: encode their spellings as ordinary text.
@@ -159,8 +163,6 @@ class HuggingFaceTokenizer(Encoder):
 
     @cached_property
     def start_ids(self) -> list[int]:
-        if self.always_bos:
-            return self._own_bos()
         text = self._parsing_backend.encode(self.settings["eos_token"])  # A token that it surely has.
         return text.ids[: text.sequence_ids.index(0)]
 
@@ -237,20 +239,14 @@ class HuggingFaceTokenizer(Encoder):
         """Write the files that `AutoTokenizer` and `load_tokenizer` read."""
         folder = Path(folder)
         folder.mkdir(parents=True, exist_ok=True)
-        backend, settings = self.backend, self._saved_settings()
-        bos = self.settings["bos_token"] if self.always_bos and self.start_ids else None
-        in_template = bos and bos in "".join(templates_of(settings).values())  # A chat would then get two.
-        if self.always_bos and not in_template and backend.encode("a").ids != self.encode("a", add_bos=True):
-            settings[OWN_POST_PROCESSOR] = json.loads(text := backend.to_str())["post_processor"]
-            backend = tokenizers.Tokenizer.from_str(text)  # Others are to start a text as training does.
-            backend.post_processor = starting_with(bos, self.bos_id or 0)
+        backend, settings = self._to_save()
         (folder / "tokenizer.json").write_text(backend.to_str(), encoding="utf-8")
         (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=2))
         if self.images:
             self.images.save(folder)
 
-    def _saved_settings(self) -> dict[str, Any]:
-        """Nothing in them may make `transformers` depart from tokenizer.json, as a model's own class would."""
+    def _to_save(self) -> tuple[tokenizers.Tokenizer, dict[str, Any]]:
+        """No saved setting may make `transformers` depart from tokenizer.json, as a model's own class would."""
         added = {token.content for token in self.backend.get_added_tokens_decoder().values()}
         stale = {"auto_map", "added_tokens_decoder", "add_bos_token", "add_eos_token", NAMED_TEMPLATES}
         stale |= {key for key, tokens in named_tokens(self.settings).items() if not added.issuperset(tokens)}
@@ -263,14 +259,14 @@ class HuggingFaceTokenizer(Encoder):
         if hasattr(self.backend.pre_tokenizer, "add_prefix_space"):
             settings["add_prefix_space"] = self.backend.pre_tokenizer.add_prefix_space
         inputs = ["input_ids", "attention_mask"]  # transformers 4 would add token_type_ids, which models refuse.
-        return settings | {"tokenizer_class": "PreTrainedTokenizerFast", "model_input_names": inputs}
+        return self.backend, settings | {"tokenizer_class": "PreTrainedTokenizerFast", "model_input_names": inputs}
 
     def _identity(self) -> Any:
         return self.backend.to_str()
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy of the backend forgets `encode_special_tokens`."""
-        return type(self), (self.backend, self.settings, self.always_bos), {"images": self.images}
+        return type(self), (self.backend, self.settings), {"images": self.images}
 
 
 class RankedTokenizer(Encoder):
@@ -318,63 +314,12 @@ class ByteTokenizer(RankedTokenizer):
         return [np.frombuffer(text.encode(), np.uint8) for text in texts]
 
 
-class TiktokenTokenizer(RankedTokenizer):
-    @cached_property
-    def backend(self) -> tiktoken.Encoding:
-        import tiktoken
-
-        # Without a special token to look for, its search would stop at every character. None is ever allowed.
-        specials = {END_OF_TEXT: self.vocab_size}
-        return tiktoken.Encoding("", pat_str=self.pattern or "", mergeable_ranks=self.ranks, special_tokens=specials)
-
-    def encode_batch(self, texts: list[str]) -> Sequence[Ids]:
-        return [self.backend.encode_to_numpy(text, disallowed_special=()) for text in texts]
-
-
-class OutsideTokenizer(Encoder):
-    """A spec's own tokenizer, which may have no more than `encode`, `decode` and `vocab_size`."""
-
-    _PROBE = "The Quick brown fox,\tjumps 1234567 times;\n\n  na\u00efve \u4e2d\u6587 " + bytes(range(32, 127)).decode()
-    _one_at_a_time = threading.Lock()
-
-    def __init__(self, tokenizer: Any) -> None:
-        self.tokenizer, self.vocab_size = tokenizer, tokenizer.vocab_size
-        self.bos_id, self.eos_id = getattr(tokenizer, "bos_id", None), getattr(tokenizer, "eos_id", None)
-
-    def encode_batch(self, texts: list[str]) -> Sequence[Ids]:
-        with self._one_at_a_time:
-            return [self.tokenizer.encode(text) for text in texts]
-
-    def decode(self, ids: Sequence[int]) -> str:
-        return self.tokenizer.decode([int(id) for id in ids])
-
-    @cached_property
-    def _spellings(self) -> list[str]:
-        spellings = [""] * self.vocab_size
-        for id in set(range(self.vocab_size)) - {self.bos_id, self.eos_id}:
-            with suppress(ValueError, LookupError):  # An id that it never gives.
-                spellings[id] = self.decode([id])
-        return spellings
-
-    def token_bytes(self) -> np.ndarray:
-        if hasattr(self.tokenizer, "token_bytes"):
-            return np.asarray(self.tokenizer.token_bytes())
-        return np.array([len(text.replace("\ufffd", "?").encode(errors="replace")) for text in self._spellings])
-
-    def _identity(self) -> Any:
-        """Its own `fingerprint`, or else what can be seen from outside: its code, vocabulary and ids for one text."""
-        if fingerprint := getattr(self.tokenizer, "fingerprint", None):
-            return fingerprint
-        code, probe = type(self.tokenizer).__qualname__, []
-        with suppress(OSError, TypeError):
-            code = inspect.getsource(type(self.tokenizer))
-        with suppress(ValueError, LookupError):
-            probe = self.encode(self._PROBE)
-        return code, self._spellings, probe
-
-
 def as_encoder(tokenizer: Any) -> Encoder | None:
-    return tokenizer if tokenizer is None or isinstance(tokenizer, Encoder) else OutsideTokenizer(tokenizer)
+    if tokenizer is None or isinstance(tokenizer, Encoder):
+        return tokenizer
+    from torchtitan_like.data.encoding.outside import OutsideTokenizer
+
+    return OutsideTokenizer(tokenizer)
 
 
 def token_ids(tokenizer: Any) -> dict[str, int | None]:

@@ -1,7 +1,6 @@
-"""From what `model.tokenizer` says to a tokenizer."""
+"""Reading a tokenizer or a chat template from its files, wherever they are."""
 
 import atexit
-import base64
 import json
 import os
 import re
@@ -11,32 +10,26 @@ from typing import Any
 
 import tokenizers
 
-from torchtitan_like.capabilities import declares
-from torchtitan_like.checkpoint.past import past_of
-from torchtitan_like.config import JobConfig
-from torchtitan_like.console import notice, quiet
-from torchtitan_like.data.encoding.bpe import LLAMA3_PATTERN
+from torchtitan_like.config.data import Data
+from torchtitan_like.console import notice
 from torchtitan_like.data.encoding.chat_template import (
-    NAMED_TEMPLATES,
     PLAIN_TEMPLATE,
     ChatTemplate,
-    any_of,
-    templates_of,
     with_defaults,
 )
 from torchtitan_like.data.encoding.library import MODEL_CONFIG, as_in_library, converted_by_library
 from torchtitan_like.data.encoding.tokenizer import (
     END_OF_TEXT,
-    OWN_POST_PROCESSOR,
-    ByteTokenizer,
+    NAMED_TEMPLATES,
     HuggingFaceTokenizer,
-    TiktokenTokenizer,
+    RankedTokenizer,
+    any_of,
     named_tokens,
+    templates_of,
 )
 from torchtitan_like.errors import ConfigError, did_you_mean
 from torchtitan_like.runtime.store import Location
 
-Tokenizer = ByteTokenizer | HuggingFaceTokenizer | TiktokenTokenizer
 MAX_FILE_BYTES = 2**28
 
 _CHOICES = 'give "bytes", a tokenizer.json or Llama 3 tokenizer.model, its folder, a hub id or "tiktoken:NAME"'
@@ -45,60 +38,20 @@ VOCABULARY_FILES = ("tokenizer.json", *_OLDER_FORMS, "original/tokenizer.model")
 """A folder with any of these has a tokenizer."""
 _BESIDE_IT = ("tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
 _RARELY_BESIDE_IT = ("added_tokens.json", f"{NAMED_TEMPLATES}/tool_use.jinja")
-_TEMPLATE_KEYS = ("chat_template", NAMED_TEMPLATES)
+TEMPLATE_KEYS = ("chat_template", NAMED_TEMPLATES)
 _USUAL_NAMES = {
     "bos_token": ("<|begin_of_text|>", "<s>", "<bos>", "<|bos|>", "[bos]", "[cls]"),
     "eos_token": ("<|end_of_text|>", END_OF_TEXT, "</s>", "<eos>", "<|eos|>", "[eos]", "[sep]"),
 }
-_LLAMA3_SPECIALS = [
-    *("begin_of_text", "end_of_text", "reserved_special_token_0", "reserved_special_token_1", "finetune_right_pad_id"),
-    *("reserved_special_token_2", "start_header_id", "end_header_id", "eom_id", "eot_id", "python_tag"),
-    *(f"reserved_special_token_{number}" for number in range(3, 248)),
-]
 
 
-@declares("loads_named_tokenizer")
-def build_tokenizer(job_config: JobConfig) -> Tokenizer:
-    """Load the tokenizer that `model.tokenizer` names."""
-    model = job_config.model
-    name = model.tokenizer or model.hf_assets_path or "bytes"
-    try:
-        tokenizer = load_tokenizer(name)
-    except ConfigError as error:
-        raise ConfigError(f"model.{'tokenizer' if model.tokenizer else 'hf_assets_path'}: {error}") from None
-    if isinstance(tokenizer, HuggingFaceTokenizer):
-        past = past_of(job_config)
-        tokenizer = as_trained(tokenizer, run.tokenizer if (run := past.own or past.source) else None)
-    # The template and its variables are kept in the tokenizer, so that checkpoints and exports have them.
-    if template := job_config.data.chat_template:
-        tokenizer.settings.pop(NAMED_TEMPLATES, None)
-        tokenizer.settings.update(_load_template(template))
-    if variables := job_config.data.chat_template_kwargs:
-        _set_defaults(tokenizer.settings, variables)
-    return tokenizer
-
-
-def as_trained(tokenizer: Any, fingerprint: str | None) -> Any:
-    """Earlier releases read a tokenizer's files in other ways. Weights keep the reading that they were trained with."""
-    if fingerprint is None or not getattr(tokenizer, "path", None) or tokenizer.fingerprint == fingerprint:
-        return tokenizer
-    templates = {key: tokenizer.settings[key] for key in _TEMPLATE_KEYS if key in tokenizer.settings}
-    for always_bos, adds_declared in ((False, True), (True, True), (True, False)):
-        with quiet():
-            earlier = _from_json(tokenizer.path, always_bos, adds_declared)
-        if earlier.fingerprint == fingerprint:
-            notice(f"These weights keep the tokens that they were trained with: {_difference(earlier, tokenizer)}.")
-            earlier.settings = {key: x for key, x in earlier.settings.items() if key not in _TEMPLATE_KEYS} | templates
-            return earlier
-    return tokenizer
-
-
-def _difference(earlier: HuggingFaceTokenizer, today: HuggingFaceTokenizer) -> str:
-    if earlier.vocab_size < today.vocab_size:
-        return "they lack the tokens that only the tokenizer's config adds, so they stay text"
-    if earlier.start_ids != today.start_ids:
-        return f"each text starts with {earlier.decode(earlier.start_ids) or 'no BOS'}"
-    return f"those of {earlier.path} as it stands"
+def set_chat_template(settings: dict[str, Any], data: Data) -> None:
+    """Put the config's template and variables into a tokenizer's settings, where checkpoints and exports keep them."""
+    if data.chat_template:
+        settings.pop(NAMED_TEMPLATES, None)
+        settings.update(_load_template(data.chat_template))
+    if data.chat_template_kwargs:
+        _set_defaults(settings, data.chat_template_kwargs)
 
 
 def _load_template(name: str) -> dict[str, Any]:
@@ -110,7 +63,7 @@ def _load_template(name: str) -> dict[str, Any]:
         if path.is_file() and path.suffix.lower() != ".json":
             return {"chat_template": _read(path)}
         if templates_of(settings := _settings_in(path if path.is_dir() else path.parent)):
-            return {key: settings[key] for key in _TEMPLATE_KEYS if key in settings}
+            return {key: settings[key] for key in TEMPLATE_KEYS if key in settings}
     except ConfigError as error:
         reason = f" ({str(error).partition('; ')[0]})"
     raise ConfigError(
@@ -131,13 +84,9 @@ def _set_defaults(settings: dict[str, Any], variables: dict[str, Any]) -> None:
     settings |= {NAMED_TEMPLATES: templates} if templates else {}
 
 
-def load_tokenizer(name: str | os.PathLike[str]) -> Tokenizer:
-    """`bytes`, `tiktoken:NAME`, a file, a folder or a hub id."""
-    name, path = str(name), Path(name).expanduser()
-    if name.lower() == "bytes":
-        return ByteTokenizer()
-    if name.lower().startswith("tiktoken:"):
-        return _named_tiktoken(name.partition(":")[2])
+def read_tokenizer(name: str) -> HuggingFaceTokenizer | RankedTokenizer:
+    """Read the tokenizer in a file, a folder, a URL or a hub repository."""
+    path = Path(name).expanduser()
     if "://" in name:
         path = local_copy(Location.at(name))
     elif not os.path.exists(path):
@@ -152,8 +101,10 @@ def load_tokenizer(name: str | os.PathLike[str]) -> Tokenizer:
     if path.name in _OLDER_FORMS and (is_sentencepiece or path.suffix != ".model"):
         return converted_by_library(path, name, _settings_in(path.parent))
     if not data.lstrip().startswith("{"):
-        return _from_rank_file(path, data)
-    return as_in_library(_from_json(path), name)
+        from torchtitan_like.data.encoding.ranks import from_rank_file
+
+        return from_rank_file(path, data)
+    return as_in_library(from_json(path), name)
 
 
 def _read(path: Path) -> str:
@@ -166,7 +117,7 @@ def _read(path: Path) -> str:
 
 
 def local_copy(source: Location) -> Path:
-    """Of a tokenizer's folder in a store, or of one file with those beside it. It lasts as long as this process."""
+    """Copy a tokenizer's folder from a store, or one file with those beside it. The copy lasts until the exit."""
     if source.is_local:
         return Path(source.path).absolute()
     is_file = source.size() is not None
@@ -179,7 +130,7 @@ def local_copy(source: Location) -> Path:
 
 
 def _download(repository: str) -> Path:
-    """The folder of the hub client's cache that then holds the tokenizer's files."""
+    """Fetch the tokenizer's files, and return their folder in the hub client's cache."""
     looks_local = repository.endswith((".json", ".model", ".jinja")) or (
         "/" in repository and Path(repository).parent.is_dir()
     )
@@ -204,35 +155,41 @@ def _download(repository: str) -> Path:
     return next(iter(paths.values())).parent
 
 
-def _from_json(path: Path, always_bos: bool = False, adds_declared: bool = True) -> HuggingFaceTokenizer:
+def from_json(path: Path) -> HuggingFaceTokenizer:
+    """Read a tokenizer.json as it stands, with the settings beside it."""
+    backend, settings = backend_and_settings(path)
+    if settings.get("eos_token") and not backend.num_special_tokens_to_add(False):
+        settings.setdefault("bos_token", None)  # A config that names its tokens has left BOS out on purpose.
+    name_bos_and_eos(backend, settings, path)
+    add_declared_tokens(backend, settings, path.parent)
+    if backend.token_to_id(settings["eos_token"]) is None:
+        notice(f"{path} has no token to end documents with, so {settings['eos_token']} is added to it")
+    tokenizer = HuggingFaceTokenizer(backend, settings)
+    tokenizer.path = path
+    return tokenizer
+
+
+def backend_and_settings(path: Path) -> tuple[tokenizers.Tokenizer, dict[str, Any]]:
     data, settings = _read(path), _settings_in(path.parent)
     try:
-        replaced = settings.pop(OWN_POST_PROCESSOR, ...)
-        if always_bos and replaced is not ...:
-            data = json.dumps(json.loads(data) | {"post_processor": replaced})
-        backend = tokenizers.Tokenizer.from_str(data)
+        return tokenizers.Tokenizer.from_str(data), settings
     except Exception as error:  # `tokenizers` raises nothing narrower.
         raise ConfigError(f"{path} is not a tokenizer.json: {error}") from None
+
+
+def name_bos_and_eos(backend: tokenizers.Tokenizer, settings: dict[str, Any], path: Path) -> None:
+    """Put their spellings into `settings`. Where those name none, an added token with a usual name is taken."""
     added = {token.content.lower(): token.content for token in backend.get_added_tokens_decoder().values()}
-    if not always_bos and settings.get("eos_token") and not backend.num_special_tokens_to_add(False):
-        settings.setdefault("bos_token", None)  # A config that names its tokens has left BOS out on purpose.
     for key, names in _USUAL_NAMES.items():
         token = settings.get(key, next((added[name] for name in names if name in added), None))
         settings[key] = token.get("content") if isinstance(token, dict) else token
         if not isinstance(settings[key], str | None):
             raise ConfigError(f"{path.with_name('tokenizer_config.json')}: {key} must be a token's spelling")
     settings["eos_token"] = settings["eos_token"] or END_OF_TEXT
-    if adds_declared:
-        _add_declared_tokens(backend, settings, path.parent)
-    if backend.token_to_id(settings["eos_token"]) is None:
-        notice(f"{path} has no token to end documents with, so {settings['eos_token']} is added to it")
-    tokenizer = HuggingFaceTokenizer(backend, settings, always_bos)
-    tokenizer.path = path
-    return tokenizer
 
 
-def _add_declared_tokens(backend: tokenizers.Tokenizer, settings: dict[str, Any], folder: Path) -> None:
-    """As `transformers` does: those with an id in its order, and then the special ones that are only named."""
+def add_declared_tokens(backend: tokenizers.Tokenizer, settings: dict[str, Any], folder: Path) -> None:
+    """Add the tokens of the settings as `transformers` does: those with an id, and then those that are only named."""
     named = [token for tokens in named_tokens(settings).values() for token in tokens]
     try:
         entries = {int(id): entry for id, entry in settings.get("added_tokens_decoder", {}).items()}
@@ -270,37 +227,3 @@ def _settings_in(folder: Path) -> dict[str, Any]:
     if others := sorted((folder / NAMED_TEMPLATES).glob("*.jinja")):
         settings[NAMED_TEMPLATES] = {path.stem: _read(path) for path in others}
     return settings
-
-
-def _from_rank_file(path: Path, data: str) -> TiktokenTokenizer:
-    # Not tiktoken's own reader, which caches a file by its path and so would miss an edit.
-    ranks = {}
-    for number, line in enumerate(data.split("\n"), 1):
-        try:
-            if line.strip():
-                token, rank = line.split()
-                ranks[base64.b64decode(token, validate=True)] = int(rank)
-        except ValueError:
-            raise ConfigError(
-                f"{path}, line {number}: not a base64 token and its rank, as in Llama 3's tokenizer.model; "
-                "for a SentencePiece model, give its folder or its tokenizer.json"
-            ) from None
-    if sorted(ranks.values()) != list(range(len(ranks))) or any(bytes([byte]) not in ranks for byte in range(256)):
-        raise ConfigError(f"{path} is incomplete: a rank file has all 256 bytes, and each rank from 0 once")
-    specials = {f"<|{name}|>": len(ranks) + place for place, name in enumerate(_LLAMA3_SPECIALS)}
-    return TiktokenTokenizer(ranks, specials, LLAMA3_PATTERN, "<|begin_of_text|>", "<|end_of_text|>")
-
-
-def _named_tiktoken(name: str) -> TiktokenTokenizer:
-    import tiktoken.registry
-
-    known = tiktoken.list_encoding_names()
-    if name not in known:
-        raise ConfigError(f"tiktoken has no encoding {name!r} ({', '.join(known)}){did_you_mean(name, known)}")
-    try:
-        # An `Encoding` keeps its ranks and pattern private; its constructor's arguments are tiktoken's plugin format.
-        parts = (tiktoken.registry.ENCODING_CONSTRUCTORS or {})[name]()
-    except (OSError, ValueError) as error:
-        raise ConfigError(f"tiktoken could not download {name} ({error}); offline, set TIKTOKEN_CACHE_DIR") from None
-    specials = {END_OF_TEXT: len(parts["mergeable_ranks"]) + len(parts["special_tokens"]), **parts["special_tokens"]}
-    return TiktokenTokenizer(parts["mergeable_ranks"], specials, parts["pat_str"], END_OF_TEXT, END_OF_TEXT)

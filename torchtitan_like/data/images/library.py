@@ -14,8 +14,9 @@ import torch
 from torch import Tensor
 
 from torchtitan_like.config import JobConfig
-from torchtitan_like.data.encoding.chat_template import NAMED_TEMPLATES, ChatTemplate, any_of, with_defaults
-from torchtitan_like.data.encoding.tokenizer import digest
+from torchtitan_like.data.cache import digest
+from torchtitan_like.data.encoding.chat_template import ChatTemplate, with_defaults
+from torchtitan_like.data.encoding.tokenizer import NAMED_TEMPLATES, any_of
 from torchtitan_like.data.images.processor import Span
 from torchtitan_like.errors import ConfigError, require_extra
 from torchtitan_like.runtime.retry import first_line

@@ -9,7 +9,7 @@ from torchtitan_like.config import JobConfig
 from torchtitan_like.data.images.records import ENDINGS, has_images_in
 from torchtitan_like.data.listing.files import STDLIB, DataFile, is_remote, list_files
 from torchtitan_like.data.preparing.recipe import Recipe
-from torchtitan_like.data.reading.readers import MAX_RECORD_CHARACTERS, read_records
+from torchtitan_like.data.reading.readers import MAX_RECORD_CHARACTERS
 from torchtitan_like.data.reading.records import Record
 from torchtitan_like.data.reading.unpacking import RECORDS, RecordFaults, unpacked
 from torchtitan_like.data.reading.webdataset import tar_records
@@ -51,14 +51,14 @@ def reads_images(recipe: Recipe, files: list[DataFile]) -> bool:
 
 
 def records_of(opened: IO[bytes], file: DataFile, recipe: Recipe, faults: RecordFaults) -> Iterator[tuple[int, Record]]:
-    """As `read_records`, but with the images of a tar file."""
-    format = recipe.format_of(file)
-    with unpacked(opened, format, RecordFaults(file.path, skip=True)) as (found, content):
+    """As `Reader.records`, but with the images of a tar file."""
+    reader = recipe.reader(file, faults)
+    with unpacked(opened, RecordFaults(file.path, skip=True), reader.format_of) as (found, content):
         if found == "tar":
             yield from tar_records(content, faults, MAX_RECORD_CHARACTERS, ENDINGS)
             return
     opened.seek(0)
-    yield from read_records(opened, faults, format)
+    yield from reader.records(opened)
 
 
 def refusing_images(
@@ -90,7 +90,7 @@ def _first_with_images(opened: IO[bytes], file: DataFile, recipe: Recipe, limit:
     faults = RecordFaults(file.path, skip=True)
     if not _has_records(recipe, file):
         return None
-    with unpacked(opened, recipe.format_of(file), faults) as (found, _):
+    with unpacked(opened, faults, recipe.reader(file, faults).format_of) as (found, _):
         if found not in RECORDS:
             return None
     opened.seek(0)

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 TOKEN_ENDINGS = (".bin", ".npy", ".ds")
 FORMATS = {
@@ -41,12 +41,12 @@ def is_remote(path: str) -> bool:
 
 
 def plain_name(path: str) -> str:
-    """Without a URL's query, or the archive that holds it."""
+    """Strip a URL of its query, and of the archive that holds it."""
     return path.partition("::")[0].partition("?")[0] if is_remote(path) else path
 
 
 def extension(path: str) -> str:
-    """In lower case, and not counting that of a compression."""
+    """Return the extension in lower case, passing over that of a compression."""
     stem, last = os.path.splitext(plain_name(path).lower())
     return os.path.splitext(stem)[1] if last in COMPRESSED else last
 
@@ -55,26 +55,26 @@ def format_by_name(path: str) -> str | None:
     return FORMATS.get(extension(path))
 
 
-def is_newly_read(path: str) -> bool:
-    """Whether it is an xz, bzip2 or tar file. Runs that began before those were read still pass over them."""
-    return plain_name(path).lower().endswith((".xz", ".bz2")) or format_by_name(path) == "tar"
+def has_extension(name: str, extensions: Collection[str]) -> bool:
+    endings = tuple(f".{each.lower().lstrip('*.')}{packed}" for each in extensions for packed in ("", *COMPRESSED))
+    return name.lower().endswith(endings)
 
 
 def index_of(name: str) -> str | None:
-    """Where a token file's record of its documents would be."""
+    """Return the name of the file that would say where a token file's documents end."""
     stem, dot, last = name.rpartition(".")
     return stem + _INDEXES[dot + last] if dot + last in _INDEXES else None
 
 
 def mask_of(name: str) -> str | None:
-    """Where a token file's record of its trained tokens would be."""
+    """Return the name of the file that would say which of a token file's tokens are trained."""
     if not name.endswith((".ds", ".npy")):  # A listing may have 100,000 names.
         return None
     return next((re.sub(tokens, mask, name) for tokens, mask in _MASKS.items() if re.search(tokens, name)), None)
 
 
 def is_by_product(name: str) -> bool:
-    """An index or cache that looks like data."""
+    """Tell whether it is an index or a cache that only looks like data."""
     return bool(_BY_PRODUCTS.search(f"/{name}"))
 
 
@@ -91,7 +91,7 @@ def words_in(name: str) -> list[str]:
 
 
 def split_of(name: str, common: Iterable[str] = ()) -> str | None:
-    """The split that a path's outermost part names. The `common` words are passed over, once each."""
+    """Return the split that a path's outermost part names. The `common` words are passed over, once each."""
     unseen = list(common)
     for part in name.split("/"):
         words = words_in(part)

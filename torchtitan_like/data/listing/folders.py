@@ -5,7 +5,7 @@ import mimetypes
 import posixpath
 import re
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -37,38 +37,51 @@ class Folder:
     sizes: Mapping[str, int]
     manifests: Mapping[str, str]
     """The text of those that `manifests_among` names."""
-    rules: int
-    """The run's edition of the rules, since an earlier run must resume with the files that it had."""
 
     def data(self, for_validation: bool) -> list[str]:
         wanted = ("validation", "test") if for_validation else ("train",)
-        if self.source.extensions:  # In source code, `tests` and `train.py` are no splits.
-            names = [name for name in self.sizes if has_extension(name, self.source.extensions)]
-            return self._in_subset([name for name in names if self.rules > 2 or not kinds.is_newly_read(name)])
-        # Dolma keeps each document's scores under `attributes/`, in a file of the same name as under `documents/`.
-        roots = {name.partition("documents/")[0] for name in self.sizes if "/documents/" in f"/{name}"}
-        scores = tuple(f"{root}attributes/" for root in roots if self.rules > 2)
+        if extensions := self.source.extensions:  # In source code, `tests` and `train.py` are no splits.
+            return self._in_subset([name for name in self.sizes if kinds.has_extension(name, extensions)])
+        scores = self._score_folders()
         names = self._as_saved([name for name in self.sizes if self._may_be_data(name) and not name.startswith(scores)])
         if declared := self._card_splits(names):
-            return _by_keyword(declared[""], wanted) if "" in declared else self._declared(declared, wanted)
-        names = self._in_subset(names)
-        if self.rules > 2:  # An archive beside other data is most often what that was unpacked from.
-            names = [name for name in names if kinds.format_by_name(name) != "tar"] or names
-            plain = set(names)
-            names = [name for name in names if not (kinds.is_newly_read(name) and name.rpartition(".")[0] in plain)]
-        if self.source.format in ("chat", "ids"):  # Notes beside the records hold none.
+            return by_keyword(declared[""], wanted) if "" in declared else self._declared(declared, wanted)
+        names = self._of_one_kind(self._without_archives(self._in_subset(names)))
+        if declared := self._saved_splits(names):
+            return self._declared(declared, wanted)
+        return self._without_side_tables(by_keyword(names, wanted)) if for_validation else self._training_files(names)
+
+    def _score_folders(self) -> tuple[str, ...]:
+        """Dolma keeps each document's scores under `attributes/`, in a file of the same name as under `documents/`."""
+        roots = {name.partition("documents/")[0] for name in self.sizes if "/documents/" in f"/{name}"}
+        return tuple(f"{root}attributes/" for root in roots)
+
+    def _without_archives(self, names: list[str]) -> list[str]:
+        """An archive beside other data is most often what that was unpacked from."""
+        names = [name for name in names if kinds.format_by_name(name) != "tar"] or names
+        present = set(names)
+
+        def is_unpacked_too(name: str) -> bool:
+            is_archive = name.lower().endswith((".xz", ".bz2")) or kinds.format_by_name(name) == "tar"
+            return is_archive and name.rpartition(".")[0] in present
+
+        return [name for name in names if not is_unpacked_too(name)]
+
+    def _of_one_kind(self, names: list[str]) -> list[str]:
+        """Leave out the notes beside records, and the text beside the tokens that were made from it."""
+        if self.source.format in ("chat", "ids"):
             names = [name for name in names if kinds.format_by_name(name) != "text"] or names
         may_be_tokens = self.source.format in ("auto", "uint16", "uint32")
         tokens = [name for name in names if may_be_tokens and kinds.format_by_name(name) == "tokens"]
         if indexed := [name for name in tokens if kinds.index_of(name) in self.sizes]:
-            names = indexed
-        elif tokens and (self.source.format.startswith("uint") or any(map(kinds.split_of, tokens))):
-            names = tokens  # What lies beside them is their text, with the validation part in it.
-        if declared := self._saved_splits(names):
-            return self._declared(declared, wanted)
-        if self.rules < 3 or for_validation:
-            return self._without_side_tables(_by_keyword(names, wanted))
-        splits = _splits_by_name(names)
+            return indexed
+        if tokens and (self.source.format.startswith("uint") or any(map(kinds.split_of, tokens))):
+            return tokens
+        return names
+
+    def _training_files(self, names: list[str]) -> list[str]:
+        """Go by the words in the paths, where nothing declares the splits."""
+        splits, scores = _splits_by_name(names), self._score_folders()
         named = [name for name in names if splits[name] == "train"]
         kept = self._without_side_tables(named or [name for name in names if not splits[name]] or names)
         held_out = [name for name in names if named and splits[name]]
@@ -103,7 +116,7 @@ class Folder:
     def _may_be_data(self, name: str) -> bool:
         if kinds.is_about_the_data(name) or kinds.is_by_product(name):
             return False
-        is_known = kinds.format_by_name(name) is not None and (self.rules > 2 or not kinds.is_newly_read(name))
+        is_known = kinds.format_by_name(name) is not None
         return is_known or self.source.format not in ("auto", "chat", "ids")
 
     def _as_saved(self, names: list[str]) -> list[str]:
@@ -174,13 +187,6 @@ class Folder:
         return names if is_main else [name for name in names if name not in tables]
 
 
-def has_extension(name: str, extensions: Collection[str]) -> bool:
-    endings = tuple(
-        f".{each.lower().lstrip('*.')}{packed}" for each in extensions for packed in ("", *kinds.COMPRESSED)
-    )
-    return name.lower().endswith(endings)
-
-
 def _splits_by_name(names: list[str]) -> dict[str, str | None]:
     """A word such as `train` names a split in `train-00.jsonl`, but not in `The Great Train Robbery.txt`."""
     common = set.intersection(*(set(kinds.words_in(name)) for name in names)) if names else set()
@@ -205,7 +211,7 @@ def _other_words(name: str) -> tuple[str, ...]:
     return tuple(word for word in words if word not in kinds.SPLITS and word not in _FILLERS)
 
 
-def _by_keyword(names: list[str], wanted: tuple[str, ...]) -> list[str]:
+def by_keyword(names: list[str], wanted: tuple[str, ...]) -> list[str]:
     """As in `datasets`, once files name the wanted split, those that name none are left out with the other splits."""
     common = set.intersection(*(set(kinds.words_in(name)) for name in names)) if names else set()  # human_eval-train
     splits = {name: kinds.split_of(name, common) for name in names}

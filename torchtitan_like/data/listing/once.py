@@ -14,8 +14,7 @@ import psutil
 from filelock import FileLock, Timeout
 
 from torchtitan_like.console import notice
-from torchtitan_like.data.encoding.tokenizer import digest
-from torchtitan_like.data.waiting import wait_until
+from torchtitan_like.data.cache import digest, wait_until
 from torchtitan_like.errors import RunError
 from torchtitan_like.runtime import world
 from torchtitan_like.runtime.cache import make_cache_folder, restrict_like

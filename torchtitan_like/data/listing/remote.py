@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import Any, TypeVar
 from urllib.parse import unquote
 
-from torchtitan_like.data.listing.files import DataFile, Listing, described, with_companions
+from torchtitan_like.data.listing.files import DataFile
 from torchtitan_like.data.listing.once import last_answer, once_per_launch
+from torchtitan_like.data.listing.paths import Listing, described, with_companions
 from torchtitan_like.data.listing.urls import Remote, content_tag, redact_all, with_secrets
 from torchtitan_like.errors import ConfigError, RunError
 from torchtitan_like.redact import HIDDEN, redact
@@ -25,18 +26,18 @@ _ON_THE_HUB = re.compile(
 _MOST_HUB_BYTES = 5 * 10**10  # Of a plain download.
 
 
-def remote_listing(path: str, cache: Path, prefix_first: bool, offline: bool) -> Listing:
+def remote_listing(path: str, cache: Path, prefers_megatron_pair: bool, offline: bool) -> Listing:
     def ask(retry: bool) -> Listing:
         try:
-            found = _explained(lambda: _list_remote(path, prefix_first), f"listing {path}", retry)
+            found = _explained(lambda: _list_remote(path, prefers_megatron_pair), f"listing {path}", retry)
         except FileNotFoundError:
             return _NOTHING
         names = [*found.files, *(url for url, *_ in found.files.values())]
         return _with_urls(found, dict(zip(names, redact_all(names), strict=True)).__getitem__)
 
-    key, other_key = ((path, first, os.environ.get("HF_ENDPOINT")) for first in (prefix_first, not prefix_first))
+    key = (path, prefers_megatron_pair, os.environ.get("HF_ENDPOINT"))
     if offline:
-        last = last_answer(cache, key) or last_answer(cache, other_key)
+        last = last_answer(cache, key)
         fields = last["value"] if last else _NOTHING
     else:
         fields = once_per_launch(cache, f"the files of {path}", key, ask, lambda found: bool(found[0]), source=path)
@@ -56,7 +57,7 @@ def _with_urls(found: Listing, change: Callable[[str], str]) -> Listing:
     return Listing(files, list(map(changed, found.named)), in_folders, found.manifests)
 
 
-def _list_remote(url: str, prefix_first: bool) -> Listing:
+def _list_remote(url: str, prefers_megatron_pair: bool) -> Listing:
     remote = Remote(url)
     found = remote.matches() if remote.is_glob else remote.file(remote.path)
 
@@ -68,7 +69,7 @@ def _list_remote(url: str, prefix_first: bool) -> Listing:
                 raise
         return name in found
 
-    is_prefix = prefix_first and not found and not remote.is_glob and remote.path.strip("/")
+    is_prefix = prefers_megatron_pair and not found and not remote.is_glob and remote.path.strip("/")
     if is_prefix and exists(remote.path + ".idx"):
         exists(remote.path + ".bin")
     inside = {} if found or remote.is_glob else remote.matches()

@@ -11,7 +11,7 @@ import numpy as np
 
 from torchtitan_like.config import JobConfig
 from torchtitan_like.config.data import Data
-from torchtitan_like.data.encoding.tokenizer import digest
+from torchtitan_like.data.cache import digest
 from torchtitan_like.data.ordering.stream import Origin, Sample, Stream, joined
 from torchtitan_like.data.preparing.findings import report
 from torchtitan_like.errors import ConfigError

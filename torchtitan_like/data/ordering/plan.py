@@ -1,6 +1,5 @@
 """What is known of the order before any data is read: each phase, what came before the run, and what is streamed."""
 
-import math
 from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple, Self
@@ -14,6 +13,9 @@ from torchtitan_like.data.ordering.order import SMALLEST_SHARE, Order, Steps
 from torchtitan_like.data.sources import training_sources
 from torchtitan_like.errors import ConfigError, did_you_mean
 from torchtitan_like.redact import redact
+
+STATE_VERSION = 3
+"""Of the loader's state."""
 
 Phases = list[tuple[int, list[float]]]
 """(first step, each source's weight) for each stretch of the run."""
@@ -60,11 +62,11 @@ class Timeline:
         self.order = build_order(self.phases, self.steps)
 
     def counts(self, step: int) -> list[int]:
-        """Each source's samples until the end of a step."""
+        """Count each source's samples until the end of a step."""
         return self.order.counts(self.steps.end(max(step, self.after)))
 
     def stretches(self, source: int, until: int) -> list[tuple[int, int]]:
-        """The length and the number of a source's samples in each stretch that begins by a step."""
+        """Return the length and the number of a source's samples in each stretch that begins by a step."""
         begun = [(step - 1, seq_len) for step, seq_len in self.training.seq_lens if step <= until]
         return [
             (seq_len, self.counts(end)[source] - self.counts(start)[source])
@@ -76,7 +78,7 @@ class Timeline:
 
 
 class SavedStep(NamedTuple):
-    """A saved step, as the data of what goes on from it sees it. It is stored as JSON."""
+    """A checkpoint's step, config and position in the data. A branch's state keeps its parent's as `origin`."""
 
     step: int
     config: dict[str, Any]
@@ -87,36 +89,38 @@ class SavedStep(NamedTuple):
 
     @classmethod
     def of(cls, run: Run, config: JobConfig, is_own: bool) -> Self:
-        """What the checkpoint's own launch left out has started afresh already."""
+        """`exclude_from_loading` counts only once: not if the launch that saved the step had it already."""
         done = (is_own and run.setting("checkpoint", "exclude_from_loading")) or []
         afresh = "dataloader" in config.checkpoint.exclude_from_loading and "dataloader" not in done
-        return cls(run.step, redact(run.config), run.dataloader if is_our_state(run.dataloader) else {}, afresh)
+        state = run.dataloader if is_our_state(run.dataloader) else {}
+        return cls(run.step, redact(run.config), state, afresh).in_current_format()
+
+    def in_current_format(self) -> Self:
+        version = self.kept.get("version", STATE_VERSION)
+        if version > STATE_VERSION:
+            raise ConfigError(f"the data position has format {version}, and this version reads {STATE_VERSION}")
+        if self.state.get("version", STATE_VERSION) >= STATE_VERSION:
+            return self
+        from torchtitan_like.data.migration.state import upgraded
+
+        return self._replace(state=upgraded(self))
 
     @property
     def kept(self) -> dict[str, Any]:
+        """The state, unless the data starts over."""
         return {} if self.afresh else self.state
 
     def sources(self) -> list[dict[str, Any]]:
-        """What the run has read, the latest first: as `describe_past` gives it, and `how` the config named it."""
+        """Return each source that the run has read, the latest first: its description, and `how` it was given."""
         if not self.kept:
             return []
         config, past = config_from_dict(self.config, run_code=False), self.state["past"]
         named, found = list(training_sources(config).values()), []
         for key, was in past["sources"].items():
             how = how_read(named[int(key)]) if int(key) < len(named) else None
-            found.append({"how": how, "number": int(key), **self._of_release(config, int(key)), **was})
+            found.append({"how": how, "number": int(key), **was})
         origin = origin_in(self.state)
         return found + [each | {"number": None} for each in (origin.sources() if origin else [])]
-
-    def _of_release(self, config: JobConfig, source: int) -> dict[str, Any]:
-        """A state of version 1 leaves a source's way to be worked out. Its run had one length."""
-        if self.state["version"] > 1:
-            return {}
-        settings, sources = self.state["past"]["settings"], self.state["past"]["sources"]
-        sizes = [sources.get(str(number), {}).get("samples", 1) for number in range(len(training_sources(config)))]
-        count = Timeline(config, sizes).order.counts(self.state["samples"])[source]
-        seq_len, seed = settings["training.seq_len"], settings["training.seed"] if settings["data.shuffle"] else None
-        return {"seq_len": seq_len, "key": source, "legs": [[seq_len, seed, count]]}
 
 
 def is_our_state(state: Any) -> bool:
@@ -124,7 +128,7 @@ def is_our_state(state: Any) -> bool:
 
 
 def origin_in(state: dict[str, Any]) -> SavedStep | None:
-    """The step after which the run's own config decides its data, unless it does so from the first."""
+    """Return the step after which the run's own config decides its data, unless it does so from the first."""
     return SavedStep(**state["origin"]) if state.get("origin") else None
 
 
@@ -133,7 +137,7 @@ def how_read(source: Source) -> dict[str, Any]:
 
 
 def find_saved_step(config: JobConfig) -> tuple[SavedStep | None, bool]:
-    """What the run will go on from, and whether that is its own."""
+    """Return the step that the run will go on from, and whether that is its own."""
     past = past_of(config)
     if past.with_data is None:
         return None, False
@@ -141,43 +145,22 @@ def find_saved_step(config: JobConfig) -> tuple[SavedStep | None, bool]:
 
 
 def _would_stream(source: Source) -> bool:
-    """In a new run."""
+    """Tell whether a new run would stream the source."""
     if source.stream is None:
         return is_remote(source.path) and source.max_tokens is None and not source.dedup
     return source.stream
 
 
-def settled_sources(config: JobConfig, found: tuple[SavedStep | None, bool] | None = None) -> dict[str, Source]:
+def settled_sources(config: JobConfig, saved: SavedStep | None, is_own: bool) -> dict[str, Source]:
     """Return the training sources with `stream` decided. One that the run has read goes on in the way that it began."""
-    saved, is_own = found or find_saved_step(config)
     earlier, sources = saved.sources() if saved else [], training_sources(config)
-    is_old = is_own and saved and saved.kept and past_of(config).record.migrated
     for number, (name, source) in enumerate(list(sources.items())):
         moved = [was for was in earlier if was["number"] == number and is_own]
         same = moved + [was for was in earlier if was["how"] == how_read(source)]
         changes: dict[str, Any] = {"stream": _would_stream(source)}
-        if source.stream is None and source.max_tokens is None and not source.dedup:
-            if same:
-                changes = {"stream": "stream" in same[0]}
-                changes |= {"max_tokens": same[0]["max_tokens"]} if is_remote(source.path) else {}
-            elif saved and is_old and changes["stream"]:
-                changes = {"stream": False, "max_tokens": _tokens_needed(config, number, origin_in(saved.state))}
+        if same and source.stream is None and source.max_tokens is None and not source.dedup:
+            changes = {"stream": "stream" in same[0]}
+            if is_remote(source.path):
+                changes["max_tokens"] = same[0]["max_tokens"]
         sources[name] = source.model_copy(update=changes)
     return sources
-
-
-def _tokens_needed(config: JobConfig, source: int, begun: SavedStep | None) -> int:
-    """Releases that could not stream took so much of a remote source, and their runs still do."""
-    timeline, margin = Timeline(config), 1 + 2 * (config.validation.fraction or 0.01)
-    tokens = timeline.tokens(source, config.training.steps) - timeline.tokens(source, begun.step if begun else 0)
-    return math.ceil((max(tokens, config.training.lengths[-1]) + 1) * margin)
-
-
-def follows_first_rules(state: dict[str, Any]) -> bool:
-    """Whether a loader's state is of a run that release 0.1.0 began."""
-    return bool(state) and state.get("rules", 1) == 1
-
-
-def resumes_first_rules(config: JobConfig) -> bool:
-    saved, _ = find_saved_step(config)
-    return follows_first_rules(saved.kept if saved else {})

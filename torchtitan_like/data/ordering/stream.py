@@ -7,14 +7,16 @@ import copy
 from array import array
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 
-from torchtitan_like.data.encoding.tokenizer import digest
+from torchtitan_like.data.cache import digest
 from torchtitan_like.data.preparing.store import Part, Shard
 
 NO_RANGES = np.empty((0, 2), np.int64)
+Choice = Literal["all", "hash", "one document", "end"]
+"""How the part of a stream that validation takes was chosen."""
 
 
 class Sample(NamedTuple):
@@ -86,11 +88,11 @@ class Stream:
                 firsts[id(shard)] = np.cumsum([(0, 0), *sizes], 0).tolist()
         self.parts = [shard.parts[number] for shard, number in files]
         self._starts = [0, *np.cumsum([part.tokens for part in self.parts]).tolist()]
-        self._files = [
+        self.all_files = [
             StoredFile(shard, number, firsts[id(shard)][number][0], firsts[id(shard)][number][1], start)
             for (shard, number), start in zip(files, self._starts, strict=False)
         ]
-        self.files = [file for file in self._files if file.part.documents]
+        self.files = [file for file in self.all_files if file.part.documents]
         """Those that are not empty."""
         self.tokens: int = self._starts[-1]
         self.max_id = max(shard.max_id for shard, _ in files)
@@ -99,25 +101,26 @@ class Stream:
         self.fingerprint = digest([(part.tokens, part.checksum) for part in self.parts if part.tokens])
 
     def spans(self, start: int, stop: int) -> list[tuple[int, Shard, int, int]]:
-        """(file, shard, start, stop) for the stretches of shards that hold these tokens."""
+        """Return (file, shard, start, stop) for the stretches of shards that hold these tokens."""
         if start >= stop:
             return []
         file = bisect.bisect_right(self._starts, start) - 1
         spans: list[tuple[int, Shard, int, int]] = []
         while True:
-            shard, _, first, _, _ = self._files[file]
+            shard, _, first, _, _ = self.all_files[file]
             end, shift = self._starts[file + 1], first - self._starts[file]
             if stop <= end:
                 return [*spans, (file, shard, start + shift, stop + shift)]
-            spans += [(file, shard, start + shift, end + shift)] * (start < end)
+            if start < end:
+                spans.append((file, shard, start + shift, end + shift))
             start, file = end, file + 1
 
     def documents(self) -> np.ndarray:
-        """[start, stop] of every document."""
+        """Return [start, stop] of every document."""
         return np.concatenate([NO_RANGES, *(file.documents() for file in self.files)])
 
     def place(self, position: int) -> tuple[str, int]:
-        """The file and line of the document that holds a token."""
+        """Return the file and line of the document that holds a token."""
         file, shard, start, _ = self.spans(position, position + 1)[0]
         document, _ = shard.documents_at(start, start + 1)
         return self.parts[file].path, shard.read("lines", document, document + 1).item()
@@ -127,20 +130,21 @@ class Stream:
         number, shard, start, _ = self.spans(position, position + 1)[0]
         document, _ = shard.documents_at(start, start + 1)
         first, stop = [0, *shard.read("ends", max(0, document - 1), document + 1).tolist()][-2:]
-        return self._files[number], first + position - start, stop + position - start
+        return self.all_files[number], first + position - start, stop + position - start
 
     def read(self, start: int, stop: int, name: str = "tokens") -> np.ndarray:
         return joined([_stretch(shard, name, first, last) for _, shard, first, last in self.spans(start, stop)])
 
     def lowest_hashes(self, below: int) -> tuple[np.ndarray, np.ndarray]:
-        """[start, stop] of the documents that hash below a bound, and of the one document that hashes lowest."""
+        """Return [start, stop] of the documents that hash below a bound, and of the one that hashes lowest."""
         chosen, lowest = [NO_RANGES], (2**32, NO_RANGES)
         for file in self.files:
             # CRC-32 is linear, so similar documents would otherwise be held out in patterns.
             hashes = file.column("hashes") * np.uint32(0x9E3779B1)
             if (least := int(hashes.min())) < max(below, lowest[0]):
                 bounds = file.documents()[hashes < max(below, least + 1)]
-                chosen += [bounds] * (least < below)
+                if least < below:
+                    chosen.append(bounds)
                 if least <= lowest[0]:
                     lowest = (least, bounds)
         return np.concatenate(chosen), lowest[1]
@@ -157,13 +161,14 @@ def joined(arrays: list[np.ndarray]) -> np.ndarray:
     return np.concatenate(arrays, dtype=bool if arrays[0].dtype == bool else np.int64, casting="unsafe")
 
 
-def held_out(stream: Stream, fraction: float) -> tuple[np.ndarray, bool]:
-    """[start, stop] of what validation takes from a stream, and whether those are whole documents."""
+def held_out(stream: Stream, fraction: float) -> tuple[np.ndarray, Choice]:
+    """Return [start, stop] of what validation takes from a stream, and how it was chosen."""
     chosen, lowest = stream.lowest_hashes(int(fraction * 2**32))
-    for bounds, most in ((chosen, (1 + fraction) / 2), (lowest, max(0.1, 2 * fraction))):
-        if 1 < np.diff(bounds).sum() <= most * stream.tokens:
-            return bounds, True
-    return tail(stream, fraction), False  # The documents are too few.
+    if 1 < np.diff(chosen).sum() <= (1 + fraction) / 2 * stream.tokens:
+        return chosen, "hash"
+    if 1 < np.diff(lowest).sum() <= max(0.1, 2 * fraction) * stream.tokens:
+        return lowest, "one document"
+    return tail(stream, fraction), "end"  # The documents are too few.
 
 
 def tail(stream: Stream, fraction: float) -> np.ndarray:
@@ -212,7 +217,7 @@ class PackedSamples:
         return self._samples
 
     def at_length(self, seq_len: int) -> PackedSamples:
-        """The same text, cut anew into whole samples."""
+        """Cut the same text anew, into whole samples."""
         other = copy.copy(self)
         other.seq_len, other._samples = seq_len, max(0, self.tokens - 1) // seq_len
         return other

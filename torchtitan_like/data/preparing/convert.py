@@ -1,13 +1,13 @@
-"""Making one shard: tokenising text on all cores or chats, or storing records of ids."""
+"""Making the shard of some text files, by tokenising them on all cores."""
 
 import re
 import zlib
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from functools import partial
-from itertools import islice
 from pathlib import Path
-from typing import IO, TypeVar
+from typing import IO, Any, TypeVar
 
 import numpy as np
 
@@ -15,10 +15,8 @@ from torchtitan_like.data.encoding.tokenizer import Encoder, HuggingFaceTokenize
 from torchtitan_like.data.listing.files import DataFile, fetch, is_remote
 from torchtitan_like.data.preparing.findings import inspected
 from torchtitan_like.data.preparing.recipe import Recipe
-from torchtitan_like.data.preparing.scan import map_ahead
 from torchtitan_like.data.preparing.store import Part, Shard, ShardWriter
-from torchtitan_like.data.reading.readers import Piece, read_pieces, read_records
-from torchtitan_like.data.reading.records import Record, renamed, unfolded
+from torchtitan_like.data.reading.readers import Piece
 from torchtitan_like.data.reading.unpacking import RecordFaults
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.runtime.cores import usable_cores
@@ -26,29 +24,18 @@ from torchtitan_like.runtime.cores import usable_cores
 BATCH_CHARACTERS = 2**18
 Item = TypeVar("Item")
 Advance = Callable[[int], None]
-"""Told how many more bytes of input are done."""
+"""It is told how many more bytes of input are done."""
 
 
 def file_pieces(
     file: DataFile, recipe: Recipe, faults: RecordFaults, scratch: Path, advance: Advance
 ) -> Iterator[Piece]:
-    format, field = recipe.format_of(file), recipe.source.text_field
-    read = partial(read_pieces, format=format, text_field=field, faults=faults, rules=recipe.rules)
+    read = partial(recipe.reader(file, faults).pieces, text_field=recipe.source.text_field)
     if recipe.encoder and recipe.encoder.images:
         from torchtitan_like.data.images.sources import refusing_images
 
         read = partial(refusing_images, read, file, recipe)
     return reading(file, recipe, scratch, advance, read)
-
-
-def file_records(
-    file: DataFile, recipe: Recipe, faults: RecordFaults, scratch: Path, advance: Advance
-) -> Iterator[tuple[int, Record]]:
-    read = partial(read_records, faults=faults, format=recipe.format_of(file), rules=recipe.rules)
-    for line, record in reading(file, recipe, scratch, advance, read):
-        if isinstance(record.get("text"), list) and not recipe.by_first_rules:  # The default `text_field` names it.
-            record.setdefault("input_ids" if recipe.kind == "ids" else "conversation", record["text"])
-        yield from ((line, each) for each in unfolded(record, recipe.source.text_field))
 
 
 def parts_of(files: list[DataFile], shard: Shard, recipe: Recipe) -> Iterator[tuple[DataFile, Part, RecordFaults]]:
@@ -68,7 +55,8 @@ def reading(
             for count, item in enumerate(read(opened)):
                 yield item
                 if count % 64 == 0 and not opened.closed:
-                    advance(-done + (done := opened.tell()))
+                    advance(opened.tell() - done)
+                    done = opened.tell()
             advance(file.size - done)
         if recipe.source.where and is_remote(file.path):  # Later, it would take another download.
             from torchtitan_like.data.cleaning.where import verdicts
@@ -145,7 +133,7 @@ def _encoded(
 
 
 def _encode(batch: list[Piece], encoder: Encoder, dtype: str, parses: bool) -> Encoded:
-    """The tokens of the pieces with BOS and EOS around each document that lacks them, and where the documents end."""
+    """Return the tokens of the pieces, with BOS and EOS around each document that lacks them."""
     bos = np.array(encoder.start_ids, dtype)
     eos = np.array([] if encoder.eos_id is None else [encoder.eos_id], dtype)
     # SentencePiece marks the start of a text, so a later piece is encoded behind a word that is then dropped.
@@ -174,50 +162,15 @@ def _encode(batch: list[Piece], encoder: Encoder, dtype: str, parses: bool) -> E
     return tokens, ends, lost_bytes
 
 
-def tokenise_chats(files: list[DataFile], folder: Path, recipe: Recipe, advance: Advance) -> None:
-    """Each example is a document, with `trained` marking the tokens that the model is to learn."""
-    chat = recipe.chat
-    shard = Shard(folder, [Part(file.path) for file in files], token_dtype(chat.vocab_size), masked=True)
-    with ShardWriter(shard, in_place=False) as writer:
-        for file, part, faults in parts_of(files, shard, recipe):
-            examples = chat.examples(file_records(file, recipe, faults, folder / "download", advance), faults)
-            while batch := list(islice(examples, 256)):
-                for example, (tokens, trained) in zip(batch, chat.encode(batch), strict=True):
-                    _add_example(writer, part, tokens, trained, example.checksum, example.line)
-
-
-def store_ids(files: list[DataFile], folder: Path, recipe: Recipe, advance: Advance) -> None:
-    """Each sequence is a document as it stands."""
-    from torchtitan_like.data.reading import ids
-
-    limit, stops = recipe.id_limit, recipe.encoder.stop_ids if recipe.encoder else []
-    shard = Shard(folder, [Part(file.path) for file in files], token_dtype(limit), indexed=True)
-    with ShardWriter(shard, in_place=False) as writer:
-        for file, part, faults in parts_of(files, shard, recipe):
-            for line, record in file_records(file, recipe, faults, folder / "download", advance):
-                try:
-                    found = list(ids.sequences(renamed(record, recipe.names), limit))
-                except ValueError as error:
-                    faults.add(line, str(error))
-                    continue
-                for tokens, trained in found:
-                    is_answer = trained is not None and trained[1:].any() and not trained.all()
-                    if is_answer and stops and not np.isin(tokens[trained][-3:], stops).any():
-                        faults.note("no stop", line, f"end it with the id {stops[0]}; it may have been cut short")
-                    _add_example(writer, part, tokens, trained, zlib.crc32(tokens.astype(shard.dtype).data), line)
-
-
-def _add_example(
-    writer: ShardWriter, part: Part, tokens: np.ndarray, trained: np.ndarray | None, checksum: int, line: int
-) -> None:
-    if trained is None or trained[1:].any():
-        writer.add(
-            part, tokens.astype(writer.shard.dtype), trained, ends=[len(tokens)], hashes=[checksum], lines=[line]
-        )
-    else:
-        part.untrainable += 1
-        part.first_untrainable = part.first_untrainable or line
-
-
 def token_dtype(vocab_size: int) -> str:
     return "<u2" if vocab_size <= 2**16 else "<u4"
+
+
+def map_ahead(pool: Executor, work: Callable[[Any], Any], items: Iterable[Any], ahead: int) -> Iterator[Any]:
+    """Do as `pool.map`, which before Python 3.14 takes all of the items at once."""
+    pending: deque[Future[Any]] = deque()
+    for item in items:
+        pending.append(pool.submit(work, item))
+        if len(pending) > ahead:
+            yield pending.popleft().result()
+    yield from (future.result() for future in pending)

@@ -1,10 +1,9 @@
-"""What is no fault in the data but would surprise its owner: noted while preparing, and reported at each start."""
+"""Findings are no faults, but would surprise the data's owner. Preparing notes them, and each start reports them."""
 
 import re
 from collections.abc import Iterable, Iterator
 
-from torchtitan_like.data.encoding.chat_template import any_of
-from torchtitan_like.data.encoding.tokenizer import Encoder
+from torchtitan_like.data.encoding.tokenizer import Encoder, any_of
 from torchtitan_like.data.preparing.store import Part
 from torchtitan_like.data.reading.readers import Piece
 from torchtitan_like.data.reading.unpacking import RecordFaults
@@ -53,7 +52,7 @@ def report(name: str, parts: Iterable[Part]) -> list[str]:
 
 
 def inspected(pieces: Iterable[Piece], encoder: Encoder, faults: RecordFaults) -> Iterator[Piece]:
-    """The same pieces, of which a note is made if they hold the spelling of a special token, or records."""
+    """Pass the pieces on, noting those that hold the spelling of a special token, or look like records."""
     specials, noted = any_of(encoder.special_tokens), False
     starts = {spelling[0] for spelling in encoder.special_tokens}  # Far quicker to look for.
     for piece in pieces:

@@ -11,7 +11,7 @@ from torchtitan_like.data.preparing.convert import Advance
 from torchtitan_like.data.preparing.recipe import Recipe
 from torchtitan_like.data.preparing.scan import Chunk, Scanner, crc_of_both
 from torchtitan_like.data.preparing.store import Part, Shard, ShardWriter
-from torchtitan_like.data.reading.token_files import TokenLayout, read_layout, read_mask_offset
+from torchtitan_like.data.reading.token_files import TokenLayout, read_mask_offset
 from torchtitan_like.errors import ConfigError
 
 SCAN_TOKENS = 2**21
@@ -23,12 +23,12 @@ def index_tokens(
     """Read a token file once, for its documents, its largest id and its checksums. The ids stay where they are."""
     path = str(fetch(file, folder / "tokens"))
     index = str(fetch(file.idx, folder / "index")) if file.idx else None
-    layout = read_layout(path, index, recipe.source.format, recipe.vocab_size, file.path)
+    layout = recipe.token_layout(file, path, index)
     mask = str(fetch(file.mask, folder / "mask")) if file.mask else None
     mask_offset = read_mask_offset(mask, layout.count, file.mask.path) if mask and file.mask else 0
     part, itemsize = Part(file.path), np.dtype(layout.dtype).itemsize
     shard = Shard(folder, [part], layout.dtype, 0, "tokens" if is_remote(file.path) else file.path, layout.offset)
-    shard.indexed = layout.ends is not None or (layout.bos_id is not None and not recipe.by_first_rules)
+    shard.indexed = layout.ends is not None or layout.bos_id is not None
     unfinished = 0  # The hash so far of a document that chunks divide.
     with ShardWriter(shard, in_place=True) as writer:
         for found in (scanner or Scanner()).map(_chunks(path, layout, recipe)):
@@ -49,8 +49,8 @@ def index_tokens(
 def _chunks(path: str, layout: TokenLayout, recipe: Recipe) -> Iterator[Chunk]:
     size, itemsize = -(-SCAN_TOKENS // blocks.BLOCK) * blocks.BLOCK, np.dtype(layout.dtype).itemsize
     bos = recipe.bos_id
-    if not recipe.by_first_rules and recipe.source.eos_id in (None, layout.bos_id):
-        bos = bos if layout.bos_id is None else layout.bos_id
+    if layout.bos_id is not None and recipe.source.eos_id in (None, layout.bos_id):
+        bos = layout.bos_id
     # llm.c's Llama 3 shards, for one, start each document with BOS and have no EOS.
     head = np.fromfile(path, layout.dtype, 0 if bos is None else min(2**20, layout.count), offset=layout.offset)
     marks_start = bos in head and (bos in (layout.bos_id, recipe.eos_id) or recipe.eos_id not in head)

@@ -1,40 +1,35 @@
 """Getting a source's shards into the cache. Ranks and jobs share the work through file locks alone."""
 
 import os
-import shutil
 import sys
 import time
-from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 from filelock import FileLock, Timeout
 
 from torchtitan_like.console import is_speaker, notice
-from torchtitan_like.data.encoding.tokenizer import digest
-from torchtitan_like.data.listing.files import DataFile, has_changed, is_remote
+from torchtitan_like.data.cache import digest, wait_until
+from torchtitan_like.data.listing.files import DataFile, has_changed
 from torchtitan_like.data.ordering.order import permute
 from torchtitan_like.data.preparing.convert import (
     Advance,
-    file_pieces,
-    store_ids,
     tokenise,
-    tokenise_chats,
 )
-from torchtitan_like.data.preparing.findings import inspected
 from torchtitan_like.data.preparing.recipe import Recipe
-from torchtitan_like.data.preparing.scan import Scanner
 from torchtitan_like.data.preparing.store import VERSION, Shard, make_shard_folder, shard_folder
 from torchtitan_like.data.reading.unpacking import RecordFaults
-from torchtitan_like.data.waiting import wait_until
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.redact import redact
 from torchtitan_like.runtime import world
 from torchtitan_like.seeding import derive_seed
+
+if TYPE_CHECKING:
+    from torchtitan_like.data.preparing.scan import Scanner
 
 SMALL_FILE_BYTES = 2**20
 FEW_FILES = 64
@@ -42,8 +37,8 @@ BUNDLE_BYTES = 2**22
 
 
 @dataclass
-class Unit:
-    """The files of one shard: the work that one rank takes at a time, and the most that a kill can waste."""
+class ShardJob:
+    """The files of one shard. A rank takes one job at a time, and a kill wastes no more than that."""
 
     files: list[DataFile]
     folder: Path
@@ -62,7 +57,7 @@ class Unit:
 def prepare(
     name: str, files: list[DataFile], recipe: Recipe, cache: Path, seed: int | None, only_cached: bool = False
 ) -> list[tuple[Shard, int]]:
-    """(shard, number of a part) for each file that the source takes, sorted by path.
+    """Return (shard, number of a part) for each file that the source takes, sorted by path.
 
     `max_tokens` takes files in the order that `seed` gives, or without a seed in the order of their paths.
     """
@@ -70,13 +65,13 @@ def prepare(
     if limit and seed is not None:
         key = derive_seed(seed, "files")
         files = [files[permute(place, len(files), key)] for place in range(len(files))]
-    units = [Unit.of(group, recipe, cache) for group in _groups(files, recipe)]
+    jobs = [ShardJob.of(group, recipe, cache) for group in _groups(files, recipe)]
     with explaining_disk_errors(name, cache):
-        while (missing := [unit for unit in _wanted(units, limit, recipe) if unit.shard is None]) and not only_cached:
+        while (missing := [job for job in _wanted(jobs, limit, recipe) if job.shard is None]) and not only_cached:
             _finish(name, missing, recipe)
 
     taken, tokens = [], 0
-    for shard in (unit.shard for unit in units if unit.shard):
+    for shard in (job.shard for job in jobs if job.shard):
         for number, part in enumerate(shard.parts):
             if limit is None or tokens < limit:
                 taken.append((shard, number))
@@ -112,83 +107,86 @@ def _groups(files: list[DataFile], recipe: Recipe) -> Iterator[list[DataFile]]:
         yield bundle
 
 
-def _wanted(units: list[Unit], limit: int | None, recipe: Recipe) -> Iterator[Unit]:
-    """The first units that should reach the limit, with a guess for the tokens of those not yet finished."""
+def _wanted(jobs: list[ShardJob], limit: int | None, recipe: Recipe) -> Iterator[ShardJob]:
+    """Give the first shards that should reach the limit, with a guess for the tokens of those not yet finished."""
     tokens, seen_tokens, seen_bytes = 0.0, 4, 1  # The first guess is high, so that it prepares too little.
-    for unit in units:
+    for job in jobs:
         if limit is not None and tokens >= limit:
             return
-        unit.shard = unit.shard or _usable_shard(unit, recipe)
-        yield unit
-        if unit.shard:
-            count = sum(part.tokens for part in unit.shard.parts)
-            tokens, seen_tokens, seen_bytes = tokens + count, seen_tokens + count, seen_bytes + unit.size
+        job.shard = job.shard or _usable_shard(job, recipe)
+        yield job
+        if job.shard:
+            count = sum(part.tokens for part in job.shard.parts)
+            tokens, seen_tokens, seen_bytes = tokens + count, seen_tokens + count, seen_bytes + job.size
         else:
-            tokens += unit.size * seen_tokens / seen_bytes if unit.size else limit or 0
+            tokens += job.size * seen_tokens / seen_bytes if job.size else limit or 0
 
 
-def _usable_shard(unit: Unit, recipe: Recipe, just_checked: bool = False) -> Shard | None:
-    if (shard := Shard.open(unit.folder)) is None:
+def _usable_shard(job: ShardJob, recipe: Recipe, just_checked: bool = False) -> Shard | None:
+    """Return the finished shard, unless it is missing or has to be checked first."""
+    shard = Shard.open(job.folder)
+    if shard and shard.needs_migration:
+        from torchtitan_like.data.migration.shards import adopted
+
+        shard = adopted(job, shard, recipe)
+    if shard is None or (not (shard.is_trusted or just_checked) and os.access(job.folder, os.W_OK)):
         return None
-    if (
-        shard.is_adopted
-        and any(part.skipped for part in shard.parts)
-        and not (recipe.by_first_rules or unit.folder.suffix)
-    ):
-        unit.folder = unit.folder.with_suffix(".anew")  # What was skipped then may be readable, but its runs need it.
-        return _usable_shard(unit, recipe)
-    if not (shard.is_trusted or just_checked) and os.access(unit.folder, os.W_OK):
-        return None
-    if not shard.has_sums:
-        notice(f"{unit.folder} has no checksums and cannot be written to, so it is read unchecked.")
-    if not recipe.skip_errors:  # Another job may have prepared it with skipping on.
-        for part in (part for part in shard.parts if part.skipped):
-            raise ConfigError(f"{part.examples[0]}; mend it, or {RecordFaults.how_to_skip}")
-    shard.files = unit.files
-    shard.mend = partial(_mend, unit.files, replace(recipe))
+    broken = next((part for part in shard.parts if part.skipped), None)
+    if broken and not recipe.skip_errors:  # Another job may have prepared it with skipping on.
+        raise ConfigError(f"{broken.examples[0]}; mend it, or {RecordFaults.how_to_skip}")
+    shard.files, shard.recipe = job.files, recipe
     return shard
 
 
-def _finish(name: str, units: list[Unit], recipe: Recipe) -> None:
-    """Prepare each unit that no other process is at, and then wait for the others, one at a time."""
-    verb = "checking" if all((unit.folder / "shard.json").exists() for unit in units) else "preparing"
-    size, first = sum(unit.size for unit in units), world.rank() * len(units) // world.size()
-    with progress_bar(f"{verb} {name}", size) as advance, Scanner(size) as scanner:
-        for unit in [unit for unit in units[first:] + units[:first] if not _try(unit, recipe, advance, scanner)]:
-            wait_until(partial(_try, unit, recipe, advance, scanner))
+def _finish(name: str, jobs: list[ShardJob], recipe: Recipe) -> None:
+    """Prepare each job that no other process is at, and then wait for the others, one at a time."""
+    verb = "checking" if all((job.folder / "shard.json").exists() for job in jobs) else "preparing"
+    size, first = sum(job.size for job in jobs), world.rank() * len(jobs) // world.size()
+    scanning: AbstractContextManager[Scanner | None] = nullcontext()
+    if any(recipe.holds_tokens(job.files[0]) for job in jobs):
+        from torchtitan_like.data.preparing import scan
+
+        scanning = scan.Scanner(size)
+    with progress_bar(f"{verb} {name}", size) as advance, scanning as scanner:
+        for job in [job for job in jobs[first:] + jobs[:first] if not _try(job, recipe, advance, scanner)]:
+            wait_until(partial(_try, job, recipe, advance, scanner))
 
 
-def finish_one(unit: Unit, recipe: Recipe, wait: bool) -> None:
-    """Prepare a unit without a progress bar. If another process is at it, wait for that, or leave it unfinished."""
-    wait_until(lambda: _try(unit, recipe, lambda _: None, None) or not wait)
+def finish_one(job: ShardJob, recipe: Recipe, wait: bool) -> None:
+    """Prepare a job without a progress bar. If another process is at it, wait for that, or leave it unfinished."""
+    wait_until(lambda: _try(job, recipe, lambda _: None, None) or not wait)
 
 
-def _try(unit: Unit, recipe: Recipe, advance: Advance, scanner: Scanner | None) -> bool:
-    unit.shard = _usable_shard(unit, recipe)
-    if unit.shard:
-        advance(unit.size)
+def _try(job: ShardJob, recipe: Recipe, advance: Advance, scanner: "Scanner | None") -> bool:
+    job.shard = _usable_shard(job, recipe)
+    if job.shard:
+        advance(job.size)
         return True
-    if not (unit.folder / "shard.json").exists():  # One that is only to be checked keeps its permissions.
-        make_shard_folder(unit.folder, [file.path for file in unit.files])
+    if not (job.folder / "shard.json").exists():  # One that is only to be checked keeps its permissions.
+        make_shard_folder(job.folder, [file.path for file in job.files])
     try:
-        lock = FileLock(unit.folder / "lock").acquire(blocking=False)  # The system frees it when its holder dies.
+        lock = FileLock(job.folder / "lock").acquire(blocking=False)  # The system frees it when its holder dies.
     except Timeout:
         return False
     with lock:
-        if (shard := Shard.open(unit.folder)) and (shard.is_trusted or _check_again(shard, unit.files, recipe)):
-            advance(unit.size)
+        if (shard := Shard.open(job.folder)) and (shard.is_trusted or shard.is_intact()):
+            if not shard.is_trusted:  # It was written to or copied.
+                shard.seal()
+            advance(job.size)
         else:
-            if (unit.folder / "shard.json").exists():
-                _tell(f"{unit.folder} is damaged, so {unit.files[0].path} is prepared again.")
-                (unit.folder / "shard.json").unlink()
-            for path in (file.path for file in unit.files if has_changed(file)):
+            if (job.folder / "shard.json").exists():
+                print_here(f"{job.folder} is damaged, so {job.files[0].path} is prepared again.")
+                (job.folder / "shard.json").unlink()
+            for path in (file.path for file in job.files if has_changed(file)):
                 raise ConfigError(f"{path} has changed since the run began; put it back, or start a new run")
-            _make(unit.files, unit.folder, recipe, advance, scanner)
-    unit.shard = _usable_shard(unit, recipe, just_checked=True)
-    return unit.shard is not None or (unit.folder / "shard.json").exists()  # Another job may have evicted it.
+            make_shard(job.files, job.folder, recipe, advance, scanner)
+    job.shard = _usable_shard(job, recipe, just_checked=True)
+    return job.shard is not None or (job.folder / "shard.json").exists()  # Another job may have evicted it.
 
 
-def _make(files: list[DataFile], folder: Path, recipe: Recipe, advance: Advance, scanner: Scanner | None) -> None:
+def make_shard(
+    files: list[DataFile], folder: Path, recipe: Recipe, advance: Advance, scanner: "Scanner | None"
+) -> None:
     if recipe.holds_tokens(files[0]):
         from torchtitan_like.data.preparing.in_place import index_tokens
 
@@ -197,69 +195,22 @@ def _make(files: list[DataFile], folder: Path, recipe: Recipe, advance: Advance,
         from torchtitan_like.data.images.prepare import store_with_images
 
         store_with_images(files, folder, recipe, advance)
+    elif recipe.kind == "text":
+        tokenise(files, folder, recipe, advance)
     else:
-        {"text": tokenise, "chat": tokenise_chats, "ids": store_ids}[recipe.kind](files, folder, recipe, advance)
+        from torchtitan_like.data.preparing.examples import store_ids, tokenise_chats
+
+        (tokenise_chats if recipe.kind == "chat" else store_ids)(files, folder, recipe, advance)
 
 
-def _check_again(shard: Shard, files: list[DataFile], recipe: Recipe) -> bool:
-    """For a shard that was written to or copied, or that was made without checksums and findings."""
-    is_text = recipe.kind == "text" and not recipe.holds_tokens(files[0])
-    if not (shard.has_sums or is_text or recipe.by_first_rules or recipe.holds_tokens(files[0])):
-        return False  # The findings of chats come only from making them.
-    if not shard.is_intact():
-        return False
-    if is_text and recipe.encoder and not shard.has_sums and not recipe.source.parse_special_tokens:
-        for file, part in zip(files, shard.parts, strict=True):
-            if not is_remote(file.path) and not recipe.by_first_rules:
-                faults = RecordFaults(file.path, skip=True)
-                pieces = file_pieces(file, recipe, faults, shard.folder / "download", lambda _: None)
-                deque(inspected(pieces, recipe.encoder, faults), maxlen=0)
-                part.findings = faults.findings
-    shard.seal()
-    return True
-
-
-def _mend(files: list[DataFile], recipe: Recipe, shard: Shard, damaged: Path) -> None:
-    """During a run, only the very tokens that it began with may take the place of damaged ones."""
-
-    def is_the_same(other: Shard | None) -> bool:
-        contents = [
-            [(part.tokens, part.documents, part.checksum) for part in each.parts] for each in (shard, other or shard)
-        ]
-        return other is not None and contents[0] == contents[1]
-
-    changed = next((file.path for file in files if has_changed(file)), None)
-    problem = f"{changed or files[0].path} has changed since the run began; put it back, or start a new run"
-    if changed == str(damaged):
-        raise ConfigError(problem)
-    again = shard.folder / "again"
-    try:
-        make_shard_folder(shard.folder, [file.path for file in files])
-        with FileLock(shard.folder / "lock"):
-            if is_the_same(stored := Shard.open(shard.folder)) and stored and stored.has_sums and stored.is_intact():
-                return  # Another rank has mended it.
-            _tell(f"{damaged} differs from its checksums, so {files[0].path} is read again.")
-            shutil.rmtree(again, ignore_errors=True)
-            again.mkdir()
-            _make(files, again, recipe, lambda _: None, None)
-            if not is_the_same(Shard.open(again)):
-                raise ConfigError(problem)
-            for path in sorted(again.iterdir(), key=lambda path: path.suffix):  # The marks come last.
-                path.replace(shard.folder / path.name)
-            again.rmdir()
-            os.utime(shard.folder / "checks.json")
-    except OSError as error:
-        raise ConfigError(f"{damaged} is damaged, and cannot be made again: {error}") from None
-
-
-def _tell(text: str) -> None:
-    """On whichever rank found it."""
+def print_here(text: str) -> None:
+    """Print on this rank, since no other may know of it."""
     print(redact(text), file=sys.stderr, flush=True)
 
 
 @contextmanager
 def progress_bar(title: str, total: int) -> Iterator[Advance]:
-    """Progress in bytes: a bar on a terminal, and a line every ten seconds elsewhere."""
+    """Show progress in bytes: a bar on a terminal, and a line every ten seconds elsewhere."""
     from rich.console import Console
     from rich.filesize import decimal
     from rich.markup import escape

@@ -6,41 +6,39 @@ from datetime import date
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from torchtitan_like.checkpoint.record import RULES
 from torchtitan_like.config.data import Source
 from torchtitan_like.data.encoding.tokenizer import Encoder
 from torchtitan_like.data.listing.file_names import (
     TOKEN_ENDINGS,
     extension,
     format_by_name,
-    is_newly_read,
     is_remote,
     plain_name,
 )
 from torchtitan_like.data.listing.files import STDLIB, DataFile
-from torchtitan_like.data.reading.corpora import WIKITEXT_TITLE
-from torchtitan_like.data.reading.readers import first_records
-from torchtitan_like.data.reading.records import Record, find_field, is_turn, parsed, unfolded, value_of
+from torchtitan_like.data.reading.readers import Reader
 from torchtitan_like.data.reading.unpacking import RECORDS, RecordFaults, unpacked
 from torchtitan_like.errors import ConfigError
 
 if TYPE_CHECKING:
     from torchtitan_like.data.encoding.chat import ChatEncoder
+    from torchtitan_like.data.reading.token_files import TokenLayout
 
 TEXT_FIELD = Source.model_fields["text_field"].default
+READER_VERSION = 3
 
 
 @dataclass
 class Recipe:
+    """All settings that decide which tokens a source's file gives."""
+
     source: Source
     encoder: Encoder | None
     vocab_size: int | None
-    """The model's."""
+    """The model's vocabulary size."""
     skip_errors: bool = False
-    rules: int = RULES
-    """1 and 2 are the ways of earlier releases, by which their runs resume with the same batches."""
     today: date | None = None
-    """For chat templates that print it."""
+    """The date that chat templates print."""
     pairs: bool = False
     """Whether each record is a chosen and a rejected example."""
     found: str | None = None
@@ -48,10 +46,6 @@ class Recipe:
     is_wikitext: bool = False
     with_images: bool = False
     """Whether `data.images` reads the records."""
-
-    @property
-    def by_first_rules(self) -> bool:
-        return self.rules == 1
 
     @property
     def kind(self) -> str:
@@ -81,7 +75,7 @@ class Recipe:
     @property
     def bos_id(self) -> int | None:
         """What may start a document in ready-made tokens that have no EOS."""
-        if self.by_first_rules or self.encoder is None or self.encoder.bos_id == self.encoder.eos_id:
+        if self.encoder is None or self.encoder.bos_id == self.encoder.eos_id:
             return None
         return self.encoder.bos_id if self.source.eos_id in (None, self.encoder.bos_id) else None
 
@@ -98,25 +92,22 @@ class Recipe:
         if self.pairs:
             from torchtitan_like.data.encoding.pairs import PairEncoder
 
-            return PairEncoder(self.encoder, self.names, parses, self.rules, may_drop, self.today)
-        return ChatEncoder(self.encoder, self.names, parses, self.rules, may_drop, self.today)
+            return PairEncoder(self.encoder, self.names, parses, may_drop, self.today)
+        return ChatEncoder(self.encoder, self.names, parses, may_drop, self.today)
 
     def holds_tokens(self, file: DataFile) -> bool:
         if self.source.format != "auto":
             return self.source.format in ("uint16", "uint32")
-        if self.by_first_rules and extension(file.path) == ".ds":
-            return False
         return plain_name(file.path).lower().endswith(TOKEN_ENDINGS)
 
     def format_of(self, file: DataFile) -> str:
-        """For the readers, to whom `auto` leaves the choice."""
+        """Return the format to read a file in, where `auto` leaves the choice to the reader."""
         if self.source.format not in ("auto", "chat", "ids"):
             return self.source.format
         if self.is_wikitext:
             return "wikitext"
         is_code = self.source.path == STDLIB or self._is_code(file)
-        was_text = self.by_first_rules and extension(file.path) in (".csv", ".tsv", ".ds")
-        return "text" if self.kind == "text" and (is_code or was_text) else "auto"
+        return "text" if self.kind == "text" and is_code else "auto"
 
     def _is_code(self, file: DataFile) -> bool:
         """Among source code, a `package.json` or a table is a file like the others."""
@@ -125,44 +116,35 @@ class Recipe:
         is_beside_code = extension(file.path) in (".json", ".csv", ".tsv") and self.source.text_field == TEXT_FIELD
         return is_beside_code or not format_by_name(file.path)
 
-    def look_at(self, file: DataFile) -> list[str]:
-        """Learn the kind from a local file's first record. Returns the fields that show another kind than is read."""
-        records: list[Record] = []
-        if self.kind == "text" and not is_remote(file.path) and self._has_fields(file):
-            with suppress(OSError, ConfigError), open(file.path, "rb") as opened:  # Preparing explains a fault.
-                faults = RecordFaults(file.path, self.skip_errors)
-                records.extend(first_records(opened, self.format_of(file), faults, self.rules))
-        field, record = self.source.text_field, records[0] if records else {}
-        start = "".join(text for each in records if isinstance(text := value_of(each, field), str))
-        self.is_wikitext = self.rules > 2 and self.source.format == "auto" and bool(WIKITEXT_TITLE.fullmatch(start))
-        if self.by_first_rules:
-            is_chat = not find_field(field, record) and any(find_field(k, record) for k in ("messages", "completion"))
-            self.found = "chat" if is_chat and self.source.format == "auto" and format_by_name(file.path) else None
-            return []
-        if not record:
-            return []
-        from torchtitan_like.data.reading.forms import example_fields
+    def reader(self, file: DataFile, faults: RecordFaults) -> Reader:
+        return Reader(faults, self.format_of(file))
 
-        chats, ids = example_fields(record), ["input_ids"] * (value_of(record, "input_ids") is not None)
-        value = value_of(next(iter(unfolded(record, field)), {}), field)
-        if field != TEXT_FIELD and isinstance(listed := parsed(value), list) and listed:
-            self.found = "chat" if is_turn(listed[0]) else "ids" if isinstance(listed[0], int) else None
-        elif field == TEXT_FIELD and value is None:
-            self.found = "chat" if chats else "ids" if ids else None
-            return ids if chats else []
-        return chats + ids if field == TEXT_FIELD and self.source.format == "auto" else []
+    def token_layout(self, file: DataFile, path: str, index: str | None) -> "TokenLayout":
+        """`path` and `index` are where the token file and its index are on this machine."""
+        from torchtitan_like.data.reading.token_files import read_layout
+
+        return read_layout(path, index, self.source.format, self.vocab_size, file.path)
+
+    def look_at(self, file: DataFile) -> list[str]:
+        """Learn the kind from a local file's first record. Return the fields that show another kind than is read."""
+        if self.kind != "text" or is_remote(file.path) or not self.has_fields(file):
+            return []
+        from torchtitan_like.data.preparing.first_record import first_records, kind_shown
+
+        self.found, self.is_wikitext, unread = kind_shown(first_records(self, file), self.source)
+        return unread
 
     def check_text_field(self, files: list[DataFile]) -> None:
-        if self.source.where and not all(self._has_fields(f) and self.format_of(f) != "wikitext" for f in files):
+        if self.source.where and not all(self.has_fields(f) and self.format_of(f) != "wikitext" for f in files):
             raise ConfigError(f"where is for JSON, CSV or tables, and {self.source.path} has other files; remove it")
         for key, is_set in (("text_field", self.source.text_field != TEXT_FIELD), ("fields", self.source.fields)):
-            if is_set and not any(map(self._has_fields, files)):
+            if is_set and not any(map(self.has_fields, files)):
                 raise ConfigError(
                     f"{key} = {getattr(self.source, key)!r} is for JSON, CSV or a table, and {self.source.path} holds "
                     'plain text or tokens; remove it, or set the source\'s format, such as "jsonl"'
                 )
 
-    def _has_fields(self, file: DataFile) -> bool:
+    def has_fields(self, file: DataFile) -> bool:
         format = self.format_of(file)
         if format == "wikitext":
             return True
@@ -170,20 +152,17 @@ class Recipe:
             format = format_by_name(file.path) or format
             if format == "auto" and not is_remote(file.path):
                 faults = RecordFaults(file.path, self.skip_errors)  # Preparing explains a file that does not open.
-                with (
-                    suppress(OSError),
-                    open(file.path, "rb") as opened,
-                    unpacked(opened, format, faults, self.rules) as (found, _),
-                ):
-                    format = found
+                format_of = self.reader(file, faults).format_of
+                with suppress(OSError), open(file.path, "rb") as opened, unpacked(opened, faults, format_of) as content:
+                    format = content[0]
         return format in ("auto", *RECORDS)
 
     def identity(self, file: DataFile) -> tuple[object, ...]:
-        """Everything besides the file that decides what its shard holds. Equal readings have equal identities."""
+        """Return all that decides what a file's shard holds, besides the file. Stored caches are found by it."""
         format, is_wide = str(self.source.format), (self.vocab_size or 0) > 2**16
         if self.holds_tokens(file):
-            may_start = not (self.by_first_rules or file.idx) and (is_wide or self.bos_id is not None)
-            return format, self.eos_id, is_wide, *[self.bos_id] * may_start
+            may_use_bos = not file.idx and (is_wide or self.bos_id is not None)
+            return (format, self.eos_id, is_wide, self.bos_id) if may_use_bos else (format, self.eos_id, is_wide)
         if self.kind == "ids":
             return "ids", self.format_of(file), self.names, self.id_limit, self.encoder and self.encoder.stop_ids
         if self.encoder is None:
@@ -193,14 +172,16 @@ class Recipe:
 
             return identity(self, file)
         if self.kind == "chat":
-            return "chat", self.chat.identity, *[format] * (format not in ("auto", "chat"))
+            return ("chat", self.chat.identity) if format in ("auto", "chat") else ("chat", self.chat.identity, format)
         if self.source.path != STDLIB:
             format = "csv" if format_by_name(file.path) == "csv" and self.format_of(file) == "auto" else format
             format = "code" if self._is_code(file) and format == "auto" else format
-        parses = ["parsed"] * bool(self.source.parse_special_tokens)
-        reads_anew = (
-            format == "csv" or self.is_wikitext or extension(file.path) in (".wet", ".warc") or is_newly_read(file.path)
-        )
-        rules = [self.rules, self.is_wikitext] if self.rules > 2 and reads_anew else []
+        parses = ["parsed"] if self.source.parse_special_tokens else []
         fim = ["fim", self.source.fim_rate] if self.source.fim_rate else []
-        return format, self.source.text_field, self.encoder.fingerprint, *parses, *rules, *fim
+        return format, self.source.text_field, self.encoder.fingerprint, *parses, *self.reader_key(file, format), *fim
+
+    def reader_key(self, file: DataFile, format: str) -> tuple[object, ...]:
+        """Return the version of a file's reader for the cache's key, if it has one."""
+        endings = (".wet", ".warc", ".tar", ".tgz")
+        is_archive = extension(file.path) in endings or plain_name(file.path).lower().endswith((".xz", ".bz2"))
+        return (READER_VERSION, self.is_wikitext) if format == "csv" or self.is_wikitext or is_archive else ()

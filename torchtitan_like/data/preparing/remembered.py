@@ -10,7 +10,7 @@ from zipfile import BadZipFile
 import numpy as np
 from filelock import FileLock
 
-from torchtitan_like.data.encoding.tokenizer import digest
+from torchtitan_like.data.cache import digest
 from torchtitan_like.runtime.store import Location, StoreError
 
 VERSION = 1

@@ -4,16 +4,16 @@ import multiprocessing
 import signal
 import sys
 import zlib
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Executor, Future, ProcessPoolExecutor
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ProcessPoolExecutor
 from functools import lru_cache
 from itertools import pairwise
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from torchtitan_like.data.preparing.blocks import sums_of
+from torchtitan_like.data.preparing.convert import map_ahead
 from torchtitan_like.runtime.cores import usable_cores
 from torchtitan_like.runtime.parent import ending_with_parent
 
@@ -55,16 +55,6 @@ def scan(chunk: Chunk) -> Scanned:
     hashes = [zlib.crc32(data[start:stop]) for start, stop in pairwise(bounds)]
     least, most = int(tokens.min(initial=0)), int(tokens.max(initial=0))
     return Scanned(len(tokens), least, most, ends, hashes, zlib.crc32(data), sums_of(data, tokens.itemsize))
-
-
-def map_ahead(pool: Executor, work: Callable[[Any], Any], items: Iterable[Any], ahead: int) -> Iterator[Any]:
-    """`pool.map`, which before Python 3.14 takes all of the items at once."""
-    pending: deque[Future[Any]] = deque()
-    for item in items:
-        pending.append(pool.submit(work, item))
-        if len(pending) > ahead:
-            yield pending.popleft().result()
-    yield from (future.result() for future in pending)
 
 
 class Scanner:

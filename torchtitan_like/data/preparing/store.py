@@ -11,13 +11,12 @@ import mmap
 import os
 import zlib
 from bisect import bisect_right
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from functools import cached_property, lru_cache
-from itertools import pairwise
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
@@ -27,6 +26,9 @@ from torchtitan_like.errors import ConfigError
 from torchtitan_like.redact import redact
 from torchtitan_like.runtime.cache import make_cache_folder, restrict_like
 from torchtitan_like.runtime.store import Location
+
+if TYPE_CHECKING:
+    from torchtitan_like.data.preparing.recipe import Recipe
 
 VERSION = 1
 _COLUMNS = {"ends": "<i8", "hashes": "<u4", "lines": "<i8"}
@@ -73,19 +75,18 @@ class Shard:
     """The size of each further file of bytes, as for images."""
 
     def __post_init__(self) -> None:
-        self.has_sums = False
-        self.is_adopted = True
-        """Whether it was made without checksums, as release 0.1.0 did."""
+        self.checks: dict[str, Any] = {}
+        """What `checks.json` holds."""
         self.is_trusted = False
         """Whether none of its files has been written to since all were checked."""
         self.files: Sequence[DataFile] = ()
         """The user's file for each part."""
-        self.mend: Callable[[Shard, Path], None] | None = None
-        """Makes the shard whole again, given a file that is damaged."""
+        self.recipe: Recipe | None = None
+        """With `files`, it can make the shard again."""
 
     @classmethod
     def open(cls, folder: Path) -> Self | None:
-        """The finished shard in a folder, if there is one. One with a file of the wrong size counts as none."""
+        """Return the finished shard in a folder, or None if there is none or it is plainly damaged."""
         try:
             fields = json.loads(mark := (folder / "shard.json").read_bytes())
             if (version := fields.pop("version")) <= VERSION:
@@ -97,7 +98,7 @@ class Shard:
 
     @cached_property
     def arrays(self) -> dict[str, Array]:
-        """In the order of their checksums."""
+        """They are in the order of their checksums in `blocks`."""
         tokens, documents = sum(part.tokens for part in self.parts), sum(part.documents for part in self.parts)
         arrays = {"tokens": Array(self.folder / self.tokens_path, self.dtype, self.offset, tokens)}
         arrays |= {name: Array(self.folder / name, dtype, 0, documents) for name, dtype in _COLUMNS.items()}
@@ -105,39 +106,49 @@ class Shard:
         return arrays | ({"trained": Array(self.folder / "trained", "?", 0, tokens)} if self.masked else {})
 
     def _is_whole(self, mark: bytes) -> bool:
+        """Compare the files' sizes with `shard.json`, whose bytes are `mark`, and read `checks.json`."""
         changed = 0
         for path, dtype, offset, length in self.arrays.values():
             status = os.stat(path)
             if status.st_size != offset + length * np.dtype(dtype).itemsize:
                 return False
-            changed = max(changed, status.st_ctime_ns if path.parent == self.folder else 0)
-        with suppress(OSError, ValueError, KeyError, TypeError):
-            checks, sums = json.loads((self.folder / "checks.json").read_text()), os.stat(self.folder / "blocks")
-            if checks["shard"] != zlib.crc32(mark):
-                return False
-            for part, findings in zip(self.parts, checks["findings"], strict=True):
-                part.findings = findings
-            self.has_sums = checks["version"] == VERSION and sums.st_size == sum(
-                a.sum_bytes for a in self.arrays.values()
-            )
-            self.is_adopted = checks["adopted"]
-            checked = os.stat(self.folder / "checks.json").st_mtime_ns
-            self.is_trusted = self.has_sums and max(changed, sums.st_ctime_ns) <= checked
-        return True
+            if path.parent == self.folder:
+                changed = max(changed, status.st_ctime_ns)
+        try:
+            self.checks = json.loads((self.folder / "checks.json").read_text())
+        except FileNotFoundError:
+            return True
+        for part, findings in zip(self.parts, self.checks["findings"], strict=True):
+            part.findings = findings
+        changed = max(changed, os.stat(self.folder / "blocks").st_ctime_ns)
+        self.is_trusted = changed <= os.stat(self.folder / "checks.json").st_mtime_ns
+        return bool(self.checks["shard"] == zlib.crc32(mark))
+
+    @property
+    def needs_migration(self) -> bool:
+        return bool(self.checks.get("adopted", True))
+
+    def open_array(self, name: str) -> OpenArray:
+        if not self.arrays["tokens"].length:
+            return OpenArray(self.arrays[name])
+        before = list(self.arrays.values())[: list(self.arrays).index(name)]
+        with (self.folder / "blocks").open("rb") as file:
+            is_small = os.fstat(file.fileno()).st_size <= 2**16  # A map takes another file descriptor.
+            sums = file.read() if is_small else mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        return OpenArray(self.arrays[name], sums, sum(array.sum_bytes for array in before))
 
     def read(self, name: str, start: int, stop: int) -> np.ndarray:
-        """A stretch of one of the arrays, checked."""
-        try:
+        """Read a stretch of one of the arrays. If it differs from its checksums, the shard is made again first."""
+        with suppress(Damaged, OSError):
             return _opened(self, name).read(start, stop)
-        except (Damaged, OSError):
-            if self.mend is None:
-                raise ConfigError(f"{self.arrays[name].path} is damaged; delete {self.folder}") from None
-        self.mend(self, self.arrays[name].path)
+        from torchtitan_like.data.preparing.repair import repair
+
+        repair(self, self.arrays[name].path)
         _opened.cache_clear()
         return _opened(self, name).read(start, stop)
 
     def documents_at(self, start: int, stop: int) -> tuple[int, list[int]]:
-        """The number of the document that holds the token `start`, and where others begin before `stop`."""
+        """Return the number of the document that holds the token `start`, and where others begin before `stop`."""
         for _ in range(2):  # The search is unchecked, so its result is believed only if the checked ends bear it out.
             try:
                 ends = _opened(self, "ends")
@@ -147,7 +158,7 @@ class Shard:
                     return first, around[1:-1]
             except (Damaged, OSError, ValueError, IndexError):
                 pass
-            self.column("ends")  # Which mends them.
+            self.column("ends")  # Reading them repairs them.
         raise ConfigError(f"{self.folder / 'ends'} is damaged; delete {self.folder}")
 
     def tokens(self) -> np.ndarray:
@@ -160,40 +171,27 @@ class Shard:
         return self.read(name, 0, self.arrays[name].length)
 
     def is_intact(self) -> bool:
-        """By a pass over all of it: against its blocks' checksums, or without those, against its parts'."""
+        """Read all of the shard, and compare it with its checksums."""
         try:
-            if self.has_sums:
-                return all(all(piece.size for piece in _open(self, name).pieces()) for name in self.arrays)
-            return self._has_its_checksums()
+            return bool(self.checks) and all(
+                piece.size for name in self.arrays for piece in self.open_array(name).pieces()
+            )
         except (Damaged, OSError):
             return False
 
-    def _has_its_checksums(self) -> bool:
-        arrays = {name: OpenArray(array).mapped for name, array in self.arrays.items()}
-        bounds, token, document = np.append(0, arrays["ends"]), 0, 0
-        for part in self.parts:
-            own, checksum = bounds[document : document + part.documents + 1].tolist(), 0
-            if (own[0], own[-1]) != (token, token + part.tokens) or own != sorted(own):
-                return False
-            for start, stop in pairwise(own) if self.masked else [(own[0], own[-1])]:
-                for name in ("trained", "tokens")[not self.masked :]:
-                    checksum = zlib.crc32(arrays[name][start:stop].data, checksum)
-            if checksum != part.checksum:
-                return False
-            token, document = token + part.tokens, document + part.documents
-        return True
+    def write_sums(self, token_sums: bytes = b"") -> None:
+        """Write `blocks`. The tokens' checksums are computed unless they are given."""
+        (self.folder / "blocks").unlink(missing_ok=True)  # A running job may have mapped the old one.
+        with (self.folder / "blocks").open("wb") as sums:
+            for name, array in self.arrays.items():
+                pieces = (sums_of(piece.data.cast("B"), piece.itemsize) for piece in OpenArray(array).pieces())
+                sums.writelines([token_sums] if name == "tokens" and token_sums else pieces)
 
-    def seal(self, mark: bytes | None = None, token_sums: bytes | None = None) -> None:
+    def seal(self, mark: bytes | None = None) -> None:
         """Record that the shard is intact as it stands. `mark` is what `shard.json` is about to hold."""
-        if not self.has_sums:
-            with (self.folder / "blocks.partial").open("wb") as sums:
-                for name, array in self.arrays.items():
-                    pieces = (sums_of(piece.data.cast("B"), piece.itemsize) for piece in OpenArray(array).pieces())
-                    sums.writelines([token_sums] if name == "tokens" and token_sums else pieces)
-            (self.folder / "blocks.partial").replace(self.folder / "blocks")
         checksum = zlib.crc32(mark or (self.folder / "shard.json").read_bytes())
-        checks: dict[str, Any] = {"version": VERSION, "shard": checksum, "adopted": self.is_adopted and mark is None}
-        checks |= {"findings": [part.findings for part in self.parts]}
+        checks = {"version": VERSION, "adopted": False} | self.checks
+        checks |= {"shard": checksum, "findings": [part.findings for part in self.parts]}
         Location.at(self.folder / "checks.json").write(json.dumps(checks).encode())
 
 
@@ -217,17 +215,11 @@ def make_shard_folder(folder: Path, sources: Sequence[str]) -> None:
     restrict_like(folder, sources)
 
 
-def _open(shard: Shard, name: str) -> OpenArray:
-    if not shard.has_sums or not shard.arrays["tokens"].length:
-        return OpenArray(shard.arrays[name])
-    before = list(shard.arrays.values())[: list(shard.arrays).index(name)]
-    with (shard.folder / "blocks").open("rb") as file:
-        is_small = os.fstat(file.fileno()).st_size <= 2**16  # A map takes another file descriptor.
-        sums = file.read() if is_small else mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-    return OpenArray(shard.arrays[name], sums, sum(array.sum_bytes for array in before))
+@lru_cache(maxsize=192)  # Each holds file descriptors, and a corpus may have thousands of shards.
+def _opened(shard: Shard, name: str) -> OpenArray:
+    return shard.open_array(name)
 
 
-_opened = lru_cache(maxsize=192)(_open)  # Each holds file descriptors, and a corpus may have thousands of shards.
 close_files = _opened.cache_clear
 
 
@@ -237,8 +229,8 @@ class ShardWriter:
     def __init__(self, shard: Shard, in_place: bool) -> None:
         self.shard, self.position = shard, 0
         self.token_sums = bytearray()
-        """Of tokens in place, which their scan gives."""
-        names = [*_COLUMNS, *["tokens"] * (not in_place), *["trained"] * shard.masked]
+        """The checksums of tokens that are read in place, which their scan gives."""
+        names = [*_COLUMNS, *([] if in_place else ["tokens"]), *(["trained"] if shard.masked else [])]
         self._files = {name: self._new_file(name) for name in names}
 
     def _new_file(self, name: str) -> Any:
@@ -264,7 +256,7 @@ class ShardWriter:
         return start
 
     def add_mask(self, part: Part, trained: np.ndarray | None, count: int) -> None:
-        """For the next tokens, where None trains them all. A shard has `trained` only once some token is not."""
+        """Note which of the next tokens are trained; None means all. The file is begun at the first that is not."""
         if trained is not None:
             part.checksum = zlib.crc32(trained.data, part.checksum)
             if not self.shard.masked and not trained.all():
@@ -299,5 +291,6 @@ class ShardWriter:
             for part in fields["parts"]:
                 del part["findings"]
                 part["examples"] = redact(part["examples"])
-            self.shard.seal(mark := json.dumps(fields).encode(), bytes(self.token_sums))
+            self.shard.write_sums(bytes(self.token_sums))
+            self.shard.seal(mark := json.dumps(fields).encode())
             Location.at(folder / "shard.json").write(mark)

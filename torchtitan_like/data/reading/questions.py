@@ -8,7 +8,7 @@ from string import ascii_uppercase
 from typing import Any, NamedTuple
 
 from torchtitan_like.config.data import Task
-from torchtitan_like.data.reading.readers import HALF_A_PAIR, read_records
+from torchtitan_like.data.reading.readers import HALF_A_PAIR, Reader
 from torchtitan_like.data.reading.records import (
     QUESTION_PARTS,
     Record,
@@ -52,7 +52,7 @@ def read_questions(task: Task) -> list[Question]:
     """Records past the task's limit only help to tell what the answers mean."""
     faults, asked = RecordFaults(task.path or "", how_to_skip="remove it"), list[_Asked]()
     try:
-        with open(faults.path, "rb") as file, closing(read_records(file, faults)) as records:
+        with open(faults.path, "rb") as file, closing(Reader(faults).records(file)) as records:
             for line, record in itertools.islice(records, task.limit):
                 try:
                     asked.append(_question(line, record, task))

@@ -9,7 +9,7 @@ from torchtitan_like.data.reading.unpacking import RecordFaults
 
 
 def table_rows(
-    file: Any, format: str, only: str | None, faults: RecordFaults, parse_json: bool
+    file: Any, format: str, only: str | None, faults: RecordFaults, parse_json: bool = True
 ) -> Iterator[tuple[int, Record]]:
     """With `only`, just the column that holds that field is read, if there is one."""
     import pyarrow

@@ -11,12 +11,11 @@ import shutil
 import sys
 import tempfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import IO, Any
 
-from torchtitan_like.checkpoint.record import RULES
 from torchtitan_like.data.listing.file_names import extension, format_by_name
 from torchtitan_like.errors import ConfigError
 
@@ -49,7 +48,7 @@ codecs.register_error("mark_as_surrogate", lambda error: ("\udc80", error.end))
 
 @dataclass
 class RecordFaults:
-    """What is broken in one file: raised, or with `skip` counted. And what is only odd, for the report."""
+    """Collects what is wrong in one file. `add` raises for a broken record, or counts it; `note` is for an odd one."""
 
     path: str
     skip: bool = False
@@ -72,21 +71,16 @@ class RecordFaults:
 
 
 @contextmanager
-def unpacked(file: IO[bytes], format: str, faults: RecordFaults, rules: int = RULES) -> Iterator[tuple[str, IO[Any]]]:
-    """Give the file's format and content: bytes for a table, WET or tar, else text with bare newlines."""
+def unpacked(file: IO[bytes], faults: RecordFaults, format_of: Callable[[bytes], str]) -> Iterator[tuple[str, IO[Any]]]:
+    """Give the file's format and content: bytes for a table, WET or tar, else text with bare newlines.
+
+    `format_of` tells the format from the first bytes of the content.
+    """
     with ExitStack() as stack:
         try:
             content = _decompressed(file)
             head = content.peek(4096)[:4096]
-            if rules > 2:
-                _refuse_containers(head, faults.path)
-            if rules > 2 and head.startswith((b"WARC/1.0\r\n", b"WARC/1.1\r\n")):
-                format = "wet"
-            if rules > 2 and _TAR.match(head):
-                if format != "auto":
-                    raise ConfigError(f'{faults.path} is a tar file, as of WebDataset; remove format = "{format}"')
-                format = "tar"
-            format = _format(head, faults.path) if format == "auto" else format
+            format = format_of(head)
             if format == "jsonl" and re.match(r"\s*(\[|\{\s*\n)", _start(head)):
                 format = "json"  # An array, or objects that are spread over lines.
             if format not in (*TABLES, "wet", "tar"):
@@ -120,14 +114,21 @@ def broken_archive(error: Exception) -> str:
     return f"the archive is truncated or damaged ({error})"
 
 
-def _refuse_containers(head: bytes, path: str) -> None:
-    """Whatever the source's format says, and also where faults are skipped: the text would be lost in part."""
+def container_format(head: bytes, path: str, given: str) -> str | None:
+    """Recognise a WET or a tar file. Any other container is refused, since reading it as text would lose most of it."""
     for magic, what in _UNREADABLE.items():
         if re.match(magic, head, re.DOTALL) or (extension(path) == ".mds" and "MDS" in what):
             raise ConfigError(f"{path} is {what.format(path=path)}")
+    if head.startswith((b"WARC/1.0\r\n", b"WARC/1.1\r\n")):
+        return "wet"
+    if not _TAR.match(head):
+        return None
+    if given != "auto":
+        raise ConfigError(f'{path} is a tar file, as of WebDataset; remove format = "{given}"')
+    return "tar"
 
 
-def _format(head: bytes, path: str) -> str:
+def guess_format(head: bytes, path: str) -> str:
     if head.startswith(b"version https://git-lfs"):
         raise ConfigError(f"{path} is a Git LFS pointer, not the data; run `git lfs pull` in its repository")
     by_name = format_by_name(path)

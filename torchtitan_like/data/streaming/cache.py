@@ -25,7 +25,7 @@ from filelock import FileLock, Timeout
 from torchtitan_like.config.faults import STOP_SIGNALS
 from torchtitan_like.console import notice
 from torchtitan_like.data.listing.file_names import is_remote
-from torchtitan_like.data.preparing.prepare import Unit, explaining_disk_errors, finish_one
+from torchtitan_like.data.preparing.prepare import ShardJob, explaining_disk_errors, finish_one
 from torchtitan_like.data.preparing.store import Shard, close_files
 from torchtitan_like.data.streaming.windows import FIRST_BYTES, Group
 from torchtitan_like.errors import ConfigError
@@ -60,20 +60,20 @@ class StreamCache:
         return multiprocessing.RawArray("q", 2)
 
     def fetch(self, source: StreamedSource, groups: Sequence[Group]) -> list[Shard]:
-        units = self._units(source, groups)
+        jobs = self._jobs(source, groups)
         with explaining_disk_errors(source.name, self.folder):
             self._make_room(source, groups)
-            size = sum(unit.size for unit in units if not (unit.folder / "shard.json").exists())
+            size = sum(job.size for job in jobs if not (job.folder / "shard.json").exists())
             if size > FIRST_BYTES and not self._is_ahead:
                 notice(f"{source.name}: waiting for {size / 1e6:,.0f} MB of its files to be fetched and tokenised")
             with ThreadPool(FILES_AT_ONCE) as pool:  # Unlike an executor's, its threads do not hold up Ctrl-C.
                 for wait in (False, True):  # First the files that no other rank is at.
-                    missing = [unit for unit in units if unit.shard is None]
-                    pool.starmap(finish_one, [(unit, source.opener.recipe, wait) for unit in missing], chunksize=1)
+                    missing = [job for job in jobs if job.shard is None]
+                    pool.starmap(finish_one, [(job, source.opener.recipe, wait) for job in missing], chunksize=1)
             if self.max_gb:
-                self._note_growth(source, units)
+                self._note_growth(source, jobs)
                 self._make_room(source, groups)
-        return [unit.shard for unit in units if unit.shard]
+        return [job.shard for job in jobs if job.shard]
 
     def check_limit(self) -> None:
         """Refuse at the start a limit that the widest windows would not fit in."""
@@ -127,17 +127,17 @@ class StreamCache:
                 except Exception:  # The rank tries again when it needs the window, and reports what goes wrong.
                     done[place] = window
 
-    def _units(self, source: StreamedSource, groups: Sequence[Group]) -> list[Unit]:
-        return [Unit.of(list(group), source.opener.recipe, self.folder) for group in groups]
+    def _jobs(self, source: StreamedSource, groups: Sequence[Group]) -> list[ShardJob]:
+        return [ShardJob.of(list(group), source.opener.recipe, self.folder) for group in groups]
 
-    def _note_growth(self, source: StreamedSource, units: Sequence[Unit]) -> None:
+    def _note_growth(self, source: StreamedSource, jobs: Sequence[ShardJob]) -> None:
         """A shard's marks do not grow with its files, and are all that an empty one has."""
-        shards = [unit.shard for unit in units if unit.shard]
+        shards = [job.shard for job in jobs if job.shard]
         arrays = [array for shard in shards for array in shard.arrays.values() if array.path.parent == shard.folder]
         stored = sum(array.length * np.dtype(array.dtype).itemsize + array.sum_bytes for array in arrays)
-        marks = sum(_size(unit.folder, ".json") for unit in units)
-        size = sum(unit.size for unit in units)
-        self._growth[source.name] = stored / size if size else 0, marks / len(units)
+        marks = sum(_size(job.folder, ".json") for job in jobs)
+        size = sum(job.size for job in jobs)
+        self._growth[source.name] = stored / size if size else 0, marks / len(jobs)
 
     def _expected(self, source: StreamedSource, sizes: Sequence[int]) -> float:
         """Return how many bytes groups of these sizes will take in the cache."""
@@ -152,15 +152,13 @@ class StreamCache:
         for source in self._sources:
             groups = source.windows.groups_of(source.windows_in_use())
             groups += [source.windows.groups[number] for number in source.validation_groups]
-            for unit in self._units(source, [*groups, *(asked if source is asking else ())]):
-                if (unit.folder / "shard.json").exists():
-                    needed[unit.folder] = _size(unit.folder)
+            for job in self._jobs(source, [*groups, *(asked if source is asking else ())]):
+                if (job.folder / "shard.json").exists():
+                    needed[job.folder] = _size(job.folder)
                     with suppress(OSError):
-                        os.utime(unit.folder)
+                        os.utime(job.folder)
                 else:
-                    needed[unit.folder] = self._expected(source, [unit.size]) + unit.size * is_remote(
-                        unit.files[0].path
-                    )
+                    needed[job.folder] = self._expected(source, [job.size]) + job.size * is_remote(job.files[0].path)
         room = self.max_gb * 1e9 - sum(needed.values())
         if room < 0:
             raise self._no_room(sum(needed.values()))

@@ -76,7 +76,7 @@ class StreamOrder:
         """Return what a checkpoint keeps after `count` samples, which is the same however far a rank has read ahead."""
         if count:
             self.visit_of(count - 1)
-        return self.source.record([each.cut for each in self._visits if each.first < count])
+        return {"stream": self.source.record([each.cut for each in self._visits if each.first < count])}
 
     def epochs(self, count: int) -> float:
         """It is an estimate, like the source's tokens."""

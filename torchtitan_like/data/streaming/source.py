@@ -1,17 +1,18 @@
 """A streamed source: the samples of each window, its held-out part, and what a checkpoint keeps of them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
-import numpy as np
-
+from torchtitan_like.config.data import Source
 from torchtitan_like.console import notice
-from torchtitan_like.data.encoding.tokenizer import digest
-from torchtitan_like.data.opening import PROTECTED, Opener, OpenSource, Split, cache_folder, skip_remarks
-from torchtitan_like.data.ordering.passes import Pass, Segment, unseen
+from torchtitan_like.data.cache import cache_folder, digest
+from torchtitan_like.data.cleaning.overlap import split_without
+from torchtitan_like.data.opening import PROTECTED, Opener, OpenSource, Split, skip_remarks
+from torchtitan_like.data.ordering.passes import Pass, Segment
 from torchtitan_like.data.ordering.plan import SavedStep
 from torchtitan_like.data.ordering.stream import NO_RANGES, Samples, Stream, complement, subtract
+from torchtitan_like.data.ordering.unseen import unseen
 from torchtitan_like.data.preparing.store import Shard, close_files
 from torchtitan_like.data.streaming import file_list
 from torchtitan_like.data.streaming.cache import StreamCache
@@ -35,12 +36,12 @@ class OpenWindow(NamedTuple):
 class StreamedSource:
     """It offers a corpus what `OpenSource` does, and fetches nothing until it is asked for samples or figures."""
 
-    def __init__(self, opener: Opener, cache: StreamCache) -> None:
+    def __init__(self, opener: Opener, cache: StreamCache, validated: Sequence[OpenSource] = ()) -> None:
+        """It trains on nothing that the `validated` sets or held-out parts have."""
         self.name, self.config, self.opener, self.cache = opener.name, opener.config, opener, cache
         self.fraction = opener.fraction(tokens=0)
         self.in_use = cache.add(self)
-        self.overlapping: list[OpenSource | StreamedSource] = []
-        """The run's other sources that have some of the same files. It trains on nothing that they hold out."""
+        self._validated = validated
         self._can_group = not any(map(opener.recipe.holds_tokens, opener.files))
         self._starts: list[Start] = []
         self._packed: list[str] = []
@@ -114,6 +115,7 @@ class StreamedSource:
             "starts": [[*start[:3], files] for start, files in zip(self._starts, self._packed, strict=True)],
             "cuts": [[cut.window, cut.seq_len, list(map(list, cut.earlier)), self._sizes[cut]] for cut in cuts],
             "checksums": {str(group): self._checksums[group] for group in groups},
+            "left_out": {str(cut.window): self._left_out[cut.window] for cut in cuts if self._left_out[cut.window]},
         }
 
     def _settings(self) -> dict[str, Any]:
@@ -135,6 +137,8 @@ class StreamedSource:
             self.validation_groups = self.windows.for_validation() if self.fraction else []
             self._sizes: dict[Cut, int] = {}
             self._checksums: dict[int, str] = {}
+            self._left_out: dict[int, str] = {}
+            """For each window that the run has opened, the packed ranges that it left to validation."""
             self._window.cache_clear()
             self.samples.cache_clear()
             for name in ("held_out", "fingerprint"):
@@ -147,6 +151,7 @@ class StreamedSource:
             self._has_read_documents |= bool(record["cuts"])
             for window, seq_len, earlier, size in record["cuts"]:
                 self._sizes[Cut(window, seq_len, tuple(Segment(*each) for each in earlier))] = size
+                self._left_out[window] = record["left_out"].get(str(window), "")
             self._checksums |= {int(group): checksum for group, checksum in record["checksums"].items()}
             self._window.cache_clear()  # What is open has not been compared with these.
             self.samples.cache_clear()
@@ -185,7 +190,7 @@ class StreamedSource:
         if self._sizes.setdefault(cut, len(samples)) != len(samples):
             raise ConfigError(
                 f"{self.name} gave {self._sizes[cut]:,} samples where it now gives {len(samples):,}, so "
-                "data.document_masking or the text that it holds out has changed; put it back, or start a new run"
+                "data.document_masking has changed; put it back, or start a new run"
             )
         return samples
 
@@ -194,7 +199,10 @@ class StreamedSource:
         opener, (groups, seed) = self.opener, self.windows[number]
         is_new = not self._checksums.keys() >= set(groups)
         stream = opener.checked_stream(self._fetch(groups))
-        split = opener.split(stream, self._held_in(stream), checks_fields=not self._has_read_documents)
+        split = opener.split(stream, NO_RANGES, checks_fields=not self._has_read_documents)
+        split, self._left_out[number] = split_without(
+            opener, stream, split, self._validated, self._left_out.get(number)
+        )
         self._has_read_documents |= bool(stream.files)
         ranges = split.training
         if opener.ends_known(stream) and not (opener.has_answers(stream) or opener.recipe.with_images):
@@ -224,28 +232,6 @@ class StreamedSource:
     def held_out(self) -> OpenSource | None:
         """The validation files, opened as a source that is prepared whole."""
         return self.opener.open(self._fetch(self.validation_groups)) if self.fraction else None
-
-    def _held_in(self, stream: Stream) -> np.ndarray:
-        """Return the ranges of a window that validation holds out, with any copies of those documents."""
-        parts = [source.held_out for source in (self, *self.overlapping)]
-        hashes = [part.held_hashes for part in parts if part and part.stream.files and part.holds_documents]
-        held = np.concatenate([np.empty(0, np.uint32), *hashes])
-        found = [file.documents()[np.isin(file.column("hashes"), held)] for file in stream.files] if hashes else []
-        removed = np.concatenate([self._end_held_in(stream), *found])
-        return complement(subtract(np.array([[0, stream.tokens]]), removed, stream.tokens), stream.tokens)
-
-    def _end_held_in(self, stream: Stream) -> np.ndarray:
-        """Return the ranges of a window that are held out, if validation takes the end of its files."""
-        if self.held_out is None or not self.held_out.stream.files or self.held_out.holds_documents:
-            return NO_RANGES
-        first_held = self.held_out.held[0, 0]
-        trained = {file.part.path: max(0, first_held - file.start) for file in self.held_out.stream.files}
-        ends = [
-            (file.start + trained[file.part.path], file.start + file.part.tokens)
-            for file in stream.files
-            if trained.get(file.part.path, file.part.tokens) < file.part.tokens
-        ]
-        return np.array(ends, np.int64).reshape(-1, 2)
 
     # What the run reports goes by the window that was opened last.
 
@@ -286,18 +272,23 @@ class StreamedSource:
         return remarks
 
 
-def open_held_out(openers: dict[int, Opener], saved: SavedStep | None, is_own: bool) -> dict[int, OpenSource | None]:
-    """Open what the streamed sources hold out, by their numbers. Each follows the record that its training follows."""
+def open_held_out(
+    sources: dict[str, Source], opener_of: Callable[[str, Source], Opener], saved: SavedStep | None, is_own: bool
+) -> dict[str, OpenSource | None]:
+    """Open what each streamed one of the sources holds out. Each follows the record that its training follows."""
     earlier, held = [was for was in (saved.sources() if saved else []) if "stream" in was], {}
     own = {was["number"]: was for was in earlier if is_own and was["number"] is not None}
     unclaimed = before = [was for was in earlier if not is_own or was["number"] is None]
-    for number, opener in openers.items():
+    for number, (name, settings) in enumerate(sources.items()):
+        if not settings.stream:
+            continue
+        opener = opener_of(name, settings)
         source = StreamedSource(opener, StreamCache(cache_folder(opener.config), max_gb=None))
         alike = (was for was in unclaimed if source.has_settings_of(was["stream"]))
         claimed = next((was for was in alike if source.file_difference(was["stream"]) is None), None)
         unclaimed = [was for was in unclaimed if was is not claimed]
         source.begin(None, 0, [was for was in (own.get(number), claimed, *before) if was])
-        held[number] = source.held_out
+        held[name] = source.held_out
     return held
 
 
