@@ -8,7 +8,7 @@ from torchtitan_like.config import JobConfig
 from torchtitan_like.config.data import Data
 from torchtitan_like.data.cache import cache_folder
 from torchtitan_like.data.encoding.tokenizer import as_encoder
-from torchtitan_like.data.listing.files import is_remote
+from torchtitan_like.data.listing.file_names import is_remote
 from torchtitan_like.data.opening import OpenSource, edition_of, open_source, opener_class
 from torchtitan_like.data.ordering.passes import Segment, SourceOrder, merged_segments
 from torchtitan_like.data.ordering.plan import SavedStep, Timeline, find_saved_step

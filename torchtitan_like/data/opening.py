@@ -13,7 +13,8 @@ from torchtitan_like.config import JobConfig
 from torchtitan_like.config.data import Source
 from torchtitan_like.data.cache import cache_folder
 from torchtitan_like.data.encoding.tokenizer import Encoder
-from torchtitan_like.data.listing.files import STDLIB, DataFile, format_by_name, list_files
+from torchtitan_like.data.listing.file_names import format_by_name
+from torchtitan_like.data.listing.files import STDLIB, DataFile, list_files
 from torchtitan_like.data.ordering.passes import Segment, SourceOrder
 from torchtitan_like.data.ordering.plan import SavedStep, settled_sources
 from torchtitan_like.data.ordering.stream import (

@@ -9,7 +9,8 @@ from torchtitan_like.checkpoint.past import past_of
 from torchtitan_like.checkpoint.record import RULES
 from torchtitan_like.config import JobConfig
 from torchtitan_like.config.data import Source
-from torchtitan_like.data.listing.files import DRAWN, STDLIB, format_by_name, is_hub_id, is_remote, list_files
+from torchtitan_like.data.listing.file_names import format_by_name, is_remote
+from torchtitan_like.data.listing.files import DRAWN, STDLIB, is_hub_id, list_files
 from torchtitan_like.errors import ConfigError, did_you_mean
 from torchtitan_like.redact import redact
 

@@ -9,7 +9,7 @@ from torchtitan_like.config import JobConfig
 from torchtitan_like.console import notice
 from torchtitan_like.data.batches import Transform, collate, counting_samples, share_of, with_images
 from torchtitan_like.data.encoding.tokenizer import Encoder, as_encoder
-from torchtitan_like.data.listing.files import is_remote
+from torchtitan_like.data.listing.file_names import is_remote
 from torchtitan_like.data.opening import OpenSource, edition_of, open_source, opener_class
 from torchtitan_like.data.ordering.plan import SavedStep, find_saved_step
 from torchtitan_like.data.ordering.stream import Samples

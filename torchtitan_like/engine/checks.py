@@ -12,7 +12,8 @@ from torchtitan_like.checkpoint import past_of
 from torchtitan_like.config import JobConfig, config_from_dict
 from torchtitan_like.config.data import Source
 from torchtitan_like.console import notice
-from torchtitan_like.data.listing.files import STDLIB, is_remote
+from torchtitan_like.data.listing.file_names import is_remote
+from torchtitan_like.data.listing.files import STDLIB
 from torchtitan_like.data.loader import Loader
 from torchtitan_like.data.opening import edition_of, opener_class
 from torchtitan_like.data.ordering.plan import find_saved_step, is_our_state, weight_phases

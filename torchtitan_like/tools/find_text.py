@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from torchtitan_like.config import JobConfig
 from torchtitan_like.console import printable
 from torchtitan_like.data.corpus import Corpus
-from torchtitan_like.data.listing.files import format_by_name
+from torchtitan_like.data.listing.file_names import format_by_name
 from torchtitan_like.data.loader import Loader
 from torchtitan_like.data.opening import Opener
 from torchtitan_like.data.ordering.plan import origin_in

@@ -15,7 +15,8 @@ from jinja2 import TemplateError, Undefined, nodes
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.visitor import NodeTransformer
 
-from torchtitan_like.data.listing.files import DataFile, fetch, is_remote
+from torchtitan_like.data.listing.file_names import is_remote
+from torchtitan_like.data.listing.files import DataFile, fetch
 from torchtitan_like.data.ordering.stream import NO_RANGES, StoredFile, Stream
 from torchtitan_like.data.preparing.recipe import Recipe
 from torchtitan_like.data.preparing.remembered import Arrays, remembered

@@ -7,7 +7,8 @@ from typing import IO, Any
 
 from torchtitan_like.config import JobConfig
 from torchtitan_like.data.images.records import ENDINGS, has_images_in
-from torchtitan_like.data.listing.files import STDLIB, DataFile, is_remote, list_files
+from torchtitan_like.data.listing.file_names import is_remote
+from torchtitan_like.data.listing.files import STDLIB, DataFile, list_files
 from torchtitan_like.data.preparing.recipe import Recipe
 from torchtitan_like.data.reading.readers import MAX_RECORD_CHARACTERS
 from torchtitan_like.data.reading.records import Record

@@ -11,7 +11,8 @@ import numpy as np
 from torchtitan_like.checkpoint.past import past_of
 from torchtitan_like.config import JobConfig
 from torchtitan_like.config.data import Source
-from torchtitan_like.data.listing.files import STDLIB, DataFile, is_remote
+from torchtitan_like.data.listing.file_names import is_remote
+from torchtitan_like.data.listing.files import STDLIB, DataFile
 from torchtitan_like.data.listing.paths import Lister
 from torchtitan_like.data.migration.extension import ExtendedOrder
 from torchtitan_like.data.migration.files import FirstLister, SecondLister

@@ -8,7 +8,7 @@ from torchtitan_like.checkpoint.manifest import Run
 from torchtitan_like.checkpoint.past import past_of
 from torchtitan_like.config import JobConfig, config_from_dict
 from torchtitan_like.config.data import Source
-from torchtitan_like.data.listing.files import is_remote
+from torchtitan_like.data.listing.file_names import is_remote
 from torchtitan_like.data.ordering.order import SMALLEST_SHARE, Order, Steps
 from torchtitan_like.data.sources import training_sources
 from torchtitan_like.errors import ConfigError, did_you_mean

@@ -12,7 +12,8 @@ from typing import IO, Any, TypeVar
 import numpy as np
 
 from torchtitan_like.data.encoding.tokenizer import Encoder, HuggingFaceTokenizer
-from torchtitan_like.data.listing.files import DataFile, fetch, is_remote
+from torchtitan_like.data.listing.file_names import is_remote
+from torchtitan_like.data.listing.files import DataFile, fetch
 from torchtitan_like.data.preparing.findings import inspected
 from torchtitan_like.data.preparing.recipe import Recipe
 from torchtitan_like.data.preparing.store import Part, Shard, ShardWriter

@@ -5,7 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
-from torchtitan_like.data.listing.files import DataFile, fetch, is_remote
+from torchtitan_like.data.listing.file_names import is_remote
+from torchtitan_like.data.listing.files import DataFile, fetch
 from torchtitan_like.data.preparing import blocks
 from torchtitan_like.data.preparing.convert import Advance
 from torchtitan_like.data.preparing.recipe import Recipe

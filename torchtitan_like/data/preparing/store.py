@@ -190,7 +190,7 @@ class Shard:
     def seal(self, mark: bytes | None = None) -> None:
         """Record that the shard is intact as it stands. `mark` is what `shard.json` is about to hold."""
         checksum = zlib.crc32(mark or (self.folder / "shard.json").read_bytes())
-        checks = {"version": VERSION, "adopted": False} | self.checks
+        checks = {"version": VERSION, "shard": checksum, "adopted": False} | self.checks
         checks |= {"shard": checksum, "findings": [part.findings for part in self.parts]}
         Location.at(self.folder / "checks.json").write(json.dumps(checks).encode())
 
