@@ -6,7 +6,6 @@ from typing import Any
 
 from torchtitan_like.capabilities import can
 from torchtitan_like.console import notice
-from torchtitan_like.data.dataset import RowLoader, split_rows
 from torchtitan_like.data.sources import validation_sources
 from torchtitan_like.engine.unsplit import UnsplitModel
 from torchtitan_like.errors import ConfigError
@@ -16,6 +15,8 @@ from torchtitan_like.train_spec import TrainSpec
 
 def with_dataset(run: UnsplitModel, dataset: Any) -> TrainSpec:
     """Without data of its own, validation holds out some rows. A spec's `transform` still applies."""
+    from torchtitan_like.data.dataset import RowLoader, split_rows
+
     spec, config = run.spec, run.config
     for_files = {
         "training.dataset_path": config.training.dataset_path,

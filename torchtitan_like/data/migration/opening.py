@@ -12,7 +12,7 @@ from torchtitan_like.checkpoint.past import past_of
 from torchtitan_like.config import JobConfig
 from torchtitan_like.config.data import Source
 from torchtitan_like.data.listing.file_names import is_remote
-from torchtitan_like.data.listing.files import STDLIB, DataFile
+from torchtitan_like.data.listing.files import DRAWN, STDLIB, DataFile
 from torchtitan_like.data.listing.paths import Lister
 from torchtitan_like.data.migration.extension import ExtendedOrder
 from torchtitan_like.data.migration.files import FirstLister, SecondLister
@@ -56,8 +56,8 @@ class SecondOpener(Opener):
     def list_files(
         cls, source: Source, separate: bool, cache: Path | None = None, offline: bool = False
     ) -> list[DataFile]:
-        if source.path == STDLIB:
-            return super().list_files(source, separate)
+        if source.path in (STDLIB, *DRAWN):
+            return super().list_files(source, separate, cache)
         return cls.lister_class(source, separate, cache, offline).files()
 
     @classmethod

@@ -8,7 +8,6 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from torchtitan_like.data.encoding.chat_template import Message
 from torchtitan_like.data.reading.records import (
     QUESTION_PARTS,
     Record,
@@ -21,6 +20,7 @@ from torchtitan_like.data.reading.records import (
     unread_texts,
 )
 
+Message = Record
 ROLES = ("system", "user", "assistant", "tool", "developer", "function", "ipython")
 MAX_MESSAGES = 1000
 NAME_THE_FIELDS = 'fields = { instruction = "QUESTION", output = "ANSWER" } in [[data.sources]] names those of a pair'
