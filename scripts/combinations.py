@@ -77,6 +77,9 @@ CHOICES: list[dict[str, Settings]] = [
         "narrow-state": {"optimizer.state_dtype": "bfloat16", "optimizer.eps": 1e-4},
         "scaled-muon": {"optimizer.name": "Muon", "optimizer.eps": 1e-4, "model.base_args.WIDTH": 16},
         "groups": {"optimizer.eps": 1e-4, "optimizer.groups": [{"pattern": "*.1.*", "name": "SGD", "lr": 0.05}]},
+        # The first acts on each element alone, and the second needs whole matrices.
+        "nadam": {"optimizer.name": "torch.optim.NAdam", "optimizer.args": {"eps": 1e-4}},
+        "adafactor": {"optimizer.name": "torch.optim.Adafactor", "optimizer.args": {"eps": [1e-4, 1e-3]}},
     },
     {"": {}, "lora": {"plugins.lora.rank": 2}, "freeze": {"plugins.freeze.patterns": "0"}},
     {"": {}, "ema": {"plugins.ema.decay": 0.5}, "watch": {"plugins.watch": True}},
@@ -100,6 +103,12 @@ CHOICES: list[dict[str, Settings]] = [
             "data.weight_schedule": [{"step": 3, "weights": {"first": 0.5}}],
             "data.skip_steps": [2],
         },
+        "stream": {
+            "training.dataset_path": None,
+            "data.sources": [{"path": "FOLDER/parts", "stream": True}],
+            "data.stream_window": 2,
+        },
+        "pairs": {"training.dataset_path": "FOLDER/pairs.jsonl", "plugins.dpo.beta": 0.5, "training.seq_len": 64},
         "stages": {
             "training.seq_len_schedule": [{"step": 3, "seq_len": 32}],
             "training.batch_size_schedule": [{"step": 2, "global_batch_size": 6}],
@@ -161,7 +170,11 @@ def write_inputs(folder: Path) -> None:
     (folder / "texts.csv").write_text("\n".join(["text", *texts]))
     turns = [[{"role": "user", "content": text[:6]}, {"role": "assistant", "content": text[:12]}] for text in texts]
     questions = [{"question": text[:8], "choices": ["the", "loss"], "answer": 1} for text in texts[:5]]
-    for name, records in ("chats", [{"messages": pair} for pair in turns]), ("questions", questions):
+    pairs = [{"prompt": text[:6], "chosen": text[:12], "rejected": text[::-1][:9] + "!"} for text in texts]
+    files = {"chats": [{"messages": pair} for pair in turns], "questions": questions, "pairs": pairs}
+    files |= {f"parts/{part}": [{"text": text} for text in texts[part::6]] for part in range(6)}
+    (folder / "parts").mkdir(exist_ok=True)
+    for name, records in files.items():
         (folder / f"{name}.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
     for kind, fields in OUTSIDE.items():
         (folder / kind).mkdir(exist_ok=True)
