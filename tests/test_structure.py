@@ -72,7 +72,7 @@ OPTIONAL = {
     "metrics": "gpus profiler",
     "step.objective": "sequences teaching",
     "optim": "outside scaling",
-    "parallel": "context exact expert offload schedule selective_checkpoint tensor",
+    "parallel": "branching context exact expert offload schedule selective_checkpoint tensor",
     "step": "audit exact reference scoring tasks teacher",
     "plugins": "dpo ema float8 freeze lora sample watch",
 }

@@ -83,6 +83,13 @@ class Probes:
             return self.verdict(probe)
         return self._attempt(lambda: None if holds(torch.randn(2, 8, self.vocabulary or 1)) else head)
 
+    def varying_block(self) -> str | None:
+        """Returns a block that only some passes call, as with LayerDrop, if a few short ones show any."""
+        if not (probed := self.probe_model()):
+            return None
+        verdict = self._attempt(partial(traits.same_blocks, probed))
+        return verdict.detail if verdict.holds is False else None
+
     def fails_at(self, length: int) -> str | None:
         """Returns why a model that runs at some length fails at this one. Very long ones are not tried."""
         if not self.probe_model() or length * max(length, self.vocabulary or 1) > 16 * _MOST_ELEMENTS:

@@ -3,6 +3,7 @@
 Each runs the probe model in two ways that must agree on some outputs. They agree to 1e-6, or differ by 1e-3 and more.
 """
 
+from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -13,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from torchtitan_like.model.cheap_copy import FewRows
-from torchtitan_like.model.ends import Inputs, input_name, map_input, map_output, shadowing
+from torchtitan_like.model.ends import Inputs, input_name, made_up_inputs, map_input, map_output, shadowing
 from torchtitan_like.model.ported import is_cut_by_name, masks_for, stage_members
 from torchtitan_like.model.probe_model import ProbeModel, Unsteady, differ
 from torchtitan_like.model.rerun import rerunning
@@ -152,6 +153,20 @@ def recomputable(probed: ProbeModel, pipelined: bool) -> str | None:
             others = probed.packed() if probed.info.takes("document_ids") else probed.inputs
             probed.run(probed.altered(others, torch.ones_like(probed.late)))
     return next(iter(faults), None)
+
+
+def same_blocks(probed: ProbeModel) -> str | None:
+    """Each pass has one token throughout, so that a choice by the data leaves out as much as it can."""
+    passes: list[Counter[str]] = []
+    with ExitStack() as stack:
+        stack.callback(probed.model.train, probed.model.training)
+        probed.model.train()
+        for name, block in probed.info.blocks.items():
+            stack.enter_context(block.register_forward_pre_hook(lambda *_, name=name: passes[-1].update([name])))
+        for token in torch.randint(probed.vocabulary, (6,)):
+            passes.append(Counter())
+            probed.run(made_up_inputs(probed.info, token.expand(2, 8)))
+    return next((name for name in probed.info.blocks if len({calls[name] for calls in passes}) > 1), None)
 
 
 def cached_generation(probed: ProbeModel) -> str | None:

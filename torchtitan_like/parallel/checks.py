@@ -68,6 +68,11 @@ class LayoutRules:
                     yield f"parallelism.{KEYS[axis]} = {degree}{problem}"
         if not self.own_parallelize and self._scalars and uses_fsdp(ParallelDims(*layout), self.config):
             yield f"{self._scalars[0]} is a scalar, which FSDP cannot shard; give it the shape (1,)"
+        if layout.dp_replicate * layout.dp_shard * layout.cp > 1 and self._varying_block:
+            yield (
+                f"{self.info.name} calls {self._varying_block} only in some passes, and FSDP needs all ranks to call "
+                "the same blocks; call it always, and branch inside it"
+            )
         mode = self.config.activation_checkpoint.mode
         if mode != "none" and self.probes.trait("recomputable", layout.pp > 1).holds is False:
             yield f"activation_checkpoint.mode = {mode!r}, but {self.probes.objection('recomputable', layout.pp > 1)}"
@@ -97,6 +102,10 @@ class LayoutRules:
             whole = f"take the batch whole, on one data rank and stage with training.local_batch_size = {largest}"
             return f"{self.probes.objection('separate_samples')}, or {whole}"
         return None
+
+    @cached_property
+    def _varying_block(self) -> str | None:
+        return None if self.own_parallelize else self.probes.varying_block()
 
     @cached_property
     def _scalars(self) -> list[str]:

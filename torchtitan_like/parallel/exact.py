@@ -19,6 +19,7 @@ from torch.distributed.tensor import DTensor
 
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.model.names import local, plain_name
+from torchtitan_like.parallel.branching import SameOrder
 from torchtitan_like.parallel.fsdp import fsdp_modules
 from torchtitan_like.runtime.device import kind_of
 from torchtitan_like.runtime.dims import ParallelDims
@@ -84,6 +85,11 @@ class OrderedSum:
         self._buckets: dict[str, _Bucket] = {}
         self._arrive: Callable[[], None] | None = None
         self._hooked: set[Tensor] = set()
+        self._order = SameOrder(
+            dims,
+            "training.exact needs all ranks to use the same weights in each pass, and the model has chosen others on "
+            "some. Use every weight, if only on no tokens, or turn training.exact off",
+        )
         for part in parts:
             names = {parameter: plain_name(name) for name, parameter in part.named_parameters()}
             for module in dict.fromkeys([part, *fsdp_modules([part])]):
@@ -103,6 +109,7 @@ class OrderedSum:
             for axis in list(self._buckets):
                 self._send(axis)
             self._wait()
+            self._order.check()
             if repeated := next((each.name for each in self._sums.values() if each.units > units), None):
                 raise ConfigError(
                     f"training.exact needs one gradient of {repeated} for each microbatch, and the model gives more; "
@@ -136,6 +143,7 @@ class OrderedSum:
         if (key := (parameter, self._in_embedding)) not in self._sums:
             self._sums[key] = _RunningSum(name, parameter)
         running, gradient, leaf.grad = self._sums[key], leaf.grad, None
+        self._order.note(name)
         if self._watch:
             self._watch(name, running.units, local(gradient))
         if isinstance(gradient, DTensor) and isinstance(leaf, DTensor):  # Tensor parallel's sum, within the unit.

@@ -10,6 +10,7 @@ from torch.distributed.tensor import DTensor
 from torchtitan_like.console import notice
 from torchtitan_like.errors import RunError
 from torchtitan_like.model.names import first_names, is_first_copy, local, named_parameters
+from torchtitan_like.parallel.fsdp import fsdp_modules
 from torchtitan_like.runtime.device import kind_of
 from torchtitan_like.runtime.dims import ParallelDims
 from torchtitan_like.runtime.torch_private import foreach_norm, foreach_scale, is_real
@@ -28,11 +29,18 @@ class Gradients:
         shares = [_count_shards(p) / ranks / len(self.stages[name]) for name, p in self.parameters.items()]
         self.shares = torch.tensor(shares, dtype=torch.float64, device=dims.device)
         self.checked = alone
+        self.unused = None
+        if (dims.world_size > dims.pp or fsdp_modules(parts)) and not (alone or dims.exact):
+            from torchtitan_like.parallel.branching import UnusedWeights
+
+            self.unused = UnusedWeights(parts, self.parameters, dims)
         if dims.tp > 1 and all(_is_copied(p, "tp", dims) for p in named_parameters(parts).values()):
             notice("The spec's parallelize_fn ignores tensor_parallel_degree, so those ranks repeat each other's work.")
 
     def finish(self) -> None:
         """Sum what the backward pass left partial: over tensor-parallel ranks, and over stages that share a weight."""
+        if self.unused:
+            self.unused.finish()
         for name, parameter in self.parameters.items():
             gradient = parameter.grad
             wanted = parameter.placements if isinstance(parameter, DTensor) else None

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -88,6 +89,40 @@ def _groups_of(module: Any) -> list[Any]:
     state = module._get_fsdp_state()
     groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]  # torch 2.11 has one at most.
     return [group for group in groups if group]
+
+
+def before_fsdp_gathers(module: Any, hook: Callable[[], None]) -> None:
+    """Calls `hook` before each forward pass of an FSDP module. Unlike a module's hook, it is never compiled."""
+
+    def pre_forward(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        hook()
+        return original(*args, **kwargs)
+
+    for group in _groups_of(module):
+        group.pre_forward = partial(pre_forward, group.pre_forward)
+
+
+def before_fsdp_reduces(module: Any, note: Callable[[Tensor, bool], None], fill: Callable[[Tensor], Tensor]) -> None:
+    """Tells `note` whether each trained parameter has a gradient. If not, `fill` makes one for the gathered weight.
+
+    `set_reduce_scatter_unused_params` does the latter, but torch 2.11 lacks it, and it hides which were unused.
+    """
+
+    def post_backward(group: Any, original: Callable[..., None], *args: Any) -> None:
+        gathered = [each for each in group.fsdp_params if hasattr(each, "_unsharded_param")]
+        trained = [each for each in gathered if each.unsharded_param.requires_grad] if group.reduce_grads else []
+        has_sums = any(each.unsharded_accumulated_grad is not None for each in trained)
+        for each in trained:
+            has_sum, weight = each.unsharded_accumulated_grad is not None, each.unsharded_param
+            note(each.sharded_param, has_sum or weight.grad is not None)
+            if not has_sum and weight.grad is None:
+                weight.grad = fill(weight)
+            if has_sums and not has_sum:  # FSDP needs one dtype, and the sums over earlier microbatches are wider.
+                each.to_accumulated_grad_if_needed()
+        original(*args)
+
+    for group in _groups_of(module):
+        group.post_backward = partial(post_backward, group, group.post_backward)
 
 
 _OVERRIDES_DTYPES = "param_dtype_override_fn" in MixedPrecisionPolicy.__dataclass_fields__  # From torch 2.15 on.

@@ -1,0 +1,99 @@
+"""For models whose way through their weights depends on the data, as where a block leaves out idle experts.
+
+Ranks match their collectives by order alone. If one had a gradient for `a` and another for `b`, they would add the two.
+"""
+
+import zlib
+from collections.abc import Mapping
+from functools import partial
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor, Partial
+
+from torchtitan_like.errors import RunError
+from torchtitan_like.parallel.fsdp import fsdp_modules
+from torchtitan_like.runtime.dims import ParallelDims
+from torchtitan_like.runtime.torch_private import before_fsdp_gathers, before_fsdp_reduces, is_real
+
+_AXES = ("loss", "tp")
+"""The ranks along these hold the same part of the model."""
+
+
+class SameOrder:
+    """Ends the run unless all ranks with the same part of the model have noted the same names in one order."""
+
+    def __init__(self, dims: ParallelDims, fault: str) -> None:
+        self._highest, self._fault = _Highest(dims), fault
+        self._checksum = 0
+        self._agreed: int | None = None
+
+    def note(self, name: str) -> None:
+        self._checksum = zlib.crc32(name.encode(), self._checksum)
+
+    def check(self) -> None:
+        """All ranks call this together. Only one whose order has changed waits for the answer, which is enough."""
+        own, self._checksum = self._checksum, 0
+        extremes = self._highest((own, -own))
+        if own != self._agreed and is_real(extremes) and extremes.tolist() != [own, -own]:
+            raise RunError(self._fault)
+        self._agreed = own
+
+
+class UnusedWeights:
+    """A rank that has not used a weight adds zeros to its gradient.
+
+    A weight that no rank has used in a step gets no gradient, so the optimizer leaves it alone, as in one process.
+    """
+
+    def __init__(self, parts: list[nn.Module], parameters: Mapping[str, nn.Parameter], dims: ParallelDims) -> None:
+        self._parameters, self._highest = list(parameters.values()), _Highest(dims)
+        self._used_under_fsdp: dict[Tensor, bool] = {}
+        self._calls = SameOrder(
+            dims,
+            "the ranks have called different blocks of the model, and FSDP would mix up their weights. Call every "
+            "block in every pass, and branch inside it",
+        )
+        for number, module in enumerate(fsdp_modules(parts)):
+            before_fsdp_gathers(module, partial(self._calls.note, f"block {number}"))
+            before_fsdp_reduces(module, self._note_use, _zero_gradient)
+
+    def finish(self) -> None:
+        """All ranks call this after the backward passes. Only one that has left a weight out waits for the answer."""
+        self._calls.check()
+        own = tuple(self._used_under_fsdp.get(each, each.grad is not None) for each in self._parameters)
+        self._used_under_fsdp.clear()
+        anywhere = self._highest(own)
+        if all(own):
+            return
+        for parameter, is_used in zip(self._parameters, anywhere.tolist(), strict=True):
+            if not is_used:
+                parameter.grad = None
+            elif parameter.grad is None:
+                parameter.grad = _zero_gradient(parameter)
+
+    def _note_use(self, parameter: Tensor, has_gradient: bool) -> None:
+        self._used_under_fsdp[parameter] = has_gradient or self._used_under_fsdp.get(parameter, False)
+
+
+def _zero_gradient(weight: Tensor) -> Tensor:
+    """Under tensor parallel it is a partial sum, like the gradient that a rank has if it has used the weight."""
+    if not isinstance(weight, DTensor) or weight.device_mesh.mesh_dim_names != ("tp",):
+        return torch.zeros_like(weight, dtype=weight.grad_dtype)
+    placements = [Partial() if placement.is_replicate() else placement for placement in weight.placements]
+    zeros = torch.zeros_like(weight.detach().to_local(), dtype=weight.grad_dtype)
+    return DTensor.from_local(zeros, weight.device_mesh, placements, shape=weight.shape, stride=weight.stride())
+
+
+class _Highest:
+    """Gives the highest of each value over the ranks, on the device."""
+
+    def __init__(self, dims: ParallelDims) -> None:
+        self._dims = dims
+        self._values: tuple[int, ...] | None = None
+
+    def __call__(self, values: tuple[int, ...]) -> Tensor:
+        if values != self._values:  # A copy to a GPU makes the host wait, and most steps are like the one before.
+            self._values, self._own = values, torch.tensor(values, dtype=torch.long, device=self._dims.device)
+        return self._dims.all_reduce(self._own.clone(), *_AXES, op=dist.ReduceOp.MAX)
