@@ -65,9 +65,8 @@ class Branching(nn.Module):
     def forward(self, tokens):
         hidden = self.embed(tokens)
         for number in (world.rank(), 1 - world.rank(), 2) if self.by_rank == "block" else range(3):
-            if not (
-                (self.skips == "by chance" and torch.rand(()) < 0.3) or (self.skips == "by data" and tokens[0, 0] % 2)
-            ):
+            by_chance = self.skips == "by chance" and self.training and torch.rand(()) < 0.3
+            if not (by_chance or (self.skips == "by data" and tokens[0, 0] % 2)):
                 hidden = self.layers[number](hidden)
         return self.head(hidden)
 
