@@ -274,7 +274,7 @@ class Checkpointer(Callback):
     def _resume(self, trainer: TrainState, saved: SavedCheckpoint) -> set[str]:
         from torchtitan_like.checkpoint.restore import Restorer
 
-        loaded = Restorer(trainer, saved, self._ranks).everything(is_own=True)
+        loaded = Restorer(trainer, saved, self._ranks, is_own=True).everything()
         self._saver.frozen.adopt(saved, weight_tensors(trainer))
         return loaded
 

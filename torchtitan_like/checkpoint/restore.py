@@ -29,8 +29,8 @@ from torchtitan_like.runtime.ranks import Ranks
 class Restorer:
     """Each public method is a collective, and returns the names of the weights that this rank loaded."""
 
-    def __init__(self, trainer: TrainState, saved: SavedCheckpoint, ranks: Ranks) -> None:
-        self.trainer, self.saved, self.ranks = trainer, saved, ranks
+    def __init__(self, trainer: TrainState, saved: SavedCheckpoint, ranks: Ranks, is_own: bool) -> None:
+        self.trainer, self.saved, self.ranks, self.is_own = trainer, saved, ranks, is_own
         self.now = capture(trainer, weights_only=True)[1]
 
     def weights(self) -> set[str]:
@@ -55,9 +55,9 @@ class Restorer:
             notice(f"Changed since those weights were trained: {'; '.join(changed)}.")
         return loaded
 
-    def everything(self, is_own: bool) -> set[str]:
+    def everything(self) -> set[str]:
         """Restore the whole state, to go on from the checkpoint's step in its own run or in a branch."""
-        trainer, run = self.trainer, self.saved.run
+        trainer, run, is_own = self.trainer, self.saved.run, self.is_own
         has_steps_left = run.step < trainer.config.training.steps
         if run.weights_only and has_steps_left:
             raise ConfigError(
@@ -101,8 +101,15 @@ class Restorer:
             more = f"; and {len(faults) - 4} more" if len(faults) > 4 else ""
             raise ConfigError(
                 f"{self.saved.location} does not fit this run. Changed: {'; '.join(faults[:4])}{more}. "
-                f"Undo the change, or start {changes.another_run(self.trainer.config)}"
+                f"Undo the change, or {self._other_way(faults)}"
             )
+
+    def _other_way(self, faults: list[str]) -> str:
+        if self.is_own:
+            return f"start {changes.another_run(self.trainer.config)}"
+        if any(".lora_" in fault for fault in faults):
+            return "`export` that run, which merges its adapters, and start from the export"
+        return "name the weights that should start anew in checkpoint.initial_fresh, or enlarge that run with `grow`"
 
     def _unclaimed(self, prefix: str, claimed: dict[str, Tensor]) -> list[str]:
         """List the saved tensors under a prefix that no rank has a place for."""

@@ -55,7 +55,7 @@ def load_initial(trainer: TrainState, ranks: Ranks) -> set[str]:
     from torchtitan_like.checkpoint.restore import Restorer
 
     saved = resume.choose_initial(settings.initial_load_path, ranks)
-    restorer = Restorer(trainer, saved, ranks)
+    restorer = Restorer(trainer, saved, ranks, is_own=False)
     if settings.initial_load_model_only:
         notice(f"Starting from the weights of {saved.location}.")
         return restorer.weights()
@@ -65,4 +65,4 @@ def load_initial(trainer: TrainState, ranks: Ranks) -> set[str]:
             f"from step {saved.step} of {saved.location}; raise it"
         )
     notice(f"Branching from {saved.location}.")
-    return restorer.everything(is_own=False)
+    return restorer.everything()
