@@ -5,7 +5,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 from torchtitan_like.data.images.library import NoVideo, without_video
 
-NAMES = ("llava", "gemma3", "qwen2_5_vl", "qwen3_vl", "smolvlm")
+NAMES = ("llava", "gemma3", "qwen2_5_vl", "qwen3_vl", "smolvlm", "idefics3")
 _QWEN = {"image_token": "<|image_pad|>", "video_token": "<|video_pad|>"}
 _QWEN |= {"vision_start_token": "<|vision_start|>", "vision_end_token": "<|vision_end|>"}
 
@@ -70,10 +70,11 @@ def tiny_processor(name):
         )
     named = {"image_token": "<image>", "fake_image_token": "<fake_token_around_image>"}
     named |= {"global_image_token": "<global-img>", "end_of_utterance_token": "<end>", "video_token": "<video>"}
-    return transformers.SmolVLMProcessor(  # 4 tokens for each of up to 5 tiles.
-        transformers.SmolVLMImageProcessorPil(size={"longest_edge": 32}, max_image_size={"longest_edge": 16}),
-        tiny_tokenizer(named, [f"<row_{row}_col_{column}>" for row in (1, 2) for column in (1, 2)]),
-        NoVideo(),
-        image_seq_len=4,
-        chat_template=template("<image>"),
+    tokenizer = tiny_tokenizer(named, [f"<row_{row}_col_{column}>" for row in (1, 2) for column in (1, 2)])
+    sizes = {"size": {"longest_edge": 32}, "max_image_size": {"longest_edge": 16}}
+    options = {"image_seq_len": 4, "chat_template": template("<image>")}  # For each of up to 5 tiles.
+    if name == "idefics3":  # The first SmolVLM has this processor.
+        return transformers.Idefics3Processor(transformers.Idefics3ImageProcessorPil(**sizes), tokenizer, **options)
+    return transformers.SmolVLMProcessor(
+        transformers.SmolVLMImageProcessorPil(**sizes), tokenizer, NoVideo(), **options
     )

@@ -22,6 +22,8 @@ from torchtitan_like.errors import ConfigError, require_extra
 from torchtitan_like.runtime.retry import first_line
 
 _TRIAL_SIZES = [(300, 200), (120, 260)]
+_CRUDE = {"do_rescale": False, "do_normalize": False, "resample": 0}
+"""With these, a processor is several times as fast where only an image's tokens are wanted."""
 
 
 def with_processor(tokenizer: Any, processor: Any, config: JobConfig) -> Any:
@@ -89,6 +91,7 @@ class LibraryProcessor:
         self.processor, self._decode = processor, tokenizer.backend.decode if hasattr(tokenizer, "backend") else None
         self.marker = str(getattr(processor, "image_token", None) or "")
         self._placeholders: dict[tuple[int, int], str] = {}
+        self._crude: dict[str, Any] = {}
         self._text_keys, self._type_keys = ["input_ids"], list[str]()
         try:
             self._try(tokenizer)
@@ -105,6 +108,9 @@ class LibraryProcessor:
             raise ValueError("it has no image_token to mark an image's place with")
         if self._decode is None or self.marker not in tokenizer.added_tokens:
             raise ValueError(f"model.tokenizer lacks its token {self.marker}")
+        with suppress(Exception):  # Not every processor takes them. The comparison below covers those that do.
+            self._call(self.marker, [_blank(_TRIAL_SIZES[0])], **_CRUDE)
+            self._crude = _CRUDE
         first, second = (self.placeholder(*size) for size in _TRIAL_SIZES)
         text, images = "One {} and\n{}two.", list(map(_blank, _TRIAL_SIZES))
         theirs = self._call(text.format(self.marker, self.marker), images, add_special_tokens=False)
@@ -117,10 +123,11 @@ class LibraryProcessor:
             if key == "input_ids" or value.shape[:2] != ids.shape:
                 continue
             self._text_keys.append(key)
-            if value.tolist() == self.processor.create_mm_token_type_ids(ids.tolist()):
-                self._type_keys.append(key)
-            elif (value != int(key == "attention_mask")).any():
+            if (value == int(key == "attention_mask")).all():  # The model assumes as much without it.
+                continue
+            if value.tolist() != self.processor.create_mm_token_type_ids(ids.tolist()):
                 raise ValueError(f"its {key} does not follow from the tokens")
+            self._type_keys.append(key)
 
     def _call(self, text: str, images: Sequence[Any], **options: Any) -> dict[str, Any]:
         return dict(self.processor(text=[text], images=[list(images)], return_tensors="pt", **options))
@@ -153,7 +160,9 @@ class LibraryProcessor:
     def placeholder(self, width: int, height: int) -> str:
         if (width, height) not in self._placeholders:
             try:
-                ids = self._call(self.marker, [_blank((width, height))], add_special_tokens=False)["input_ids"]
+                ids = self._call(self.marker, [_blank((width, height))], add_special_tokens=False, **self._crude)[
+                    "input_ids"
+                ]
             except Exception as error:
                 raise ValueError(
                     f"the processor refuses an image of {width} x {height} ({first_line(error)})"
@@ -163,7 +172,8 @@ class LibraryProcessor:
         return self._placeholders[width, height]
 
     def token_inputs(self, tokens: np.ndarray, spans: Sequence[Span]) -> dict[str, Tensor]:
-        types = self.processor.create_mm_token_type_ids([tokens.tolist()])[0] if spans else [0] * len(tokens)
+        has_types = spans and self._type_keys
+        types = self.processor.create_mm_token_type_ids([tokens.tolist()])[0] if has_types else [0] * len(tokens)
         return {key: torch.tensor(types, dtype=torch.long) for key in self._type_keys}
 
     def image_inputs(self, images: Sequence[Any]) -> dict[str, Tensor]:

@@ -105,7 +105,10 @@ def _examples(
                 raise ValueError(f"it has {len(of_parts)} parts of the type image, and {len(listed)} images")
             given = of_parts or filter(None, listed)
             files = [fetch_image(each, folder, source.fetch_images, archive) for each in given]
-            return line, Loaded(record, listed, files, [decode(each).size for each in files])
+            sizes = [decode(each).size for each in files]
+            for size in sizes:
+                encoder.processor.placeholder(*size)  # It may be slow for a new size, which it then remembers.
+            return line, Loaded(record, listed, files, sizes)
         except (ValueError, RecursionError) as error:
             return line, error
 
