@@ -61,6 +61,8 @@ def test_documents_place_their_images_in_any_usual_way(tmp_path):
         "a[3]b[2]|": {"text": "a<image>b<image>", "images": [inline, two]},
         "a\n\nb[1][2]c|": {"texts": ["a", "b", None, None, "c"], "images": [None, None, one, two, None]},
         "a[2]|": {"content": [{"type": "text", "text": "a"}, {"type": "image", "path": two}]},
+        '[{"type": "image"}]|': {"text": '[{"type": "image"}]', "meta": [{"type": "image", "url": "u"}]},
+        "[1]dos|": {"image": f" .\\{one}", "text": "dos"},
         "[2]dog|": {"file_name": two, "caption": "dog"},
     }
     path = write_records(tmp_path / "forms.jsonl", forms.values())
@@ -142,11 +144,17 @@ def test_images_mix_with_text_in_one_order_on_any_ranks_and_workers_and_after_a_
     assert [whole.source_of(index) for index in range(16)].count(0) == 12
     assert sum(len(row[3]) for batch in expected for row in batch) >= 12
 
-    parts = [loader_of(vision_config(tmp_path, *sources, data__num_workers=n % 2), None, 3, n) for n in range(3)]
+    parts = [loader_of(vision_config(tmp_path, *sources, data__num_workers=int(n == 0)), None, 3, n) for n in range(3)]
     for part in parts:
         part.load_state_dict(state)
     for rows, *shares in zip(expected[2:], *parts, strict=False):
         assert [row for share in shares for row in rows_of(share)][:4] == rows
+
+
+def test_a_worker_sends_all_of_a_batchs_pixels_in_one_piece_of_memory(tmp_path):
+    inputs, _ = next(iter(loader_of(vision_config(tmp_path, captions(tmp_path), data__num_workers=1))))
+    places = [each["pixel_values"].untyped_storage().data_ptr() for each in inputs["images"].samples if each]
+    assert len(places) > len(set(places)) == 1
 
 
 def test_photographs_are_read_as_transformers_reads_them(tmp_path):

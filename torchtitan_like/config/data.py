@@ -129,7 +129,7 @@ class Data(Section):
     decontaminate: bool = False
     """Drop the training documents that quote `validation.tasks` or the validation text."""
     num_workers: NonNegativeInt | None = None
-    """Processes per rank that read batches ahead. Unset: one on a GPU, none on a CPU."""
+    """Processes per rank that read batches ahead. Unset: one on a GPU, or four with images, and none on a CPU."""
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:

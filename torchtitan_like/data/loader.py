@@ -252,6 +252,7 @@ def build_dataloader(
         follow_saved_step(corpus, saved, is_own)
     _announce(corpus)
     on_gpu = device_type(config.training.device) == "cuda"
-    num_workers = int(on_gpu) if config.data.num_workers is None else config.data.num_workers
+    usual = 0 if not on_gpu else 4 if corpus.encoder and corpus.encoder.images else 1
+    num_workers = usual if config.data.num_workers is None else config.data.num_workers
     shares = Shares(corpus, dp_world_size, dp_rank, transform, document_transforms or {})
     return Loader(shares, num_workers, pin_memory=on_gpu)

@@ -16,6 +16,7 @@ from torchtitan_like.redact import redact
 from torchtitan_like.runtime.retry import RetryBudget, first_line, with_retries
 
 MAX_BYTES = MAX_RECORD_CHARACTERS
+_ONLY_TEXT = 'image_field = "" reads only the text'
 _RETRY_SECONDS = 10
 """Many URLs of a crawl are dead, so no long outage is waited out."""
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")
@@ -42,7 +43,8 @@ def fetch_image(given: Any, folder: str, may_download: bool = False, archive: st
         return ImageFile("(in the record)", given)
     name = given.get("path") or given.get("url") if isinstance(given, dict) else given
     if not isinstance(name, str):
-        raise ValueError(f"an image is {shown(given)}, where a path, bytes or a data: URL belongs")
+        raise ValueError(f"an image is {shown(given)}, where a path, bytes or a data: URL belongs ({_ONLY_TEXT})")
+    name = name.strip()
     if name.startswith("data:"):
         try:
             return ImageFile("(in the record)", base64.b64decode(name.partition(",")[2]))
@@ -51,7 +53,7 @@ def fetch_image(given: Any, folder: str, may_download: bool = False, archive: st
     path = name if is_remote(name) else os.path.join(folder, name.removeprefix("file://"))
     if is_remote(path):
         return ImageFile(redact(path), _download(path, may_download))
-    path = os.path.abspath(path)
+    path = os.path.abspath(path if os.path.exists(path) else path.replace("\\", "/"))  # As written on Windows.
     if not os.path.isfile(path):
         hint = "" if os.path.isabs(name) else " (image_folder in [[data.sources]] says where relative paths start)"
         raise ValueError(f"the image {path:.300} does not exist{hint}")
@@ -71,7 +73,7 @@ def _download(url: str, is_allowed: bool) -> bytes:
     if not is_allowed:
         raise ValueError(
             f"the image {redact(url):.300} is a URL (in [[data.sources]], fetch_images = true downloads such images, "
-            'and image_field = "" reads only the text)'
+            f"and {_ONLY_TEXT})"
         )
     if "::" in url.partition("://")[0] or "::" in url.partition("://")[2].partition("/")[2]:
         raise ValueError(f"the image {redact(url):.300} is a chain of URLs, and only a plain one is downloaded")

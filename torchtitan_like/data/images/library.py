@@ -97,10 +97,8 @@ class LibraryProcessor:
             self._try(tokenizer)
         except Exception as error:  # Processors fail in many ways on what they were not written for.
             raise ConfigError(f"{type(processor).__name__} cannot be used for images: {first_line(error)}") from error
-        start = tokenizer.start_ids
-        self.starts_chats = (
-            self._call(self.marker, [_blank(_TRIAL_SIZES[0])])["input_ids"][0, : len(start)].tolist() == start
-        )
+        by_default = self._call(self.marker, [_blank(_TRIAL_SIZES[0])], **self._crude)["input_ids"][0].tolist()
+        self.starts_chats = by_default[: len(tokenizer.start_ids)] == tokenizer.start_ids
 
     def _try(self, tokenizer: Any) -> None:
         """Compare our tokens for a text with two images with the processor's, and learn which inputs it gives."""
@@ -160,14 +158,10 @@ class LibraryProcessor:
     def placeholder(self, width: int, height: int) -> str:
         if (width, height) not in self._placeholders:
             try:
-                ids = self._call(self.marker, [_blank((width, height))], add_special_tokens=False, **self._crude)[
-                    "input_ids"
-                ]
+                result = self._call(self.marker, [_blank((width, height))], add_special_tokens=False, **self._crude)
             except Exception as error:
-                raise ValueError(
-                    f"the processor refuses an image of {width} x {height} ({first_line(error)})"
-                ) from error
-            text = self._decode(ids[0].tolist(), skip_special_tokens=False)
+                raise ValueError(f"the processor refuses a {width} x {height} image ({first_line(error)})") from error
+            text = self._decode(result["input_ids"][0].tolist(), skip_special_tokens=False)
             self._placeholders[width, height] = sys.intern(text)  # Many sizes have the same.
         return self._placeholders[width, height]
 

@@ -100,7 +100,7 @@ def _examples(
         line, record = numbered
         try:
             record, listed = listed_images(record, source.image_field)
-            record, of_parts = without_parts(record, listed)
+            record, of_parts = without_parts(record, listed, source.text_field)
             if None in of_parts:
                 raise ValueError(f"it has {len(of_parts)} parts of the type image, and {len(listed)} images")
             given = of_parts or filter(None, listed)

@@ -3,7 +3,16 @@
 from typing import Any
 
 from torchtitan_like.data.images.processor import IMAGE
-from torchtitan_like.data.reading.records import Record, field_paths, find_field, list_fields, parsed, shown, value_of
+from torchtitan_like.data.reading.records import (
+    Record,
+    field_paths,
+    find_field,
+    is_turn,
+    list_fields,
+    parsed,
+    shown,
+    value_of,
+)
 from torchtitan_like.data.reading.webdataset import Binary
 
 ENDINGS = (".jpg", ".jpeg", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif", ".ppm", ".pgm")
@@ -43,30 +52,30 @@ def _member(name: Any, members: dict[str, Binary]) -> Binary | None:
     return next(found, None)
 
 
-def without_parts(record: Record, listed: list[Any]) -> tuple[Record, list[Any]]:
+def without_parts(record: Record, listed: list[Any], text_field: str = "text") -> tuple[Record, list[Any]]:
     """Turn each part of the type `image` into the text `IMAGE`. Return the record, and each part's image.
 
     That is the part's own, or else the next of the `listed`.
     """
     unused, found = [image for image in listed if image], list[Any]()
+    holders = ("content", "value", "texts", text_field.rpartition(".")[2].lower())
 
-    def visit(value: Any) -> Any:
-        if isinstance(value, str):  # A table may hold the turns as JSON text.
-            count = len(found)
-            inner = visit(loaded) if '"type"' in value and not isinstance(loaded := parsed(value), str) else value
-            return inner if len(found) > count else value
+    def visit(value: Any, may_be_part: bool) -> Any:
+        if isinstance(value, str) and '"type"' in value and isinstance(turns := parsed(value), list):
+            return visit(turns, False) if turns and is_turn(turns[0]) else value  # A table may hold them as JSON text.
         if isinstance(value, list):
-            return [visit(item) for item in value]
+            return [visit(item, may_be_part) for item in value]
         if not isinstance(value, dict):
             return value
-        if value.get("type") not in _PART_TYPES:
-            return {key: visit(item) for key, item in value.items()}
+        if not (may_be_part and value.get("type") in _PART_TYPES):
+            return {key: visit(item, key.lower() in holders and isinstance(item, list)) for key, item in value.items()}
         own = next(filter(None, map(value.get, ("image", "path", "url", "image_url"))), None)
         found.append(own or (unused.pop(0) if unused else None))
         return {"type": "text", "text": IMAGE}
 
     in_order = sorted(record, key=lambda key: key.strip().lower() in _ANSWERS)
-    return {key: visit(record[key]) for key in in_order}, found + (unused if found else [])
+    changed = visit({key: record[key] for key in in_order}, False)
+    return changed, found + (unused if found else [])
 
 
 def placed(texts: list[str], first: int, count: int) -> list[str]:

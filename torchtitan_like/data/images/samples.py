@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
+from torch.utils.data import get_worker_info
 from xxhash import xxh3_64_intdigest
 
 from torchtitan_like.config import JobConfig
@@ -170,4 +171,19 @@ def image_inputs(samples: Sequence[Sample], shape: Sequence[int], processor: Ima
             for key, value in processor.token_inputs(tokens, [image[:2] for image in sample.images]).items():
                 inputs[key][row, : len(tokens)] = value
             pixels[row] = processor.image_inputs([image.pixels() for image in sample.images])
-    return {**inputs, "images": Images(pixels)}
+    return {**inputs, "images": Images(pixels) if get_worker_info() is None else _SentAsOne(pixels)}
+
+
+class _SentAsOne(Images):
+    """Each tensor that leaves a worker takes a file descriptor, so a large share would run out of them."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        shapes = [{name: x.shape for name, x in sample.items()} for sample in self.samples]
+        names = {name for sample in self.samples for name in sample}
+        flat = {name: torch.cat([each[name].flatten() for each in self.samples if name in each]) for name in names}
+        return _unpacked, (flat, shapes)
+
+
+def _unpacked(flat: dict[str, torch.Tensor], shapes: list[dict[str, torch.Size]]) -> Images:
+    pieces = {name: iter(x.split([each[name].numel() for each in shapes if name in each])) for name, x in flat.items()}
+    return Images({name: next(pieces[name]).view(shape) for name, shape in each.items()} for each in shapes)

@@ -131,7 +131,8 @@ def _present(record: Record) -> Record:
 
 def _refuse_other_objectives(given: Record, has_chosen: bool) -> None:
     for key in filter(given.get, _MEDIA):
-        raise ValueError(f"it has {key!r}, and this run's model reads only text")
+        fix = '; a model such as model.name = "vision" reads images, though not in pairs' if "image" in key else ""
+        raise ValueError(f"it has {key!r}, and only text can be trained on{fix}")
     for key in ("label", "kto_tag"):
         if str(given.get(key)).lower() in ("false", *["0"] * ("completion" in given)):
             raise ValueError(f"its {key!r} is false, which marks an answer to avoid")
