@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from torchtitan_like.checkpoint import catalog, keys, retention
+from torchtitan_like.checkpoint import catalog, keys, retention, tokenizer_copy
 from torchtitan_like.checkpoint.codec import decode
 from torchtitan_like.checkpoint.manifest import DTYPES, DamagedError, Extent, Grid, file_name, read_manifest
 from torchtitan_like.checkpoint.tensor_file import OpenFile, check_file
@@ -97,6 +97,7 @@ class SavedCheckpoint:
     def tokenizer_folder(self) -> Path | None:
         """The run's tokenizer as local Hugging Face files. A copy from a store lasts as long as this object."""
         source = self.location.parent / catalog.TOKENIZER
+        tokenizer_copy.verify(source)
         names = source.names()
         if source.is_local or not names:
             return Path(source.path) if names else None

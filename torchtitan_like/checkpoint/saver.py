@@ -1,17 +1,15 @@
 """`Saver`: writing checkpoints, at once or in the background, and surviving saves that fail."""
 
-import tempfile
 import threading
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from torchtitan_like.checkpoint import catalog, retention, unsent
+from torchtitan_like.checkpoint import catalog, retention, tokenizer_copy, unsent
 from torchtitan_like.checkpoint.frozen import FrozenWeights
 from torchtitan_like.checkpoint.manifest import MANIFEST, DamagedError, Run
 from torchtitan_like.checkpoint.reader import SavedCheckpoint
@@ -90,10 +88,7 @@ class Saver:
         """Put the tokenizer's files beside the checkpoints. Only rank 0 calls this."""
         target = (root or self.root) / catalog.TOKENIZER
         if hasattr(tokenizer, "save") and (replace or not target.names()):
-            with tempfile.TemporaryDirectory() as folder:
-                tokenizer.save(Path(folder))
-                for file in filter(Path.is_file, Path(folder).iterdir()):
-                    (target / file.name).write(file.read_bytes())
+            tokenizer_copy.write(tokenizer, target)
 
     def _save_or_end(self, save: Save, store_is_away: bool) -> None:
         write = partial(self._begin, save, is_async=False)

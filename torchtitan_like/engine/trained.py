@@ -128,9 +128,20 @@ class TrainedModel:
                 "in the place of its chat template there; copy that folder along with the checkpoint"
             )
         tokenizer = as_trained(build(config), self.checkpoint.run.tokenizer) if build else None
+        if is_named and has_files and not self.checkpoint.tokenizer_folder:
+            self._require_unchanged(tokenizer)
         if isinstance(tokenizer, Encoder):
             tokenizer.stop_ids = stops_of(tokenizer, read_origin(self.checkpoint.location.parent).generation)
         return tokenizer
+
+    def _require_unchanged(self, tokenizer: Any) -> None:
+        """Refuse the files that the run's config names, if they have changed. A user's own choice is not checked."""
+        stored, trained_with = self.checkpoint.config.model, self.checkpoint.run.tokenizer
+        if self.config.model.tokenizer == stored.tokenizer and trained_with not in (None, tokenizer.fingerprint):
+            raise ConfigError(
+                f"{stored.tokenizer or stored.hf_assets_path} is no longer the tokenizer that the run was trained "
+                f"with; put the run's own copy back at {self.checkpoint.location.parent / catalog.TOKENIZER}"
+            )
 
     def _model_args(self) -> Any:
         """Return the args as they were in training, even if the flavor has been edited since."""
