@@ -186,7 +186,7 @@ def test_a_branch_goes_on_exactly_and_leaves_its_source_alone(tmp_path, unbroken
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"model.args.n_layers": 3}, "layers.2.* is new"),
+        ({"model.args.n_layers": 3}, "layers.2.* is new.* checkpoint.initial_fresh"),
         ({"model.args.n_layers": 1}, "layers.1.* is gone"),
         ({"model.args.ffn_dim": 64}, r"from \[48, 32\] to \[64, 32\]"),
         ({"model.args.n_heads": 2, "model.args.n_kv_heads": 1}, "n_heads from 4 to 2"),

@@ -103,7 +103,7 @@ def test_a_lasting_rise_fails_the_run_unless_its_data_may_have_got_harder(tmp_pa
             trainer.train()
     else:
         trainer.train()
-        assert "ends in doubt" in capfd.readouterr().err
+        assert "may have diverged" in capfd.readouterr().err
     assert saved(tmp_path) == ["step-25", "step-36"]
 
 

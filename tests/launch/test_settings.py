@@ -75,7 +75,7 @@ def test_a_bad_variable_is_named(variables, message):
     ("variables", "message"),
     [
         ({"NGPU": "3"}, "tensor_parallel_degree = 2 needs 2 processes, but the job has 3"),
-        ({"NNODES": "2:3", "RDZV_ENDPOINT": "localhost"}, "NNODES lets the job run on 3 of its hosts"),
+        ({"NNODES": "2:3", "RDZV_ENDPOINT": "localhost"}, "NNODES allows a job of 3 hosts"),
         ({"NGPU": "999999"}, "COMM_MODE=fake_backend"),
         ({"NGPU": "2", "LOG_RANK": "2,3"}, "would print nothing"),
         ({"NGPU": "1", "TRAIN_FILE": "no_such.module"}, "TRAIN_FILE=no_such.module"),

@@ -15,7 +15,7 @@ TP, PP, CP = (f"parallelism.{axis}_parallel_degree" for axis in ("tensor", "pipe
         (1, {TP: 2}, "Start 2 processes"),
         (4, {TP: 4}, r"does not divide the model's n_kv_heads = 2; use 1 or 2.*\s+dp_shard=2,tp=2"),
         (2, {TP: 2, "training.seq_len": 15}, "training.seq_len = 15 must be a multiple of 2"),
-        (2, {CP: 2, "training.seq_len": 18}, "cuts each sequence in 4"),
+        (2, {CP: 2, "training.seq_len": 18}, "cuts a sequence into 4 chunks"),
         (2, {PP: 2, "training.global_batch_size": 1}, "would get 1; raise training.global_batch_size to 2"),
         (2, {PP: 2, "parallelism.pipeline_parallel_stage_layers": [2, 1]}, "adds up to 3, but the model has 2"),
         (8, {PP: 8, "training.global_batch_size": 8}, "8 stages, too many for 2 layers"),

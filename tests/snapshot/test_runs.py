@@ -82,7 +82,7 @@ def test_the_command_takes_a_queued_runs_copy_ahead_of_it(project, cli):
 
 
 def test_a_trainer_in_a_process_of_live_code_refuses_a_snapshot(project):
-    with pytest.raises(ConfigError, match="job.snapshot cannot hold"):
+    with pytest.raises(ConfigError, match="job.snapshot cannot work"):
         Trainer(tiny_config(".", {"job.snapshot": True}))
 
 

@@ -100,7 +100,7 @@ def test_eval_does_not_silently_measure_training_text(tmp_path, cli):
         assert status == 2 and "held nothing out" in err
     assert "among the run's training data" in cli("eval", tmp_path / "run", "--data", tmp_path / "corpus.jsonl")[2]
     later = {"checkpoint.initial_load_path": str(tmp_path / "run"), "validation.enable": True}
-    assert "trained on what validation holds out" in cli("train", tiny_file(tmp_path, later, "later"))[2]
+    assert "trained on the validation text" in cli("train", tiny_file(tmp_path, later, "later"))[2]
 
 
 def test_a_sweep_whose_arms_hold_out_different_text_is_refused(tmp_path, capsys):

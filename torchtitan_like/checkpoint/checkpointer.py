@@ -188,7 +188,7 @@ class Checkpointer(Callback):
             self._fail(f"the run ends diverged, at step {trainer.step}: {health.why}")
         if trainer.step >= trainer.config.training.steps:
             if health.verdict == "doubtful":
-                notice(f"The run ends in doubt: {health.why}.")
+                notice(f"The run has finished, but may have diverged: {health.why}.")
             self._ranks.first(lambda: _record_finish(trainer))
         if self._copies:
             self._copies.wait()

@@ -101,8 +101,8 @@ def _refuse_another_experiment(config: JobConfig, past: Past, record: RunRecord,
     last_root = _root_of_last_launch(here, config.checkpoint.folder)
     if not is_here and last_root and str(last_root) != str(root):
         raise ConfigError(
-            f"job.dump_folder: {here} holds another run than checkpoint.folder = {root} does; to go on with the "
-            "latter, choose a new job.dump_folder"
+            f"job.dump_folder: {here} and checkpoint.folder = {root} belong to different runs; to resume from those "
+            "checkpoints, choose a new job.dump_folder"
         )
     if config.checkpoint.run_id or (is_here and not is_still_there):
         return

@@ -106,7 +106,7 @@ class Saver:
             outcome = "There is no checkpoint" if self.saved is None else f"Step {self.saved.step} is saved"
         count = f"{len(self._failures)} saves in a row" if len(self._failures) > 1 else "the save"
         raise RunError(
-            f"{count} failed: {[*self._failures.values()][-1]}. {outcome}; mend that, then run the same command"
+            f"{count} failed: {[*self._failures.values()][-1]}. {outcome}; fix the cause, then run the same command"
         )
 
     def _save_to_disk(self, save: Save, root: Location) -> bool:

@@ -57,7 +57,7 @@ class ActivationCheckpoint(Section):
     @model_validator(mode="after")
     def _offloads_only_inputs(self) -> Self:
         if self.offload and self.mode != "full":
-            raise ValueError('offload moves only what mode = "full" keeps; set that mode too')
+            raise ValueError('offload = true needs mode = "full"')
         return self
 
     @field_validator("selective_ac_option", mode="before")

@@ -55,7 +55,7 @@ class JobConfig(Section):
         """A run that learns nothing can only pass on the weights that it starts from."""
         for key, value in {"training.steps": self.training.steps, "optimizer.lr": self.optimizer.lr}.items():
             if value == 0 and not (self.checkpoint.initial_load_path or self.checkpoint.initial_load_in_hf):
-                raise ValueError(f"{key} = 0 must be greater than 0, unless checkpoint.initial_load_path is set")
+                raise ValueError(f"{key} = 0 would leave the weights random; make it greater than 0")
         return self
 
     @property

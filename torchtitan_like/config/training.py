@@ -55,7 +55,7 @@ class Training(Section):
     """How long to train, on what, in which batches and precision."""
 
     steps: NonNegativeInt = 100
-    """The run's length in optimizer steps. With 0, the run only saves its initial weights."""
+    """The run's length in optimizer steps. With 0, it only saves the weights of `checkpoint.initial_load_path`."""
     tokens: Annotated[int, Field(gt=0, le=10**18)] | None = None
     """The run's length in tokens, rounded up to whole steps, in place of `steps`."""
     flops: Annotated[float, Field(gt=0, le=1e30)] | None = None

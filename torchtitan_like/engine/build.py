@@ -53,7 +53,7 @@ def join(config: JobConfig, layout: Layout) -> ParallelDims:
     dims.connect(device, compute_dtype(config.training.mixed_precision_param, device))
     if dims.disagreements({"precision": str(dims.compute_dtype)}):
         raise ConfigError(
-            "training.mixed_precision_param comes to bfloat16 on some ranks and to float32 on others, since their "
+            "training.mixed_precision_param = auto gives bfloat16 on some ranks and float32 on others, since their "
             "devices differ; set it to one of the two"
         )
     return dims

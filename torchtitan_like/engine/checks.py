@@ -170,7 +170,9 @@ def check_validation(config: JobConfig, loader: Any, validator: Validator | None
         is_same_part = holds_out(then) and then.validation.fraction == config.validation.fraction
         for name, source in training_sources(config).items():
             if source.path in seen and not is_same_part:
-                notice(f"The starting weights were trained on what validation holds out of {name}; it will look easy.")
+                notice(
+                    f"The starting weights were trained on the validation text of {name}, so val_loss will be too low."
+                )
 
 
 def holds_out(config: JobConfig) -> bool:
@@ -196,9 +198,9 @@ def inexact_settings(unsplit: UnsplitModel, given: JobConfig) -> Iterator[str]:
     if given.parallelism.pipeline_parallel_degree > 1 and is_cut_by_name(unsplit.blueprint):
         yield f"training.exact in a pipeline needs {name}'s model to have a `sharding`; add one, or turn it off"
     for key in layout_dependent_keys(given):
-        yield f"training.exact cannot hold with {key}, whose rounding depends on the layout; remove one of them"
+        yield f"training.exact cannot be used with {key}, whose rounding depends on the layout; remove one of them"
     if given.compile.autotune:
-        yield "training.exact cannot hold with compile.autotune, which chooses kernels by timing; remove one of them"
+        yield "training.exact cannot be used with compile.autotune, which picks kernels by timing; remove one of them"
     if (size := given.parallelism.pipeline_parallel_microbatch_size) not in (None, unit):
         yield (
             f"parallelism.pipeline_parallel_microbatch_size = {size}, but training.exact takes units of {unit} samples "

@@ -81,7 +81,9 @@ class TrainedModel:
         self.blueprint = self.unsplit.blueprint
         self.planned = named_weights([self.blueprint])
         if differing := sorted(self.planned.keys() ^ set(self.weights.names)):
-            raise ConfigError(f"only one of the checkpoint and today's {config.model.name} has {differing[0]}")
+            raise ConfigError(
+                f"{config.model.name}'s code has changed since the run: {differing[0]} was added or removed"
+            )
 
     def check_data(self) -> None:
         """Refuse untrusted paths in the run's config. Call this before opening its validation data or tasks."""

@@ -24,7 +24,8 @@ def settle_launch(launch: Launch, config: JobConfig | None) -> Launch:
     if nproc > most:
         capacity = f"has {gpus} GPUs" if gpus else f"has memory for {most} at most"
         raise ConfigError(
-            f"{nproc} processes are too many: this host {capacity}. COMM_MODE=fake_backend makes a dry run"
+            f"{nproc} processes are too many: this host {capacity}. Lower NGPU or --nproc; or, to rehearse a larger "
+            "job, set COMM_MODE=fake_backend for run_train.sh"
         )
     is_rank = all(name in os.environ for name in ("WORLD_SIZE", "RANK", "MASTER_ADDR"))  # Of another launcher.
     if is_rank and replace(launch, nproc=nproc) == Launch():
@@ -43,7 +44,7 @@ def _check_layouts(config: JobConfig, host_counts: range, nproc: int) -> None:
         except ConfigError as error:
             if len(host_counts) == 1:
                 raise
-            raise ConfigError(f"NNODES lets the job run on {hosts} of its hosts, and then {error}") from None
+            raise ConfigError(f"NNODES allows a job of {hosts} hosts, but in that job {error}") from None
 
 
 def _check_world_size(environment: Mapping[str, str], launch: Launch, nproc: int) -> None:

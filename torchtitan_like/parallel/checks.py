@@ -168,7 +168,8 @@ class LayoutRules:
         if not accepts(self.model, "positions") or not maskings_of(self.model):
             yield f" needs {name}.forward to take `positions`, and to attend through torchtitan_like.nn.Masking"
         for seq_len in (each for each in self.config.training.lengths if each % (2 * layout.cp)):
-            yield f" cuts each sequence in {2 * layout.cp}, which must divide training.seq_len = {seq_len}"
+            chunks = 2 * layout.cp
+            yield f" cuts a sequence into {chunks} chunks; training.seq_len = {seq_len} must be a multiple of {chunks}"
         yield from self._repeated_losses()
         if objection := self.probes.objection("context_parallel", self.config.data.document_masking):
             yield f", but {objection}"

@@ -105,8 +105,8 @@ def degree_problem(layout: Layout, world_size: int) -> str | None:
         return f"{degrees} needs {layout.world_size} processes, but the job has {world_size}"
     if (lenders := layout.dp_shard * layout.cp * layout.tp) % layout.ep:
         return (
-            f"parallelism.expert_parallel_degree = {layout.ep} does not divide the {lenders} shard x context x tensor "
-            "ranks that it borrows"
+            f"parallelism.expert_parallel_degree = {layout.ep} does not divide {lenders}, the product of the shard, "
+            "context and tensor degrees, whose ranks it reuses"
         )
     return None
 

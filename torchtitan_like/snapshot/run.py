@@ -38,7 +38,7 @@ def import_from_copy(config: JobConfig) -> None:
     snapshot = _running_from(config.job)
     if snapshot is None:
         raise ConfigError(
-            "job.snapshot cannot hold in a process that has already imported its code; start the run with "
+            "job.snapshot cannot work in a process that has already imported its code; start the run with "
             "`torchtitan-like train` or `torchrun -m torchtitan_like.train`, or set job.snapshot = false"
         )
     config.job.imports = [_in_copy(snapshot, source) if _is_path(source) else source for source in config.job.imports]

@@ -103,7 +103,7 @@ class ExactRunner(Runner):
         result = self._accumulate(share, self._place(share, shift), step, by_sample)
         self._has_trained = True
         if objection := next(self._objections(before), None):
-            raise ConfigError(f"training.exact cannot hold: {objection}")
+            raise ConfigError(f"training.exact cannot be used with this model: {objection}")
         return dataclasses.replace(result, checksums=self._checksums.take())
 
     def _objections(self, buffers_before: dict[str, Tensor]) -> Iterator[str]:
@@ -317,7 +317,7 @@ class Exactness(Callback):
             )
         if (units := -(-training.batch_size_at(trainer.step + 1) // self.runner.unit_rows)) % ranks:
             notice(
-                f"training.exact deals whole units of {self.runner.unit_rows} samples. A batch has {units}, so "
+                f"training.exact works in units of {self.runner.unit_rows} samples. A batch has {units}, so "
                 f"{-units % ranks} of the {ranks} data ranks work on padding in its last round. Make "
                 f"training.global_batch_size a multiple of {self.runner.unit_rows * ranks}"
                 f"{', or lower training.local_batch_size' if self.runner.unit_rows > 1 else ''}."

@@ -83,7 +83,7 @@ def _unfinished(groups: list[Group], metric: str) -> Iterator[str]:
         elif run.divergence:
             yield f"{run.folder} has diverged: {run.divergence}"
         elif step < steps:
-            yield f"{run.folder} has its last {metric} from step {step} of {steps}, so its budget is not spent"
+            yield f"{run.folder} may be unfinished: its last {metric} is from step {step} of {steps}"
 
 
 def _unequal(groups: list[Group], metric: str) -> Iterator[str]:

@@ -65,7 +65,7 @@ def _of_ended(folder: Location) -> live.Status:
     written = (live.read_status(each / name) for each in (folder, root) for name in (live.STATUS, live.LIVE))
     if status := max(filter(None, written), key=lambda each: each.time, default=None):
         if status.state == "running":
-            status.state, status.reason = "failed", "its process ended without a word, as when it is killed"
+            status.state, status.reason = "failed", "its process gave no reason, so it was probably killed"
     elif newest or catalog.stored_config(folder):  # An earlier release's run, or an average.
         config = newest.config if newest else catalog.stored_config(folder)
         step = finished_step(folder) or (newest.step if newest else 0)
