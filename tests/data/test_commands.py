@@ -68,7 +68,7 @@ def test_prepare_leaves_nothing_for_the_run_to_do(cli, tmp_path):
     held = write_corpus(tmp_path / "held.jsonl", seed=1)
     config = tiny_file(tmp_path, {"validation.enable": True, "validation.dataset_path": str(held)})
     status, out, err = cli("prepare", config)
-    assert status == 0 and "corpus: 1,969 tokens" in out and "held (validation)" in out and err.count("preparing") == 2
+    assert status == 0 and "corpus: 1,941 tokens" in out and "held (validation)" in out and err.count("preparing") == 2
     status, _, err = cli("train", config)
     assert status == 0 and "preparing" not in err
 

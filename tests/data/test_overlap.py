@@ -10,6 +10,8 @@ from tests.data.test_token_files import bare
 from tests.data.test_validation import TEXTS, documents
 from tests.tiny import tiny_file
 from torchtitan_like.data import build_tokenizer, open_validation_sets
+from torchtitan_like.data.encoding.bpe import train_bpe
+from torchtitan_like.data.encoding.tokenizer import HuggingFaceTokenizer
 from torchtitan_like.errors import ConfigError
 
 
@@ -28,6 +30,22 @@ def test_a_validation_file_is_left_out_even_if_training_cuts_it_into_other_docum
     write(tmp_path / "data" / "a.txt", b"one\ntwo\n")
     held = write(tmp_path / "data" / "b.txt", b"three\nfour\n")
     assert tokens_of(tmp_path, tmp_path / "data", validating(held, format="lines")) == byte_tokens(["one\ntwo\n"])
+
+
+def test_a_task_s_file_and_a_set_that_only_eval_will_read_are_left_out(tmp_path):
+    write(tmp_path / "data" / "a.jsonl", jsonl(TEXTS[:9]))
+    held = write(tmp_path / "data" / "b.jsonl", jsonl(TEXTS[9:20]))
+    for settings in ({"validation.tasks": [{"path": str(held)}]}, {"validation.dataset_path": str(held)}):
+        assert tokens_of(tmp_path, tmp_path / "data", settings) == byte_tokens(TEXTS[:9])
+
+
+def test_a_copy_is_left_out_even_if_it_is_rearranged(tmp_path):
+    specials = ["<|endoftext|>", "<fim_prefix>", "<fim_middle>", "<fim_suffix>"]
+    HuggingFaceTokenizer(train_bpe(TEXTS[:9], 270, specials), {"eos_token": specials[0]}).save(tmp_path / "own")
+    own, held = {"model.tokenizer": str(tmp_path / "own")}, write(tmp_path / "held.jsonl", jsonl(TEXTS[9:15]))
+    expected = tokens_of(tmp_path, write(tmp_path / "clean.jsonl", jsonl(TEXTS[:9])), own, fim_rate=1.0)
+    path = write(tmp_path / "a.jsonl", jsonl(TEXTS[:15]))
+    assert tokens_of(tmp_path, path, own | validating(held), fim_rate=1.0) == expected
 
 
 def saved_as(path, texts):

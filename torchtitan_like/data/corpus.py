@@ -69,12 +69,13 @@ class Corpus:
         ]
 
     def _separate_sets(self) -> list[OpenSource]:
-        config = self.config
-        sources = validation_sources(config) if config.validation.enable else {}
-        for source in sources.values():
-            if not is_remote(source.path):  # A mistyped path is refused before the long wait.
-                opener_class(self.edition).list_files(source, separate=True)
-        if sources:
+        """With validation off, `eval` may still read them later. They then count if that takes no download."""
+        config, sources = self.config, validation_sources(self.config).values()
+        local = [source for source in sources if not is_remote(source.path)]
+        if config.validation.enable:
+            for source in local:  # A mistyped path is refused before the long wait.
+                opener_class(self.edition).list_files(source, separate=True, cache=cache_folder(config))
+        if sources and (config.validation.enable or len(local) == len(sources)):
             with suppress(ConfigError):  # The default validator reports it, and another may read other formats.
                 longest = max(config.training.lengths)
                 return list(open_validation_sources(config, self.encoder, self.found, longest).values())

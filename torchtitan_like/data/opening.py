@@ -77,7 +77,7 @@ class OpenSource:
 
         If it is one of a checkpoint's `earlier` sources, it leaves out just what that one did.
         """
-        if not sets and not any(was.get("left_out") for was in earlier):
+        if not (sets or self.opener.config.validation.tasks or any(was.get("left_out") for was in earlier)):
             return self
         from torchtitan_like.data.cleaning.overlap import source_without
 

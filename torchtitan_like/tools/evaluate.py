@@ -65,6 +65,11 @@ def evaluate(trained: TrainedModel) -> dict[str, float]:
     return (_losses(trained, config, runner) if has_data else {}) | scores
 
 
+def _validated_on(config: JobConfig, sets: dict[str, Any]) -> bool:
+    """Such a run has left their text out of training, or has said at its start that it could not."""
+    return config.validation.enable and sets == validation_sources(config)
+
+
 def _say_what_is_measured(trained: TrainedModel, config: JobConfig) -> None:
     """Without separate data that is what the run's sources hold out, which is refused unless training left it out."""
     if separate := validation_sources(config):
@@ -72,7 +77,7 @@ def _say_what_is_measured(trained: TrainedModel, config: JobConfig) -> None:
         seen = {os.path.realpath(source.path) for source in trained_on.values()}
         for name in (name for name, source in separate.items() if os.path.realpath(source.path) in seen):
             notice(f"{name} is among the run's training data, so its loss will be too low.")
-        if trained_on and separate != validation_sources(trained.checkpoint.config):
+        if trained_on and not _validated_on(trained.checkpoint.config, separate):
             for remark in seen_in_training(config, trained.tokenizer):
                 notice(remark)
         return

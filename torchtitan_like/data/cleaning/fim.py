@@ -63,7 +63,7 @@ def _middle_last(text: str, line: int, marker_ids: list[int]) -> Iterator[Piece]
         first, *others = list(in_pieces(part, line)) or [Piece("", line, True, True)]
         pieces += [first._replace(marker=marker), *others]
     for number, piece in enumerate(pieces):
-        yield piece._replace(first=number == 0, last=number == len(pieces) - 1)
+        yield piece._replace(first=number == 0, last=number == len(pieces) - 1, text_hash=seed)
 
 
 def restored(tokens: np.ndarray, encoder: Encoder) -> np.ndarray:

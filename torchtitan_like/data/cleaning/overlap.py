@@ -16,7 +16,8 @@ import numpy as np
 
 from torchtitan_like.config import JobConfig
 from torchtitan_like.data.cache import digest
-from torchtitan_like.data.encoding.tokenizer import as_encoder
+from torchtitan_like.data.cleaning import fim
+from torchtitan_like.data.encoding.tokenizer import Encoder, as_encoder
 from torchtitan_like.data.listing.file_names import format_by_name, is_remote
 from torchtitan_like.data.opening import Opener, OpenSource, Split, edition_of, opener_class
 from torchtitan_like.data.ordering.plan import find_saved_step
@@ -107,7 +108,7 @@ def _is_named_for_both(opener: Opener, other: OpenSource) -> bool:
 
 def _shared(opener: Opener, stream: Stream, training: np.ndarray, sets: Sequence[OpenSource]) -> np.ndarray:
     """Return the parts of the ranges `training` whose text one of the sets validates on."""
-    found = [NO_RANGES]
+    found = [_task_files(opener, stream)]
     for other in sets if stream.files else ():
         found.append(in_files := _same_files(opener, stream, other))
         if other.choice != "end" and other.stream.files:
@@ -121,6 +122,14 @@ def _shared(opener: Opener, stream: Stream, training: np.ndarray, sets: Sequence
         ranges = documents.reshape(-1, 4)[is_shared.reshape(-1, 2).any(1)][:, [0, 3]]
     rest = subtract(np.array([[0, stream.tokens]]), ranges, stream.tokens)
     return subtract(complement(rest, stream.tokens), complement(training, stream.tokens), stream.tokens)
+
+
+def _task_files(opener: Opener, stream: Stream) -> np.ndarray:
+    """Return the ranges of the files of `validation.tasks`, unless the source's path names just that file."""
+    paths = {_real(task.path) for task in opener.config.validation.tasks if task.path}
+    paths.discard(_real(opener.recipe.source.path))
+    files = [file for file in stream.files if paths and _real(file.part.path) in paths]
+    return np.array([[file.start, file.start + file.part.tokens] for file in files], np.int64).reshape(-1, 2)
 
 
 def _same_files(opener: Opener, stream: Stream, other: OpenSource) -> np.ndarray:
@@ -150,7 +159,7 @@ def _copies(opener: Opener, stream: Stream, other: OpenSource, known: np.ndarray
     is_validated = ends_within(documents, other.split.validation)
     theirs, unknown = documents[is_validated], subtract(np.array([[0, stream.tokens]]), known, stream.tokens)
     by_kind: dict[str, tuple[np.ndarray, np.ndarray]] = {}
-    copies = []
+    copies, encoder = [], opener.recipe.encoder if opener.is_decodable(stream) and other.decodable else None
     for file in stream.files if len(theirs) else ():
         if (kind := _hashed_as(opener, file)) not in by_kind:
             hashes = _hashes(other, kind)[is_validated]
@@ -163,9 +172,21 @@ def _copies(opener: Opener, stream: Stream, other: OpenSource, known: np.ndarray
         for number in np.flatnonzero(is_suspect & ends_within(ours, unknown)):
             tokens = stream.read(*ours[number].tolist())
             alike = bounds[wanted.searchsorted(hashes[number]) : wanted.searchsorted(hashes[number], "right")]
-            if any(np.array_equal(tokens, other.stream.read(*each.tolist())) for each in alike):
+            if any(_are_equal(tokens, other.stream.read(*each.tolist()), encoder) for each in alike):
                 copies.append(ours[number].tolist())
     return {"copies": np.array(copies, np.int64).reshape(-1, 2)}
+
+
+def _are_equal(ours: np.ndarray, theirs: np.ndarray, encoder: Encoder | None) -> bool:
+    """One text has other tokens where it is rearranged for fill-in-the-middle."""
+    return np.array_equal(ours, theirs) or (encoder is not None and _text(ours, encoder) == _text(theirs, encoder))
+
+
+def _text(tokens: np.ndarray, encoder: Encoder) -> str:
+    tokens = fim.restored(
+        tokens[~np.isin(tokens, [*encoder.start_ids, -1 if encoder.eos_id is None else encoder.eos_id])], encoder
+    )
+    return encoder.decode(tokens.tolist())
 
 
 def _hashed_as(opener: Opener, file: StoredFile) -> str:
@@ -182,11 +203,7 @@ def _hashes(other: OpenSource, kind: str) -> np.ndarray:
         tokens = other.stream.read(start, stop)
         if kind != "text":
             return zlib.crc32(tokens.astype(kind).data)
-        if encoder is None or not other.decodable:
-            return 0
-        return zlib.crc32(
-            encoder.decode(tokens[~np.isin(tokens, [*encoder.start_ids, encoder.eos_id])].tolist()).encode()
-        )
+        return zlib.crc32(_text(tokens, encoder).encode()) if encoder and other.decodable else 0
 
     def of_file(file: StoredFile) -> Arrays:
         return {"hashes": np.array([hashed(*bounds) for bounds in file.documents().tolist()], np.uint32)}

@@ -89,7 +89,7 @@ def tokenise(files: list[DataFile], folder: Path, recipe: Recipe, advance: Advan
             for piece in batch:
                 checksum, line = zlib.crc32(piece.text.encode(), checksum), line or piece.line
                 if piece.last:
-                    hashes.append(checksum)
+                    hashes.append(checksum if piece.text_hash is None else piece.text_hash)
                     lines.append(line)
                     checksum, line = 0, 0
             writer.add(part, tokens, None, ends=ends, hashes=hashes, lines=lines)

@@ -177,7 +177,7 @@ class Recipe:
             format = "csv" if format_by_name(file.path) == "csv" and self.format_of(file) == "auto" else format
             format = "code" if self._is_code(file) and format == "auto" else format
         parses = ["parsed"] if self.source.parse_special_tokens else []
-        fim = ["fim", self.source.fim_rate] if self.source.fim_rate else []
+        fim = ["fim_rate", self.source.fim_rate] if self.source.fim_rate else []
         return format, self.source.text_field, self.encoder.fingerprint, *parses, *self.reader_key(file, format), *fim
 
     def reader_key(self, file: DataFile, format: str) -> tuple[object, ...]:

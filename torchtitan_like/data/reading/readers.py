@@ -40,6 +40,8 @@ class Piece(NamedTuple):
     """Whether it is of a whole file of text."""
     marker: int | None = None
     """A token that comes before its text."""
+    text_hash: int | None = None
+    """In the pieces of a rearranged document, the CRC-32 of the text as it was."""
 
 
 class Reader:
