@@ -54,6 +54,8 @@ RULES = [
     Rule(r"tutorial.md: .*--chat", prints="The break statement."),
     Rule(r"tutorial.md: |research.md: torchtitan"),
     Rule(r"sbatch |RDZV_ENDPOINT=", left_out="needs a cluster"),
+    Rule(r"outputs/moved", left_out="needs a run of torchtitan; scripts/check_torchtitan.py makes one"),
+    Rule(r"scripts\.null_gpu", left_out="needs torch's CUDA build"),
     Rule(r"COMM_MODE=fake_backend"),
     Rule(r"--tasks", left_out="downloads the tasks' data"),
     Rule(r"smollm2", online=True, add="--training.steps 3"),

@@ -51,7 +51,8 @@ class Checkpoint(Section):
     initial_fresh: list[str] = Field(default_factory=list)
     """Patterns of parameters to initialise anew, and not load from `initial_load_path`: `encoder`, `layers.*.wq`."""
     initial_new_tokenizer: bool = False
-    """`model.tokenizer` is not that of `initial_load_path`. Each embedding starts as the mean of its old pieces."""
+    """Give the weights of `initial_load_path` the different tokenizer in `model.tokenizer`. Each new token's embedding
+    starts as the mean of those of the old tokens that spell it."""
     initial_encoder: UserPath | None = None
     """A ViT's folder or hub id, from which the image encoder of `model.name = "vision"` starts."""
 
