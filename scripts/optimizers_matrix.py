@@ -60,7 +60,7 @@ def works_plainly(name: str, sample: replayed.Watch) -> bool:
 
 def verdict(folder: str, name: str, result: Any) -> str:
     if isinstance(result, str):
-        return "refused, as it couples parameters" if "statistic" in result else "refused"
+        return "refused"
     first, gradients, last, owned = result
     wanted, again = (replayed.plain_loop(name, first, gradients) for _ in range(2))
     how = "on owners" if owned else "on shards"
@@ -87,7 +87,7 @@ def main() -> int:
         for name in working:
             result = torch.load(Path(folder, f"{name}.pt"))
             found[verdict(folder, name, result)].append(name)
-            if isinstance(result, str) and "statistic" not in result:
+            if isinstance(result, str):
                 print(result)
     for outcome, members in sorted(found.items()):
         print(f"\n{outcome} ({len(members)}):", ", ".join(name.replace("pytorch_optimizer.", "") for name in members))

@@ -1,5 +1,7 @@
 """`optimizer.name = "package.Class"` makes the updates of a plain loop in every layout, or is refused."""
 
+from unittest import mock
+
 import pytest
 import torch
 
@@ -16,6 +18,7 @@ from torchtitan_like import Callback, ConfigError, Trainer
 from torchtitan_like.engine.trained import TrainedModel
 from torchtitan_like.errors import RunError
 from torchtitan_like.launch.spawn import run_ranks
+from torchtitan_like.optim.outside import optimizer
 from torchtitan_like.optim.outside.trial import state_size
 
 OWN = "tests.optim.classes."
@@ -32,6 +35,8 @@ CASES = {
     OWN + "RareClip": ("dp_shard=2", "dp_shard=2", {}, True),
     OWN + "ById": ("tp=2", "dp_shard=2", {}, False),
     OWN + "ByShape": ("tp=2", "dp_shard=2", {}, True),
+    OWN + "Coupled": ("dp_shard=2", "tp=2", {}, True),
+    OWN + "CoupledLater": ("tp=2", "dp_replicate=2", {}, True),
     OWN + "ScheduleFree": ("tp=2", "dp_shard=2", {"validation.enable": True, "validation.freq": 2}, False),
 }
 
@@ -40,7 +45,8 @@ def on_two_ranks(runs):
     results = {}
     for name, configs in runs.items():
         try:
-            results[name] = train_in_two_halves(configs)
+            with mock.patch.object(optimizer, "MOST_COUPLED", 1000 if "large" in name else optimizer.MOST_COUPLED):
+                results[name] = train_in_two_halves(configs)
         except (ConfigError, RunError) as error:
             results[name] = str(error)
     return results
@@ -55,16 +61,16 @@ def folder(tmp_path_factory):
 def results(folder):
     cases = CASES | {
         OWN + "Noisy": ("dp_shard=2", "pp=2", EXACT, True),
-        OWN + "Coupled": ("dp_shard=2", "dp_shard=2", {}, True),
-        OWN + "CoupledLater": ("dp_shard=2", "dp_shard=2", {}, True),
         OWN + "LateNorm": ("dp_shard=2", "dp_shard=2", {}, False),
     }
     runs = {
         name: [config_for(folder, name, layout, name, more) for layout in layouts]
         for name, (*layouts, more, _) in cases.items()
     }
+    runs["coupled in stages"] = [config_for(folder, OWN + "Coupled", "pp=2", "stages")] * 2
+    runs["coupled and large"] = [config_for(folder, OWN + "Coupled", "dp_shard=2", "large")] * 2
     of_ranks = run_ranks(2, on_two_ranks, runs)
-    return {name: [own[name] for own in of_ranks] for name in cases}
+    return {name: [own[name] for own in of_ranks] for name in runs}
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -110,9 +116,10 @@ def test_a_last_checkpoint_of_weights_alone_has_those_of_eval_however_often_it_i
     assert difference(watch.first, trainer.model_parts[0].state_dict(), wanted) < 1e-4
 
 
-def test_an_optimizer_that_couples_parameters_is_right_in_one_process_and_refused_on_two(results, folder):
+def test_an_optimizer_that_couples_parameters_is_refused_only_where_no_rank_can_have_all(results, folder):
     name = OWN + "Coupled"
-    assert all("a statistic over several parameters" in str(x) for x in results[name] + results[name + "Later"])
+    assert all("no pipeline stage has all" in str(message) for message in results["coupled in stages"])
+    assert all("the limit is 1,000" in str(message) for message in results["coupled and large"])
     first, gradients, last, _ = train_in_two_halves([config_for(folder, name, "dp_shard=1", "coupled")] * 2)
     assert difference(first, last, plain_loop(name, first, gradients)) < 1e-4
 

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from torchtitan_like.console import notice
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.model.names import local
 from torchtitan_like.optim.outside.classes import Group, is_schedule_free
@@ -28,6 +29,8 @@ Members = tuple[str, ...]
 """The names of the parameters that share an instance. That is one name, unless the optimizer couples them."""
 Tensors = Mapping[str, Tensor]
 Change = Callable[[Members, Tensors, Tensors], None]
+MOST_COUPLED = 2**28
+"""The most elements that one rank takes for an optimizer that couples them. That is 2 GiB with their gradients."""
 
 
 class OutsideOptimizer(torch.optim.Optimizer):
@@ -42,6 +45,8 @@ class OutsideOptimizer(torch.optim.Optimizer):
         self.parameters = {n: p for group in groups for n, p in zip(group["param_names"], group["params"], strict=True)}
         self.in_place: list[Members] = []
         """Those that each rank steps where they are: on its shard, or in a single process."""
+        self.on_one_owner: list[Members] = []
+        """Those that an optimizer couples, in a run of several ranks."""
         self.watched: set[Members] = set()
         """One of each kind of those shards, to see that the optimizer stays elementwise."""
 
@@ -52,7 +57,8 @@ class OutsideOptimizer(torch.optim.Optimizer):
             if not any(group is other for other in coupled):
                 self._place(group, may_use_shards=not (whole_tensors or dims.exact))
         placed = {name for members in self.in_place for name in members}
-        self.owners = Owners({name: p for name, p in self.parameters.items() if name not in placed}, dims)
+        together = [name for members in self.on_one_owner for name in members]
+        self.owners = Owners({name: p for name, p in self.parameters.items() if name not in placed}, dims, together)
 
     def _try(self, group: Group) -> bool:
         """Returns whether the group's optimizer couples parameters."""
@@ -64,11 +70,21 @@ class OutsideOptimizer(torch.optim.Optimizer):
         for name in dict.fromkeys(group["name"] for group in groups):
             alike = [group for group in groups if group["name"] == name]
             why = f"optimizer.name: {name} takes a statistic over several parameters, so"
-            if self.dims.world_size > 1:
-                raise ConfigError(f"{why} one rank would need the whole model; train in one process, or take another")
+            members = tuple(member for group in alike for member in group["param_names"])
             if any(group["args"] != alike[0]["args"] for group in alike):
                 raise ConfigError(f"{why} all its groups need the same `args`")
-            self.in_place.append(tuple(member for group in alike for member in group["param_names"]))
+            if self.dims.world_size == 1:
+                self.in_place.append(members)
+                continue
+            if self.dims.pp > 1:
+                raise ConfigError(f"{why} no pipeline stage has all that it needs; use another axis or optimizer")
+            if (size := sum(self.parameters[member].numel() for member in members)) > MOST_COUPLED:
+                raise ConfigError(
+                    f"{why} one rank would hold all {size:,} weights and their state, and the limit is "
+                    f"{MOST_COUPLED:,}; train in one process, or take another optimizer"
+                )
+            notice(f"{name} takes a statistic over several parameters, so rank 0 steps them all and holds their state.")
+            self.on_one_owner.append(members)
 
     def _place(self, group: Group, may_use_shards: bool) -> None:
         if self.dims.world_size == 1:
@@ -117,6 +133,9 @@ class OutsideOptimizer(torch.optim.Optimizer):
             for members in self.in_place:
                 if members[0] in weights:
                     change(members, weights, gradients)
+            for members in self.on_one_owner:
+                if members[0] in weights:
+                    self._change_together(change, members, weights, gradients)
             for names in self.owners.rounds:
                 parts = {name: weights[name] for name in names if name in weights}
                 wholes = self.owners.gather(parts)
@@ -124,6 +143,16 @@ class OutsideOptimizer(torch.optim.Optimizer):
                 for name in wholes:
                     change((name,), wholes, whole_gradients)
                 self.owners.scatter(wholes, parts)
+
+    def _change_together(self, change: Change, members: Members, weights: Tensors, gradients: Tensors) -> None:
+        wholes, whole_gradients = dict[str, Tensor](), dict[str, Tensor]()
+        for name in members:
+            wholes |= self.owners.gather({name: weights[name]})
+            whole_gradients |= self.owners.gather({name: gradients[name]} if name in gradients else {})
+        if wholes:
+            change(members, wholes, whole_gradients)
+        for name in members:
+            self.owners.scatter(wholes, {name: weights[name]})
 
     def pack_state(self) -> Packed:
         packed = Packed()
@@ -136,7 +165,8 @@ class OutsideOptimizer(torch.optim.Optimizer):
     def unpack_state(self, saved: Packed) -> dict[str, Tensor]:
         self.state.clear()
         targets: dict[str, Tensor] = {}
-        owned = [(name,) for name, rank in self.owners.owner.items() if rank == self.dims.rank]
+        on_owners = [*self.on_one_owner, *((name,) for names in self.owners.rounds for name in names)]
+        owned = [members for members in on_owners if self.owners.owner[members[0]] == self.dims.rank]
         for members in (*self.in_place, *owned):
             if record_key(members) not in saved.values:
                 continue

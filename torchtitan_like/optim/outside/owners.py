@@ -1,6 +1,6 @@
 """Bringing each parameter whole to one rank, its owner, and taking its new values back to all that hold a part."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from itertools import zip_longest
 
 import torch
@@ -17,7 +17,8 @@ Block = tuple[tuple[int, int], ...]
 class Owners:
     """All ranks make it together, each with its pipeline stage's parameters. A stage's ranks then call it alike."""
 
-    def __init__(self, parameters: Mapping[str, Tensor], dims: ParallelDims) -> None:
+    def __init__(self, parameters: Mapping[str, Tensor], dims: ParallelDims, together: Collection[str] = ()) -> None:
+        """The parameters named in `together` all go to the stage's first rank, and are in none of the `rounds`."""
         self.rank, self.shapes = dims.rank, {name: parameter.shape for name, parameter in parameters.items()}
         offsets = offsets_of(parameters)
         own = {name: tuple(zip(offsets[name], local(p).shape, strict=True)) for name, p in parameters.items()}
@@ -29,8 +30,9 @@ class Owners:
         self.blocks = {name: {rank: everyones[rank][name] for rank in stage} for name in parameters}
 
         owned: dict[int, list[str]] = {rank: [] for rank in stage}
-        loads, self.owner = dict.fromkeys(stage, 0), dict[str, int]()
-        for name in sorted(parameters, key=lambda name: (-self.shapes[name].numel(), name)):
+        loads, self.owner = dict.fromkeys(stage, 0), dict.fromkeys(together, stage[0])
+        loads[stage[0]] = sum(self.shapes[name].numel() for name in together)
+        for name in sorted(parameters.keys() - self.owner.keys(), key=lambda name: (-self.shapes[name].numel(), name)):
             rank = self.owner[name] = min(stage, key=loads.__getitem__)
             loads[rank] += self.shapes[name].numel()
             owned[rank].append(name)
