@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from tests.families import DEEPSEEK
+from tests.data.test_meaning import advice
+from tests.families import DEEPSEEK, GPT_OSS
 from tests.tiny import logged, tiny_config
 from torchtitan_like import Trainer
 from torchtitan_like.checkpoint import open_checkpoint
@@ -39,7 +40,7 @@ def test_a_branch_from_a_grown_run_has_the_next_loss_of_the_small_one_and_trains
 
     Trainer(longer := tiny_config(tmp_path, SMALL | settings | {"training.steps": 4})).train()
     branch = {"checkpoint.initial_load_path": str(grown), "checkpoint.initial_load_model_only": False}
-    own = {key: value for key, value in settings.items() if key in ("model.name", "optimizer.name")}
+    own = {key: value for key, value in settings.items() if key in ("model.name", "model.flavor", "optimizer.name")}
     own |= {"model.args": None, "training.steps": 6, "optimizer.weight_decay": 0.0}
     Trainer(config := tiny_config(tmp_path, SMALL | own | branch, "branch")).train()
     assert logged(config)[0] == pytest.approx(logged(longer)[3], rel=1e-5)
@@ -66,6 +67,7 @@ def test_what_would_change_the_function_is_refused_and_leaves_nothing(tmp_path, 
     for args, message in [
         ({"dim": 64, "n_heads": 8}, "another function"),
         ({"n_layers": 3, "rope_theta": 5}, "another function"),
+        ({"n_layers": 3, "rope_scaling": "{factor = 8.0}"}, "another function"),
         ({"n_layers": 1}, "no place for layers.1"),
         ({"ffn_dim": 8}, "would shrink"),
         ({"n_layers": 2}, "as large as it was"),
@@ -73,3 +75,21 @@ def test_what_would_change_the_function_is_refused_and_leaves_nothing(tmp_path, 
         status, _, error = cli("grow", tmp_path / "run", "--out", tmp_path / "grown", *flags(args))
         assert status == 2 and message in error
     assert not [path for path in tmp_path.iterdir() if "grown" in path.name]
+
+
+def test_another_window_is_noticed_though_short_sequences_would_not_show_it(tmp_path, cli):
+    Trainer(tiny_config(tmp_path, SMALL | GPT_OSS | {"model.args.window": 70, "training.seq_len": 96})).train()
+    status, _, error = cli("grow", tmp_path / "run", "--out", tmp_path / "grown", *flags({"n_layers": 4, "window": 80}))
+    assert status == 2 and "another function" in error
+
+
+def test_a_branch_whose_config_has_the_small_shape_is_told_what_to_set(tmp_path, cli):
+    settings = SMALL | {"optimizer.groups": [{"pattern": "*.w1.weight", "name": "tests.optim.classes.Coupled"}]}
+    Trainer(tiny_config(tmp_path, settings)).train()
+    cli("grow", tmp_path / "run", "--out", tmp_path / "grown", *flags({"n_layers": 3}))
+    assert not [key for key in open_checkpoint(tmp_path / "grown").index if "Instance/" in key]
+    settings |= {"checkpoint.initial_load_path": str(tmp_path / "grown"), "checkpoint.initial_load_model_only": False}
+    settings |= {"training.steps": 4}
+    (fix,) = advice(lambda: Trainer(tiny_config(tmp_path, settings, "branch")))
+    Trainer(config := tiny_config(tmp_path, settings | fix, "branch")).train()
+    assert logged(config, "step") == [4]

@@ -16,6 +16,8 @@ def main(arguments: Sequence[str]) -> int:
     add_imports(parser)
     options = parser.parse(arguments)
     keys = [key for key, _ in split_flags(options.overrides)]
+    if "model.tokenizer" in keys:
+        parser.error("for a new tokenizer, start a run from RUN with it and --checkpoint.initial_new_tokenizer")
     if not keys or not all(key.startswith("model.args.") for key in keys):
         parser.error("give what grows as --model.args.KEY VALUE; other settings belong to the run that goes on from it")
     if "://" in options.out:

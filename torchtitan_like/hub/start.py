@@ -29,6 +29,8 @@ from torchtitan_like.protocols import Spec
 from torchtitan_like.runtime.store import Location
 
 _PADDED_BYTES = 288
+_SIZES = ("layers", "dim", "experts", "intermediate_size")
+"""The endings of the args that `grow` raises."""
 
 
 def resolve_tokenizer(config: JobConfig, spec: Spec, reads_weights: bool = False) -> Any:
@@ -117,6 +119,8 @@ def _take_from_run(config: JobConfig, spec: Spec, run: Run, checkpoints: Locatio
     if name not in (None, model.name) and "name" not in model.model_fields_set:
         raise ConfigError(f'{checkpoints} has the weights of a {name}; set model.name = "{name}"')
     is_own, copy = run is past_of(config).own, checkpoints / catalog.TOKENIZER
+    if past_of(config).is_branch and name == model.name:
+        _require_same_sizes(run, config)
     if model.flavor is None and name == model.name:
         model.args = _merged(run.setting("model", "args") or {}, model.args)
         model.flavor = run.setting("model", "flavor")
@@ -129,7 +133,7 @@ def _take_from_run(config: JobConfig, spec: Spec, run: Run, checkpoints: Locatio
         shared = {key: "none" if x is None else x for key, x in run.model_args.items() if key in known}
         model.args = _merged({key: x for key, x in shared.items() if not isinstance(x, dict | list)}, model.args)
         model.args = _merged({k: x for k, x in (run.setting("model", "args") or {}).items() if k in known}, model.args)
-    elif is_own and name == model.name:  # The first launch filled some args in.
+    elif name == model.name and (is_own or _has_outgrown_flavor(run, config)):  # A first launch fills some args in.
         model.args = _merged(run.setting("model", "args") or {}, model.args)
     else:
         model.args = _padding_arg(run.model_args, spec) | model.args
@@ -149,6 +153,24 @@ def _take_from_run(config: JobConfig, spec: Spec, run: Run, checkpoints: Locatio
     if config.data.chat_template is None and stored is not None and templates_of(stored.settings):
         named = run.setting("data", "chat_template") if is_own else None  # Another name would count as a change.
         config.data.chat_template = named if named and os.path.exists(named) else str(stored.path.parent)
+
+
+def _require_same_sizes(parent: Run, config: JobConfig) -> None:
+    theirs = parent.model_args | (parent.setting("model", "args") or {})
+    for name, size in config.model.args.items():
+        if name.endswith(_SIZES) and size and theirs.get(name) and theirs[name] != size:
+            raise ConfigError(
+                f"model.args.{name} is {size}, but a branch has the shape of {config.checkpoint.initial_load_path}; "
+                f"set model.args.{name} = {theirs[name]}, or first make a larger run with `grow`"
+            )
+
+
+def _has_outgrown_flavor(parent: Run, config: JobConfig) -> bool:
+    """Tell whether the parent has the config's flavor with other sizes, as after `grow`, and so could not load."""
+    is_same_flavor = str(parent.setting("model", "flavor")).lower() == str(config.model.flavor).lower()
+    unset = (parent.setting("model", "args") or {}).keys() - config.model.args.keys()
+    has_sizes = any(name.endswith(_SIZES) for name in unset)
+    return is_same_flavor and has_sizes and not config.checkpoint.initial_fresh
 
 
 def _wants_tokenizer(config: JobConfig, spec: Spec) -> bool:

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property, partial
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 
 from torchtitan_like.checkpoint import keys
 from torchtitan_like.checkpoint.capture import model_args_record
+from torchtitan_like.checkpoint.record import RUN_CONFIG
 from torchtitan_like.checkpoint.tensor_file import raw_bytes
 from torchtitan_like.config import JobConfig, load_config, to_dict
 from torchtitan_like.console import notice
@@ -22,10 +24,11 @@ from torchtitan_like.engine.unsplit import apply_plugins
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.model.args import fields_of
 from torchtitan_like.model.branches import probe_branch_ends
-from torchtitan_like.model.info import ModelInfo, required_inputs
+from torchtitan_like.model.info import ModelInfo, maskings_of, required_inputs
 from torchtitan_like.model.init import initial_value
 from torchtitan_like.model.names import first_names, named_weights
 from torchtitan_like.model.probe_model import CPU_DEVICE
+from torchtitan_like.optim.outside.instance import record_key
 from torchtitan_like.plugins import Plugin, active_plugins
 from torchtitan_like.tools.derived_run import appearing_whole, derived_config, require_empty, write_run
 
@@ -45,6 +48,12 @@ def grow(run: str, out: Path, overrides: Sequence[str], imports: Sequence[str] |
         _require_same_function(small, TrainedModel(folder.path, small.config.job.imports))
     sizes = (sum(p.numel() for p in model.parameters()) for model in (small.blueprint, growth.large.blueprint))
     notice("Grown from {:,} to {:,} parameters.".format(*sizes))
+    if not growth.keeps_optimizer:
+        notice("Its weights are a merge or an average of those that were trained, so its optimizer starts anew.")
+    if not small.checkpoint.run.weights_only:
+        config = shlex.quote(str(out / RUN_CONFIG))
+        steps = max(2 * small.step, growth.config.training.steps)
+        notice(f"To go on from step {small.step}:\n  torchtitan-like train {config} --training.steps {steps}")
 
 
 def _grown_config(small: TrainedModel, out: Path, overrides: Sequence[str]) -> JobConfig:
@@ -69,6 +78,9 @@ class Growth:
         args = resolve_model_args(small.spec, config, small.tokenizer)
         self.large = apply_plugins(config, small.spec, small.tokenizer, args, small.unsplit.plugins)
         self.large.fill_buffers(CPU_DEVICE)
+        before, after = fields_of(small.model_args), fields_of(args)
+        for name in (name for name in before if name.startswith("rope_") and before[name] != after[name]):
+            raise ConfigError(f"model.args.{name} would give another function; change it in the run that goes on")
         self.planned = named_weights([self.large.blueprint])
         self.sources = {name: source for name in self.planned if (source := self._source_of(name))}
         for name in sorted(small.planned.keys() - self.sources.values()):
@@ -141,12 +153,19 @@ class Growth:
     def _optimizer_state(self) -> Iterator[tuple[str, Tensor]]:
         """That of each unchanged parameter, and the built-in optimizers' of each that has only become wider."""
         same = {name for name, x in self.small.planned.items() if name in self.sources and self._has_shape(name, x)}
-        wider = set() if self.config.optimizer.outside_names else self.small.planned.keys() & self.sources.keys()
-        tables = set[str]()
+        wider, tables = self.small.planned.keys() & self.sources.keys(), set[str]()
+        for key in self.saved.names_under(keys.OPTIMIZER):
+            name, _, part = key.partition("/")
+            if part not in (*_MOMENTS, "step"):  # We cannot tell how such state would widen, so all of it starts anew.
+                wider.discard(name)
         for key in self.saved.names_under(keys.OPTIMIZER_JSON):
             tensor = self.saved.read(keys.OPTIMIZER_JSON + key)
             members = json.loads(bytes(raw_bytes(tensor)))["members"] if "/" in key else [key]
-            if same.issuperset(members):
+            is_of_class = key.startswith(record_key([""]))
+            if is_of_class:
+                wider -= set(members)
+            # An instance that couples parameters has seen none of the new ones, and would miss their state.
+            if same.issuperset(members) and not (is_of_class and len(members) > 1):
                 tables.add(f"{key}/")
                 yield keys.OPTIMIZER_JSON + key, tensor
         for key in self.saved.names_under(keys.OPTIMIZER):
@@ -173,8 +192,10 @@ def _require_same_function(small: TrainedModel, large: TrainedModel) -> None:
     if needed := required_inputs(small.blueprint):
         raise ConfigError(f"grow checks its result on tokens alone, and this model also needs {needed[0]}")
     vocabulary = fields_of(small.model_args).get("vocab_size") or small.tokenizer.vocab_size
-    length = min(32, small.config.training.seq_len)
-    tokens = torch.randint(vocabulary, (2, length), generator=torch.Generator().manual_seed(0))
+    windows = [window or 0 for masking in maskings_of(small.blueprint) for window in masking.windows]
+    windows += [window or 0 for masking in maskings_of(large.blueprint) for window in masking.windows]
+    length = min(64 + max(windows, default=0), small.config.training.seq_len)  # A window shows only past its end.
+    tokens = torch.randint(vocabulary, (1, length), generator=torch.Generator().manual_seed(0))
     before, after = _logits(small, tokens), _logits(large, tokens)
     if before.shape != after.shape or not (after - before).norm() <= TOLERANCE * before.norm():
         raise ConfigError(f"with those args the model would compute another function; {_WHAT_GROWS}")
