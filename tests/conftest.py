@@ -9,6 +9,9 @@ os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 import pytest
 from hypothesis import settings
 
+from torchtitan_like.runtime.cores import share_cores
+
+share_cores()
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 

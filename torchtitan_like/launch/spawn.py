@@ -19,7 +19,7 @@ import torch
 import torch.distributed as dist
 
 from torchtitan_like.errors import ConfigError, RunError
-from torchtitan_like.runtime.cores import usable_cores
+from torchtitan_like.runtime.cores import share_cores, usable_cores
 from torchtitan_like.runtime.device import kind_of
 
 Result = TypeVar("Result")
@@ -94,6 +94,8 @@ def _rank(
     os.environ.update(WORLD_SIZE=str(size), LOCAL_WORLD_SIZE=str(size))
     os.environ.setdefault("GLOO_SOCKET_IFNAME", socket.if_indextoname(1))  # Loopback.
     torch.set_num_threads(min(torch.get_num_threads(), max(1, usable_cores() // size)))
+    if size > usable_cores():
+        share_cores()
     try:
         if size > 1:
             backend = kind_of(device).backend

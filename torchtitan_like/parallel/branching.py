@@ -27,7 +27,7 @@ class SameOrder:
     def __init__(self, dims: ParallelDims, fault: str) -> None:
         self._highest, self._fault = _Highest(dims), fault
         self._checksum = 0
-        self._agreed: int | None = None
+        self._last: int | None = None
 
     def note(self, name: str) -> None:
         self._checksum = zlib.crc32(name.encode(), self._checksum)
@@ -36,9 +36,9 @@ class SameOrder:
         """All ranks call this together. Only one whose order has changed waits for the answer, which is enough."""
         own, self._checksum = self._checksum, 0
         extremes = self._highest((own, -own))
-        if own != self._agreed and is_real(extremes) and extremes.tolist() != [own, -own]:
+        has_changed, self._last = own != self._last, own
+        if has_changed and is_real(extremes) and extremes.tolist() != [own, -own]:
             raise RunError(self._fault)
-        self._agreed = own
 
 
 class UnusedWeights:

@@ -2,6 +2,7 @@
 
 import math
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -17,6 +18,16 @@ def usable_cores() -> int:
     """Count the physical cores, or fewer if this process is confined to fewer or has a quota."""
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return min(allowed, psutil.cpu_count(logical=False) or allowed, cpu_quota() or allowed)
+
+
+def share_cores() -> None:
+    """Keep this thread, and those that it starts, from interrupting a running thread when they wake up.
+
+    With more ranks than cores, gloo's network thread would interrupt the thread that holds its lock, and then spin.
+    """
+    if sys.platform == "linux":
+        with suppress(OSError):  # A sandbox may forbid it.
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def cpu_quota() -> int | None:
