@@ -190,7 +190,7 @@ def speed(options: argparse.Namespace) -> None:
 
     tokenizer, seq_len, cpu = load_tokenizer(options.tokenizer), BATCH["training.seq_len"], time.process_time()
     corpus = Corpus(config_of(options, hub_source(options.files), BATCH), tokenizer)
-    corpus.check_streams()
+    corpus.announce()
     samples = int(0.99 * corpus.opened[0].tokens / seq_len)
     tokens = sum(len(corpus.sample(index).tokens) - 1 for index in range(samples))
     print(f"ours: {tokens / (time.process_time() - cpu):,.0f} tokens for each second of CPU time")

@@ -61,8 +61,8 @@ def after_training(tmp_path_factory):
 OPTIONAL = {
     "": "tools hub snapshot compat",
     "checkpoint": "dcp from_torchtitan hosts memory peers restore",
-    "data": "cleaning dataset images migration resuming streaming transforms workers",
-    "data.encoding": "chat chat_template dropped library outside pairs ranks tokenizer_files",
+    "data": "cleaning dataset images migration remarks resuming saved_step source_checks streaming transforms workers",
+    "data.encoding": "byte_counts chat chat_template dropped library outside pairs ranks tokenizer_files",
     "data.listing": "folders hub_files once remote urls",
     "data.ordering": "examples mix unseen",
     "data.preparing": "examples in_place remembered repair scan",

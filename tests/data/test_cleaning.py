@@ -20,7 +20,7 @@ from torchtitan_like.data import load_tokenizer, open_validation_sets
 from torchtitan_like.data.cleaning import duplicates
 from torchtitan_like.data.encoding.bpe import train_bpe
 from torchtitan_like.data.encoding.tokenizer import HuggingFaceTokenizer
-from torchtitan_like.data.preparing import prepare
+from torchtitan_like.data.preparing import convert
 from torchtitan_like.errors import ConfigError
 
 RECORDS = [
@@ -57,7 +57,7 @@ def test_where_keeps_the_matching_records_and_another_condition_tokenises_nothin
         assert tokens_of(tmp_path, path, where=where) == byte_tokens(
             r["text"] for r in RECORDS if r["text"] and matches(r)
         )
-        monkeypatch.setattr(prepare, "tokenise", None)
+        monkeypatch.setattr(convert, "tokenise", None)
 
 
 def test_where_streams_with_one_download_and_counts_the_records_that_lack_a_field(hub, tmp_path, capsys):  # noqa: F811

@@ -9,7 +9,7 @@ import pytest
 
 from tests.data.corpora import EOS, byte_tokens, config_for, jsonl, loader_for, tokens_of, write
 from torchtitan_like.config import to_toml
-from torchtitan_like.data.preparing import prepare
+from torchtitan_like.data.preparing import convert
 from torchtitan_like.errors import ConfigError
 
 
@@ -24,13 +24,13 @@ def write_files(folder, count):
 @pytest.fixture
 def tokenised(monkeypatch):
     """The names of the files that were tokenised."""
-    names, tokenise = [], prepare.tokenise
+    names, tokenise = [], convert.tokenise
 
     def counting(files, *arguments):
         names.extend(os.path.basename(file.path) for file in files)
         tokenise(files, *arguments)
 
-    monkeypatch.setattr(prepare, "tokenise", counting)
+    monkeypatch.setattr(convert, "tokenise", counting)
     return names
 
 
@@ -87,8 +87,8 @@ def test_after_a_kill_only_the_unfinished_files_are_prepared(tmp_path, tokenised
 def test_two_jobs_on_one_cache_split_the_files(tmp_path, tokenised, monkeypatch):
     data, texts = write_files(tmp_path, 6)
     config_for(tmp_path, data)
-    together, tokenise = threading.Barrier(2, timeout=60), prepare.tokenise
-    monkeypatch.setattr(prepare, "tokenise", lambda *arguments: (together.wait(), tokenise(*arguments)))
+    together, tokenise = threading.Barrier(2, timeout=60), convert.tokenise
+    monkeypatch.setattr(convert, "tokenise", lambda *arguments: (together.wait(), tokenise(*arguments)))
     with ThreadPoolExecutor(2) as pool:
         results = list(pool.map(lambda _: tokens_of(tmp_path, data), range(2)))
     assert results == [byte_tokens(texts)] * 2 and sorted(tokenised) == sorted(os.listdir(data))

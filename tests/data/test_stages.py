@@ -16,7 +16,7 @@ from torchtitan_like.data import build_tokenizer
 from torchtitan_like.data.corpus import Corpus
 from torchtitan_like.data.ordering import passes, unseen
 from torchtitan_like.data.ordering.order import permute, unpermute
-from torchtitan_like.data.ordering.plan import SavedStep
+from torchtitan_like.data.saved_step import SavedStep
 from torchtitan_like.errors import ConfigError
 
 TOKENS = 600

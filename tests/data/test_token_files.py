@@ -92,7 +92,7 @@ def test_the_scan_on_several_cores_gives_the_checksums_of_whole_files_and_docume
     loader_for(config_for(tmp_path, write(tmp_path / "a.bin", data)))
     shard = Shard.open(next(tmp_path.glob("cache/tokens/*")))
     assert shard.column("hashes").tolist() == [zlib.crc32(bare(document)) for document in documents]
-    assert shard.parts[0].checksum == zlib.crc32(data) == zlib.crc32(shard.tokens())
+    assert shard.parts[0].checksum == zlib.crc32(data) == zlib.crc32(shard.column("tokens"))
 
 
 @pytest.mark.parametrize("source", [{}, {"eos_id": 128000}])

@@ -1,7 +1,7 @@
 """Opening runs that began before runs kept a record. Nothing here writes, so their checkpoints stay as they are.
 
 `record_of` makes the missing record from a manifest and the first launch's provenance. The run's next launch stores
-it like any other. Its `rules` are 2, by which `data/` reads and tokenises the text as those releases did.
+it like any other. Its `rules` are 2, for which `data/migration/` reads the text as those releases did.
 """
 
 import datetime

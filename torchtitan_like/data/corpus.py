@@ -1,23 +1,27 @@
 """A run's training data: its open sources, and the order over them."""
 
+from __future__ import annotations
+
 from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from torchtitan_like.config import JobConfig
 from torchtitan_like.config.data import Data
+from torchtitan_like.console import notice
 from torchtitan_like.data.cache import cache_folder
 from torchtitan_like.data.encoding.tokenizer import as_encoder
 from torchtitan_like.data.listing.file_names import is_remote
 from torchtitan_like.data.opening import OpenSource, edition_of, open_source, opener_class
 from torchtitan_like.data.ordering.passes import Segment, SourceOrder, merged_segments
-from torchtitan_like.data.ordering.plan import SavedStep, Timeline, find_saved_step
+from torchtitan_like.data.ordering.plan import Timeline, find_saved_step
 from torchtitan_like.data.ordering.stream import Sample, Samples
 from torchtitan_like.data.sources import validation_sources
 from torchtitan_like.data.validation_set import open_validation_sources
 from torchtitan_like.errors import ConfigError
 
 if TYPE_CHECKING:
+    from torchtitan_like.data.saved_step import SavedStep
     from torchtitan_like.data.streaming.cache import StreamCache
     from torchtitan_like.data.streaming.order import StreamOrder
     from torchtitan_like.data.streaming.source import StreamedSource
@@ -48,7 +52,7 @@ class Corpus:
         self._planned: tuple[SavedStep | None, list[int]] | None = None
         self.follow(None)
 
-    def _open_sources(self) -> "list[OpenSource | StreamedSource]":
+    def _open_sources(self) -> list[OpenSource | StreamedSource]:
         """No source trains on what validation reads, whether that is a separate set or held out of any source."""
         config, (saved, _) = self.config, self.found
         validated = self._separate_sets()
@@ -93,7 +97,7 @@ class Corpus:
             raise ConfigError(". ".join([problem, *opened.split.remarks]))
         return opened
 
-    def _streamed(self, name: str, validated: list[OpenSource]) -> "StreamedSource":
+    def _streamed(self, name: str, validated: list[OpenSource]) -> StreamedSource:
         from torchtitan_like.data.streaming.cache import StreamCache
         from torchtitan_like.data.streaming.source import StreamedSource
 
@@ -101,17 +105,6 @@ class Corpus:
         self.cache = self.cache or StreamCache(cache_folder(config), config.data.cache_max_gb)
         opener = opener_class(self.edition)(name, self.sources[name], self.encoder, config, protected=self.protected)
         return StreamedSource(opener, self.cache, validated)
-
-    def reads_as(self, saved: SavedStep) -> bool:
-        """Tell whether opening it for that step would give the same sources."""
-        if self.found[0] and self.found[0].kept == saved.kept:
-            return True
-        recorded = saved.kept["past"]["sources"] if saved.kept else {}
-        return self.edition == edition_of(self.config, saved) and all(
-            recorded[str(number)].get("left_out", "") == opened.left_out
-            for number, opened in enumerate(self.opened)
-            if isinstance(opened, OpenSource) and str(number) in recorded
-        )
 
     def follow(self, origin: SavedStep | None) -> None:
         """Plan the order anew, from the first step or from after the `origin` of a branch."""
@@ -153,7 +146,7 @@ class Corpus:
         return merged_segments([*(Segment(*segment) for segment in self.earlier[source].get("legs", ())), *own])
 
     @cached_property
-    def orders(self) -> "list[tuple[SourceOrder | StreamOrder, int]]":
+    def orders(self) -> list[tuple[SourceOrder | StreamOrder, int]]:
         """Each source's order, with the number of its samples that the runs before took."""
         until = max(self.timeline.after + 1, self.config.training.seq_lens[-1][0])
         return [
@@ -174,13 +167,19 @@ class Corpus:
             order: Any = self.orders[source][0]
             order.reach(self.taken(source, step - 2), self.taken(source, step))
 
-    def check_streams(self) -> None:
-        """Open each streamed source where the run is, so that what would stop it later does so at the start."""
+    def announce(self) -> None:
+        """Print the summary. It opens each streamed source where the run is, so that a fault stops it at the start."""
         for number, source in self.streamed.items():
             order: Any = self.orders[number][0]
             source.open_current(first=order.visit_of(0).cut.window)
         if self.cache:
             self.cache.check_limit()
+        lines, config = [self.summary()], self.config
+        if self.origin or config.training.seq_len_schedule or not config.checkpoint.initial_load_model_only:
+            from torchtitan_like.data.resuming import stage_remarks
+
+            lines += stage_remarks(self)
+        notice("\n".join(lines))
 
     def fetching_ahead(self) -> AbstractContextManager[None]:
         return self.cache.fetching_ahead() if self.cache else nullcontext()
@@ -190,10 +189,6 @@ class Corpus:
         source, count = self.timeline.order.at(index)
         order, before = self.orders[source]
         return source, *order.at(before + count)
-
-    def locate(self, index: int) -> tuple[int, int]:
-        source, _, number = self.find(index)
-        return source, number
 
     def sample(self, index: int) -> Sample:
         _, samples, number = self.find(index)

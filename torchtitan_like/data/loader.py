@@ -4,7 +4,6 @@ import itertools
 import sys
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,8 +13,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 from torchtitan_like.capabilities import declares
 from torchtitan_like.checkpoint.manifest import Run
-from torchtitan_like.config import JobConfig, to_dict
-from torchtitan_like.console import notice
+from torchtitan_like.config import JobConfig
 from torchtitan_like.data.batches import (
     DocumentTransform,
     Transform,
@@ -26,7 +24,7 @@ from torchtitan_like.data.batches import (
 )
 from torchtitan_like.data.corpus import Corpus
 from torchtitan_like.data.ordering.history import describe_past
-from torchtitan_like.data.ordering.plan import STATE_VERSION, SavedStep, is_our_state, origin_in
+from torchtitan_like.data.ordering.plan import STATE_VERSION
 from torchtitan_like.data.ordering.stream import Sample
 from torchtitan_like.data.sources import training_sources
 from torchtitan_like.errors import ConfigError, RunError
@@ -146,43 +144,23 @@ class Loader(StatefulDataLoader[Batch]):
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        from torchtitan_like.data.resuming import check_past
+        from torchtitan_like.data.resuming import resumed
 
-        if not is_our_state(state):
-            raise ConfigError("the checkpoint's data position is another loader's; resume with the spec that saved it")
-        saved = SavedStep(state["steps"], to_dict(self.corpus.config), state, afresh=False).in_current_format()
-        with self._reopened(saved, is_own=True):
-            self.corpus.follow(origin_in(saved.state))
-            check_past(saved.state["past"], self.corpus, saved.step)
-            self.corpus.recall(saved.state["past"])
-        self.position.steps = saved.step
+        self._go_on(resumed(self.corpus, state), state["steps"])
 
     def go_on_from(self, run: Run, is_own: bool) -> None:
         """Do as `load_state_dict`, but a branch may differ in anything, and the data may start over."""
-        from torchtitan_like.data.resuming import follow_saved_step
+        from torchtitan_like.data.resuming import continued
 
-        saved = SavedStep.of(run, self.corpus.config, is_own)
-        if saved.state or saved.afresh:
-            with self._reopened(saved, is_own):
-                begins = follow_saved_step(self.corpus, saved, is_own)
-            if begins:
-                self.position.steps = run.step
-                return
-        self.load_state_dict(saved.state)
+        self._go_on(*continued(self.corpus, run, is_own))
+
+    def _go_on(self, corpus: Corpus, steps: int) -> None:
+        self.corpus = self._shares.corpus = corpus
+        self.position.steps = steps
 
     def start_after(self, step: int) -> None:
         """Skip the steps that another trainer took. Each later step gets the batch that it has in any run."""
         self.position.steps = step
-
-    @contextmanager
-    def _reopened(self, saved: SavedStep, is_own: bool) -> Iterator[None]:
-        """A state may come from elsewhere than the manifest that the corpus was opened by."""
-        before = self.corpus, self.corpus.origin
-        if not self.corpus.reads_as(saved):
-            self.corpus = self._shares.corpus = Corpus(self.corpus.config, self.corpus.encoder, (saved, is_own))
-        yield
-        if (self.corpus, self.corpus.origin) != before:
-            _announce(self.corpus)
 
     # What follows is `TracesSamples`.
     @property
@@ -216,16 +194,6 @@ class Loader(StatefulDataLoader[Batch]):
         self.corpus.follow(self.corpus.origin)
 
 
-def _announce(corpus: Corpus) -> None:
-    corpus.check_streams()
-    lines, config = [corpus.summary()], corpus.config
-    if corpus.origin or config.training.seq_len_schedule or not config.checkpoint.initial_load_model_only:
-        from torchtitan_like.data.resuming import stage_remarks
-
-        lines += stage_remarks(corpus)
-    notice("\n".join(lines))
-
-
 @declares("reads_sources")
 def build_dataloader(
     *,
@@ -250,7 +218,7 @@ def build_dataloader(
         from torchtitan_like.data.resuming import follow_saved_step
 
         follow_saved_step(corpus, saved, is_own)
-    _announce(corpus)
+    corpus.announce()
     on_gpu = device_type(config.training.device) == "cuda"
     usual = 0 if not on_gpu else 4 if corpus.encoder and corpus.encoder.images else 1
     num_workers = usual if config.data.num_workers is None else config.data.num_workers

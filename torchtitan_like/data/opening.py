@@ -1,5 +1,7 @@
 """Opening one source for a run: prepared, checked against the model, and split into training and held-out parts."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,13 +12,12 @@ import numpy as np
 from torchtitan_like.checkpoint.past import past_of
 from torchtitan_like.checkpoint.record import RULES
 from torchtitan_like.config import JobConfig
-from torchtitan_like.config.data import Source
+from torchtitan_like.config.data import Data, Source
 from torchtitan_like.data.cache import cache_folder
 from torchtitan_like.data.encoding.tokenizer import Encoder
-from torchtitan_like.data.listing.file_names import format_by_name
 from torchtitan_like.data.listing.files import STDLIB, DataFile, list_files
 from torchtitan_like.data.ordering.passes import Segment, SourceOrder
-from torchtitan_like.data.ordering.plan import SavedStep, settled_sources
+from torchtitan_like.data.ordering.plan import settled_sources
 from torchtitan_like.data.ordering.stream import (
     NO_RANGES,
     Choice,
@@ -28,16 +29,16 @@ from torchtitan_like.data.ordering.stream import (
     held_out,
     tail,
 )
-from torchtitan_like.data.preparing import findings
 from torchtitan_like.data.preparing.prepare import prepare
 from torchtitan_like.data.preparing.recipe import Recipe
-from torchtitan_like.data.preparing.store import Shard
+from torchtitan_like.data.preparing.store import Part, Shard
 from torchtitan_like.data.sources import validation_sources
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.runtime.spare import cached_in_spares
 
 if TYPE_CHECKING:
     from torchtitan_like.data.cleaning.quotes import ProtectedText
+    from torchtitan_like.data.saved_step import SavedStep
 
 DEFAULT_FRACTION = 0.01
 DEFAULT_HELD_OUT_TOKENS = 10**7
@@ -59,7 +60,7 @@ class Split(NamedTuple):
 class OpenSource:
     """A source that is prepared whole."""
 
-    opener: "Opener"
+    opener: Opener
     stream: Stream
     split: Split
     training: Samples
@@ -72,7 +73,7 @@ class OpenSource:
     left_out: str = ""
     """The packed ranges that training leaves out because validation has their text."""
 
-    def leaving_out(self, sets: Sequence["OpenSource"], earlier: Sequence[dict[str, Any]]) -> "OpenSource":
+    def leaving_out(self, sets: Sequence[OpenSource], earlier: Sequence[dict[str, Any]]) -> OpenSource:
         """Return the source without the text that these sets validate on.
 
         If it is one of a checkpoint's `earlier` sources, it leaves out just what that one did.
@@ -112,7 +113,7 @@ class OpenSource:
         return sum(part.lost_bytes for part in self.stream.parts) / max(1, self.stream.tokens - 1)
 
 
-def _prepared(opener: "Opener", only_cached: bool = False) -> list[tuple[Shard, int]]:
+def _prepared(opener: Opener, only_cached: bool = False) -> list[tuple[Shard, int]]:
     config = opener.config
     seed = config.training.seed if config.data.shuffle and not opener.separate else None
     return prepare(opener.name, opener.files, opener.recipe, cache_folder(config) / "tokens", seed, only_cached)
@@ -130,7 +131,7 @@ class Opener:
         encoder: Encoder | None,
         config: JobConfig,
         separate: bool = False,
-        protected: "ProtectedText | None" = None,
+        protected: ProtectedText | None = None,
         offline: bool = False,
     ) -> None:
         """`separate` marks a validation set. Training documents that quote the `protected` text are dropped."""
@@ -147,16 +148,18 @@ class Opener:
             today=past_of(config).record.date,
             pairs=config.data.pairs,
         )
-        unread = self.recipe.look_at(self.files[0])
+        self.unread = self.recipe.look_at(self.files[0])
+        """The fields of the first record that show another kind of data than is read."""
         if (encoder and encoder.images) or source.image_field or source.image_folder or source.fetch_images:
             from torchtitan_like.data.images.sources import reads_images
 
             self.recipe.with_images = reads_images(self.recipe, self.files)
-        self._remarks = [_unread(name, self.files[0], self.recipe, unread)] if unread else []
-        if not separate or config.validation.sources:  # A set given by its path only borrows these settings.
-            _check_settings(name, source, self.files, self.recipe)
-        if config.data.pairs and config.data.decontaminate:
-            raise ConfigError("data.decontaminate drops single documents, which would break up pairs; remove it")
+        is_borrowed = separate and not config.validation.sources  # A set that is given by its path has training's.
+        has_settings = source.model_dump(exclude_defaults=True, exclude={"path", "name", "weight", "stream"})
+        if (has_settings or parses or config.data.pairs) and not is_borrowed:
+            from torchtitan_like.data.source_checks import check_settings
+
+            check_settings(self, source)
 
     @classmethod
     def list_files(
@@ -223,44 +226,32 @@ class Opener:
             return ImageSamples(stream, documents, seq_len, are_chats, self.config.data.document_masking)
         if not self.has_answers(stream):
             return PackedSamples(stream, ranges, seq_len, keep_partial)
-        from torchtitan_like.data.ordering.examples import ExampleSamples, PairSamples
+        from torchtitan_like.data.ordering.examples import example_samples
 
-        examples = self._examples(stream)
-        examples = examples[ends_within(examples, ranges)]
-        if self.recipe.pairs:
-            return PairSamples(stream, examples, seq_len)
-        return ExampleSamples(stream, examples, seq_len, self.config.data.document_masking)
-
-    def _examples(self, stream: Stream) -> np.ndarray:
-        """Return where each example lies in the stream. A pair is one, of two documents."""
-        documents = stream.documents()
-        return documents.reshape(-1, 4)[:, [0, 3]] if self.recipe.pairs else documents
+        return example_samples(self, stream, ranges)
 
     def remarks(self, stream: Stream, split: Split, samples: int) -> list[str]:
         """Say what the user should know of a stream that gave so many samples. Losing too many examples is refused."""
-        name, recipe, config = self.name, self.recipe, self.config
-        remarks = skip_remarks(name, stream) + split.remarks
-        if recipe.with_images and not self.has_answers(stream):
-            from torchtitan_like.data.images.samples import report_documents
+        has_findings = self.unread or self.undivided(stream) or any(p.skipped or p.findings for p in stream.parts)
+        if not (has_findings or self.has_answers(stream) or self.recipe.with_images):
+            return list(split.remarks)
+        from torchtitan_like.data.remarks import remarks_on
 
-            remarks.append(report_documents(name, stream, split, samples, config))
-        elif self.has_answers(stream):
-            from torchtitan_like.data.ordering.examples import report_examples
+        return remarks_on(self, stream, split, samples)
 
-            examples = self._examples(stream)
-            examples = examples[ends_within(examples, split.training) | ends_within(examples, split.validation)]
-            self.check_examples(stream, examples)
-            remarks.append(report_examples(name, stream, examples, samples, config))
-        else:
-            by_eos = recipe.holds_tokens(self.files[0]) and not stream.indexed
-            table = "validation" if self.separate else "data"
-            remarks += _undivided(name, stream, recipe, by_eos, config.training.seq_len, table)
-        return remarks + findings.report(name, stream.parts) + self._remarks
+    def undivided(self, stream: Stream) -> list[Part]:
+        """Return the files that are one document each, if they are very long or the source has hardly any others."""
+        has_few = sum(part.documents for part in stream.parts) <= 3
+        least = self.config.training.seq_len if has_few else LONG_DOCUMENT_TOKENS
+        single = [part for part in stream.parts if part.documents == 1 and part.tokens > least]
+        return [] if self.recipe.source.format == "text" else single
 
-    def check_examples(self, stream: Stream, examples: np.ndarray) -> None:
-        from torchtitan_like.data.ordering.examples import require_most_examples
-
-        require_most_examples(self.name, stream, examples, self.config)
+    @property
+    def max_left_out(self) -> float:
+        """The share of the examples that may be lost."""
+        data = self.config.data
+        is_default = data.on_error == "stop" and data.max_left_out == Data().max_left_out
+        return 0 if data.pairs and is_default else data.max_left_out  # Long pairs are often won by the longer answer.
 
     def open(self, taken: Sequence[tuple[Shard, int]]) -> OpenSource:
         """Divide the prepared files between training and validation."""
@@ -274,6 +265,10 @@ class Opener:
         else:
             held, choice = tail(stream, fraction), "end"
         return self.cut(stream, self.split(stream, held), fraction, choice)
+
+    def open_whole(self) -> OpenSource:
+        """Prepare what the cache lacks of the files, and open them."""
+        return self.open(_prepared(self))
 
     def open_cached(self) -> OpenSource | None:
         """Open as much of the source as is prepared already."""
@@ -314,56 +309,10 @@ def open_source(
     config: JobConfig,
     edition: int,
     separate: bool = False,
-    protected: "ProtectedText | None" = None,
+    protected: ProtectedText | None = None,
 ) -> OpenSource:
     """Prepare all of a training source, or with `separate` of a validation set."""
-    opener = opener_class(edition)(name, source, encoder, config, separate, protected)
-    return opener.open(_prepared(opener))
-
-
-def _check_settings(name: str, source: Source, files: list[DataFile], recipe: Recipe) -> None:
-    recipe.check_text_field(files)
-    if recipe.pairs and (source.dedup or source.format == "ids" or any(map(recipe.holds_tokens, files))):
-        raise ConfigError(f"data.pairs takes records of text, without dedup; change the source {name}")
-    if source.where:
-        from torchtitan_like.data.cleaning.where import condition_of
-
-        condition_of(source.where)
-    if source.fim_rate:
-        from torchtitan_like.data.cleaning.fim import check_source
-
-        check_source(name, files, recipe)
-    if source.may_drop and recipe.kind != "chat":
-        raise ConfigError(f"{name} has may_drop, which is for chats and other examples; remove it")
-    if source.eos_id is not None and not any(map(recipe.holds_tokens, files)):
-        raise ConfigError(f"{name} has an eos_id, which is for ready-made tokens in files of their own; remove it")
-    if source.parse_special_tokens and (recipe.kind == "ids" or all(map(recipe.holds_tokens, files))):
-        raise ConfigError(f"{name} has parse_special_tokens, which is for text, and holds token ids; remove it")
-    if recipe.source.parse_special_tokens and recipe.encoder and not recipe.encoder.special_tokens:
-        raise ConfigError("parse_special_tokens needs a tokenizer from model.tokenizer; this spec brings its own")
-
-
-def _undivided(name: str, stream: Stream, recipe: Recipe, by_eos: bool, seq_len: int, table: str) -> list[str]:
-    """Report files that are one document each, if they are very long or the source has hardly any others."""
-    least = seq_len if sum(part.documents for part in stream.parts) <= 3 else LONG_DOCUMENT_TOKENS
-    single = [part for part in stream.parts if part.documents == 1 and part.tokens > least]
-    if not single or recipe.source.format == "text":
-        return []
-    if by_eos:
-        fix = f"no id {recipe.eos_id} divides its files, so set the source's eos_id to the one that ends a document"
-    elif recipe.kind == "text" and format_by_name(single[0].path) in ("text", None):
-        fix = f'in [[{table}.sources]], format = "lines" makes each line one, '
-        fix += 'and format = "text" says that this is meant'
-    else:
-        fix = "each record is one"
-    files = f"{len(single):,} of its files {'is' if len(single) == 1 else 'are'}"
-    return [f"{name}: {files} one document, the first {single[0].path} ({single[0].tokens:,} tokens); {fix}"]
-
-
-def _unread(name: str, file: DataFile, recipe: Recipe, unread: list[str]) -> str:
-    read, other = "the chat" if recipe.kind == "chat" else "'text'", "ids" if unread == ["input_ids"] else "chat"
-    fix = f'format = "{other}" in [[data.sources]] reads that instead'
-    return f"{name}: {read} is read, and not {', '.join(map(repr, unread))} beside it in {file.path}; {fix}"
+    return opener_class(edition)(name, source, encoder, config, separate, protected).open_whole()
 
 
 def _check_vocabulary(taken: Sequence[tuple[Shard, int]], vocab_size: int | None) -> None:
@@ -373,10 +322,3 @@ def _check_vocabulary(taken: Sequence[tuple[Shard, int]], vocab_size: int | None
                 f"{shard.parts[number].path} holds the token id {shard.max_id:,}, past the vocabulary of "
                 f"{vocab_size:,}; set model.tokenizer to the one that made it, or model.args.vocab_size"
             )
-
-
-def skip_remarks(name: str, stream: Stream) -> list[str]:
-    if not (skipped := sum(part.skipped for part in stream.parts)):
-        return []
-    examples = [example for part in stream.parts for example in part.examples][:5]
-    return ["\n  ".join([f"{name}: skipped {skipped:,} broken record{'s' if skipped > 1 else ''}", *examples])]

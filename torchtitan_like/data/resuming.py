@@ -5,13 +5,15 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-from torchtitan_like.config import JobConfig, config_from_dict
+from torchtitan_like.checkpoint.manifest import Run
+from torchtitan_like.config import JobConfig, config_from_dict, to_dict
 from torchtitan_like.data.corpus import Corpus
-from torchtitan_like.data.opening import OpenSource
+from torchtitan_like.data.opening import OpenSource, edition_of
 from torchtitan_like.data.ordering.history import describe_past, describe_source, files_per_entry
-from torchtitan_like.data.ordering.plan import SavedStep, how_read, origin_in
+from torchtitan_like.data.ordering.plan import is_our_state
 from torchtitan_like.data.ordering.stream import Stream
-from torchtitan_like.data.sources import training_sources
+from torchtitan_like.data.saved_step import SavedStep, origin_in
+from torchtitan_like.data.sources import how_read, training_sources
 from torchtitan_like.errors import ConfigError
 
 _FIXES = {
@@ -21,6 +23,48 @@ _FIXES = {
     "data.skip_steps": "skip only batches that are still to come",
 }
 _NEW_RUN = "start a new run in another job.dump_folder (from this one, with checkpoint.initial_load_path)"
+
+
+def resumed(corpus: Corpus, state: dict[str, Any]) -> Corpus:
+    """Return the corpus as of a loader's state. It refuses one whose past the config would change."""
+    if not is_our_state(state):
+        raise ConfigError("the checkpoint's data position is another loader's; resume with the spec that saved it")
+    saved = SavedStep(state["steps"], to_dict(corpus.config), state, afresh=False).in_current_format()
+    before, corpus = (corpus, corpus.origin), _opened_for(corpus, saved, is_own=True)
+    corpus.follow(origin_in(saved.state))
+    check_past(saved.state["past"], corpus, saved.step)
+    corpus.recall(saved.state["past"])
+    if (corpus, corpus.origin) != before:
+        corpus.announce()
+    return corpus
+
+
+def continued(corpus: Corpus, run: Run, is_own: bool) -> tuple[Corpus, int]:
+    """Return the corpus that goes on from a checkpoint, which may be another run's, and its count of steps."""
+    saved = SavedStep.of(run, corpus.config, is_own)
+    if saved.state or saved.afresh:
+        before, corpus = (corpus, corpus.origin), _opened_for(corpus, saved, is_own)
+        begins = follow_saved_step(corpus, saved, is_own)
+        if (corpus, corpus.origin) != before:
+            corpus.announce()
+        if begins:
+            return corpus, run.step
+    return resumed(corpus, saved.state), saved.state["steps"]
+
+
+def _opened_for(corpus: Corpus, saved: SavedStep, is_own: bool) -> Corpus:
+    """A state may come from elsewhere than the checkpoint that the corpus was opened by, and need other sources."""
+    if corpus.found[0] and corpus.found[0].kept == saved.kept:
+        return corpus
+    recorded = saved.kept["past"]["sources"] if saved.kept else {}
+    leaves_out_the_same = all(
+        recorded[str(number)].get("left_out", "") == opened.left_out
+        for number, opened in enumerate(corpus.opened)
+        if isinstance(opened, OpenSource) and str(number) in recorded
+    )
+    if leaves_out_the_same and corpus.edition == edition_of(corpus.config, saved):
+        return corpus
+    return Corpus(corpus.config, corpus.encoder, (saved, is_own))
 
 
 def check_past(saved: dict[str, Any], corpus: Corpus, steps: int) -> None:

@@ -4,6 +4,7 @@ import os
 import re
 from collections import Counter
 from pathlib import Path
+from typing import Any
 
 from torchtitan_like.checkpoint.past import past_of
 from torchtitan_like.checkpoint.record import RULES
@@ -103,6 +104,11 @@ def _short_form(section: str, name: str | None, path: str | None) -> list[Source
     if path:
         return [Source(path=path)]
     return [Source(path=name.lower())] if name else []
+
+
+def how_read(source: Source) -> dict[str, Any]:
+    """Return the settings by which a branch recognises a source of its parent."""
+    return redact(source.model_dump(include={"path", "text_field", "fields", "extensions", "subset", "where"}))
 
 
 def source_names(sources: list[Source]) -> list[str]:

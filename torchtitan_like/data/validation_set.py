@@ -1,5 +1,7 @@
 """The data that validation reads: separate sets, or what the training sources hold out."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -11,7 +13,7 @@ from torchtitan_like.data.batches import Transform, collate, counting_samples, s
 from torchtitan_like.data.encoding.tokenizer import Encoder, as_encoder
 from torchtitan_like.data.listing.file_names import is_remote
 from torchtitan_like.data.opening import OpenSource, edition_of, open_source, opener_class
-from torchtitan_like.data.ordering.plan import SavedStep, find_saved_step
+from torchtitan_like.data.ordering.plan import find_saved_step
 from torchtitan_like.data.ordering.stream import Samples
 from torchtitan_like.data.sources import validation_sources
 from torchtitan_like.errors import ConfigError
@@ -20,6 +22,7 @@ from torchtitan_like.seeding import derive_seed
 
 if TYPE_CHECKING:
     from torchtitan_like.data.dataset import Rows
+    from torchtitan_like.data.saved_step import SavedStep
 
 
 @dataclass
@@ -38,7 +41,7 @@ class ValidationSet:
     image_processor: Any = None
 
     @classmethod
-    def of_rows(cls, rows: "Rows", config: JobConfig) -> "ValidationSet":
+    def of_rows(cls, rows: Rows, config: JobConfig) -> ValidationSet:
         """Their ids may be any tokenizer's, so there are no bits per byte."""
         return cls("dataset", cast(Samples, rows), _divide(_limit(config), [len(rows)])[0], None, 0, config)
 

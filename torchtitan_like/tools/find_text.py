@@ -11,8 +11,8 @@ from torchtitan_like.data.corpus import Corpus
 from torchtitan_like.data.listing.file_names import format_by_name
 from torchtitan_like.data.loader import Loader
 from torchtitan_like.data.opening import Opener
-from torchtitan_like.data.ordering.plan import origin_in
 from torchtitan_like.data.ordering.stream import Stream
+from torchtitan_like.data.saved_step import origin_in
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.tools.peek import as_of, open_as_trained
 

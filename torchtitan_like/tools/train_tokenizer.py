@@ -19,6 +19,7 @@ from torchtitan_like.data.preparing.examples import file_records
 from torchtitan_like.data.preparing.recipe import Recipe
 from torchtitan_like.data.reading.forms import Segments, normal_form
 from torchtitan_like.data.reading.unpacking import RecordFaults, is_valid
+from torchtitan_like.data.source_checks import check_text_field
 from torchtitan_like.data.sources import NAMED, training_sources
 from torchtitan_like.errors import ConfigError
 
@@ -95,7 +96,7 @@ def _shuffled_texts(sources: Sequence[Source], skip: bool) -> Generator[str, Non
         if recipe.kind == "ids" or any(map(recipe.holds_tokens, own)):
             notice(f"{source.path} holds tokens, which are left out: a tokenizer is trained on text")
     for recipe, own in listed.values():
-        recipe.check_text_field(own)
+        check_text_field(recipe, own)
     with tempfile.TemporaryDirectory() as scratch:
         for place in range(len(files)):
             recipe, file = files[permute(place, len(files), key=0)]

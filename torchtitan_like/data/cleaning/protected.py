@@ -13,10 +13,11 @@ from torchtitan_like.data.cleaning import quotes
 from torchtitan_like.data.cleaning.quotes import BOILERPLATE_TEXTS, FEWEST_WORDS, WORDS, ProtectedText
 from torchtitan_like.data.encoding.tokenizer import Encoder
 from torchtitan_like.data.opening import OpenSource
-from torchtitan_like.data.ordering.plan import SavedStep, find_saved_step
+from torchtitan_like.data.ordering.plan import find_saved_step
 from torchtitan_like.data.ordering.stream import Stream, complement, subtract
 from torchtitan_like.data.preparing.remembered import Arrays, remembered
 from torchtitan_like.data.reading.questions import read_questions
+from torchtitan_like.data.saved_step import SavedStep
 from torchtitan_like.data.validation_set import open_validation_sources
 from torchtitan_like.errors import ConfigError, require_extra
 from torchtitan_like.runtime.busy_hub import cached_or_fetched

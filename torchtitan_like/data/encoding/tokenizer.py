@@ -21,6 +21,7 @@ from torchtitan_like.data.encoding.bpe import byte_level_bpe
 from torchtitan_like.errors import ConfigError
 
 if TYPE_CHECKING:
+    from torchtitan_like.data.encoding.byte_counts import ByteCounts
     from torchtitan_like.data.images.processor import ImageProcessor
 
 END_OF_TEXT = "<|endoftext|>"
@@ -199,41 +200,16 @@ class HuggingFaceTokenizer(Encoder):
         return self.backend.decode([int(id) for id in ids], skip_special_tokens=False)
 
     def token_bytes(self) -> np.ndarray:
-        decoder = str(self.backend.decoder)
-        sizes = np.zeros(self.vocab_size, np.int64)
-        for token, id in self.backend.get_vocab().items():
-            if "ByteLevel" in decoder:  # Each character of the token stands for one byte.
-                sizes[id] = len(token)
-            elif "WordPiece" in decoder:
-                sizes[id] = len(f" {token}".removeprefix(" ##").encode())
-            else:  # SentencePiece spells a space and a bare byte its own way, and early BPE the end of a word.
-                sizes[id] = len(re.sub(r"\u2581|^<0x\w\w>$|</w>$", " ", token).encode())
-        for id, added in self.backend.get_added_tokens_decoder().items():
-            sizes[id] = 0 if added.special else len(added.content.encode())
-        return sizes
+        return self._byte_counts.sizes
 
     def count_bytes(self, tokens: np.ndarray, before: np.ndarray) -> int:
-        """A space that the tokenizer itself puts before a text, or after a special token, is no byte of the text."""
-        return super().count_bytes(tokens, before) - int(self._added_after[before][self._is_spaced[tokens]].sum())
+        return self._byte_counts.count(tokens, before)
 
     @cached_property
-    def _added_after(self) -> np.ndarray:
-        """For each id, the bytes that the tokenizer adds to the text that follows it."""
-        added = np.zeros(self.vocab_size, np.int64)
-        alone, after_special = self.encode_with_specials(["a", self.settings["eos_token"] + "a"])
-        added[list(self.special_tokens.values())] = self._sizes[np.asarray(after_special)].sum() > 1
-        added[self.start_ids[-1] if self.start_ids else self.eos_id] = (
-            self._sizes[np.asarray(alone, np.int64)].sum() > 1
-        )
-        return added
+    def _byte_counts(self) -> ByteCounts:
+        from torchtitan_like.data.encoding.byte_counts import ByteCounts
 
-    @cached_property
-    def _is_spaced(self) -> np.ndarray:
-        """Whether each id begins with a space."""
-        marks = ("\u0120",) if "ByteLevel" in str(self.backend.decoder) else ("\u2581", " ", "<0xE2>")
-        spaced = np.zeros(self.vocab_size, bool)
-        spaced[[id for token, id in self.backend.get_vocab().items() if token.startswith(marks)]] = True
-        return spaced
+        return ByteCounts(self)
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write the files that `AutoTokenizer` and `load_tokenizer` read."""

@@ -26,7 +26,8 @@ from torchtitan_like.data.images.samples import ImageEntry
 from torchtitan_like.data.images.sources import records_of
 from torchtitan_like.data.listing.file_names import format_by_name, is_remote
 from torchtitan_like.data.listing.files import DataFile
-from torchtitan_like.data.preparing.convert import Advance, map_ahead, parts_of, reading, token_dtype
+from torchtitan_like.data.preparing.convert import map_ahead, parts_of, reading, token_dtype
+from torchtitan_like.data.preparing.prepare import Advance
 from torchtitan_like.data.preparing.recipe import Recipe
 from torchtitan_like.data.preparing.store import Part, Shard, ShardWriter
 from torchtitan_like.data.reading.records import Record

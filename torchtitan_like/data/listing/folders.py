@@ -13,7 +13,7 @@ import yaml
 from fsspec.utils import glob_translate
 
 from torchtitan_like.config.data import Source
-from torchtitan_like.data.listing import file_names as kinds
+from torchtitan_like.data.listing import file_names, layouts
 from torchtitan_like.errors import ConfigError, did_you_mean
 
 CARD = "README.md"
@@ -41,7 +41,7 @@ class Folder:
     def data(self, for_validation: bool) -> list[str]:
         wanted = ("validation", "test") if for_validation else ("train",)
         if extensions := self.source.extensions:  # In source code, `tests` and `train.py` are no splits.
-            return self._in_subset([name for name in self.sizes if kinds.has_extension(name, extensions)])
+            return self._in_subset([name for name in self.sizes if layouts.has_extension(name, extensions)])
         scores = self._score_folders()
         names = self._as_saved([name for name in self.sizes if self._may_be_data(name) and not name.startswith(scores)])
         if declared := self._card_splits(names):
@@ -58,11 +58,11 @@ class Folder:
 
     def _without_archives(self, names: list[str]) -> list[str]:
         """An archive beside other data is most often what that was unpacked from."""
-        names = [name for name in names if kinds.format_by_name(name) != "tar"] or names
+        names = [name for name in names if file_names.format_by_name(name) != "tar"] or names
         present = set(names)
 
         def is_unpacked_too(name: str) -> bool:
-            is_archive = name.lower().endswith((".xz", ".bz2")) or kinds.format_by_name(name) == "tar"
+            is_archive = name.lower().endswith((".xz", ".bz2")) or file_names.format_by_name(name) == "tar"
             return is_archive and name.rpartition(".")[0] in present
 
         return [name for name in names if not is_unpacked_too(name)]
@@ -70,12 +70,12 @@ class Folder:
     def _of_one_kind(self, names: list[str]) -> list[str]:
         """Leave out the notes beside records, and the text beside the tokens that were made from it."""
         if self.source.format in ("chat", "ids"):
-            names = [name for name in names if kinds.format_by_name(name) != "text"] or names
+            names = [name for name in names if file_names.format_by_name(name) != "text"] or names
         may_be_tokens = self.source.format in ("auto", "uint16", "uint32")
-        tokens = [name for name in names if may_be_tokens and kinds.format_by_name(name) == "tokens"]
-        if indexed := [name for name in tokens if kinds.index_of(name) in self.sizes]:
+        tokens = [name for name in names if may_be_tokens and file_names.format_by_name(name) == "tokens"]
+        if indexed := [name for name in tokens if layouts.index_of(name) in self.sizes]:
             return indexed
-        if tokens and (self.source.format.startswith("uint") or any(map(kinds.split_of, tokens))):
+        if tokens and (self.source.format.startswith("uint") or any(map(layouts.split_of, tokens))):
             return tokens
         return names
 
@@ -92,10 +92,10 @@ class Folder:
         """Names and extensions are only guesses, so they may not leave out more than they take."""
         explained |= {
             *kept,
-            *(other for name in kept for other in (kinds.index_of(name), kinds.mask_of(name)) if other),
+            *(other for name in kept for other in (layouts.index_of(name), layouts.mask_of(name)) if other),
         }
         lost = [name for name in self._in_subset(list(self.sizes)) if name not in explained and self._may_be_lost(name)]
-        are_tokens = all(kinds.format_by_name(name) == "tokens" for name in kept)
+        are_tokens = all(file_names.format_by_name(name) == "tokens" for name in kept)
         allowed = sum(self.sizes[name] for name in kept) * (_TEXT_BESIDE_TOKENS if are_tokens else 1)
         if kept and sum(self.sizes[name] for name in lost) > max(allowed, _LEAST_LOSS):
             largest, folder = max(lost, key=self.sizes.__getitem__), self.source.path.rstrip("/")
@@ -107,16 +107,16 @@ class Folder:
 
     def _may_be_lost(self, name: str) -> bool:
         """Whether the user could have meant it as data."""
-        is_note = self.source.format in ("chat", "ids") and kinds.format_by_name(name) == "text"
+        is_note = self.source.format in ("chat", "ids") and file_names.format_by_name(name) == "text"
         is_media = (mimetypes.guess_type(name)[0] or "").startswith(("image/", "audio/", "video/"))
         if name.endswith(".mds"):  # The reader refuses their index by the name of the format.
             return False
-        return not (is_note or is_media or kinds.is_about_the_data(name) or kinds.is_by_product(name))
+        return not (is_note or is_media or layouts.is_about_the_data(name) or layouts.is_by_product(name))
 
     def _may_be_data(self, name: str) -> bool:
-        if kinds.is_about_the_data(name) or kinds.is_by_product(name):
+        if layouts.is_about_the_data(name) or layouts.is_by_product(name):
             return False
-        is_known = kinds.format_by_name(name) is not None
+        is_known = file_names.format_by_name(name) is not None
         return is_known or self.source.format not in ("auto", "chat", "ids")
 
     def _as_saved(self, names: list[str]) -> list[str]:
@@ -168,8 +168,8 @@ class Folder:
 
     def _declared(self, splits: dict[str, list[str]], wanted: tuple[str, ...]) -> list[str]:
         for kind in wanted:
-            alike = [split for split in splits if kinds.split_of(split) == kind]
-            if len(alike := [split for split in alike if split in kinds.SPLITS] or alike) == 1:
+            alike = [split for split in splits if layouts.split_of(split) == kind]
+            if len(alike := [split for split in alike if split in layouts.SPLITS] or alike) == 1:
                 return splits[alike[0]]
         first, *others = splits.values()
         if not others:
@@ -182,15 +182,15 @@ class Folder:
 
     def _without_side_tables(self, names: list[str]) -> list[str]:
         """Small CSV files beside a corpus of another kind are its labels or lists."""
-        tables = {name for name in names if kinds.format_by_name(name) == "csv"}
+        tables = {name for name in names if file_names.format_by_name(name) == "csv"}
         is_main = self.source.format == "csv" or sum(self.sizes[n] * (1 if n in tables else -1) for n in names) >= 0
         return names if is_main else [name for name in names if name not in tables]
 
 
 def _splits_by_name(names: list[str]) -> dict[str, str | None]:
     """A word such as `train` names a split in `train-00.jsonl`, but not in `The Great Train Robbery.txt`."""
-    common = set.intersection(*(set(kinds.words_in(name)) for name in names)) if names else set()
-    splits = {name: kinds.split_of(name, common) for name in names}
+    common = set.intersection(*(set(layouts.words_in(name)) for name in names)) if names else set()
+    splits = {name: layouts.split_of(name, common) for name in names}
     stems = {name: _other_words(name) for name in names if splits[name]}
     alike = Counter(stems.values())
     has_training_split = any(splits[name] == "train" and (not stem or alike[stem] > 1) for name, stem in stems.items())
@@ -206,15 +206,18 @@ def _splits_by_name(names: list[str]) -> dict[str, str | None]:
 
 def _other_words(name: str) -> tuple[str, ...]:
     """Those beside the word for the split, in the part of the path that has it."""
-    parts = (kinds.words_in(part.partition(".json")[0].removesuffix(kinds.extension(part))) for part in name.split("/"))
-    words = next((words for words in parts if set(words) & kinds.SPLITS.keys()), [])
-    return tuple(word for word in words if word not in kinds.SPLITS and word not in _FILLERS)
+    parts = (
+        layouts.words_in(part.partition(".json")[0].removesuffix(file_names.extension(part)))
+        for part in name.split("/")
+    )
+    words = next((words for words in parts if set(words) & layouts.SPLITS.keys()), [])
+    return tuple(word for word in words if word not in layouts.SPLITS and word not in _FILLERS)
 
 
 def by_keyword(names: list[str], wanted: tuple[str, ...]) -> list[str]:
     """As in `datasets`, once files name the wanted split, those that name none are left out with the other splits."""
-    common = set.intersection(*(set(kinds.words_in(name)) for name in names)) if names else set()  # human_eval-train
-    splits = {name: kinds.split_of(name, common) for name in names}
+    common = set.intersection(*(set(layouts.words_in(name)) for name in names)) if names else set()  # human_eval-train
+    splits = {name: layouts.split_of(name, common) for name in names}
     unnamed = [name for name in names if splits[name] is None]
     for kind in wanted:
         if own := [name for name in names if splits[name] == kind]:

@@ -10,7 +10,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from torchtitan_like.config.data import Source
 from torchtitan_like.console import notice
-from torchtitan_like.data.listing import file_names as kinds
+from torchtitan_like.data.listing import file_names, layouts
 from torchtitan_like.data.listing.file_names import FORMATS, format_by_name, is_remote
 from torchtitan_like.data.listing.files import DataFile, is_hub_id, local_file, walk
 from torchtitan_like.errors import ConfigError
@@ -70,14 +70,14 @@ class Lister:
 
     def companions(self, name: str) -> tuple[str | None, str | None]:
         """Return the names that a token file's index and mask would have."""
-        return kinds.index_of(name), kinds.mask_of(name)
+        return layouts.index_of(name), layouts.mask_of(name)
 
     def data_names(self, found: Listing) -> list[str]:
         source = self.source
         named = [name for name in found.named if not name.lower().endswith((".idx", ".ds.index", ".ds.loss"))]
-        named = [name for name in named if not kinds.is_by_product(name)] or named
+        named = [name for name in named if not layouts.is_by_product(name)] or named
         if source.extensions:
-            named = [name for name in named if kinds.has_extension(name, source.extensions)]
+            named = [name for name in named if layouts.has_extension(name, source.extensions)]
         if found.in_folders:
             sizes = {short: found.files[name][1] for short, name in found.in_folders.items()}
             named += [found.in_folders[short] for short in self.in_folder(sizes, found.manifests)]
@@ -100,13 +100,13 @@ class Lister:
 
 
 def _is_held_out(name: str) -> bool:
-    return kinds.split_of(name) in ("validation", "test")
+    return layouts.split_of(name) in ("validation", "test")
 
 
 def _left_out(source: Source, others: list[str]) -> str:
     """It names data before metadata, since that is what the user may miss."""
-    first = min(others, key=lambda name: kinds.is_about_the_data(name) or kinds.is_by_product(name))
-    is_unknown = kinds.extension(first) and not format_by_name(first) and not kinds.is_by_product(first)
+    first = min(others, key=lambda name: layouts.is_about_the_data(name) or layouts.is_by_product(name))
+    is_unknown = file_names.extension(first) and not format_by_name(first) and not layouts.is_by_product(first)
     fix = "; `extensions` in [[data.sources]] takes other kinds" if is_unknown and not source.extensions else ""
     return f"{source.path}: leaving out {len(others):,} of its files, such as {first}{fix}"
 
@@ -114,7 +114,7 @@ def _left_out(source: Source, others: list[str]) -> str:
 def _why_none(source: Source, found: Listing) -> str:
     if found.files and source.extensions:
         return f"{source.path} holds no file with the extensions {', '.join(source.extensions)}; name others"
-    if endings := [kinds.extension(name) for name in found.in_folders]:
+    if endings := [file_names.extension(name) for name in found.in_folders]:
         usual = max(sorted(set(endings)), key=endings.count)
         or_extensions = f', or set extensions = ["{usual[1:]}"] in its [[data.sources]] entry' if usual else ""
         return (
@@ -131,7 +131,7 @@ def with_companions(named: Iterable[str], exists: Callable[[str], bool]) -> tupl
     names = set(named)
     halves = {name[:-3] + ("bin" if name.endswith("x") else "BIN") for name in names if name.lower().endswith(".idx")}
     names |= set(filter(exists, halves - names))
-    others = {other for name in names for other in (kinds.index_of(name), kinds.mask_of(name)) if other}
+    others = {other for name in names for other in (layouts.index_of(name), layouts.mask_of(name)) if other}
     return sorted(names), sorted(filter(exists, others - names))
 
 
@@ -145,7 +145,7 @@ def _list_local(path: str, prefers_megatron_pair: bool) -> Listing:
         matches = [path] if os.path.exists(path) else glob.glob(path, recursive=True) or pair[:1]
     matches = [os.path.abspath(match) for match in matches]
     named, beside = with_companions(filter(os.path.isfile, matches), os.path.isfile)
-    inside = {file for match in filter(os.path.isdir, matches) for file in walk(match, kinds.is_hidden)} - set(named)
+    inside = {file for match in filter(os.path.isdir, matches) for file in walk(match, layouts.is_hidden)} - set(named)
     files = {name: local_file(name)[:3] for name in (*named, *beside, *inside)}
     return described(files, named, inside, os.path.commonpath(matches), lambda name: Path(name).read_bytes())
 

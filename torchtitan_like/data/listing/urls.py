@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from os.path import commonprefix
 from typing import Any
 
-from torchtitan_like.data.listing.file_names import is_hidden
+from torchtitan_like.data.listing.layouts import is_hidden
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.redact import HIDDEN, redact
 from torchtitan_like.runtime.retry import status_of

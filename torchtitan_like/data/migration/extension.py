@@ -13,7 +13,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from torchtitan_like.console import notice
-from torchtitan_like.data.opening import OpenSource, _prepared
+from torchtitan_like.data.opening import OpenSource
 from torchtitan_like.data.ordering.passes import Segment, SourceOrder, merged_segments
 from torchtitan_like.data.ordering.stream import Samples
 from torchtitan_like.errors import ConfigError
@@ -95,7 +95,7 @@ class ExtendedOrder:
                 return
             limit = {"max_tokens": 2 * (opener.recipe.source.max_tokens or 0)}
             opener.recipe = replace(opener.recipe, source=opener.recipe.source.model_copy(update=limit))
-            lot = opener.open(_prepared(opener))
+            lot = opener.open_whole()
             if not len(lot.training.at_length(longest)):
                 continue
             recorded = self._recorded[len(self._lots) - 1 :][:1]

@@ -3,7 +3,7 @@
 import os
 import re
 
-from torchtitan_like.data.listing import file_names as kinds
+from torchtitan_like.data.listing import file_names, layouts
 from torchtitan_like.data.listing.folders import Folder, by_keyword
 from torchtitan_like.data.listing.paths import Lister, Listing
 
@@ -13,7 +13,7 @@ _SPLITS = {"train": "train", "test": "test", **dict.fromkeys(("validation", "val
 
 def _was_unknown(path: str) -> bool:
     """Neither release read xz, bzip2 or tar files."""
-    return kinds.plain_name(path).lower().endswith((".xz", ".bz2")) or kinds.format_by_name(path) == "tar"
+    return file_names.plain_name(path).lower().endswith((".xz", ".bz2")) or file_names.format_by_name(path) == "tar"
 
 
 class _SecondFolder(Folder):
@@ -54,13 +54,13 @@ class FirstLister(Lister):
 
 
 def _first_format(path: str) -> str | None:
-    was_unknown = kinds.extension(path) in (".csv", ".tsv", ".ds") or _was_unknown(path)
-    return None if was_unknown else kinds.format_by_name(path)
+    was_unknown = file_names.extension(path) in (".csv", ".tsv", ".ds") or _was_unknown(path)
+    return None if was_unknown else file_names.format_by_name(path)
 
 
 def _own_split(names: list[str], for_validation: bool) -> list[str]:
     root = os.path.commonprefix(names).rfind("/") + 1  # noqa: RUF071
-    splits = {name: next(filter(None, map(_SPLITS.get, kinds.words_in(name[root:]))), None) for name in names}
+    splits = {name: next(filter(None, map(_SPLITS.get, layouts.words_in(name[root:]))), None) for name in names}
     for group in ([name for name in names if _first_format(name) == "tokens"], names):
         for wanted in ("validation", "test") if for_validation else ("train",):
             if all(map(splits.get, group)) and (own := [name for name in group if splits[name] == wanted]):

@@ -6,8 +6,6 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar
 
-import numpy as np
-
 from torchtitan_like.checkpoint.past import past_of
 from torchtitan_like.config import JobConfig
 from torchtitan_like.config.data import Source
@@ -19,10 +17,11 @@ from torchtitan_like.data.migration.files import FirstLister, SecondLister
 from torchtitan_like.data.migration.recipes import FirstRecipe, SecondRecipe
 from torchtitan_like.data.opening import Opener, OpenSource, Split
 from torchtitan_like.data.ordering.passes import Segment
-from torchtitan_like.data.ordering.plan import SavedStep, Timeline, find_saved_step, how_read, origin_in
+from torchtitan_like.data.ordering.plan import Timeline, find_saved_step
 from torchtitan_like.data.ordering.stream import Choice, Stream
 from torchtitan_like.data.preparing.recipe import Recipe
-from torchtitan_like.data.sources import training_sources
+from torchtitan_like.data.saved_step import SavedStep, origin_in
+from torchtitan_like.data.sources import how_read, training_sources
 from torchtitan_like.errors import ConfigError
 
 
@@ -74,8 +73,10 @@ class SecondOpener(Opener):
                 sources[name] = source.model_copy(update={"stream": False, "max_tokens": limit})
         return sources
 
-    def check_examples(self, stream: Stream, examples: np.ndarray) -> None:
+    @property
+    def max_left_out(self) -> float:
         """The releases only reported how many examples were lost."""
+        return super().max_left_out if self.config.data.pairs else 1
 
     def cut(self, stream: Stream, split: Split, fraction: float, choice: Choice) -> OpenSource:
         return _Source(**vars(super().cut(stream, split, fraction, choice)))

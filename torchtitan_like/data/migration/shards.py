@@ -13,8 +13,7 @@ from torchtitan_like.console import notice
 from torchtitan_like.data.listing.file_names import is_remote
 from torchtitan_like.data.migration.recipes import FirstRecipe
 from torchtitan_like.data.preparing.blocks import OpenArray
-from torchtitan_like.data.preparing.convert import file_pieces
-from torchtitan_like.data.preparing.findings import inspected
+from torchtitan_like.data.preparing.convert import file_pieces, inspected
 from torchtitan_like.data.preparing.prepare import ShardJob
 from torchtitan_like.data.preparing.recipe import Recipe
 from torchtitan_like.data.preparing.store import Shard

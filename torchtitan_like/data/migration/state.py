@@ -4,7 +4,8 @@ import copy
 from typing import Any
 
 from torchtitan_like.config import config_from_dict
-from torchtitan_like.data.ordering.plan import STATE_VERSION, SavedStep, Timeline, origin_in
+from torchtitan_like.data.ordering.plan import STATE_VERSION, Timeline
+from torchtitan_like.data.saved_step import SavedStep, origin_in
 from torchtitan_like.data.sources import training_sources
 
 

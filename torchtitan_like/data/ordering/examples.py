@@ -10,10 +10,10 @@ from functools import cached_property
 import numpy as np
 
 from torchtitan_like.config import JobConfig
-from torchtitan_like.config.data import Data
 from torchtitan_like.data.cache import digest
-from torchtitan_like.data.ordering.stream import Origin, Sample, Stream, joined
-from torchtitan_like.data.preparing.findings import report
+from torchtitan_like.data.opening import Opener, Split
+from torchtitan_like.data.ordering.stream import Origin, Sample, Stream, ends_within, joined
+from torchtitan_like.data.remarks import report
 from torchtitan_like.errors import ConfigError
 
 
@@ -64,11 +64,11 @@ class ExampleSamples:
         return len(self._firsts) - 1
 
     def at_length(self, seq_len: int, without: Sequence[int] = ()) -> "ExampleSamples":
-        """Packed anew, but for the examples that begin at these places."""
+        """Pack them anew, without the examples that begin at these places."""
         return ExampleSamples(self.stream, self._offered[~np.isin(self._offered[:, 0], without)], seq_len, self._packed)
 
     def places(self, chosen: np.ndarray) -> list[int]:
-        """Where the examples of the chosen samples begin."""
+        """Return where the examples of the chosen samples begin."""
         return self._bounds[chosen[self._sample_of], 0].tolist()
 
     def _bounds_of(self, index: int) -> np.ndarray:
@@ -109,6 +109,29 @@ class PairSamples(ExampleSamples):
         return [Origin(0, *place), Origin(int(self._middles[index]), *place)]
 
 
+def example_samples(opener: Opener, stream: Stream, ranges: np.ndarray) -> ExampleSamples:
+    """Make samples of the examples that lie in some ranges of a stream."""
+    examples, config = _examples(opener, stream), opener.config
+    examples = examples[ends_within(examples, ranges)]
+    if opener.recipe.pairs:
+        return PairSamples(stream, examples, config.training.seq_len)
+    return ExampleSamples(stream, examples, config.training.seq_len, config.data.document_masking)
+
+
+def _examples(opener: Opener, stream: Stream) -> np.ndarray:
+    """Return where each example lies in the stream. A pair is one, of two documents."""
+    documents = stream.documents()
+    return documents.reshape(-1, 4)[:, [0, 3]] if opener.recipe.pairs else documents
+
+
+def example_remark(opener: Opener, stream: Stream, split: Split, samples: int) -> str:
+    """Report on the examples that cleaning has left. Losing too many of them is refused."""
+    examples = _examples(opener, stream)
+    examples = examples[ends_within(examples, split.training) | ends_within(examples, split.validation)]
+    require_most_examples(opener.name, stream, examples, opener.config, opener.max_left_out)
+    return report_examples(opener.name, stream, examples, samples, opener.config)
+
+
 def report_examples(name: str, stream: Stream, bounds: np.ndarray, samples: int, config: JobConfig) -> str:
     """Say how the examples fill so many samples, and which cannot be used."""
     lengths, seq_len = np.diff(bounds)[:, 0], config.training.seq_len
@@ -133,13 +156,10 @@ def report_examples(name: str, stream: Stream, bounds: np.ndarray, samples: int,
     return "\n  ".join([summary, *problems])
 
 
-def require_most_examples(name: str, stream: Stream, bounds: np.ndarray, config: JobConfig) -> None:
+def require_most_examples(name: str, stream: Stream, bounds: np.ndarray, config: JobConfig, allowed: float) -> None:
     lengths, longest = np.diff(bounds)[:, 0], max(config.training.lengths)
     lost = sum(each[0] for part in stream.parts for kind, each in part.findings.items() if kind.startswith("lost"))
     too_long, total = int((lengths > longest + 1).sum()), len(lengths) + lost
-    allowed = config.data.max_left_out
-    if config.data.pairs and config.data.on_error == "stop" and allowed == Data().max_left_out:
-        allowed = 0  # The long pairs are often those in which the longer answer wins.
     if too_long + lost <= allowed * total:
         return
     reasons = [line.removeprefix(f"{name}: ") for line in report(name, stream.parts) if "left out" in line]

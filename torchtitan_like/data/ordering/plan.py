@@ -1,18 +1,21 @@
 """What is known of the order before any data is read: each phase, what came before the run, and what is streamed."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any
 
-from torchtitan_like.checkpoint.manifest import Run
 from torchtitan_like.checkpoint.past import past_of
-from torchtitan_like.config import JobConfig, config_from_dict
+from torchtitan_like.config import JobConfig
 from torchtitan_like.config.data import Source
 from torchtitan_like.data.listing.file_names import is_remote
 from torchtitan_like.data.ordering.order import SMALLEST_SHARE, Order, Steps
-from torchtitan_like.data.sources import training_sources
+from torchtitan_like.data.sources import how_read, training_sources
 from torchtitan_like.errors import ConfigError, did_you_mean
-from torchtitan_like.redact import redact
+
+if TYPE_CHECKING:
+    from torchtitan_like.data.saved_step import SavedStep
 
 STATE_VERSION = 3
 """Of the loader's state."""
@@ -47,10 +50,6 @@ def weight_phases(config: JobConfig, sizes: Sequence[int] | None = None) -> Phas
     return phases
 
 
-def build_order(phases: Phases, steps: Steps) -> Order:
-    return Order([(steps.end(step - 1), weights) for step, weights in phases])
-
-
 class Timeline:
     """Which source and length each sample has, in the steps `after` some step."""
 
@@ -59,7 +58,7 @@ class Timeline:
         self.steps, phases = Steps(config.training, config.data.skip_steps, after), weight_phases(config, sizes)
         firsts = sorted({max(after + 1, step) for step, _ in (*phases, *config.training.seq_lens)})
         self.phases = [(first, [weights for step, weights in phases if step <= first][-1]) for first in firsts]
-        self.order = build_order(self.phases, self.steps)
+        self.order = Order([(self.steps.end(step - 1), weights) for step, weights in self.phases])
 
     def counts(self, step: int) -> list[int]:
         """Count each source's samples until the end of a step."""
@@ -77,63 +76,8 @@ class Timeline:
         return sum(seq_len * count for seq_len, count in self.stretches(source, until))
 
 
-class SavedStep(NamedTuple):
-    """A checkpoint's step, config and position in the data. A branch's state keeps its parent's as `origin`."""
-
-    step: int
-    config: dict[str, Any]
-    state: dict[str, Any]
-    """Our loader's, or empty."""
-    afresh: bool
-    """Whether the data starts over."""
-
-    @classmethod
-    def of(cls, run: Run, config: JobConfig, is_own: bool) -> Self:
-        """`exclude_from_loading` counts only once: not if the launch that saved the step had it already."""
-        done = (is_own and run.setting("checkpoint", "exclude_from_loading")) or []
-        afresh = "dataloader" in config.checkpoint.exclude_from_loading and "dataloader" not in done
-        state = run.dataloader if is_our_state(run.dataloader) else {}
-        return cls(run.step, redact(run.config), state, afresh).in_current_format()
-
-    def in_current_format(self) -> Self:
-        version = self.kept.get("version", STATE_VERSION)
-        if version > STATE_VERSION:
-            raise ConfigError(f"the data position has format {version}, and this version reads {STATE_VERSION}")
-        if self.state.get("version", STATE_VERSION) >= STATE_VERSION:
-            return self
-        from torchtitan_like.data.migration.state import upgraded
-
-        return self._replace(state=upgraded(self))
-
-    @property
-    def kept(self) -> dict[str, Any]:
-        """The state, unless the data starts over."""
-        return {} if self.afresh else self.state
-
-    def sources(self) -> list[dict[str, Any]]:
-        """Return each source that the run has read, the latest first: its description, and `how` it was given."""
-        if not self.kept:
-            return []
-        config, past = config_from_dict(self.config, run_code=False), self.state["past"]
-        named, found = list(training_sources(config).values()), []
-        for key, was in past["sources"].items():
-            how = how_read(named[int(key)]) if int(key) < len(named) else None
-            found.append({"how": how, "number": int(key), **was})
-        origin = origin_in(self.state)
-        return found + [each | {"number": None} for each in (origin.sources() if origin else [])]
-
-
 def is_our_state(state: Any) -> bool:
     return isinstance(state, dict) and state.keys() >= {"version", "steps", "past"}
-
-
-def origin_in(state: dict[str, Any]) -> SavedStep | None:
-    """Return the step after which the run's own config decides its data, unless it does so from the first."""
-    return SavedStep(**state["origin"]) if state.get("origin") else None
-
-
-def how_read(source: Source) -> dict[str, Any]:
-    return redact(source.model_dump(include={"path", "text_field", "fields", "extensions", "subset", "where"}))
 
 
 def find_saved_step(config: JobConfig) -> tuple[SavedStep | None, bool]:
@@ -141,6 +85,8 @@ def find_saved_step(config: JobConfig) -> tuple[SavedStep | None, bool]:
     past = past_of(config)
     if past.with_data is None:
         return None, False
+    from torchtitan_like.data.saved_step import SavedStep
+
     return SavedStep.of(past.with_data, config, past.data_is_own), past.data_is_own
 
 

@@ -11,10 +11,10 @@ from typing import IO, Any, TypeVar
 
 import numpy as np
 
-from torchtitan_like.data.encoding.tokenizer import Encoder, HuggingFaceTokenizer
+from torchtitan_like.data.encoding.tokenizer import Encoder, HuggingFaceTokenizer, any_of
 from torchtitan_like.data.listing.file_names import is_remote
 from torchtitan_like.data.listing.files import DataFile, fetch
-from torchtitan_like.data.preparing.findings import inspected
+from torchtitan_like.data.preparing.prepare import Advance
 from torchtitan_like.data.preparing.recipe import Recipe
 from torchtitan_like.data.preparing.store import Part, Shard, ShardWriter
 from torchtitan_like.data.reading.readers import Piece
@@ -24,8 +24,6 @@ from torchtitan_like.runtime.cores import usable_cores
 
 BATCH_CHARACTERS = 2**18
 Item = TypeVar("Item")
-Advance = Callable[[int], None]
-"""It is told how many more bytes of input are done."""
 
 
 def file_pieces(
@@ -94,6 +92,22 @@ def tokenise(files: list[DataFile], folder: Path, recipe: Recipe, advance: Advan
                     checksum, line = 0, 0
             writer.add(part, tokens, None, ends=ends, hashes=hashes, lines=lines)
             part.lost_bytes += lost_bytes
+
+
+def inspected(pieces: Iterable[Piece], encoder: Encoder, faults: RecordFaults) -> Iterator[Piece]:
+    """Pass the pieces on, noting those that hold the spelling of a special token, or look like records."""
+    specials, noted = any_of(encoder.special_tokens), False
+    starts = {spelling[0] for spelling in encoder.special_tokens}  # Far quicker to look for.
+    for piece in pieces:
+        if piece.first:
+            noted = False
+            if piece.is_plain and re.match(r'\s*(\[\s*)?\{\s*"', piece.text):
+                faults.note("records", piece.line)
+        if not noted and any(start in piece.text for start in starts) and (found := specials.search(piece.text)):
+            lines = piece.text.count("\n", 0, found.start()) if piece.is_plain else 0
+            noted = True
+            faults.note("spelling", piece.line + lines, found[0])
+        yield piece
 
 
 def _split_at_eos(pieces: Iterable[Piece], encoder: Encoder) -> Iterator[Piece]:

@@ -8,7 +8,8 @@ from pathlib import Path
 import numpy as np
 
 from torchtitan_like.data.listing.files import DataFile
-from torchtitan_like.data.preparing.convert import Advance, parts_of, reading, token_dtype
+from torchtitan_like.data.preparing.convert import parts_of, reading, token_dtype
+from torchtitan_like.data.preparing.prepare import Advance
 from torchtitan_like.data.preparing.recipe import Recipe
 from torchtitan_like.data.preparing.store import Part, Shard, ShardWriter
 from torchtitan_like.data.reading import ids

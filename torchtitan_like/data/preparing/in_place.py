@@ -8,7 +8,7 @@ import numpy as np
 from torchtitan_like.data.listing.file_names import is_remote
 from torchtitan_like.data.listing.files import DataFile, fetch
 from torchtitan_like.data.preparing import blocks
-from torchtitan_like.data.preparing.convert import Advance
+from torchtitan_like.data.preparing.prepare import Advance
 from torchtitan_like.data.preparing.recipe import Recipe
 from torchtitan_like.data.preparing.scan import Chunk, Scanner, crc_of_both
 from torchtitan_like.data.preparing.store import Part, Shard, ShardWriter

@@ -3,7 +3,7 @@
 import os
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -16,10 +16,6 @@ from torchtitan_like.console import is_speaker, notice
 from torchtitan_like.data.cache import digest, wait_until
 from torchtitan_like.data.listing.files import DataFile, has_changed
 from torchtitan_like.data.ordering.order import permute
-from torchtitan_like.data.preparing.convert import (
-    Advance,
-    tokenise,
-)
 from torchtitan_like.data.preparing.recipe import Recipe
 from torchtitan_like.data.preparing.store import VERSION, Shard, make_shard_folder, shard_folder
 from torchtitan_like.data.reading.unpacking import RecordFaults
@@ -34,6 +30,8 @@ if TYPE_CHECKING:
 SMALL_FILE_BYTES = 2**20
 FEW_FILES = 64
 BUNDLE_BYTES = 2**22
+Advance = Callable[[int], None]
+"""It is told how many more bytes of input are done."""
 
 
 @dataclass
@@ -196,6 +194,8 @@ def make_shard(
 
         store_with_images(files, folder, recipe, advance)
     elif recipe.kind == "text":
+        from torchtitan_like.data.preparing.convert import tokenise
+
         tokenise(files, folder, recipe, advance)
     else:
         from torchtitan_like.data.preparing.examples import store_ids, tokenise_chats

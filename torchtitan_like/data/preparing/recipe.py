@@ -16,12 +16,12 @@ from torchtitan_like.data.listing.file_names import (
     plain_name,
 )
 from torchtitan_like.data.listing.files import STDLIB, DataFile
-from torchtitan_like.data.reading.readers import Reader
 from torchtitan_like.data.reading.unpacking import RECORDS, RecordFaults, unpacked
 from torchtitan_like.errors import ConfigError
 
 if TYPE_CHECKING:
     from torchtitan_like.data.encoding.chat import ChatEncoder
+    from torchtitan_like.data.reading.readers import Reader
     from torchtitan_like.data.reading.token_files import TokenLayout
 
 TEXT_FIELD = Source.model_fields["text_field"].default
@@ -116,7 +116,9 @@ class Recipe:
         is_beside_code = extension(file.path) in (".json", ".csv", ".tsv") and self.source.text_field == TEXT_FIELD
         return is_beside_code or not format_by_name(file.path)
 
-    def reader(self, file: DataFile, faults: RecordFaults) -> Reader:
+    def reader(self, file: DataFile, faults: RecordFaults) -> "Reader":
+        from torchtitan_like.data.reading.readers import Reader
+
         return Reader(faults, self.format_of(file))
 
     def token_layout(self, file: DataFile, path: str, index: str | None) -> "TokenLayout":
@@ -133,16 +135,6 @@ class Recipe:
 
         self.found, self.is_wikitext, unread = kind_shown(first_records(self, file), self.source)
         return unread
-
-    def check_text_field(self, files: list[DataFile]) -> None:
-        if self.source.where and not all(self.has_fields(f) and self.format_of(f) != "wikitext" for f in files):
-            raise ConfigError(f"where is for JSON, CSV or tables, and {self.source.path} has other files; remove it")
-        for key, is_set in (("text_field", self.source.text_field != TEXT_FIELD), ("fields", self.source.fields)):
-            if is_set and not any(map(self.has_fields, files)):
-                raise ConfigError(
-                    f"{key} = {getattr(self.source, key)!r} is for JSON, CSV or a table, and {self.source.path} holds "
-                    'plain text or tokens; remove it, or set the source\'s format, such as "jsonl"'
-                )
 
     def has_fields(self, file: DataFile) -> bool:
         format = self.format_of(file)

@@ -161,12 +161,6 @@ class Shard:
             self.column("ends")  # Reading them repairs them.
         raise ConfigError(f"{self.folder / 'ends'} is damaged; delete {self.folder}")
 
-    def tokens(self) -> np.ndarray:
-        return self.column("tokens")
-
-    def trained(self) -> np.ndarray:
-        return self.column("trained")
-
     def column(self, name: str) -> np.ndarray:
         return self.read(name, 0, self.arrays[name].length)
 

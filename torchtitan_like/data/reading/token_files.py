@@ -12,7 +12,8 @@ from typing import IO, NamedTuple
 
 import numpy as np
 
-from torchtitan_like.data.listing.file_names import extension, index_of, plain_name
+from torchtitan_like.data.listing.file_names import extension, plain_name
+from torchtitan_like.data.listing.layouts import index_of
 from torchtitan_like.errors import ConfigError
 
 _NPY_MAGIC = b"\x93NUMPY"

@@ -56,7 +56,7 @@ class RecordFaults:
     count: int = 0
     examples: list[str] = field(default_factory=list)
     findings: dict[str, tuple[int, int, str]] = field(default_factory=dict)
-    """For each kind in `findings.KINDS`: how many, and the line and a detail of the first."""
+    """For each kind in `remarks.KINDS`: how many, and the line and a detail of the first."""
 
     def note(self, kind: str, line: int, detail: str = "") -> None:
         count, line, detail = self.findings.get(kind, (0, line, detail))

@@ -7,7 +7,8 @@ import tarfile
 from collections.abc import Iterator
 from typing import IO, Any, NamedTuple, Self
 
-from torchtitan_like.data.listing.file_names import COMPRESSED, extension, format_by_name, is_hidden
+from torchtitan_like.data.listing.file_names import COMPRESSED, extension, format_by_name
+from torchtitan_like.data.listing.layouts import is_hidden
 from torchtitan_like.data.reading.records import Record
 from torchtitan_like.data.reading.unpacking import ARCHIVE_ERRORS, RecordFaults, broken_archive
 from torchtitan_like.errors import ConfigError

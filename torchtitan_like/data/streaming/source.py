@@ -8,12 +8,13 @@ from torchtitan_like.config.data import Source
 from torchtitan_like.console import notice
 from torchtitan_like.data.cache import cache_folder, digest
 from torchtitan_like.data.cleaning.overlap import split_without
-from torchtitan_like.data.opening import PROTECTED, Opener, OpenSource, Split, skip_remarks
+from torchtitan_like.data.opening import PROTECTED, Opener, OpenSource, Split
 from torchtitan_like.data.ordering.passes import Pass, Segment
-from torchtitan_like.data.ordering.plan import SavedStep
 from torchtitan_like.data.ordering.stream import NO_RANGES, Samples, Stream, complement, subtract
 from torchtitan_like.data.ordering.unseen import unseen
 from torchtitan_like.data.preparing.store import Shard, close_files
+from torchtitan_like.data.remarks import skip_remarks
+from torchtitan_like.data.saved_step import SavedStep
 from torchtitan_like.data.streaming import file_list
 from torchtitan_like.data.streaming.cache import StreamCache
 from torchtitan_like.data.streaming.order import Cut, StreamOrder
