@@ -7,12 +7,24 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
 
+from torchtitan_like.capabilities import declares
+from torchtitan_like.checkpoint.past import past_of
 from torchtitan_like.config import JobConfig
 from torchtitan_like.config.training import Model
 from torchtitan_like.console import notice
+from torchtitan_like.data import build_tokenizer
 from torchtitan_like.errors import ConfigError, did_you_mean
 from torchtitan_like.hub.files import CONFIG, ModelFiles, text_part
-from torchtitan_like.models.transformers.library import ROPE_KEYS, check_type, cleaned, dropout_rates, read_config
+from torchtitan_like.models.transformers.library import (
+    EXAMPLES,
+    READS_IMAGES,
+    ROPE_KEYS,
+    check_type,
+    cleaned,
+    dropout_rates,
+    is_image_text,
+    read_config,
+)
 from torchtitan_like.models.transformers.survey import survey_of
 
 _RANDOM = re.compile("drop|jitter|noise")
@@ -66,6 +78,13 @@ class TransformersArgs:
     def update_from_config(self, job_config: JobConfig) -> None:
         if self.vocab_size < 0 or "active_rates" in job_config.model.args:  # The args of a finished run have it.
             return
+        if _reads_images(job_config, self):
+            from torchtitan_like.models.transformers.images.examples import describe_examples
+
+            past = past_of(job_config).resumed
+            vars(self)[EXAMPLES] = (past and past.model_args.get(EXAMPLES)) or describe_examples(
+                build_processor(job_config)
+            )
         survey, config = survey_of(self.text()), read_config(self.text())
         if problem := survey.problem(job_config.training.seq_len):
             raise ValueError(problem)
@@ -90,11 +109,16 @@ class TransformersArgs:
 def build_args(model: Model) -> TransformersArgs:
     changes = dict(model.args)
     text, rates = changes.pop("config_json", None) or _read_flavor(model.flavor), changes.pop("active_rates", None)
+    examples = changes.pop(EXAMPLES, None)
     try:
         file = cleaned(json.loads(text))
     except (ValueError, TypeError, AttributeError):
         raise ConfigError("model.args.config_json must be the text of a config.json") from None
     check_type(file)
+    if not isinstance(reads := changes.pop(READS_IMAGES, False), bool):
+        raise ConfigError(f"model.args.{READS_IMAGES} = {reads!r}: expected true or false")
+    if reads and not is_image_text(file["model_type"]):
+        raise ConfigError(f"images are asked for, and a {file['model_type']} reads only text")
     config, size = read_config(json.dumps(file)), changes.pop("vocab_size", None)
     changes = {config.attribute_map.get(key, key) if key not in file else key: x for key, x in changes.items()}
     table = _merged(file, changes, config.to_dict(), "model.args")
@@ -107,7 +131,29 @@ def build_args(model: Model) -> TransformersArgs:
     vars(args).update(table, config_json=json.dumps(file, sort_keys=True))
     args.vocab_size = _vocabulary(config) if size is None else size
     args.active_rates = sorted(set(_rates(changes))) if rates is None else rates
+    vars(args).update({EXAMPLES: examples} if examples else {})
     return args
+
+
+@declares("loads_named_tokenizer")
+def build_processor(config: JobConfig) -> Any:
+    """Returns the run's tokenizer. If the model is to read images, that carries its processor."""
+    tokenizer = build_tokenizer(config)
+    if not _reads_images(config):
+        return tokenizer
+    from torchtitan_like.models.transformers.images.processor import with_images
+
+    return with_images(tokenizer, config)
+
+
+def _reads_images(config: JobConfig, args: TransformersArgs | None = None) -> bool:
+    if past := past_of(config).resumed:  # It keeps the class that it began with.
+        return EXAMPLES in past.model_args
+    if not is_image_text(vars(args or build_args(config.model))["model_type"]):
+        return False
+    from torchtitan_like.models.transformers.images.processor import reads_images
+
+    return reads_images(config)
 
 
 def args_for_tokenizer(model: Model, ids: Mapping[str, int | None], vocab_size: int) -> dict[str, Any]:

@@ -34,6 +34,8 @@ class AttentionPass:
     """The function that the model uses by itself."""
     always_native: bool
     """Whether it does more than `attend` can, such as a soft cap or dropout."""
+    by_index: bool = False
+    """Whether the model's mask rule reads a table with an entry for each token of the row, as for images."""
 
 
 @dataclass
@@ -83,9 +85,10 @@ def _outline(rule: Any) -> Any:
 def _dense(rule: Callable[..., Tensor], of_pass: AttentionPass, dtype: torch.dtype) -> Tensor:
     """The rule is asked about the positions within each document, so that a document is masked as if it were alone."""
     sequence, (rows, length), device = of_pass.attend.sequence, of_pass.tokens.shape, of_pass.tokens.device
-    own = torch.arange(length, device=device)[None] if of_pass.positions is None else of_pass.positions
     row = torch.arange(rows, device=device)[:, None, None, None]
-    split = sequence.context_split or SequenceSplit()
+    split, own = sequence.context_split or SequenceSplit(), of_pass.positions
+    if own is None or of_pass.by_index or own.ndim > 2:
+        own = split.own(torch.arange(length * split.size, device=device)[None])
     seen = rule(row, row[:1], own[:, None, :, None], split.gather(own)[:, None, None])
     if (ids := sequence.document_ids) is not None:
         seen = seen & (split.own(ids)[:, None, :, None] == ids[:, None, None])

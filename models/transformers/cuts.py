@@ -25,22 +25,25 @@ class BlockCall:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     balance: Any = None
+    around: Any = None
+    """If set, `around(block, hidden)` makes the call."""
 
 
 class _Reached(Exception):
     """Ends a pass early, and carries a value out of it."""
 
 
-def _stop(value: Any) -> Any:
+def stop(value: Any) -> Any:
     raise _Reached(value)
 
 
-def logits_of(model: Any, tokens: Tensor, positions: Tensor | None = None) -> Tensor:
+def logits_of(model: Any, tokens: Tensor, positions: Tensor | None = None, **given: Tensor) -> Tensor:
     """A cache, or a jump in the positions without a mask of ones, would make the library build masks of its own.
 
     Even looking for such a jump makes the host wait for the device. Our attention never reads the mask of ones.
     """
-    given = {} if positions is None else {"position_ids": positions}
+    if positions is not None:
+        given["position_ids"] = positions
     if positions is not None or model.config._attn_implementation == attention.NAME:
         given["attention_mask"] = torch.ones_like(tokens)
     return model(input_ids=tokens, use_cache=False, **given).logits
@@ -66,10 +69,12 @@ class Cuts:
         return bool(self.body) and isinstance(self.blank.get_submodule(self.body), nn.ModuleList)
 
     def embed(self, model: nn.Module, tokens: Tensor, positions: Tensor | None) -> Tensor:
-        with self._standing_in(model, lambda number, hidden, call: _stop(hidden), dict.fromkeys(self.after)):
-            return _until_stopped(model, tokens, positions)
+        with self.standing_in(model, lambda number, hidden, call: stop(hidden), dict.fromkeys(self.after)):
+            return until_stopped(model, tokens, positions)
 
-    def calls(self, model: nn.Module, tokens: Tensor, positions: Tensor | None, like: Tensor) -> dict[int, BlockCall]:
+    def calls(
+        self, model: nn.Module, tokens: Tensor, positions: Tensor | None, like: Tensor, **given: Tensor
+    ) -> dict[int, BlockCall]:
         """They depend on no weight, so every pipeline stage can work them out."""
         calls: dict[int, BlockCall] = {}
         last, handed = max(self.results), list[Any]()
@@ -78,17 +83,21 @@ class Cuts:
             if handed and (hidden is not handed[0] or hidden._version != handed[1] or number <= max(calls)):
                 raise NotImplementedError("its forward does more than hand the hidden state from block to block")
             calls[number], handed[:] = call, (hidden, hidden._version)
-            return _stop(calls) if number == last else hidden
+            return stop(calls) if number == last else hidden
 
-        with self._standing_in(model, note, self._zeros(tokens, like) | dict.fromkeys(self.after)):
-            return _until_stopped(model, tokens, positions)
+        with self.without_weights(model, note, tokens, like):
+            return until_stopped(model, tokens, positions, **given)
 
-    def body_output(self, model: nn.Module, tokens: Tensor, positions: Tensor | None) -> Tensor:
+    def without_weights(self, model: nn.Module, block: Callable[..., Any], tokens: Tensor, like: Tensor) -> Any:
+        """Within it, the modules before the blocks give zeros, and `block` stands for each block."""
+        return self.standing_in(model, block, self._zeros(tokens, like) | dict.fromkeys(self.after))
+
+    def body_output(self, model: nn.Module, tokens: Tensor, positions: Tensor | None, **given: Tensor) -> Tensor:
         """In place of `embed` and `calls`, for a model without `has_blocks`."""
         if not self.body:
-            return logits_of(model, tokens, positions)
-        with model.get_submodule(self.body).register_forward_hook(lambda _, args, output: _stop(first_output(output))):
-            return _until_stopped(model, tokens, positions)
+            return logits_of(model, tokens, positions, **given)
+        with model.get_submodule(self.body).register_forward_hook(lambda _, args, output: stop(first_output(output))):
+            return until_stopped(model, tokens, positions, **given)
 
     def head(self, model: nn.Module, hidden: Tensor) -> Tensor:
         """Each token is a sequence of its own here, so that no mask or position has a cost or a limit."""
@@ -96,7 +105,7 @@ class Cuts:
             return hidden
         rows = hidden.flatten(0, 1)[:, None]
         tokens = rows.new_zeros(rows.shape[:2], dtype=torch.long)
-        with self._standing_in(model, lambda number, given, call: rows, self._zeros(tokens, hidden)):
+        with self.standing_in(model, lambda number, given, call: rows, self._zeros(tokens, hidden)):
             logits = logits_of(model, tokens)
         is_shaped = logits.shape[:2] == hidden.shape[:2]
         return logits if is_shaped else logits.reshape(len(hidden), -1, logits.shape[-1])
@@ -108,7 +117,7 @@ class Cuts:
         return {name: partial(zeros, shape) for name, shape in self.before.items()}
 
     @contextmanager
-    def _standing_in(self, model: nn.Module, block: Callable[..., Tensor], others: Mapping[str, Any]) -> Iterator[None]:
+    def standing_in(self, model: nn.Module, block: Callable[..., Tensor], others: Mapping[str, Any]) -> Iterator[None]:
         """`block(number, hidden, call)` takes the place of the body, and `others` of the modules that they name."""
 
         def run(number: int, original: nn.Module, *args: Any, **kwargs: Any) -> Any:
@@ -132,9 +141,9 @@ class Cuts:
                 place.pop(key) if earlier is None else place.update({key: earlier})
 
 
-def _until_stopped(model: nn.Module, tokens: Tensor, positions: Tensor | None) -> Any:
+def until_stopped(model: nn.Module, tokens: Tensor, positions: Tensor | None, **given: Tensor) -> Any:
     try:
-        logits_of(model, tokens, positions)
+        logits_of(model, tokens, positions, **given)
     except _Reached as reached:
         return reached.args[0]
     raise NotImplementedError("its forward does not always call the same blocks")

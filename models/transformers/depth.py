@@ -12,14 +12,14 @@ from torchtitan_like.models.transformers.layers import mix_in
 from torchtitan_like.models.transformers.trace import ModuleTrace
 from torchtitan_like.nn import Sharding
 
-_SHALLOW = 8
+SHALLOW = 8
 
 
 def repeated_blocks(blank: Any) -> dict[str, str]:
     """Each block that need not run, and the first that is built and configured like it."""
     lists = {name: module for name, module in blank.get_decoder().named_modules() if isinstance(module, nn.ModuleList)}
     blocks = max(lists.values(), key=lambda each: len(list(each.parameters())), default=())
-    if len(blocks) <= _SHALLOW:
+    if len(blocks) <= SHALLOW:
         return {}
     body = next(name for name, module in blank.named_modules() if module is blocks)
     settings = vars(blank.config.get_text_config(decoder=True)).values()

@@ -29,7 +29,7 @@ from torchtitan_like.models.transformers.library import (
     read_config,
     refusing,
 )
-from torchtitan_like.models.transformers.survey import survey_of
+from torchtitan_like.models.transformers.survey import image_survey, survey_of
 from torchtitan_like.models.transformers.wrapper import our_name
 
 _OF_TEXT_PART = re.compile(r"\b(text_model|language_model)\.")  # Not every causal class finds itself in its composite.
@@ -85,11 +85,13 @@ class TransformersAdapter:
     def imported_config(self, theirs: dict[str, Any]) -> dict[str, Any]:
         """The config.json of the model that the run imported, with what the run changed."""
         theirs = {key: value for key, value in theirs.items() if key != "quantization_config"}
-        return for_both_versions(_updated(theirs, cleaned(theirs), json.loads(self.text)), {})
+        return for_both_versions(_updated(theirs, cleaned(theirs), cleaned(json.loads(self.text))), {})
 
     def unadaptable(self) -> dict[str, str]:
         """The linears on which LoRA would do nothing, or which `peft` refuses, with the reason."""
-        found = dict.fromkeys(map(our_name, survey_of(self.text).idle_linears), "is no plain linear that text trains")
+        seen = image_survey(self.text)
+        idle = (name for name in survey_of(self.text).idle_linears if not (seen and seen.trains_linear(name)))
+        found = dict.fromkeys(map(our_name, idle), "is no plain linear that the run trains")
         if self.model.config.model_type in _NOT_FOR_PEFT[0]:
             names = (our_name(name) for name, _ in self.model.named_modules() if name.endswith(_NOT_FOR_PEFT[1]))
             found |= dict.fromkeys(names, "is one that peft does not adapt in this family")

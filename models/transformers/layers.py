@@ -69,7 +69,10 @@ class CalledBlock(nn.Module):
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if len(args) != 2 or not isinstance(call := args[1], BlockCall):
             return super().forward(*args, **kwargs)
-        hidden = first_output(super().forward(args[0], *call.args, **call.kwargs))
+        return call.around(partial(self._called, call), args[0]) if call.around else self._called(call, args[0])
+
+    def _called(self, call: BlockCall, hidden: Tensor) -> Tensor:
+        hidden = first_output(super().forward(hidden, *call.args, **call.kwargs))
         logits: list[Any] = []
         for router in map(self.get_submodule, self.own_routers):
             logits.append(router.noted)

@@ -21,9 +21,12 @@ from torchtitan_like.model.adapter import earlier_rope_keys
 # These say where a file came from, or choose code and kernels to fetch. None of them describes the model.
 _LEFT_OUT = {"auto_map", "custom_pipelines", "configuration_files", "architectures", "transformers_version"}
 _LEFT_OUT |= {"dtype", "torch_dtype", "attn_implementation", "experts_implementation", "gradient_checkpointing"}
-_LEFT_OUT |= {"return_dict", "output_attentions", "output_hidden_states", "quantization_config"}
+_LEFT_OUT |= {"return_dict", "output_attentions", "output_hidden_states", "quantization_config", "image_examples"}
 
 _DRAWS = (nn.init.normal_, nn.init.kaiming_uniform_, torch.Tensor.normal_)
+
+EXAMPLES, READS_IMAGES = "image_examples", "reads_images"
+"""Two keys of `[model.args]` that are ours. A model whose args have examples is built with its image encoder."""
 
 ROPE_KEYS = {"rope_theta", "rope_scaling", "partial_rotary_factor", "rotary_pct", "rotary_emb_base"}
 ROPE_KEYS |= {"rope_local_base_freq", "global_rope_theta", "local_rope_theta"}
@@ -84,11 +87,15 @@ def check_type(table: Mapping[str, Any]) -> None:
             f"model_type = {json.dumps(kind):.80} is not in transformers {transformers.__version__}, and code in a "
             "model's folder is never run; upgrade transformers, or write a spec (docs/extending.md)"
         )
-    if transformers.CONFIG_MAPPING[kind] not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+    if transformers.CONFIG_MAPPING[kind] not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not is_image_text(kind):
         raise ConfigError(f"model_type = {json.dumps(kind)} has no causal language model in transformers")
     quantised = table.get("quantization_config")
     if quantised and not (isinstance(quantised, dict) and quantised.get("quant_method") == "mxfp4"):  # It is decoded.
         raise ConfigError("quantization_config is set, and quantised weights cannot be trained; take the plain model")
+
+
+def is_image_text(kind: str) -> bool:
+    return transformers.CONFIG_MAPPING[kind] in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
 
 
 @contextmanager
@@ -118,6 +125,7 @@ def _read_config(text: str) -> Any:
         Path(folder, "config.json").write_text(text, encoding="utf-8")
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
     config.name_or_path = ""
+    vars(config).pop(EXAMPLES, None)
     return config
 
 
@@ -150,8 +158,12 @@ def build(text: str, active_rates: tuple[str, ...] = (), dtype: torch.dtype = to
     for owner, name in dropout_rates(config):
         if name not in active_rates:
             setattr(owner, name, 0.0)
+    is_text = EXAMPLES not in json.loads(text) and type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    if not is_text and config.is_encoder_decoder:
+        raise ConfigError(f"{config.model_type} is an encoder and a decoder, and only causal models can be trained")
+    classes = transformers.AutoModelForCausalLM if is_text else transformers.AutoModelForImageTextToText
     with refusing(f"transformers cannot build this {config.model_type}"), _LargeOnMeta():
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=False)
+        model = classes.from_config(config, dtype=dtype, trust_remote_code=False)
     return model
 
 

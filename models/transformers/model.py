@@ -11,7 +11,7 @@ from torchtitan_like.models.transformers.args import TransformersArgs
 from torchtitan_like.models.transformers.layers import DealtExperts, RouterLoss, mix_in, without_hub_kernels
 from torchtitan_like.models.transformers.library import as_plain_linears, build
 from torchtitan_like.models.transformers.precision import AsWideAsInput, Float32Weights, keep_float32
-from torchtitan_like.models.transformers.survey import silence_routers, survey_of
+from torchtitan_like.models.transformers.survey import image_survey, silence_routers, survey_of
 from torchtitan_like.models.transformers.weights import constructor_values, init_weights
 from torchtitan_like.models.transformers.wrapper import WrappedModel, our_name
 from torchtitan_like.nn import BatchTotal, Traits
@@ -23,10 +23,13 @@ class TransformersModel(WrappedModel):
         survey, inner = survey_of(self.text), build(self.text, self.active_rates)
         as_plain_linears(inner)
         silence_routers(inner)
-        wrapping = replace(survey.wrapping, balance=survey.balance)
+        seen = image_survey(self.text)
+        wrapping = replace((seen or survey).wrapping, balance=survey.balance)
         if self.active_rates:
             wrapping.trains, wrapping.always_native = True, True
         super().__init__(inner, wrapping)
+        if seen:
+            seen.equip(self)
         without_hub_kernels(self)
         for name, whole in survey.float32_modules.items():
             keep_float32(self.get_submodule(our_name(name)), whole)
@@ -38,7 +41,7 @@ class TransformersModel(WrappedModel):
                 mix_in(module, Float32Weights)
         for module in [module for module in self.modules() if type(module) in survey.too_narrow]:
             mix_in(module, AsWideAsInput)
-        self.sharding, self.parameter_roles = survey.sharding, _roles(self)
+        self.sharding, self.parameter_roles = (seen or survey).sharding, _roles(self)
         self.max_positions, self.numbers_are_labels = survey.max_positions, bool(survey.repeated)
         if survey.repeated:  # The survey has shown both. Probing a deep model for them again would take long.
             self.traits = Traits(causal=survey.is_causal, tokenwise_head=bool(wrapping.cuts.body) or None)
@@ -64,7 +67,9 @@ class TransformersModel(WrappedModel):
     def objection(self, setting: str, value: int, seq_len: int) -> str | None:
         if setting == "tensor_parallel_degree" and self.active_rates:
             return f"each rank would apply {self.active_rates[0]} to its own part of a sum; set that to 0"
-        return survey_of(self.text).objection(setting, value, seq_len)
+        seen = image_survey(self.text)
+        of_text = None if setting == "cache_with_images" else survey_of(self.text).objection(setting, value, seq_len)
+        return of_text or (seen.objection(setting) if seen else None)
 
 
 @lru_cache(maxsize=1)

@@ -26,7 +26,7 @@ from torchtitan_like.models.transformers.attention import PassMask
 from torchtitan_like.models.transformers.cuts import Cuts, logits_of
 from torchtitan_like.models.transformers.depth import repeated_blocks, skip, with_skipped
 from torchtitan_like.models.transformers.layers import DealtExperts, RouterLoss, mix_in
-from torchtitan_like.models.transformers.library import as_plain_linears, build, refusing, set_implementation
+from torchtitan_like.models.transformers.library import EXAMPLES, as_plain_linears, build, refusing, set_implementation
 from torchtitan_like.models.transformers.precision import find_float32_modules, find_too_narrow, kept_in_float32
 from torchtitan_like.models.transformers.splitting import Region, Splitter, deals_rightly, find_experts
 from torchtitan_like.models.transformers.trace import (
@@ -63,6 +63,15 @@ def survey_of(text: str) -> "Survey":
         with torch.device("meta"):
             float32_weights = kept_in_float32(build(text, dtype=torch.bfloat16))
         return Survey(blank, float32_weights, is_composite="text_config" in json.loads(text))
+
+
+def image_survey(text: str) -> Any:
+    """Returns the `ImageSurvey` of a model that is to read images, and None for any other."""
+    if EXAMPLES not in json.loads(text):
+        return None
+    from torchtitan_like.models.transformers.images.survey import image_survey_of
+
+    return image_survey_of(text)
 
 
 class Survey:

@@ -1,7 +1,8 @@
 """A model of the library behind our contract, under its own parameter names."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -89,39 +90,60 @@ class WrappedModel(nn.Module):
     ) -> Tensor:
         if cache is not None:
             return self._with_cache(tokens, cache)
-        cuts, balance = self.wrapping.cuts, self.wrapping.balance
+        cuts = self.wrapping.cuts
         if not cuts.has_blocks:
             return ends.leave(self.head, self.with_masks(cuts.body_output, tokens, positions, document_ids))
-        hidden, blocks = ends.enter(self.embed, tokens, positions), self._blocks()
-        if tokens.is_meta or all(isinstance(block, Absent) for block in blocks):
-            calls: Any = dict.fromkeys(cuts.results)
-        else:
-            calls = self.with_masks(cuts.calls, tokens, positions, document_ids, like=hidden)
+        hidden = ends.enter(self.embed, tokens, positions)
+        calls = self.block_calls(tokens, positions, document_ids, hidden)
+        return ends.leave(self.head, self._through_blocks(hidden, calls, sample_weights))
+
+    def block_calls(
+        self, tokens: Tensor, positions: Tensor | None, document_ids: Tensor | None, hidden: Tensor, **given: Any
+    ) -> dict[int, Any]:
+        if tokens.is_meta or not self._has_blocks_here():
+            return dict.fromkeys(self.wrapping.cuts.results)
+        return self.with_masks(self.wrapping.cuts.calls, tokens, positions, document_ids, like=hidden, **given)
+
+    def _has_blocks_here(self) -> bool:
+        return not all(isinstance(block, Absent) for block in self._blocks())
+
+    def _through_blocks(self, hidden: Tensor, calls: dict[int, Any], sample_weights: Tensor | None) -> Tensor:
+        blocks, balance = self._blocks(), self.wrapping.balance
         for number, call in calls.items():  # The blocks of other pipeline stages hand the hidden state on untouched.
             if call and balance and sample_weights is not None:
                 call.balance = balance, self.expert_load, sample_weights
             hidden = blocks[number](hidden, call)
-        return ends.leave(self.head, hidden)
+        return hidden
 
     def with_masks(
-        self, run: Callable[..., Any], tokens: Tensor, positions: Tensor | None, documents: Tensor | None, **more: Any
+        self,
+        run: Callable[..., Any],
+        tokens: Tensor,
+        positions: Tensor | None,
+        documents: Tensor | None,
+        by_index: bool = False,
+        **more: Any,
     ) -> Any:
         native: Any = self.native_function
         attend, always_native = self.masking(tokens, documents), self.wrapping.always_native
-        with attention.building_masks(attention.AttentionPass(attend, tokens, positions, native, always_native)):
+        of_pass = attention.AttentionPass(attend, tokens, positions, native, always_native, by_index)
+        with attention.building_masks(of_pass):
             return run(self.inner, tokens, positions, **more)
 
-    def _with_cache(self, tokens: Tensor, cache: KVCache) -> Tensor:
+    def _with_cache(self, tokens: Tensor, cache: KVCache, **given: Tensor) -> Tensor:
         """The library's own attention and cache, whatever the model calls that."""
-        configs = vars(cache).setdefault("configs", [m.config for m in self.modules() if hasattr(m, "post_init")])
-        state, implementation = vars(cache).setdefault("state", {}), self.inner.config._attn_implementation
-        try:
-            for config in (self.inner.config, *configs):
-                config._attn_implementation = self.native
-            output = self.inner(input_ids=tokens, use_cache=True, **state)
-        finally:
-            for config in (self.inner.config, *configs):
-                config._attn_implementation = implementation
+        state = vars(cache).setdefault("state", {})
+        with self._with_native_attention():
+            output = self.inner(input_ids=tokens, use_cache=True, **state, **given)
         state |= {name: output[name] for name in inspect.signature(self.inner.forward).parameters if name in output}
         cache.length += tokens.shape[1]
         return output.logits
+
+    @contextmanager
+    def _with_native_attention(self) -> Iterator[None]:
+        implementation = self.inner.config._attn_implementation
+        set_implementation(self.inner, "attn", self.native)
+        try:
+            yield
+        finally:
+            set_implementation(self.inner, "attn", implementation)

@@ -63,6 +63,7 @@ STAGES = shape("llama3", "1B", 4096, 1, passes=8, n_layers=4, tie_embeddings=Fal
 MASKS, EXACT = {"data.document_masking": True}, {"training.exact": True}
 FULL, SELECTIVE = ({"activation_checkpoint.mode": mode} for mode in ("full", "selective"))
 LONGEST = FULL | {"training.seq_len": 131_072, "training.global_batch_size": 8, "activation_checkpoint.offload": True}
+SHAPES_DRAWN = {"data.sources": [{"path": "drawn-shapes"}], "training.local_batch_size": 1}  # Rows differ in images.
 IN_LIBRARY = ("torch.compiler.disable",) if kernels._HAS_FLA else ()
 
 CASES = {
@@ -79,6 +80,7 @@ CASES = {
     "speedrun": Case({}, "speedrun"),
     "transformers": Case(of_library("llama")),
     "transformers, experts": Case(of_library("qwen3_moe", num_experts=16, moe_intermediate_size=768)),
+    "images": Case(SHAPES_DRAWN, "shapes"),
     "masks": Case(DENSE | MASKS),
     "muon": Case(DENSE | {"optimizer.name": "Muon"}),
     "lora": Case(DENSE | {"plugins.lora": {}}),

@@ -113,7 +113,7 @@ class Case:
         for axis in (axis for axis in AXES if axis in checks):
             name = "documents" if axis == "context" and results["documents"] == "ok" else "alone"
             run = self._split(name, axis)
-            results[axis] = outcome(_allowed, run)
+            results[axis] = outcome(allowed, run)
             if results[axis] == "ok":
                 results[axis], runs[self.kind, axis] = UNFINISHED, (run, self.folder / f"{name}-record")
         return results, runs
@@ -179,7 +179,7 @@ class Case:
         ours = load_file(folder / "gradients-1.safetensors")
         errors = {name: abs(float(result[name]) / loss - 1) for name, loss in losses.items()}
         errors |= {n: _relative(ours[n], expected[n], size) for n, size in _sizes(expected, GRADIENT_FLOOR).items()}
-        return _worst(errors)
+        return worst(errors)
 
     def _plain_losses(self, batch, balanced):
         """The whole batch at once, or each document by itself. It leaves the gradients."""
@@ -228,7 +228,7 @@ class Case:
         return None if torch.allclose(*logits, atol=1e-6) else "its config gives other logits"
 
 
-def _allowed(run):
+def allowed(run):
     if problem := run.rules.problem(run.layout):
         raise ConfigError(problem)
 
@@ -237,11 +237,11 @@ def _resolves(config):
     engine.resolve(config)
 
 
-def on_two_ranks(runs, log):
+def on_two_ranks(runs, log, on_a_rank=None):
     """In one launch, and another after each crash. A result goes into the log as soon as both ranks have theirs."""
     while runs:
         try:
-            return run_ranks(2, _on_a_rank, runs, log, timeout=PATIENCE * len(runs), from_here=True)
+            return run_ranks(2, on_a_rank or _on_a_rank, runs, log, timeout=PATIENCE * len(runs), from_here=True)
         except RunError as error:
             results = read_log(log)
             crashed, *others = (key for key in runs if results[key[0]][key[1]] == UNFINISHED)
@@ -285,10 +285,10 @@ def _step(run, dims, folder):
             errors[same[name]] = _relative(local(own), local(wanted), sizes[same[name]])
     dist.all_gather_object(both := [None, None], errors)
     assert both[0].keys() | both[1].keys() == expected.keys() | result.keys()
-    return _worst({name: math.hypot(*(each.get(name, 0) for each in both)) for name in (*expected, *result)})
+    return worst({name: math.hypot(*(each.get(name, 0) for each in both)) for name in (*expected, *result)})
 
 
-def _worst(errors):
+def worst(errors):
     name = max(errors, key=lambda name: math.inf if math.isnan(errors[name]) else errors[name])
     return None if errors[name] <= TOLERANCE else f"{name} differs by {errors[name]:.1e}"
 

@@ -41,8 +41,8 @@ _SIZES = {
     "moe_k top_k_experts num_query_groups num_layers_per_stack",
     1: "encoder_layers num_encoder_layers depth n_group topk_group first_k_dense_replace n_groups mamba_n_groups",
 }
-_DEPTHS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "decoder_layers", "num_decoder_layers")
-_LIMITS = {name: size for size, names in _SIZES.items() for name in names.split()} | dict.fromkeys(_DEPTHS, 4)
+DEPTHS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "decoder_layers", "num_decoder_layers")
+_LIMITS = {name: size for size, names in _SIZES.items() for name in names.split()} | dict.fromkeys(DEPTHS, 4)
 # Published models have these, and the default configs, which leave them out or at 1, would hide them.
 _SHOWN = {
     "is_decoder": True,
@@ -146,7 +146,7 @@ def tiny_folder(folder, kind, **changes):
     """A folder with only a config.json, of two layers if four have nothing more."""
     cls, path = CONFIG_MAPPING[kind], Path(folder)
     fields = tiny_fields(cls)
-    shallow = {name: 2 if name in _DEPTHS else value for name, value in fields.items()}
+    shallow = {name: 2 if name in DEPTHS else value for name, value in fields.items()}
     with suppress(Exception):
         fields = shallow if kind not in _OWN and _variety(cls, shallow) == _variety(cls, fields) else fields
     path.mkdir(parents=True, exist_ok=True)

@@ -28,6 +28,7 @@ def main(arguments: Sequence[str]) -> int:
     add_run(parser, or_imported=True)
     add = parser.add_argument
     add("--prompt", default="", metavar="TEXT", help="the text to continue (default: start a new document)")
+    add("--image", action="append", default=[], metavar="FILE", help="goes before the prompt, or at its next <image>")
     add("--max-new-tokens", type=positive_int, default=200, metavar="N", help="stop after so many (default: 200)")
     add("--temperature", type=float, default=0.8, metavar="T", help="0 takes the likeliest token (default: 0.8)")
     add("--top-k", type=int, default=0, metavar="K", help="sample among the K likeliest tokens (default: all)")
@@ -42,10 +43,12 @@ def main(arguments: Sequence[str]) -> int:
 
     sampling = Sampling(options.temperature, options.top_k, options.top_p, options.seed)
     prompt = options.prompt.encode(errors="replace").decode()  # A shell can pass bytes that are no UTF-8.
-    trained = open_model(options.run, options.imports)
+    trained = open_model(options.run, options.imports, reads_images=bool(options.image))
     if options.window and hasattr(trained.blueprint, "generate"):
         raise ConfigError(f"--window: {trained.config.model.name} has its own sampler, which takes none; leave it out")
     count = options.max_new_tokens
-    text = continue_prompt(trained, prompt, count, sampling, options.window, options.device, options.chat)
+    text = continue_prompt(
+        trained, prompt, count, sampling, options.window, options.device, options.chat, options.image
+    )
     print(printable(text) if sys.stdout.isatty() else text)
     return 0

@@ -32,28 +32,34 @@ _LONGEST, _TOKENS_AT_ONCE = 2048, 4096
 
 
 def open_model(
-    place: str | os.PathLike[str], imports: Sequence[str] | None = None, overrides: Sequence[str] = ()
+    place: str | os.PathLike[str],
+    imports: Sequence[str] | None = None,
+    overrides: Sequence[str] = (),
+    reads_images: bool = False,
 ) -> TrainedModel:
-    """Open a run or a checkpoint, or else a Hugging Face folder or hub id."""
+    """Open a run or a checkpoint, or else a Hugging Face folder or hub id, whose encoder needs `reads_images`."""
     path = os.path.expanduser(place)
     has_config = os.path.isfile(os.path.join(path, CONFIG)) and not os.path.exists(os.path.join(path, RUN_CONFIG))
     files = None
     with suppress(ConfigError):
         files = ModelFiles(path) if has_config or not os.path.exists(path) else None
-    return ImportedModel(files, imports, overrides) if files else TrainedModel(place, imports, overrides)
+    return ImportedModel(files, imports, overrides, reads_images) if files else TrainedModel(place, imports, overrides)
 
 
 class ImportedModel(TrainedModel):
     """A Hugging Face model, which has no checkpoint or data of its own. Code in its folder is never run."""
 
-    def __init__(self, files: ModelFiles, imports: Sequence[str] | None, overrides: Sequence[str]) -> None:
+    def __init__(
+        self, files: ModelFiles, imports: Sequence[str] | None, overrides: Sequence[str], reads_images: bool = False
+    ) -> None:
         import_all(imports or [])
         theirs = files.read_json(CONFIG, required=True)
         positions = (theirs.get(key) for key in ("max_position_embeddings", "n_positions"))
         seq_len = min(_LONGEST, next((each for each in positions if type(each) is int and each > 0), _LONGEST))
+        name = _spec_name(theirs, files.place)
         tables = {
             "job": {"dump_folder": os.devnull, "imports": list(imports or [])},  # So that no run is taken for its own.
-            "model": {"name": _spec_name(theirs, files.place)},
+            "model": {"name": name, "args": {"reads_images": True} if reads_images and name == ANY_FAMILY else {}},
             "training": {"seq_len": seq_len, "local_batch_size": min(8, _TOKENS_AT_ONCE // seq_len)},
             "checkpoint": {"initial_load_path": files.place, "initial_load_in_hf": True},
         }

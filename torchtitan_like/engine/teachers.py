@@ -26,7 +26,7 @@ from torchtitan_like.engine.unsplit import UnsplitModel
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.hub.files import CONFIG, ModelFiles
 from torchtitan_like.model.args import fields_of
-from torchtitan_like.model.info import ModelInfo, accepts, is_causal, without
+from torchtitan_like.model.info import ModelInfo, accepts, image_encoder_of, is_causal, without
 from torchtitan_like.model.init import copy_shard
 from torchtitan_like.model.names import named_weights
 from torchtitan_like.parallel.casts import float32_weights
@@ -77,7 +77,7 @@ def find_teachers(student: UnsplitModel, needs_weights: bool = True) -> dict[str
             if earlier or is_run:
                 found = _of_run(path, student.config, earlier)
             else:
-                found = _of_hub(path, student.config, needs_weights)
+                found = _of_hub(path, student.config, needs_weights, bool(image_encoder_of(student.blueprint)))
             teachers[name] = replace(found, place=redact(place))
             _check(found.unsplit, student)
         except (ConfigError, DamagedError) as error:
@@ -158,10 +158,10 @@ def _of_run(place: str, student: JobConfig, earlier: Location | None) -> Teacher
     return Teacher(place, replace(trained.unsplit, config=_like_student(trained.config, student)), load)
 
 
-def _of_hub(place: str, student: JobConfig, needs_weights: bool) -> Teacher:
+def _of_hub(place: str, student: JobConfig, needs_weights: bool, reads_images: bool) -> Teacher:
     files = ModelFiles(place)
     with quiet():
-        imported = ImportedModel(files, None, [f"--training.seq_len={student.training.lengths[-1]}"])
+        imported = ImportedModel(files, None, [f"--training.seq_len={student.training.lengths[-1]}"], reads_images)
     if needs_weights:
         _ = imported.reader
 

@@ -20,7 +20,7 @@ from torchtitan_like.hub.bundle.sources import PACKAGE, Excerpt, Sources, joined
 from torchtitan_like.hub.bundle.syntax import Symbol
 from torchtitan_like.model.adapter import OWN_FORMAT_VERSION, OWN_MODEL_TYPE, exported_weights
 from torchtitan_like.model.contract import offered
-from torchtitan_like.model.info import is_causal
+from torchtitan_like.model.info import image_encoder_of, is_causal
 
 _WRAPPER, _ENTRY = f"{PACKAGE}.hub.wrapper", "modeling"
 _BUILDER = '''def build_model(args):
@@ -51,7 +51,8 @@ def with_own_code(
     _check_copy(_files(sources, writer.used, builder), stored, blueprint)
     parts = [builder, f"class {stem}Config({writer.symbol(_WRAPPER, 'ExportedConfig')}):\n    pass\n"]
     for kind in ("Model", task):
-        parts.append(_CLASS.format(name=stem + kind, base=writer.symbol(_WRAPPER, f"Exported{kind}"), stem=stem))
+        base = "ExportedWithImages" if kind == "ForCausalLM" and image_encoder_of(blueprint) else f"Exported{kind}"
+        parts.append(_CLASS.format(name=stem + kind, base=writer.symbol(_WRAPPER, base), stem=stem))
 
     groups = exported_weights(blueprint).values()
     tied = {name: names[0] for names in groups for name in names[1:]}

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from transformers.modeling_outputs import CausalLMOutput, MaskedLMOutput
 from transformers.utils import ModelOutput
 
 from torchtitan_like.model.init import fill_buffers, initialise
+from torchtitan_like.nn.images import Images
 
 
 def restored(kind: Any, /, **fields: Any) -> Any:
@@ -123,3 +125,36 @@ class ExportedForCausalLM(Exported, GenerationMixin):
     @classmethod
     def _supports_default_dynamic_cache(cls) -> bool:
         return False
+
+
+class ExportedWithImages(ExportedForCausalLM):
+    """`images` has a dict of tensors for each row. Any further input for each token is passed by its name."""
+
+    def forward(  # type: ignore[override]
+        self,
+        input_ids: Tensor,
+        attention_mask: Tensor | None = None,
+        labels: Tensor | None = None,
+        images: Any = None,
+        **options: Any,
+    ) -> CausalLMOutput:
+        by_token = {name: x for name, x in options.items() if isinstance(x, Tensor)}
+        if "pixel_values" in by_token:
+            raise ValueError('give each row its own images, as in images=[{"pixel_values": pixels}]')
+        if images is None:
+            return super().forward(input_ids, attention_mask, labels, **options)
+        if attention_mask is not None and (attention_mask.long().diff() > 0).any():
+            raise ValueError("rows with images must be padded at their end")
+        by_token = {name: F.pad(x, (0, input_ids.shape[1] - x.shape[1])) for name, x in by_token.items()}
+        run = partial(self.model, images=Images(images).to(input_ids.device), **by_token)
+        logits = self._without_padding(run, input_ids, None, options)
+        loss = None if labels is None else F.cross_entropy(logits[:, :-1].float().transpose(1, 2), labels[:, 1:])
+        return CausalLMOutput(loss=loss, logits=logits)
+
+    def prepare_inputs_for_generation(self, input_ids: Tensor, attention_mask: Any = None, **kwargs: Any) -> Any:
+        given = {name: x for name, x in kwargs.items() if name == "images" or isinstance(x, Tensor)}
+        given.pop("position_ids", None)
+        return {"input_ids": input_ids, "attention_mask": attention_mask, **given}
+
+    def _validate_model_kwargs(self, model_kwargs: dict[str, Any]) -> None:
+        """Only the model knows the names of its inputs."""

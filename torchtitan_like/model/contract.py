@@ -60,7 +60,7 @@ class TrainableModel(Protocol):
     """By name, for weight decay and Muon, where module and shape mislead: `gain`, `head`, `matrix` or `other`."""
 
     def objection(self, setting: str, value: int, seq_len: int) -> str | None:
-        """Why it cannot run with `document_masking`, or with a degree such as `tensor_parallel_degree`."""
+        """What speaks against `document_masking`, `cache_with_images`, or a degree such as `tensor_parallel_degree`."""
 
     def get_attention_masks(self, input_batch: Tensor, tokenizer: Any, extra_inputs: Mapping[str, Tensor]) -> Any:
         """torchtitan's: what `forward` gets as `attention_masks`, if the args' `attn_type` is flex or varlen."""

@@ -67,10 +67,10 @@ class UnusedWeights:
         anywhere = self._highest(own)
         if all(own):
             return
-        for parameter, is_used in zip(self._parameters, anywhere.tolist(), strict=True):
+        for parameter, is_used_here, is_used in zip(self._parameters, own, anywhere.tolist(), strict=True):
             if not is_used:
                 parameter.grad = None
-            elif parameter.grad is None:
+            elif not is_used_here and parameter.grad is None:
                 parameter.grad = _zero_gradient(parameter)
 
     def _note_use(self, parameter: Tensor, has_gradient: bool) -> None:

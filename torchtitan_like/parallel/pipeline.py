@@ -155,6 +155,10 @@ def stage_layers(model: nn.Module, config: JobConfig, pp: int) -> list[int]:
     seq_len = config.training.seq_len
     # The embedding does no arithmetic, but its gradient and update cost about one pass over its weights.
     embedding = _weights(model.get_submodule(sharding.embedding).parameters()) * 6 / seq_len
+    if ModelInfo(model).image_encoder:
+        from torchtitan_like.model.image_cost import image_cost
+
+        embedding += image_cost(model).flops / seq_len  # As if each sample had one image.
     head = _weights(model.get_submodule(sharding.output).parameters()) * 6
     head += sum(module_flops(block, seq_len) for block in ModelInfo(model).later_blocks.values())
     return balance(block_flops(model, seq_len), count_stages(config.parallelism, pp), embedding, head)

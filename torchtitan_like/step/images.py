@@ -66,7 +66,7 @@ class EncoderGradients:
         is_reached: list[bool] = []
         zero = _ZeroGradients.apply(is_reached, *(getattr(module, key) for module, key, _ in self._places))
         hidden = embed()
-        leaves = _leaves_of(hidden)
+        leaves = leaves_of(hidden)
         is_reached += [stored_parameter(module, key) in leaves for module, key, _ in self._places]
         self._reached = [before or now for before, now in zip(self._reached, is_reached, strict=True)]
         return hidden + zero
@@ -97,7 +97,7 @@ class _ZeroGradients(torch.autograd.Function):
         return None, *(None if has else gradient.new_zeros(shape, dtype=dtype) for (shape, dtype), has in kinds)
 
 
-def _leaves_of(result: Tensor) -> set[Tensor]:
+def leaves_of(result: Tensor) -> set[Tensor]:
     """Returns the tensors to which a backward pass from the result would give a gradient."""
     unseen, nodes = [result.grad_fn], set[Any]()
     while unseen:

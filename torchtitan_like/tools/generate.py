@@ -40,11 +40,20 @@ def continue_prompt(
     window: int | None,
     device: str,
     chat: bool = False,
+    images: Sequence[str] = (),
 ) -> str:
-    """The prompt and what follows it; for a chat, the answer alone."""
+    """The prompt and what follows it; for a chat, the answer alone. `images` are files or URLs."""
     if trained.tokenizer is None:
         raise ConfigError(f"{trained.config.model.name} has no build_tokenizer_fn, so it cannot read or write text")
-    if chat:
+    seen = None
+    if getattr(trained.tokenizer, "images", None) and (images or chat):
+        from torchtitan_like.data.images.prompt import image_prompt
+
+        start, token_inputs, image_inputs = image_prompt(trained.tokenizer, prompt, images, chat)
+        seen = (token_inputs, image_inputs) if images else None
+    elif images:
+        raise ConfigError(f"--image: this {type(trained.blueprint).__name__} reads only text")
+    elif chat:
         from torchtitan_like.data.encoding.chat import ChatEncoder
 
         start = ChatEncoder(trained.tokenizer, parses=bool(trained.config.data.parse_special_tokens)).prompt(prompt)
@@ -54,7 +63,8 @@ def continue_prompt(
     most = offered(trained.blueprint, "max_positions")
     window = window or (most if accepts(trained.blueprint, "cache") else trained.config.training.seq_len)
     model = trained.build(torch.device(device_type(device)))
-    return ("" if chat else prompt) + generate(model, trained.tokenizer, start, max_new_tokens, sampling, window)
+    text = generate(model, trained.tokenizer, start, max_new_tokens, sampling, window, images=seen)
+    return text if chat else prompt + text
 
 
 def sample_after_training(config: JobConfig) -> str | None:

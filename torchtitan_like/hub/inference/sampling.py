@@ -97,19 +97,28 @@ def generate(
     window: int | None = None,
     stops: Sequence[str] = (),
     slide: bool = False,
+    images: tuple[dict[str, Tensor], dict[str, Tensor]] | None = None,
 ) -> str:
     """Return the text that follows `prompt`, up to a stop token or one of the texts in `stops`.
 
     The model sees at most `window` tokens. With `slide` it always sees that many, and otherwise, which is faster, at
-    least half of them.
+    least half of them. `images` are the further inputs of the prompt's ids, and those of its images.
     """
     if not can_generate(model):
         raise ConfigError(f"{type(model).__name__} is not causal, so it needs generate(prompt, max_new_tokens, pick)")
     ids, was_training = prompt_ids(tokenizer, prompt) if isinstance(prompt, str) else prompt, model.training
     new: list[int] = []
     stop_ids = getattr(tokenizer, "stop_ids", [getattr(tokenizer, "eos_id", None)])
+    pick = sampling.picker(tokenizer.vocab_size)
     try:
-        for id in _next_ids(model.eval(), ids, max_new_tokens, sampling.picker(tokenizer.vocab_size), window, slide):
+        if images:
+            from torchtitan_like.hub.inference.images import ids_after_images
+
+            may_cache = _may_cache(model.eval(), max_new_tokens)
+            following = ids_after_images(model, (ids, *images), max_new_tokens, pick, window, may_cache)
+        else:
+            following = _next_ids(model.eval(), ids, max_new_tokens, pick, window, slide)
+        for id in following:
             if id in stop_ids:
                 break
             new.append(id)

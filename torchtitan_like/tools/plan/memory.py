@@ -177,6 +177,8 @@ def _first_block(stage: list[Stretch]) -> float:
 def _cost(split: Split, run: Stretch, rows: int) -> _Cost:
     is_one_graph = split.costs.compiles_blocks and run.segment.name not in (EMBED, HEAD) and not run.segment.routed
     cost = _traced_cost(run.segment, rows, run.recompute, split.hidden, is_one_graph)
+    if images := rows * run.images:
+        cost = _Cost(cost.held + images, cost.casts, *(peak + images for peak in cost[2:]))
     if run.recompute == "selective" and split.dims.ep > 1:  # The rows that came and went, which no trace shows.
         cost = cost._replace(held=cost.held + 2 * rows * split.hidden * run.segment.routed)
     if run.segment.name != HEAD or not split.costs.chunks_loss:

@@ -48,10 +48,12 @@ def as_text(planner: Planner, entries: list[Candidate], gpu: str, top: int) -> s
         ]
     flags = " ".join(f"--{key} {value}" for key, value in best.overrides.items())
     usable = f"{USABLE * planner.gpu.memory_gib:,.1f} GiB"
+    images = planner.costs.images_in_a_row
+    of_images = f" Each is taken to have {images} images of {planner.costs.image.tokens} tokens." if images else ""
     return "\n".join(
         [
             f"{job.title} on {job.world_size} x {gpu}, "
-            f"{config.training.batch_size_at(1)} sequences of {config.training.seq_len} tokens a step.",
+            f"{config.training.batch_size_at(1)} sequences of {config.training.seq_len} tokens a step.{of_images}",
             f"Memory and data sent in a step are {unit} for each GPU; {usable} fit. Speed and days are estimates.\n",
             table(rows, left=2),
             f"\n{sum(entry.fits for entry in entries)} of {len(entries)} layouts fit"

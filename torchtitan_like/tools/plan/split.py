@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from typing import NamedTuple
 
@@ -14,6 +14,7 @@ from torchtitan_like.config import JobConfig
 from torchtitan_like.config.optim import BUILT_IN
 from torchtitan_like.engine.objective import build_objective
 from torchtitan_like.model.flops import flops_per_token, module_flops, sparsity_of
+from torchtitan_like.model.image_cost import image_cost
 from torchtitan_like.model.info import ModelInfo, blocks_of, mixtures_of
 from torchtitan_like.optim.groups import parameter_groups
 from torchtitan_like.optim.outside.trial import state_size
@@ -70,6 +71,8 @@ class Stretch(NamedTuple):
     segment: Segment
     recompute: str
     repeats: int
+    images: float = 0
+    """The bytes for each row that an image encoder keeps for the backward pass."""
 
 
 class Setting(NamedTuple):
@@ -113,6 +116,9 @@ class ModelCosts:
             by_shape = {shape: state_size(group, shape) for shape in {p.shape for p in group["params"]}}
             self.states |= {parameter: by_shape[parameter.shape] for parameter in group["params"]}
         self._layers: dict[int, tuple[int, ...]] = {}
+        self.image = image_cost(self.model)
+        self.images_in_a_row = max(1, self.config.training.seq_len // self.image.tokens) if self.image.tokens else 0
+        """A plan does not read the data, so it takes every row to be full of them."""
 
     def layers(self, config: JobConfig, pp: int, stages: int) -> tuple[int, ...]:
         if stages not in self._layers:
@@ -132,7 +138,7 @@ class ModelCosts:
         both = tuple(f"{name}." for name in self.info.last_stage if name in self.info.first_stage)
         for name, parameter in self.model.named_parameters(remove_duplicate=False):
             if not name.startswith(inside):
-                members[EMBED if name.startswith(first) else HEAD][name] = parameter
+                members[EMBED if name.startswith(first) or self.info.encodes_images(name) else HEAD][name] = parameter
             if name.startswith(both):
                 members[HEAD][name] = parameter
         return members
@@ -141,7 +147,11 @@ class ModelCosts:
     def work(self) -> dict[str, tuple[float, float, int, float]]:
         """For one token in each segment: the last four fields of `Segment`."""
         seq_len, blocks = self.config.training.seq_len, blocks_of(self.model) | self.info.later_blocks
-        first = (self.model.get_submodule(name) for name in self.info.first_stage if self.info.sharding)
+        first = (
+            self.model.get_submodule(name)
+            for name in self.info.first_stage
+            if self.info.sharding and not self.info.encodes_images(name)
+        )
         embedding = sum(module_flops(module, seq_len) for module in first)
         work: dict[str, tuple[float, float, int, float]] = {EMBED: (embedding, 0, 0, 0)}
         for kind in {*self.kinds.values(), *self.later}:
@@ -181,6 +191,9 @@ class ModelCosts:
             kept_share = sum(size / ep**split for size, split in sizes) / sum(size for size, _ in sizes) if sizes else 1
             forward, backward = traced.passes[name, "forward"], traced.passes[name, "backward"]
             segments[name] = Segment(name, forward, backward, weights, kept_share, *self.work[name])
+        # Each tensor- and context-parallel rank encodes all of a row's images.
+        encoding = tp * cp * self.images_in_a_row * self.image.flops / self.config.training.seq_len
+        segments[EMBED] = replace(segments[EMBED], linear_flops=segments[EMBED].linear_flops + encoding)
         embedded = set(self.members[EMBED].values())
         return segments, weigh({p: (name, p) for name, p in self.members[HEAD].items() if p in embedded}.values())
 
@@ -206,8 +219,14 @@ class Split:
         kinds, layers = (*self.costs.kinds.values(), *self.costs.later), list(setting.layers)
         layers[-1] += len(self.costs.later)
         plans = _ranks(kinds, tuple(layers), self.dims.pp, setting.recompute, setting.every, setting.schedule)
+        image = self.costs.image
+        kept = image.kept if setting.recompute == "none" or not self.costs.info.towers else image.kept_if_recomputed
+        images = {EMBED: self.costs.images_in_a_row * (self.job.dtype.itemsize * kept + 4 * image.pixel_values)}
         return {
-            rank: [[Stretch(self.segments[name], *rest) for name, *rest in stage] for stage in stages]
+            rank: [
+                [Stretch(self.segments[name], mode, count, images.get(name, 0)) for name, mode, count in stage]
+                for stage in stages
+            ]
             for stages, rank in plans.items()
         }
 

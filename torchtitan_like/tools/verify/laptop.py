@@ -55,6 +55,9 @@ def laptop_config(config: JobConfig, layouts: Sequence[Layout], folder: Path, bi
     parameters = sum(parameter.numel() for parameter in run.blueprint.parameters())
 
     changes, smaller = _batch_changes(config, layouts), {}
+    if "training.seq_len" in changes and (example := offered(run.blueprint, "image_example")):
+        changes["training.seq_len"] *= 1 + -(-2 * len(example()[0]) // changes["training.seq_len"])  # Room for two.
+        changes["training.seq_len"] = min(changes["training.seq_len"], config.training.seq_len)
     if parameters > MAX_PARAMETERS:
         # Ready-made tokens need the whole vocabulary, and a spec's own loader may give any.
         build_tokenizer = run.spec.build_tokenizer_fn

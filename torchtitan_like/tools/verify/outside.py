@@ -23,7 +23,7 @@ from torchtitan_like.nn import BatchTotal
 from torchtitan_like.nn.kernels import on_cpu_tensors
 from torchtitan_like.protocols import IGNORE_INDEX
 from torchtitan_like.runtime.store import Location
-from torchtitan_like.step.batches import real_tokens
+from torchtitan_like.step.batches import LOSS_KEYS, images_of, real_tokens
 from torchtitan_like.step.objective.terms import MAIN, Term
 from torchtitan_like.tools.evaluate import evaluate
 from torchtitan_like.tools.export import plan_model
@@ -47,15 +47,27 @@ def _transformers() -> Any:
 
 
 def _load(folder: Path, **options: Any) -> Any:
-    classes = json.loads((folder / "config.json").read_text()).get("auto_map", {})
-    kind = next((name for name in classes if name.startswith("AutoModelFor")), "AutoModelForCausalLM")
-    return getattr(_transformers(), kind).from_pretrained(folder, dtype=torch.float32, **options).eval()
+    table, library = json.loads((folder / "config.json").read_text()), _transformers()
+    named = getattr(library, (table.get("architectures") or [""])[0], None)
+    is_image_text = named and library.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(named.config_class, None) is named
+    usual = "AutoModelForImageTextToText" if is_image_text else "AutoModelForCausalLM"
+    kind = next((name for name in table.get("auto_map", {}) if name.startswith("AutoModelFor")), usual)
+    return getattr(library, kind).from_pretrained(folder, dtype=torch.float32, **options).eval()
 
 
-def _examples(start: Path) -> tuple[Tensor, Tensor]:
-    """The first batch's tokens and labels, one example in a row."""
-    inputs, labels = unpacked(read_batch(start, 1), whole=())
-    return inputs["input"], labels
+def _examples(start: Path) -> tuple[Tensor, Tensor, dict[str, Any]]:
+    """The first batch's tokens and labels, one example in a row. Rows with images stay whole, and bring those."""
+    inputs, labels = batch = read_batch(start, 1)
+    if images_of(inputs):
+        others = inputs.keys() - {"input", "document_ids", "positions", *LOSS_KEYS}
+        return inputs["input"], labels, {name: inputs[name] for name in others}
+    inputs, labels = unpacked(batch, whole=())
+    return inputs["input"], labels, {}
+
+
+def _for_library(seen: dict[str, Any]) -> dict[str, Tensor]:
+    """Returns what `_examples` has of images as a processor gives it."""
+    return {name: x for name, x in seen.items() if name != "images"} | (seen["images"].joined() if seen else {})
 
 
 def against_transformers(config: JobConfig, start: Path, folder: Path) -> Findings:
@@ -63,7 +75,7 @@ def against_transformers(config: JobConfig, start: Path, folder: Path) -> Findin
     run = engine.resolve(config, 1)
     unsplit = engine.apply_plugins(run.config, run.spec, run.tokenizer, run.model_args, [])
     adapter, hf_config = _known_form(unsplit)
-    model, (tokens, labels) = whole_model(unsplit, {}).train(), _examples(start)
+    model, (tokens, labels, seen) = whole_model(unsplit, {}).train(), _examples(start)
     initialise([model], unsplit.blueprint, config.training.seed, CPU_DEVICE)
     stored = load_file(path_of(start, "weights", 0))
     for name, weight in named_weights([model]).items():
@@ -73,7 +85,7 @@ def against_transformers(config: JobConfig, start: Path, folder: Path) -> Findin
     # Of the terms inside blocks, the library has only the one that is taken over from it.
     has_their_term = bool(ModelInfo(model).of_type(BatchTotal))
     with on_cpu_tensors(PlainKernels()):
-        losses = PlainObjective({MAIN: Term(cross_entropy)})(model, ({"input": tokens}, labels))
+        losses = PlainObjective({MAIN: Term(cross_entropy)})(model, ({"input": tokens, **seen}, labels))
         torch.stack([value for name, (_, value) in losses.items() if name == "loss" or has_their_term]).sum().backward()
 
     def in_library(name: str, value: Any) -> Any:
@@ -91,7 +103,7 @@ def against_transformers(config: JobConfig, start: Path, folder: Path) -> Findin
     theirs = in_library("weights", lambda p: p)
     mask = real_tokens(({"input": tokens}, labels), causal=True).long()
     options = {"output_router_logits": True} if has_their_term else {}
-    output = theirs(input_ids=tokens, attention_mask=mask, use_cache=False, **options)
+    output = theirs(input_ids=tokens, attention_mask=mask, use_cache=False, **options, **_for_library(seen))
     expected = {"loss": cross_entropy(output.logits, labels) / (labels != IGNORE_INDEX).sum()}
     total = expected["loss"]
     if has_their_term:
@@ -135,14 +147,16 @@ class OwnFigures(Callback):
     """What the run itself gets at its end, with the weights that its validation sees."""
 
     def __init__(self, start: Path) -> None:
-        self.tokens, self.labels = _examples(start)
+        self.tokens, self.labels, self.seen = _examples(start)
         self.validation_loss: float | None = None
         self.logits: Any = None
 
     def before_validation(self, trainer: TrainState) -> None:
         if not required_inputs(model := trainer.model_parts[0]):
             with trainer.runner.evaluating():
-                self.logits = model(self.tokens.to(trainer.device))
+                self.logits = model(
+                    self.tokens.to(trainer.device), **{n: x.to(trainer.device) for n, x in self.seen.items()}
+                )
 
     def on_validation(self, trainer: TrainState, metrics: dict[str, float]) -> None:
         self.validation_loss = metrics.get("val_loss")
@@ -175,7 +189,10 @@ def against_export(trained: TrainedModel, own: OwnFigures, folder: Path) -> Find
         raise NotCheckedError(f"export refuses this run: {error}") from None
     export.write(Location.at(folder), 10**10)
     with torch.no_grad():
-        theirs, ours = _load(folder, trust_remote_code=True)(own.tokens).logits, own.logits.cpu()
+        exported, seen = _load(folder, trust_remote_code=True), _for_library(own.seen)
+        if seen and hasattr(exported.config, "auto_map"):  # With its own code, it takes each row's images apart.
+            seen = own.seen | {"images": own.seen["images"].samples}
+        theirs, ours = exported(own.tokens, **seen).logits, own.logits.cpu()
     findings = Findings(against="the run's own")
     findings.add("logits", _relative(theirs, ours, _norm(ours)), "the first batch's")
     if theirs.shape[:-1] == own.labels.shape and theirs.shape == ours.shape:

@@ -1,5 +1,6 @@
 """The same examples in another shape: with more or less padding, and packed or each in a row of its own."""
 
+import copy
 from collections.abc import Collection
 
 import torch
@@ -7,12 +8,17 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torchtitan_like.protocols import IGNORE_INDEX, Batch
-from torchtitan_like.step.batches import real_tokens
+from torchtitan_like.step.batches import images_of, real_tokens
+from torchtitan_like.tools.verify.findings import NotCheckedError
 
 
 def _by_token(batch: Batch, whole: Collection[str]) -> list[str]:
     """`whole` names the inputs that each sample has once."""
-    return [name for name, x in batch[0].items() if x.shape[:2] == batch[1].shape[:2] and name not in whole]
+    return [
+        name
+        for name, x in batch[0].items()
+        if isinstance(x, Tensor) and x.shape[:2] == batch[1].shape[:2] and name not in whole
+    ]
 
 
 def _used_length(batch: Batch, causal: bool) -> int:
@@ -21,8 +27,10 @@ def _used_length(batch: Batch, causal: bool) -> int:
 
 def padded(batch: Batch, causal: bool) -> Batch:
     """Returns the batch with padding at the end of every row. If it has none, padding replaces the last quarter."""
-    inputs, labels = {name: x.clone() for name, x in batch[0].items()}, batch[1].clone()
+    inputs, labels = copy.deepcopy(batch)
     if _used_length(batch, causal) == (length := labels.shape[1]):
+        if images_of(inputs):
+            raise NotCheckedError("the batch has a full row, and padding in its place might cut an image")
         end = length - max(1, length // 4)
         labels[:, end:] = IGNORE_INDEX
         for name in inputs.keys() & {"input", "token_mask", "attention_mask", "loss_weights"}:
@@ -39,6 +47,8 @@ def cropped(batch: Batch, causal: bool, whole: Collection[str]) -> Batch:
 def packed(batch: Batch) -> Batch:
     """Returns the batch with several documents in a row. If it has none such, each row is cut amid its labels."""
     inputs, labels = batch
+    if images_of(inputs):
+        raise NotCheckedError("a batch does not say which of a row's documents has which image")
     if "document_ids" in inputs and (inputs["document_ids"] != inputs["document_ids"][:, :1]).any():
         return batch
     trained = (labels != IGNORE_INDEX).reshape(*labels.shape[:2], -1).any(-1)
