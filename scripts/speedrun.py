@@ -1,4 +1,4 @@
-"""Measures train_configs/speedrun.toml against its targets, on one CPU thread. See docs/performance.md.
+"""Measures train_configs/speedrun.toml against its targets, on one CPU thread. See docs/recipe.md.
 
 python scripts/speedrun.py tinyshakespeare.txt [--only race short long ablations stdlib] [--seeds 3]
 """

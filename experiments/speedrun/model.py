@@ -1,4 +1,4 @@
-"""A small transformer that learns as much as it can from few tokens. docs/performance.md weighs its parts."""
+"""A small transformer that learns as much as it can from few tokens. docs/recipe.md weighs its parts."""
 
 from dataclasses import dataclass
 
