@@ -127,7 +127,7 @@ class Data(Section):
     stream_window: PositiveInt = 16
     """How many files of a streamed source are shuffled together. The cache must hold twice as many."""
     decontaminate: bool = False
-    """Drop the training documents that quote `validation.tasks` or the validation text."""
+    """Also drop training documents that quote `validation.tasks` or the validation text. Exact copies always go."""
     num_workers: NonNegativeInt | None = None
     """Processes per rank that read batches ahead. Unset: one on a GPU, or four with images, and none on a CPU."""
 

@@ -24,7 +24,7 @@ def share_of(batch: Sequence[Any], dp_world_size: int, dp_rank: int) -> tuple[Se
 
 
 def collate(samples: Sequence[Sample], rows: int, seq_len: int, document_masking: bool) -> Batch:
-    """Whatever the samples leave unfilled has the input 0 and an ignored label."""
+    """Stack samples into a batch. Where they leave it unfilled, the input is 0 and the label is ignored."""
     tokens, labels = _inputs_and_labels(samples, rows, seq_len)
     inputs = {"input": tokens}
     if document_masking:

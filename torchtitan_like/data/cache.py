@@ -18,7 +18,7 @@ def digest(*parts: Any) -> str:
 
 
 def wait_until(is_done: Callable[[], bool]) -> None:
-    """The pauses grow, so that many waiting ranks do not load a shared disk."""
+    """Poll until `is_done`. The pauses grow, so that many waiting ranks do not load a shared disk."""
     if not is_done():
         import tenacity
 

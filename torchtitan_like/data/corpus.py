@@ -73,7 +73,10 @@ class Corpus:
         ]
 
     def _separate_sets(self) -> list[OpenSource]:
-        """With validation off, `eval` may still read them later. They then count if that takes no download."""
+        """Open the separate validation sets.
+
+        With validation off, `eval` may still read them later, so they count if that takes no download.
+        """
         config, sources = self.config, validation_sources(self.config).values()
         local = [source for source in sources if not is_remote(source.path)]
         if config.validation.enable:

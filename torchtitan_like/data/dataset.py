@@ -94,7 +94,7 @@ def _ids(value: Any) -> np.ndarray:
 
 
 def split_rows(dataset: Any, config: JobConfig, vocab_size: int | None, holds_out: bool) -> tuple[Rows, Rows]:
-    """Those for training, and those for validation."""
+    """Divide a data set into the rows for training and those for validation."""
     if isinstance(dataset, dict):
         raise ConfigError(f"the data set has the splits {', '.join(map(str, dataset))}; give one of them")
     if isinstance(dataset, IterableDataset | str) or not (

@@ -190,7 +190,10 @@ class Opener:
         return self.recipe.kind == "chat" or (self.recipe.kind == "ids" and is_masked)
 
     def fraction(self, tokens: int) -> float:
-        """The standard library always holds its part out, so that its runs are the same with validation on or off."""
+        """Return the share of a source of so many tokens that is held out.
+
+        The standard library always holds its part out, so that its runs are the same with validation on or off.
+        """
         validation = self.config.validation
         if self.recipe.source.path == STDLIB:
             return validation.fraction or STDLIB_FRACTION

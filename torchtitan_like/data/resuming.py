@@ -53,7 +53,10 @@ def continued(corpus: Corpus, run: Run, is_own: bool) -> tuple[Corpus, int]:
 
 
 def _opened_for(corpus: Corpus, saved: SavedStep, is_own: bool) -> Corpus:
-    """A state may come from elsewhere than the checkpoint that the corpus was opened by, and need other sources."""
+    """Return the corpus, or a new one if the saved step read its sources in another way.
+
+    That happens where a state comes from elsewhere than the checkpoint that the corpus was opened by.
+    """
     if corpus.found[0] and corpus.found[0].kept == saved.kept:
         return corpus
     recorded = saved.kept["past"]["sources"] if saved.kept else {}
@@ -169,7 +172,7 @@ def _overruled(config: JobConfig, parent: JobConfig, step: int) -> Iterator[tupl
 
 
 def _refuse_changed_sources(corpus: Corpus, origin: SavedStep) -> None:
-    """Which parts were seen is known only of the very same tokens."""
+    """Refuse a source whose tokens have changed, since the branch cannot tell which of them were seen."""
     followed = [was["how"] for was in corpus.earlier if was]
     for number, source in enumerate(corpus.sources.values()):
         for was in origin.sources() if not corpus.earlier[number] else ():

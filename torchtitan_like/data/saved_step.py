@@ -22,7 +22,11 @@ class SavedStep(NamedTuple):
 
     @classmethod
     def of(cls, run: Run, config: JobConfig, is_own: bool) -> Self:
-        """`exclude_from_loading` counts only once: not if the launch that saved the step had it already."""
+        """Take what the data needs from a checkpoint.
+
+        `exclude_from_loading` starts the data over only once, so it does not count if the checkpoint's own launch had
+        it.
+        """
         done = (is_own and run.setting("checkpoint", "exclude_from_loading")) or []
         afresh = "dataloader" in config.checkpoint.exclude_from_loading and "dataloader" not in done
         state = run.dataloader if is_our_state(run.dataloader) else {}

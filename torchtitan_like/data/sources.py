@@ -32,7 +32,7 @@ _KINDS = {
 
 
 def training_sources(config: JobConfig) -> dict[str, Source]:
-    """The sources by name, in the config's order."""
+    """Return the sources by name, in the config's order."""
     training = config.training
     short = _short_form("training", training.dataset, training.dataset_path)
     if short and config.data.sources:
@@ -42,7 +42,7 @@ def training_sources(config: JobConfig) -> dict[str, Source]:
 
 
 def validation_sources(config: JobConfig) -> dict[str, Source]:
-    """The separate validation sets by name. Without any, validation takes what the training sources hold out."""
+    """Return the separate validation sets by name. Without any, the training sources hold a part out."""
     validation = config.validation
     short = _short_form("validation", validation.dataset, validation.dataset_path)
     if short and validation.sources:
@@ -53,7 +53,7 @@ def validation_sources(config: JobConfig) -> dict[str, Source]:
 
 
 def _local_first(sources: list[Source], config: JobConfig) -> list[Source]:
-    """As for `load_dataset`, a path that exists here means that, even if a corpus has its name."""
+    """Let a path that exists here mean that place, even if a corpus has its name, as `load_dataset` does."""
 
     def is_shadowed(path: str) -> bool:
         return path in NAMED and os.path.exists(path) and past_of(config).record.rules == RULES
@@ -78,7 +78,7 @@ def like_training(source: Source, config: JobConfig) -> Source:
 
 
 def is_local(config: JobConfig) -> bool:
-    """Whether all the data of a run is on this machine."""
+    """Tell whether all the data of a run is on this machine."""
     try:
         separate = validation_sources(config) if config.validation.enable else {}
         sources = [*training_sources(config).values(), *separate.values()]
@@ -88,7 +88,7 @@ def is_local(config: JobConfig) -> bool:
 
 
 def _short_form(section: str, name: str | None, path: str | None) -> list[Source]:
-    """As in torchtitan, a path says where a named corpus is."""
+    """Turn `dataset` and `dataset_path` into sources. As in torchtitan, a path says where a named corpus is."""
     if name and path and name.lower() not in NAMED:
         return [Source(path=path, name=name)]
     if name and path and name.lower() in ("c4", "c4_validation"):  # Its repository has other subsets than English.
@@ -130,6 +130,6 @@ def _by_name(sources: list[Source], key: str) -> dict[str, Source]:
 
 
 def _last_part(path: str) -> str:
-    """`web` for `data/web.jsonl.gz`, `data/web/` and `data/web/*.parquet`."""
+    """Return `web` for `data/web.jsonl.gz`, `data/web/` and `data/web/*.parquet`."""
     stems = [part.split(".")[0] for part in path.split("/") if not re.search(r"[*?\[]", part)]
     return next((stem for stem in reversed(stems) if stem), "data")

@@ -11,7 +11,7 @@ from torchtitan_like.protocols import IGNORE_INDEX, Batch
 
 
 def with_documents_changed(sample: Sample, transform: DocumentTransform, seed: int) -> Sample:
-    """The sample keeps its length at most: what no longer fits is cut from its end."""
+    """Apply a transform to each document of a sample. What no longer fits is cut from the end."""
     generator, ids = torch.Generator().manual_seed(seed), torch.from_numpy(sample.tokens.astype(np.int64))
     documents = [transform(own, generator) for own in ids.tensor_split(list(sample.starts))]
     tokens = torch.cat(documents)[: len(ids)].numpy()

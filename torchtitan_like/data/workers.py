@@ -10,7 +10,10 @@ from torchtitan_like.config.faults import STOP_SIGNALS
 
 
 def end_only_with_the_rank(worker_id: int) -> None:
-    """Slurm and torchrun signal the workers too, and torch answers a worker's death by failing the rank, unsaved."""
+    """Make a worker ignore the signals to stop that do not come from its rank.
+
+    Slurm and torchrun signal the workers too, and torch answers a worker's death by failing the rank before it saves.
+    """
     rank: Any = multiprocessing.parent_process()
 
     def watch() -> None:

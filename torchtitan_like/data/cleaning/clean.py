@@ -17,7 +17,10 @@ REPORTED_TOKENS = {"duplicates": 2**33, "quotes": 2**24}
 
 
 def cleaned(opener: Opener, stream: Stream, split: Split, checks_fields: bool) -> Split:
-    """Validation loses what `where` and `dedup` drop too, so that it is like the training text."""
+    """Return the split without the documents that the config drops.
+
+    Validation loses what `where` and `dedup` drop too, so that it is like the training text.
+    """
     source, dropped, remarks = opener.recipe.source, NO_RANGES, list[str]()
     if source.where:
         from torchtitan_like.data.cleaning.where import find_rejected

@@ -44,7 +44,10 @@ def find_duplicates(stream: Stream, dropped: np.ndarray, limit: int | None = Non
 
 
 def _copies(stream: Stream, rows: np.ndarray) -> np.ndarray:
-    """From [hash, start, stop] to [start, stop, the original's start]. The stored hash is short, so tokens decide."""
+    """Turn rows of [hash, start, stop] into [start, stop, the original's start] for each copy.
+
+    The stored hash is short, so the tokens decide.
+    """
     keys = rows[:, 0] << 31 | (rows[:, 2] - rows[:, 1]) % 2**31
     order = keys.argsort(kind="stable")
     is_same = np.diff(keys[order]) == 0

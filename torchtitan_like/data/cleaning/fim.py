@@ -41,7 +41,10 @@ def check_source(name: str, files: list[DataFile], recipe: Recipe) -> None:
 
 
 def rearranged(pieces: Iterable[Piece], rate: float, encoder: Encoder, path: str) -> Iterator[Piece]:
-    """A document's own text decides whether and where it is cut, so the result depends on nothing else."""
+    """Rearrange a share `rate` of the documents.
+
+    A document's own text decides whether and where it is cut, so the result depends on nothing else.
+    """
     held: list[Piece] = []
     for piece in pieces:
         if held or (piece.first and derive_seed(zlib.crc32(piece.text.encode()), "fim") < rate * 2**63):

@@ -32,7 +32,7 @@ _TOO_LOW = "so val_loss will be too low"
 
 
 def source_without(opened: OpenSource, sets: Sequence[OpenSource], earlier: Sequence[dict[str, Any]]) -> OpenSource:
-    """This is `OpenSource.leaving_out`."""
+    """Return the source without the text that the sets validate on, or without what it left out `earlier`."""
     opener, stream = opened.opener, opened.stream
 
     def is_this_source(was: dict[str, Any]) -> bool:
@@ -93,7 +93,10 @@ def seen_in_training(config: JobConfig, tokenizer: Any) -> Iterator[str]:
 
 
 def _is_named_for_both(opener: Opener, other: OpenSource) -> bool:
-    """Whoever names the same files for training and validation wants the training loss. A folder may have splits."""
+    """Tell whether the config names the same files for training and validation, and so asks for a training loss.
+
+    The same folder does not count, since the user may expect it to have splits.
+    """
     if not other.opener.separate:
         return False
     ours, theirs = training_sources(opener.config)[opener.name], validation_sources(opener.config)[other.opener.name]
@@ -178,7 +181,7 @@ def _copies(opener: Opener, stream: Stream, other: OpenSource, known: np.ndarray
 
 
 def _are_equal(ours: np.ndarray, theirs: np.ndarray, encoder: Encoder | None) -> bool:
-    """One text has other tokens where it is rearranged for fill-in-the-middle."""
+    """Compare two documents. One text has other tokens where it is rearranged for fill-in-the-middle."""
     return np.array_equal(ours, theirs) or (encoder is not None and _text(ours, encoder) == _text(theirs, encoder))
 
 
@@ -190,7 +193,7 @@ def _text(tokens: np.ndarray, encoder: Encoder) -> str:
 
 
 def _hashed_as(opener: Opener, file: StoredFile) -> str:
-    """A document's stored hash is that of its `text`, or for ready-made ids that of their bytes in the shard's type."""
+    """Return what a file's stored hashes are of: `text`, or for ready-made ids their type in the shard."""
     is_ids = opener.recipe.kind == "ids" or opener.recipe.holds_tokens(file.shard.files[file.number])
     return file.shard.dtype if is_ids else "text"
 
@@ -230,7 +233,7 @@ def _described(ranges: np.ndarray, stream: Stream) -> str:
 
 
 def _packed(ranges: np.ndarray) -> str:
-    """Every manifest holds the result, and the ranges may be many."""
+    """Compress ranges into a string, since every manifest holds them and they may be many."""
     steps = np.diff(ranges.ravel(), prepend=0).astype("<i8")
     return base64.b64encode(zlib.compress(steps.tobytes())).decode() if len(ranges) else ""
 

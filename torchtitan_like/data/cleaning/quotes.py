@@ -50,7 +50,7 @@ class ProtectedText(NamedTuple):
 
 
 def words_of(text: str) -> np.ndarray:
-    """Letter case, punctuation, white space and the way that accents are encoded make no difference."""
+    """Hash each word, whatever its letter case, the punctuation around it and the encoding of its accents."""
     text = unicodedata.normalize("NFKC", text)
     return np.fromiter(map(zlib.crc32, map(str.encode, _WORD.findall(text.casefold()))), np.uint64)
 
@@ -71,7 +71,7 @@ def own_runs(words: np.ndarray) -> np.ndarray:
 
 
 def document_words(stream: Stream, start: int, stop: int, encoder: Encoder) -> Iterator[np.ndarray]:
-    """A long document comes in pieces that overlap."""
+    """Give the hashed words of a document. A long one comes in pieces that overlap."""
     specials = np.array(list(encoder.special_tokens.values()), np.int64)
     for first in range(start, stop, _TOKENS_AT_ONCE):
         tokens = fim.restored(stream.read(first, min(stop, first + _TOKENS_AT_ONCE + _OVERLAP)), encoder)

@@ -130,7 +130,8 @@ class Condition(NodeTransformer):
 
     def visit(self, node: Any, *args: Any, **kwargs: Any) -> Any:
         if field := _field_of(node):
-            self.fields += [field] * (field not in self.fields)
+            if field not in self.fields:
+                self.fields.append(field)
             return nodes.Name(f"field_{self.fields.index(field)}", "load", lineno=1)
         is_filter = isinstance(node, nodes.Filter) and node.name in _FILTERS
         is_test = isinstance(node, nodes.Test) and node.name in _TESTS
@@ -233,7 +234,7 @@ def verdicts(file: DataFile, recipe: Recipe, folder: Path, downloaded: Path | No
 
 
 def _records(path: Path, file: DataFile, recipe: Recipe) -> Iterator[tuple[int, Record]]:
-    """Tokenising has reported the broken ones, and has made no document of an empty text."""
+    """Give the records that became documents. Tokenising has reported the broken ones already."""
     field, faults = recipe.source.text_field, RecordFaults(file.path, skip=True)
     with path.open("rb") as opened:
         for line, whole in recipe.reader(file, faults).records(opened):
@@ -282,7 +283,10 @@ def find_rejected(stream: Stream, recipe: Recipe, name: str, checks_fields: bool
 
 
 def _by_document(file: StoredFile, lines: np.ndarray, matches: np.ndarray) -> np.ndarray:
-    """A document knows its line. Where a line has several records, as in a JSON array, they go in order."""
+    """Return whether each document of a file matches, given that for each record.
+
+    A document knows its line. Where a line has several records, as in a JSON array, they go in order.
+    """
     own = file.column("lines")
     first, stop = lines.searchsorted(own, "left"), lines.searchsorted(own, "right")
     own_first, own_stop = own.searchsorted(own, "left"), own.searchsorted(own, "right")

@@ -36,7 +36,7 @@ def _around(model: models.Model, pattern: str | None) -> Tokenizer:
 def byte_level_bpe(
     ranks: dict[bytes, int], specials: dict[str, int], pattern: str | None, bos: str | None
 ) -> Tokenizer:
-    """The tokenizer that gives tiktoken's ids for these ranks."""
+    """Build the tokenizer that gives tiktoken's ids for these ranks."""
     merges = [
         (_spell(token[:cut]), _spell(token[cut:]))
         for token in sorted(ranks, key=ranks.__getitem__)
@@ -57,13 +57,13 @@ def byte_level_bpe(
 
 
 def starting_with(bos: str | None, id: int) -> processors.PostProcessor:
-    """What puts BOS before a text, and nothing after it."""
+    """Return a post-processor that puts BOS before a text, and nothing after it."""
     start = [bos] if bos else []
     return processors.TemplateProcessing([*start, "$A"], [*start, "$A", *start, "$B"], [(bos, id)] if bos else [])
 
 
 def train_bpe(texts: Iterable[str], vocab_size: int, specials: list[str], progress: bool = False) -> Tokenizer:
-    """A new tokenizer that splits text as Llama 3 does. The special tokens take the last ids."""
+    """Train a tokenizer that splits text as Llama 3 does. The special tokens take the last ids."""
     tokenizer = _around(models.BPE(), LLAMA3_PATTERN)
     alphabet = pre_tokenizers.ByteLevel.alphabet()
     trainer = trainers.BpeTrainer(

@@ -80,7 +80,11 @@ class ChatEncoder:
 
     @cached_property
     def _guarded_backend(self) -> Tokenizer:
-        """A token that is matched after normalising, as DeepSeek's are, would be matched in spite of the break."""
+        """A backend that matches no control token after normalising.
+
+        Normalising removes `_BREAK`, so a token that is matched afterwards, as DeepSeek's are, would be found in a
+        message.
+        """
         table = json.loads(self._backend.to_str())
         for token in table["added_tokens"]:
             token["normalized"] &= token["content"] not in self._encoder.control_tokens

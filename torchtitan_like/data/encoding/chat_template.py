@@ -35,7 +35,7 @@ def _calling(arguments: Any, count: int) -> Message:
 
 
 def with_defaults(template: str, variables: Mapping[str, Any]) -> str:
-    """The values are written into the template, so that whoever renders it later has them."""
+    """Write default values into a template, so that whoever renders it later has them."""
     values = {name: json.dumps(value, ensure_ascii=False, default=str) for name, value in variables.items()}
     lines = "".join(f"{{% if {n} is not defined %}}{{% set {n} = {v} %}}{{% endif %}}\n" for n, v in values.items())
     return lines + template.removeprefix(lines)
@@ -110,7 +110,7 @@ class ChatTemplate:
             raise ValueError(f"the chat template refuses it ({error})") from None
 
     def answer_ends(self, tokens: re.Pattern[str]) -> tuple[set[str], set[str]]:
-        """Those of the tokens with which it ends the assistant's turns, and those that end only a thought."""
+        """Return the tokens with which the template ends the assistant's turns, and those that end only a thought."""
 
         def after_mark(answer: Message, *later: Message) -> list[str]:
             return tokens.findall(self._after_mark(answer, *later) or "")
@@ -121,7 +121,7 @@ class ChatTemplate:
         return {*ends, *next(filter(None, calls), [])[-1:]}, set(thought)
 
     def _after_mark(self, answer: Message, *later: Message) -> str | None:
-        """What it writes after the mark in a trial answer."""
+        """Render a trial answer that holds `_MARK`, and return what the template writes after that."""
         with suppress(ValueError):
             _, found, rest = self.render([_QUESTION, {"role": "assistant", **answer}, *later]).rpartition(_MARK)
             return rest.partition(_OTHER)[0] if found else None
@@ -129,7 +129,10 @@ class ChatTemplate:
 
     @cached_property
     def openers(self) -> dict[bool, str]:
-        """GLM's answers end only with the token that opens the next turn. That token, by whether they call a tool."""
+        """The token that opens the turn after an answer, by whether the answer calls a tool.
+
+        It is empty except for templates such as GLM's, whose answers have no other end.
+        """
         found = {}
         for calls, answer, later in ((False, {"content": _MARK}, _QUESTION), (True, _calling({}, 1), _RESULT)):
             alone, followed = self._after_mark(answer), self._after_mark(answer, later) or ""
@@ -142,7 +145,10 @@ class ChatTemplate:
     def with_answers(
         self, messages: list[Message], tools: Any, first: int = 0, variables: Any = None, but: Collection[int] = ()
     ) -> tuple[str, Spans]:
-        """The chat as text, and where the assistant's turns are in it, from message `first` on `but` for some."""
+        """Render a chat, and return its text and the spans of the assistant's turns.
+
+        The spans leave out the messages before `first`, and those in `but`.
+        """
         marked = self._marked(messages, tools, False, variables)
         text, chat = marked.replace(_OPEN, "").replace(_CLOSE, ""), TemplateInput(messages, tools, variables)
         turns = [turn for turn in range(first, len(messages)) if messages[turn]["role"] == "assistant"]
@@ -164,7 +170,7 @@ class ChatTemplate:
         return text, [span for span in spans if not any(start < span[1] <= end for start, end in hidden)]
 
     def _answer_start(self, text: str, chat: TemplateInput, turn: int) -> int:
-        """An answer starts where generating it would."""
+        """Return where in the text an answer starts, which is where generating it would."""
         messages, tools, variables = chat
         if turn == 0:
             return max(0, text.find((messages[0].get("content") or "").strip()))
@@ -211,7 +217,7 @@ class ChatTemplate:
         return start, end
 
     def _answer(self, text: str, chat: TemplateInput, turn: int) -> tuple[int, int]:
-        """It ends with the token that ends the turn, which the model must learn in order to stop."""
+        """Return an answer's span. It includes the token that ends the turn, which the model must learn."""
         messages, tools, variables = chat
         start, so_far = self._answer_start(text, chat, turn), self.render(messages[: turn + 1], tools, False, variables)
         if text.startswith(so_far):

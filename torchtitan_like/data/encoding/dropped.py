@@ -17,7 +17,7 @@ _MARK = re.compile(r"Zq(\d+)qZ")
 
 
 def best_spelling(chat: Chat, template: ChatTemplate, as_text: Callable[[Any], Any]) -> tuple[Chat, dict[str, bool]]:
-    """The chat as this template can write it, and what it still drops.
+    """Return the chat in the form that this template writes best, and what the template still drops.
 
     Templates disagree on whether a call's arguments are an object or JSON text, and on whether its content is null.
     """
@@ -47,7 +47,7 @@ def best_spelling(chat: Chat, template: ChatTemplate, as_text: Callable[[Any], A
 
 
 def field_of(what: str) -> str | None:
-    """The name in `may_drop` of something that is dropped. None for what templates leave out by design."""
+    """Return the name in `may_drop` of something that is dropped, or None if templates leave it out by design."""
     if what == _LAST_REASONING:
         return "reasoning"
     name = what.rpartition(" ")[2].strip("'")
@@ -67,7 +67,10 @@ def _respelled(message: Message, arguments: Callable[[Any], Any], nothing: str |
 
 
 def dropped(chat: Chat, template: ChatTemplate) -> dict[str, bool]:
-    """Each kind of thing that is dropped, and whether that ruins an answer. Each text gets a mark to look for."""
+    """Return each kind of thing that the template drops, and whether that ruins an answer.
+
+    Each text gets a mark, which is then looked for in the rendered chat.
+    """
     marked: list[tuple[str, int | None]] = []
 
     def mark(what: str, turn: int | None, text: Any) -> Any:

@@ -28,7 +28,10 @@ PROBES = (
 
 
 def as_in_library(own: HuggingFaceTokenizer, name: str) -> HuggingFaceTokenizer:
-    """`own` is what tokenizer.json says. It is kept if the library agrees, so that caches outlast its versions."""
+    """Return the tokenizer that `transformers` makes of the files from which `own` was read.
+
+    If both behave alike, `own` is kept, so that caches outlast the library's versions.
+    """
     path, has_class = own.path, own.settings.get("tokenizer_class") not in _PLAIN_CLASSES
     if path is None or path.name != "tokenizer.json" or not (has_class or path.with_name(MODEL_CONFIG).is_file()):
         return own
@@ -48,7 +51,7 @@ def as_in_library(own: HuggingFaceTokenizer, name: str) -> HuggingFaceTokenizer:
 
 
 def converted_by_library(path: Path, name: str, settings: dict[str, Any]) -> HuggingFaceTokenizer:
-    """From vocab.json with merges.txt, vocab.txt or a SentencePiece model."""
+    """Let `transformers` convert vocab.json with merges.txt, vocab.txt or a SentencePiece model."""
     require_extra("transformers", "hf", f"{path}, without a tokenizer.json,")
     try:
         return _load(path.parent, name, settings)

@@ -43,7 +43,7 @@ class OutsideTokenizer(Encoder):
         return np.array([len(text.replace("\ufffd", "?").encode(errors="replace")) for text in self._spellings])
 
     def _identity(self) -> Any:
-        """Its own `fingerprint`, or else what can be seen from outside: its code, vocabulary and ids for one text."""
+        """Return its own `fingerprint`, or else its code, its vocabulary and its ids for one text."""
         if fingerprint := getattr(self.tokenizer, "fingerprint", None):
             return fingerprint
         code, probe = type(self.tokenizer).__qualname__, []

@@ -16,7 +16,7 @@ from torchtitan_like.data.reading.unpacking import RecordFaults
 class _Side(Example):
     @property
     def checksum(self) -> int:
-        """Of the prompt, so that validation holds out both sides, and every other pair with that prompt."""
+        """The prompt's hash, so that validation holds out both sides and every other pair with that prompt."""
         return zlib.crc32(self.text[: self.answers[0][0]].encode())
 
 

@@ -73,11 +73,11 @@ class Encoder(ABC):
 
     @abstractmethod
     def token_bytes(self) -> np.ndarray:
-        """How many bytes of text each id stands for; 0 for special tokens."""
+        """Return how many bytes of text each id stands for, which is 0 for special tokens."""
 
     @abstractmethod
     def _identity(self) -> Any:
-        """Everything that decides which ids a text gets."""
+        """Return everything that decides which ids a text gets."""
 
     @cached_property
     def start_ids(self) -> list[int]:
@@ -103,7 +103,7 @@ class Encoder(ABC):
         return self.token_bytes()
 
     def count_bytes(self, tokens: np.ndarray, before: np.ndarray) -> int:
-        """The bytes of text that the tokens stand for. `before` has the token that precedes each."""
+        """Count the bytes of text that the tokens stand for. `before` has the token that precedes each."""
         return int(self._sizes[tokens].sum())
 
     @cached_property
@@ -112,7 +112,7 @@ class Encoder(ABC):
         return {}
 
     def encode_with_specials(self, texts: list[str]) -> Sequence[Ids]:
-        """As `encode_batch`, but a special token's spelling is that token."""
+        """Do as `encode_batch`, but read a special token's spelling as that token."""
         splitter, encoded = re.compile(f"({any_of(self.special_tokens).pattern})"), []
         for parts in map(splitter.split, texts):
             arrays = list(self.encode_batch(parts[::2]))
@@ -182,7 +182,7 @@ class HuggingFaceTokenizer(Encoder):
 
     @cached_property
     def control_tokens(self) -> dict[str, int]:
-        """Also the added tokens that a template writes, but for pairs of tags, such as `<think>`, within a turn."""
+        """The special tokens, and the added ones that a template writes, except paired tags such as `<think>`."""
         added, written = self.added_tokens, "".join(templates_of(self.settings).values())
         tags = {tag for end in added if end.startswith("</") for tag in (end, f"<{end[2:]}")}
         return {name: id for name, id in added.items() if name in written and name not in tags} | self.special_tokens
@@ -299,7 +299,7 @@ def as_encoder(tokenizer: Any) -> Encoder | None:
 
 
 def token_ids(tokenizer: Any) -> dict[str, int | None]:
-    """`bos`, `eos` and `pad` of any tokenizer."""
+    """Return the ids of `bos`, `eos` and `pad` of any tokenizer."""
     pads = named_tokens(getattr(tokenizer, "settings", {})).get("pad_token")
     pad = getattr(tokenizer, "added_tokens", {}).get(pads[0]) if pads else None
     return {"bos": getattr(tokenizer, "bos_id", None), "eos": getattr(tokenizer, "eos_id", None), "pad": pad}

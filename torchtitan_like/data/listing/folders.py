@@ -26,7 +26,7 @@ _LEAST_LOSS = 256  # Bytes.
 
 
 def manifests_among(sizes: Mapping[str, int]) -> list[str]:
-    """The files in which `datasets` says what a folder holds."""
+    """Return the files in which `datasets` says what a folder holds."""
     saved = {posixpath.join(posixpath.dirname(name), "state.json") for name in sizes if name.endswith(".arrow")}
     return [name for name in (CARD, *sorted(saved)) if len("---\n---\n") < sizes.get(name, 0) <= MAX_MANIFEST_BYTES]
 
@@ -106,7 +106,7 @@ class Folder:
             )
 
     def _may_be_lost(self, name: str) -> bool:
-        """Whether the user could have meant it as data."""
+        """Tell whether the user could have meant a file as data."""
         is_note = self.source.format in ("chat", "ids") and file_names.format_by_name(name) == "text"
         is_media = (mimetypes.guess_type(name)[0] or "").startswith(("image/", "audio/", "video/"))
         if name.endswith(".mds"):  # The reader refuses their index by the name of the format.
@@ -120,7 +120,7 @@ class Folder:
         return is_known or self.source.format not in ("auto", "chat", "ids")
 
     def _as_saved(self, names: list[str]) -> list[str]:
-        """Of a folder that `save_to_disk` wrote, the files that `load_from_disk` reads."""
+        """In each folder that `save_to_disk` wrote, keep only the files that `load_from_disk` reads."""
         for state in self.manifests.keys() - {CARD}:
             folder = posixpath.dirname(state)
             try:
@@ -144,7 +144,7 @@ class Folder:
         )
 
     def _card_splits(self, names: list[str]) -> dict[str, list[str]]:
-        """The splits of the chosen config in the dataset card's front matter, as far as their files are here."""
+        """Return the files of each split that the dataset card lists for the chosen config."""
         configs, default = _card_configs(self.manifests.get(CARD, ""), f"{self.source.path.rstrip('/')}/{CARD}")
         chosen = self.source.subset or default
         if chosen is None:
@@ -159,7 +159,7 @@ class Folder:
         return {split: files for split, files in splits.items() if files}
 
     def _saved_splits(self, names: list[str]) -> dict[str, list[str]]:
-        """The splits of `DatasetDict.save_to_disk` or of `push_to_hub`, which may have any names."""
+        """Return the splits that `DatasetDict.save_to_disk` or `push_to_hub` wrote, which may have any names."""
         pattern = re.compile("([^/]+)/.*") if "dataset_dict.json" in self.sizes else _SHARDED
         splits: dict[str, list[str]] = {}
         for found in filter(None, map(pattern.fullmatch, names)):
@@ -174,21 +174,24 @@ class Folder:
         first, *others = splits.values()
         if not others:
             return first
-        example = posixpath.commonprefix(first) + "*" * (len(first) > 1)
+        example = posixpath.commonprefix(first) + ("*" if len(first) > 1 else "")
         raise ConfigError(
             f"{self.source.path} has the splits {', '.join(splits)}, and no single one for {wanted[0]}; "
             f"name the files with a glob, such as {self.source.path.rstrip('/')}/{example}"
         )
 
     def _without_side_tables(self, names: list[str]) -> list[str]:
-        """Small CSV files beside a corpus of another kind are its labels or lists."""
+        """Leave out small CSV files beside a corpus of another kind, since they are its labels or lists."""
         tables = {name for name in names if file_names.format_by_name(name) == "csv"}
         is_main = self.source.format == "csv" or sum(self.sizes[n] * (1 if n in tables else -1) for n in names) >= 0
         return names if is_main else [name for name in names if name not in tables]
 
 
 def _splits_by_name(names: list[str]) -> dict[str, str | None]:
-    """A word such as `train` names a split in `train-00.jsonl`, but not in `The Great Train Robbery.txt`."""
+    """Return the split that each file's name shows.
+
+    A word such as `train` names a split in `train-00.jsonl`, but not in `The Great Train Robbery.txt`.
+    """
     common = set.intersection(*(set(layouts.words_in(name)) for name in names)) if names else set()
     splits = {name: layouts.split_of(name, common) for name in names}
     stems = {name: _other_words(name) for name in names if splits[name]}
@@ -205,7 +208,7 @@ def _splits_by_name(names: list[str]) -> dict[str, str | None]:
 
 
 def _other_words(name: str) -> tuple[str, ...]:
-    """Those beside the word for the split, in the part of the path that has it."""
+    """Return the words that stand beside the split's, in the part of the path that names the split."""
     parts = (
         layouts.words_in(part.partition(".json")[0].removesuffix(file_names.extension(part)))
         for part in name.split("/")
@@ -215,7 +218,10 @@ def _other_words(name: str) -> tuple[str, ...]:
 
 
 def by_keyword(names: list[str], wanted: tuple[str, ...]) -> list[str]:
-    """As in `datasets`, once files name the wanted split, those that name none are left out with the other splits."""
+    """Return the files whose names show a wanted split.
+
+    As in `datasets`, files that name no split are then left out too.
+    """
     common = set.intersection(*(set(layouts.words_in(name)) for name in names)) if names else set()  # human_eval-train
     splits = {name: layouts.split_of(name, common) for name in names}
     unnamed = [name for name in names if splits[name] is None]
@@ -227,7 +233,10 @@ def by_keyword(names: list[str], wanted: tuple[str, ...]) -> list[str]:
 
 
 def _card_configs(card: str, path: str) -> tuple[dict[str, dict[str, list[str]]], str | None]:
-    """Each config's patterns by split ("" where the files' names are to tell), and the name of the default one."""
+    """Read a dataset card: each config's patterns by split, and the name of the default config.
+
+    The split is "" where the files' names are to tell it.
+    """
     front = re.match(r"\s*---\r?\n(.*?)\n---", card, re.DOTALL)
     if not front or not re.search("^configs:", front[1], re.MULTILINE):
         return {}, None

@@ -13,7 +13,7 @@ from torchtitan_like.runtime.retry import RetryBudget, status_of, with_retries
 
 
 def hub_files(repository: str, names: Sequence[str], rare: Collection[str] = ()) -> dict[str, Path]:
-    """Those of the files that the repository has. The `ConfigError` for any other answer holds just the reason.
+    """Fetch those of the files that the repository has. A `ConfigError` holds just the hub's reason.
 
     A file that the hub cannot be asked for and that is not cached counts as absent, with a notice, only if it is
     `rare`, or the user has chosen to work offline.

@@ -43,7 +43,7 @@ def once_per_launch(
     is_usable: Callable[[Any], bool] = lambda _: True,
     source: str = "",
 ) -> Any:
-    """The JSON value that `ask(retry)` gives on one rank. If it raises `RunError`, that of an earlier launch.
+    """Call `ask(retry)` on one rank, and return its JSON value on all. On a `RunError`, reuse an earlier one.
 
     The answer is kept as private as the URL `source` is.
     """
@@ -95,7 +95,10 @@ def _asked(what: str, ask: Callable[[bool], Any], earlier: dict[str, Any] | None
 
 
 def _within(seconds: float, work: Callable[[], Any]) -> Any:
-    """Behind a firewall that drops packets, clients wait for minutes. A pool's thread would hold up the exit too."""
+    """Do some work in a daemon thread, and give up on it after so many seconds.
+
+    Behind a firewall that drops packets, clients wait for minutes. A pool's thread would hold up the exit too.
+    """
     result: Future[Any] = Future()
 
     def run() -> None:

@@ -47,7 +47,7 @@ def remote_listing(path: str, cache: Path, prefers_megatron_pair: bool, offline:
 
 
 def _with_urls(found: Listing, change: Callable[[str], str]) -> Listing:
-    """On a web server, the names are URLs too."""
+    """Change each URL of a listing. On a web server, the names are URLs too."""
 
     def changed(name: str) -> str:
         return change(name) if "://" in name else name
@@ -106,7 +106,10 @@ def download(file: DataFile, target: Path) -> Path:
 
 
 def _download_from_hub(target: Path, kind: str | None, repository: str, revision: str | None, name: str) -> None:
-    """By its resolve URL. The hub's file system would list the whole folder again, which the rate limit counts."""
+    """Download a file by its resolve URL.
+
+    The hub's file system would list the whole folder again, which counts towards the rate limit.
+    """
     from huggingface_hub import hf_hub_url
     from huggingface_hub.file_download import http_get
     from huggingface_hub.utils import build_hf_headers, tqdm
@@ -118,7 +121,7 @@ def _download_from_hub(target: Path, kind: str | None, repository: str, revision
 
 
 def _blob_ids(path: Path) -> Iterator[str]:
-    """What git may call the file: the hash of its LFS pointer, or of its own bytes."""
+    """Give the ids that git may have for a file: the hash of its LFS pointer, and that of its own bytes."""
     size = path.stat().st_size
     with path.open("rb") as file:
         content = hashlib.file_digest(file, "sha256").hexdigest()

@@ -20,7 +20,7 @@ Found = dict[str, tuple[int, str]]
 
 
 def with_secrets(path: str, url: str) -> str:
-    """The URL of a listed file, which was stored without the credentials that its source's `url` has."""
+    """Put the credentials of a source's `url` back into the URL of one of its files."""
     hidden = re.fullmatch("(.*?)".join(map(re.escape, redact(url).split(HIDDEN))), url, re.DOTALL)
     for secret in hidden.groups() if hidden else ():
         path = path.replace(HIDDEN, secret, 1)
@@ -28,7 +28,7 @@ def with_secrets(path: str, url: str) -> str:
 
 
 def redact_all(urls: list[str]) -> list[str]:
-    """One call of `redact` is far quicker than one for each of 100,000 files."""
+    """Hide the credentials in URLs. One call of `redact` is far quicker than one for each of 100,000."""
     return redact("\n\0\n".join(urls)).split("\n\0\n") if urls else []
 
 
@@ -59,25 +59,26 @@ class Remote:
         self._root = re.split(r"[^/]*[*?\[]", self.path)[0] if self.is_glob else self.path
 
     def url_of(self, name: str) -> str:
-        """The given URL with another ending."""
+        """Return a file's URL, which has the host, the account and the archive of the given one."""
         first, chain, archive = self.url.partition("::")
         if "://" in name:  # A web server's names are whole URLs.
             return name + chain + archive
         shared = len(self._root if name.startswith(self._root) else commonprefix([self._root, name]))  # noqa: RUF071
         first = _LAST_SLASHES.sub("", first) if first.endswith("/") else first
-        first += "/" * (self.path.endswith("/") and not first.endswith("/"))  # The root of a host.
+        if self.path.endswith("/") and not first.endswith("/"):  # It is the root of a host.
+            first += "/"
         if not first.endswith(self.path[shared:]):  # The file system spells this place in its own way.
             return self.system.unstrip_protocol(name)
         return first.removesuffix(self.path[shared:]) + name[shared:] + chain + archive
 
     def file(self, name: str) -> Found:
-        """Empty if there is no such file."""
+        """Return a file's size and version by its name, or nothing if there is no such file."""
         with suppress(FileNotFoundError), self._only_404_is_missing():
             return self._described({name: self.system.info(name)})
         return {}
 
     def matches(self) -> Found:
-        """The files of the glob, or those in the folder."""
+        """Return the files that the glob matches, or those in the folder."""
         system, ls = self.system, self.system.ls
 
         def ls_or_fail(path: str, *arguments: Any, **options: Any) -> Any:

@@ -25,7 +25,10 @@ Phases = list[tuple[int, list[float]]]
 
 
 def weight_phases(config: JobConfig, sizes: Sequence[int] | None = None) -> Phases:
-    """Sources without weights are mixed by `sizes`, or equally while those are not known."""
+    """Return the sources' weights from each step at which they change.
+
+    Sources without weights are mixed by `sizes`, or equally while those are not known.
+    """
     sources = training_sources(config)
     weights = {name: 1.0 if source.weight is None else source.weight for name, source in sources.items()}
     if len(sources) > 1 and all(source.weight is None for source in sources.values()):

@@ -155,7 +155,7 @@ def _stretch(shard: Shard, name: str, start: int, stop: int) -> np.ndarray:
 
 
 def joined(arrays: list[np.ndarray]) -> np.ndarray:
-    """Files may hold their ids in different types."""
+    """Concatenate stretches, whose files may hold their ids in different types."""
     if len(arrays) == 1:
         return arrays[0]
     return np.concatenate(arrays, dtype=bool if arrays[0].dtype == bool else np.int64, casting="unsafe")
@@ -206,7 +206,8 @@ class PackedSamples:
         self._firsts = array("q", bounds[:, 0].astype(np.int64).tobytes())
         self._starts = array("q", np.append(0, np.cumsum(np.diff(bounds))).astype(np.int64).tobytes())
         self.tokens = self._starts[-1]
-        self._samples = max(0, self.tokens - 1 + (seq_len - 1) * keep_partial) // seq_len
+        labels = max(0, self.tokens - 1)
+        self._samples = -(-labels // seq_len) if keep_partial else labels // seq_len
 
     @cached_property
     def fingerprint(self) -> str:

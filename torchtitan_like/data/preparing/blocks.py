@@ -49,7 +49,7 @@ class OpenArray:
 
     @cached_property
     def mapped(self) -> np.ndarray:
-        """Unchecked."""
+        """The whole array, mapped into memory and not checked."""
         path, dtype, offset, length = self.array
         return np.asarray(np.memmap(path, dtype, "r", offset, (length,))) if length else np.empty(0, dtype)
 

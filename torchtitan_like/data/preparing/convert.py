@@ -38,7 +38,7 @@ def file_pieces(
 
 
 def parts_of(files: list[DataFile], shard: Shard, recipe: Recipe) -> Iterator[tuple[DataFile, Part, RecordFaults]]:
-    """What was noted of each file is put into its part once the caller moves on."""
+    """Give each file with its part and its faults. Those go into the part once the caller moves on."""
     for file, part in zip(files, shard.parts, strict=True):
         faults = RecordFaults(file.path, recipe.skip_errors)
         yield file, part, faults
@@ -111,7 +111,7 @@ def inspected(pieces: Iterable[Piece], encoder: Encoder, faults: RecordFaults) -
 
 
 def _split_at_eos(pieces: Iterable[Piece], encoder: Encoder) -> Iterator[Piece]:
-    """In a plain text, each EOS ends a document. In a record, it may end only a turn."""
+    """End a document at each EOS of a plain text. Records stay whole, since there it may end only a turn."""
     after_eos = re.compile(f"(?<={re.escape(encoder.decode([encoder.eos_id or 0]))})")
     for piece in pieces:
         *whole, rest = after_eos.split(piece.text) if piece.is_plain else [piece.text]
@@ -164,9 +164,16 @@ def _encode(batch: list[Piece], encoder: Encoder, dtype: str, parses: bool) -> E
             body = np.append(piece.marker, body).astype(np.int64)
         starts = piece.first and not (parses and np.array_equal(body[: len(bos)], bos))
         stops = piece.last and not (parses and piece.text.rstrip().endswith(spelled_eos))
-        arrays += [bos] * starts + [body] + [eos] * stops
-        position += len(bos) * starts + len(body) + len(eos) * stops
-        ends += [position] * piece.last
+        if starts:
+            arrays.append(bos)
+            position += len(bos)
+        arrays.append(body)
+        position += len(body)
+        if stops:
+            arrays.append(eos)
+            position += len(eos)
+        if piece.last:
+            ends.append(position)
     tokens = np.concatenate(arrays)
     if tokens.min(initial=0) < 0 or tokens.max(initial=0) >= encoder.vocab_size:
         raise ConfigError(f"the tokenizer gave ids outside its own vocab_size of {encoder.vocab_size:,}")

@@ -27,7 +27,7 @@ def file_records(
 
 
 def tokenise_chats(files: list[DataFile], folder: Path, recipe: Recipe, advance: Advance) -> None:
-    """Each example is a document, with `trained` marking the tokens that the model is to learn."""
+    """Store each example as a document, with `trained` marking the tokens that the model is to learn."""
     chat = recipe.chat
     shard = Shard(folder, [Part(file.path) for file in files], token_dtype(chat.vocab_size), masked=True)
     with ShardWriter(shard, in_place=False) as writer:
@@ -39,7 +39,7 @@ def tokenise_chats(files: list[DataFile], folder: Path, recipe: Recipe, advance:
 
 
 def store_ids(files: list[DataFile], folder: Path, recipe: Recipe, advance: Advance) -> None:
-    """Each sequence is a document as it stands."""
+    """Store each sequence of ids as a document, as it stands."""
     limit, stops = recipe.id_limit, recipe.encoder.stop_ids if recipe.encoder else []
     shard = Shard(folder, [Part(file.path) for file in files], token_dtype(limit), indexed=True)
     with ShardWriter(shard, in_place=False) as writer:

@@ -88,7 +88,7 @@ def explaining_disk_errors(name: str, cache: Path) -> Iterator[None]:
 
 
 def _groups(files: list[DataFile], recipe: Recipe) -> Iterator[list[DataFile]]:
-    """Among many files, neighbouring small ones share a shard, so that the source opens quickly."""
+    """Give the files of each shard. Among many, small neighbours share one, so that the source opens quickly."""
     bundle: list[DataFile] = []
     size = 0
     for file in files:

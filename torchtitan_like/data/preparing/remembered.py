@@ -18,7 +18,10 @@ Arrays = dict[str, Any]
 
 
 def remembered(folder: Path, key: tuple[Any, ...], find: Callable[[], Arrays]) -> Arrays:
-    """`folder` is a shard's, so the result is as private as the text, and is evicted with its tokens."""
+    """Return the arrays that are stored under a key, or else `find` and store them.
+
+    `folder` is a shard's, so the result is as private as the text, and is evicted with its tokens.
+    """
     path = folder / f"found-{digest(VERSION, *key)}.npz"
     with ExitStack() as stack:
         if not path.exists():

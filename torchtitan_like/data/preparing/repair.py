@@ -13,7 +13,7 @@ from torchtitan_like.errors import ConfigError
 
 
 def repair(shard: Shard, damaged: Path) -> None:
-    """Only the very tokens that the run began with may take the place of the damaged ones."""
+    """Make a shard again. Only the very tokens that the run began with may replace the damaged ones."""
     files, again = list(shard.files), shard.folder / "again"
     if shard.recipe is None:
         raise ConfigError(f"{damaged} is damaged; delete {shard.folder}")

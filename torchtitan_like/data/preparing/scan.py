@@ -83,12 +83,15 @@ class Scanner:
 
 
 def crc_of_both(first: int, second: int, second_bytes: int) -> int:
-    """The CRC-32 of two texts joined. A CRC is a remainder, so the first is multiplied by x to the second's bits."""
+    """Return the CRC-32 of two texts joined, given that of each.
+
+    A CRC is a remainder of polynomials, so the first is multiplied by x to the power of the second text's bits.
+    """
     return (first and _times(first, _x_to_the(8 * second_bytes))) ^ second
 
 
 def _times(a: int, b: int) -> int:
-    """Modulo CRC-32's polynomial, with the highest bit for x^0."""
+    """Multiply modulo CRC-32's polynomial. The highest bit stands for x^0."""
     product = 0
     for bit in range(31, -1, -1):
         product ^= b * (a >> bit & 1)

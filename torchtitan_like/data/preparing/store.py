@@ -12,7 +12,6 @@ import os
 import zlib
 from bisect import bisect_right
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from functools import cached_property, lru_cache
 from pathlib import Path
@@ -139,11 +138,12 @@ class Shard:
 
     def read(self, name: str, start: int, stop: int) -> np.ndarray:
         """Read a stretch of one of the arrays. If it differs from its checksums, the shard is made again first."""
-        with suppress(Damaged, OSError):
+        try:
             return _opened(self, name).read(start, stop)
-        from torchtitan_like.data.preparing.repair import repair
+        except (Damaged, OSError):
+            from torchtitan_like.data.preparing.repair import repair
 
-        repair(self, self.arrays[name].path)
+            repair(self, self.arrays[name].path)
         _opened.cache_clear()
         return _opened(self, name).read(start, stop)
 
@@ -153,7 +153,7 @@ class Shard:
             try:
                 ends = _opened(self, "ends")
                 first, last = bisect_right(view := ends.mapped.data, start), bisect_right(view, stop - 1)
-                around = [0] * (not first) + ends.read(max(0, first - 1), last + 1).tolist()
+                around = ([] if first else [0]) + ends.read(max(0, first - 1), last + 1).tolist()
                 if around[0] <= start < around[1] and around[-2] < stop <= around[-1]:
                     return first, around[1:-1]
             except (Damaged, OSError, ValueError, IndexError):
@@ -190,14 +190,17 @@ class Shard:
 
 
 def shard_folder(cache: Path, key: str) -> Path:
-    """In a shared cache, this user gets another if the key's folder is private to another user, or unfinished."""
+    """Return the folder of a shard.
+
+    In a shared cache, a user gets another if the key's folder is another user's, and private or unfinished.
+    """
     folder = cache / key
     is_usable = not os.path.exists(folder) or os.access(folder, os.W_OK) or os.access(folder / "shard.json", os.R_OK)
     return folder if is_usable else cache / f"{key}-{os.geteuid()}"
 
 
 def make_shard_folder(folder: Path, sources: Sequence[str]) -> None:
-    """Tokens are as good as the text, so only those who can read that may read them."""
+    """Create a shard's folder. Tokens give away the text, so only those who can read that may enter it."""
     try:
         make_cache_folder(folder.parent)
         folder.mkdir(exist_ok=True)

@@ -14,7 +14,7 @@ _LONGEST_HEADER = 2**16
 
 
 def wet_documents(file: IO[bytes], faults: RecordFaults, limit: int) -> Documents:
-    """The text of each page. A record is a line `WARC/1.0`, headers, a blank line, and `Content-Length` bytes."""
+    """Give each page's text. A record is a line `WARC/1.0`, headers, a blank line and `Content-Length` bytes."""
     line = 1
     try:
         while first := file.readline(_LONGEST_HEADER):
@@ -42,7 +42,7 @@ def wet_documents(file: IO[bytes], faults: RecordFaults, limit: int) -> Document
 
 
 def wikitext_articles(rows: Iterable[tuple[int, str]]) -> Documents:
-    """Each row is a line, and an article starts with its title between blank ones, which are empty."""
+    """Join rows, each of which is a line, into articles. One starts with its title between blank rows."""
     start, lines = 0, list[str]()
     for number, row in rows:
         if not row.strip() and len(lines) > 2 and WIKITEXT_TITLE.fullmatch(lines[-1]) and not lines[-2].strip():
@@ -56,7 +56,7 @@ def wikitext_articles(rows: Iterable[tuple[int, str]]) -> Documents:
 
 
 def watching_for_lines(rows: Iterable[tuple[int, str]], faults: RecordFaults, may_refuse: bool) -> Documents:
-    """The same rows. If the first are single lines with blank ones between, they are hardly meant as documents."""
+    """Pass the rows on, noting if the first look like the lines of one text and not like documents."""
     seen = list[str]()
     for number, row in rows:
         if len(seen) < 20:

@@ -77,7 +77,7 @@ def _advice_for(value: Any, field: str) -> str:
 
 
 def _first_item(value: Any) -> Any:
-    """Of a list, or of an object that numbers its items, as pandas writes a column."""
+    """Return the first item of a list, or of an object that numbers its items, as pandas writes a column."""
     items = list(value.values()) if isinstance(value, dict) and all(map(str.isdecimal, value)) else value
     return items[0] if isinstance(items, list) and items else None
 

@@ -61,7 +61,7 @@ class Segments:
 
 
 def example_fields(record: Record) -> list[str]:
-    """Those that make a record a fine-tuning example; none if it is no such thing."""
+    """Return the fields that make a record a fine-tuning example, or none if it is no such thing."""
     names = {key.strip().lower() for key, value in record.items() if value is not None}
     chats = [name for name in (*_CHAT, "segments", "chosen", "preferred_output") if name in names]
     is_pair = names & {"completion", "instruction"} or (names & set(_QUESTION) and names & set(_ANSWER))
@@ -69,7 +69,7 @@ def example_fields(record: Record) -> list[str]:
 
 
 def normal_form(record: Record, names: Mapping[Any, str]) -> Chat | Segments:
-    """`names` says what the source calls the usual fields."""
+    """Turn a record into a chat or into segments. `names` says what the source calls the usual fields."""
     given = _present(renamed(record, names) if names else record)
     if names.keys() & {"messages", *_ANSWER}:  # What the source names outranks the fields that would rival it.
         rivals: tuple[str, ...] = _ANSWER + (_CHAT if names.keys() & {"messages", *_QUESTION} else ())
@@ -105,7 +105,10 @@ def _texts_of(chat: Chat) -> list[str]:
 
 
 def refuse_unread(form: Chat | Segments, record: Record, names: Mapping[str, str], may_drop: Collection[str]) -> None:
-    """A source that names its `fields` has chosen among those to which no tool gives a meaning."""
+    """Refuse a record with text that would not reach the model.
+
+    If the source names its `fields`, only those to which some tool gives a meaning count.
+    """
     for key in form.unread:
         if key in may_drop or (names and key not in {*_KNOWN, *QUESTION_PARTS}):
             continue
@@ -119,7 +122,7 @@ def refuse_unread(form: Chat | Segments, record: Record, names: Mapping[str, str
 
 
 def _repeats(prompt: Any, messages: list[Message]) -> bool:
-    """Beside a whole chat, `prompt` is often its first question again."""
+    """Tell whether `prompt` only repeats a part of the whole chat beside it."""
     turns = listed if isinstance(listed := parsed(prompt), list) and listed and is_turn(listed[0]) else [prompt]
     texts = [turn.get("content", turn.get("value")) if isinstance(turn, dict) else turn for turn in turns]
     return all(isinstance(text, str) and any(text.strip() in each["content"] for each in messages) for text in texts)
@@ -134,13 +137,13 @@ def _refuse_other_objectives(given: Record, has_chosen: bool) -> None:
         fix = '; a model such as model.name = "vision" reads images, though not in pairs' if "image" in key else ""
         raise ValueError(f"it has {key!r}, and only text can be trained on{fix}")
     for key in ("label", "kto_tag"):
-        if str(given.get(key)).lower() in ("false", *["0"] * ("completion" in given)):
+        if str(given.get(key)).lower() in (("false", "0") if "completion" in given else ("false",)):
             raise ValueError(f"its {key!r} is false, which marks an answer to avoid")
     for key in () if has_chosen else filter(given.get, _PREFERENCES):
         best = parsed(given.get("chosen"))
         is_whole = isinstance(best, list) and len(best) > 1
         fix = f'; fields = {{ {"messages" if is_whole else "output"} = "chosen" }} in [[data.sources]] takes that side'
-        raise ValueError(f"it has {key!r}, so it compares answers, which takes [plugins.dpo]{fix * bool(best)}")
+        raise ValueError(f"it has {key!r}, so it compares answers, which takes [plugins.dpo]{fix if best else ''}")
 
 
 def _is_text_pair(given: Record) -> bool:
@@ -154,7 +157,7 @@ def _holds_turns(value: Any) -> bool:
 
 
 def _is_printed_chat(value: Any) -> bool:
-    """As pandas writes a list of turns into a CSV file."""
+    """Tell whether it is a list of turns in Python's spelling, as pandas writes one into a CSV file."""
     return isinstance(value, str) and value.startswith("[{'") and "'role': '" in value and "'content': " in value
 
 
@@ -166,7 +169,7 @@ def _segments(value: Any) -> Segments:
 
 
 def _chat(given: Record, chat: str | None, answer: str | None) -> Chat:
-    """Takes what it reads out of `given`."""
+    """Build a chat from a record's fields, and remove those that it reads from `given`."""
     turns = [turn for pair in _history(given.pop("history", None)) for turn in _turns(pair, "history")]
     if chat:
         own = _turns(given.pop(chat), chat)
@@ -212,7 +215,7 @@ def _variables(given: Record) -> dict[str, Any]:
 
 
 def _tools(given: Record, variables: dict[str, Any], chat: str | None) -> list[Record] | None:
-    """None for an empty list too, for which some templates write an introduction."""
+    """Return the tools in OpenAI's form. An empty list becomes None, or some templates would introduce it."""
     tools = _objects(variables.pop("tools", None) or given.pop("tools", None), "tools")
     bare = _objects(given.pop("functions", None), "functions")
     if chat != "messages" and not any("function" in tool for tool in tools):  # LLaMA-Factory's
@@ -222,7 +225,7 @@ def _tools(given: Record, variables: dict[str, Any], chat: str | None) -> list[R
 
 
 def with_function(holder: Record, key: str, change: Callable[[Any], Any]) -> Record:
-    """A tool or a call with one field of its function changed. Some have no `function` around those fields."""
+    """Change one field of a tool's or a call's function. Some have no `function` around those fields."""
     if isinstance(holder.get("function"), dict):
         return {**holder, "function": with_function(holder["function"], key, change)}
     return {**holder, key: change(holder[key])} if key in holder else holder
@@ -232,7 +235,7 @@ def _objects(value: Any, key: str) -> list[Record]:
     found = parsed(value) or []
     found = list(map(parsed, found)) if isinstance(found, list) else [found]
     if not all(isinstance(each, dict) for each in found):
-        fix = ", which is Python's spelling; write it with json.dumps, or as Parquet" * _is_printed_chat(value)
+        fix = ", which is Python's spelling; write it with json.dumps, or as Parquet" if _is_printed_chat(value) else ""
         raise ValueError(f"{key!r} must be a list of objects, not {shown(value)}{fix}")
     return found
 
@@ -244,7 +247,7 @@ def _text(value: Any, where: str) -> str:
 
 
 def _turns(value: Any, key: str) -> list[tuple[Message, bool]]:
-    """Each message, and whether it is trained."""
+    """Return each message, and whether it is trained."""
     if len(given := _objects(value, key)) > MAX_MESSAGES:
         raise ValueError(f"{len(given):,} messages are more than {MAX_MESSAGES:,}, the limit for one chat")
     return [turn for number, each in enumerate(given, 1) for turn in _turn(each, f"message {number} of {key!r}")]
@@ -290,7 +293,7 @@ def _flag(holder: Record, where: str) -> bool | None:
 
 
 def _from_parts(role: str, parts: list[Record], where: str) -> list[Message]:
-    """One message, but for nanochat's answers, whose `python` parts become calls of a tool of that name."""
+    """Join a message's parts. In nanochat's answers, `python` parts become calls of a tool of that name."""
     messages: list[Message] = [{"role": role, "content": ""}]
     for part in parts:
         kind = part.get("type", "text")

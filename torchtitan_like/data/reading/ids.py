@@ -12,7 +12,7 @@ _MASKS = ("completion_mask", "assistant_masks", "loss_mask")
 
 
 def sequences(record: Record, limit: int) -> Iterator[tuple[np.ndarray, np.ndarray | None]]:
-    """The ids of each sequence in a record, without padding, and which are trained, if the record says."""
+    """Give the ids of each sequence in a record without padding, and which are trained, if the record says."""
     if (ids := _numbers(record, "input_ids")) is None:
         raise ValueError(f"no field 'input_ids'; its fields are {list_fields(field_paths(record))} (see text_field)")
     masks = [mask != 0 for name in _MASKS if (mask := _numbers(record, name, len(ids))) is not None]
@@ -34,7 +34,7 @@ def sequences(record: Record, limit: int) -> Iterator[tuple[np.ndarray, np.ndarr
 
 
 def _starts(record: Record, length: int, attended: np.ndarray | None) -> np.ndarray:
-    """In a record that is packed already."""
+    """Return where each sequence starts, in a record that is packed already."""
     if (lengths := _numbers(record, "seq_lengths")) is not None:
         if lengths.sum() > length or lengths.min(initial=0) < 0:
             raise ValueError(f"'seq_lengths' does not divide the {length:,} of 'input_ids'")

@@ -10,7 +10,7 @@ _QUESTIONS = ("prompt", "instruction", "input", "context", "messages", "conversa
 
 
 def both_sides(record: Record) -> list[Record]:
-    """Each has the shared question, and one side as its `completion`. A bad pair raises `ValueError`."""
+    """Return two records, each with the question and one side as `completion`. A bad pair raises `ValueError`."""
     given = {key.strip().lower(): value for key, value in record.items() if value is not None}
     for side in (side for side in SIDES if not given.get(side)):
         fields = list_fields(field_paths(given))
@@ -46,6 +46,6 @@ def _role(turn: Any) -> str:
 
 
 def shared_length(*sequences: Sequence[Any]) -> int:
-    """How many items at their start are the same in all."""
+    """Count the items at the start that are the same in all sequences."""
     places = enumerate(zip(*sequences, strict=False))
     return next((place for place, items in places if items.count(items[0]) < len(items)), min(map(len, sequences)))

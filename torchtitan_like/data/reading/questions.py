@@ -49,7 +49,7 @@ class _Asked(NamedTuple):
 
 
 def read_questions(task: Task) -> list[Question]:
-    """Records past the task's limit only help to tell what the answers mean."""
+    """Read a task's file. Records past its limit only help to tell what the answers mean."""
     faults, asked = RecordFaults(task.path or "", how_to_skip="remove it"), list[_Asked]()
     try:
         with open(faults.path, "rb") as file, closing(Reader(faults).records(file)) as records:
@@ -117,7 +117,7 @@ def _in_the_task(task: Task, fields: str, dropped: list[str]) -> str:
 
 
 def _lettered(record: Record) -> list[Any] | None:
-    """The fields A, B and so on, as in MMLU. A table's last may be empty."""
+    """Return the choices in the fields A, B and so on, as in MMLU. A table's last may be empty."""
     values = list(itertools.takewhile(lambda value: value is not None, (value_of(record, x) for x in ascii_uppercase)))
     while values[-1:] == [""]:
         values.pop()
@@ -125,7 +125,7 @@ def _lettered(record: Record) -> list[Any] | None:
 
 
 def _choice_fields(record: Record) -> list[str]:
-    """Those that look like a question's choices: a list of texts, or fields such as `option1` and `option2`."""
+    """Return the fields that look like choices: a list of texts, or a series such as `option1`, `option2`."""
     by_stem: dict[str, list[str]] = {}
     for name, value in record.items():
         if isinstance(listed := parsed(value), list) and len(listed) > 1:
@@ -136,7 +136,7 @@ def _choice_fields(record: Record) -> list[str]:
 
 
 def _take(record: Record, rest: Record, usual: str, task: Task) -> Any:
-    """The value of one of the usual fields. What it comes from is removed from `rest`."""
+    """Return the value of one of the usual fields, and remove what it comes from from `rest`."""
     named = next((name for key, name in (task.fields or {}).items() if key == usual), None)
     names = [named] if isinstance(named, str) else named or _USUAL_NAMES[usual]
     found = {name: value for name in names if (value := value_of(record, name)) is not None}
@@ -173,7 +173,10 @@ def _meanings(answer: Any, choices: list[str], labels: Any) -> dict[str, int]:
 
 
 def _right(asked: _Asked, forms: set[str], task: Task) -> int:
-    """`forms` fit every answer of the file. If none does, each answer must be clear by itself."""
+    """Return the number of the right choice.
+
+    `forms` are the readings that fit every answer of the file. If there is none, each answer must be clear by itself.
+    """
     allowed = [task.answer_is] if task.answer_is else [form for form in forms or _FORMS if form != "number_from_1"]
     meant = {form: asked.meanings[form] for form in _FORMS if form in allowed and form in asked.meanings}
     if not meant and not task.answer_is and forms and "number_from_0" in asked.meanings:

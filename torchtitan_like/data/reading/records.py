@@ -15,7 +15,7 @@ _SENTENCE = re.compile(r"\s\S+[.?!][\"')]?$|[\u3002\uff1f\uff01]|^(\S+\s+){7}\S"
 
 
 def find_field(wanted: str, names: Collection[str]) -> str | None:
-    """The name that is `wanted`, or else the only one that is so in another letter case."""
+    """Return the name that is `wanted`, or else the only one that is so in another letter case."""
     if wanted in names:
         return wanted
     alike = [name for name in names if name.strip().lower() == wanted.lower()]
@@ -23,7 +23,7 @@ def find_field(wanted: str, names: Collection[str]) -> str | None:
 
 
 def look_up(value: Any, path: str) -> Any:
-    """The field of that name, or else `b` inside `a` for `a.b`, where a number indexes a list. `KeyError` if none."""
+    """Return a field, where `a.b` is `b` inside `a` and a number indexes a list. Raise `KeyError` if none."""
     if isinstance(value, dict) and (name := find_field(path, value)) is not None:
         return value[name]
     if isinstance(value, list) and path.isdecimal() and int(path) < len(value):
@@ -42,7 +42,7 @@ def value_of(record: Record, path: str) -> Any:
 
 
 def unfolded(record: Record, path: str) -> list[Record]:
-    """A `*` in the path stands for each item of a list or object. Each becomes a record, with the path as a field."""
+    """Make a record of each item that a `*` in the path stands for, with the path as one of its fields."""
     if "*" not in path or find_field(path, record):
         return [record]
     *outer, last = (part.strip(".") for part in path.split("*"))
@@ -56,14 +56,14 @@ def unfolded(record: Record, path: str) -> list[Record]:
 
 
 def renamed(record: Record, names: Mapping[Any, str]) -> Record:
-    """With the fields under their usual names, given what this source calls them."""
+    """Return a record with its fields under their usual names, given what this source calls them."""
     own = {find_field(name, record) for name in (*names, *names.values())}
     others = {key: value for key, value in record.items() if key not in own}
     return others | {usual: value_of(record, name) for usual, name in names.items()}
 
 
 def parsed(value: Any) -> Any:
-    """A list or object that is stored as JSON text, as tables do with fields of mixed shape. Anything else stays."""
+    """Parse a list or object that is stored as JSON text, as tables store mixed shapes. Anything else stays."""
     try:
         return json.loads(value, strict=False) if isinstance(value, str) and value.lstrip()[:1] in "[{" else value
     except (ValueError, RecursionError):
@@ -80,7 +80,7 @@ def list_fields(names: Collection[str]) -> str:
 
 
 def field_paths(record: Record) -> list[str]:
-    """The fields as `text_field` names them, down to the second level."""
+    """List the fields as `text_field` names them, down to the second level."""
     inner = {key: value if isinstance(value, dict) and value else None for key, value in record.items()}
     return [f"{key}.{name}" if name else key for key, names in inner.items() for name in names or [""]]
 
@@ -90,7 +90,7 @@ def shown(value: Any) -> str:
 
 
 def unread_texts(record: Record, read: Collection[str]) -> list[str]:
-    """The fields that look like part of an example, and whose text is not among the texts that were `read` of it.
+    """Return the fields that look like part of an example, and whose text is not among those `read`.
 
     An id, a category or a score is no such field.
     """

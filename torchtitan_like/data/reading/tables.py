@@ -11,7 +11,7 @@ from torchtitan_like.data.reading.unpacking import RecordFaults
 def table_rows(
     file: Any, format: str, only: str | None, faults: RecordFaults, parse_json: bool = True
 ) -> Iterator[tuple[int, Record]]:
-    """With `only`, just the column that holds that field is read, if there is one."""
+    """Give a table's rows. With `only`, just the column that holds that field is read, if there is one."""
     import pyarrow
 
     row = 1
@@ -28,7 +28,7 @@ def table_rows(
 
 
 def _open_table(file: Any, format: str) -> tuple[Any, Callable[[str | None], Any]]:
-    """The schema, and what gives the record batches, with at least the named column."""
+    """Return the schema, and a function that gives the record batches with at least a named column."""
     import pyarrow.ipc
     import pyarrow.parquet
 
@@ -43,7 +43,7 @@ def _open_table(file: Any, format: str) -> tuple[Any, Callable[[str | None], Any
 
 
 def _column(batch: Any, name: str) -> Iterator[Record]:
-    """Text comes as bytes, so that one invalid value is a fault of its own row."""
+    """Give one column's rows. Text comes as bytes, so that an invalid value is a fault of its own row alone."""
     import pyarrow
 
     values = batch.column(batch.schema.names.index(name))
@@ -63,7 +63,10 @@ def _rows(batch: Any, parse_json: bool) -> Iterator[Record]:
 
 
 def _as_written(value: Any, kind: Any, parse_json: bool) -> Any:
-    """A table gives each record the fields of all the others too, as nulls, or keeps those of mixed shape as JSON."""
+    """Return a value as it was before it went into the table.
+
+    A table gives each record the fields of all the others too, as nulls, or keeps those of mixed shape as JSON.
+    """
     if isinstance(value, dict):
         return {key: _as_written(v, kind[key].type, parse_json) for key, v in value.items() if v is not None}
     if isinstance(value, list) and value and not isinstance(value[0], int | tuple):

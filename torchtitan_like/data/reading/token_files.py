@@ -96,7 +96,7 @@ def _by_its_ends(index: str, size: int, format: str, name: str) -> TokenLayout:
 
 
 def read_mask_offset(path: str, count: int, name: str) -> int:
-    """The bytes before a file's flags, of which it must have one for each of `count` tokens."""
+    """Return the size of a mask file's header. One flag for each of `count` tokens must follow it."""
     with open(path, "rb") as file:
         head = file.read(10)
     offset = 10 + int.from_bytes(head[8:], "little") if head.startswith(_NPY_MAGIC) else 0
@@ -115,7 +115,7 @@ def _llmc(head: bytes, name: str) -> TokenLayout:
 
 
 def _npy(file: IO[bytes], name: str) -> TokenLayout:
-    """Reads the header alone, so an array of objects is never unpickled."""
+    """Read the header alone, so that an array of objects is never unpickled."""
     readers = {(1, 0): np.lib.format.read_array_header_1_0, (2, 0): np.lib.format.read_array_header_2_0}
     file.seek(0)
     try:

@@ -90,7 +90,7 @@ class StreamCache:
 
     @contextmanager
     def fetching_ahead(self) -> Iterator[None]:
-        """It takes a process, since a thread that parses records would hold up the one that trains."""
+        """Fetch the next windows meanwhile, in a process, since a thread would hold up the one that trains."""
         if sys.platform != "linux" or multiprocessing.current_process().daemon:
             yield
             return
@@ -131,7 +131,7 @@ class StreamCache:
         return [ShardJob.of(list(group), source.opener.recipe, self.folder) for group in groups]
 
     def _note_growth(self, source: StreamedSource, jobs: Sequence[ShardJob]) -> None:
-        """A shard's marks do not grow with its files, and are all that an empty one has."""
+        """Measure the cache's bytes for each byte of the files, apart from the fixed size of a shard's JSON."""
         shards = [job.shard for job in jobs if job.shard]
         arrays = [array for shard in shards for array in shard.arrays.values() if array.path.parent == shard.folder]
         stored = sum(array.length * np.dtype(array.dtype).itemsize + array.sum_bytes for array in arrays)
@@ -158,7 +158,8 @@ class StreamCache:
                     with suppress(OSError):
                         os.utime(job.folder)
                 else:
-                    needed[job.folder] = self._expected(source, [job.size]) + job.size * is_remote(job.files[0].path)
+                    download = job.size if is_remote(job.files[0].path) else 0
+                    needed[job.folder] = self._expected(source, [job.size]) + download
         room = self.max_gb * 1e9 - sum(needed.values())
         if room < 0:
             raise self._no_room(sum(needed.values()))
@@ -179,7 +180,7 @@ class StreamCache:
 
 
 def _is_shard(folder: Path) -> bool:
-    """The cache may lie among the user's own files."""
+    """Tell whether the cache wrote a folder, since it may lie among the user's own files."""
     with suppress(OSError):
         return not folder.is_symlink() and any(any(folder.glob(name)) for name in _SHARD_FILES)
     return False

@@ -17,7 +17,7 @@ class FilesChanged(Exception):
 
 
 def pack(files: Sequence[DataFile]) -> str:
-    """The list is compressed, because it may name 100,000 files and every manifest holds it."""
+    """Compress a list of files into a string, since it may name 100,000 and every manifest holds it."""
     columns = [_paths(files), [file.size for file in files], [_version(file) for file in files]]
     return base64.b64encode(zlib.compress(json.dumps(columns).encode())).decode()
 
@@ -42,16 +42,16 @@ def find_again(packed: Sequence[str], today: Sequence[DataFile]) -> tuple[list[l
 
 
 def _by_old_path(paths: list[str], today_paths: list[str], today: Sequence[DataFile]) -> dict[str, DataFile]:
-    """For a corpus whose folder has moved."""
+    """Return today's files by the paths that they had before their folder moved."""
     old_folder, new_folder = (posixpath.commonprefix(each).rpartition("/")[0] for each in (paths, today_paths))
     return {old_folder + path.removeprefix(new_folder): file for path, file in zip(today_paths, today, strict=True)}
 
 
 def _paths(files: Sequence[DataFile]) -> list[str]:
-    """A signed URL's signature changes, and `redact` hides it."""
+    """Return the paths without credentials, since a signed URL's signature changes."""
     return redact_all([file.path for file in files])
 
 
 def _version(file: DataFile) -> int | None:
-    """A local file's times change when it is copied, so its tokens are compared instead, whenever they are read."""
+    """Hash a remote file's version. Copying changes a local file's times, so its tokens are compared instead."""
     return zlib.crc32((content_tag(file.version) or file.version).encode()) if is_remote(file.path) else None

@@ -51,7 +51,7 @@ class StreamOrder:
         return samples, visit(count - first, len(samples), 0, self.source.seed_of(cut, seed))
 
     def visit_of(self, count: int) -> Visit:
-        """It fetches each window up to that sample whose size is not on record."""
+        """Return the visit that has a sample. It fetches each window before it whose size is not on record."""
         while not self._visits or self._visits[-1].stop <= count:
             try:
                 self._visits.append(next(self._coming))
@@ -79,7 +79,7 @@ class StreamOrder:
         return {"stream": self.source.record([each.cut for each in self._visits if each.first < count])}
 
     def epochs(self, count: int) -> float:
-        """It is an estimate, like the source's tokens."""
+        """Estimate how often the first `count` samples go through the source."""
         ends = [*accumulate(segment.samples for segment in self._segments[:-1]), count]
         starts = [0, *ends[:-1]]
         tokens = sum(
@@ -109,7 +109,10 @@ class StreamOrder:
                     earlier = (*earlier, Segment(seq_len, seed, taken))
 
     def _check_empty(self, empty: Sequence[int], seq_len: int, has_had_samples: bool) -> None:
-        """Cleaning may empty any number of files in a row, so a source that has had samples gets two more epochs."""
+        """Refuse a source whose windows keep having no sample.
+
+        Cleaning may empty any number of files in a row, so a source that has had samples gets two more epochs.
+        """
         windows = self.source.windows
         sizes = [windows.sizes[group] for window in empty for group in windows[window].groups]
         if len(sizes) > 2 * len(windows.groups) or (not has_had_samples and sum(sizes) > MAX_EMPTY_BYTES):

@@ -92,7 +92,10 @@ class StreamedSource:
         return self.file_difference(record)
 
     def has_settings_of(self, record: Record) -> bool:
-        """It leaves out the text that `data.decontaminate` looks for, which depends on what is held out."""
+        """Tell whether the source has a record's settings.
+
+        It leaves out the text that `data.decontaminate` looks for, which depends on what is held out.
+        """
         return all(record["settings"].get(key) == value for key, value in self._settings().items() if key != PROTECTED)
 
     def file_difference(self, record: Record) -> str | None:
@@ -167,7 +170,7 @@ class StreamedSource:
         return self._sizes[cut] if cut in self._sizes else len(self.samples(cut))
 
     def windows_in_use(self) -> list[int]:
-        """A step may span any number of windows that have no sample, and needs none of their files."""
+        """Return the windows whose files are needed. A step may span any number that have no sample."""
         first, last = self.in_use
         empty = {cut.window for cut, size in self._sizes.items() if not (size or cut.earlier)}
         return [window for window in range(first, max(first, last) + 1) if window not in empty]
@@ -237,13 +240,13 @@ class StreamedSource:
     # What the run reports goes by the window that was opened last.
 
     def open_current(self, first: int) -> None:
-        """The windows before `first` have no samples."""
+        """Open the window in which the run is. Those before `first` have no samples."""
         self.in_use[:] = [max(first, window) for window in self.in_use]
         self.latest = self._window(self.in_use[0])
 
     @property
     def tokens(self) -> int:
-        """It is an estimate, by the files' sizes."""
+        """An estimate of the source's tokens, by the files' sizes."""
         if not self.latest.file_bytes:
             return self.latest.samples.tokens * len(self.opener.files) // len(self.latest.stream.parts)
         return self.latest.samples.tokens * sum(self.windows.sizes) // self.latest.file_bytes

@@ -60,7 +60,7 @@ class Windows:
         return [self.groups[number] for window in windows for number in self[window].groups]
 
     def for_validation(self) -> list[int]:
-        """A few of the first files, which are the same for every seed and every branch."""
+        """Choose a few groups of the files that the run began with, the same for every seed and branch."""
         return sorted(self._take(_shuffled(range(self._counts[0]), 0), VALIDATION_GROUPS, VALIDATION_BYTES))
 
     def _generate(self) -> Iterator[Window]:
@@ -87,7 +87,7 @@ class Windows:
 
 
 def permutation(size: int, seed: int | None) -> np.ndarray:
-    """It is our own, because numpy may change what its generators draw."""
+    """Return a seeded permutation. It is not numpy's, which may change what its generators draw."""
     return np.arange(size) if seed is None else unpermute(np.arange(size), size, seed)
 
 
