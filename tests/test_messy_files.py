@@ -97,7 +97,7 @@ def test_any_value_in_a_config_file_gives_a_config_or_a_clear_error(scratch, key
     except ConfigError as error:
         assert is_clear(error)
     else:
-        config.training.settle(data_ranks=1)
+        config.training.fill_in(data_ranks=1)
         scratch.write_text(to_toml(config), encoding="utf-8")
         assert to_toml(load_config(scratch)) == to_toml(config)
 

@@ -5,8 +5,8 @@ import torch
 
 from tests.tiny import tiny_config
 from torchtitan_like import Trainer, engine
-from torchtitan_like.checkpoint.manifest import Run
-from torchtitan_like.engine.settle import settle_precision
+from torchtitan_like.checkpoint.manifest import SavedState
+from torchtitan_like.engine.auto_settings import decide_precision
 from torchtitan_like.runtime import device
 
 AUTO = {"training.mixed_precision_param": "auto", "model.args.n_layers": 1}
@@ -48,8 +48,8 @@ def test_a_run_keeps_its_precision_on_another_cpu(tmp_path, cpu_with, monkeypatc
 @pytest.mark.parametrize(("instructions", "expected"), [("avx512_bf16", "float32"), ("amx_bf16", "bfloat16")])
 def test_a_run_of_the_first_release_keeps_what_that_chose(tmp_path, cpu_with, instructions, expected):
     cpu_with(instructions)
-    stored = Run(step=1, config={"training": {"mixed_precision_param": "auto"}})
+    stored = SavedState(step=1, config={"training": {"mixed_precision_param": "auto"}})
     for width in (32, 512):
         config = tiny_config(tmp_path, AUTO)
-        settle_precision(config, torch.nn.Linear(width, width), device.CPU, stored)
+        decide_precision(config, torch.nn.Linear(width, width), device.CPU, stored)
         assert config.training.mixed_precision_param == expected

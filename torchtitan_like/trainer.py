@@ -23,7 +23,7 @@ class Trainer:
         self, config: JobConfig, callbacks: Sequence[Callback] = (), spec: TrainSpec | None = None, dataset: Any = None
     ) -> None:
         engine.require_pinned(config)
-        # Before any rank waits, so that a mistake keeps none waiting.
+        # This comes before the ranks meet, so that a mistake in the config leaves none of them waiting.
         self._run = run = engine.resolve(config, engine.world.size(), spec, trains_here=True)
         self.spec = run.spec if dataset is None else engine.with_dataset(run, dataset)
         self.config, self.stored_config, self.plugins = run.config, run.stored_config, run.plugins
@@ -36,7 +36,7 @@ class Trainer:
             self._build(run)
             self._attach(callbacks)
             loaded = self.checkpointer.restore(self) | engine.import_weights(self)
-            engine.fill_weights(run, self.model_parts, self.device, loaded)
+            engine.fill_weights(run, self.model_parts, self.device, loaded)  # Those that were not loaded.
             engine.follow_weights(run, self.model_parts, self.parallel_dims, self.optimizer_state)
         except BaseException:
             self.close()
@@ -109,10 +109,10 @@ class Trainer:
         self.runner = engine.build_runner(run, dims)
         self.model_parts = self.runner.parts
         self.gradients = engine.Gradients(self.model_parts, self.blueprint, dims)
-        habits = engine.try_optimizers(run, self.model_parts, dims)
+        traits = engine.try_optimizers(run, self.model_parts, dims)
         self.optimizers = engine.build_optimizers(run, self.model_parts, dims)
         self.lr_schedulers = spec.build_lr_schedulers_fn(self.optimizers, config.lr_scheduler, config.training.steps)
-        self.optimizer_state = engine.OptimizerState(self.optimizers, self.model_parts, habits)
+        self.optimizer_state = engine.OptimizerState(self.optimizers, self.model_parts, traits)
 
         self.stopwatch = engine.Stopwatch(self.device)
         self.metrics = (spec.build_metrics_processor_fn or engine.build_metrics_processor)(config, dims, run.model_args)
@@ -122,7 +122,7 @@ class Trainer:
         engine.world.wait_for_all()
 
     def _attach(self, own_callbacks: Sequence[Callback]) -> None:
-        """The checkpoint comes last, so that it saves the others' state."""
+        """Build the callbacks. The checkpointer comes last, so that it saves the others' state."""
         self.checkpointer = engine.Checkpointer(self.config, self.parallel_dims)
         self.callbacks = [*engine.build_callbacks(self, self.plugins, own_callbacks, self.validator), self.checkpointer]
         for callback in self.callbacks:

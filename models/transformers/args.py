@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
 
 from torchtitan_like.capabilities import declares
-from torchtitan_like.checkpoint.past import past_of
+from torchtitan_like.checkpoint.stored_run import stored_run_of
 from torchtitan_like.config import JobConfig
 from torchtitan_like.config.training import Model
 from torchtitan_like.console import notice
@@ -81,8 +81,8 @@ class TransformersArgs:
         if _reads_images(job_config, self):
             from torchtitan_like.models.transformers.images.examples import describe_examples
 
-            past = past_of(job_config).resumed
-            vars(self)[EXAMPLES] = (past and past.model_args.get(EXAMPLES)) or describe_examples(
+            resumed = stored_run_of(job_config).resumed
+            vars(self)[EXAMPLES] = (resumed and resumed.model_args.get(EXAMPLES)) or describe_examples(
                 build_processor(job_config)
             )
         survey, config = survey_of(self.text()), read_config(self.text())
@@ -147,8 +147,8 @@ def build_processor(config: JobConfig) -> Any:
 
 
 def _reads_images(config: JobConfig, args: TransformersArgs | None = None) -> bool:
-    if past := past_of(config).resumed:  # It keeps the class that it began with.
-        return EXAMPLES in past.model_args
+    if resumed := stored_run_of(config).resumed:  # It keeps the class that it began with.
+        return EXAMPLES in resumed.model_args
     if not is_image_text(vars(args or build_args(config.model))["model_type"]):
         return False
     from torchtitan_like.models.transformers.images.processor import reads_images

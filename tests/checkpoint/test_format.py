@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 
 from torchtitan_like.checkpoint import open_checkpoint
 from torchtitan_like.checkpoint.codec import decode, encode
-from torchtitan_like.checkpoint.manifest import DTYPES, DamagedError, Run, parse_manifest
+from torchtitan_like.checkpoint.manifest import DTYPES, DamagedError, SavedState, parse_manifest
 from torchtitan_like.checkpoint.tensor_file import raw_bytes
 from torchtitan_like.checkpoint.writer import Block, Stager, Writer, merge_offers, offer, plan_writing
 from torchtitan_like.errors import ConfigError, RunError
@@ -31,7 +31,7 @@ JSON = st.recursive(
 
 
 def save(folder, tensors):
-    Writer(Ranks(ParallelDims())).write(Location.at(folder), Stager(0, pin=False).copy(tensors), Run(step=1))
+    Writer(Ranks(ParallelDims())).write(Location.at(folder), Stager(0, pin=False).copy(tensors), SavedState(step=1))
     return folder
 
 
@@ -80,7 +80,9 @@ def test_python_state_comes_back_with_its_types():
 
 def test_reading_a_checkpoints_config_imports_nothing_that_it_names(tmp_path):
     (tmp_path / "planted.py").write_text("raise AssertionError('imported')")
-    run = Run(step=1, config={"job": {"custom_config_module": str(tmp_path / "planted.py")}, "noise": {"level": 2}})
+    run = SavedState(
+        step=1, config={"job": {"custom_config_module": str(tmp_path / "planted.py")}, "noise": {"level": 2}}
+    )
     Writer(Ranks(ParallelDims())).write(Location.at(tmp_path / "step-1"), Stager(0, pin=False).view({}), run)
     assert open_checkpoint(tmp_path / "step-1").config.noise.level == 2
 

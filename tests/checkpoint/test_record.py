@@ -11,7 +11,7 @@ import pytest
 from tests.checkpoint.runs import SETTINGS, build, contents, listing, stop_at, train
 from tests.tiny import tiny_config, tiny_file
 from torchtitan_like import ConfigError, Trainer, get_train_spec, load_config, resolve
-from torchtitan_like.checkpoint import open_checkpoint, past
+from torchtitan_like.checkpoint import open_checkpoint, stored_run
 from torchtitan_like.checkpoint.migrate import record_of
 from torchtitan_like.config import to_dict
 from torchtitan_like.models.llama3.model import Llama
@@ -21,9 +21,9 @@ def steps(root):
     return sorted(int(path.name[5:]) for path in root.glob("step-*"))
 
 
-def test_the_past_is_read_once(finished, tmp_path, monkeypatch):
-    reads, read = [], past.Past.read
-    monkeypatch.setattr(past.Past, "read", lambda config: reads.append(1) or read(config))
+def test_the_stored_run_is_read_once(finished, tmp_path, monkeypatch):
+    reads, read = [], stored_run.StoredRun.read
+    monkeypatch.setattr(stored_run.StoredRun, "read", lambda config: reads.append(1) or read(config))
     train(tmp_path, {"training.steps": 7})
     assert len(reads) == 1
 
@@ -150,7 +150,7 @@ def test_the_first_days_date_is_kept_by_a_resume_and_by_a_branch(finished, tmp_p
     start = {**SETTINGS, "training.steps": 9, "checkpoint.initial_load_path": str(finished)}
     for only_weights in (False, True):
         run = resolve(tiny_config(tmp_path, start | {"checkpoint.initial_load_model_only": only_weights}, "new"))
-        assert (str(past.past_of(run.config).record.date) == "2020-02-03") != only_weights
+        assert (str(stored_run.stored_run_of(run.config).record.date) == "2020-02-03") != only_weights
 
 
 def test_the_mean_of_fine_tunes_of_unrelated_bases_gets_a_notice(tmp_path, unbroken, cli):

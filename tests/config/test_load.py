@@ -119,7 +119,7 @@ def test_tokens_round_up_to_whole_steps_across_a_batch_size_ramp():
     overrides = {"training.seq_len": 10, "training.global_batch_size": 2, "training.batch_size_schedule": ramp}
     for tokens, steps in [(1, 1), (40, 2), (41, 3), (240, 4), (241, 5)]:
         training = load_config("debug", overrides | {"training.tokens": tokens}).training
-        training.settle(data_ranks=1)
+        training.fill_in(data_ranks=1)
         assert training.steps == steps
 
 

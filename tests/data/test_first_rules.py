@@ -5,8 +5,8 @@ import pytest
 
 from tests.data.corpora import loader_for, take
 from tests.data.first_rules import CASES, config_of, hashed
-from torchtitan_like.checkpoint.manifest import Run
-from torchtitan_like.checkpoint.past import Past
+from torchtitan_like.checkpoint.manifest import SavedState
+from torchtitan_like.checkpoint.stored_run import StoredRun
 
 RECORDED = json.loads(Path(__file__).with_name("first_rules.json").read_text())
 
@@ -15,8 +15,8 @@ RECORDED = json.loads(Path(__file__).with_name("first_rules.json").read_text())
 def test_a_run_of_the_release_keeps_its_batches_through_two_resumes_and_says_so(tmp_path, capsys, case):
     config, state, batches = config_of(case, tmp_path), RECORDED[case]["state"], []
     for steps in (1, 2):
-        saved = Run(step=state["steps"], config=config.model_dump(mode="json"), dataloader=state)
-        config.attach(past=Past(own=saved, with_data=saved))
+        saved = SavedState(step=state["steps"], config=config.model_dump(mode="json"), dataloader=state)
+        config.attach(stored_run=StoredRun(own_checkpoint=saved, data_checkpoint=saved))
         loader = loader_for(config)
         loader.load_state_dict(state)
         batches += take([loader], steps)

@@ -15,7 +15,7 @@ import tomli
 from tests.data.corpora import byte_tokens, config_for, tokens_of, write
 from tests.data.test_chat import chat, examples_of, write_chats
 from tests.data.test_forms import BODY, EOS, NO_THOUGHTS, SHAPES, TEMPLATE, answering
-from torchtitan_like.checkpoint.past import Past
+from torchtitan_like.checkpoint.stored_run import StoredRun
 from torchtitan_like.config.data import Task
 from torchtitan_like.data import build_tokenizer, load_tokenizer
 from torchtitan_like.data.corpus import Corpus
@@ -37,7 +37,7 @@ def advice(action):
 
 def corpus_of(folder, source, settings=None, **record):
     config = config_for(folder, [source], {"training.seq_len": 1, **(settings or {})})
-    config.attach(past=Past().noting(**record))
+    config.attach(stored_run=StoredRun().with_record(**record))
     return Corpus(config, build_tokenizer(config))
 
 

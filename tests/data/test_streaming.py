@@ -14,10 +14,10 @@ from tests.data.test_remote import REPOSITORY, hub  # noqa: F401
 from tests.data.test_stages import branch, train
 from tests.faults.test_divergence import Poison
 from torchtitan_like import Trainer
-from torchtitan_like.checkpoint import settle_config
-from torchtitan_like.checkpoint.manifest import Run
-from torchtitan_like.checkpoint.past import Past
+from torchtitan_like.checkpoint import apply_stored_run
+from torchtitan_like.checkpoint.manifest import SavedState
 from torchtitan_like.checkpoint.record import RunRecord
+from torchtitan_like.checkpoint.stored_run import StoredRun
 from torchtitan_like.config import to_dict, to_toml
 from torchtitan_like.data import build_tokenizer, open_validation_sets
 from torchtitan_like.data.listing import remote
@@ -72,8 +72,10 @@ def flat(*runs):
 
 
 def resumed(config, state, **record):
-    saved = Run(step=state["steps"], config=config.model_dump(mode="json"), dataloader=json.loads(json.dumps(state)))
-    config.attach(past=Past(RunRecord(**record), own=saved, with_data=saved))
+    saved = SavedState(
+        step=state["steps"], config=config.model_dump(mode="json"), dataloader=json.loads(json.dumps(state))
+    )
+    config.attach(stored_run=StoredRun(RunRecord(**record), own_checkpoint=saved, data_checkpoint=saved))
     loader = loader_for(config)
     loader.load_state_dict(saved.dataloader)
     return loader
@@ -254,8 +256,10 @@ def test_a_run_from_before_streaming_keeps_its_batches_and_then_takes_new_files(
     state = {key: value for key, value in loader.state_dict().items() if key != "edition"} | {"version": 2, "rules": 2}
     as_released = take([loader], 6)
     for planned, kept in ((3, 2), (8, 6)):  # The second was extended under the release, and repeats until its end.
-        saved, config = Run(step=2, config=to_dict(extended(planned)), dataloader=state), extended(99)
-        config.attach(past=Past(RunRecord(migrated=True, rules=2), own=saved, with_data=saved))
+        saved, config = SavedState(step=2, config=to_dict(extended(planned)), dataloader=state), extended(99)
+        config.attach(
+            stored_run=StoredRun(RunRecord(migrated=True, rules=2), own_checkpoint=saved, data_checkpoint=saved)
+        )
         (loader := loader_for(config)).go_on_from(saved, is_own=True)
         after = take([loader], 10)
         again = resumed(extended(40), loader.state_dict(), migrated=True, rules=2)
@@ -385,7 +389,7 @@ def test_a_branch_with_new_files_and_another_condition_holds_out_the_same_text(t
     on_disk(tmp_path)
     config = streamed(tmp_path, settings, "second", tmp_path / "ids", stream=True, where="input_ids | length > 0")
     for _ in range(2):  # As the branch begins, and as it resumes.
-        settle_config(settled := config.model_copy(deep=True), data_ranks=1)
+        apply_stored_run(settled := config.model_copy(deep=True), data_ranks=1)
         held, trained = held_and_trained(settled, 60)
         assert held == before and held.isdisjoint(trained) and len(trained) > 10 * FILE_TOKENS
         train(config)

@@ -36,7 +36,7 @@ def test_an_n_gram_embedding_depends_on_the_last_four_tokens_in_their_order(mode
 
 def test_the_shipped_recipe_learns_faster_than_the_default_and_has_the_stated_length(tmp_path):
     shipped = load_config("speedrun")
-    shipped.training.settle(data_ranks=1)
+    shipped.training.fill_in(data_ranks=1)
     assert shipped.training.samples_after(shipped.training.steps) * shipped.training.seq_len == 1_536_000
 
     settings = {"training.steps": 30, "checkpoint.enable": False}

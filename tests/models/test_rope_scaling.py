@@ -11,7 +11,7 @@ from tests.hub.models import importing, save_random_llama, train
 from tests.tiny import tiny_config
 from torchtitan_like import ConfigError, engine
 from torchtitan_like.checkpoint.changes import changed_model_args
-from torchtitan_like.checkpoint.manifest import Run
+from torchtitan_like.checkpoint.manifest import SavedState
 
 YARN = {"rope_type": "yarn", "factor": 3.0}
 LENGTH = "original_max_position_embeddings"
@@ -37,7 +37,7 @@ def test_a_table_without_a_rule_keeps_its_meaning_and_so_does_a_stored_one(tmp_p
     assert (scaling.rope_type, scaling.original_max_position_embeddings) == ("llama3", 8192)
     stored = {name: value for name, value in vars(scaling).items() if name != "rope_type"}
     old, same, other = (
-        Run(step=1, config={}, model_args={"rope_scaling": table})
+        SavedState(step=1, config={}, model_args={"rope_scaling": table})
         for table in (stored, vars(scaling), vars(scaling_of(tmp_path, {}, YARN | {"factor": 8.0, LENGTH: 8192})))
     )
     assert not changed_model_args(old, same) and changed_model_args(old, other)

@@ -11,8 +11,8 @@ from torch import Tensor
 from torchtitan_like.callback import TrainState
 from torchtitan_like.checkpoint import keys
 from torchtitan_like.checkpoint.codec import encode
-from torchtitan_like.checkpoint.manifest import Run
-from torchtitan_like.checkpoint.past import past_of
+from torchtitan_like.checkpoint.manifest import SavedState
+from torchtitan_like.checkpoint.stored_run import stored_run_of
 from torchtitan_like.config import to_dict
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.model.names import named_weights
@@ -21,14 +21,14 @@ from torchtitan_like.redact import redact
 _PROBE = "The quick brown fox, 1234567890; déjà vu\n\tdef main(): return 'Ω 語'"
 
 
-def capture(trainer: TrainState, weights_only: bool = False) -> tuple[dict[str, Tensor], Run]:
+def capture(trainer: TrainState, weights_only: bool = False) -> tuple[dict[str, Tensor], SavedState]:
     """Return the trainer's live tensors by key, and a copy of all its other state."""
     tensors = weight_tensors(trainer)
-    run = Run(
+    run = SavedState(
         step=trainer.step,
         tokens=trainer.tokens,
         config=redact(to_dict(trainer.stored_config)),
-        record=past_of(trainer.stored_config).record.for_manifest(),
+        record=stored_run_of(trainer.stored_config).record.for_manifest(),
         model_args=model_args_record(trainer.model_args),
         tokenizer=tokenizer_fingerprint(trainer.tokenizer),
         precision="bfloat16" if trainer.parallel_dims.compute_dtype == torch.bfloat16 else "float32",
@@ -93,7 +93,7 @@ def _optimizer_tensors(trainer: TrainState) -> dict[str, Tensor]:
     return tensors
 
 
-def _capture_loader(trainer: TrainState, run: Run) -> dict[str, Tensor]:
+def _capture_loader(trainer: TrainState, run: SavedState) -> dict[str, Tensor]:
     dims, where = trainer.parallel_dims, "the dataloader's state_dict()"
     if not hasattr(trainer.dataloader, "state_dict"):
         raise ConfigError(
@@ -110,7 +110,7 @@ def _capture_loader(trainer: TrainState, run: Run) -> dict[str, Tensor]:
     return {} if is_duplicate else {f"{keys.DATALOADER_JSON}{dims.index('batch')}": tensor}
 
 
-def _capture_callbacks(trainer: TrainState, run: Run) -> dict[str, Tensor]:
+def _capture_callbacks(trainer: TrainState, run: SavedState) -> dict[str, Tensor]:
     tensors: dict[str, Tensor] = {}
     for callback in trainer.callbacks:
         if state := callback.state_dict():

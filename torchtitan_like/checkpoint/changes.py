@@ -4,7 +4,8 @@ import os
 from collections.abc import Iterable
 from typing import Any
 
-from torchtitan_like.checkpoint.manifest import Run
+from torchtitan_like.checkpoint.manifest import SavedState
+from torchtitan_like.checkpoint.migrate import has_only_gained_rope_type
 from torchtitan_like.config import JobConfig, to_dict
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.redact import redact
@@ -21,26 +22,22 @@ def _differences(old: dict[str, Any], new: dict[str, Any], names: Iterable[str],
     def show(table: dict[str, Any], name: str) -> str:
         return f"{table[name]!r:.120}" if name in table else "unset"
 
-    def given(table: dict[str, Any], name: str) -> Any:
+    def value_of(table: dict[str, Any], name: str) -> Any:
         return None if table.get(name) in ([], {}) and prefix != "plugins." else table.get(name)
 
-    changed = [name for name in sorted(names) if given(old, name) != given(new, name)]
+    changed = [name for name in sorted(names) if value_of(old, name) != value_of(new, name)]
     return [f"{prefix}{name} from {show(old, name)} to {show(new, name)}" for name in changed]
 
 
-def changed_model_args(old: Run, new: Run, only: set[str] | None = None) -> list[str]:
+def changed_model_args(old: SavedState, new: SavedState, only: set[str] | None = None) -> list[str]:
     shared = old.model_args.keys() & new.model_args.keys() - _FREE_ARGS
-    shared -= {name for name in shared if _has_only_gained_its_rule(old.model_args[name], new.model_args[name])}
+    shared -= {name for name in shared if has_only_gained_rope_type(old.model_args[name], new.model_args[name])}
     return _differences(old.model_args, new.model_args, shared & only if only else shared, "model.args.")
 
 
-def _has_only_gained_its_rule(old: Any, new: Any) -> bool:
-    """Earlier releases stored a `rope_scaling` without its `rope_type`. No two rules have the same other fields."""
-    return isinstance(new, dict) and old == {name: value for name, value in new.items() if name != "rope_type"}
-
-
-def changed_settings(old: Run, new: Run) -> list[str]:
-    found, defaults = [], to_dict(JobConfig())  # An earlier release stored none of the keys that came later.
+def changed_settings(old: SavedState, new: SavedState) -> list[str]:
+    """Describe each changed setting that can change the run's results. A key that is not stored has its default."""
+    found, defaults = [], to_dict(JobConfig())
     free = _LAUNCH_KEYS | ({"mixed_precision_param"} if old.precision and old.precision == new.precision else set())
     if old.tokenizer and old.tokenizer == new.tokenizer:  # A run that started from other weights reads its own copy.
         free.add("tokenizer")
@@ -51,21 +48,21 @@ def changed_settings(old: Run, new: Run) -> list[str]:
     return found
 
 
-def changed_experiment(old: dict[str, Any], new: dict[str, Any], newest: Run, skips: set[int]) -> list[str]:
+def changed_experiment(old: dict[str, Any], new: dict[str, Any], newest: SavedState, skips: set[int]) -> list[str]:
     """List the settings that make two configs different experiments. `skips` are the rollbacks' batches.
 
     Another machine may keep the same files under other paths. Loading compares the tokenizer and the tokens themselves.
     """
     compares_tokens = isinstance(newest.dataloader, dict) and "past" in newest.dataloader
 
-    def without_paths(config: dict[str, Any]) -> Run:
+    def without_paths(config: dict[str, Any]) -> SavedState:
         model, training, data = (dict(config.get(name, {})) for name in ("model", "training", "data"))
         model |= {"tokenizer": None, "hf_assets_path": None}
         data["skip_steps"] = sorted({*data.get("skip_steps", ()), *skips})
         if compares_tokens:
             training["dataset_path"] = data["chat_template"] = None
             data["sources"] = [source | {"path": None} for source in data.get("sources", ())]
-        return Run(step=0, config=config | {"model": model, "training": training, "data": data})
+        return SavedState(step=0, config=config | {"model": model, "training": training, "data": data})
 
     before, now = (to_dict(JobConfig())["checkpoint"] | config.get("checkpoint", {}) for config in (old, new))
     asked = [key for key in ("load_step", "exclude_from_loading") if now[key] not in (-1, [])]
@@ -79,7 +76,7 @@ def another_run(config: JobConfig) -> str:
     return "another run with --job.dump_folder NEW_FOLDER" + (" and a new checkpoint.folder" if is_apart else "")
 
 
-def refuse_changes_to_finished(old: Run, new: Run, config: JobConfig) -> None:
+def refuse_changes_to_finished(old: SavedState, new: SavedState, config: JobConfig) -> None:
     """Refuse new settings for a finished run, whose old results would be mistaken for theirs."""
     if changed := [text for text in changed_settings(old, new) if not text.startswith("training.steps ")]:
         raise ConfigError(
@@ -88,7 +85,7 @@ def refuse_changes_to_finished(old: Run, new: Run, config: JobConfig) -> None:
         )
 
 
-def conflicts(old: Run, new: Run, same_model: bool, same_optimizer: bool) -> list[str]:
+def conflicts(old: SavedState, new: SavedState, same_model: bool, same_optimizer: bool) -> list[str]:
     """List the changes that rule out loading. A new run may change args such as RoPE's, but a resumed one may not."""
     found = changed_model_args(old, new, None if same_model else _HEAD_ARGS)
     if old.tokenizer != new.tokenizer:
@@ -102,6 +99,6 @@ def conflicts(old: Run, new: Run, same_model: bool, same_optimizer: bool) -> lis
     return found
 
 
-def _classes_of_groups(run: Run) -> list[tuple[str, str]]:
+def _classes_of_groups(run: SavedState) -> list[tuple[str, str]]:
     groups = run.setting("optimizer", "groups") or []
     return [(group["pattern"], group["name"]) for group in groups if "." in (group.get("name") or "")]

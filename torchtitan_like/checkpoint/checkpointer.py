@@ -58,7 +58,8 @@ class Checkpointer(Callback):
 
     def restore(self, trainer: TrainState) -> set[str]:
         """Load what the run starts from, if anything, and return the names of the weights that were loaded."""
-        settings, steps, loaded = self.settings, trainer.config.training.steps, set()
+        settings, steps = self.settings, trainer.config.training.steps
+        loaded: set[str] = set()
         if settings.enable and self._saver.unsent:
             unsent.send_on(self._saver.unsent, self.root, self._ranks)
         self._rewinder.begin(trainer)
@@ -66,22 +67,26 @@ class Checkpointer(Callback):
             from torchtitan_like.checkpoint.memory import MemoryCopies
 
             self._copies = MemoryCopies(settings.memory_folder, self.root, self._ranks, steps)
-        choice = resume.choose_own(self.root, settings.load_step, self._ranks, self._rewinder.record, self._copies)
+        choice = resume.choose_own(self.root, settings.load_step, self._ranks, self._rewinder.log, self._copies)
         finished = self._ranks.first(trainer.run_folder.finished_step)
-        ran_on_unsaved = choice.saved and not settings.enable and choice.saved.step < steps == finished
-        if finished is not None and (choice.saved is None or ran_on_unsaved):
+        finished_without_saving = choice.saved and not settings.enable and choice.saved.step < steps == finished
+        if finished is not None and (choice.saved is None or finished_without_saving):
             start.stay_finished(trainer, finished, self._ranks)
         elif choice.saved:
-            loaded, self.resumed, self._saver.saved = self._resume(trainer, choice.saved), True, choice.on_disk
-            self._is_overdue = (self.saved_step or 0) < trainer.step - trainer.step % settings.interval
+            loaded = self._resume(trainer, choice.saved)
+            self.resumed, self._saver.saved = True, choice.on_disk
+            last_due_step = trainer.step - trainer.step % settings.interval
+            self._is_overdue = (self.saved_step or 0) < last_due_step
             self._ranks.first(trainer.run_folder.fetch_history)
             start.announce_resume(choice.saved, trainer)
         else:
             loaded = start.load_initial(trainer, self._ranks)
         start.require_one_date(trainer, self._ranks)
         is_new = finished is None and not choice.saved  # A new run of no steps still saves what it starts from.
-        self._first_step, self.already_finished = trainer.step, trainer.step >= steps and not is_new
-        if not self.already_finished and (choice.saved is None or choice.saved.run is choice.on_disk):
+        self._first_step = trainer.step
+        self.already_finished = trainer.step >= steps and not is_new
+        is_from_memory = choice.saved is not None and choice.saved.run is not choice.on_disk
+        if not self.already_finished and not is_from_memory:
             self._forget_copies()
         self._set_aside(trainer, choice.to_set_aside)
         return loaded
@@ -104,7 +109,8 @@ class Checkpointer(Callback):
         if self._copies:
             self._copies.wait()  # So that no step is done before the other host has the copy before it.
         is_due = trainer.step % self.settings.interval == 0 or self._is_overdue or "save" in result.requested
-        self._is_due, self._is_overdue = self.settings.enable and (is_due or self._is_time()), False
+        self._is_due = self.settings.enable and (is_due or self._is_time())
+        self._is_overdue = False
         self._norms_before = weight_norms(trainer) if self._is_due or _is_last(trainer) else None
         self._val_loss, self._final = math.inf, None
 
@@ -131,7 +137,8 @@ class Checkpointer(Callback):
             self._copy(trainer, self._copies)
 
     def on_train_end(self, trainer: TrainState) -> None:
-        if trainer.step != self._first_step or not (self.already_finished or trainer.config.training.steps):
+        is_new_run_of_no_steps = trainer.config.training.steps == 0 and not self.already_finished
+        if trainer.step != self._first_step or is_new_run_of_no_steps:
             self._finish(trainer)
         self._has_ended = True
         is_finished = trainer.step >= trainer.config.training.steps
@@ -166,7 +173,7 @@ class Checkpointer(Callback):
 
     def give_up(self, trainer: TrainState) -> NoReturn:
         """End a run that will not recover, on all ranks together. A restart then begins before the trouble."""
-        health, made = self._judge(trainer), self._rewinder.record.made
+        health, made = self._judge(trainer), self._rewinder.log.made
         trainer.run_folder.report_end(health="diverged")
         diverged = self._ranks.first(lambda: retention.diverged_checkpoints(self.root, health.since))
         doubts = {location.name: "diverged" for location, run in diverged.items() if run.verdict == "doubtful"}
@@ -233,8 +240,8 @@ class Checkpointer(Callback):
             tensors, run = capture(trainer)
             run.callbacks[HEALTH_KEY] = bad_steps_of(trainer).health(trainer.step, is_last=False)._asdict()
             try:
-                own = self._saver.frozen.leave_out(tensors, run) if self.settings.enable else tensors
-                copies.copy(self._saver.stager.view(own), run)
+                trained = self._saver.frozen.leave_out(tensors, run) if self.settings.enable else tensors
+                copies.copy(self._saver.stager.view(trained), run)
             except StoreError as error:
                 copies.guard.report(error)
 
@@ -261,7 +268,7 @@ class Checkpointer(Callback):
         if not self._rewinder.decide(trainer, self._judge(trainer).why):
             self.give_up(trainer)
         self._forget_copies()
-        choice = resume.choose_own(self.root, -1, self._ranks, self._rewinder.record)
+        choice = resume.choose_own(self.root, -1, self._ranks, self._rewinder.log)
         if choice.saved is None:
             self.give_up(trainer)
         self._resume(trainer, choice.saved)
@@ -287,8 +294,8 @@ class Checkpointer(Callback):
             trainer.run_folder.record_start(trainer.stored_config)
         if self.settings.enable:
             self._saver.store_tokenizer(trainer.tokenizer, replace=not self.resumed)
-            if self._rewinder.record.rollbacks and not self.resumed:
-                self._rewinder.record.write(self.root)
+            if self._rewinder.log.rollbacks and not self.resumed:
+                self._rewinder.log.write(self.root)
 
 
 def _record_finish(trainer: TrainState) -> None:

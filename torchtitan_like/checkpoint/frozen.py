@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from torchtitan_like.checkpoint import keys
-from torchtitan_like.checkpoint.manifest import DamagedError, Frozen, Run
+from torchtitan_like.checkpoint.manifest import DamagedError, Frozen, SavedState
 from torchtitan_like.checkpoint.reader import SavedCheckpoint, open_together
 from torchtitan_like.checkpoint.writer import Stager, Writer
 from torchtitan_like.console import notice
@@ -34,7 +34,7 @@ class FrozenWeights:
             self._first_step = saved.frozen_step
             self._ranks.first(self._has_changed)
 
-    def leave_out(self, tensors: dict[str, Tensor], run: Run) -> dict[str, Tensor]:
+    def leave_out(self, tensors: dict[str, Tensor], run: SavedState) -> dict[str, Tensor]:
         """Return the tensors that this checkpoint must hold itself, and make `run` refer to the frozen ones."""
         if self._stored is None:
             weights = {key: tensor for key, tensor in tensors.items() if key.startswith(keys.WEIGHTS)}
@@ -56,7 +56,9 @@ class FrozenWeights:
 
     def _write(self, name: str, frozen: Mapping[str, Tensor]) -> None:
         self._files = None
-        checksum = Writer(self._ranks).write(self._root / name, self._stager.view(frozen), Run(step=self._first_step))
+        checksum = Writer(self._ranks).write(
+            self._root / name, self._stager.view(frozen), SavedState(step=self._first_step)
+        )
         self._stored = Frozen(folder=name, checksum=checksum)
         self._ranks.first(self._has_changed)
 

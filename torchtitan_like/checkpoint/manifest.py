@@ -112,8 +112,8 @@ class SavedHealth(_Record):
     best_loss: float | None = None
 
 
-class Run(_Record):
-    """All of a run's state that is not a tensor."""
+class SavedState(_Record):
+    """All of a run's state at one checkpoint that is not a tensor. The manifest has it under `run`."""
 
     step: NonNegativeInt
     tokens: NonNegativeInt = 0
@@ -143,7 +143,7 @@ class Run(_Record):
 
 
 class Manifest(_Record):
-    run: Run
+    run: SavedState
     files: list[File]
     grids: list[Grid]
     tensors: dict[str, Entry]

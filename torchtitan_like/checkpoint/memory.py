@@ -19,7 +19,7 @@ from torch import Tensor
 
 from torchtitan_like.checkpoint.catalog import MEMORY_TOKEN, invalidate_memory_copies
 from torchtitan_like.checkpoint.hosts import HostMemory
-from torchtitan_like.checkpoint.manifest import MANIFEST, DamagedError, File, Run, file_name, parse_manifest
+from torchtitan_like.checkpoint.manifest import MANIFEST, DamagedError, File, SavedState, file_name, parse_manifest
 from torchtitan_like.checkpoint.peers import Peer, SpreadFolder, allocate_file
 from torchtitan_like.checkpoint.reader import SavedCheckpoint, open_together
 from torchtitan_like.checkpoint.tensor_file import lay_out, raw_bytes
@@ -45,7 +45,7 @@ class MemoryCopies:
         self._sending: threading.Thread | None = None
         self.guard = Dispensable("Copying the state to memory")
 
-    def newest(self, is_wanted: Callable[[Run], bool]) -> SavedCheckpoint | None:
+    def newest(self, is_wanted: Callable[[SavedState], bool]) -> SavedCheckpoint | None:
         """Open the newest copy whose files are all whole on some host. Return None if that copy is not wanted."""
         found = sorted({each for own in self._ranks.gather(self._manifests) for each in own}, reverse=True)
         for number in range(self._ranks.first(lambda: len(found))):
@@ -71,7 +71,7 @@ class MemoryCopies:
                 if folder not in map(self._folder, (0, 1)):
                     shutil.rmtree(folder, ignore_errors=True)
 
-    def copy(self, snapshot: Staged, run: Run) -> None:
+    def copy(self, snapshot: Staged, run: SavedState) -> None:
         """Write a copy, and send it to the next host while training goes on.
 
         After an error the previous copy remains.
@@ -117,7 +117,7 @@ class MemoryCopies:
                 found.append((parse_manifest(text).run.step, turn, text))
         return found
 
-    def _open(self, folder: Path, text: bytes, files: list[File], run: Run) -> SavedCheckpoint:
+    def _open(self, folder: Path, text: bytes, files: list[File], run: SavedState) -> SavedCheckpoint:
         memory, ranks = self.memory, self._ranks
         names = {path.name for path in folder.glob("*")}
         share = [file for file in files if file.name in names][memory.here.index(ranks.rank) :: len(memory.here)]
@@ -162,7 +162,7 @@ class MemoryCopies:
                 part.view(tensor.dtype).view(tensor.shape).copy_(tensor)
         return File(name=path.name, size=size, sha256=_checksum(whole))
 
-    def _commit(self, folder: Path, run: Run, files: list[File]) -> None:
+    def _commit(self, folder: Path, run: SavedState, files: list[File]) -> None:
         (Location.at(folder) / MANIFEST).write(self.writer.manifest(run, files).to_bytes())
 
     def _send(self, peer: Peer, folder: Path, names: list[str]) -> None:

@@ -11,14 +11,14 @@ from typing import Any
 
 import tomli
 
-from torchtitan_like.checkpoint.manifest import Run
+from torchtitan_like.checkpoint.manifest import SavedState
 from torchtitan_like.checkpoint.record import BASE_KEYS, RETENTION_KEYS, RUN_CONFIG, RunRecord, first_launch
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.redact import redact
 from torchtitan_like.runtime.store import Location
 
 
-def record_of(run: Run, dump_folder: Location | None = None) -> RunRecord:
+def record_of(run: SavedState, dump_folder: Location | None = None) -> RunRecord:
     """Return the record in a checkpoint's manifest, or else the one that its run would have written."""
     if record := RunRecord.in_manifest(run):
         return record
@@ -39,10 +39,20 @@ def record_of(run: Run, dump_folder: Location | None = None) -> RunRecord:
     )
 
 
-def precision_of(run: Run) -> str:
+def precision_of(run: SavedState) -> str:
     """Return what a checkpoint's run computed in. Release 0.1.0 stored only the setting, which may be `auto`."""
     setting = run.precision or run.setting("training", "mixed_precision_param")
     return setting if setting in ("float32", "bfloat16") else "auto"
+
+
+def takes_ids_from_tokenizer(record: RunRecord) -> bool:
+    """Tell whether the model's args follow the tokenizer's special ids. Runs without a record kept their flavor's."""
+    return record.rules > 2
+
+
+def has_only_gained_rope_type(old: Any, new: Any) -> bool:
+    """Earlier releases stored a `rope_scaling` without its `rope_type`. No two types have the same other fields."""
+    return isinstance(new, dict) and old == {name: value for name, value in new.items() if name != "rope_type"}
 
 
 def stored_config(dump_folder: Location) -> dict[str, Any]:

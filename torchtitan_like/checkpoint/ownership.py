@@ -4,9 +4,9 @@ import os
 from collections.abc import Sequence
 
 from torchtitan_like.checkpoint import catalog, changes, retention, rollbacks
-from torchtitan_like.checkpoint.manifest import Run
-from torchtitan_like.checkpoint.past import Past, past_of, record_in
+from torchtitan_like.checkpoint.manifest import SavedState
 from torchtitan_like.checkpoint.record import RunRecord, first_launch
+from torchtitan_like.checkpoint.stored_run import StoredRun, record_in, stored_run_of
 from torchtitan_like.config import JobConfig
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.metrics import records
@@ -20,9 +20,9 @@ _IN_CHECKPOINT_FOLDER = (catalog.TOKENIZER, catalog.HISTORY, rollbacks.FILE_NAME
 
 def require_own_folders(config: JobConfig) -> None:
     """Refuse folders that hold another run or a user's files. Rank 0 calls this under the locks."""
-    past, dump_folder = past_of(config), Location.at(config.job.dump_folder)
+    stored_run, dump_folder = stored_run_of(config), Location.at(config.job.dump_folder)
     root = catalog.checkpoint_root(config.job.dump_folder, config.checkpoint.folder)
-    last_root, newest = _root_of_last_launch(dump_folder, config.checkpoint.folder), retention.newest_run(root)
+    last_root, newest = _root_of_last_launch(dump_folder, config.checkpoint.folder), retention.newest_state(root)
     _refuse_swapped_roles(dump_folder, root)
     if not _has_had_a_run(dump_folder) and not (newest and root.is_inside(dump_folder)):
         _refuse_other_files(dump_folder, "job.dump_folder", [*_IN_DUMP_FOLDER, *_profiles(config)])
@@ -40,21 +40,21 @@ def require_own_folders(config: JobConfig) -> None:
             _refuse_other_files(root, "checkpoint.folder", _IN_CHECKPOINT_FOLDER)
         return
     record = record_in(root, newest, dump_folder)
-    if record.id != past.record.id:
+    if record.id != stored_run.record.id:
         raise ConfigError(f"checkpoint.folder: another run has just begun in {root}; choose another")
     if config.checkpoint.run_id not in (None, record.id):
         raise ConfigError(f"checkpoint.run_id = {config.checkpoint.run_id!r}, but {root} holds the run {record.id}")
     if not root.is_inside(dump_folder):
-        _refuse_another_experiment(config, past, record, newest, root)
+        _refuse_another_experiment(config, stored_run, record, newest, root)
 
 
 def _refuse_swapped_roles(dump_folder: Location, root: Location) -> None:
     """Refuse another run's checkpoint folder as a dump folder, and the reverse. Its record would be lost."""
     if root.is_same(dump_folder):
         return
-    if not _has_logs(dump_folder) and retention.newest_run(dump_folder) and not retention.newest_run(root):
+    if not _has_logs(dump_folder) and retention.newest_state(dump_folder) and not retention.newest_state(root):
         raise ConfigError(f"job.dump_folder: {dump_folder} is a run's checkpoint folder; choose another")
-    if _has_logs(root) and not retention.newest_run(root):
+    if _has_logs(root) and not retention.newest_state(root):
         raise ConfigError(f"checkpoint.folder: {root} is a run's dump folder; choose another")
 
 
@@ -93,7 +93,9 @@ def _refuse_other_files(folder: Location, key: str, names: Sequence[str]) -> Non
             )
 
 
-def _refuse_another_experiment(config: JobConfig, past: Past, record: RunRecord, newest: Run, root: Location) -> None:
+def _refuse_another_experiment(
+    config: JobConfig, stored_run: StoredRun, record: RunRecord, newest: SavedState, root: Location
+) -> None:
     """From any dump folder but its own, a run may go on only with the settings that it had."""
     here, there = Location.at(config.job.dump_folder), Location.at(record.dump_folder or os.devnull)
     is_here = _holds(here, record, newest, root)
@@ -108,10 +110,12 @@ def _refuse_another_experiment(config: JobConfig, past: Past, record: RunRecord,
         return
     skips = rollbacks.Rollbacks.read(root).batches
     earlier = record.config, newest.config  # The latest launch may have saved nothing.
-    changed = min((changes.changed_experiment(then, past.record.config, newest, skips) for then in earlier), key=len)
+    changed = min(
+        (changes.changed_experiment(then, stored_run.record.config, newest, skips) for then in earlier), key=len
+    )
     if not is_still_there:  # Its machine is gone, and the run is being extended on another.
         changed = [change for change in changed if not change.startswith("training.steps ")]
-    changed += [f"checkpoint.{key} is left out" for key in past.inherited_keys[:1]]
+    changed += [f"checkpoint.{key} is left out" for key in stored_run.inherited_keys[:1]]
     if changed:
         raise ConfigError(
             f"checkpoint.folder = {root} holds another experiment, whose dump folder was {record.dump_folder}. "
@@ -120,7 +124,7 @@ def _refuse_another_experiment(config: JobConfig, past: Past, record: RunRecord,
         )
 
 
-def _holds(dump_folder: Location, record: RunRecord, newest: Run, root: Location) -> bool:
+def _holds(dump_folder: Location, record: RunRecord, newest: SavedState, root: Location) -> bool:
     """Tell whether a dump folder belongs to the run. If it has no record yet, its stored config decides."""
     if not os.access(dump_folder.path, os.R_OK | os.X_OK):
         return False

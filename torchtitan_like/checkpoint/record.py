@@ -11,7 +11,7 @@ from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from torchtitan_like.checkpoint.manifest import Run
+from torchtitan_like.checkpoint.manifest import SavedState
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.runtime.store import Location
 
@@ -38,13 +38,13 @@ class RunRecord(BaseModel):
     rules: int = RULES
     """The edition of the rules by which its text becomes tokens. A branch has its parent's."""
     base: dict[str, Any] = {}
-    """The `BASE_KEYS` of `[checkpoint]` that the run began with."""
+    """The `initial_load_` settings of `[checkpoint]` that the run began with."""
     base_location: str | None = None
-    """That `initial_load_path`, whatever the working directory."""
+    """That `initial_load_path`, made independent of the working directory."""
     ancestor: str = ""
     """Where the weights first came from: a seed, or an imported model."""
     retention: dict[str, Any] = {}
-    """The `RETENTION_KEYS` of `[checkpoint]`."""
+    """The `keep_` settings of `[checkpoint]`, which say what is not deleted."""
     overruled: dict[str, Any] = {}
     """For each of those that a flag set: what the config file said instead."""
     # Of the latest launch:
@@ -66,7 +66,7 @@ class RunRecord(BaseModel):
             raise ConfigError(f"{file} is not the record that a run wrote; move it away") from None
 
     @classmethod
-    def in_manifest(cls, run: Run) -> Self | None:
+    def in_manifest(cls, run: SavedState) -> Self | None:
         if run.record is None:
             return None
         return cls._parse(run.record | {"config": run.config}, f"the manifest of step {run.step}")

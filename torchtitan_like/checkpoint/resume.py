@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from torchtitan_like.checkpoint import catalog, retention
-from torchtitan_like.checkpoint.manifest import Run
-from torchtitan_like.checkpoint.past import initial_candidates, readable_runs
+from torchtitan_like.checkpoint.manifest import SavedState
 from torchtitan_like.checkpoint.reader import SavedCheckpoint, first_good, open_together, with_warnings
 from torchtitan_like.checkpoint.rollbacks import Rollbacks
+from torchtitan_like.checkpoint.stored_run import initial_candidates, readable_states
 from torchtitan_like.console import Dispensable, notice
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.runtime.ranks import Ranks
@@ -23,8 +23,8 @@ class Choice:
     saved: SavedCheckpoint | None = None
     to_set_aside: dict[str, str] = field(default_factory=dict)
     """The folders to set aside once the checkpoint has loaded, each with the reason."""
-    on_disk: Run | None = None
-    """Of `saved`, or if that is a copy in memory, of the newest checkpoint."""
+    on_disk: SavedState | None = None
+    """The state of `saved`. If that is a copy in memory, this is the state of the newest checkpoint on the disk."""
 
 
 def _survey(root: Location, load_step: int, rollbacks: Rollbacks) -> tuple[list[str], dict[str, str]]:
@@ -32,13 +32,13 @@ def _survey(root: Location, load_step: int, rollbacks: Rollbacks) -> tuple[list[
     states = {folder: folder.state() for folder in catalog.step_folders(root)}
     to_set_aside = {folder.location.name: "unfinished" for folder, state in states.items() if state == "saving"}
     steps = {folder.step: folder.location for folder, state in states.items() if state == "committed"}
-    if rollbacks.rollbacks:  # A kill may have cut the latest short.
-        undone = itertools.takewhile(lambda saved: rollbacks.undo(saved[1]), retention.saved_runs(root))
+    if rollbacks.rollbacks:  # A kill may have cut the latest rollback short.
+        undone = itertools.takewhile(lambda saved: rollbacks.undoes(saved[1]), retention.saved_states(root))
         to_set_aside |= {location.name: "rewound" for location, _ in undone}
     diverged = retention.diverged_checkpoints(root)
     if load_step >= 0:
         later = [location for step, location in steps.items() if step > load_step]
-        newest = next(readable_runs([location for location in later if location not in diverged]), None)
+        newest = next(readable_states([location for location in later if location not in diverged]), None)
         if newest and newest.setting("checkpoint", "load_step") == load_step:
             notice(f"The run went back to step {load_step} in an earlier launch, and goes on from where that got to.")
         elif load_step in steps:
@@ -62,14 +62,15 @@ def choose_own(
     rollbacks: Rollbacks | None = None,
     memory: "MemoryCopies | None" = None,
 ) -> Choice:
-    record = rollbacks or Rollbacks()
-    names, to_set_aside = ranks.first(lambda: _survey(root, load_step, record))
+    """Choose the newest sound state of this run, on the disk or in memory. All ranks call this together."""
+    rollbacks = rollbacks or Rollbacks()
+    names, to_set_aside = ranks.first(lambda: _survey(root, load_step, rollbacks))
     if memory:
-        on_disk = ranks.first(lambda: next(readable_runs([root / name for name in names]), None))
+        on_disk = ranks.first(lambda: next(readable_states([root / name for name in names]), None))
 
-        def is_wanted(run: Run) -> bool:
+        def is_wanted(run: SavedState) -> bool:
             went_back = load_step in (-1, run.setting("checkpoint", "load_step"))
-            is_sound = run.health.verdict != "diverged" and not record.undo(run)
+            is_sound = run.health.verdict != "diverged" and not rollbacks.undoes(run)
             return went_back and is_sound and run.step >= (on_disk.step if on_disk else 0)
 
         if copy := memory.newest(is_wanted):

@@ -20,29 +20,26 @@ class Rewinder:
 
     def __init__(self, settings: Faults, root: Location, ranks: Ranks) -> None:
         self.settings, self._root, self._ranks = settings, root, ranks
-        self.record = Rollbacks()
+        self.log = Rollbacks()
 
     @property
     def has_some_left(self) -> bool:
-        return self.record.made < (self.settings.max_rollbacks or 0)
+        return self.log.made < (self.settings.max_rollbacks or 0)
 
     def begin(self, trainer: TrainState) -> None:
-        """Read the rollbacks before anything is restored.
-
-        A spare settled its config earlier, and may have missed some.
-        """
+        """Read the rollbacks before anything is restored. A spare resolved its config earlier, and may lack some."""
         if self.settings.max_rollbacks:
             if not isinstance(trainer.dataloader, TracesSamples):
                 raise ConfigError("faults.max_rollbacks needs the default dataloader, to skip batches; set it to 0")
             self._unstepped = copy.deepcopy((trainer.lr_schedulers.state_dict(), [g["lr"] for g in _groups(trainer)]))
-        self.record = self._ranks.first(lambda: Rollbacks.of(trainer.config))
+        self.log = self._ranks.first(lambda: Rollbacks.of(trainer.config))
         self._skip_batches(trainer)
 
     def rollback_step(self, trainer: TrainState) -> int | None:
         """Return the last step that a rollback would keep. It follows from the losses, not from what is saved."""
         if not self.has_some_left:
             return None
-        earlier = [rollback.first_step - 1 for rollback in self.record.rollbacks if not rollback.inherited]
+        earlier = [rollback.first_step - 1 for rollback in self.log.rollbacks if not rollback.inherited]
         return max(0, bad_steps_of(trainer).losses.calm_step - self.settings.rise_steps, *earlier)
 
     def decide(self, trainer: TrainState, why: str) -> bool:
@@ -52,10 +49,10 @@ class Rewinder:
             return False
         step, last_kept = trainer.step, max(last_kept, min(healthy))
         batches = loader.latest_batches(step - last_kept)
-        self.record.rollbacks.append(Rollback(at_step=step, why=why, first_step=last_kept + 1, batches=batches))
-        self._ranks.first(lambda: self.record.write(self._root))
+        self.log.rollbacks.append(Rollback(at_step=step, why=why, first_step=last_kept + 1, batches=batches))
+        self._ranks.first(lambda: self.log.write(self._root))
         notice(
-            f"step {step}: {why}. Rollback {self.record.made} of {self.settings.max_rollbacks}: "
+            f"step {step}: {why}. Rollback {self.log.made} of {self.settings.max_rollbacks}: "
             f"going back, and skipping the batches that steps {last_kept + 1} to {step} took."
         )
         self._skip_batches(trainer)
@@ -68,8 +65,8 @@ class Rewinder:
         return True
 
     def _skip_batches(self, trainer: TrainState) -> None:
-        self.record.apply(trainer.stored_config)
-        if self.record.apply(trainer.config) and isinstance(trainer.dataloader, TracesSamples):
+        self.log.apply(trainer.stored_config)
+        if self.log.apply(trainer.config) and isinstance(trainer.dataloader, TracesSamples):
             trainer.dataloader.skip(trainer.config.data.skip_steps)
 
 

@@ -5,7 +5,7 @@ from typing import Literal, Self
 from pydantic import BaseModel, ConfigDict, PositiveInt, ValidationError
 
 from torchtitan_like.checkpoint import catalog
-from torchtitan_like.checkpoint.manifest import Run
+from torchtitan_like.checkpoint.manifest import SavedState
 from torchtitan_like.config import JobConfig
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.runtime.store import Location
@@ -70,13 +70,13 @@ class Rollbacks(BaseModel):
     def apply(self, config: JobConfig) -> bool:
         """Add the batches to `data.skip_steps`, and tell whether any was new.
 
-        Nothing else changes a resolved config.
+        This is the only change to a config after `resolve`.
         """
         if new := self.batches - set(config.data.skip_steps):
             config.data.skip_steps = sorted({*config.data.skip_steps, *new})
         return bool(new)
 
-    def undo(self, run: Run) -> bool:
+    def undoes(self, run: SavedState) -> bool:
         """Tell whether a saved state has trained on batches that were skipped afterwards."""
         skipped = set(run.setting("data", "skip_steps") or ())
         return any(run.step >= each.first_step and not skipped.issuperset(each.batches) for each in self.rollbacks)

@@ -18,8 +18,8 @@ from torchtitan_like.checkpoint import catalog
 from torchtitan_like.checkpoint.history import History
 from torchtitan_like.checkpoint.migrate import config_file_of
 from torchtitan_like.checkpoint.ownership import require_own_folders
-from torchtitan_like.checkpoint.past import past_of
 from torchtitan_like.checkpoint.record import RunRecord
+from torchtitan_like.checkpoint.stored_run import stored_run_of
 from torchtitan_like.config import JobConfig, to_dict
 from torchtitan_like.console import Dispensable, notice
 from torchtitan_like.errors import ConfigError, RunError
@@ -78,23 +78,23 @@ class RunFolder:
 
     def fetch_history(self) -> None:
         """Fetch the logs from the checkpoint folder, on rank 0, if the latest launch ran on another machine."""
-        theirs, ours = RunRecord.read(self._root), RunRecord.read(self.location)
-        if not (self._history and theirs):
+        shared, local = RunRecord.read(self._root), RunRecord.read(self.location)
+        if not (self._history and shared):
             return
-        has_latest = ours and (ours.launch == theirs.launch or ours.launch_number > theirs.launch_number)
-        if ours and ours.id == theirs.id and has_latest:
+        has_latest = local and (local.launch == shared.launch or local.launch_number > shared.launch_number)
+        if local and local.id == shared.id and has_latest:
             return
-        mine = (ours or theirs.with_(config_file=None)).with_(id=theirs.id, launch="", launch_number=0)
-        mine.write(self.location)  # It is the run's folder, even if a kill follows.
+        unfetched = (local or shared.with_(config_file=None)).with_(id=shared.id, launch="", launch_number=0)
+        unfetched.write(self.location)  # After a kill, the folder still belongs to the run, and is fetched again.
         self._history.fetch()
-        mine.with_(launch=theirs.launch, launch_number=theirs.launch_number).write(self.location)
+        unfetched.with_(launch=shared.launch, launch_number=shared.launch_number).write(self.location)
 
     def record_start(self, config: JobConfig) -> None:
         """Write the record and the config, on rank 0, once nothing can refuse the launch any more."""
         assert self._status_writer
         tables, name = redact(to_dict(config)), self._config_file()
         earlier = [each.launch_number for each in (RunRecord.read(self.location), self._last_launch) if each]
-        self._record = past_of(config).record.with_(
+        self._record = stored_run_of(config).record.with_(
             launch=self._status_writer.status.launch,
             launch_number=max(earlier, default=0) + 1,
             dump_folder=os.path.realpath(self.location.path),
@@ -141,6 +141,7 @@ class RunFolder:
         return self._status_writer.take_requests() if self._status_writer else set()
 
     def _claim(self, config: JobConfig, processes: list[live.RankProcessId]) -> None:
+        """Lock the folders, check that they are this run's, and begin to report its status. Rank 0 calls this."""
         root, folders = self._root, [self.location]
         self._lock(self.location, "job.dump_folder")
         if self._saves or config.checkpoint.memory_interval:
@@ -153,7 +154,7 @@ class RunFolder:
             self._history, self._last_launch = History(config, root), RunRecord.read(root)
             folders.append(root)
         accepted = {"save": self._saves, "validate": config.validation.enable, "stop": True}
-        resumed = past_of(config).resumed
+        resumed = stored_run_of(config).resumed
         status = live.Status(
             step=resumed.step if resumed else 0,
             steps=config.training.steps,

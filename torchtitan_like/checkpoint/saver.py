@@ -11,7 +11,7 @@ from torch import Tensor
 
 from torchtitan_like.checkpoint import catalog, retention, tokenizer_copy, unsent
 from torchtitan_like.checkpoint.frozen import FrozenWeights
-from torchtitan_like.checkpoint.manifest import MANIFEST, DamagedError, Run
+from torchtitan_like.checkpoint.manifest import MANIFEST, DamagedError, SavedState
 from torchtitan_like.checkpoint.reader import SavedCheckpoint
 from torchtitan_like.checkpoint.writer import Staged, Stager, Writer
 from torchtitan_like.config import JobConfig
@@ -28,7 +28,7 @@ _CLOSING_TIMEOUT = 60.0  # Seconds that a failing job gives a save in flight, wh
 
 class Save(NamedTuple):
     tensors: dict[str, Tensor]
-    run: Run
+    run: SavedState
     tokenizer: Any
     rollback_step: int | None
     """For `retention.retire`."""
@@ -45,7 +45,7 @@ class Saver:
         dump_folder = Location.at(config.job.dump_folder)
         self.unsent = None if root.is_inside(dump_folder) else dump_folder / catalog.UNSENT
         self._budget = RetryBudget()  # Saves share it, so that one outage holds the training up only once.
-        self.saved: Run | None = None  # Of the newest complete checkpoint.
+        self.saved: SavedState | None = None  # Of the newest complete checkpoint.
         self.stager = Stager(dims.index("pp"), pin=settings.async_mode == "async_with_pinned_mem")
         self.frozen = FrozenWeights(root, ranks, self.stager)
         writes_behind = settings.enable and settings.async_mode != "disabled"

@@ -2,9 +2,9 @@
 
 from torchtitan_like.callback import TrainState
 from torchtitan_like.checkpoint import catalog, changes, resume
-from torchtitan_like.checkpoint.manifest import Run
-from torchtitan_like.checkpoint.past import past_of
+from torchtitan_like.checkpoint.manifest import SavedState
 from torchtitan_like.checkpoint.reader import SavedCheckpoint
+from torchtitan_like.checkpoint.stored_run import stored_run_of
 from torchtitan_like.config import to_dict
 from torchtitan_like.console import notice
 from torchtitan_like.errors import ConfigError, RunError
@@ -22,27 +22,29 @@ def announce_resume(saved: SavedCheckpoint, trainer: TrainState) -> None:
 
 def require_one_date(trainer: TrainState, ranks: Ranks) -> None:
     """Refuse a first launch whose hosts are on either side of midnight, if the chat template prints dates."""
-    date = past_of(trainer.config).record.date
+    date = stored_run_of(trainer.config).record.date
     prints_date = "strftime_now" in str(getattr(trainer.tokenizer, "settings", ""))
     if prints_date and ranks.anywhere([date != ranks.first(lambda: date)])[0]:
         raise RunError("the ranks differ on the date, which the chat template prints; give all hosts the same TZ")
 
 
 def stay_finished(trainer: TrainState, step: int, ranks: Ranks) -> None:
+    """Train nothing in a run that has finished without a checkpoint, and refuse to extend or change it."""
     text = (
         f"{trainer.run_folder.location} has already run {step} steps, and has no checkpoint of the last. "
         "Start another run with --job.dump_folder NEW_FOLDER, or delete this one"
     )
     if trainer.config.training.steps > step:
         raise ConfigError(text)
-    folder, now = trainer.run_folder.location, Run(step=step, config=to_dict(trainer.stored_config))
+    folder, now = trainer.run_folder.location, SavedState(step=step, config=to_dict(trainer.stored_config))
     if stored := ranks.first(lambda: catalog.stored_config(folder)):
-        changes.refuse_changes_to_finished(Run(step=step, config=stored), now, trainer.config)
+        changes.refuse_changes_to_finished(SavedState(step=step, config=stored), now, trainer.config)
     trainer.step = step
     notice(f"{text}.")
 
 
 def load_initial(trainer: TrainState, ranks: Ranks) -> set[str]:
+    """Load the checkpoint at `checkpoint.initial_load_path`, and return the names of the weights that it gave."""
     settings = trainer.config.checkpoint
     if settings.initial_load_path is None and not settings.initial_load_model_only:
         raise ConfigError("checkpoint.initial_load_model_only = false needs checkpoint.initial_load_path")

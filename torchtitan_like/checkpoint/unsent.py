@@ -50,7 +50,7 @@ def _waiting(unsent: Location, root: Location) -> Manifest | None:
     if not folders:
         return None
     manifest, latest = read_manifest(folders[0].location), RunRecord.read(root)
-    newest = retention.newest_run(root)
+    newest = retention.newest_state(root)
     if (newest and newest.step >= manifest.run.step) or (latest and latest.id != record_of(manifest.run).id):
         notice(f"{folders[0].location} is not needed any more, and may be deleted.")
         return None

@@ -19,7 +19,7 @@ from torchtitan_like.checkpoint.manifest import (
     File,
     Grid,
     Manifest,
-    Run,
+    SavedState,
     file_name,
 )
 from torchtitan_like.checkpoint.tensor_file import write_file
@@ -193,11 +193,11 @@ class Writer:
             self._my_keys, self._planned = ranks.scatter(self._plan.keys_by_rank), snapshot.blocks
         return {key: snapshot.data[key] for key in self._my_keys}
 
-    def manifest(self, run: Run, files: list[File]) -> Manifest:
+    def manifest(self, run: SavedState, files: list[File]) -> Manifest:
         """Build the manifest. Only rank 0 has the plan for it."""
         return Manifest(run=run, files=files, grids=self._plan.grids, tensors=self._plan.tensors)
 
-    def write(self, folder: Location, snapshot: Staged, run: Run) -> str:
+    def write(self, folder: Location, snapshot: Staged, run: SavedState) -> str:
         """Write a checkpoint, and return its manifest's checksum.
 
         A failure removes its files and is raised on all ranks.
@@ -216,7 +216,7 @@ class Writer:
     def _replan(self, offers: Offers) -> None:
         self._plan = plan_writing(offers, self.ranks.size)
 
-    def _commit(self, folder: Location, run: Run, files: list[File]) -> str:
+    def _commit(self, folder: Location, run: SavedState, files: list[File]) -> str:
         manifest = self.manifest(run, files)
         folder.sync_folder()
         (folder / MANIFEST).write(manifest.to_bytes())

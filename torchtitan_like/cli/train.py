@@ -1,4 +1,8 @@
-"""`train`: train a model, or resume its run, as one process, as a launcher of ranks, or as one of those ranks."""
+"""`train`: train a model, or resume its run.
+
+One process loads the config and trains it here. For several ranks, or for restarts, this process becomes their
+launcher. Each rank then runs this command again with the same file and flags, and loads the config for itself.
+"""
 
 import argparse
 import os
@@ -25,7 +29,8 @@ from torchtitan_like.runtime import spare
 
 def main(arguments: Sequence[str]) -> int:
     with variable_set(LAUNCHED_AT, str(time.time())):
-        if "TORCHELASTIC_RUN_ID" not in os.environ:
+        is_rank = "TORCHELASTIC_RUN_ID" in os.environ  # Our launcher and torchrun both set it.
+        if not is_rank:
             return _start(arguments)
         signal.signal(signal.SIGINT, signal.SIG_DFL)  # Until training starts, end without a traceback per rank.
         from torchtitan_like.runtime.failure import reporting_failure
@@ -44,12 +49,14 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
         help="as run_train.sh does, obey CONFIG_FILE, NGPU, NNODES, MAX_RESTARTS, Slurm's variables and the rest",
     )
     options = parser.parse(arguments)
-    if options.from_environment and not (options.config or "job.config_file" in dict(split_flags(options.overrides))):
+    names_config = options.config or "job.config_file" in dict(split_flags(options.overrides))
+    if options.from_environment and not names_config:
         options.config = os.environ.get("CONFIG_FILE") or None
     return options
 
 
 def _start(arguments: Sequence[str], is_rank: bool = False) -> int:
+    """Load the config. Then make a dry run, start again from a snapshot of the code, train as a rank, or launch."""
     options = _parse(arguments)
     if is_rank and (options.nproc or options.from_environment):
         raise ConfigError("torchrun has started the ranks; give it `-m torchtitan_like.train` without --nproc")
@@ -57,27 +64,29 @@ def _start(arguments: Sequence[str], is_rank: bool = False) -> int:
         refuse_unread_job(os.environ)
     launch = read_launch(os.environ) if options.from_environment else Launch()
     launch = replace(launch, nproc=options.nproc or launch.nproc)
-    # Another program checks its own config, which may have settings that ours lacks.
-    config = load_config(options.config, options.overrides) if launch.train_file == TRAIN_MODULE else None
-    if config:
-        refuse_lacking(config, quiet=True)
-    if config and launch.dry_run:
+    if launch.train_file != TRAIN_MODULE:  # Another program checks its own config, which may have other settings.
+        return _launch(launch, None, options)
+
+    config = load_config(options.config, options.overrides)
+    refuse_lacking(config, quiet=True)
+    if launch.dry_run:
         from torchtitan_like.tools.dry_run import main as dry_run
 
         return dry_run(config, (launch.nproc or 1) * launch.hosts[-1])
-    if config and config.job.snapshot:
+    if config.job.snapshot:
         from torchtitan_like import snapshot
 
         if source := options.config or dict(split_flags(options.overrides)).get("job.config_file"):
             trust.check_file(find_config(source), to_dict(config), config.overridden, trust.SNAPSHOT)
         if environment := snapshot.pin(config):
             return _start_again(arguments, environment)
-    if config and is_rank:
+    if is_rank:
         return train_and_report(config)
     return _launch(launch, config, options)
 
 
 def _start_again(arguments: Sequence[str], environment: dict[str, str]) -> int:
+    """Run this command in an environment that imports the snapshot's code."""
     command = [sys.executable, "-m", "torchtitan_like", "train", *arguments]
     if sys.argv[1:] == ["train", *arguments]:  # This process is the command, so signals will come to its id.
         os.execve(sys.executable, command, environment)
@@ -85,11 +94,12 @@ def _start_again(arguments: Sequence[str], environment: dict[str, str]) -> int:
 
 
 def _launch(launch: Launch, config: JobConfig | None, options: argparse.Namespace) -> int:
+    """Start this host's ranks. A single process that needs no restarts trains here instead."""
     # torch reads this on import. Its warnings about a lost host are pages of C++ frames, and we say it in a line.
     with variable_set("TORCH_CPP_LOG_LEVEL", "ERROR") if launch.rendezvous else nullcontext():
-        from torchtitan_like.launch.checks import settle_launch
+        from torchtitan_like.launch.checks import complete_launch
 
-    launch = settle_launch(launch, config)
+    launch = complete_launch(launch, config)
     if not options.from_environment and os.environ.get("MAX_RESTARTS", "").strip() not in ("", "0"):
         notice("MAX_RESTARTS is read only with --from-environment, so a failure will end this job.")
     if config and launch.nproc == 1 and not launch.rendezvous and not launch.max_restarts:

@@ -107,36 +107,50 @@ def load_config(
     if source is not None and not isinstance(source, str | os.PathLike | Mapping):
         source, overrides = _split_command_line(source)
     pairs = overrides.items() if isinstance(overrides, Mapping) else split_flags(overrides)
-    given = [(torchtitan.our_key(key), value) for key, value in pairs]
-    if files := [text for key, text in given if key == "job.config_file"]:
+    changes = [(torchtitan.our_key(key), value) for key, value in pairs]
+    if files := [text for key, text in changes if key == "job.config_file"]:
         if source is not None or not files[-1]:
             raise ConfigError("give the config once: as the first argument, or as --job.config_file FILE")
-        source, given = files[-1], [pair for pair in given if pair[0] != "job.config_file"]
-    path = None
-    if isinstance(source, Mapping):
-        raw = copy.deepcopy(dict(source))
-    else:
-        raw = read_toml(path := find_config(DEFAULT_CONFIG if source is None else source))
-        if not raw and LAUNCHER_REPORTS not in os.environ:
-            notice(f"{path} has no settings, so the defaults apply.")
-    version = ported.torchtitan_version(raw)
+        source = files[-1]
+        changes = [(key, value) for key, value in changes if key != "job.config_file"]
+
+    raw, path = _read_source(source)
+    torchtitan_version = ported.torchtitan_version(raw)
     torchtitan.rename(raw)
     if path:
-        check_file(path, raw, given_keys(dict(given)), TRAINING)
+        check_file(path, raw, given_keys(dict(changes)), TRAINING)
+
     if not isinstance(overrides, Mapping):
-        module = dict(given).get(outside.KEY, torchtitan.look_up(raw, outside.KEY))
-        schema = _schema(module) if run_code else outside.untyped_schema(raw)
-        given = [pair if pair[0] == outside.KEY else torchtitan.read_flag(schema, *pair) for pair in given]
-    overridden = {key: copy.deepcopy(torchtitan.look_up(raw, key)) for key, _ in given}
-    _apply(raw, dict(given))
+        changes = _typed_flags(changes, raw, run_code)
+    overridden = {key: copy.deepcopy(torchtitan.look_up(raw, key)) for key, _ in changes}
+    _apply(raw, dict(changes))
     if run_code and HIDDEN in str(raw.get("plugins")) and LAUNCHER_REPORTS not in os.environ:
         name = path or "The config"
         notice(f"{name} has {HIDDEN} in the place of each secret; give those that a plugin needs as flags.")
-    if implied := ported.implied_settings(raw, version):
-        ported.imply(raw, implied, version or "0.2", _begun(raw))
+    if implied := ported.implied_settings(raw, torchtitan_version):
+        ported.imply(raw, implied, torchtitan_version or "0.2", _config_in_dump_folder(raw))
+
     config = config_from_dict(raw, run_code)
     config.attach(overridden=overridden)
     return config
+
+
+def _read_source(source: str | os.PathLike[str] | Mapping[str, Any] | None) -> tuple[dict[str, Any], Path | None]:
+    """Return tables that the caller may change, and the file that they came from, if any."""
+    if isinstance(source, Mapping):
+        return copy.deepcopy(dict(source)), None
+    path = find_config(DEFAULT_CONFIG if source is None else source)
+    raw = read_toml(path)
+    if not raw and LAUNCHER_REPORTS not in os.environ:  # Under our launcher, it has already said so.
+        notice(f"{path} has no settings, so the defaults apply.")
+    return raw, path
+
+
+def _typed_flags(flags: list[tuple[str, Any]], raw: dict[str, Any], run_code: bool) -> list[tuple[str, Any]]:
+    """Read each flag's text as its setting's type. `job.custom_config_module` may add sections to the schema."""
+    module = dict(flags).get(outside.KEY, torchtitan.look_up(raw, outside.KEY))
+    schema = _schema(module) if run_code else outside.untyped_schema(raw)
+    return [(key, text) if key == outside.KEY else torchtitan.read_flag(schema, key, text) for key, text in flags]
 
 
 def given_keys(overrides: Mapping[str, Any] | Sequence[str]) -> set[str]:
@@ -145,14 +159,15 @@ def given_keys(overrides: Mapping[str, Any] | Sequence[str]) -> set[str]:
     return {*values, *_displaced(values)}
 
 
-def _begun(raw: Mapping[str, Any]) -> dict[str, Any]:
+def _config_in_dump_folder(raw: Mapping[str, Any]) -> dict[str, Any]:
     """Return the config that a run has stored in the dump folder. A damaged one is left for training to explain."""
     folder = torchtitan.look_up(raw, "job.dump_folder") or Job().dump_folder
     try:
         stored = read_toml(Path(os.path.expanduser(str(folder)), "config.toml"))
     except (ConfigError, ValueError):
         return {}
-    return stored if torchtitan.look_up(stored, "data.on_error") else {}  # Unlike a user's file, it has every key.
+    is_from_a_run = torchtitan.look_up(stored, "data.on_error")  # A run writes every key, and a user does not.
+    return stored if is_from_a_run else {}
 
 
 def merged(*layers: Mapping[str, Any]) -> dict[str, Any]:
@@ -165,9 +180,11 @@ def merged(*layers: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _displaced(values: Mapping[str, Any]) -> Iterator[str]:
+    """Yield the keys that these overrides drop, as `training.tokens` drops `training.steps`."""
     for group in _ALTERNATIVES:
-        others = [other for other in group if not any(f"{key}.".startswith(f"{other}.") for key in values)]
-        yield from others if len(others) < len(group) else ()
+        not_overridden = [other for other in group if not any(f"{key}.".startswith(f"{other}.") for key in values)]
+        if len(not_overridden) < len(group):
+            yield from not_overridden
 
 
 def _apply(raw: dict[str, Any], values: Mapping[str, Any]) -> None:
@@ -198,8 +215,9 @@ def config_from_dict(raw: Mapping[str, Any], run_code: bool = True) -> JobConfig
         config = schema.model_validate(raw)
     except ValidationError as error:
         raise ConfigError(explain(schema, error)) from None
-    given = config.training.model_dump(exclude_unset=True, exclude_none=True)
-    if len(lengths := [f"training.{key}" for key in LENGTHS if key in given]) > 1:
+    explicit = config.training.model_dump(exclude_unset=True, exclude_none=True)
+    lengths = [f"training.{key}" for key in LENGTHS if key in explicit]
+    if len(lengths) > 1:
         raise ConfigError(f"{lengths[0]} and {lengths[1]} both give the run's length; keep one")
     config.unhonoured.update(unhonoured)
     return config
@@ -231,7 +249,7 @@ def explain(schema: type[BaseModel], error: ValidationError) -> str:
 def to_dict(config: JobConfig, defaults: bool = True) -> dict[str, Any]:
     """Return nested tables that `config_from_dict` reads back. Without `defaults`, they hold only what was set."""
     left_out = {"optimizer": config.optimizer.left_to_classes()}
-    if any(getattr(config.training, key) for key in LENGTHS[1:]):
+    if any(getattr(config.training, key) for key in LENGTHS if key != "steps"):
         left_out["training"] = {"steps"}
     raw = config.model_dump(mode="json", exclude_none=True, exclude=left_out, exclude_unset=not defaults)
     for key, (value, advice) in config.unhonoured.items():

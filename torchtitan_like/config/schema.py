@@ -22,7 +22,7 @@ class _Attached:
     """Values that travel with a config but are no settings, so comparisons of configs ignore them."""
 
     overridden: dict[str, Any] = field(default_factory=dict, compare=False)
-    past: Any = field(default=None, compare=False)
+    stored_run: Any = field(default=None, compare=False)
 
 
 class JobConfig(Section):
@@ -52,7 +52,7 @@ class JobConfig(Section):
 
     @model_validator(mode="after")
     def _check_zeros(self) -> Self:
-        """A run that learns nothing can only pass on the weights that it starts from."""
+        """Allow no steps, or a rate of 0, only in a run that starts from other weights."""
         for key, value in {"training.steps": self.training.steps, "optimizer.lr": self.optimizer.lr}.items():
             if value == 0 and not (self.checkpoint.initial_load_path or self.checkpoint.initial_load_in_hf):
                 raise ValueError(f"{key} = 0 would leave the weights random; make it greater than 0")
@@ -64,17 +64,20 @@ class JobConfig(Section):
         return self._attached.overridden
 
     @property
-    def past(self) -> Any:
-        """What `resolve` has read of the run. Builders get only the config, so they find it here, through `past_of`."""
-        return self._attached.past
+    def stored_run(self) -> Any:
+        """The `StoredRun` that `resolve` has read, or None. It is attached because builders get only the config."""
+        return self._attached.stored_run
 
     def attach(self, **values: Any) -> None:
-        """Set `overridden` or `past`, for this config and the copies made from now on."""
+        """Set `overridden` or `stored_run`, for this config and the copies made from now on."""
         self._attached = replace(self._attached, **values)
 
     @property
     def unhonoured(self) -> dict[str, tuple[Any, str | None]]:
-        """What a torchtitan file switches on and we lack, by key. The config keeps it until training refuses it."""
+        """The torchtitan features that the file switches on and we lack, each with its value and what to use instead.
+
+        Loading only notes them. `refuse_lacking` refuses them before training.
+        """
         return self._unhonoured
 
     def at_length(self, seq_len: int) -> Self:

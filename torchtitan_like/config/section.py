@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Union, get_args, get_
 from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationInfo, field_validator
 
 THEIR_KEYS = "_their_keys"
-"""Where a section keeps what `ported.show_their_keys` lets outside code read of it."""
+"""The attribute that holds torchtitan's names for a section's settings. `ported.show_their_keys` fills it."""
 
 
 def _expand(path: str) -> str:
@@ -33,6 +33,7 @@ def alternatives(annotation: Any) -> list[Any]:
 
 
 def choices(annotation: Any) -> list[Any]:
+    """List the values of an annotation's `Literal`s."""
     return [value for kind in alternatives(annotation) if get_origin(kind) is Literal for value in get_args(kind)]
 
 
@@ -68,6 +69,7 @@ def _require_storable(value: Any, path: tuple[Any, ...] = ()) -> None:
 
 
 def require_rising(name: str, changes: list[Any]) -> None:
+    """Refuse a schedule whose entries are not in the order of their steps."""
     if (steps := [change.step for change in changes]) != sorted(set(steps)):
         raise ValueError(f"{name} has the steps {steps}; list each once, in rising order")
 
@@ -90,8 +92,9 @@ class Section(BaseModel):
     if not TYPE_CHECKING:  # A type checker is to know only the fields.
 
         def __getattr__(self, name: str) -> Any:
-            theirs = vars(self).get(THEIR_KEYS, {})
-            return theirs[name] if name in theirs else super().__getattr__(name)
+            """Let a ported builder read a setting under torchtitan's name for it."""
+            aliases = vars(self).get(THEIR_KEYS, {})
+            return aliases[name] if name in aliases else super().__getattr__(name)
 
     @field_validator("*", mode="before")
     @classmethod

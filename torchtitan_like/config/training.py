@@ -145,8 +145,11 @@ class Training(Section):
         budget -= done[1] - self.cost_after(done[0], per_token)
         return bisect.bisect_left(range(2**62), budget, lo=1, key=lambda steps: self.cost_after(steps, per_token))
 
-    def settle(self, data_ranks: int, done: tuple[int, int] = (0, 0)) -> None:
-        """Fill in what depends on the launch: an unset global batch size, then `steps` from `tokens`."""
+    def fill_in(self, data_ranks: int, done: tuple[int, int] = (0, 0)) -> None:
+        """Fill in an unset global batch size, then `steps` from `tokens`. A second call changes nothing.
+
+        `done` is the step and the tokens of the checkpoint that the run goes on from.
+        """
         self.global_batch_size = self.global_batch_size or self.local_batch_size * data_ranks
         if self.tokens is not None:
             self.steps, self.tokens = self.steps_for(self.tokens, done), None

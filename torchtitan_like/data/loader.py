@@ -12,7 +12,7 @@ from torch.utils.data import Dataset, get_worker_info
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from torchtitan_like.capabilities import declares
-from torchtitan_like.checkpoint.manifest import Run
+from torchtitan_like.checkpoint.manifest import SavedState
 from torchtitan_like.config import JobConfig
 from torchtitan_like.data.batches import (
     DocumentTransform,
@@ -148,7 +148,7 @@ class Loader(StatefulDataLoader[Batch]):
 
         self._go_on(resumed(self.corpus, state), state["steps"])
 
-    def go_on_from(self, run: Run, is_own: bool) -> None:
+    def go_on_from(self, run: SavedState, is_own: bool) -> None:
         """Do as `load_state_dict`, but a branch may differ in anything, and the data may start over."""
         from torchtitan_like.data.resuming import continued
 
@@ -211,7 +211,7 @@ def build_dataloader(
     config = job_config.model_copy(deep=True)
     for name in (document_transforms or {}).keys() - (names := training_sources(config)).keys():
         raise ConfigError(f"the spec transforms the documents of {name!r}, and the sources are {', '.join(names)}")
-    config.training.settle(dp_world_size)
+    config.training.fill_in(dp_world_size)
     corpus = Corpus(config, tokenizer)
     saved, is_own = corpus.found
     if saved and (saved.state or saved.afresh):

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from torchtitan_like.checkpoint.past import past_of
 from torchtitan_like.checkpoint.record import RULES
+from torchtitan_like.checkpoint.stored_run import stored_run_of
 from torchtitan_like.config import JobConfig
 from torchtitan_like.config.data import Data, Source
 from torchtitan_like.data.cache import cache_folder
@@ -145,7 +145,7 @@ class Opener:
             encoder,
             vocab_size=config.model.args.get("vocab_size") or (encoder.vocab_size if encoder else None),
             skip_errors=config.data.on_error == "skip",
-            today=past_of(config).record.date,
+            today=stored_run_of(config).record.date,
             pairs=config.data.pairs,
         )
         self.unread = self.recipe.look_at(self.files[0])
@@ -293,7 +293,7 @@ class Opener:
 
 def edition_of(config: JobConfig, saved: SavedStep | None) -> int:
     """Return the edition of the rules by which a run's files become tokens. A run keeps the one that it began with."""
-    return int((saved and saved.kept.get("edition")) or past_of(config).record.rules)
+    return int((saved and saved.kept.get("edition")) or stored_run_of(config).record.rules)
 
 
 def opener_class(edition: int) -> type[Opener]:

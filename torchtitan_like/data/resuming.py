@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-from torchtitan_like.checkpoint.manifest import Run
+from torchtitan_like.checkpoint.manifest import SavedState
 from torchtitan_like.config import JobConfig, config_from_dict, to_dict
 from torchtitan_like.data.corpus import Corpus
 from torchtitan_like.data.opening import OpenSource, edition_of
@@ -39,7 +39,7 @@ def resumed(corpus: Corpus, state: dict[str, Any]) -> Corpus:
     return corpus
 
 
-def continued(corpus: Corpus, run: Run, is_own: bool) -> tuple[Corpus, int]:
+def continued(corpus: Corpus, run: SavedState, is_own: bool) -> tuple[Corpus, int]:
     """Return the corpus that goes on from a checkpoint, which may be another run's, and its count of steps."""
     saved = SavedStep.of(run, corpus.config, is_own)
     if saved.state or saved.afresh:

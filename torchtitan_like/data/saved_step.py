@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple, Self
 
-from torchtitan_like.checkpoint.manifest import Run
+from torchtitan_like.checkpoint.manifest import SavedState
 from torchtitan_like.config import JobConfig, config_from_dict
 from torchtitan_like.data.ordering.plan import STATE_VERSION, is_our_state
 from torchtitan_like.data.sources import how_read, training_sources
@@ -21,7 +21,7 @@ class SavedStep(NamedTuple):
     """Whether the data starts over."""
 
     @classmethod
-    def of(cls, run: Run, config: JobConfig, is_own: bool) -> Self:
+    def of(cls, run: SavedState, config: JobConfig, is_own: bool) -> Self:
         """Take what the data needs from a checkpoint.
 
         `exclude_from_loading` starts the data over only once, so it does not count if the checkpoint's own launch had

@@ -6,8 +6,8 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from torchtitan_like.checkpoint.past import past_of
 from torchtitan_like.checkpoint.record import RULES
+from torchtitan_like.checkpoint.stored_run import stored_run_of
 from torchtitan_like.config import JobConfig
 from torchtitan_like.config.data import Source
 from torchtitan_like.data.listing.file_names import format_by_name, is_remote
@@ -56,7 +56,7 @@ def _local_first(sources: list[Source], config: JobConfig) -> list[Source]:
     """Let a path that exists here mean that place, even if a corpus has its name, as `load_dataset` does."""
 
     def is_shadowed(path: str) -> bool:
-        return path in NAMED and os.path.exists(path) and past_of(config).record.rules == RULES
+        return path in NAMED and os.path.exists(path) and stored_run_of(config).record.rules == RULES
 
     return [each.model_copy(update={"path": f"./{each.path}"}) if is_shadowed(each.path) else each for each in sources]
 

@@ -1,4 +1,4 @@
-"""Splitting the model over the ranks, and giving it storage."""
+"""Building the parts of a resolved run: the split model and its runner, its weights, the optimizers, the validator."""
 
 import copy
 from contextlib import AbstractContextManager, nullcontext
@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import nn
 
 from torchtitan_like.capabilities import does_only
-from torchtitan_like.checkpoint.past import past_of
+from torchtitan_like.checkpoint.stored_run import stored_run_of
 from torchtitan_like.config import JobConfig
 from torchtitan_like.console import quiet
 from torchtitan_like.engine.checks import check_layout_as_split, check_split, inexact_builder
@@ -23,7 +23,7 @@ from torchtitan_like.model.init import copy_shard, initialise, materialise
 from torchtitan_like.model.names import local, named_parameters
 from torchtitan_like.model.ported import is_cut_by_name
 from torchtitan_like.optim.optimizer import ShardedOptimizer
-from torchtitan_like.optim.state import Habits, OptimizerState, PacksItself
+from torchtitan_like.optim.state import OptimizerState, OptimizerTraits, PacksItself
 from torchtitan_like.parallel.fsdp import sum_gradients
 from torchtitan_like.parallel.pipeline import Pipeline
 from torchtitan_like.parallel.rules import casts_weights, microbatch_rows, uses_fsdp
@@ -49,7 +49,8 @@ if TYPE_CHECKING:
 
 def join(config: JobConfig, layout: Layout) -> ParallelDims:
     """Claim this rank's device, meet the other ranks, and build the mesh."""
-    dims, device = ParallelDims(**layout._asdict(), rank=world.rank(), exact=config.training.exact), world.join(config)
+    dims = ParallelDims(**layout._asdict(), rank=world.rank(), exact=config.training.exact)
+    device = world.join(config)
     dims.connect(device, compute_dtype(config.training.mixed_precision_param, device))
     if dims.disagreements({"precision": str(dims.compute_dtype)}):
         raise ConfigError(
@@ -60,7 +61,7 @@ def join(config: JobConfig, layout: Layout) -> ParallelDims:
 
 
 def build_runner(run: "ResolvedRun", dims: ParallelDims, storage: AbstractContextManager[Any] | None = None) -> Runner:
-    """Splits the model and any teachers. The model's parameters get storage, but no values yet.
+    """Split the model and any teachers, and return their runner. The parameters get storage, but no values yet.
 
     A dry run gives the `storage` in which its tensors are made. It needs neither the teachers' weights nor kernels.
     """
@@ -83,7 +84,7 @@ def build_runner(run: "ResolvedRun", dims: ParallelDims, storage: AbstractContex
 
 
 def build_whole_runner(unsplit: UnsplitModel, model: nn.Module, config: JobConfig, dims: ParallelDims) -> Runner:
-    """For evaluating in one process a `model` that has its weights already."""
+    """Return a runner that evaluates an unsplit `model`, which has its weights already, in one process."""
     whole = SplitModel([model], dims, [StageWithEnds(model) if has_head(model) else Stage(model)])
     objective, rows = build_objective(unsplit, config, dims), _rows_in_a_pass(whole, unsplit, config)
     return Runner(whole, objective, config, rows, _kernels(unsplit.blueprint, config, dims), teachers={})
@@ -92,13 +93,14 @@ def build_whole_runner(unsplit: UnsplitModel, model: nn.Module, config: JobConfi
 def _split(
     unsplit: UnsplitModel, dims: ParallelDims, objective: Objective, storage: AbstractContextManager[Any] | None
 ) -> SplitModel:
-    """Takes a copy of the blueprint through the spec's `pipelining_fn` or `parallelize_fn`, and gives it storage."""
+    """Take a copy of the blueprint through the spec's `pipelining_fn` or `parallelize_fn`, and give it storage."""
     config, whole = unsplit.config, copy.deepcopy(unsplit.blueprint)
     if dims.pp > 1:
         model = _split_into_stages(whole, unsplit, dims, objective)
     else:
         part = unsplit.spec.parallelize_fn(whole, dims, config)
-        model = SplitModel([part], dims, [StageWithEnds(part) if part is whole and has_head(part) else Stage(part)])
+        takes_ends = part is whole and has_head(part)  # A wrapper, such as DDP, is called as a whole.
+        model = SplitModel([part], dims, [StageWithEnds(part) if takes_ends else Stage(part)])
     if dims.cp > 1:
         from torchtitan_like.parallel.context import apply_context_parallel
 
@@ -106,7 +108,7 @@ def _split(
             apply_context_parallel(part, dims.get_mesh("cp"))
     sum_gradients(model.parts)
 
-    with _drawing(config):
+    with _repeatable_init(config):
         unsplit.fill_buffers(dims.device)
     for part in model.parts:
         with storage or nullcontext():
@@ -136,7 +138,7 @@ def _split_into_stages(whole: nn.Module, unsplit: UnsplitModel, dims: ParallelDi
 def _build_teacher(
     teacher: "Teacher", student: JobConfig, dims: ParallelDims, storage: AbstractContextManager[Any] | None
 ) -> "RunningTeacher":
-    """Where its weights would be cast for every use, they are stored cast."""
+    """Split a teacher as the student is split, and load it. Weights that every use would cast are stored cast."""
     from torchtitan_like.step.teacher import RunningTeacher
 
     is_cast = dims.casts_weights or uses_fsdp(dims, student)
@@ -165,7 +167,7 @@ def _as_reference(teacher: "RunningTeacher | None", student: SplitModel, objecti
 
 
 def _rows_in_a_pass(model: SplitModel, unsplit: UnsplitModel, config: JobConfig) -> int:
-    """That is `local_batch_size`, except that a CPU without FSDP is faster on smaller parts of it."""
+    """Return the samples in one pass: `local_batch_size`, or fewer on a CPU without FSDP, where that is faster."""
     training = config.training
     if isinstance(model.schedule, Pipeline):
         return model.schedule.rows
@@ -179,6 +181,7 @@ def _rows_in_a_pass(model: SplitModel, unsplit: UnsplitModel, config: JobConfig)
 
 
 def _kernels(blueprint: nn.Module, config: JobConfig, dims: ParallelDims) -> KernelContext:
+    """Return the context in which passes use our CPU kernels. A GPU's kernel needs only to be imported."""
     if not dims.kind.is_accelerator:
         return kernels_for_steps(width_of(blueprint), config.compile.enable is True)
     if has_triton(dims.device):
@@ -191,12 +194,13 @@ def fill_weights(run: UnsplitModel, parts: list[nn.Module], device: torch.device
     for name, parameter in named_parameters(parts).items():
         if name in run.given and name not in loaded:
             copy_shard(parameter, run.given[name].detach())
-    seed, has_values = run.config.training.seed, loaded | set(run.given)
-    if run.config.checkpoint.initial_encoder and not past_of(run.config).own:
+    seed = run.config.training.seed
+    has_values = loaded | set(run.given)
+    if run.config.checkpoint.initial_encoder and not stored_run_of(run.config).own_checkpoint:
         from torchtitan_like.engine.encoder import load_encoder
 
         has_values |= load_encoder(run, parts, but=loaded)
-    with _drawing(run.config):
+    with _repeatable_init(run.config):
         initialise(parts, run.blueprint, seed, device, skip=has_values)
         if run.scaling:
             drawn = {name: p for name, p in named_parameters(parts).items() if name not in has_values}
@@ -204,12 +208,13 @@ def fill_weights(run: UnsplitModel, parts: list[nn.Module], device: torch.device
     run.given.clear()
 
 
-def _drawing(config: JobConfig) -> AbstractContextManager[None]:
-    """`init_weights` may compute, as for an orthogonal matrix, with kernels that depend on the threads."""
+def _repeatable_init(config: JobConfig) -> AbstractContextManager[None]:
+    """Use one thread in an exact run, since the bits of an initialiser such as `orthogonal_` depend on the threads."""
     return on_threads(1) if config.training.exact else nullcontext()
 
 
 def build_optimizers(run: UnsplitModel, parts: list[nn.Module], dims: ParallelDims) -> Optimizers:
+    """Call the spec's builder, seed its optimizers, and scale their settings from `model.base_args`."""
     optimizers = run.spec.build_optimizers_fn(parts, run.config.optimizer, dims)
     for optimizer in optimizers:
         if isinstance(optimizer, ShardedOptimizer | PacksItself):
@@ -222,23 +227,32 @@ def build_optimizers(run: UnsplitModel, parts: list[nn.Module], dims: ParallelDi
     return optimizers
 
 
-def try_optimizers(run: UnsplitModel, parts: list[nn.Module], dims: ParallelDims) -> Habits:
-    """A spec's own are tried before the weights are filled, and refused unless they can be relied on."""
+def try_optimizers(run: UnsplitModel, parts: list[nn.Module], dims: ParallelDims) -> OptimizerTraits:
+    """Take trial steps with a spec's own optimizers, and refuse those that cannot be relied on.
+
+    The trial overwrites the weights, so it comes before they are filled.
+    """
     if does_only(run.spec.build_optimizers_fn, "follows_optimizer_config"):
-        return Habits()
+        return OptimizerTraits()
     from torchtitan_like.engine.own_optimizers import OptimizerTrial
 
     return OptimizerTrial(run, parts, dims).check()
 
 
 def follow_weights(run: UnsplitModel, parts: list[nn.Module], dims: ParallelDims, state: OptimizerState) -> None:
-    """An optimizer may have copied the weights before they had values. So it gets the tensors of one built now."""
-    if state.was_loaded or not dims.all_reduce(torch.tensor(len(state.pack().tensors), device=dims.device), "world"):
+    """Refresh any tensors that the optimizers made when they were built, from optimizers that are built now.
+
+    They may be copies of the weights, which had no values then.
+    """
+    if state.was_loaded:
+        return
+    tensors_on_all_ranks = dims.all_reduce(torch.tensor(len(state.pack().tensors), device=dims.device), "world")
+    if not tensors_on_all_ranks:
         return
     from torchtitan_like.engine.own_optimizers import OptimizerTrial
 
     with quiet():
-        fresh = OptimizerTrial(run, parts, dims).build(run.config.optimizer, state.habits).pack()
+        fresh = OptimizerTrial(run, parts, dims).build(run.config.optimizer, state.traits).pack()
     for key, tensor in state.pack().tensors.items():
         local(tensor).copy_(local(fresh.tensors[key]))
 

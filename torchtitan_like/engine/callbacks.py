@@ -20,7 +20,7 @@ from torchtitan_like.step.validation import ValidationCallback
 def build_callbacks(
     trainer: TrainState, plugins: Sequence[Plugin], own: Sequence[Callback], validator: Validator | None
 ) -> list[Callback]:
-    """Guards come first, so that the others see a skipped step."""
+    """Return all but the checkpointer. `own` are the caller's. Guards come first, so that others see a skipped step."""
     return [
         *_exact_callbacks(trainer),
         Watchdog(trainer.config.comm),

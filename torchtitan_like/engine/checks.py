@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from torchtitan_like.capabilities import can, does_only
-from torchtitan_like.checkpoint import past_of
+from torchtitan_like.checkpoint import stored_run_of
 from torchtitan_like.config import JobConfig, config_from_dict
 from torchtitan_like.config.data import Source
 from torchtitan_like.console import notice
@@ -164,7 +164,7 @@ def check_validation(config: JobConfig, loader: Any, validator: Validator | None
             f"validation.enable is true, but {config.model.name}'s own dataloader holds nothing out, so validation "
             f"would measure {', '.join(training_sources(config))}; set validation.dataset_path, or turn it off"
         )
-    if isinstance(loader, Loader) and (parent := past_of(config).source):
+    if isinstance(loader, Loader) and (parent := stored_run_of(config).initial_checkpoint):
         then = config_from_dict(parent.config, run_code=False)
         seen = {source.path for source in training_sources(then).values()}
         is_same_part = holds_out(then) and then.validation.fraction == config.validation.fraction
@@ -212,7 +212,7 @@ def missing_inputs(spec: TrainSpec, config: JobConfig) -> Iterator[str]:
     """What training finds only as it opens the data and its first weights, as far as local folders show it."""
     settings, path = config.checkpoint, config.checkpoint.initial_load_path
     is_local = not any("://" in (place or "") for place in (config.job.dump_folder, settings.folder, path))
-    if is_local and not settings.initial_load_in_hf and past_of(config).resumed is None:
+    if is_local and not settings.initial_load_in_hf and stored_run_of(config).resumed is None:
         if path is None and not settings.initial_load_model_only:
             yield "checkpoint.initial_load_model_only = false needs checkpoint.initial_load_path"
         if path and not os.path.exists(os.path.expanduser(path)):

@@ -27,7 +27,10 @@ _FORM = (
 
 
 def checked_batches(loader: Iterable[Batch], run: UnsplitModel, runner: Runner) -> Iterator[Batch]:
-    """Steps count `training.seq_len` tokens for each sample, so a spec's own loader must keep to it in every batch."""
+    """Yield the loader's batches, and check the first one in full.
+
+    Of the others only the length is checked, since a step counts `training.seq_len` tokens for each sample.
+    """
     lengths = run.config.training.lengths
     for index, batch in enumerate(loader):
         if index == 0:
@@ -95,7 +98,7 @@ def _token_problem(batch: Batch, run: UnsplitModel, runner: Runner) -> str | Non
 
 
 def _check_recomputation(batch: Batch, run: UnsplitModel, runner: Runner) -> None:
-    """The probe of `recomputable` on the real model, where its probe model could not run."""
+    """Test on the real model that its blocks can be recomputed, if the probe model could not show that."""
     mode, dims = run.config.activation_checkpoint.mode, runner.dims
     if mode == "none" or run.probes.trait("recomputable", dims.pp > 1).holds is not None:
         return

@@ -14,7 +14,10 @@ from torchtitan_like.train_spec import TrainSpec
 
 
 def with_dataset(run: UnsplitModel, dataset: Any) -> TrainSpec:
-    """Without data of its own, validation holds out some rows. A spec's `transform` still applies."""
+    """Return the run's spec with a loader that reads `dataset`. The spec's `transform` still applies.
+
+    If validation has no data of its own, it holds out some of the rows.
+    """
     from torchtitan_like.data.dataset import RowLoader, split_rows
 
     spec, config = run.spec, run.config
@@ -23,8 +26,9 @@ def with_dataset(run: UnsplitModel, dataset: Any) -> TrainSpec:
         "training.seq_len_schedule": config.training.seq_len_schedule,
         **{f"data.{key}": getattr(config.data, key) for key in ("sources", "weight_schedule", "num_workers", "pairs")},
     }
-    for key in (key for key, value in for_files.items() if value):
-        raise ConfigError(f"{key} is for files, and this Trainer has a dataset=; remove one of them")
+    for key, value in for_files.items():
+        if value:
+            raise ConfigError(f"{key} is for files, and this Trainer has a dataset=; remove one of them")
 
     holds_out = (
         config.validation.enable and can(spec.build_validator_fn, "reads_sources") and not validation_sources(config)

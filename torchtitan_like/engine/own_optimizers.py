@@ -17,7 +17,7 @@ from torchtitan_like.engine.unsplit import UnsplitModel
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.model.info import brief
 from torchtitan_like.model.names import local, named_parameters, offsets_of
-from torchtitan_like.optim.state import Habits, OptimizerState, Packed, maker_of
+from torchtitan_like.optim.state import OptimizerState, OptimizerTraits, Packed, maker_of
 from torchtitan_like.runtime.device import seeded
 from torchtitan_like.runtime.dims import ParallelDims
 from torchtitan_like.seeding import derive_seed
@@ -26,7 +26,7 @@ _BEFORE_SAVE, _AFTER_SAVE = range(3), range(3, 6)
 
 
 class OptimizerTrial:
-    """It overwrites the trained parameters. All ranks call its methods together."""
+    """Takes trial steps, which overwrite the trained parameters. All ranks call its methods together."""
 
     def __init__(self, run: UnsplitModel, parts: list[nn.Module], dims: ParallelDims) -> None:
         self.run, self.parts, self.dims = run, parts, dims
@@ -35,7 +35,7 @@ class OptimizerTrial:
         }
         self.builder = f"{run.config.model.name}'s build_optimizers_fn"
 
-    def check(self) -> Habits:
+    def check(self) -> OptimizerTraits:
         """Refuse optimizers that miss a parameter, ignore a setting, cannot step, or would not survive a resume."""
         saving = self.run.config.checkpoint
         with quiet():
@@ -53,11 +53,11 @@ class OptimizerTrial:
             if not failure and self.dims.pp > 1:
                 self._check_stages()
             if not failure and (saving.enable or saving.memory_interval):
-                state.habits.sets_own_rate = _rates(state) != rates
-                saved, habits, expected = self._saved(state), state.habits, self._steps(state, _AFTER_SAVE)
+                state.traits.sets_own_rate = _rates(state) != rates
+                saved, traits, expected = self._saved(state), state.traits, self._steps(state, _AFTER_SAVE)
                 del state
-                self._check_resume(*saved, habits, expected)
-                return habits
+                self._check_resume(*saved, traits, expected)
+                return traits
         if failure and "DTensor" in failure:
             self._refuse(
                 f"the optimizer of {self.builder} cannot step the sharded parameters of this layout ({failure}); "
@@ -65,12 +65,12 @@ class OptimizerTrial:
             )
         if failure:
             notice(f"The spec's optimizer cannot step outside the run ({failure}); check its resume with `verify`.")
-        return Habits()
+        return OptimizerTraits()
 
-    def build(self, config: Optimizer, habits: Habits | None = None) -> OptimizerState:
+    def build(self, config: Optimizer, traits: OptimizerTraits | None = None) -> OptimizerState:
         with _leaving_no_hooks(self.parts):
             optimizers = self.run.spec.build_optimizers_fn(self.parts, config, self.dims)
-        return OptimizerState(optimizers, self.parts, habits)
+        return OptimizerState(optimizers, self.parts, traits)
 
     def _check_settings(self, outline: str) -> None:
         """A setting is ignored if the optimizers look and act the same with its default in its place."""
@@ -123,7 +123,7 @@ class OptimizerTrial:
         """A copy on the host. A checkpoint has one value for each tensor that is not a DTensor, so ranks must agree."""
         packed = state.pack()
         offsets_of({f"the optimizer's state {key}": tensor for key, tensor in packed.tensors.items()})
-        state.habits.makers = {key: maker_of(tensor) for key, tensor in packed.tensors.items()}
+        state.traits.makers = {key: maker_of(tensor) for key, tensor in packed.tensors.items()}
         marks = {
             key: [*x.shape, float(x.double().norm())] for key, x in packed.tensors.items() if not isinstance(x, DTensor)
         }
@@ -140,9 +140,9 @@ class OptimizerTrial:
         return Packed(shapes, packed.values), {key: local(x).to("cpu", copy=True) for key, x in packed.tensors.items()}
 
     def _check_resume(
-        self, saved: Packed, values: dict[str, Tensor], habits: Habits, expected: dict[str, list[float]]
+        self, saved: Packed, values: dict[str, Tensor], traits: OptimizerTraits, expected: dict[str, list[float]]
     ) -> None:
-        state = self.build(self.run.config.optimizer, habits)
+        state = self.build(self.run.config.optimizer, traits)
         with torch.no_grad():
             for key, target in state.unpack(saved).items():
                 local(target).copy_(values.pop(key))

@@ -1,4 +1,4 @@
-"""`resolve`: the one preflight. It settles and checks all that needs no other rank, data or GPU."""
+"""`resolve` fills in what a config leaves open, and checks all that needs no other rank, data or GPU."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -9,14 +9,15 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from torchtitan_like.capabilities import does_only
-from torchtitan_like.checkpoint import settle_config
+from torchtitan_like.checkpoint import apply_stored_run
 from torchtitan_like.checkpoint.changes import another_run
-from torchtitan_like.checkpoint.past import Past
 from torchtitan_like.checkpoint.record import class_name
+from torchtitan_like.checkpoint.stored_run import StoredRun
 from torchtitan_like.config import JobConfig, to_dict
 from torchtitan_like.config.ported import show_their_keys
 from torchtitan_like.config.torchtitan import refuse_lacking
 from torchtitan_like.console import quiet
+from torchtitan_like.engine.auto_settings import decide_compile, decide_precision
 from torchtitan_like.engine.checks import (
     check_scaling,
     gives_next_tokens,
@@ -28,7 +29,6 @@ from torchtitan_like.engine.checks import (
 from torchtitan_like.engine.host_memory import check_host_memory
 from torchtitan_like.engine.model_args import given_args, vocabulary_of
 from torchtitan_like.engine.objective import ObjectiveProbes
-from torchtitan_like.engine.settle import settle_compile, settle_precision
 from torchtitan_like.engine.start import check_start
 from torchtitan_like.engine.unsplit import UnsplitModel, build_unsplit, find_spec
 from torchtitan_like.errors import ConfigError, require_extra
@@ -50,16 +50,21 @@ Refuse = Callable[[ConfigError], None]
 
 @dataclass(frozen=True)
 class ResolvedRun(UnsplitModel):
-    """Its `config` has the plugins' changes, the batch size, steps, vocabulary, precision and whether to compile."""
+    """All that is known of a run before its ranks meet.
+
+    Its `config` is the effective one, which builders and the loop read. That is `stored_config` with the plugins'
+    changes, the vocabulary's size, and a decision in the place of `auto` for the precision and for compiling.
+    """
 
     stored_config: JobConfig
-    """What the run records: the given config with the batch size, the steps and an imported shape filled in."""
+    """The user's config with the batch size, the steps and an imported shape filled in. Checkpoints store this one."""
     layout: Layout
     world_size: int
     kind: DeviceKind
     runs_model: bool = True
+    """Whether the probes may call the model."""
     teachers: dict[str, "Teacher"] = field(default_factory=dict)
-    """By term."""
+    """Each teacher, by the name of the loss term that it teaches."""
 
     @cached_property
     def probes(self) -> Probes:
@@ -67,6 +72,7 @@ class ResolvedRun(UnsplitModel):
 
     @cached_property
     def rules(self) -> LayoutRules:
+        """What a layout must satisfy to split the model and its teachers."""
         teachers = {each.place: rules_of(each.beside(self.config)) for each in self.teachers.values()}
         return replace(rules_of(self), teachers=teachers)
 
@@ -75,12 +81,13 @@ class ResolvedRun(UnsplitModel):
         return compute_dtype(self.config.training.mixed_precision_param, torch.device(self.kind.name))
 
 
-def _stop(error: ConfigError) -> None:
+def _raise(error: ConfigError) -> None:
     raise error
 
 
 @contextmanager
 def _checking(refuse: Refuse) -> Iterator[None]:
+    """Pass a `ConfigError` of the block to `refuse`. If that only collects it, the next check still runs."""
     try:
         yield
     except ConfigError as error:
@@ -93,45 +100,59 @@ def resolve(
     spec: TrainSpec | None = None,
     *,
     planned: DeviceKind | None = None,
-    refuse: Refuse = _stop,
+    refuse: Refuse = _raise,
     runs_model: bool = True,
     trains_here: bool = False,
 ) -> ResolvedRun:
-    """Settle and check a config, and leave the given one as it is. `world_size` defaults to the fewest ranks.
+    """Fill in and check a copy of the config, and build the model on the meta device.
 
-    A job that is only `planned` for some kind of device needs neither its files nor this machine, and its layout is
-    still open. `refuse` gets each fault after which the checks can go on; the others are raised. Without
-    `runs_model` nothing is probed, so that a model that hangs or crashes cannot take this process with it. A run that
-    `trains_here` must fit this host's memory.
+    `world_size` defaults to the fewest ranks that the layout needs. `planned` is the kind of device of a job that is
+    only being planned, whose files and layout are not checked. `refuse` gets each fault after which the checks can go
+    on, and other faults are raised. Without `runs_model` nothing is probed, so a model that hangs or crashes cannot
+    take this process with it. With `trains_here`, the run must fit this host's memory.
     """
+    stored_config = config.model_copy(deep=True)
+    stored_config.attach(stored_run=None)  # The config of an earlier Trainer has an outdated one.
+    layout = wanted_layout(stored_config.parallelism, world_size)
+    world_size = world_size or layout.world_size
+    data_ranks = layout.dp_replicate * layout.dp_shard
+    kind = planned or _read_device_and_stored_run(stored_config, data_ranks, refuse)
+    stored_config.training.fill_in(data_ranks)
 
-    stored = config.model_copy(deep=True)
-    stored.attach(past=None)  # It may be the config of an earlier Trainer.
-    layout = wanted_layout(stored.parallelism, world_size)
-    world_size, data_ranks = world_size or layout.world_size, layout.dp_replicate * layout.dp_shard
-    kind = planned or _settle_from_past(stored, data_ranks, refuse)
-    stored.training.settle(data_ranks)
-
-    spec = spec or find_spec(stored)
-    unsplit = build_unsplit(stored, _without_needless_tokenizer(spec) if planned else spec)
-    unsplit.config.training.settle(data_ranks)  # A plugin may have given the length in tokens.
-    if past := stored.past:
-        past = _completed(past, stored, unsplit, refuse)
-        stored.attach(past=past)
-        unsplit.config.attach(past=past)
-    effective = unsplit.config  # It is the copy that the plugins have changed.
+    spec = spec or find_spec(stored_config)
+    unsplit = build_unsplit(stored_config, _without_needless_tokenizer(spec) if planned else spec)
+    effective = unsplit.config  # The plugins have changed this copy, and not the stored config.
+    effective.training.fill_in(data_ranks)  # A plugin may have given the length in tokens.
+    stored_run = stored_config.stored_run  # A planned job has none.
+    if stored_run:
+        stored_run = _with_model_recorded(stored_run, stored_config, spec, refuse)
+        stored_config.attach(stored_run=stored_run)
+        effective.attach(stored_run=stored_run)
     effective.model.args = effective.model.args | vocabulary_of(unsplit.model_args)
-    settle_precision(effective, unsplit.blueprint, kind, past and past.resumed)
+    decide_precision(effective, unsplit.blueprint, kind, stored_run.resumed if stored_run else None)
     if not planned:
-        settle_compile(effective, unsplit.blueprint, unsplit.model_args, world_size, kind)
+        decide_compile(effective, unsplit.blueprint, unsplit.model_args, world_size, kind)
         show_their_keys(effective)
-    parts = unsplit.tokenizer, unsplit.model_args, unsplit.blueprint, unsplit.plugins, unsplit.given
-    run = ResolvedRun(effective, spec, *parts, stored, layout, world_size, kind, runs_model)
+
+    run = ResolvedRun(
+        config=effective,
+        spec=spec,
+        tokenizer=unsplit.tokenizer,
+        model_args=unsplit.model_args,
+        blueprint=unsplit.blueprint,
+        plugins=unsplit.plugins,
+        given=unsplit.given,
+        stored_config=stored_config,
+        layout=layout,
+        world_size=world_size,
+        kind=kind,
+        runs_model=runs_model,
+    )
     if effective.training.exact:
         from torchtitan_like.step.exact import with_units_decided
 
-        separate = run.probes.trait("separate_samples").holds is not False
-        run = replace(run, config=with_units_decided(effective, kind, separate))
+        may_split_batch = run.probes.trait("separate_samples").holds is not False
+        run = replace(run, config=with_units_decided(effective, kind, may_split_batch))
         for problem in inexact_settings(run, effective):
             refuse(ConfigError(problem))
 
@@ -143,33 +164,34 @@ def resolve(
     return run
 
 
-def _settle_from_past(stored: JobConfig, data_ranks: int, refuse: Refuse) -> DeviceKind:
-    """Read the run's past, settle `stored` from it, and return the kind of this machine's device."""
+def _read_device_and_stored_run(config: JobConfig, data_ranks: int, refuse: Refuse) -> DeviceKind:
+    """Fill in `config` from the stored run, refuse what this installation lacks, and return the kind of device."""
     kind = CPU
     with _checking(refuse):
-        refuse_lacking(stored)
+        refuse_lacking(config)
     with _checking(refuse):
-        kind = kind_of(device_type(stored.training.device))
+        kind = kind_of(device_type(config.training.device))
     with _checking(refuse):
-        settle_config(stored, data_ranks)
+        apply_stored_run(config, data_ranks)
     with _checking(refuse):
-        if stored.metrics.enable_wandb:
+        if config.metrics.enable_wandb:
             require_extra("wandb", "wandb", "metrics.enable_wandb")
     return kind
 
 
-def _completed(past: Past, stored: JobConfig, unsplit: UnsplitModel, refuse: Refuse) -> Past:
+def _with_model_recorded(stored_run: StoredRun, config: JobConfig, spec: TrainSpec, refuse: Refuse) -> StoredRun:
     """Add the model's class and the config to the record, and refuse a class other than the one that was trained."""
-    record, model_class = past.record, class_name(unsplit.spec.model_cls)
-    is_same_name = past.own and past.own.setting("model", "name") == stored.model.name
-    if is_same_name and record.model_class not in (None, model_class):
+    trained_class, model_class = stored_run.record.model_class, class_name(spec.model_cls)
+    newest = stored_run.own_checkpoint
+    is_same_name = newest and newest.setting("model", "name") == config.model.name
+    if is_same_name and trained_class not in (None, model_class):
         refuse(
             ConfigError(
-                f"the run trained {record.model_class}, and model.name = {stored.model.name!r} is now {model_class}. "
-                f"Resume it with its own spec, or start {another_run(stored)} from it (checkpoint.initial_load_path)"
+                f"the run trained {trained_class}, and model.name = {config.model.name!r} is now {model_class}. "
+                f"Resume it with its own spec, or start {another_run(config)} from it (checkpoint.initial_load_path)"
             )
         )
-    return past.noting(model_class=model_class, config=redact(to_dict(stored)))
+    return stored_run.with_record(model_class=model_class, config=redact(to_dict(config)))
 
 
 def _check_training(run: ResolvedRun, refuse: Refuse, needs_weights: bool) -> None:
@@ -202,7 +224,7 @@ def _check_launch(run: ResolvedRun, refuse: Refuse) -> None:
     """Check the layout, and the files of tasks and imported weights."""
     with _checking(refuse):
         run.rules.check(run.layout, run.world_size)
-    if refuse is not _stop:  # The caller wants every fault, and `check` has given only the first.
+    if refuse is not _raise:  # The caller wants every fault, and `check` has given only the first.
         for problem in list(run.rules.problems(run.layout, run.world_size))[1:]:
             refuse(ConfigError(problem))
     with _checking(refuse):  # The harness's tasks may have to be downloaded, so they wait for the run's start.
@@ -219,6 +241,7 @@ def _without_needless_tokenizer(spec: TrainSpec) -> TrainSpec:
 
     def build(config: JobConfig) -> Any:
         args = fields_of(given_args(spec, config))
-        return None if args.get("vocab_size", 1) or not spec.build_tokenizer_fn else spec.build_tokenizer_fn(config)
+        needs_vocabulary = "vocab_size" in args and not args["vocab_size"]
+        return spec.build_tokenizer_fn(config) if needs_vocabulary and spec.build_tokenizer_fn else None
 
     return replace(spec, build_tokenizer_fn=spec.build_tokenizer_fn and build)

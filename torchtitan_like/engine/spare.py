@@ -1,4 +1,4 @@
-"""What a spare does while it waits to become a rank: all of a start that needs no other rank, lock or device."""
+"""A spare is a process that waits to replace a rank after a restart. Meanwhile it does the slow parts of a start."""
 
 import torch
 
@@ -9,6 +9,7 @@ from torchtitan_like.runtime import spare
 
 
 def warm_up(run: ResolvedRun) -> None:
+    """In a spare, prepare the data and load the compiler, which need no other rank. Otherwise do nothing."""
     if not spare.is_spare():
         return
     config = run.config
@@ -21,5 +22,5 @@ def warm_up(run: ResolvedRun) -> None:
 
 
 def _load_compiler() -> None:
-    """Its first use imports it, hashes its source, and tries out the C++ compiler."""
+    """Compile once, since the first use imports the compiler, hashes its source, and tries out the C++ compiler."""
     torch.compile(lambda x: x.sin().sum(), dynamic=False)(torch.ones(64, device="cpu", requires_grad=True)).backward()

@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from torchtitan_like.checkpoint import catalog, past_of
+from torchtitan_like.checkpoint import catalog, stored_run_of
 from torchtitan_like.checkpoint.copying import copy_checkpoint
 from torchtitan_like.checkpoint.manifest import MANIFEST, DamagedError
 from torchtitan_like.checkpoint.reader import SavedCheckpoint, checkpoints_at, with_warnings
@@ -97,10 +97,12 @@ def _own_start(student: UnsplitModel) -> dict[str, Teacher]:
 
 def _began_with_adapters(student: JobConfig) -> bool:
     """Whether they were trained before this reference was set, so that switching them off would go back too far."""
-    past = past_of(student)
-    if (earlier := past.own or past.source) is None or earlier.setting("plugins", "lora") is None:
+    stored_run = stored_run_of(student)
+    if (earlier := stored_run.own_checkpoint or stored_run.initial_checkpoint) is None or earlier.setting(
+        "plugins", "lora"
+    ) is None:
         return False
-    saved = past.resumed.callbacks if past.resumed else {}
+    saved = stored_run.resumed.callbacks if stored_run.resumed else {}
     had_this_reference = [START, ""] in saved.get(SameTeachers.__name__, {}).get("teachers", [])
     return StartingWeights.__name__ in saved or not had_this_reference
 
@@ -114,7 +116,7 @@ def _like_student(config: JobConfig, student: JobConfig) -> JobConfig:
 
 def _as_it_taught(place: str, path: str, student: JobConfig) -> Location | None:
     """For a resumed student, returns its copy of the checkpoint that taught it, or else the original."""
-    resumed = past_of(student).resumed
+    resumed = stored_run_of(student).resumed
     identities = resumed.callbacks.get(SameTeachers.__name__, {}).get("teachers", []) if resumed else []
     for then, identity in identities:
         found = re.fullmatch(r"step (\d+), checksum (\w+)", identity)

@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from torchtitan_like.capabilities import can
 from torchtitan_like.checkpoint import catalog, open_checkpoint
 from torchtitan_like.checkpoint.capture import model_args_record
-from torchtitan_like.checkpoint.past import Past
 from torchtitan_like.checkpoint.reader import SavedCheckpoint, open_verified
 from torchtitan_like.checkpoint.record import class_name
+from torchtitan_like.checkpoint.stored_run import StoredRun
 from torchtitan_like.config import load_config, to_dict, trust
 from torchtitan_like.config.checkpoint import Checkpoint
 from torchtitan_like.config.load import given_keys
@@ -52,8 +52,8 @@ class TrainedModel:
         stored, self.step = self.checkpoint.config, self.checkpoint.step
         stored = stored.at_length(stored.training.seq_len_at(self.step))
         self.config = config = load_config(to_dict(stored), overrides, run_code=False)
-        config.attach(past=Past.of_checkpoint(self.checkpoint))
-        self.record = config.past.record
+        config.attach(stored_run=StoredRun.of_checkpoint(self.checkpoint))
+        self.record = config.stored_run.record
         self.run_folder = _run_folder(run if isinstance(run, Location) else Location.at(run), self.checkpoint.location)
         folders = [str(self.run_folder), str(self.checkpoint.location)]
         self.stored = StoredConfig(to_dict(stored), folders, given_keys(overrides), imports)

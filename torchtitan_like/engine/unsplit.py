@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from torchtitan_like.config import JobConfig
 from torchtitan_like.config.imports import import_all
 from torchtitan_like.console import notice, quiet
+from torchtitan_like.engine.auto_settings import decide_length, length_needs_model
 from torchtitan_like.engine.model_args import resolve_model_args
-from torchtitan_like.engine.settle import length_needs_model, settle_length
 from torchtitan_like.engine.start import resolve_tokenizer
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.model.args import fields_of, narrowed, override
@@ -31,13 +31,15 @@ if TYPE_CHECKING:
     from torchtitan_like.optim.scaling import Scaling
 
 # These chose the spec, the model, the layout and the plugins themselves, so a plugin's change would come too late.
-_SETTLED_SECTIONS = ("job", "model", "parallelism", "plugins")
+_FIXED_SECTIONS = ("job", "model", "parallelism", "plugins")
 
 
 @dataclass(frozen=True)
 class UnsplitModel:
+    """The whole model before any parallelism, with all that it was built from."""
+
     config: JobConfig
-    """A copy, with the plugins' changes."""
+    """A copy of the config, with the plugins' changes."""
     spec: TrainSpec
     tokenizer: Any
     model_args: Any
@@ -45,32 +47,33 @@ class UnsplitModel:
     """The whole model, with its parameters on the meta device."""
     plugins: list[Plugin]
     given: dict[str, Tensor]
-    """The parameters and buffers to which plugins gave values, by name."""
+    """The values that plugins gave to parameters and buffers, by name. `fill_weights` takes them, and empties this."""
 
     def fill_buffers(self, device: torch.device, model: nn.Module | None = None) -> None:
         """Give values to the buffers of the blueprint or of a copy. Those that a plugin has set keep theirs."""
         model = self.blueprint if model is None else model
-        given = {name: tensor for name, tensor in self.given.items() if not isinstance(tensor, nn.Parameter)}
-        for name in given:
+        from_plugins = {name: tensor for name, tensor in self.given.items() if not isinstance(tensor, nn.Parameter)}
+        for name in from_plugins:
             set_tensor(model, name, None)
         fill_buffers(model, lambda: self.spec.model_cls(self.model_args), self.config.training.seed, device)
-        for name, buffer in given.items():
+        for name, buffer in from_plugins.items():
             set_tensor(model, name, buffer.to(device))
 
     @cached_property
     def probes(self) -> Probes:
         """The probes leave out plugins whose rounding depends on the batch, which would look like a leak."""
-        exact = [plugin for plugin in self.plugins if not plugin.depends_on_layout]
-        probes = (self if exact == self.plugins else self._rebuilt(self.model_args, exact))._own_probes()
+        plugins = [plugin for plugin in self.plugins if not plugin.depends_on_layout]
+        probed = self if plugins == self.plugins else self._rebuilt(self.model_args, plugins)
+        probes = probed._new_probes()
         if narrow := narrowed(self.model_args):
-            probes.narrow = lambda: self._rebuilt(override(self.model_args, narrow, "model.args"), [])._own_probes()
+            probes.narrow = lambda: self._rebuilt(override(self.model_args, narrow, "model.args"), [])._new_probes()
         return probes
 
     def _rebuilt(self, model_args: Any, plugins: list[Plugin]) -> "UnsplitModel":
         with quiet():
             return apply_plugins(self.config, self.spec, self.tokenizer, model_args, plugins)
 
-    def _own_probes(self) -> Probes:
+    def _new_probes(self) -> Probes:
         vocabulary = fields_of(self.model_args).get("vocab_size") or getattr(self.tokenizer, "vocab_size", None)
         longest = self.config.training.lengths[-1]
         return Probes(self.blueprint, longest, partial(self.fill_buffers, CPU_DEVICE), vocabulary)
@@ -114,7 +117,11 @@ def build_blueprint(spec: TrainSpec, model_args: Any) -> nn.Module:
 
 
 def build_unsplit(config: JobConfig, spec: TrainSpec | None = None) -> UnsplitModel:
-    """What `config` left open about the model and the length is filled in. Plugins change only the result's copy."""
+    """Build the tokenizer, the args and the blueprint, and apply the plugins.
+
+    This writes the flavor, the shape of any initial weights and the number of steps into `config`. The plugins change
+    only the copy in the result.
+    """
     spec = spec or find_spec(config)
     plugins = active_plugins(config, spec)
     tokenizer = resolve_tokenizer(config, spec)
@@ -122,10 +129,10 @@ def build_unsplit(config: JobConfig, spec: TrainSpec | None = None) -> UnsplitMo
         with quiet():
             args = resolve_model_args(spec, config, tokenizer)
             blueprint = apply_plugins(config, spec, tokenizer, args, active_plugins(config, spec)).blueprint
-        settle_length(config, blueprint, args)
+        decide_length(config, blueprint, args)
     unsplit = apply_plugins(config, spec, tokenizer, resolve_model_args(spec, config, tokenizer), plugins)
     if length_needs_model(unsplit.config):  # A plugin has asked for it.
-        settle_length(unsplit.config, unsplit.blueprint, unsplit.model_args)
+        decide_length(unsplit.config, unsplit.blueprint, unsplit.model_args)
     if plugins and not any(parameter.requires_grad for parameter in unsplit.blueprint.parameters()):
         raise ConfigError(f"the plugins ({', '.join(p.name for p in plugins)}) leave nothing to train; freeze less")
     return unsplit
@@ -141,10 +148,11 @@ def apply_plugins(
     with torch.random.fork_rng(devices=[]):  # Whatever plugins draw, every rank draws the same.
         torch.default_generator.manual_seed(derive_seed(config.training.seed, "plugins"))
         if loader:
-            model, own = _as_model(loader.model_loader(spec, model_args, config), loader, "model_loader"), set()
+            model = _as_model(loader.model_loader(spec, model_args, config), loader, "model_loader")
+            before_plugins = set()
         else:
             model = build_blueprint(spec, model_args)
-            own = {tensor for _, tensor in _tensors(model)}
+            before_plugins = {tensor for _, tensor in _tensors(model)}
         supply_masks(model, model_args, tokenizer)
         for plugin in plugins:
             plugin.spec, plugin.model_args = spec, model_args
@@ -155,7 +163,7 @@ def apply_plugins(
         _turn_dropout_off(model)
     if not offered(model, "init_weights"):  # A loaded model with all of its values needs none.
         vars(model)["init_weights"] = lambda: None
-    return UnsplitModel(config, spec, tokenizer, model_args, model, plugins, _take_values(model, own))
+    return UnsplitModel(config, spec, tokenizer, model_args, model, plugins, _take_values(model, before_plugins))
 
 
 def _turn_dropout_off(model: nn.Module) -> None:
@@ -166,14 +174,15 @@ def _turn_dropout_off(model: nn.Module) -> None:
 
 
 def _augment(plugin: Plugin, model: nn.Module, config: JobConfig) -> nn.Module:
+    """Let one plugin change the model and the config, and announce or refuse its changes to the config."""
     before = config.model_dump()
     as_it_was = outline(model) if plugin.main_loss() else None
     returned = plugin.augmentation(model, config)
     if as_it_was and as_it_was != outline(returned or model):  # `eval` and `export` leave such a plugin out.
         raise ConfigError(f"plugin {plugin.name} has a main_loss and changes the model; make it two plugins")
     for section, settings in config.model_dump().items():
-        if settings != before[section] and section in _SETTLED_SECTIONS:
-            raise ConfigError(f"plugin {plugin.name} changes [{section}], which is settled before plugins act")
+        if settings != before[section] and section in _FIXED_SECTIONS:
+            raise ConfigError(f"plugin {plugin.name} changes [{section}], which is fixed before plugins act")
         for key, value in settings.items():
             if value != before[section][key]:
                 notice(f"Plugin {plugin.name} changes {section}.{key} from {before[section][key]} to {value}.")
@@ -207,13 +216,16 @@ def _tensors(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
     yield from model.named_buffers(remove_duplicate=False)
 
 
-def _take_values(model: nn.Module, own: set[Tensor]) -> dict[str, Tensor]:
-    """Move the parameters that plugins gave values to the meta device, ties kept, and return the values."""
-    given = {name: tensor for name, tensor in _tensors(model) if not tensor.is_meta and tensor not in own}
+def _take_values(model: nn.Module, before_plugins: set[Tensor]) -> dict[str, Tensor]:
+    """Return the values that plugins have put into the model, and move those parameters back to the meta device.
+
+    Tied parameters stay tied.
+    """
+    values = {name: tensor for name, tensor in _tensors(model) if not tensor.is_meta and tensor not in before_plugins}
     emptied: dict[Tensor, nn.Parameter] = {}
-    for name, tensor in given.items():
+    for name, tensor in values.items():
         if isinstance(tensor, nn.Parameter):
             dtype = torch.float32 if tensor.is_floating_point() else tensor.dtype  # Weights are kept in float32.
             empty = nn.Parameter(torch.empty_like(tensor, dtype=dtype, device="meta"), tensor.requires_grad)
             set_tensor(model, name, emptied.setdefault(tensor, empty))
-    return given
+    return values

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from torchtitan_like.callback import TrainState
 from torchtitan_like.checkpoint.manifest import DTYPES
-from torchtitan_like.checkpoint.past import past_of
+from torchtitan_like.checkpoint.stored_run import stored_run_of
 from torchtitan_like.config import JobConfig
 from torchtitan_like.console import is_speaker, notice, quiet
 from torchtitan_like.data import load_tokenizer
@@ -119,7 +119,7 @@ def fresh_weights(model: WholeModel) -> set[str]:
 
 def fetch_import(config: JobConfig) -> None:
     """Download all that starting the run would."""
-    if config.checkpoint.initial_load_in_hf and not past_of(config).resumed:
+    if config.checkpoint.initial_load_in_hf and not stored_run_of(config).resumed:
         with start.imported_files(config) as files:
             files.read_json(GENERATION_CONFIG)
             files.find_all(_PROCESSOR_FILES + _TOKENIZER_FILES)
@@ -130,7 +130,7 @@ def check_import(
     config: JobConfig, spec: Any, model_args: Any, blueprint: nn.Module, tokenizer: Any = None
 ) -> ModelOrigin:
     """Refuse weights, or a tokenizer, that do not fit a new run. The result is what it will keep of them."""
-    if past_of(config).own:
+    if stored_run_of(config).own_checkpoint:
         return ModelOrigin()
     model = SimpleNamespace(config=config, spec=spec, model_args=model_args, blueprint=blueprint, tokenizer=tokenizer)
     names = list(blueprint.state_dict())
@@ -149,16 +149,19 @@ def check_import(
 
 def _inherited(model: WholeModel) -> ModelOrigin:
     """Return the origin that a run takes over from the run that it starts from."""
-    config, past = model.config, past_of(model.config)
-    if past.source is None:
+    config, stored_run = model.config, stored_run_of(model.config)
+    if stored_run.initial_checkpoint is None:
         return ModelOrigin()
     folder = start.parent_folder(config)
     relation: TokenizerRelation = "same"
-    origin, own = read_origin(folder), start.stored_tokenizer(past.source, folder)
-    is_same = getattr(model.tokenizer, "fingerprint", past.source.tokenizer) == past.source.tokenizer
-    if own is not None and not past.is_branch:
+    origin, own = read_origin(folder), start.stored_tokenizer(stored_run.initial_checkpoint, folder)
+    is_same = (
+        getattr(model.tokenizer, "fingerprint", stored_run.initial_checkpoint.tokenizer)
+        == stored_run.initial_checkpoint.tokenizer
+    )
+    if own is not None and not stored_run.is_branch:
         relation = vocabulary.checked_relation(model, own, str(folder), fresh_weights(model))
-    elif not is_same and not past.is_branch:  # A branch is refused as it loads.
+    elif not is_same and not stored_run.is_branch:  # A branch is refused as it loads.
         relation = vocabulary.refuse_unless_fresh(
             model, str(folder), "its ids cannot be compared", fresh_weights(model)
         )
@@ -166,7 +169,7 @@ def _inherited(model: WholeModel) -> ModelOrigin:
     if relation != "same":
         origin.tokenizer = max(origin.tokenizer, relation, key=order.index)
         origin.files = [name for name in origin.files if name in _PROCESSOR_FILES]
-    origin.trained_length = max(origin.trained_length, start.trained_length(past.source))
+    origin.trained_length = max(origin.trained_length, start.trained_length(stored_run.initial_checkpoint))
     return origin
 
 
@@ -174,11 +177,11 @@ def _inherited(model: WholeModel) -> ModelOrigin:
 def import_weights(trainer: TrainState) -> set[str]:
     """Load this rank's shards and return their names. Beyond its shards, a rank holds one parameter at a time."""
     config, checkpointer = trainer.config, trainer.checkpointer
-    if past_of(config).own or checkpointer.already_finished:
+    if stored_run_of(config).own_checkpoint or checkpointer.already_finished:
         return set()
     keeps_origin = trainer.parallel_dims.rank == 0 and config.checkpoint.enable
     if not config.checkpoint.initial_load_in_hf:
-        if keeps_origin and past_of(config).source:
+        if keeps_origin and stored_run_of(config).initial_checkpoint:
             copy_origin(start.parent_folder(config), checkpointer.root)
             _write(_inherited(trainer), trainer)
         if config.checkpoint.initial_new_tokenizer and not checkpointer.resumed:

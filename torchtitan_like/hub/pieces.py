@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from torchtitan_like.callback import TrainState
-from torchtitan_like.checkpoint.past import initial_candidates, past_of
 from torchtitan_like.checkpoint.reader import SavedCheckpoint
+from torchtitan_like.checkpoint.stored_run import initial_candidates, stored_run_of
 from torchtitan_like.config import JobConfig
 from torchtitan_like.console import notice, quiet
 from torchtitan_like.data import load_tokenizer
@@ -45,7 +45,7 @@ def check(model: WholeModel) -> None:
 
 
 def fill_from_run(trainer: TrainState) -> None:
-    source, path = past_of(trainer.config).source, trainer.config.checkpoint.initial_load_path
+    source, path = stored_run_of(trainer.config).initial_checkpoint, trainer.config.checkpoint.initial_load_path
     assert source is not None and path is not None
     candidates = initial_candidates(path)
     location = next((each for each in candidates if each.name == f"step-{source.step}"), candidates[0])
@@ -115,7 +115,7 @@ def _old_tokenizer(config: JobConfig) -> Encoder:
     if config.checkpoint.initial_load_in_hf:
         with start.imported_files(config) as files, suppress(ConfigError), quiet():
             old = load_tokenizer(files.place) if start.has_tokenizer(files) else None
-    elif source := past_of(config).source:
+    elif source := stored_run_of(config).initial_checkpoint:
         old = start.stored_tokenizer(source, start.parent_folder(config))
     if old is None:
         raise ConfigError(

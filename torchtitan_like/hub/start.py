@@ -11,8 +11,8 @@ import torch
 
 from torchtitan_like.capabilities import can
 from torchtitan_like.checkpoint import catalog
-from torchtitan_like.checkpoint.manifest import Run
-from torchtitan_like.checkpoint.past import past_of
+from torchtitan_like.checkpoint.manifest import SavedState
+from torchtitan_like.checkpoint.stored_run import stored_run_of
 from torchtitan_like.config import JobConfig, trust
 from torchtitan_like.console import notice, quiet
 from torchtitan_like.data import load_tokenizer
@@ -38,24 +38,26 @@ def resolve_tokenizer(config: JobConfig, spec: Spec, reads_weights: bool = False
 
     Unless it `reads_weights`, which may have to be downloaded, the args lack what only those show.
     """
-    chosen, past, settings = set(config.model.args), past_of(config), config.checkpoint
+    chosen, stored_run, settings = set(config.model.args), stored_run_of(config), config.checkpoint
     names_tokenizer = not _wants_tokenizer(config, spec)
-    if settings.initial_new_tokenizer and not past.own and not names_tokenizer:
+    if settings.initial_new_tokenizer and not stored_run.own_checkpoint and not names_tokenizer:
         raise ConfigError("checkpoint.initial_new_tokenizer needs model.tokenizer, which names the new one")
-    if past.own and (settings.initial_load_path or settings.initial_load_in_hf):
-        _take_from_run(config, spec, past.own, catalog.checkpoint_root(config.job.dump_folder, settings.folder))
+    if stored_run.own_checkpoint and (settings.initial_load_path or settings.initial_load_in_hf):
+        _take_from_run(
+            config, spec, stored_run.own_checkpoint, catalog.checkpoint_root(config.job.dump_folder, settings.folder)
+        )
     elif settings.initial_load_in_hf:
         _take_from_model(config, spec, reads_weights)
-    elif past.source:
-        _take_from_run(config, spec, past.source, parent_folder(config))
+    elif stored_run.initial_checkpoint:
+        _take_from_run(config, spec, stored_run.initial_checkpoint, parent_folder(config))
     tokenizer = spec.build_tokenizer_fn(config) if spec.build_tokenizer_fn else None
-    if "pad_token_id" not in chosen and not past.own and names_tokenizer and _replaces_tokens(config):
+    if "pad_token_id" not in chosen and not stored_run.own_checkpoint and names_tokenizer and _replaces_tokens(config):
         config.model.args = {name: value for name, value in config.model.args.items() if name != "pad_token_id"}
     if "vocab_size" not in chosen and tokenizer is not None:
         size = config.model.args.get("vocab_size")
         has_added_tokens = isinstance(size, int) and 0 < size < tokenizer.vocab_size
         has_field = spec.build_args_fn or "vocab_size" in fields_of(_any_flavor(spec))
-        if has_added_tokens or (settings.initial_new_tokenizer and not past.own and has_field):
+        if has_added_tokens or (settings.initial_new_tokenizer and not stored_run.own_checkpoint and has_field):
             config.model.args = config.model.args | {"vocab_size": tokenizer.vocab_size}
     return tokenizer
 
@@ -83,7 +85,7 @@ def unscaled_length(config: JobConfig) -> int:
             table = files.read_json(CONFIG)
         scalings = [table.get("rope_scaling"), table.get("rope_parameters")]
         length = ModelOrigin(config=table).length
-    elif parent := past_of(config).source:
+    elif parent := stored_run_of(config).initial_checkpoint:
         scalings = [parent.model_args.get("rope_scaling")]
         length = max(read_origin(parent_folder(config)).length, trained_length(parent))
     else:
@@ -92,7 +94,7 @@ def unscaled_length(config: JobConfig) -> int:
     return next(filter(None, originals), length)
 
 
-def trained_length(run: Run) -> int:
+def trained_length(run: SavedState) -> int:
     stages = run.setting("training", "seq_len_schedule") or []
     lengths = [stage["seq_len"] for stage in stages if stage["step"] <= run.step]
     return max([run.setting("training", "seq_len") or 0, *lengths])
@@ -114,12 +116,12 @@ def _take_from_model(config: JobConfig, spec: Spec, reads_weights: bool) -> None
             model.tokenizer = os.path.abspath(files.place) if files.is_folder else files.place
 
 
-def _take_from_run(config: JobConfig, spec: Spec, run: Run, checkpoints: Location) -> None:
+def _take_from_run(config: JobConfig, spec: Spec, run: SavedState, checkpoints: Location) -> None:
     model, name = config.model, run.setting("model", "name")
     if name not in (None, model.name) and "name" not in model.model_fields_set:
         raise ConfigError(f'{checkpoints} has the weights of a {name}; set model.name = "{name}"')
-    is_own, copy = run is past_of(config).own, checkpoints / catalog.TOKENIZER
-    if past_of(config).is_branch and name == model.name:
+    is_own, copy = run is stored_run_of(config).own_checkpoint, checkpoints / catalog.TOKENIZER
+    if stored_run_of(config).is_branch and name == model.name:
         _require_same_sizes(run, config)
     if model.flavor is None and name == model.name:
         model.args = _merged(run.setting("model", "args") or {}, model.args)
@@ -155,7 +157,7 @@ def _take_from_run(config: JobConfig, spec: Spec, run: Run, checkpoints: Locatio
         config.data.chat_template = named if named and os.path.exists(named) else str(stored.path.parent)
 
 
-def _require_same_sizes(parent: Run, config: JobConfig) -> None:
+def _require_same_sizes(parent: SavedState, config: JobConfig) -> None:
     theirs = parent.model_args | (parent.setting("model", "args") or {})
     for name, size in config.model.args.items():
         if name.endswith(_SIZES) and size and theirs.get(name) and theirs[name] != size:
@@ -165,7 +167,7 @@ def _require_same_sizes(parent: Run, config: JobConfig) -> None:
             )
 
 
-def _has_outgrown_flavor(parent: Run, config: JobConfig) -> bool:
+def _has_outgrown_flavor(parent: SavedState, config: JobConfig) -> bool:
     """Tell whether the parent has the config's flavor with other sizes, as after `grow`, and so could not load."""
     is_same_flavor = str(parent.setting("model", "flavor")).lower() == str(config.model.flavor).lower()
     unset = (parent.setting("model", "args") or {}).keys() - config.model.args.keys()
@@ -177,7 +179,7 @@ def _wants_tokenizer(config: JobConfig, spec: Spec) -> bool:
     return spec.build_tokenizer_fn is not None and not (config.model.tokenizer or config.model.hf_assets_path)
 
 
-def stored_tokenizer(run: Run, checkpoints: Location) -> Any:
+def stored_tokenizer(run: SavedState, checkpoints: Location) -> Any:
     """Load a run's own copy of its tokenizer, if it has one that we can read."""
     source = checkpoints / catalog.TOKENIZER
     if "tokenizer.json" not in source.names():

@@ -16,7 +16,7 @@ from torchtitan_like.runtime.layouts import resolve_layout
 _LEAST_BYTES_PER_RANK = 200 * 2**20  # An interpreter with torch imported.
 
 
-def settle_launch(launch: Launch, config: JobConfig | None) -> Launch:
+def complete_launch(launch: Launch, config: JobConfig | None) -> Launch:
     """Fill in the number of ranks, and refuse what can be seen to fail before any of them starts."""
     gpus = torch.cuda.device_count() if device_type(config.training.device if config else "auto") == "cuda" else 0
     nproc = launch.nproc or gpus or 1

@@ -32,7 +32,7 @@ from torchtitan_like.runtime.world import allow_many_connections
 
 
 def launch_ranks(launch: Launch, arguments: Sequence[str], device: str = "auto") -> int:
-    """Run this host's ranks of a settled launch to their end and give the exit status, or raise the first failure."""
+    """Run this host's ranks of a complete launch to their end and give the exit status, or raise the first failure."""
     nproc = launch.nproc or 1
     command = [sys.executable, "-u", *_program(launch.train_file), *arguments]
     environment = {

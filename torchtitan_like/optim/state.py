@@ -52,8 +52,8 @@ class Packed:
 
 
 @dataclass
-class Habits:
-    """What a few steps of trial have shown of some optimizers."""
+class OptimizerTraits:
+    """What a few trial steps have shown about a spec's own optimizers. The default ones need no trial."""
 
     makers: dict[str, Callable[..., Tensor]] = field(default_factory=dict)
     """For each tensor of the state, what makes an empty one on its device and with its sharding."""
@@ -74,9 +74,9 @@ class OptimizerState:
     """To be made once the optimizers and their schedulers are built, and before any step."""
 
     def __init__(
-        self, optimizers: Any, parts: list[nn.Module] | dict[str, nn.Parameter], habits: Habits | None = None
+        self, optimizers: Any, parts: list[nn.Module] | dict[str, nn.Parameter], habits: OptimizerTraits | None = None
     ) -> None:
-        self.optimizers, self.habits = optimizers, habits or Habits()
+        self.optimizers, self.traits = optimizers, habits or OptimizerTraits()
         self.parameters = parts if isinstance(parts, dict) else named_parameters(parts)
         self._self_packing = [optimizer for optimizer in optimizers if isinstance(optimizer, PacksItself)]
         self.was_loaded = False
@@ -116,7 +116,7 @@ class OptimizerState:
 
     def unpack(self, saved: Packed) -> dict[str, Tensor]:
         """Take the values, and return the tensors that the caller is to fill. The saved ones give shapes and types."""
-        unpacker = _Unpacker(saved.tensors, self.pack().tensors, self.parameters, self.habits)
+        unpacker = _Unpacker(saved.tensors, self.pack().tensors, self.parameters, self.traits)
         keys_of: dict[str, list[str]] = {}
         for key in saved.tensors:
             name, _, part = key.rpartition("/")
@@ -201,7 +201,7 @@ class OptimizerState:
         ignored: tuple[str, ...] = ()
         if isinstance(owner, Optimizer):
             ignored, is_outermost = ("state", "param_groups", "defaults"), not members
-            rates = _RATES if is_outermost and not self.habits.sets_own_rate else ()
+            rates = _RATES if is_outermost and not self.traits.sets_own_rate else ()
             members = self._members(owner.param_groups) or members
             for index, group in enumerate(owner.param_groups):
                 if group["params"] and id(group) not in seen:
@@ -304,7 +304,7 @@ class _Unpacker:
     saved: Mapping[str, Tensor]
     present: Mapping[str, Tensor]
     parameters: Mapping[str, nn.Parameter]
-    habits: Habits
+    traits: OptimizerTraits
     targets: dict[str, Tensor] = field(default_factory=dict)
 
     def unpack(self, value: Any, name: str | None) -> Any:
@@ -338,8 +338,8 @@ class _Unpacker:
         shape, dtype, present = self.saved[key].shape, self.saved[key].dtype, self.present.get(key)
         if present is not None and (present.shape, present.dtype) == (shape, dtype):
             return present  # The optimizer may have other views of it.
-        if key in self.habits.makers:
-            return self.habits.makers[key](shape, dtype)
+        if key in self.traits.makers:
+            return self.traits.makers[key](shape, dtype)
         if key.endswith("/step"):  # torch's optimizers count on the CPU, unless they are fused or capturable.
             on_device = group.get("fused") or group.get("capturable")
             return torch.empty(shape, dtype=dtype, device=parameter.device if on_device else "cpu")
@@ -349,7 +349,7 @@ class _Unpacker:
 
 
 def maker_of(tensor: Tensor) -> Callable[..., Tensor]:
-    """For `Habits`. It keeps nothing of the tensor's memory."""
+    """For `OptimizerTraits`. It keeps nothing of the tensor's memory."""
     device = tensor.device
     if not isinstance(tensor, DTensor):
         return lambda shape, dtype: torch.empty(shape, dtype=dtype, device=device)

@@ -17,7 +17,10 @@ from torchtitan_like.runtime.torch_private import foreach_norm, foreach_scale, i
 
 
 class Gradients:
-    """A rank that is `alone`, as in a dry run, does without what needs an answer from the others."""
+    """Completes, measures and clips the gradients of this rank's parts, as those of one model.
+
+    A rank that is `alone`, as in a dry run, leaves out whatever needs an answer from the others.
+    """
 
     def __init__(self, parts: list[nn.Module], blueprint: nn.Module, dims: ParallelDims, alone: bool = False) -> None:
         self.dims = dims
@@ -62,7 +65,7 @@ class Gradients:
         return self.dims.all_reduce(total, "world").sqrt().float()
 
     def clip(self, norm: Tensor, max_norm: float) -> None:
-        """A norm that is on a GPU is not looked at, since the wait would cost more than the pass that it might save."""
+        """Scale the gradients down to `max_norm`. A GPU scales even by 1, since reading the norm would cost a wait."""
         gradients = [local(p.grad) for p in self.parameters.values() if p.grad is not None]
         if not gradients or not max_norm:
             return
@@ -89,11 +92,11 @@ class Gradients:
         same = first_names(blueprint)
         order = {name: index for index, name in enumerate(dict.fromkeys(same.values()))}
         self.parameters = dict(sorted(self.parameters.items(), key=lambda item: order.get(same.get(item[0], ""), -1)))
-        held: list[set[str]] = [set()] * self.dims.pp
+        by_stage: list[set[str]] = [set()] * self.dims.pp
         own = {same.get(name, name) for name in self.parameters}
-        dist.all_gather_object(held, own, group=self.dims.get_group("pp"))
+        dist.all_gather_object(by_stage, own, group=self.dims.get_group("pp"))
         return {
-            name: [stage for stage, names in enumerate(held) if same.get(name, name) in names]
+            name: [stage for stage, names in enumerate(by_stage) if same.get(name, name) in names]
             for name in self.parameters
         }
 

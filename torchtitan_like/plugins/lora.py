@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from torchtitan_like.callback import Callback, StepResult, TrainState
 from torchtitan_like.checkpoint import SavedCheckpoint
-from torchtitan_like.checkpoint.past import past_of
+from torchtitan_like.checkpoint.stored_run import stored_run_of
 from torchtitan_like.config import JobConfig
 from torchtitan_like.config.section import Section
 from torchtitan_like.console import notice
@@ -115,10 +115,12 @@ class LoRA(Plugin):
 
     def _check_scale(self, config: JobConfig) -> None:
         """Refuse to load trained updates under another alpha or rank, which would change what the model computes."""
-        past = past_of(config)
-        earlier = past.own or past.source
+        stored_run = stored_run_of(config)
+        earlier = stored_run.own_checkpoint or stored_run.initial_checkpoint
         table = earlier.setting("plugins", "lora") if earlier else None
-        starts_anew = not past.resumed and any(matches("lora_B", each) for each in config.checkpoint.initial_fresh)
+        starts_anew = not stored_run.resumed and any(
+            matches("lora_B", each) for each in config.checkpoint.initial_fresh
+        )
         if table is None or table is False or starts_anew:
             return
         trained = LoRASettings.model_validate({} if table is True else table)

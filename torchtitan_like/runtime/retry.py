@@ -50,7 +50,7 @@ class RetryBudget:
         return time.monotonic() - self.failing_since >= factor * limit
 
 
-_budget: ContextVar[RetryBudget | None] = ContextVar("patience", default=None)
+_budget: ContextVar[RetryBudget | None] = ContextVar("retry_budget", default=None)
 
 
 def with_retries(attempt: Callable[[], Result]) -> Result:

@@ -1,5 +1,6 @@
 """Takes a rank's share from the loader, and works out which of its rows and tokens are padding."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -25,7 +26,8 @@ class NumberedRows(NamedTuple):
 
 def take_share(batches: Iterator[Batch], global_batch_size: int, data_ranks: int) -> Batch:
     """Returns this data rank's samples of one step. A spec's own loader may give them in several batches."""
-    wanted, taken, rows = -(-global_batch_size // data_ranks), [], 0
+    wanted = math.ceil(global_batch_size / data_ranks)
+    taken, rows = [], 0
     while rows < wanted:
         batch = next(batches, None)
         if batch is None:
@@ -80,9 +82,9 @@ def real_tokens(batch: Batch, causal: bool) -> Tensor:
     inputs, labels = batch
     shape = inputs["input"].shape[:2]
     in_real_row = real_rows(batch)[:, None].expand(shape)
-    given = inputs.get("token_mask", inputs.get("attention_mask"))
-    if given is not None and given.shape == shape:
-        return in_real_row & (given != 0)
+    mask = inputs.get("token_mask", inputs.get("attention_mask"))
+    if mask is not None and mask.shape == shape:
+        return in_real_row & (mask != 0)
     if not causal or labels.shape[:2] != shape:
         return in_real_row
     trained = (labels != IGNORE_INDEX).reshape(*shape, -1).any(-1)

@@ -45,7 +45,7 @@ FORWARD, BACKWARD, GRADIENT, SUMMED = range(4)
 
 
 def with_units_decided(config: JobConfig, kind: DeviceKind, separate_samples: bool) -> JobConfig:
-    """Make the unit every layout's microbatch, and settle what else must not follow the launch."""
+    """Make the unit every layout's microbatch, and fix what else must not follow the launch."""
     config = config.model_copy(deep=True)
     training, recomputing = config.training, config.activation_checkpoint
     unit = min(training.local_batch_size, largest_batch(config))

@@ -39,11 +39,11 @@ class Microbatch:
     scales: Mapping[str, Tensor] = field(default_factory=dict)
     """By term: one over its count in the global batch. Evaluation has none, and gets the plain sum of the main term."""
     teachers: Mapping[str, TeacherOutput] = field(default_factory=dict)
-    """By term."""
+    """By term: what its teacher has made of these samples."""
     by_sample: bool = False
     """Whether a spec's own loss is called again for each sample. The default loss always gives each sample's."""
     around_embedding: Callable[[Callable[[], Tensor]], Tensor] | None = None
-    """In training with images, it makes the call of the model's `embed`."""
+    """In training with images, this wraps the call of the model's `embed`."""
 
     @property
     def tokens(self) -> Tensor:

@@ -45,7 +45,10 @@ KernelContext = Callable[[], AbstractContextManager[None]]
 
 
 class Runner:
-    """All ranks call its methods together."""
+    """Takes a share through the model, and adds up the results over the ranks. All ranks call its methods together.
+
+    The whole share first becomes one `Microbatch`, here called `rows`. `_run` then cuts that into passes.
+    """
 
     def __init__(
         self,
@@ -62,7 +65,7 @@ class Runner:
         self.kernels = kernels
         """Every pass runs inside this context."""
         self.teachers = teachers
-        """By term."""
+        """Each teacher, by the name of the loss term that it teaches."""
         self.parts, self.dims = model.parts, model.dims
         self.infos = [ModelInfo(part) for part in self.parts]
         self.is_causal = is_causal(self.parts[0])
@@ -84,8 +87,8 @@ class Runner:
         """Returns that sum, and then the sum of each of the objective's `figures`."""
         with self.evaluating():
             results = self._run(self._to_microbatch(self._place(share)), self.objective, train=False)
-        figures = [self._own_sum([result.terms[name] for result in results]) for name in self.objective.figures]
-        loss = self._own_sum([result.loss for result in results])
+        figures = [self._rank_sum([result.terms[name] for result in results]) for name in self.objective.figures]
+        loss = self._rank_sum([result.loss for result in results])
         return self.dims.all_reduce(torch.stack([loss, *figures]), "world")
 
     def score(self, pairs: Sequence[Pair], window: int) -> list[Score]:
@@ -136,6 +139,7 @@ class Runner:
                 module.reshard()
 
     def _accumulate(self, share: Batch, placed: NumberedRows, step: int, by_sample: bool) -> BatchResult:
+        """Runs the forward and backward passes, and then sums the loss and the other terms over all ranks."""
         rows, counts = self._for_training(placed)
         rows = replace(rows, step=step, by_sample=by_sample)
         if (images := images_of(share[0])) is not None:
@@ -144,17 +148,17 @@ class Runner:
             results = self._run(rows, self.objective, train=True)
         pixel_values = 0 if images is None else self.encoder.finish(images)
 
-        own_terms = self._own_terms(results)
-        own_loss = self._own_sum([result.loss for result in results])
-        losses, sums = self._sum_over("world", own_loss, list(own_terms.values()))
-        terms = {name: x / self.objective.auxiliary.get(name, 1) for name, x in zip(own_terms, sums, strict=True)}
+        rank_terms = self._rank_terms(results)
+        rank_loss = self._rank_sum([result.loss for result in results])
+        losses, sums = self._sum_over("world", rank_loss, list(rank_terms.values()))
+        terms = {name: x / self.objective.auxiliary.get(name, 1) for name, x in zip(rank_terms, sums, strict=True)}
         rank_means = losses / rows.scales[MAIN] / counts.where(counts > 0, 1)
         loss, samples = losses.sum().float(), self._by_sample(rows, results)
         return BatchResult(share, loss, rank_means.max().float(), terms, samples, pixel_values=pixel_values)
 
     @cached_property
     def encoder(self) -> "EncoderGradients":
-        """Only a run with images asks for it."""
+        """Completes the gradients of the image encoder. Only a run with images builds it."""
         from torchtitan_like.step.images import EncoderGradients
 
         return EncoderGradients(self.model)
@@ -169,7 +173,7 @@ class Runner:
         return NumberedRows(batch, [*range(rank * size, (rank + 1) * size), *filling])
 
     def _on_device(self, share: Batch) -> Batch:
-        """First it hides the padding from a model that sees both ways, while reading the mask costs no wait."""
+        """Moves the tensors. It first hides the padding from a bidirectional model, while the mask is on the host."""
         mask = share[0].get("token_mask")
         may_see_padding = not self.is_causal and mask is not None and "document_ids" in self._takes
         # Under `training.exact`, a sample's way through the model must not depend on the rest of the share.
@@ -182,8 +186,8 @@ class Runner:
         batch, terms = placed.batch, self.objective.terms
         real = real_tokens(batch, self.is_causal)
         labels = {name: without_padding(term.labels(batch), batch, real) for name, term in terms.items() if term.labels}
-        own_counts = [real.sum(), *((x != IGNORE_INDEX).sum() for x in labels.values())]
-        main_counts, other_counts = self._sum_over("batch", denominator(batch), own_counts)
+        rank_counts = [real.sum(), *((x != IGNORE_INDEX).sum() for x in labels.values())]
+        main_counts, other_counts = self._sum_over("batch", denominator(batch), rank_counts)
         counts = torch.cat([main_counts.sum()[None], other_counts])
         main_scale, token_scale, *term_scales = (1 / counts.where(counts != 0, 1)).float()
 
@@ -194,14 +198,14 @@ class Runner:
 
     def _to_microbatch(self, placed: NumberedRows, term_labels: Mapping[str, Tensor] = {}) -> Microbatch:
         """Sorts a batch's tensors into those for `forward` and those for the loss. `_run` cuts it into passes."""
-        given, labels = placed.batch
-        inputs = {name: x for name, x in given.items() if name not in LOSS_KEYS}
+        tensors, labels = placed.batch
+        inputs = {name: x for name, x in tensors.items() if name not in LOSS_KEYS}
         if "document_ids" in inputs and "positions" not in self._takes:
             inputs.pop("positions", None)
-        rows = Microbatch(inputs, {MAIN: labels, **term_labels}, given.get("loss_weights"), placed.numbers)
-        return self._own_chunks(rows) if self.dims.cp > 1 else rows
+        rows = Microbatch(inputs, {MAIN: labels, **term_labels}, tensors.get("loss_weights"), placed.numbers)
+        return self._rank_chunks(rows) if self.dims.cp > 1 else rows
 
-    def _own_chunks(self, rows: Microbatch) -> Microbatch:
+    def _rank_chunks(self, rows: Microbatch) -> Microbatch:
         """Under context parallel, a rank keeps only its chunks of each tensor that has a value for each token."""
         split = SequenceSplit(self.dims.index("cp"), self.dims.cp, balanced=True)
         shape, extra_inputs = rows.labels[MAIN].shape[:2], self.infos[0].extra_inputs
@@ -248,11 +252,11 @@ class Runner:
                     stack.enter_context(module.holding(total))
             yield
 
-    def _own_terms(self, results: list[MicrobatchResult]) -> dict[str, Tensor | float]:
+    def _rank_terms(self, results: list[MicrobatchResult]) -> dict[str, Tensor | float]:
         """Returns this rank's part of each term but the main one: those at the head, then those inside blocks."""
         names = [*self.objective.terms, *self.objective.figures]
         terms: dict[str, Tensor | float] = {
-            name: self._own_sum([result.terms[name] for result in results]) for name in names
+            name: self._rank_sum([result.terms[name] for result in results]) for name in names
         }
         terms |= dict.fromkeys(self.objective.auxiliary, 0.0)
         for module in (module for info in self.infos for module in info.auxiliary_losses.values()):
@@ -264,8 +268,8 @@ class Runner:
                 terms[module.name] = terms[module.name] + total
         return terms
 
-    def _own_sum(self, losses: list[Tensor]) -> Tensor:
-        """All tensor-parallel ranks compute the same losses at the head, so only the first one's count."""
+    def _rank_sum(self, losses: list[Tensor]) -> Tensor:
+        """Returns this rank's part of a sum. Tensor-parallel ranks have the same losses, so only the first counts."""
         if not losses or self.dims.index("tp"):
             return torch.zeros((), dtype=torch.float64, device=self.dims.device)
         return torch.stack(losses).sum(dtype=torch.float64)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from torchtitan_like.checkpoint import changes, keys
-from torchtitan_like.checkpoint.manifest import HEALTH_KEY, Run
+from torchtitan_like.checkpoint.manifest import HEALTH_KEY, SavedState
 from torchtitan_like.checkpoint.reader import checkpoints_at
 from torchtitan_like.console import notice
 from torchtitan_like.engine.trained import TrainedModel
@@ -93,7 +93,7 @@ def _write(folder: Location, out: Path, models: list[TrainedModel], shares: list
     lasting = {name for plugin in newest.unsplit.plugins for name in plugin.configurations}
     config.plugins = {name: table for name, table in config.plugins.items() if name in lasting}  # The rest is merged.
     kept = newest.checkpoint.run.model_dump(include={"step", "tokens", "model_args", "tokenizer"})
-    run = Run(**kept, weights_only=True)
+    run = SavedState(**kept, weights_only=True)
     for model, share in zip(models, shares, strict=True):
         if share and (health := model.checkpoint.run.health).verdict == "diverged":
             run.callbacks[HEALTH_KEY] = health.model_dump(include={"verdict", "since", "why"})

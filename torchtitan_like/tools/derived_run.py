@@ -11,7 +11,7 @@ import tomli_w
 from torch import Tensor
 
 from torchtitan_like.checkpoint import catalog
-from torchtitan_like.checkpoint.manifest import DTYPE_NAMES, MANIFEST, Entry, Grid, Manifest, Run, file_name
+from torchtitan_like.checkpoint.manifest import DTYPE_NAMES, MANIFEST, Entry, Grid, Manifest, SavedState, file_name
 from torchtitan_like.checkpoint.record import RunRecord
 from torchtitan_like.checkpoint.tensor_file import write_file
 from torchtitan_like.config import JobConfig, to_dict
@@ -49,7 +49,7 @@ def derived_config(source: TrainedModel, out: Path, description: str) -> JobConf
 
 
 def write_run(
-    folder: Location, source: TrainedModel, config: JobConfig, run: Run, tensors: Iterable[tuple[str, Tensor]]
+    folder: Location, source: TrainedModel, config: JobConfig, run: SavedState, tensors: Iterable[tuple[str, Tensor]]
 ) -> None:
     """Each tensor gets a file of its own, so that no two are in memory. The tokenizer and base are the source's."""
     root = folder / config.checkpoint.folder

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from torchtitan_like import engine
-from torchtitan_like.checkpoint import catalog, settle_config
+from torchtitan_like.checkpoint import apply_stored_run, catalog
 from torchtitan_like.config import JobConfig, config_from_dict, load_config, trust
 from torchtitan_like.config.load import given_keys
 from torchtitan_like.config.overrides import set_key
@@ -22,7 +22,7 @@ from torchtitan_like.data.loader import Loader
 from torchtitan_like.data.opening import OpenSource
 from torchtitan_like.data.ordering.plan import find_saved_step
 from torchtitan_like.data.resuming import past_changes
-from torchtitan_like.engine.settle import length_needs_model
+from torchtitan_like.engine.auto_settings import length_needs_model
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.hub.importing import fetch_import
 from torchtitan_like.hub.start import resolve_tokenizer
@@ -62,7 +62,7 @@ def config_of_run(folder: str, imports: Sequence[str] | None, overrides: Sequenc
 
 def open_data(config: JobConfig) -> OpenData:
     spec = engine.find_spec(config)
-    settle_config(config, data_ranks=1)
+    apply_stored_run(config, data_ranks=1)
     if length_needs_model(config) or config.plugins:
         config.data = engine.build_unsplit(config, spec).config.data  # A plugin may change how it is read.
     tokenizer = resolve_tokenizer(config, spec)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from torchtitan_like import engine
 from torchtitan_like.callback import Callback, StepResult, TrainState
 from torchtitan_like.checkpoint import catalog, changes, retention
-from torchtitan_like.checkpoint.manifest import DamagedError, Run
+from torchtitan_like.checkpoint.manifest import DamagedError, SavedState
 from torchtitan_like.checkpoint.reader import SavedCheckpoint, open_verified
 from torchtitan_like.checkpoint.rollbacks import Rollbacks
 from torchtitan_like.config import config_from_dict, load_config, to_dict
@@ -21,7 +21,7 @@ from torchtitan_like.config.trust import TRAINING, StoredConfig, existing_cache
 from torchtitan_like.console import notice
 from torchtitan_like.engine.provenance import earlier_configs
 from torchtitan_like.errors import ConfigError, RunError
-from torchtitan_like.launch.checks import settle_launch
+from torchtitan_like.launch.checks import complete_launch
 from torchtitan_like.launch.settings import Launch
 from torchtitan_like.launch.spawn import run_ranks
 from torchtitan_like.metrics import records
@@ -69,7 +69,7 @@ def replay(
         raise ConfigError(f"replay sets {key} itself; leave it out")
     logged = _logged(folder, step)
     root, last = catalog.locate(run)[0], max(logged)
-    saved, ended = list(retention.saved_runs(root)), _ended_launches(folder, root)
+    saved, ended = list(retention.saved_states(root)), _ended_launches(folder, root)
     later = sorted((each for each in (*dict(saved).values(), *ended) if each.step >= step), key=lambda each: each.step)
     then = _launch_of(folder, later, step, last)
     start = _newest_good([at for at, each in saved if each.step < step and not each.weights_only])
@@ -83,7 +83,7 @@ def replay(
         set_key(raw, "data.cache_folder", existing_cache(then.setting("data", "cache_folder")))
         config = load_config(raw, overrides)
         nproc = nproc or wanted_layout(config.parallelism).world_size
-        settle_launch(Launch(nproc=nproc), config)
+        complete_launch(Launch(nproc=nproc), config)
         if then.setting("job", "snapshot"):
             notice("The replay runs today's code, not the run's snapshot.")
         notice(f"Replaying {folder} from step {start.step + 1 if start else 1} to step {last}.")
@@ -101,16 +101,16 @@ def replay(
     return found
 
 
-def _ended_launches(folder: Location, root: Location) -> list[Run]:
+def _ended_launches(folder: Location, root: Location) -> list[SavedState]:
     """Newest first. They tell the settings of steps whose checkpoints are gone."""
     configs, rolled_back = earlier_configs(folder.path), Rollbacks.read(root).batches
     if rolled_back:
         for raw in configs.values():
             set_key(raw, "data.skip_steps", sorted({*raw.get("data", {}).get("skip_steps", ()), *rolled_back}))
-    return [Run(step=step, config=raw) for step, raw in configs.items()]
+    return [SavedState(step=step, config=raw) for step, raw in configs.items()]
 
 
-def _changes(old: Run, new: Run) -> list[str]:
+def _changes(old: SavedState, new: SavedState) -> list[str]:
     """A rollback's skips leave the steps before them as they were."""
     rounding = [key for key in _ROUNDING if old.setting(*key.split(".")) != new.setting(*key.split("."))]
     return [text for text in changes.changed_settings(old, new) if not text.startswith("data.skip_steps ")] + rounding
@@ -141,9 +141,9 @@ def _logged(folder: Location, step: int) -> dict[int, records.Record]:
     )
 
 
-def _launch_of(folder: Location, later: list[Run], step: int, last: int) -> Run:
+def _launch_of(folder: Location, later: list[SavedState], step: int, last: int) -> SavedState:
     """The record of the launch that took step `last`. Later launches may have had other settings."""
-    newest = Run(step=last, config=catalog.stored_config(folder))
+    newest = SavedState(step=last, config=catalog.stored_config(folder))
     then = next((each for each in later if each.step >= last), newest)
     if not then.setting("training", "exact"):
         raise ConfigError(f"{folder} took step {last} without training.exact = true, so its bits cannot be replayed")
@@ -155,7 +155,7 @@ def _launch_of(folder: Location, later: list[Run], step: int, last: int) -> Run:
     return then
 
 
-def _branch(then: Run, start: SavedCheckpoint | None, conditions: dict[str, Any], folder: str) -> dict[str, Any]:
+def _branch(then: SavedState, start: SavedCheckpoint | None, conditions: dict[str, Any], folder: str) -> dict[str, Any]:
     """The launch's config on the fewest ranks, with what it left to its machine as that decided it."""
     raw = copy.deepcopy(then.config)
     stored = raw.get("checkpoint", {})

@@ -61,7 +61,7 @@ def _of_ended(folder: Location) -> live.Status:
     from torchtitan_like.checkpoint.run_folder import finished_step
 
     root = _root_of(folder)
-    newest = retention.newest_run(root)
+    newest = retention.newest_state(root)
     written = (live.read_status(each / name) for each in (folder, root) for name in (live.STATUS, live.LIVE))
     if status := max(filter(None, written), key=lambda each: each.time, default=None):
         if status.state == "running":

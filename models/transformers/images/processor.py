@@ -3,7 +3,7 @@
 from contextlib import suppress
 from typing import Any
 
-from torchtitan_like.checkpoint.past import past_of
+from torchtitan_like.checkpoint.stored_run import stored_run_of
 from torchtitan_like.config import JobConfig
 from torchtitan_like.data.images.sources import has_images
 from torchtitan_like.errors import ConfigError
@@ -15,10 +15,12 @@ _FILES = ("processor_config.json", "preprocessor_config.json")
 
 def reads_images(config: JobConfig) -> bool:
     """For a new run. One that starts from a run with images has that one's weights, and so its encoder."""
-    past = past_of(config)
+    stored_run = stored_run_of(config)
     if READS_IMAGES in config.model.args:
         return bool(config.model.args[READS_IMAGES])
-    return bool(past.source and EXAMPLES in past.source.model_args) or has_images(config)
+    return bool(stored_run.initial_checkpoint and EXAMPLES in stored_run.initial_checkpoint.model_args) or has_images(
+        config
+    )
 
 
 def with_images(tokenizer: Any, config: JobConfig) -> Any:

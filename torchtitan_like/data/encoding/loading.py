@@ -4,7 +4,7 @@ import os
 from typing import Any
 
 from torchtitan_like.capabilities import declares
-from torchtitan_like.checkpoint.past import past_of
+from torchtitan_like.checkpoint.stored_run import stored_run_of
 from torchtitan_like.config import JobConfig
 from torchtitan_like.data.encoding.tokenizer import ByteTokenizer, HuggingFaceTokenizer, RankedTokenizer
 from torchtitan_like.errors import ConfigError
@@ -21,8 +21,8 @@ def build_tokenizer(job_config: JobConfig) -> Tokenizer:
     except ConfigError as error:
         raise ConfigError(f"model.{'tokenizer' if model.tokenizer else 'hf_assets_path'}: {error}") from None
     if isinstance(tokenizer, HuggingFaceTokenizer):
-        past = past_of(job_config)
-        if run := past.own or past.source:
+        stored_run = stored_run_of(job_config)
+        if run := stored_run.own_checkpoint or stored_run.initial_checkpoint:
             tokenizer = as_trained(tokenizer, run.tokenizer)
     if data.chat_template or data.chat_template_kwargs:
         from torchtitan_like.data.encoding.tokenizer_files import set_chat_template

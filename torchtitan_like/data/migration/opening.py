@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar
 
-from torchtitan_like.checkpoint.past import past_of
+from torchtitan_like.checkpoint.stored_run import stored_run_of
 from torchtitan_like.config import JobConfig
 from torchtitan_like.config.data import Source
 from torchtitan_like.data.listing.file_names import is_remote
@@ -112,7 +112,7 @@ OPENERS: dict[int, type[Opener]] = {1: FirstOpener, 2: SecondOpener}
 
 def _is_released_run(config: JobConfig, saved: SavedStep | None, is_own: bool) -> bool:
     """Tell whether a release began this very run, and its data goes on from where it was."""
-    return bool(is_own and saved and saved.kept and past_of(config).record.migrated)
+    return bool(is_own and saved and saved.kept and stored_run_of(config).record.migrated)
 
 
 def _tokens_needed(config: JobConfig, source: int, begun: SavedStep | None) -> int:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
-from torchtitan_like.checkpoint.past import past_of
+from torchtitan_like.checkpoint.stored_run import stored_run_of
 from torchtitan_like.config import JobConfig
 from torchtitan_like.config.data import Source
 from torchtitan_like.data.listing.file_names import is_remote
@@ -85,12 +85,12 @@ def is_our_state(state: Any) -> bool:
 
 def find_saved_step(config: JobConfig) -> tuple[SavedStep | None, bool]:
     """Return the step that the run will go on from, and whether that is its own."""
-    past = past_of(config)
-    if past.with_data is None:
+    stored_run = stored_run_of(config)
+    if stored_run.data_checkpoint is None:
         return None, False
     from torchtitan_like.data.saved_step import SavedStep
 
-    return SavedStep.of(past.with_data, config, past.data_is_own), past.data_is_own
+    return SavedStep.of(stored_run.data_checkpoint, config, stored_run.data_is_own), stored_run.data_is_own
 
 
 def _would_stream(source: Source) -> bool:

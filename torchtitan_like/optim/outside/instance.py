@@ -62,7 +62,7 @@ class Instance:
         """Take the values, and return the tensors that the caller is to fill."""
         entries = saved.values[record_key(list(self.parameters))]["entries"]
         self.steps = entries["steps"]
-        self.state.habits.makers = {key: partial(self._empty, *place) for key, place in entries["places"].items()}
+        self.state.traits.makers = {key: partial(self._empty, *place) for key, place in entries["places"].items()}
         targets = self.state.unpack(saved)
         self._release()
         return targets

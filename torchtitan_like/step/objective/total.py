@@ -102,12 +102,12 @@ class Objective:
         if self.compiled and is_local and isinstance(last.model, Decoder):
             head = partial(_compiled_call(), head)
         weigh = partial(self._weigh, microbatch, tally, repeats=1 if name == "head" else last.split.size)
-        is_by_token = all(x.shape[:2] == hidden.shape[:2] for given in targets.values() for x in given.values())
+        is_by_token = all(x.shape[:2] == hidden.shape[:2] for target in targets.values() for x in target.values())
         if not (last.may_chunk and name not in self.unchunked and is_by_token):
             return weigh(head(hidden), targets)
 
         def of_chunk(predictions: Tensor, places: Tensor) -> Tensor:
-            cut = {term: {key: x.flatten(0, 1)[places] for key, x in given.items()} for term, given in targets.items()}
+            cut = {term: {key: x.flatten(0, 1)[places] for key, x in targets[term].items()} for term in targets}
             return weigh(predictions, cut)
 
         return chunked_loss(head, of_chunk, hidden, self.chunk_tokens)
@@ -128,38 +128,40 @@ class Objective:
         """
         repeats = 1 if isinstance(predictions, DTensor) else repeats
         losses = []
-        for name, given in targets.items():
+        for name, target in targets.items():
             loss_fn = self.loss_fn if name == MAIN else self.terms[name].loss
             seen = _as_taken_by(loss_fn, predictions)
-            if "teacher" in given:
-                given = given | {"teacher": _as_taken_by(loss_fn, microbatch.teachers[name].head(given["teacher"]))}
-            if "weights" in given and not _takes_weights(loss_fn):
+            if "teacher" in target:
+                target = target | {"teacher": _as_taken_by(loss_fn, microbatch.teachers[name].head(target["teacher"]))}
+            if "weights" in target and not _takes_weights(loss_fn):
                 raise ConfigError("the batch has loss_weights, so the spec's losses must take them as `weights`")
-            if name in self.first_call_checks and is_real(given["labels"]):
-                self.first_call_checks.pop(name)(loss_fn, seen, given)
+            if name in self.first_call_checks and is_real(target["labels"]):
+                self.first_call_checks.pop(name)(loss_fn, seen, target)
             if name == MAIN:
-                loss = self._main_loss(microbatch, tally, seen, given).float() * _main_scale(microbatch)
+                loss = self._main_loss(microbatch, tally, seen, target).float() * _main_scale(microbatch)
                 losses.append(loss if self.weight == 1 else loss.detach() + _only_gradient(loss) * self.weight)
             else:
-                loss = _call(loss_fn, seen, given).float() * microbatch.scales[name]
+                loss = _call(loss_fn, seen, target).float() * microbatch.scales[name]
                 tally.add_term(name, loss)
                 losses.append(_only_gradient(loss) * (self.terms[name].weight / repeats))
         return sum(losses[1:], losses[0])
 
-    def _main_loss(self, microbatch: Microbatch, tally: Tally, predictions: Tensor, given: dict[str, Tensor]) -> Tensor:
+    def _main_loss(
+        self, microbatch: Microbatch, tally: Tally, predictions: Tensor, target: dict[str, Tensor]
+    ) -> Tensor:
         scale = _main_scale(microbatch)
         if type(self.loss_fn) is CrossEntropy:
-            losses = _call(self.loss_fn.by_token, predictions, given)
+            losses = _call(self.loss_fn.by_token, predictions, target)
             tally.add_tokens(losses.detach() * scale)
             return losses.sum()
 
         def of_slice(at: tuple[slice, ...]) -> Tensor:
-            return _call(self.loss_fn, predictions[at], {key: x[at] for key, x in given.items()}) * scale
+            return _call(self.loss_fn, predictions[at], {key: x[at] for key, x in target.items()}) * scale
 
         if microbatch.by_sample:
             with suppress(Exception):  # Some losses need a whole batch. The result then has no loss for each sample.
-                tally.add_samples(of_slice, given["labels"])
-        return _call(self.loss_fn, predictions, given)
+                tally.add_samples(of_slice, target["labels"])
+        return _call(self.loss_fn, predictions, target)
 
 
 def _names(microbatch: Microbatch) -> list[str]:
@@ -174,14 +176,14 @@ def _main_scale(microbatch: Microbatch) -> Tensor | float:
 def _targets_of(name: str, microbatch: Microbatch) -> dict[str, Tensor]:
     """A term without labels of its own takes the main term's, with their weights."""
     if name != MAIN and name in microbatch.labels:
-        given = {"labels": microbatch.labels[name]}
+        target = {"labels": microbatch.labels[name]}
     else:
-        given = {"labels": microbatch.labels[MAIN]}
+        target = {"labels": microbatch.labels[MAIN]}
         if microbatch.weights is not None:
-            given["weights"] = microbatch.weights
+            target["weights"] = microbatch.weights
     if teacher := microbatch.teachers.get(name):
-        given["teacher"] = teacher.split.gather(teacher.hidden)
-    return given
+        target["teacher"] = teacher.split.gather(teacher.hidden)
+    return target
 
 
 def _only_gradient(loss: Tensor) -> Tensor:
@@ -192,8 +194,8 @@ def _as_taken_by(loss_fn: Any, predictions: Tensor) -> Tensor:
     return predictions if getattr(loss_fn, "vocabulary_parallel", False) else whole(predictions)
 
 
-def _call(loss_fn: Callable[..., Tensor], predictions: Tensor, given: dict[str, Tensor]) -> Tensor:
-    return loss_fn(predictions, given["labels"], **{key: x for key, x in given.items() if key != "labels"})
+def _call(loss_fn: Callable[..., Tensor], predictions: Tensor, target: dict[str, Tensor]) -> Tensor:
+    return loss_fn(predictions, target["labels"], **{key: x for key, x in target.items() if key != "labels"})
 
 
 def _takes_weights(loss_fn: Any) -> bool:

@@ -170,7 +170,7 @@ class _Models:
         key = repr((config.model.name, config.model.tokenizer, config.validation.dataset_path, sources))
         if key not in self._prepared:
             self._prepared.add(key)
-            config.training.settle(1)
+            config.training.fill_in(1)
             config.validation.tasks = [task for task in config.validation.tasks if task.path]  # The rest need the Hub.
             prepare(config)
 

@@ -1,6 +1,6 @@
 """Settings that a config may leave to the model and the device: the run's length, its precision, and compiling.
 
-Each `settle_` function writes its decision into the config that it is given. Only `resolve` calls them.
+Each `decide_` function writes its decision into the config that it is given, while the run is being resolved.
 """
 
 from functools import cache, partial
@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from torchtitan_like.checkpoint import past_of
-from torchtitan_like.checkpoint.manifest import Run
+from torchtitan_like.checkpoint import stored_run_of
+from torchtitan_like.checkpoint.manifest import SavedState
 from torchtitan_like.checkpoint.migrate import precision_of
 from torchtitan_like.config import JobConfig
 from torchtitan_like.console import notice
@@ -25,23 +25,24 @@ def length_needs_model(config: JobConfig) -> bool:
     return bool(config.training.flops or config.training.tokens_per_parameter)
 
 
-def settle_length(config: JobConfig, blueprint: nn.Module, model_args: Any) -> None:
+def decide_length(config: JobConfig, blueprint: nn.Module, model_args: Any) -> None:
     """Turn `training.flops` or `tokens_per_parameter` into `training.steps`. A branch's inherited steps count too."""
-    training, run = config.training, past_of(config).resumed or Run(step=0)
+    training = config.training
+    done = stored_run_of(config).resumed or SavedState(step=0)
     if training.flops:
         per_token = cache(partial(flops_per_token, blueprint, model_args))
         if per_token(training.seq_len) <= 0:
             raise ConfigError("training.flops: this model counts no FLOPs; give it flops_per_token, or set steps")
-        spent = run.callbacks.get(Reporter.name, {}).get("flops", run.tokens * per_token(training.seq_len))
-        training.steps = training.steps_for(training.flops, (run.step, spent), per_token)
+        spent = done.callbacks.get(Reporter.name, {}).get("flops", done.tokens * per_token(training.seq_len))
+        training.steps = training.steps_for(training.flops, (done.step, spent), per_token)
     elif training.tokens_per_parameter:
         tokens = training.tokens_per_parameter * count_parameters(blueprint)[0]
-        training.steps = training.steps_for(tokens, (run.step, run.tokens))
+        training.steps = training.steps_for(tokens, (done.step, done.tokens))
     training.flops = training.tokens_per_parameter = None
 
 
-def settle_precision(config: JobConfig, blueprint: nn.Module, kind: DeviceKind, resumed: Run | None) -> None:
-    """Decide `auto` by the device and the unsplit model, so the layout has no say. A resumed run keeps its own."""
+def decide_precision(config: JobConfig, blueprint: nn.Module, kind: DeviceKind, resumed: SavedState | None) -> None:
+    """Decide `auto` by the device and the whole model's width, whatever the layout. A resume keeps its precision."""
     if config.training.mixed_precision_param != "auto":
         return
     device = torch.device(kind.name)
@@ -54,8 +55,8 @@ def settle_precision(config: JobConfig, blueprint: nn.Module, kind: DeviceKind, 
         notice(f"Keeping the run's {name}. A new run here would take --training.mixed_precision_param {other}.")
 
 
-def settle_compile(config: JobConfig, blueprint: nn.Module, model_args: Any, ranks: int, kind: DeviceKind) -> None:
-    """Decide `auto` by each rank's work. An exact run's bits depend on the choice, so there the ranks have no say."""
+def decide_compile(config: JobConfig, blueprint: nn.Module, model_args: Any, ranks: int, kind: DeviceKind) -> None:
+    """Decide `auto` by each rank's FLOPs. An exact run uses the total, since its bits must not follow the ranks."""
     training = config.training
     flops = training.cost_after(training.steps, partial(flops_per_token, blueprint, model_args, runs_model=False))
     per_rank = flops if training.exact else flops / ranks
