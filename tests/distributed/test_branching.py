@@ -79,6 +79,7 @@ SETTINGS |= {"training.seq_len": 8, "training.local_batch_size": 1, "optimizer.e
 
 def test_weights_that_only_some_ranks_or_none_use_get_the_updates_of_one_process(tmp_path):
     cases = {layout: (layout, SETTINGS) for layout in ("dp_shard=2", "dp_replicate=2", "tp=2")}
+    cases["only experts are trained"] = "dp_shard=2", SETTINGS | {"plugins.freeze.patterns": "tok_embeddings,mlp"}
     assert_same(check_layouts(tmp_path, cases, floor=0))
 
 

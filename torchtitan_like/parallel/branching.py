@@ -6,6 +6,7 @@ Ranks match their collectives by order alone. If one had a gradient for `a` and 
 import zlib
 from collections.abc import Mapping
 from functools import partial
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -49,14 +50,17 @@ class UnusedWeights:
 
     def __init__(self, parts: list[nn.Module], parameters: Mapping[str, nn.Parameter], dims: ParallelDims) -> None:
         self._parameters, self._highest = list(parameters.values()), _Highest(dims)
+        self._names = {parameter: name for name, parameter in parameters.items()}
         self._used_under_fsdp: dict[Tensor, bool] = {}
         self._calls = SameOrder(
             dims,
             "the ranks have called different blocks of the model, and FSDP would mix up their weights. Call every "
-            "block in every pass, and branch inside it",
+            "block in every pass, use its output, and branch inside it",
         )
-        for number, module in enumerate(fsdp_modules(parts)):
-            before_fsdp_gathers(module, partial(self._calls.note, f"block {number}"))
+        modules: list[Any] = fsdp_modules(parts)
+        for number, module in enumerate(modules):
+            is_trained_block = module not in parts and any(each.requires_grad for each in module.parameters())
+            before_fsdp_gathers(module, partial(self._note_call, f"block {number}", is_trained_block))
             before_fsdp_reduces(module, self._note_use, _zero_gradient)
 
     def finish(self) -> None:
@@ -73,7 +77,16 @@ class UnusedWeights:
             elif not is_used_here and parameter.grad is None:
                 parameter.grad = _zero_gradient(parameter)
 
+    def _note_call(self, name: str, is_trained_block: bool, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        """Above frozen layers, the backward pass would reach a block only on the ranks that use its trained weights."""
+        self._calls.note(name)
+        hidden = args[0] if args and is_trained_block and torch.is_grad_enabled() else None
+        if isinstance(hidden, Tensor) and hidden.is_floating_point() and not hidden.requires_grad:
+            return hidden.detach().requires_grad_(), *args[1:]
+        return args
+
     def _note_use(self, parameter: Tensor, has_gradient: bool) -> None:
+        self._calls.note(self._names.get(parameter, ""))
         self._used_under_fsdp[parameter] = has_gradient or self._used_under_fsdp.get(parameter, False)
 
 

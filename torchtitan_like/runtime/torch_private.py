@@ -91,12 +91,11 @@ def _groups_of(module: Any) -> list[Any]:
     return [group for group in groups if group]
 
 
-def before_fsdp_gathers(module: Any, hook: Callable[[], None]) -> None:
-    """Calls `hook` before each forward pass of an FSDP module. Unlike a module's hook, it is never compiled."""
+def before_fsdp_gathers(module: Any, hook: Callable[[tuple[Any, ...]], tuple[Any, ...]]) -> None:
+    """Passes an FSDP module's positional arguments through `hook`. Unlike a module's hook, it is never compiled."""
 
-    def pre_forward(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        hook()
-        return original(*args, **kwargs)
+    def pre_forward(original: Callable[..., Any], module: nn.Module, args: tuple[Any, ...], *more: Any) -> Any:
+        return original(module, hook(args), *more)
 
     for group in _groups_of(module):
         group.pre_forward = partial(pre_forward, group.pre_forward)
