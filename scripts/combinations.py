@@ -3,7 +3,7 @@
     python scripts/combinations.py --draws 200
 
 A draw takes a family, a layout, an optimizer, plugins, an objective, a precision, a form of data and an interruption.
-It must match, or be refused at a start. Draw N is the same in every call, so `--first N --draws 1` repeats it.
+It must match, or be refused at a start. Draw N is the same in every call, so `--only N` repeats it.
 """
 
 import argparse
@@ -27,6 +27,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from tests import families
 from tests.exact.runs import differences
+from tests.images import pictures
 from tests.tiny import tiny_config, write_corpus
 from torchtitan_like import Callback, Trainer
 from torchtitan_like.callback import StepResult, TrainState
@@ -67,6 +68,7 @@ CHOICES: list[dict[str, Settings]] = [
         "mtp": families.MTP,
         "gpt_oss": families.GPT_OSS,
         "qwen3_next": families.QWEN3_NEXT,
+        "vision": pictures.VISION | {"model.args.n_layers": 4},
         **{kind: SHAPE | {"model.name": "transformers", "model.flavor": f"FOLDER/{kind}"} for kind in OUTSIDE},
     },
     {
@@ -83,7 +85,12 @@ CHOICES: list[dict[str, Settings]] = [
     },
     {"": {}, "lora": {"plugins.lora.rank": 2}, "freeze": {"plugins.freeze.patterns": "0"}},
     {"": {}, "ema": {"plugins.ema.decay": 0.5}, "watch": {"plugins.watch": True}},
-    {"": {}, "z-loss": {"training.z_loss": 0.01}, "teacher": {"distillation.teacher": "sample-teacher"}},
+    {
+        "": {},
+        "z-loss": {"training.z_loss": 0.01},
+        "teacher": {"distillation.teacher": "sample-teacher"},
+        "dpo": {"plugins.dpo.beta": 0.5},
+    },
     {
         "": {},
         "exact": {"training.exact": True},
@@ -108,7 +115,6 @@ CHOICES: list[dict[str, Settings]] = [
             "data.sources": [{"path": "FOLDER/parts", "stream": True}],
             "data.stream_window": 2,
         },
-        "pairs": {"training.dataset_path": "FOLDER/pairs.jsonl", "plugins.dpo.beta": 0.5, "training.seq_len": 64},
         "stages": {
             "training.seq_len_schedule": [{"step": 3, "seq_len": 32}],
             "training.batch_size_schedule": [{"step": 2, "global_batch_size": 6}],
@@ -121,6 +127,11 @@ CHOICES: list[dict[str, Settings]] = [
         "tasks": VALIDATION | {"validation.tasks": [{"path": "FOLDER/questions.jsonl"}]},
     },
 ]
+# After one of these has been drawn, its data takes the place of the row of data. A third of the captions have no image.
+OWN_DATA: dict[str, dict[str, Settings]] = {
+    "vision": {"images": {"training.dataset_path": "FOLDER/captions.jsonl"}},
+    "dpo": {"pairs": {"training.dataset_path": "FOLDER/pairs.jsonl", "training.seq_len": 64}},
+}
 # Drawn anew for each start, and left out of the one process.
 ARRANGEMENTS: list[dict[str, Settings]] = [
     {"": {}, **{mode: {"activation_checkpoint.mode": mode} for mode in ("selective", "full")}},
@@ -176,14 +187,19 @@ def write_inputs(folder: Path) -> None:
     (folder / "parts").mkdir(exist_ok=True)
     for name, records in files.items():
         (folder / f"{name}.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
+    pictures.captions(folder, count=40)
     for kind, fields in OUTSIDE.items():
         (folder / kind).mkdir(exist_ok=True)
         (folder / kind / "config.json").write_text(json.dumps({"model_type": kind} | fields))
 
 
 def pick(chance: random.Random, rows: list[dict[str, Settings]]) -> tuple[list[str], Settings]:
-    names = [chance.choice(list(row)) for row in rows]
-    settings = {key: value for row, name in zip(rows, names, strict=True) for key, value in row[name].items()}
+    names, settings = list[str](), Settings()
+    for row in rows:
+        if "text" in row:
+            row = next((OWN_DATA[name] for name in names if name in OWN_DATA), row)
+        names.append(chance.choice(list(row)))
+        settings |= row[names[-1]]
     return [name for name in names if name], settings
 
 
@@ -317,10 +333,11 @@ def check(numbers: Iterable[int], folder: Path) -> dict[str, str]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--draws", type=int, default=200)
+    parser.add_argument("--only", type=int, nargs="+", metavar="N", help="these draws, in the place of a range")
     parser.add_argument("--first", type=int, default=0, help="the number of the first draw")
     options = parser.parse_args()
     os.environ["LOG_RANK"] = "none"
-    numbers, tally = range(options.first, options.first + options.draws), Counter[str]()
+    numbers, tally = options.only or range(options.first, options.first + options.draws), Counter[str]()
     for at in range(0, len(numbers), 25):
         with tempfile.TemporaryDirectory() as folder:
             for name, verdict in check(numbers[at : at + 25], Path(folder)).items():
