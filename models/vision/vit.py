@@ -13,14 +13,21 @@ class ViTArgs:
     """The encoder's fields, beside those of a decoder. The defaults are ViT-B/16's."""
 
     image_size: int = 224
+    """The side of the square, in pixels, to which each image is stretched."""
     patch_size: int = 16
+    """The side of a patch, in pixels."""
     merge: int = 1
     """A square of so many patches a side becomes one token."""
     vit_dim: int = 768
+    """The width of the encoder."""
     vit_layers: int = 12
+    """The number of its blocks."""
     vit_heads: int = 12
+    """The number of its attention heads."""
     vit_ffn_dim: int = 3072
+    """The width of its feed-forward layers."""
     vit_norm_eps: float = 1e-12
+    """The epsilon of its norms."""
 
     @property
     def image_tokens(self) -> int:

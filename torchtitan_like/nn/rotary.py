@@ -28,7 +28,7 @@ class Llama3Scaling:
 
 
 class Rotary(nn.Module):
-    """Angles are computed from the positions on each call: no buffer to initialise, and no longest sequence."""
+    """Turns positions into the cosines and sines for `rotate`. It keeps no table, and so has no longest sequence."""
 
     def __init__(self, dim: int, theta: float, scaling: Callable[[Tensor], Tensor] | YarnScaling | None = None) -> None:
         """A function as `scaling` changes the frequencies."""
