@@ -51,16 +51,21 @@ def rules_of(unsplit: UnsplitModel) -> LayoutRules:
 
 
 def gives_next_tokens(spec: TrainSpec) -> bool:
-    """Whether that is known of the labels before the loader is built. A wrapper may give the loader a `transform`."""
+    """Tell whether the labels are known to be the next tokens before the loader is built.
+
+    That needs the default builder itself, since a wrapper may give it a `transform`.
+    """
     return does_only(spec.build_dataloader_fn, "reads_sources")
 
 
 def model_problems(unsplit: UnsplitModel, labels_are_next_tokens: bool) -> Iterator[str]:
-    """What the run relies on in every layout, and the model does not do."""
+    """Yield a message for each thing that the run relies on in every layout, and that the model does not do."""
     probes, model, name = unsplit.probes, unsplit.blueprint, unsplit.config.model.name
-    given = ("sample_weights", *(("positions", "document_ids") if unsplit.config.data.document_masking else ()))
+    always_passed = ["sample_weights"]
+    if unsplit.config.data.document_masking:
+        always_passed += ["positions", "document_ids"]
     for argument in required_inputs(model):
-        if argument in ("ends", "cache") or (labels_are_next_tokens and argument not in given):
+        if argument in ("ends", "cache") or (labels_are_next_tokens and argument not in always_passed):
             default = "Ends()" if argument == "ends" else "None"
             yield f"model.name = {name!r}: {probes.info.name}.forward does not always get `{argument}`; add ={default}"
             return
@@ -79,12 +84,13 @@ def model_problems(unsplit: UnsplitModel, labels_are_next_tokens: bool) -> Itera
             if failure := probes.fails_at(seq_len):
                 yield f"training.seq_len_schedule: the model cannot take {seq_len} tokens ({failure})"
     masks = unsplit.config.data.document_masking and accepts(model, "document_ids")
-    own = masks and own_objection(model, "document_masking", True, unsplit.config.training.lengths[-1])
-    if masks and (objection := own or probes.objection("separate_documents")):
+    declared = masks and own_objection(model, "document_masking", True, unsplit.config.training.lengths[-1])
+    if masks and (objection := declared or probes.objection("separate_documents")):
         yield f"data.document_masking is true, but {objection}"
 
 
 def ignored_settings(spec: TrainSpec, blueprint: nn.Module, config: JobConfig) -> Iterator[str]:
+    """Yield a message for each setting that this spec and model would ignore."""
     name = config.model.name
     if config.data.document_masking and not accepts(blueprint, "document_ids"):
         yield f"data.document_masking needs {type(blueprint).__name__}.forward to take `document_ids`"
@@ -104,7 +110,7 @@ def ignored_settings(spec: TrainSpec, blueprint: nn.Module, config: JobConfig) -
 
 
 def check_loader(run: UnsplitModel, loader: Any) -> None:
-    """Makes the checks that depend on what the built loader says of itself."""
+    """Make the checks that depend on what the built loader says of itself."""
     config = run.config
     if getattr(loader, "labels_are_next_tokens", False) and not gives_next_tokens(run.spec):
         for problem in model_problems(run, labels_are_next_tokens=True):
@@ -118,7 +124,7 @@ def check_loader(run: UnsplitModel, loader: Any) -> None:
 
 
 def check_split(unsplit: UnsplitModel, model: SplitModel, terms: Mapping[str, Term]) -> None:
-    """Makes the checks that depend on how a spec's `parallelize_fn` and `pipelining_fn` have really split the model."""
+    """Make the checks that depend on how a spec's `parallelize_fn` and `pipelining_fn` have really split the model."""
     config, layout, own_pipeline = unsplit.config, model.dims.layout, model.has_own_schedule
     if config.training.exact and (model.has_own_split or own_pipeline):
         raise inexact_builder(config, "pipelining_fn" if own_pipeline else "parallelize_fn")
@@ -156,7 +162,7 @@ def inexact_builder(config: JobConfig, builder: str) -> ConfigError:
 
 
 def check_validation(config: JobConfig, loader: Any, validator: Validator | None) -> None:
-    """What the config's sources hold out is unseen only if the default loader is what reads them."""
+    """Refuse to validate on text that a spec's own loader trains on, and warn if the starting weights have seen it."""
     if not isinstance(validator, HeldOutLoss) or validator.has_given_rows or validation_sources(config):
         return
     if not is_our_state(getattr(loader, "state_dict", dict)()):
@@ -192,16 +198,16 @@ def check_scaling(unsplit: UnsplitModel, runs_model: bool) -> None:
         unsplit.scaling.factors.keys()  # Finding them probes the model.
 
 
-def inexact_settings(unsplit: UnsplitModel, given: JobConfig) -> Iterator[str]:
-    """What `training.exact` cannot answer for. `given` is the config before its units were decided."""
-    name, unit = given.model.name, unsplit.config.training.local_batch_size
-    if given.parallelism.pipeline_parallel_degree > 1 and is_cut_by_name(unsplit.blueprint):
+def inexact_settings(unsplit: UnsplitModel, config: JobConfig) -> Iterator[str]:
+    """Yield a message for each setting that rules out `training.exact`. `config` does not have its units yet."""
+    name, unit = config.model.name, unsplit.config.training.local_batch_size
+    if config.parallelism.pipeline_parallel_degree > 1 and is_cut_by_name(unsplit.blueprint):
         yield f"training.exact in a pipeline needs {name}'s model to have a `sharding`; add one, or turn it off"
-    for key in layout_dependent_keys(given):
+    for key in layout_dependent_keys(config):
         yield f"training.exact cannot be used with {key}, whose rounding depends on the layout; remove one of them"
-    if given.compile.autotune:
+    if config.compile.autotune:
         yield "training.exact cannot be used with compile.autotune, which picks kernels by timing; remove one of them"
-    if (size := given.parallelism.pipeline_parallel_microbatch_size) not in (None, unit):
+    if (size := config.parallelism.pipeline_parallel_microbatch_size) not in (None, unit):
         yield (
             f"parallelism.pipeline_parallel_microbatch_size = {size}, but training.exact takes units of {unit} samples "
             "in every layout; remove it, and set training.local_batch_size"
@@ -209,7 +215,7 @@ def inexact_settings(unsplit: UnsplitModel, given: JobConfig) -> Iterator[str]:
 
 
 def missing_inputs(spec: TrainSpec, config: JobConfig) -> Iterator[str]:
-    """What training finds only as it opens the data and its first weights, as far as local folders show it."""
+    """Yield a message for each local data file or initial checkpoint that training would fail to find."""
     settings, path = config.checkpoint, config.checkpoint.initial_load_path
     is_local = not any("://" in (place or "") for place in (config.job.dump_folder, settings.folder, path))
     if is_local and not settings.initial_load_in_hf and stored_run_of(config).resumed is None:
@@ -229,7 +235,7 @@ def missing_inputs(spec: TrainSpec, config: JobConfig) -> Iterator[str]:
 
 
 def _local_sources(config: JobConfig) -> Iterator[tuple[str, Source]]:
-    """Each with the key that gives it."""
+    """Yield each source on a local disk, with the config key that names it."""
     separate = validation_sources(config) if config.validation.enable else {}
     for table, listing, sources in (
         ("training", "data", training_sources(config)),

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 
 def build_objective(unsplit: UnsplitModel, config: JobConfig, dims: ParallelDims) -> Objective:
-    objective, probes = _unchecked(unsplit, config, dims), ObjectiveProbes(unsplit)
+    objective, probes = _objective_of(unsplit, config, dims), ObjectiveProbes(unsplit)
     _check_z_loss(config, objective.loss_fn)
     objective.unchunked = frozenset(head for head, _ in probes.not_tokenwise())
     objective.first_call_checks = probes.first_call_checks(dims)
@@ -34,12 +34,12 @@ def build_objective(unsplit: UnsplitModel, config: JobConfig, dims: ParallelDims
     return objective
 
 
-def _unchecked(unsplit: UnsplitModel, config: JobConfig, dims: ParallelDims) -> Objective:
+def _objective_of(unsplit: UnsplitModel, config: JobConfig, dims: ParallelDims) -> Objective:
     spec, z_loss, info = unsplit.spec, config.training.z_loss, ModelInfo(unsplit.blueprint)
     terms = dict(spec.build_terms_fn(config, dims, unsplit.model_args)) if spec.build_terms_fn else {}
-    taught = config.distillation
+    distillation = config.distillation
     auxiliary = Counter(module.name for module in info.auxiliary_losses.values())
-    built_in = [name for name, is_on in {"z": z_loss, "distill": taught.teacher}.items() if is_on]
+    built_in = [name for name, is_on in {"z": z_loss, "distill": distillation.teacher}.items() if is_on]
     for name, count in Counter([*terms, *auxiliary, *built_in]).items():
         if count > 1 or not re.fullmatch(r"\w+", name):
             raise ConfigError(
@@ -58,7 +58,7 @@ def _unchecked(unsplit: UnsplitModel, config: JobConfig, dims: ParallelDims) -> 
     loss_fn = spec.build_loss_fn(config, parallel_dims=dims)
     if z_loss:
         terms["z"] = Term(ZLoss(compiles_loss(config)), z_loss)
-    if taught.teacher:
+    if distillation.teacher:
         terms["distill"] = _distillation(config)
     if sequence_loss := sequence_loss_of(unsplit):
         from torchtitan_like.step.objective.sequences import SequenceObjective
@@ -68,7 +68,7 @@ def _unchecked(unsplit: UnsplitModel, config: JobConfig, dims: ParallelDims) -> 
         return SequenceObjective(loss_fn, **settings, loss=sequence_loss, dims=dims)
     if config.data.pairs:
         raise ConfigError("data.pairs needs a loss for pairs; add [plugins.dpo]")
-    weight = 1 - taught.weight if taught.teacher else 1
+    weight = 1 - distillation.weight if distillation.teacher else 1
     return Objective(
         loss_fn, terms=terms, auxiliary=dict(auxiliary), chunk_tokens=dims.kind.loss_chunk_tokens, weight=weight
     )
@@ -88,7 +88,7 @@ def sequence_loss_of(unsplit: UnsplitModel) -> "SequenceLoss | None":
 
 
 def _check_alone(loss: "SequenceLoss", config: JobConfig, loss_fn: Any, terms: dict[str, Term]) -> None:
-    """The batch counts samples and not tokens, so no other term at the head would have its proper scale."""
+    """Refuse other terms beside a loss over sequences. It counts samples and not tokens, so their scale is wrong."""
     why = "a loss over whole sequences, such as that of [plugins.dpo],"
     if type(loss_fn) is not CrossEntropy:
         raise ConfigError(f"{why} needs the default loss, and {config.model.name} has its own")
@@ -108,14 +108,14 @@ def _distillation(config: JobConfig) -> Term:
 
 
 class ObjectiveProbes:
-    """It probes an objective of its own, which it builds as for one process and without compiling."""
+    """Tests whether each term of the loss is a sum. It builds the terms anew, for one process and without compiling."""
 
     def __init__(self, unsplit: UnsplitModel) -> None:
         self.unsplit, self.probes = unsplit, unsplit.probes
         config = unsplit.config.model_copy(deep=True)
         config.compile.enable = False
         try:
-            objective = _unchecked(unsplit, config, ParallelDims())
+            objective = _objective_of(unsplit, config, ParallelDims())
             self.terms = {MAIN: Term(objective.loss_fn), **objective.terms}
         except ConfigError:
             raise
@@ -155,7 +155,7 @@ class ObjectiveProbes:
                 raise self._no_sum(name, "each sample's tokens")
 
     def _check_no_noise(self) -> None:
-        """The rates that a model keeps in its modules are 0 by now, but its code may have others."""
+        """Refuse a model that still draws random numbers, now that the dropout in its modules is off."""
         from torchtitan_like.model.dropout import random_part
 
         if (verdict := self.probes.verdict(random_part)).holds is False:

@@ -16,8 +16,9 @@ from torchtitan_like.runtime.live import KINDS
 from torchtitan_like.runtime.parent import outlive_proxy
 from torchtitan_like.runtime.signals import StopSignals, signal_name
 
-_OUT_OF_TIME = 1000  # Shares one integer with the signal numbers.
-_REQUESTS = 2 ** len(KINDS)  # And that with a bit for each request.
+# The ranks agree on one integer: a cause to stop times `_REQUESTS`, plus a bit for each kind of request.
+_REQUESTS = 2 ** len(KINDS)
+_OUT_OF_TIME = 1000  # The other causes are the numbers of signals.
 
 
 class Stopping(Callback):
@@ -39,10 +40,9 @@ class Stopping(Callback):
         code = (_OUT_OF_TIME if late else self.signals.received) * _REQUESTS
         code += sum(1 << KINDS.index(kind) for kind in trainer.run_folder.take_requests())
         if trainer.parallel_dims.world_size > 1:
-            mine = torch.full((), code, device=trainer.device)
-            code = int(
-                result.read(cause=trainer.parallel_dims.all_reduce(mine, "world", op=dist.ReduceOp.MAX))["cause"]
-            )
+            highest = torch.full((), code, device=trainer.device)
+            trainer.parallel_dims.all_reduce(highest, "world", op=dist.ReduceOp.MAX)
+            code = int(result.read(cause=highest)["cause"])
         cause = code // _REQUESTS
         result.requested = frozenset(kind for bit, kind in enumerate(KINDS) if code >> bit & 1)
         stops = cause or "stop" in result.requested
