@@ -112,8 +112,10 @@ class ObjectiveProbes:
 
     def __init__(self, unsplit: UnsplitModel) -> None:
         self.unsplit, self.probes = unsplit, unsplit.probes
-        config = unsplit.config.model_copy(deep=True)
-        config.compile.enable = False
+        config = unsplit.config
+        if config.compile.enable:
+            config = config.model_copy(deep=True)
+            config.compile.enable = False
         try:
             objective = _objective_of(unsplit, config, ParallelDims())
             self.terms = {MAIN: Term(objective.loss_fn), **objective.terms}
