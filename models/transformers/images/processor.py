@@ -15,12 +15,10 @@ _FILES = ("processor_config.json", "preprocessor_config.json")
 
 def reads_images(config: JobConfig) -> bool:
     """For a new run. One that starts from a run with images has that one's weights, and so its encoder."""
-    stored_run = stored_run_of(config)
+    initial = stored_run_of(config).initial_checkpoint
     if READS_IMAGES in config.model.args:
         return bool(config.model.args[READS_IMAGES])
-    return bool(stored_run.initial_checkpoint and EXAMPLES in stored_run.initial_checkpoint.model_args) or has_images(
-        config
-    )
+    return bool(initial and EXAMPLES in initial.model_args) or has_images(config)
 
 
 def with_images(tokenizer: Any, config: JobConfig) -> Any:
