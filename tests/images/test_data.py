@@ -69,6 +69,12 @@ def test_documents_place_their_images_in_any_usual_way(tmp_path):
     assert samples_of(tmp_path, path, training__seq_len=128) == ["".join(forms)]
 
 
+def test_an_image_without_a_caption_is_left_out_and_reported(tmp_path, capsys):
+    records = [{"text": text, "image": saved(tmp_path, 1)} for text in ("a", " ", "<image>\n")]
+    assert samples_of(tmp_path, write_records(tmp_path / "a.jsonl", records)) == ["[1]a|"]
+    assert f"left out 2 with images but no text, the first at {tmp_path}/a.jsonl, line 2" in capsys.readouterr().err
+
+
 def test_chats_place_their_images_in_any_usual_way(tmp_path):
     one, two, answer = saved(tmp_path, 1), saved(tmp_path, 2), {"role": "assistant", "content": "A"}
 

@@ -95,7 +95,9 @@ class ImageEncoder(ChatEncoder):
         return self._expanded(Example(text, answers, line, start_ids), sizes)
 
     def document(self, text: str, sizes: Sequence[Size], line: int, notes: Notes) -> ImageExample:
-        """All of its text is trained."""
+        """All of its text is trained. Images without any would only teach the model to say nothing."""
+        if sizes and not placed([text], 0, len(sizes))[0].replace(IMAGE, "").strip():
+            return ImageExample(Example("", [], line), [])
         text = self._in_document(text, len(sizes), notes) + self._settings["eos_token"]
         return self._expanded(Example(text, [(0, len(text))], line, self._encoder.start_ids), sizes)
 

@@ -147,6 +147,9 @@ def report_documents(name: str, stream: Stream, split: Any, samples: int, config
     too_long = pieces[lengths > seq_len + 1]
     full = lengths[lengths <= seq_len + 1].sum() / max(1, samples * (seq_len + 1))
     summary = f"{name}: {len(documents) - len(too_long):,} documents in {samples:,} samples, {full:.0%} full"
+    if bare := [part for part in stream.parts if part.untrainable]:
+        count, first = sum(part.untrainable for part in bare), f"{bare[0].path}, line {bare[0].first_untrainable}"
+        summary += f"\n  left out {count:,} with images but no text, the first at {first}"
     if not len(too_long):
         return summary
     path, line = stream.place(too_long[0, 0])
