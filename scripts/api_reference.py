@@ -36,13 +36,11 @@ from torchtitan_like.train_spec import get_train_spec, shipped_families
 
 PACKAGE = torchtitan_like.__name__
 MODULES = {
-    "capabilities": "declares",
     "checkpoint": "open_checkpoint",
     "config.imports": "import_all",
     "config.section": "Section",
     "data": "build_dataloader build_tokenizer",
     "data.images.processor": "ImageProcessor SquareImages",
-    "engine.model_args": "given_args",
     "errors": "ConfigError",
     "hub": "TableAdapter",
     "metrics": "log_text read_records",

@@ -30,9 +30,10 @@ class Shape(NamedTuple):
     layers: int
     image_size: int
     seq_len: int
+    rows: int
 
 
-SHAPES = {"shapes": Shape(64, 2, 32, 160), "wider": Shape(256, 4, 64, 256)}
+SHAPES = {"shapes": Shape(64, 2, 32, 160, 6), "wider": Shape(256, 4, 64, 256, 4)}
 
 
 def save_llava(shape: Shape, folder: Path) -> None:
@@ -101,7 +102,8 @@ def measure(shape: Shape, model: str, steps: int) -> str:
         save_llava(shape, llava := Path(folder, "llava"))
         plain = PlainLoop(llava)
         training = {"dataset": "drawn-shapes-validation", "steps": WARM_UP + steps, "seq_len": shape.seq_len}
-        training |= {"local_batch_size": 8, "global_batch_size": 8, "device": "cpu", "mixed_precision_param": "float32"}
+        training |= {"local_batch_size": shape.rows, "global_batch_size": shape.rows}
+        training |= {"device": "cpu", "mixed_precision_param": "float32"}
         tables = {
             "job": {"dump_folder": f"{folder}/run"},
             "model": our_settings(shape, model, llava),

@@ -46,6 +46,8 @@ class TrainSpec:
     """The objective's terms beside the main loss, by name."""
     build_args_fn: Callable[[Model], Any] | None = None
     """Makes the args from `model.flavor` and `model.args`, where the flavors are not the table `model_args`."""
+    build_image_processor_fn: Callable[[Any, Any], Any] | None = None
+    """From the args and the tokenizer, the `ImageProcessor` of a model that reads images."""
     read_encoder_fn: Callable[[Any, Any], Mapping[str, Callable[[], Tensor]]] | None = None
     """From the args and the files of `checkpoint.initial_encoder`, what reads each of the encoder's weights."""
 

@@ -33,10 +33,10 @@ class ViTArgs:
     def image_tokens(self) -> int:
         return (self.image_size // max(1, self.patch_size * self.merge)) ** 2
 
-    @property
-    def laptop_limits(self) -> dict[str, int]:
+    def __init_subclass__(cls) -> None:
+        """`verify` shrinks the encoder too."""
         own = {"vit_dim": 32, "vit_layers": 2, "vit_heads": 2, "vit_ffn_dim": 32}
-        return {**getattr(super(), "laptop_limits", {}), **own}
+        cls.laptop_limits = {**getattr(cls, "laptop_limits", {}), **own}  # type: ignore[attr-defined]
 
     def complete(self) -> None:
         decoder: Any = super()

@@ -7,7 +7,8 @@ import numpy as np
 from PIL import Image
 
 from tests.tiny import tiny_config
-from torchtitan_like.data import build_dataloader
+from torchtitan_like.data import build_dataloader, build_tokenizer
+from torchtitan_like.engine.model_args import resolve_model_args
 from torchtitan_like.train_spec import get_train_spec
 
 VISION = {
@@ -59,5 +60,6 @@ def vision_config(folder, *sources, run="run", **settings):
 
 
 def loader_of(config, tokenizer=None, ranks=1, rank=0):
-    tokenizer = tokenizer or get_train_spec("vision").build_tokenizer_fn(config)
+    if tokenizer is None:
+        resolve_model_args(get_train_spec("vision"), config, tokenizer := build_tokenizer(config))
     return build_dataloader(dp_world_size=ranks, dp_rank=rank, tokenizer=tokenizer, job_config=config)

@@ -35,7 +35,10 @@ def given_args(spec: TrainSpec, config: JobConfig) -> Any:
 
 
 def resolve_model_args(spec: TrainSpec, config: JobConfig, tokenizer: Any) -> Any:
-    """Return the args that the model is built from, with the tokenizer's vocabulary filled in."""
+    """Return the args that the model is built from, with the tokenizer's vocabulary filled in.
+
+    The tokenizer in turn gets the model's image processor, so that all who open the data have it.
+    """
     args = given_args(spec, config)
     show_their_keys(config)
     if "vocab_size" in fields_of(args):
@@ -58,6 +61,8 @@ def resolve_model_args(spec: TrainSpec, config: JobConfig, tokenizer: Any) -> An
         raise ConfigError(
             f"model.args.{error}" if str(error).split(" ")[0] in fields_of(args) else str(error)
         ) from None
+    if spec.build_image_processor_fn and tokenizer is not None:
+        tokenizer.images = spec.build_image_processor_fn(args, tokenizer)
     return args
 
 

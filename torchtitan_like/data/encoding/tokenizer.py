@@ -62,7 +62,7 @@ class Encoder(ABC):
     """What an empty context stands for: EOS, where the tokenizer has no BOS. See `start_ids` for what begins a text."""
     eos_id: int | None
     images: ImageProcessor | None = None
-    """The spec of a model that reads images sets it in its `build_tokenizer_fn`."""
+    """It is set for a model that reads images, by the spec's `build_image_processor_fn` or `build_tokenizer_fn`."""
 
     @abstractmethod
     def encode_batch(self, texts: list[str]) -> Sequence[Ids]:

@@ -88,7 +88,7 @@ class LibraryProcessor:
     """Making it refuses a processor whose result is not its placeholders put into the text, one image at a time."""
 
     def __init__(self, processor: Any, tokenizer: Any) -> None:
-        self.processor, self._decode = processor, tokenizer.backend.decode if hasattr(tokenizer, "backend") else None
+        self.processor, self._tokenizer = processor, tokenizer
         self.marker = str(getattr(processor, "image_token", None) or "")
         self._placeholders: dict[tuple[int, int], str] = {}
         self._crude: dict[str, Any] = {}
@@ -104,7 +104,7 @@ class LibraryProcessor:
         """Compare our tokens for a text with two images with the processor's, and learn which inputs it gives."""
         if not self.marker:
             raise ValueError("it has no image_token to mark an image's place with")
-        if self._decode is None or self.marker not in tokenizer.added_tokens:
+        if self.marker not in tokenizer.added_tokens:
             raise ValueError(f"model.tokenizer lacks its token {self.marker}")
         with suppress(Exception):  # Not every processor takes them. The comparison below covers those that do.
             self._call(self.marker, [_blank(_TRIAL_SIZES[0])], **_CRUDE)
@@ -161,7 +161,7 @@ class LibraryProcessor:
                 result = self._call(self.marker, [_blank((width, height))], add_special_tokens=False, **self._crude)
             except Exception as error:
                 raise ValueError(f"the processor refuses a {width} x {height} image ({first_line(error)})") from error
-            text = self._decode(result["input_ids"][0].tolist(), skip_special_tokens=False)
+            text = self._tokenizer.decode(result["input_ids"][0].tolist())
             self._placeholders[width, height] = sys.intern(text)  # Many sizes have the same.
         return self._placeholders[width, height]
 
