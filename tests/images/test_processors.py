@@ -50,6 +50,7 @@ def test_a_batch_has_the_processors_tokens_and_pixels(tmp_path, name):
     records = [{"messages": turns, "images": [saved(tmp_path, n, SIZES[n]) for n in seeds]} for turns, seeds in CHATS]
     path = write_records(tmp_path / "chats.jsonl", records)
     config = vision_config(tmp_path, path, training__seq_len=192, data__shuffle=False)
+    config.data.num_workers = int(name == "qwen3_vl")  # Its grids are integers, which a worker sends beside floats.
     tokenizer = ours(tmp_path, processor := tiny_processor(name), config)
     inputs, labels = next(iter(loader_of(config, tokenizer)))
     for row, (messages, seeds) in enumerate(CHATS):
