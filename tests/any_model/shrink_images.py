@@ -56,6 +56,7 @@ def _vision(**fields):
 _WINDOWED, _MROPE, _EIGHTS = _vision(window_size=56), _rope(2, 3, 3), _vision(patch_size=8)
 _INTERN = _vision(image_size=[SIDE, SIDE], patch_size=[8, 8])
 _MUSE = _vision(pos_emb_height=4, pos_emb_width=4) | {"out_hidden_size": 256}
+# With few heads, an indexer has ties among its scores, which the library breaks by the length of the row.
 _OWN = {
     **dict.fromkeys(("glm46v", "glm4v", "glm_ocr", "glmga", "paddleocr_vl", "qwen2_vl", "cosmos3_edge"), _MROPE),
     **dict.fromkeys(("exaone4_5", "hyperclovax_vision_v2", "ovis2_5"), _WINDOWED),
@@ -70,11 +71,11 @@ _OWN = {
     )
     | {"text_config": tiny_fields(CONFIG_MAPPING["gemma4_text"]) | {"vocab_size": VOCABULARY}},
     "glm4v_moe": _rope(2, 1, 1),
-    "glm5_next": {"text_config": {"index_kpool": 2}} | _vision(projection_intermediate_size=64),
+    "glm5_next": {"text_config": {"index_kpool": 2, "index_n_heads": 32}} | _vision(projection_intermediate_size=64),
     "granite4_vision": _EIGHTS
     | {"downsample_rate": "1/2", "deepstack_layer_map": [[-1, 0]], "spatial_target_layers": [1, 1, 2, 2]},
     "granite_docling": _vision(patch_size=4, scale_factor=4),
-    "hy_v4_vl": _rope(2, 1, 1) | _vision(max_image_size=128),
+    "hy_v4_vl": _rope(2, 1, 1, index_n_heads=32) | _vision(max_image_size=128),
     "llama4": _vision(patch_size=8, intermediate_size=256, vision_output_dim=64)
     | {"text_config": {"attention_chunk_size": 32}},
     "muse_glimmer": _MUSE,

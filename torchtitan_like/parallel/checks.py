@@ -228,7 +228,7 @@ class LayoutRules:
         homes = (sharding.blocks, *self.info.first_stage, *self.info.last_stage)
         blocks: dict[nn.Parameter, str] = {}
         for name, parameter in self.model.named_parameters(remove_duplicate=False):
-            if not name.startswith(tuple(f"{home}." for home in homes)):
+            if not name.startswith(tuple(f"{home}." for home in homes)) and name not in self.info.image_encoder:
                 yield f", but no stage would own {name}; name its module in sharding.before or sharding.after"
             if name.startswith(f"{sharding.blocks}."):
                 block = name.removeprefix(f"{sharding.blocks}.").split(".")[0]

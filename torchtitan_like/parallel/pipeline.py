@@ -170,6 +170,10 @@ def cut_stage(model: nn.Module, layers: list[int], index: int) -> nn.Module:
     keep = {*list(info.blocks)[start : start + layers[index]], *(info.first_stage if index == 0 else ())}
     keep.update(info.last_stage_with_ties if index == len(layers) - 1 else ())
     part = without(model, {*info.blocks, *info.first_stage, *info.last_stage} - keep)
+    if index > 0:  # An image encoder may have single weights outside its modules, such as that of a line's end.
+        for name in dict(part.named_parameters()).keys() & set(info.image_encoder):
+            owner, _, key = name.rpartition(".")
+            part.get_submodule(owner).register_parameter(key, None)
     if is_cut_by_name(model):
         for name, member in stage_members(part, keep).items():
             part.register_module(name, member)

@@ -114,7 +114,9 @@ def _reading_local(cls: type, names: tuple[str, ...], bias_share: float) -> type
 
         return property(local)
 
-    return type(cls.__name__, (cls,), {name: read(name) for name in names})
+    # `transformers` looks up which hidden states a model can return by the full name of its class.
+    home = {"__module__": cls.__module__} if cls.__module__.startswith("transformers.") else {}
+    return type(cls.__name__, (cls,), home | {name: read(name) for name in names})
 
 
 def _enter(gather: Any, name: str, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
