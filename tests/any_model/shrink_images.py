@@ -79,11 +79,12 @@ _OWN = {
     "llama4": _vision(patch_size=8, intermediate_size=256, vision_output_dim=64)
     | {"text_config": {"attention_chunk_size": 32}},
     "muse_glimmer": _MUSE,
-    **dict.fromkeys(("mistral3", "mistral_large4"), _vision(image_size=64, patch_size=8)),
+    **dict.fromkeys(("lighton_ocr", "mistral3", "mistral_large4"), _vision(image_size=64, patch_size=8)),
     "qwen2_5_omni_thinker": _WINDOWED | _MROPE | {"vision_start_token_id": 1},
     "qwen3_omni_moe_thinker": {"vision_start_token_id": 1},
     "vipllava": {"vision_feature_layer": [-1, -2]},
 }
+_OWN["mistral_large4"] = _OWN["mistral3"] | {"text_config": {"index_n_heads": 32}}
 _OWN["gemma4"]["text_config"] |= {"vocab_size_per_layer_input": VOCABULARY}
 _OWN["llama4"]["vision_config"] |= {"projector_input_dim": 64, "projector_output_dim": 64}
 _OTHER_PROCESSORS = {

@@ -60,7 +60,7 @@ class FewKeys(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = dict(kwargs or {})
         is_causal = (len(args) > 4 and args[4]) or kwargs.get("is_causal")
-        if "scaled_dot_product" in func.__name__ and args[1].shape[-2] > 16 * _KEYS and not is_causal:
+        if "scaled_dot_product" in func.__name__ and args[1].shape[-2] > 4 * _KEYS and not is_causal:
             args = args[0], args[1][..., :_KEYS, :], args[2][..., :_KEYS, :], *args[3:]
             if kwargs.get("attn_mask") is not None:
                 kwargs["attn_mask"] = kwargs["attn_mask"][..., :_KEYS]
