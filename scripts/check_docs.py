@@ -57,6 +57,7 @@ RULES = [
     Rule(r"outputs/moved", left_out="needs a run of torchtitan; scripts/check_torchtitan.py makes one"),
     Rule(r"scripts\.null_gpu", left_out="needs torch's CUDA build"),
     Rule(r"COMM_MODE=fake_backend"),
+    Rule(r"--image cat\.jpg", left_out="needs a photograph, and downloads a model"),
     Rule(r"--tasks", left_out="downloads the tasks' data"),
     Rule(r"smollm2", online=True, add="--training.steps 3"),
     Rule(r"scripts/(test|check_\w+)\.", left_out="is a check itself"),
