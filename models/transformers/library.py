@@ -174,6 +174,8 @@ def as_plain_linears(model: nn.Module) -> list[str]:
         if type(module) is transformers.pytorch_utils.Conv1D:
             model.set_submodule(name, nn.Linear(len(module.weight), module.nf, device="meta"))
             turned.append(f"{name}.weight")
+        elif type(module) is nn.Linear:
+            module.out_features = len(module.weight)  # Tying a head to a vocabulary of another size leaves it stale.
     return turned
 
 
