@@ -17,7 +17,7 @@ from transformers.image_utils import load_image
 
 from tests.images.pictures import as_bytes, captions, loader_of, picture, saved, vision_config, write_records
 from tests.tiny import tiny_config, write_corpus
-from torchtitan_like.data import build_dataloader, build_tokenizer
+from torchtitan_like.data import build_dataloader, build_tokenizer, open_validation_sets
 from torchtitan_like.data.images.files import ImageFile, decode
 from torchtitan_like.data.images.sources import has_images
 from torchtitan_like.errors import ConfigError
@@ -230,6 +230,12 @@ def test_a_url_is_fetched_only_if_the_source_says_so_and_only_once(tmp_path):
         gone = write_records(tmp_path / "b.jsonl", [{"text": "a", "image": "2.png"}])
         with pytest.raises(ConfigError, match="2.png could not be downloaded .it was not found"):
             samples_of(tmp_path, {"path": gone, "fetch_images": True, "image_folder": site})
+        write_tar(tmp_path / "a.tar", {"0.png": as_bytes(picture(3)), "0.txt": b"far"})
+        remote = {"path": f"{site}/a.tar", "stream": False}
+        with pytest.raises(ConfigError, match="a.tar, line 1 has images"):
+            samples_of(tmp_path, remote)
+        streamed = loader_of(vision_config(tmp_path, remote | {"image_field": "png", "stream": True}))
+        assert spelled(streamed.corpus.sample(0)) == "[3]far|"
         server.shutdown()
     assert samples_of(tmp_path, {"path": path, "fetch_images": True}) == ["[1]a|"]
 
@@ -250,6 +256,14 @@ def test_images_are_never_passed_over_in_silence(tmp_path):
 def test_documents_that_differ_only_in_their_images_are_no_duplicates(tmp_path):
     path = write_records(tmp_path / "a.jsonl", [{"text": "a", "image": saved(tmp_path, n)} for n in (1, 2, 1)])
     assert samples_of(tmp_path, {"path": path, "dedup": True}) == ["[1]a|[2]a|"]
+
+
+def test_held_out_documents_keep_their_images(tmp_path):
+    config = vision_config(tmp_path, captions(tmp_path), validation__enable=True, validation__fraction=0.4)
+    loader = loader_of(config)
+    (held,), trained = open_validation_sets(config, loader.corpus.encoder), loader.corpus.opened[0].training
+    count = sum(len(each.get("pixel_values", ())) for (x, _), _ in held.shares() for each in x["images"].samples)
+    assert 0 < count == 12 - sum(len(trained.sample(n, True).images) for n in range(len(trained)))
 
 
 def test_peek_shows_where_each_image_sits_and_where_it_came_from(tmp_path):
