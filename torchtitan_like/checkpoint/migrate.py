@@ -45,6 +45,11 @@ def precision_of(run: SavedState) -> str:
     return setting if setting in ("float32", "bfloat16") else "auto"
 
 
+def prefers_local_paths(record: RunRecord) -> bool:
+    """Tell whether a path such as `c4` means a local folder of that name. Runs without a record took the corpus."""
+    return record.rules > 2
+
+
 def takes_ids_from_tokenizer(record: RunRecord) -> bool:
     """Tell whether the model's args follow the tokenizer's special ids. Runs without a record kept their flavor's."""
     return record.rules > 2

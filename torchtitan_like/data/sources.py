@@ -6,7 +6,7 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from torchtitan_like.checkpoint.record import RULES
+from torchtitan_like.checkpoint.migrate import prefers_local_paths
 from torchtitan_like.checkpoint.stored_run import stored_run_of
 from torchtitan_like.config import JobConfig
 from torchtitan_like.config.data import Source
@@ -56,7 +56,7 @@ def _local_first(sources: list[Source], config: JobConfig) -> list[Source]:
     """Let a path that exists here mean that place, even if a corpus has its name, as `load_dataset` does."""
 
     def is_shadowed(path: str) -> bool:
-        return path in NAMED and os.path.exists(path) and stored_run_of(config).record.rules == RULES
+        return path in NAMED and os.path.exists(path) and prefers_local_paths(stored_run_of(config).record)
 
     return [each.model_copy(update={"path": f"./{each.path}"}) if is_shadowed(each.path) else each for each in sources]
 
