@@ -2,6 +2,7 @@
 
 import random
 
+import numpy as np
 import torch
 
 
@@ -49,6 +50,14 @@ class Coupled(Descent):
         return p.grad / sum(other.grad.norm() for each in self.param_groups for other in each["params"])
 
 
+class CoupledDecay(Descent):
+    """Like AdamS: every gradient counts in a statistic that only the groups with weight decay use."""
+
+    def direction(self, group, p):
+        total = sum(other.grad.norm() for each in self.param_groups for other in each["params"])
+        return p.grad / total if group["weight_decay"] else p.grad
+
+
 class CoupledLater(Descent):
     """It gathers a statistic of all parameters' signs, which counts only after a long warm-up."""
 
@@ -64,12 +73,18 @@ class ById(Descent):
 
 class Noisy(Descent):
     def direction(self, group, p):
-        return p.grad.sign() + torch.randn_like(p)
+        return p.grad.sign() + torch.randn_like(p) * random.random() + np.random.random()
 
 
 class Unseeded(Descent):
     def direction(self, group, p):
-        return p.grad * random.random()
+        return p.grad * random.SystemRandom().random()
+
+
+class WithObject(Descent):
+    def direction(self, group, p):
+        self.state[p].setdefault("projector", object())
+        return p.grad
 
 
 class ScheduleFree(Descent):

@@ -35,7 +35,7 @@ CASES = {
     OWN + "RareClip": ("dp_shard=2", "dp_shard=2", {}, True),
     OWN + "ById": ("tp=2", "dp_shard=2", {}, False),
     OWN + "ByShape": ("tp=2", "dp_shard=2", {}, True),
-    OWN + "Coupled": ("dp_shard=2", "tp=2", {}, True),
+    OWN + "CoupledDecay": ("dp_shard=2", "tp=2", {}, True),
     OWN + "CoupledLater": ("tp=2", "dp_replicate=2", {}, True),
     OWN + "ScheduleFree": ("tp=2", "dp_shard=2", {"validation.enable": True, "validation.freq": 2}, False),
 }
@@ -117,7 +117,7 @@ def test_a_last_checkpoint_of_weights_alone_has_those_of_eval_however_often_it_i
 
 
 def test_an_optimizer_that_couples_parameters_is_refused_only_where_no_rank_can_have_all(results, folder):
-    name = OWN + "Coupled"
+    name = OWN + "CoupledDecay"
     assert all("no pipeline stage has all" in str(message) for message in results["coupled in stages"])
     assert all("the limit is 1,000" in str(message) for message in results["coupled and large"])
     first, gradients, last, _ = train_in_two_halves([config_for(folder, name, "dp_shard=1", "coupled")] * 2)
@@ -157,6 +157,7 @@ def test_a_group_takes_its_own_class_and_arguments_beside_a_built_in_one(tmp_pat
         ({"name": "torch.optim.NAdam", "state_dtype": "bfloat16"}, "leave it at float32"),
         ({"name": "torch.optim.Rprop", "weight_decay": 0.5}, "has no argument weight_decay"),
         ({"name": "AdamW", "args": {"amsgrad": True}}, "is for a package.Class"),
+        ({"name": OWN + "WithObject"}, "only pickle could save; take another"),
         ({"name": OWN + "Unseeded"}, "steps otherwise after a resume"),
     ],
 )

@@ -1,10 +1,12 @@
 """One object of an outside optimizer's class, which steps whatever plain tensors it is lent."""
 
+import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -36,7 +38,7 @@ class Instance:
             theirs["lr"] = ours["lr"] * (peak / _peak_of(ours)) if _peak_of(ours) else 0.0
         self.steps += 1
         own_seed = derive_seed(seed, "optimizer", self.steps, *self.parameters)
-        with self._lent(weights), seeded(own_seed, self.device):
+        with self._lent(weights), seeded(own_seed, self.device), _seeding_python_and_numpy(own_seed):
             for name, parameter in self.parameters.items():
                 parameter.grad = gradients.get(name)
             with self.watch():
@@ -87,6 +89,19 @@ class Instance:
     def _release(self) -> None:
         for parameter in self.parameters.values():
             parameter.grad, parameter.data = None, parameter.new_empty(0)
+
+
+@contextmanager
+def _seeding_python_and_numpy(seed: int) -> Iterator[None]:
+    """Some optimizers draw from these generators, and too seldom for a trial to notice."""
+    of_python, of_numpy = random.getstate(), np.random.get_state()
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    try:
+        yield
+    finally:
+        random.setstate(of_python)
+        np.random.set_state(of_numpy)
 
 
 def record_key(names: Sequence[str]) -> str:

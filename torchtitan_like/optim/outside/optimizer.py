@@ -51,10 +51,11 @@ class OutsideOptimizer(torch.optim.Optimizer):
         """One of each kind of those shards, to see that the optimizer stays elementwise."""
 
         used = [group for group in groups if group["params"]]
-        coupled = [group for group in used if self._try(group)]
-        self._place_coupled(coupled)
+        # A group may feed a statistic that only another reads, so all groups of such a class go together.
+        coupled = {group["name"] for group in used if self._try(group)}
+        self._place_coupled([group for group in used if group["name"] in coupled])
         for group in used:
-            if not any(group is other for other in coupled):
+            if group["name"] not in coupled:
                 self._place(group, may_use_shards=not (whole_tensors or dims.exact))
         placed = {name for members in self.in_place for name in members}
         together = [name for members in self.on_one_owner for name in members]

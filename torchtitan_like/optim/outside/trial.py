@@ -34,6 +34,11 @@ class Trial:
         """Refuse an optimizer that fails, ignores one of its `args`, or would step otherwise after a resume."""
         try:
             outcome, (instance,) = self._run([self.shapes])
+        except ConfigError:  # Packing its state has failed.
+            raise ConfigError(
+                f"optimizer.name: {self.name} keeps objects in its state that only pickle could save; take another "
+                "class, or let it keep only numbers, text, lists, tuples, dicts and tensors"
+            ) from None
         except Exception as error:
             raise ConfigError(
                 f"optimizer.name: {self.name} fails on parameters like {self.example} ({type(error).__name__}: "
