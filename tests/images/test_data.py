@@ -87,10 +87,30 @@ def test_chats_place_their_images_in_any_usual_way(tmp_path):
         "Q[2]": {"completion": [answer], "prompt": asking({"type": "image", "text": None}), "images": [two]},
         "[1]Q": {"messages": [{"role": "user", "content": "Q"}, answer], "image": one},
         "Q[1]": {"messages": json.dumps([*asking({"type": "image_url", "image_url": {"url": one}}), answer])},
+        "Q[2][1]": {
+            "messages": [*asking({"type": "image", "path": two}, {"type": "image"}), answer],
+            "images": [one, two],
+        },
         "[2]\nQ": {"conversations": [{"from": "human", "value": "<image>\nQ"}, answer], "image": two},
     }
     found = samples_of(tmp_path, write_records(tmp_path / "chats.jsonl", forms.values()), data__chat_template="plain")
     assert found == [f"User:\n{question}\n\nAssistant:\nA|" for question in forms]
+
+
+def test_a_chat_can_be_read_without_its_images(tmp_path):
+    question = {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "Q"}]}
+    record = {"messages": [question, {"role": "assistant", "content": "A"}], "images": ["gone.png"]}
+    source = {"path": write_records(tmp_path / "a.jsonl", [record]), "image_field": ""}
+    assert samples_of(tmp_path, source, data__chat_template="plain") == ["User:\nQ\n\nAssistant:\nA|"]
+
+
+def test_questions_in_pairs_are_a_chat_and_several_captions_are_a_document_each(tmp_path):
+    pairs = [{"user": "Q", "assistant": "A", "source": "made up"}, {"user": "R", "assistant": "B"}]
+    path = write_records(tmp_path / "a.jsonl", [{"images": [saved(tmp_path, 1)], "texts": pairs}])
+    found = samples_of(tmp_path, path, data__chat_template="plain", training__seq_len=64)
+    assert found == ["User:\n[1]Q\n\nAssistant:\nA|User:\nR\n\nAssistant:\nB|"]
+    path = write_records(tmp_path / "b.jsonl", [{"image": "1.png", "caption": ["a", "b"]}])
+    assert samples_of(tmp_path, {"path": path, "text_field": "caption.*"}) == ["[1]a|[1]b|"]
 
 
 def test_a_column_of_datasets_is_read_from_parquet_and_arrow(tmp_path):

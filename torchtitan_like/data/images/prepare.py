@@ -21,7 +21,7 @@ from xxhash import xxh3_64_intdigest
 from torchtitan_like.data.encoding.chat import Notes
 from torchtitan_like.data.images.encoding import Encoded, ImageEncoder, ImageExample, Size
 from torchtitan_like.data.images.files import ImageFile, decode, fetch_image
-from torchtitan_like.data.images.records import document_of, listed_images, without_parts
+from torchtitan_like.data.images.records import document_of, listed_images, with_messages, without_parts
 from torchtitan_like.data.images.samples import ImageEntry
 from torchtitan_like.data.images.sources import records_of
 from torchtitan_like.data.listing.file_names import format_by_name, is_remote
@@ -30,7 +30,7 @@ from torchtitan_like.data.preparing.convert import map_ahead, parts_of, reading,
 from torchtitan_like.data.preparing.prepare import Advance
 from torchtitan_like.data.preparing.recipe import Recipe
 from torchtitan_like.data.preparing.store import Part, Shard, ShardWriter
-from torchtitan_like.data.reading.records import Record
+from torchtitan_like.data.reading.records import Record, unfolded
 from torchtitan_like.data.reading.unpacking import TABLES, RecordFaults
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.runtime.cores import usable_cores
@@ -100,7 +100,9 @@ def _examples(
     def load(numbered: tuple[int, Record]) -> tuple[int, Loaded | Exception]:
         line, record = numbered
         try:
-            record, listed = listed_images(record, source.image_field)
+            record, listed = listed_images(with_messages(record), source.image_field)
+            if source.image_field == "":
+                record, _ = without_parts(record, [], source.text_field, mark="")
             record, of_parts = without_parts(record, listed, source.text_field)
             if None in of_parts:
                 raise ValueError(f"it has {len(of_parts)} parts of the type image, and {len(listed)} images")
@@ -114,6 +116,7 @@ def _examples(
             return line, error
 
     threads = _DOWNLOADS_AT_ONCE if source.fetch_images else usable_cores()
+    records = ((line, whole | each) for line, whole in records for each in unfolded(whole, source.text_field))
     with ThreadPoolExecutor(threads) as pool:
         for line, loaded in map_ahead(pool, load, records, 2 * threads):
             notes: Notes = {}

@@ -52,10 +52,12 @@ def _member(name: Any, members: dict[str, Binary]) -> Binary | None:
     return next(found, None)
 
 
-def without_parts(record: Record, listed: list[Any], text_field: str = "text") -> tuple[Record, list[Any]]:
-    """Turn each part of the type `image` into the text `IMAGE`. Return the record, and each part's image.
+def without_parts(
+    record: Record, listed: list[Any], text_field: str = "text", mark: str = IMAGE
+) -> tuple[Record, list[Any]]:
+    """Turn each part of the type `image` into the text `mark`. Return the record, and each part's image.
 
-    That is the part's own, or else the next of the `listed`.
+    That is the one that the part names, which may be among the `listed`, or else the next of those.
     """
     unused, found = [image for image in listed if image], list[Any]()
     holders = ("content", "value", "texts", text_field.rpartition(".")[2].lower())
@@ -70,12 +72,26 @@ def without_parts(record: Record, listed: list[Any], text_field: str = "text") -
         if not (may_be_part and value.get("type") in _PART_TYPES):
             return {key: visit(item, key.lower() in holders and isinstance(item, list)) for key, item in value.items()}
         own = next(filter(None, map(value.get, ("image", "path", "url", "image_url"))), None)
-        found.append(own or (unused.pop(0) if unused else None))
-        return {"type": "text", "text": IMAGE}
+        same = [place for place, image in enumerate(unused) if not own or _name_of(image) == _name_of(own)]
+        found.append(unused.pop(same[0]) if same else own)
+        return {"type": "text", "text": mark}
 
     in_order = sorted(record, key=lambda key: key.strip().lower() in _ANSWERS)
     changed = visit({key: record[key] for key in in_order}, False)
     return changed, found + (unused if found else [])
+
+
+def _name_of(image: Any) -> Any:
+    return image.get("path") or image.get("url") or image if isinstance(image, dict) else image
+
+
+def with_messages(record: Record) -> Record:
+    """Turn `texts` of {user, assistant}, as The Cauldron and FineVision have them, into `messages`."""
+    pairs, roles = record.get("texts"), ("user", "assistant")
+    if not (pairs and isinstance(pairs, list) and all(isinstance(p, dict) and p.keys() >= set(roles) for p in pairs)):
+        return record
+    messages = [{"role": role, "content": pair[role]} for pair in pairs for role in roles]
+    return {key: value for key, value in record.items() if key != "texts"} | {"messages": messages}
 
 
 def placed(texts: list[str], first: int, count: int) -> list[str]:
@@ -93,7 +109,7 @@ def placed(texts: list[str], first: int, count: int) -> list[str]:
 def document_of(record: Record, listed: list[Any], text_field: str) -> str:
     """Return the text of a captioned image, or of a document that interleaves text and images."""
     names = [text_field, *(("texts", "caption", "content") if text_field == "text" else ())]
-    value = next((value for name in names if (value := value_of(record, name)) is not None), None)
+    name, value = next(((n, value) for n in names if (value := value_of(record, n)) is not None), ("", None))
     if value is None:
         fields = list_fields(field_paths(record))
         raise ValueError(f"no field {text_field!r}; its fields are {fields} (text_field in [[data.sources]] chooses)")
@@ -106,7 +122,7 @@ def document_of(record: Record, listed: list[Any], text_field: str) -> str:
             for earlier, text, image in zip(before, items, listed, strict=False)
         )
     if len(items) > 1 and all(isinstance(item, str) for item in items):
-        raise ValueError(f'it has {len(items)} texts; text_field = "{text_field}.0" in [[data.sources]] takes one')
+        raise ValueError(f'it has {len(items)} texts; text_field = "{name}.*" in [[data.sources]] takes each')
     return "".join(_text(item.get("text") if isinstance(item, dict) else item) for item in items)
 
 

@@ -6,7 +6,7 @@ from itertools import islice
 from typing import IO, Any
 
 from torchtitan_like.config import JobConfig
-from torchtitan_like.data.images.records import ENDINGS, has_images_in
+from torchtitan_like.data.images.records import ENDINGS, has_images_in, with_messages
 from torchtitan_like.data.listing.file_names import is_remote
 from torchtitan_like.data.listing.files import STDLIB, DataFile, list_files
 from torchtitan_like.data.preparing.recipe import Recipe
@@ -48,6 +48,8 @@ def reads_images(recipe: Recipe, files: list[DataFile]) -> bool:
         raise ConfigError(f"fim_rate would tear the images of {source.path} from their text; remove it")
     if with_images:
         require_extra("PIL", "images", "reading images")
+        if recipe.kind == "text" and _begins_with_pairs(recipe, files[0]):
+            recipe.found = "chat"
     return with_images
 
 
@@ -84,6 +86,17 @@ def _begins_with_images(recipe: Recipe, file: DataFile) -> bool:
         return False
     with suppress(OSError, ConfigError), open(file.path, "rb") as opened:  # Preparing explains a fault.
         return _first_with_images(opened, file, recipe, LOOKED_AT) is not None
+    return False
+
+
+def _begins_with_pairs(recipe: Recipe, file: DataFile) -> bool:
+    """Whether its first record is a chat in the form that only data sets of images have."""
+    if is_remote(file.path):
+        return False
+    with suppress(OSError, ConfigError), open(file.path, "rb") as opened:
+        records: Any = records_of(opened, file, recipe, RecordFaults(file.path, skip=True))
+        with closing(records):
+            return any(with_messages(record) is not record for _, record in islice(records, 1))
     return False
 
 
