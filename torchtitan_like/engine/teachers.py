@@ -186,6 +186,14 @@ def _fill(parts: list[nn.Module], source: TrainedModel) -> None:
 
 def _check(teacher: UnsplitModel, student: UnsplitModel) -> None:
     _check_vocabulary(teacher, student)
+    if all(getattr(each.tokenizer, "images", None) for each in (teacher, student)):
+        from torchtitan_like.data.images.prompt import take_images_alike
+
+        if not take_images_alike(teacher.tokenizer, student.tokenizer):
+            raise ConfigError(
+                "it makes other tokens or pixels of an image than the student, whose batches it would get; "
+                "give the student the teacher's processor, or its image_size, patch_size and merge"
+            )
     if is_causal(teacher.blueprint) != is_causal(student.blueprint):
         raise ConfigError("only one of the teacher and the student is causal, so they do not predict the same tokens")
     if missing := ModelInfo(teacher.blueprint).extra_inputs.keys() - ModelInfo(student.blueprint).extra_inputs.keys():

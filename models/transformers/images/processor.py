@@ -1,16 +1,21 @@
 """Whether a run of an image-text type reads images, and where its processor is."""
 
 from contextlib import suppress
+from functools import cache
 from typing import Any
 
 from torchtitan_like.checkpoint.stored_run import stored_run_of
 from torchtitan_like.config import JobConfig
+from torchtitan_like.console import notice
 from torchtitan_like.data.images.sources import has_images
+from torchtitan_like.data.listing.file_names import is_remote
+from torchtitan_like.data.sources import training_sources
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.hub.files import CONFIG, ModelFiles
 from torchtitan_like.models.transformers.library import EXAMPLES, READS_IMAGES
 
 _FILES = ("processor_config.json", "preprocessor_config.json")
+_say_once = cache(notice)
 
 
 def reads_images(config: JobConfig) -> bool:
@@ -18,7 +23,15 @@ def reads_images(config: JobConfig) -> bool:
     initial = stored_run_of(config).initial_checkpoint
     if READS_IMAGES in config.model.args:
         return bool(config.model.args[READS_IMAGES])
-    return bool(initial and EXAMPLES in initial.model_args) or has_images(config)
+    if (initial and EXAMPLES in initial.model_args) or has_images(config):
+        return True
+    for name, source in training_sources(config).items():
+        if is_remote(source.path) and source.image_field is None:
+            _say_once(
+                f"{name} is a URL, which is not searched for images, so the model reads only text; in "
+                '[[data.sources]], image_field = "images" reads them, and image_field = "" says that this is meant.'
+            )
+    return False
 
 
 def with_images(tokenizer: Any, config: JobConfig) -> Any:

@@ -4,6 +4,7 @@ import base64
 import io
 import os
 import warnings
+from pathlib import PurePath
 from typing import Any, NamedTuple
 
 from PIL import Image, ImageOps
@@ -33,8 +34,13 @@ class ImageFile(NamedTuple):
     offset: int = 0
 
 
-def fetch_image(given: Any, folder: str, may_download: bool = False, archive: str | None = None) -> ImageFile:
-    """Relative paths start at `folder`. `archive` is the tar file that is being read, if it can be read in place."""
+def fetch_image(
+    given: Any, folder: str, may_download: bool = False, archive: str | None = None, is_foreign: bool = False
+) -> ImageFile:
+    """Relative paths start at `folder`. `archive` is the tar file that is being read, if it can be read in place.
+
+    A record that `is_foreign` has come from a URL, so it may name no file of this machine outside that folder.
+    """
     if isinstance(given, Binary):
         return ImageFile(given.name, given.content, archive, given.offset)
     if isinstance(given, dict) and isinstance(given.get("bytes"), bytes):  # A column of `datasets`.
@@ -54,6 +60,11 @@ def fetch_image(given: Any, folder: str, may_download: bool = False, archive: st
     if is_remote(path):
         return ImageFile(redact(path), _download(path, may_download))
     path = os.path.abspath(path if os.path.exists(path) else path.replace("\\", "/"))  # As written on Windows.
+    if is_foreign and not PurePath(path).is_relative_to(folder):
+        raise ValueError(
+            f"a record from a URL names {path:.300} on this machine, which is read only if the image_folder in "
+            "[[data.sources]] contains it"
+        )
     if not os.path.isfile(path):
         hint = "" if os.path.isabs(name) else " (image_folder in [[data.sources]] says where relative paths start)"
         raise ValueError(f"the image {path:.300} does not exist{hint}")
@@ -81,6 +92,8 @@ def _download(url: str, is_allowed: bool) -> bytes:
 
     def attempt() -> bytes:
         system, path = fsspec.url_to_fs(url)
+        if getattr(system, "local_file", False):
+            raise ValueError("it is a file of this machine, which takes a plain path")
         options = {"block_size": 0} if url.startswith("http") else {}  # Not every web server knows ranges.
         content = bytearray()
         with system.open(path, "rb", **options) as file:

@@ -24,6 +24,8 @@ from torchtitan_like.runtime.retry import first_line
 _TRIAL_SIZES = [(300, 200), (120, 260)]
 _CRUDE = {"do_rescale": False, "do_normalize": False, "resample": 0}
 """With these, a processor is several times as fast where only an image's tokens are wanted."""
+_MOST_ELONGATED = 200
+"""Many processors scale the shorter side to a fixed length, which for a thin line would take all memory."""
 
 
 def with_processor(tokenizer: Any, processor: Any, config: JobConfig) -> Any:
@@ -156,6 +158,8 @@ class LibraryProcessor:
         return self.marker
 
     def placeholder(self, width: int, height: int) -> str:
+        if max(width, height) > _MOST_ELONGATED * min(width, height):
+            raise ValueError(f"a {width} x {height} image has one side over {_MOST_ELONGATED} times the other")
         if (width, height) not in self._placeholders:
             try:
                 result = self._call(self.marker, [_blank((width, height))], add_special_tokens=False, **self._crude)

@@ -21,11 +21,18 @@ from xxhash import xxh3_64_intdigest
 from torchtitan_like.data.encoding.chat import Notes
 from torchtitan_like.data.images.encoding import Encoded, ImageEncoder, ImageExample, Size
 from torchtitan_like.data.images.files import ImageFile, decode, fetch_image
-from torchtitan_like.data.images.records import document_of, listed_images, with_messages, without_parts
+from torchtitan_like.data.images.records import (
+    document_of,
+    listed_images,
+    refuse_unread_images,
+    with_messages,
+    without_parts,
+)
 from torchtitan_like.data.images.samples import ImageEntry
 from torchtitan_like.data.images.sources import records_of
 from torchtitan_like.data.listing.file_names import format_by_name, is_remote
 from torchtitan_like.data.listing.files import DataFile
+from torchtitan_like.data.ordering.stream import HASH_FACTOR
 from torchtitan_like.data.preparing.convert import map_ahead, parts_of, reading, token_dtype
 from torchtitan_like.data.preparing.prepare import Advance
 from torchtitan_like.data.preparing.recipe import Recipe
@@ -98,16 +105,17 @@ def _examples(
     archive = file.path if _is_plain_tar(file) else None
 
     def load(numbered: tuple[int, Record]) -> tuple[int, Loaded | Exception]:
-        line, record = numbered
+        line, whole = numbered
         try:
-            record, listed = listed_images(with_messages(record), source.image_field)
+            record, listed = listed_images(with_messages(whole), source.image_field)
             if source.image_field == "":
                 record, _ = without_parts(record, [], source.text_field, mark="")
             record, of_parts = without_parts(record, listed, source.text_field)
             if None in of_parts:
                 raise ValueError(f"it has {len(of_parts)} parts of the type image, and {len(listed)} images")
             given = of_parts or filter(None, listed)
-            files = [fetch_image(each, folder, source.fetch_images, archive) for each in given]
+            files = [fetch_image(each, folder, source.fetch_images, archive, is_remote(file.path)) for each in given]
+            refuse_unread_images(whole, source.image_field, has_some=bool(files))
             sizes = [decode(each).size for each in files]
             for size in sizes:
                 encoder.processor.placeholder(*size)  # It may be slow for a new size, which it then remembers.
@@ -167,4 +175,14 @@ def _add(writer: ShardWriter, part: Part, example: ImageExample, encoded: Encode
     of_images = np.array(checksums, "<u8").tobytes()
     part.checksum = zlib.crc32(of_images, part.checksum)
     own_hash = zlib.crc32(of_images, example.example.checksum)
+    own_hash = _held_out_together(of_images, own_hash) if checksums else own_hash
     writer.add(part, tokens.astype(writer.shard.dtype), trained, ends=[len(tokens)], hashes=[own_hash], lines=[line])
+
+
+def _held_out_together(of_images: bytes, own_hash: int) -> int:
+    """Return a hash by which all captions of an image fall on the same side of validation.
+
+    Holding out goes by the high bits of a hash times `HASH_FACTOR`, so here the images alone decide those.
+    """
+    product = xxh3_64_intdigest(of_images) & 0xFFFFF000 | own_hash & 0xFFF
+    return product * pow(HASH_FACTOR, -1, 2**32) % 2**32

@@ -38,6 +38,16 @@ def made_up(tokenizer: Any, sizes: Sequence[Size]) -> ImagePrompt:
     return ImagePrompt(ids[first:], {key: value[first:] for key, value in token_inputs.items()}, image_inputs)
 
 
+def take_images_alike(one: Any, other: Any) -> bool:
+    """Whether two tokenizers make as many tokens, and the same inputs, of a made-up image."""
+
+    def given(tokenizer: Any) -> tuple[int, dict[str, Any]]:
+        ids, token_inputs, image_inputs = made_up(tokenizer, [(300, 200)])
+        return len(ids), {name: (x.shape, x.numpy().tobytes()) for name, x in (token_inputs | image_inputs).items()}
+
+    return given(one) == given(other)
+
+
 def _prompt(tokenizer: Any, text: str, images: Sequence[Image.Image], chat: bool) -> ImagePrompt:
     encoder = ImageEncoder(tokenizer)
     tokens, _, spans = encoder.prompt_with(text, [image.size for image in images], chat)

@@ -1,8 +1,10 @@
 """Taking the images out of a record, and marking where they belong in its text. A `ValueError` refuses a record."""
 
+import re
 from typing import Any
 
 from torchtitan_like.data.images.processor import IMAGE
+from torchtitan_like.data.listing.file_names import is_remote
 from torchtitan_like.data.reading.records import (
     Record,
     field_paths,
@@ -21,14 +23,52 @@ TAG = "<image>"
 _FIELDS = ("images", "image", "file_name")
 _PART_TYPES = ("image", "image_url", "input_image")
 _ANSWERS = ("completion", "output", "response")
+_NAMES_IMAGES = re.compile("image|img|picture|photo|screenshot|file_name", re.IGNORECASE)
+_STARTS = (b"\xff\xd8\xff", b"\x89PNG", b"GIF8", b"II*\0", b"MM\0*")
 
 
 def has_images_in(record: Record) -> bool:
     try:
         rest, listed = listed_images(record, None)
-        return any(listed) or bool(without_parts(rest, [])[1])
+        return any(listed) or bool(without_parts(rest, [])[1]) or bool(_fields_with_images(rest))
     except (ValueError, RecursionError):
         return True
+
+
+def refuse_unread_images(record: Record, field: str | None, has_some: bool) -> None:
+    """Refuse a record whose images the model would not get. A `field` in which it `has_some` settles the choice."""
+    for name in (name for name in ("video", "videos", "audio", "audios") if has_some and value_of(record, name)):
+        raise ValueError(f"it has {name!r}, and only text and images can be trained on")
+    found = _fields_with_images(record)
+    if field is None and has_some:
+        usual = [name for name in found if name.strip().lower() in _FIELDS[:2]]
+        values = [parsed(record[name]) for name in usual]
+        if len(usual) > 1 and values[0] not in (values[1], [values[1]]) and values[1] != [values[0]]:
+            raise ValueError(f"it has both {usual[0]!r} and {usual[1]!r} (image_field in [[data.sources]] chooses)")
+    elif found and field != "" and not has_some:
+        raise ValueError(
+            f"its field {found[0]!r} has an image that would not be read (in [[data.sources]], image_field = "
+            f'"{found[0]}" reads it, and image_field = "" only the text)'
+        )
+
+
+def _fields_with_images(record: Record) -> list[str]:
+    """Return those with a usual name, those with an image's bytes, and those whose name and path both suggest one."""
+
+    def is_image(name: str, item: Any) -> bool:
+        item = item.get("bytes") or item.get("path") if isinstance(item, dict) else item
+        if isinstance(item, bytes):
+            return item.startswith(_STARTS) or item[8:12] in (b"WEBP", b"avif")
+        is_path = isinstance(item, str) and _NAMES_IMAGES.search(name) and not is_remote(item)
+        return bool(is_path) and item.lower().endswith(ENDINGS)
+
+    return [
+        name
+        for name, value in record.items()
+        for items in [value if isinstance(value, list) else [value]]
+        if (name.strip().lower() in _FIELDS[:2] and parsed(value) and any(items))
+        or any(is_image(name, item) for item in items)
+    ]
 
 
 def listed_images(record: Record, field: str | None) -> tuple[Record, list[Any]]:
@@ -43,7 +83,8 @@ def listed_images(record: Record, field: str | None) -> tuple[Record, list[Any]]
         named = [_member(item, members) for item in listed]
         are_named = any(named) and all(member or not item for member, item in zip(named, listed, strict=True))
         listed = named if are_named else list(members.values())
-    rest = {key: value for key, value in record.items() if key not in names and key not in members}
+    taken = {*names, *members, *(find_field(usual, record) for usual in _FIELDS[:2])}
+    rest = {key: value for key, value in record.items() if key not in taken}
     return rest, listed if field != "" else []
 
 

@@ -1,5 +1,6 @@
 """Whether a source has images. Answering needs neither Pillow nor a model."""
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
 from itertools import islice
@@ -44,6 +45,11 @@ def reads_images(recipe: Recipe, files: list[DataFile]) -> bool:
     if keys and not with_images:
         fix = "image_field names their field" if can_have else "they need records of text, and cannot be in pairs"
         raise ConfigError(f"{source.path} has {keys[0]}, but no images were found; {fix}")
+    if source.image_field is None and not with_images and (beside := _image_beside(files[0].path)):
+        raise ConfigError(
+            f"{files[0].path} looks like the caption of {beside}, which would not be read; pack both into a tar file, "
+            'or list them in a metadata.jsonl. image_field = "" in [[data.sources]] reads only the text'
+        )
     if with_images and source.fim_rate:
         raise ConfigError(f"fim_rate would tear the images of {source.path} from their text; remove it")
     if with_images:
@@ -75,6 +81,11 @@ def refusing_images(
         )
     opened.seek(0)
     return read(opened)
+
+
+def _image_beside(path: str) -> str | None:
+    stem, ending = os.path.splitext(path)
+    return next(filter(os.path.isfile, (stem + each for each in ENDINGS)), None) if ending == ".txt" else None
 
 
 def _has_records(recipe: Recipe, file: DataFile) -> bool:

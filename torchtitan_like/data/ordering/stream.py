@@ -14,6 +14,8 @@ import numpy as np
 from torchtitan_like.data.cache import digest
 from torchtitan_like.data.preparing.store import Part, Shard
 
+HASH_FACTOR = 0x9E3779B1
+"""Hashes are multiplied by it. CRC-32 is linear, so similar documents would otherwise be held out in patterns."""
 NO_RANGES = np.empty((0, 2), np.int64)
 Choice = Literal["all", "hash", "one document", "end"]
 """How the part of a stream that validation takes was chosen."""
@@ -139,8 +141,7 @@ class Stream:
         """Return [start, stop] of the documents that hash below a bound, and of the one that hashes lowest."""
         chosen, lowest = [NO_RANGES], (2**32, NO_RANGES)
         for file in self.files:
-            # CRC-32 is linear, so similar documents would otherwise be held out in patterns.
-            hashes = file.column("hashes") * np.uint32(0x9E3779B1)
+            hashes = file.column("hashes") * np.uint32(HASH_FACTOR)
             if (least := int(hashes.min())) < max(below, lowest[0]):
                 bounds = file.documents()[hashes < max(below, least + 1)]
                 if least < below:

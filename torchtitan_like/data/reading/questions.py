@@ -95,6 +95,8 @@ def _question(line: int, record: Record, task: Task) -> _Asked:
     texts = [_text(each) for each in (context, *(choices or [answer]))]
     if not all(text.strip() for text in texts[1:]):
         raise ValueError("an answer is empty")
+    for name in (name for name in rest if name.strip().lower() in ("image", "images") and rest[name]):
+        raise ValueError(f"it has {name!r}, and a task is asked in text alone; {_in_the_task(task, '', [name])}")
     for name in unread_texts(rest, texts):
         if "context" not in (task.fields or {}) or name.strip().lower() in QUESTION_PARTS:
             own: Any = (task.fields or {}).get("context") or [find_field(n, record) for n in _USUAL_NAMES["context"]]

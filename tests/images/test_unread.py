@@ -1,0 +1,130 @@
+"""Runs that would look fine, though the model does not get the images that the user means."""
+
+import datasets
+import fsspec
+import pytest
+
+from tests.images.pictures import captions, loader_of, picture, saved, vision_config, write_records
+from tests.images.processors import tiny_processor
+from tests.images.test_data import SEEDS, samples_of
+from tests.images.test_processors import ours
+from tests.tiny import tiny_config
+from torchtitan_like import Trainer
+from torchtitan_like.config.data import Task
+from torchtitan_like.data import build_dataloader, build_tokenizer
+from torchtitan_like.data.reading.questions import read_questions
+from torchtitan_like.errors import ConfigError
+from torchtitan_like.models.transformers.images.processor import reads_images
+
+
+def test_images_in_a_field_that_is_not_read_are_refused(tmp_path):
+    one, two = saved(tmp_path, 1), saved(tmp_path, 2)
+    chat = [{"from": "human", "value": "<image>Q"}, {"from": "gpt", "value": "A"}]
+    cases = {
+        "image": ({"text": "a", "image": one}, {"image_field": "imgs"}),
+        "image_path": ({"conversations": chat, "image_path": one}, {}),
+        "file_names": ({"text": "a", "file_names": [one, two]}, {}),
+        "jpg": ({"text": "a", "jpg": picture(1)}, {}),
+    }
+    for field, (record, settings) in cases.items():
+        datasets.Dataset.from_list([record]).to_parquet(path := tmp_path / f"{field}.parquet")
+        with pytest.raises(ConfigError, match=rf'{field}.parquet, row 1: .*image_field = "{field}" reads it'):
+            samples_of(tmp_path, {"path": path, **settings}, data__chat_template="plain")
+        assert "[1]" in samples_of(tmp_path, {"path": path, "image_field": field}, data__chat_template="plain")[0]
+
+
+def test_of_two_fields_with_other_images_the_source_must_choose(tmp_path):
+    one, two = saved(tmp_path, 1), saved(tmp_path, 2)
+    records = [{"prompt": "Q", "completion": "A", "image": one, "images": [each]} for each in (one, two)]
+    path = write_records(tmp_path / "a.jsonl", records)
+    with pytest.raises(ConfigError, match="line 2: it has both 'image' and 'images'"):
+        samples_of(tmp_path, path)
+    assert samples_of(tmp_path, {"path": path, "image_field": "images"}) == ["[1]QA|", "[2]QA|"]
+
+
+def test_a_video_beside_an_image_is_refused(tmp_path):
+    path = write_records(tmp_path / "a.jsonl", [{"text": "a", "image": saved(tmp_path, 1), "video": "a.mp4"}])
+    with pytest.raises(ConfigError, match="line 1: it has 'video'"):
+        samples_of(tmp_path, path)
+
+
+def test_captions_in_files_beside_their_images_are_refused(tmp_path):
+    saved(tmp_path, 3)
+    (tmp_path / "3.txt").write_text("three " * 20)
+    with pytest.raises(ConfigError, match="3.txt looks like the caption of .*3.png"):
+        loader_of(vision_config(tmp_path, tmp_path / "*.txt"))
+    assert loader_of(vision_config(tmp_path, {"path": tmp_path / "*.txt", "image_field": ""})).corpus.opened[0].tokens
+
+
+def test_a_text_model_says_that_it_passes_over_images(tmp_path):
+    path = write_records(tmp_path / "a.jsonl", [{"text": "a cat " * 20, "image": saved(tmp_path, 1)}])
+
+    def says_so(loader):
+        return any("and not 'image' beside it" in remark for remark in loader.corpus.opened[0].remarks)
+
+    for settings in ({}, {"image_field": ""}):
+        config = tiny_config(
+            tmp_path, {"training.dataset_path": None, "data.sources": [{"path": str(path)} | settings]}
+        )
+        loader = build_dataloader(dp_world_size=1, dp_rank=0, tokenizer=build_tokenizer(config), job_config=config)
+        assert says_so(loader) == (not settings)
+    assert not says_so(loader_of(vision_config(tmp_path, path)))
+
+
+def test_an_image_text_type_says_that_it_takes_a_url_for_text(tmp_path, capsys):
+    assert not reads_images(vision_config(tmp_path, "memory://captioned.tar"))
+    assert "captioned is a URL, which is not searched for images" in "".join(capsys.readouterr())
+
+
+def test_a_task_with_images_is_refused(tmp_path):
+    question = {"question": "Which?", "choices": ["a", "b"], "answer": "a", "image": "1.png"}
+    path = str(write_records(tmp_path / "task.jsonl", [question]))
+    with pytest.raises(ConfigError, match="line 1: it has 'image', and a task is asked in text alone; .*may_drop"):
+        read_questions(Task(path=path))
+    assert len(read_questions(Task(path=path, may_drop=["image"]))) == 1
+
+
+def test_all_captions_of_an_image_are_held_out_together(tmp_path):
+    names = [saved(tmp_path, seed) for seed in range(20)]
+    path = write_records(tmp_path / "a.jsonl", [{"text": text, "image": name} for text in "abcde" for name in names])
+    source = loader_of(vision_config(tmp_path, path, validation__enable=True, validation__fraction=0.3)).corpus.opened[
+        0
+    ]
+    trained, held = (
+        {SEEDS[image.pixels().tobytes()] for n in range(len(samples)) for image in samples.sample(n, True).images}
+        for samples in (source.training, source.validation)
+    )
+    assert trained and held and trained ^ held == set(range(20))
+
+
+def test_a_record_from_a_url_names_no_local_file_outside_the_image_folder(tmp_path):
+    (folder := tmp_path / "images").mkdir()
+    private = tmp_path / saved(tmp_path, 1)
+
+    def read(number, image, **settings):
+        url = f"memory://{tmp_path.name}/{number}.jsonl"
+        fsspec.filesystem("memory").pipe(url, f'{{"text": "a", "image": "{image}"}}\n'.encode())
+        return samples_of(tmp_path, {"path": url, "image_field": "image", "stream": False, **settings})
+
+    within = {"image_folder": str(folder)}
+    cases = [(private, {}), (private.as_uri(), within), ("../1.png", within)]
+    for number, (image, settings) in enumerate([*cases, (f"local://{private}", {"fetch_images": True})]):
+        with pytest.raises(ConfigError, match="line 1: .* this machine"):
+            read(number, image, **settings)
+    assert read(9, saved(folder, 2), **within) == ["[2]a|"]
+
+
+def test_a_thin_line_is_refused_before_a_processor_scales_it_up(tmp_path):
+    path = write_records(tmp_path / "a.jsonl", [{"text": "a", "image": saved(tmp_path, 1, (1, 201))}])
+    config = vision_config(tmp_path, path)
+    with pytest.raises(ConfigError, match="a.jsonl, line 1: a 1 x 201 image has one side over 200 times the other"):
+        loader_of(config, ours(tmp_path, tiny_processor("llava"), config))
+
+
+def test_a_teacher_must_take_images_as_the_student_does(tmp_path):
+    path = captions(tmp_path)
+    Trainer(vision_config(tmp_path, path, run="teacher", training__steps=1)).train()
+    settings = {"distillation__teacher": str(tmp_path / "teacher"), "training__steps": 1}
+    with pytest.raises(ConfigError, match="it makes other tokens or pixels of an image than the student"):
+        Trainer(vision_config(tmp_path, path, model__args__merge=2, **settings))
+    Trainer(vision_config(tmp_path, path, model__args__vit_dim=4, **settings)).train()
