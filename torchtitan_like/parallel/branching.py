@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Partial
 
 from torchtitan_like.errors import RunError
+from torchtitan_like.model.names import local
 from torchtitan_like.parallel.fsdp import fsdp_modules
 from torchtitan_like.runtime.dims import ParallelDims
 from torchtitan_like.runtime.torch_private import before_fsdp_gathers, before_fsdp_reduces, is_real
@@ -50,7 +51,7 @@ class UnusedWeights:
 
     def __init__(self, parts: list[nn.Module], parameters: Mapping[str, nn.Parameter], dims: ParallelDims) -> None:
         self._parameters, self._highest = list(parameters.values()), _Highest(dims)
-        self._names = {parameter: name for name, parameter in parameters.items()}
+        self._names: dict[Tensor, str] = {parameter: name for name, parameter in parameters.items()}
         self._used_under_fsdp: dict[Tensor, bool] = {}
         self._calls = SameOrder(
             dims,
@@ -95,7 +96,7 @@ def _zero_gradient(weight: Tensor) -> Tensor:
     if not isinstance(weight, DTensor) or weight.device_mesh.mesh_dim_names != ("tp",):
         return torch.zeros_like(weight, dtype=weight.grad_dtype)
     placements = [Partial() if placement.is_replicate() else placement for placement in weight.placements]
-    zeros = torch.zeros_like(weight.detach().to_local(), dtype=weight.grad_dtype)
+    zeros = torch.zeros_like(local(weight.detach()), dtype=weight.grad_dtype)
     return DTensor.from_local(zeros, weight.device_mesh, placements, shape=weight.shape, stride=weight.stride())
 
 
