@@ -56,3 +56,10 @@ def test_what_llama_cpp_would_compute_otherwise_is_refused(cli, tmp_path, fault)
     run, _ = train(tiny_config(tmp_path, settings | {"training.steps": 1}))
     status, _, error = cli("export", run, tmp_path / "a.gguf", "--gguf")
     assert status == 2 and fault in error and not (tmp_path / "a.gguf").exists()
+
+
+def test_a_model_with_its_own_code_is_not_sent_to_a_converter_that_cannot_read_it(cli, tmp_path):
+    run, _ = train(tiny_config(tmp_path, {"model.name": "efficient", "model.flavor": "small", "training.steps": 1}))
+    status, _, error = cli("export", run, tmp_path / "a.gguf", "--gguf")
+    assert status == 2 and "llama.cpp cannot run this efficient model" in error
+    assert "convert_hf_to_gguf" not in error and "The export carries" not in error

@@ -119,7 +119,7 @@ def _take_from_model(config: JobConfig, spec: Spec, reads_weights: bool) -> None
 def _take_from_run(config: JobConfig, spec: Spec, run: SavedState, checkpoints: Location) -> None:
     model, name = config.model, run.setting("model", "name")
     if name not in (None, model.name) and "name" not in model.model_fields_set:
-        raise ConfigError(f'{checkpoints} has the weights of a {name}; set model.name = "{name}"')
+        raise ConfigError(f'{checkpoints} has weights of the family {name}; set model.name = "{name}"')
     is_own, copy = run is stored_run_of(config).own_checkpoint, checkpoints / catalog.TOKENIZER
     if stored_run_of(config).is_branch and name == model.name:
         _require_same_sizes(run, config)

@@ -80,6 +80,11 @@ def empty_folder(place: str) -> Location:
     return out
 
 
+def has_transformers_class(trained: TrainedModel) -> bool:
+    """Tell whether a class of `transformers` computes this model, so that its export needs no code of its own."""
+    return known_form(trained, _origin(trained)) is not None
+
+
 def plan_model(trained: TrainedModel, dtype: str | None = None, with_code: bool = False) -> Export:
     """Plan the export of a model. Without a `dtype`, imported tensors keep theirs, and others are float32."""
     _require_plain(trained)

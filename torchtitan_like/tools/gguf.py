@@ -26,7 +26,7 @@ from torchtitan_like.hub.matching import Parts
 from torchtitan_like.model.args import override
 from torchtitan_like.nn import Llama3Scaling, YarnScaling
 from torchtitan_like.runtime.store import Location
-from torchtitan_like.tools.export import empty_folder, plan_model
+from torchtitan_like.tools.export import empty_folder, has_transformers_class, plan_model
 from torchtitan_like.train_spec import get_train_spec
 
 _FAMILIES = {"llama": ("llama3", "llama"), "qwen3": ("qwen3", "qwen3"), "qwen3_moe": ("qwen3", "qwen3moe")}
@@ -71,12 +71,17 @@ class GgufExport:
     """Making it refuses what llama.cpp would compute otherwise than we do."""
 
     def __init__(self, trained: TrainedModel, dtype: str | None) -> None:
+        if not has_transformers_class(trained):
+            raise ConfigError(
+                f"llama.cpp cannot run this {trained.config.model.name} model, which needs its own Python code. "
+                "Without --gguf, the export loads in transformers; for llama.cpp, train a standard llama3 or qwen3"
+            )
         self.dtype, self.source = dtype or "float32", plan_model(trained, "float32")
         config = json.loads(self.source.files[CONFIG])
         if config["model_type"] not in _FAMILIES:
             raise ConfigError(
-                f"--gguf writes Llama 3 and Qwen3 models, and this is a {config['model_type']}; leave the option out, "
-                "and try llama.cpp's convert_hf_to_gguf.py on that export"
+                f"--gguf writes Llama 3 and Qwen3 models, and this one's type is {config['model_type']}; leave the "
+                "option out, and try llama.cpp's convert_hf_to_gguf.py on that export"
             )
         family, self.architecture = _FAMILIES[config["model_type"]]
         spec: Any = get_train_spec(family)

@@ -267,7 +267,7 @@ class StreamedSource:
     @property
     def remarks(self) -> list[str]:
         files, read = len(self.opener.files) - self.new_files, len(self.latest.stream.parts)
-        remarks = [f"{self.name} is streamed, and its figures go by {read:,} of its {files:,} files"]
+        remarks = [f"{self.name} is streamed, so its size is estimated from {read:,} of its {files:,} files"]
         remarks += self.latest.remarks
         if self.held_out:
             remarks.append(f"{self.held_out.remarks[-1]}, from {len(self.held_out.stream.parts):,} of its files")
