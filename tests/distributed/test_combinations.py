@@ -1,6 +1,6 @@
 from scripts import combinations
 
-DRAWS = [6, 14, 17]
+DRAWS = [1, 46, 189]
 
 
 def test_features_drawn_together_train_as_one_unbroken_process_does(tmp_path):

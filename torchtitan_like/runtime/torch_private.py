@@ -70,14 +70,16 @@ def as_one_call(module: Any, work: Callable[[Tensor], Tensor], x: Tensor) -> Ten
 
 
 def end_without_backward(root: Any) -> None:
-    """FSDP notes each forward pass, and only a backward one would drop the notes and the gathered weights."""
-    if hasattr(root, "reset_iter_state"):  # Older versions of torch lack it.
-        root.reset_iter_state()
-        return
+    """FSDP notes each forward pass, and only a backward one would drop the notes and the gathered weights.
+
+    `reset_iter_state` would also drop the gradients that replicas have not yet added up.
+    """
     root._get_fsdp_state()._comm_ctx.post_forward_order.clear()
     for module in root.modules():
         if isinstance(module, FSDPModule):
             module.reshard()
+            for group in _groups_of(module):
+                group._post_forward_indices.clear()
 
 
 def reshards_after_forward(module: Any) -> bool:
