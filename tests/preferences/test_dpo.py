@@ -102,9 +102,8 @@ def test_bfloat16_loses_no_gradient_to_the_passes_that_take_none(tmp_path):
 def test_every_axis_gives_the_gradients_of_one_process(tmp_path):
     own = settings_for(tmp_path) | {"training.global_batch_size": 5, "training.local_batch_size": 2}
     cases = {layout: (layout, own) for layout in ("dp_shard=2", "tp=2", "cp=2", "pp=2")}
-    cases |= {
-        f"{layout} with LoRA": (layout, own | LORA) for layout in ("dp_shard=2", "dp_replicate=2", "tp=2", "pp=2")
-    }
+    for layout in ("dp_shard=2", "dp_replicate=2", "tp=2", "pp=2"):
+        cases[f"{layout} with LoRA"] = layout, own | LORA
     assert_same(check_layouts(tmp_path, cases))
 
 
