@@ -130,7 +130,7 @@ class ExportedForCausalLM(Exported, GenerationMixin):
 class ExportedWithImages(ExportedForCausalLM):
     """`images` has a dict of tensors for each row. Any further input for each token is passed by its name."""
 
-    def forward(  # type: ignore[override]
+    def forward(
         self,
         input_ids: Tensor,
         attention_mask: Tensor | None = None,

@@ -15,7 +15,7 @@ from torchtitan_like.metrics.samples import losses_by_source
 from torchtitan_like.metrics.stragglers import Stragglers
 from torchtitan_like.model.fingerprint import Fingerprint
 from torchtitan_like.model.flops import count_parameters, flops_per_token
-from torchtitan_like.model.info import blocks_of
+from torchtitan_like.model.info import blocks_of, image_encoder_of
 
 SECTIONS = ("data", "compute", "optimizer", "checkpoint", "validation")
 
@@ -38,7 +38,8 @@ class Reporter(Callback):
         total, active = count_parameters(trainer.blueprint)
         self._size = {"parameters": total, "active_parameters": active}
         whole = self._flops + self._cost(trainer, trainer.step, training.steps)
-        notice(f"{total:,} parameters{f' ({active:,} active)' * (active < total)}; the run takes {whole:.3g} FLOPs.")
+        cost = f"{whole:.3g} FLOPs" + (", and more for its images" if image_encoder_of(trainer.blueprint) else "")
+        notice(f"{total:,} parameters{f' ({active:,} active)' * (active < total)}; the run takes {cost}.")
         self._peak_flops = peak_flops(trainer.device, trainer.parallel_dims.compute_dtype)
         self._fingerprint = Fingerprint(trainer.model_parts, trainer.blueprint, trainer.parallel_dims)
         if trainer.parallel_dims.world_size > 1:

@@ -287,7 +287,9 @@ class ImageSurvey:
     @cached_property
     def _against_cache(self) -> str | None:
         sample, cache = self.samples[0], KVCache()
-        prompt = {name: x[:, :-1] if isinstance(x, Tensor) else x for name, x in self._batch([sample]).items()}
+        prompt: dict[str, Any] = {
+            name: x[:, :-1] if isinstance(x, Tensor) else x for name, x in self._batch([sample]).items()
+        }
 
         def differs() -> bool:
             with self.wrapped.inner.get_output_embeddings().register_forward_pre_hook(lambda _, x: x[0][:, -1:]):

@@ -80,7 +80,7 @@ class ReadsImages(WrappedModel):
         for name in (name for name in self.images.attention if name in modules):
             modules[name].config._attn_implementation = self.images.attention[name]
 
-    def forward(  # type: ignore[override]
+    def forward(
         self,
         tokens: Tensor,
         positions: Tensor | None = None,
