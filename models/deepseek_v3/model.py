@@ -47,7 +47,7 @@ class DeepSeekV3Args(MixtureArgs):
     n_groups: int = 1
     """The number of groups that the routed experts form."""
     top_groups: int = 1
-    """A token's experts come from so many of the groups."""
+    """A token's experts come from this many of the groups."""
     route_scale: float = 1.0
     """A factor on the routed experts' weights."""
     bias_update_rate: float = 1e-3

@@ -17,7 +17,7 @@ class ViTArgs:
     patch_size: int = 16
     """The side of a patch, in pixels."""
     merge: int = 1
-    """A square of so many patches a side becomes one token."""
+    """A square of this many patches a side becomes one token."""
     vit_dim: int = 768
     """The width of the encoder."""
     vit_layers: int = 12

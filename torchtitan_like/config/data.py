@@ -57,7 +57,7 @@ class Source(Section):
     format: Format = "auto"
     """`auto` goes by name and content; `lines`: a document a line; `chat`, `ids`: such records; `uint16`: bare ids."""
     max_tokens: PositiveInt | None = None
-    """Take whole files, in seeded order, up to so many tokens. Unset: all."""
+    """Take whole files, in seeded order, up to this many tokens. Unset: all."""
     stream: bool | None = None
     """Fetch and tokenise the files as the run goes. Unset: if they are remote, and without `max_tokens` or `dedup`."""
     where: str | None = None
@@ -147,7 +147,7 @@ class Task(Section):
     name: str | None = None
     """With `path`, what the log calls the task (unset: the file's name). Without, a task of lm-evaluation-harness."""
     limit: PositiveInt | None = None
-    """Score only the first so many questions."""
+    """Score only the first this many questions."""
     fields: dict[Literal["context", "choices", "answer"], str | list[str]] | None = None
     """What the file calls a question's fields, such as `{ context = "goal", choices = ["sol1", "sol2"] }`."""
     answer_is: Literal["text", "letter", "number_from_0", "number_from_1"] | None = None

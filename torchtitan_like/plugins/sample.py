@@ -18,13 +18,13 @@ class SampleSettings(Section):
     prompts: Prompts = [""]
     """The texts to continue. An empty one starts a document."""
     freq: PositiveInt = 100
-    """Sample every so many steps, and after the last."""
+    """Sample every this many steps, and after the last."""
     max_new_tokens: PositiveInt = 64
     """The most tokens to add to each prompt."""
     temperature: NonNegativeFloat = 0.8
     """0 always takes the likeliest token."""
     top_k: NonNegativeInt = 0
-    """Keep so many of the likeliest tokens; 0 keeps all."""
+    """Keep this many of the likeliest tokens; 0 keeps all."""
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
     """Of those, keep the fewest whose probabilities add up to this."""
 

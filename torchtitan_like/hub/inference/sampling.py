@@ -28,7 +28,7 @@ class Sampling:
     temperature: float = 0.8
     """0 always takes the likeliest token."""
     top_k: int = 0
-    """Keep so many of the likeliest tokens; 0 keeps all."""
+    """Keep this many of the likeliest tokens; 0 keeps all."""
     top_p: float = 1.0
     """Of those, keep the fewest whose probabilities add up to this."""
     seed: int = 0

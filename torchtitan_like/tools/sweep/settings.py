@@ -38,7 +38,7 @@ class Search(Section):
     prune_after_steps: NonNegativeInt = 0
     """Stop no trial before this step."""
     prune_after_trials: NonNegativeInt = 2
-    """Stop no trial before so many have completed."""
+    """Stop no trial before this many have completed."""
     storage: str = "journal"
     """`journal` or `sqlite`, both in the folder, or an Optuna storage URL that several machines share."""
     name: str | None = None
