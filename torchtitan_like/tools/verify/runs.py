@@ -147,14 +147,21 @@ def gather(config: JobConfig, folder: Path, must_save: bool) -> Start:
             for step in range(1, training.steps + 1):
                 seed_step(training.seed, step, 0, trainer.device)
                 write_batch(folder, step, take_share(batches, training.batch_size_at(step), 1))
-            before = random_state(trainer.device)
-            trainer.runner.accumulate(split_rows(read_batch(folder, 1), trainer.runner.rows)[0], step=1)
-            draws = not torch.equal(before, random_state(trainer.device))
+            draws = _draws(trainer, split_rows(read_batch(folder, 1), trainer.runner.rows)[0])
             has_state = hasattr(trainer.dataloader, "state_dict")
             state: Any = trainer.dataloader.state_dict() if has_state else None
     replays = not (isinstance(state, dict) and state.get("layout_independent"))
     callbacks = [callback.name for callback in _of_plugins(trainer)]
     return Start(callbacks, saves, has_state or must_save, replays, has_dropout, draws)
+
+
+def _draws(trainer: Trainer, batch: Batch) -> bool:
+    """Whether a pass draws random numbers."""
+    before = random_state(trainer.device)
+    loss = trainer.runner.accumulate(batch, step=1).loss
+    if trainer.config.training.exact:  # It seeds the generators itself, anew for each step.
+        return not torch.equal(loss, trainer.runner.accumulate(batch, step=2).loss)
+    return not torch.equal(before, random_state(trainer.device))
 
 
 def record(config: JobConfig, folder: Path, bitwise: bool = False) -> None:
