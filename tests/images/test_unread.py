@@ -8,7 +8,7 @@ from tests.images.pictures import captions, loader_of, picture, saved, vision_co
 from tests.images.processors import tiny_processor
 from tests.images.test_data import SEEDS, samples_of
 from tests.images.test_processors import ours
-from tests.tiny import tiny_config
+from tests.tiny import logged, tiny_config
 from torchtitan_like import Trainer
 from torchtitan_like.config.data import Task
 from torchtitan_like.data import build_dataloader, build_tokenizer
@@ -128,3 +128,19 @@ def test_a_teacher_must_take_images_as_the_student_does(tmp_path):
     with pytest.raises(ConfigError, match="it makes other tokens or pixels of an image than the student"):
         Trainer(vision_config(tmp_path, path, model__args__merge=2, **settings))
     Trainer(vision_config(tmp_path, path, model__args__vit_dim=4, **settings)).train()
+
+
+def test_a_student_that_equals_its_teacher_has_nothing_to_learn_from_it_on_images(tmp_path):
+    path, teacher = captions(tmp_path), str(tmp_path / "teacher")
+    settings = {"training__steps": 1, "model__args__init_std": 0.3}
+    Trainer(vision_config(tmp_path, path, run="teacher", **settings)).train()
+    config = vision_config(
+        tmp_path, path, distillation__teacher=teacher, checkpoint__initial_load_path=teacher, **settings
+    )
+    Trainer(config).train()
+    assert logged(config, "loss/distill") == pytest.approx([0], abs=1e-6)
+
+
+def test_a_budget_of_flops_is_refused_since_it_would_leave_out_the_images(tmp_path):
+    with pytest.raises(ConfigError, match="training.flops cannot know"):
+        Trainer(vision_config(tmp_path, captions(tmp_path), training__steps=None, training__flops=1e9))

@@ -17,6 +17,7 @@ from torchtitan_like.console import notice
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.metrics.reporter import Reporter
 from torchtitan_like.model.flops import count_parameters, flops_per_token, width_of
+from torchtitan_like.model.info import image_encoder_of
 from torchtitan_like.parallel.recompute import should_compile
 from torchtitan_like.runtime.device import DeviceKind, compute_dtype
 
@@ -29,6 +30,8 @@ def decide_length(config: JobConfig, blueprint: nn.Module, model_args: Any) -> N
     """Turn `training.flops` or `tokens_per_parameter` into `training.steps`. A branch's inherited steps count too."""
     training = config.training
     done = stored_run_of(config).resumed or SavedState(step=0)
+    if training.flops and image_encoder_of(blueprint):
+        raise ConfigError("training.flops cannot know how many images will come; set training.tokens or steps instead")
     if training.flops:
         per_token = cache(partial(flops_per_token, blueprint, model_args))
         if per_token(training.seq_len) <= 0:

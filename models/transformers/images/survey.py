@@ -293,7 +293,7 @@ class ImageSurvey:
 
         def differs() -> bool:
             with self.wrapped.inner.get_output_embeddings().register_forward_pre_hook(lambda _, x: x[0][:, -1:]):
-                call(self.wrapped, prompt | {"cache": cache})
+                call(self.wrapped, {**prompt, "cache": cache})
                 return differ(self.wrapped(sample.tokens[None, -1:], cache=cache)[0], self.expected[0][-1:])
 
         return f"{self.name} predicts otherwise from its cache after an image" if self._fails(differs) else None
