@@ -4,7 +4,6 @@ import itertools
 import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -55,6 +54,7 @@ def fill_from_run(trainer: TrainState) -> None:
 def fill(trainer: TrainState, read: Callable[[str], Tensor]) -> None:
     """Overwrite this rank's part of each loaded table of tokens. `read` gives a whole weight as it was stored."""
     old, new = _old_tokenizer(trainer.config), as_encoder(trainer.tokenizer)
+    assert new is not None
     pieces, own = pieces_of(new, old), named_weights(trainer.model_parts)
     fresh = weights_matching(trainer.blueprint, trainer.config.checkpoint.initial_fresh)
     for name in _tables(trainer):
@@ -82,9 +82,9 @@ def pieces_of(new: Encoder, old: Encoder) -> list[list[int]]:
         else:  # It is an old token or part of a character, or the old tokenizer has changed it, as by adding a space.
             pieces[id] = list(_longest_matches(spelling, old_ids))
     same = [(id, old.special_tokens.get(token)) for token, id in new.special_tokens.items()]
-    for id, old_id in [(new.bos_id, old.bos_id), (new.eos_id, old.eos_id), *same]:
-        if id is not None and old_id is not None:
-            pieces[id] = [old_id]
+    for new_id, old_id in [(new.bos_id, old.bos_id), (new.eos_id, old.eos_id), *same]:
+        if new_id is not None and old_id is not None:
+            pieces[new_id] = [old_id]
     return pieces
 
 
@@ -111,7 +111,7 @@ def _tables(model: WholeModel) -> list[str]:
 
 
 def _old_tokenizer(config: JobConfig) -> Encoder:
-    old: Any = None
+    old: Encoder | None = None
     if config.checkpoint.initial_load_in_hf:
         with start.imported_files(config) as files, suppress(ConfigError), quiet():
             old = load_tokenizer(files.place) if start.has_tokenizer(files) else None
@@ -122,7 +122,7 @@ def _old_tokenizer(config: JobConfig) -> Encoder:
             f"{_KEY} needs the old tokenizer, and checkpoint.initial_load_path has none that can be read; "
             "name the embeddings in checkpoint.initial_fresh instead"
         )
-    return as_encoder(old)
+    return old
 
 
 def _spellings(tokenizer: Encoder) -> dict[int, bytes]:

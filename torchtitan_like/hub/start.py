@@ -56,7 +56,7 @@ def resolve_tokenizer(config: JobConfig, spec: Spec, reads_weights: bool = False
     if "vocab_size" not in chosen and tokenizer is not None:
         size = config.model.args.get("vocab_size")
         has_added_tokens = isinstance(size, int) and 0 < size < tokenizer.vocab_size
-        has_field = spec.build_args_fn or "vocab_size" in fields_of(_any_flavor(spec))
+        has_field = getattr(spec, "build_args_fn", None) or "vocab_size" in fields_of(_any_flavor(spec))
         if has_added_tokens or (settings.initial_new_tokenizer and not stored_run.own_checkpoint and has_field):
             config.model.args = config.model.args | {"vocab_size": tokenizer.vocab_size}
     return tokenizer
