@@ -68,22 +68,24 @@ BASELINE_NEIGHBOURS: list[Settings] = [
     for value in values
 ]
 GROUPS = [group.model_dump(exclude_none=True) for group in load_config("efficient").optimizer.groups]
-WITHOUT: dict[str, Settings] = {
-    "nothing": {},
-    "n-grams": {
+INGREDIENTS: dict[str, Settings] = {
+    "whole": {},
+    "without n-grams": {
         "model.args.ngram_order": 1,
         "optimizer.groups": [group for group in GROUPS if "ngrams" not in group["pattern"]],
     },
-    "repeats": {
+    "without repeats": {
         "model.args.repeat_order": 0,
         "optimizer.groups": [group for group in GROUPS if "followers" not in group["pattern"]],
     },
-    "the position before": {"plugins.freeze.patterns": ["shares"]}
-    | {"optimizer.groups": [group for group in GROUPS if "shares" not in group["pattern"]]},
-    "Muon": {"optimizer.groups": [*GROUPS, {"pattern": "layers.*.w?.weight", "name": "AdamW", "lr_scale": 0.4}]},
-    "large embeddings": {
+    "without Muon": {"optimizer.groups": [*GROUPS, {"pattern": "*.w?.weight", "name": "AdamW", "lr_scale": 0.4}]},
+    "without large embeddings": {
         "model.args.init_std": 0.02,
         "optimizer.groups": [*GROUPS, {"pattern": "tok_embeddings.*", "lr_scale": 1}],
+    },
+    "without the position before": {
+        "plugins.freeze.patterns": ["shares"],
+        "optimizer.groups": [group for group in GROUPS if "shares" not in group["pattern"]],
     },
 }
 
@@ -205,7 +207,7 @@ def main() -> None:
         for name in options.sizes:
             race(bench, name, options.seeds)
     if "ingredients" in options.only:
-        trials(bench, "recipe", {f"without {name}": changes for name, changes in WITHOUT.items()}, options.seeds)
+        trials(bench, "recipe", INGREDIENTS, options.seeds)
     if "baseline" in options.only:
         trials(bench, "baseline", {str(changes): changes for changes in [{}, *BASELINE_NEIGHBOURS]}, options.seeds)
 
