@@ -127,6 +127,8 @@ def test_a_teacher_must_take_images_as_the_student_does(tmp_path):
     settings = {"distillation__teacher": str(tmp_path / "teacher"), "training__steps": 1}
     with pytest.raises(ConfigError, match="it makes other tokens or pixels of an image than the student"):
         Trainer(vision_config(tmp_path, path, model__args__merge=2, **settings))
+    with pytest.raises(ConfigError, match="the student reads images, and it cannot"):
+        Trainer(vision_config(tmp_path, path, distillation__teacher="sample-teacher"))
     Trainer(vision_config(tmp_path, path, model__args__vit_dim=4, **settings)).train()
 
 

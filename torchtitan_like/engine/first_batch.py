@@ -16,7 +16,7 @@ from torchtitan_like.model.rerun import rerunning
 from torchtitan_like.model.traits import FAULTS
 from torchtitan_like.protocols import IGNORE_INDEX, Batch
 from torchtitan_like.runtime.device import seeded
-from torchtitan_like.step.batches import images_of, split_rows
+from torchtitan_like.step.batches import split_rows
 from torchtitan_like.step.objective.losses import CrossEntropy
 from torchtitan_like.step.runner import Runner
 
@@ -36,8 +36,6 @@ def checked_batches(loader: Iterable[Batch], run: UnsplitModel, runner: Runner) 
         if index == 0:
             if problem := _form_problem(batch) or _token_problem(batch, run, runner):
                 raise ConfigError(f"the first batch of the spec's dataloader {problem}. {_FORM}")
-            if images_of(batch[0]) is not None:
-                runner.encoder.check_teachers(runner.teachers)
             _check_recomputation(batch, run, runner)
         tokens = batch[0]["input"]
         if not (isinstance(loader, Loader) or tokens.is_floating_point() or tokens.shape[1] in lengths):

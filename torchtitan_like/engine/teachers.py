@@ -186,6 +186,8 @@ def _fill(parts: list[nn.Module], source: TrainedModel) -> None:
 
 def _check(teacher: UnsplitModel, student: UnsplitModel) -> None:
     _check_vocabulary(teacher, student)
+    if image_encoder_of(student.blueprint) and not image_encoder_of(teacher.blueprint):
+        raise ConfigError("the student reads images, and it cannot; choose a teacher that does")
     if all(getattr(each.tokenizer, "images", None) for each in (teacher, student)):
         from torchtitan_like.data.images.prompt import take_images_alike
 

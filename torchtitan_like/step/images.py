@@ -3,7 +3,7 @@
 The encoder stays in the model's root FSDP group, so however often it runs, no collective comes of it.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,13 +13,12 @@ from torch import Tensor
 from torch.distributed.fsdp import FSDPModule
 
 from torchtitan_like.errors import ConfigError
-from torchtitan_like.model.info import ModelInfo, image_encoder_of
+from torchtitan_like.model.info import ModelInfo
 from torchtitan_like.nn.images import Images
 from torchtitan_like.runtime.dims import ParallelDims
 from torchtitan_like.runtime.torch_private import stored_parameter
 from torchtitan_like.step.split_model import SplitModel
 from torchtitan_like.step.stage import StageWithEnds
-from torchtitan_like.step.teacher import RunningTeacher
 
 
 class EncoderGradients:
@@ -51,12 +50,6 @@ class EncoderGradients:
             if parameter.requires_grad and info.encodes_images(f"{name}.{key}".lstrip("."))
         ]
         self._reached = [False] * len(self._places)
-
-    @staticmethod
-    def check_teachers(teachers: Mapping[str, RunningTeacher]) -> None:
-        for teacher in teachers.values():
-            if not image_encoder_of(teacher.model.parts[0]):
-                raise ConfigError(f"the data has images, and the teacher {teacher.identity[0]} cannot read them")
 
     def embed(self, embed: Callable[[], Tensor]) -> Tensor:
         """Returns `embed()`, whose backward pass now gives a gradient to each of the encoder's weights."""

@@ -55,7 +55,7 @@ class Instance:
         packed = self.state.pack()
         # A product's rounding depends on how its factors lie in memory, and a checkpoint does not keep that.
         places = {key: [list(x.dim_order()), x.device != self.device] for key, x in packed.tensors.items()}
-        entries = {"steps": self.steps, "places": places}
+        entries = {"steps": self.steps, "places": dict(sorted(places.items()))}
         names = list(self.parameters)
         packed.values[record_key(names)] = {"place": "Instance", "members": names, "entries": entries}
         return packed
