@@ -4,7 +4,6 @@ import contextlib
 import ctypes
 import hashlib
 import os
-import shutil
 import subprocess
 import tempfile
 from functools import cache
@@ -15,7 +14,7 @@ import torch
 from torch import Tensor
 
 from torchtitan_like.console import notice
-from torchtitan_like.runtime.cache import cache_root, make_cache_folder
+from torchtitan_like.runtime.cache import cache_root, make_cache_folder, write_atomically
 from torchtitan_like.runtime.device import cpp_compiler, instruction_sets
 from torchtitan_like.runtime.threads import usable_threads
 
@@ -29,11 +28,11 @@ def library() -> ctypes.CDLL | None:
     """Kept in the cache, under digests of all that it depends on and of its bytes. Another user's is not run."""
     sources = sorted(path for path in Path(__file__).parent.iterdir() if path.suffix in (".cpp", ".h"))
     recipe = repr([cpp_compiler(), FLAGS, instruction_sets(), *(path.read_bytes() for path in sources)])
-    folder_of_kept, name = cache_root() / "kernels", _digest(recipe.encode())
-    for kept in folder_of_kept.glob(f"{name}-*.so"):
+    libraries, name = cache_root() / "kernels", _digest(recipe.encode())
+    for cached in libraries.glob(f"{name}-*.so"):
         with contextlib.suppress(OSError):  # Loading a damaged library would kill the process without a word.
-            if kept.stat().st_uid in (0, os.geteuid()) and kept.stem.endswith(_digest(kept.read_bytes())):
-                return ctypes.CDLL(str(kept))
+            if cached.stat().st_uid in (0, os.geteuid()) and cached.stem.endswith(_digest(cached.read_bytes())):
+                return ctypes.CDLL(str(cached))
     with tempfile.TemporaryDirectory() as folder:
         built = f"{folder}/kernels.so"
         # As one unit, so that what they share is compiled once.
@@ -46,9 +45,9 @@ def library() -> ctypes.CDLL | None:
             notice(f"Using torch's slower CPU kernels, since {command[0]} could not build ours with OpenMP.")
             return None
         with contextlib.suppress(OSError):  # A read-only cache only costs the build.
-            make_cache_folder(folder_of_kept)
-            kept = folder_of_kept / f"{name}-{os.geteuid()}-{_digest(Path(built).read_bytes())}.so"
-            os.replace(shutil.copy(built, kept.with_suffix(f".{Path(folder).name}")), kept)
+            make_cache_folder(libraries)
+            content = Path(built).read_bytes()
+            write_atomically(libraries / f"{name}-{os.geteuid()}-{_digest(content)}.so", content)
         return loaded
 
 

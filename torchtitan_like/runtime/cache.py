@@ -27,9 +27,14 @@ def make_cache_folder(folder: Path) -> None:
                 folder.chmod(mode | stat.S_ISVTX)
 
 
-def write_atomically(path: Path, content: bytes) -> None:
-    """Write a local file that other processes may be writing too. A reader sees one writer's whole content."""
+def write_atomically(path: Path, content: bytes, sources: Iterable[str | Path] = ()) -> None:
+    """Write a local file that other processes may be writing too. A reader sees one writer's whole content.
+
+    Nobody gets to read it who cannot read its `sources`.
+    """
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}")
+    draft.touch()
+    restrict_like(draft, sources)
     draft.write_bytes(content)
     draft.replace(path)
 

@@ -17,7 +17,7 @@ from torchtitan_like.console import notice
 from torchtitan_like.data.cache import digest, wait_until
 from torchtitan_like.errors import RunError
 from torchtitan_like.runtime import world
-from torchtitan_like.runtime.cache import make_cache_folder, restrict_like
+from torchtitan_like.runtime.cache import make_cache_folder, write_atomically
 
 VERSION = 1
 PATIENCE_SECONDS = 10.0
@@ -71,10 +71,7 @@ def once_per_launch(
             return earlier["value"] if earlier else ask(True)
         record = _asked(what, ask, earlier) | {"asked": time.time()}
         with suppress(OSError):
-            path.with_suffix(".partial").touch()
-            restrict_like(path.with_suffix(".partial"), [source] if source else [])
-            path.with_suffix(".partial").write_text(json.dumps(record))
-            path.with_suffix(".partial").replace(path)
+            write_atomically(path, json.dumps(record).encode(), [source] if source else [])
         return record["value"]
 
 
