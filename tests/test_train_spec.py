@@ -46,6 +46,8 @@ def test_the_fields_keep_their_order():
         "state_dict_adapter",
         "build_terms_fn",
         "build_args_fn",
+        "build_image_processor_fn",
+        "read_encoder_fn",
     ]
 
 

@@ -7,7 +7,7 @@ import json
 import sys
 import tempfile
 from collections import Counter
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,6 @@ from torch._dynamo.utils import counters
 
 from scripts import gpu_runs
 from scripts.null_gpu.counting import Counting, driver_counts
-from torchtitan_like.errors import RunError
 from torchtitan_like.nn import experts
 from torchtitan_like.parallel import branching, schedule
 from torchtitan_like.runtime import world
@@ -54,11 +53,7 @@ def stand_in_for_other_ranks(ranks: int, rank: int) -> None:
         fake.skip_shape_vote(built := plain(*arguments))
         return built
 
-    def check_order(order: Any, plain: Any = branching.SameOrder.check) -> None:
-        with suppress(RunError):  # Its wait is counted, but what it reads means nothing.
-            plain(order)
-
-    branching.SameOrder.check = check_order
+    branching.SameOrder._fail = lambda _: None  # Its wait is counted, but what it reads means nothing.
     dist.all_gather_object, schedule.build_schedule = gather_own, make_schedule
 
 

@@ -9,21 +9,21 @@ from tests.data.corpora import byte_tokens, tokens_of
 from tests.data.test_prepare import write_files
 from tests.tiny import logged, tiny_config, write_corpus
 from torchtitan_like import Trainer
-from torchtitan_like.data.preparing import prepare
+from torchtitan_like.data.preparing import convert
 from torchtitan_like.launch.spawn import run_ranks
 from torchtitan_like.runtime.layouts import parse_layout
 
 
 def prepare_slowly(folder, data):
     """Each rank waits in its file until the other has one too, which a rank that did all the work would not pass."""
-    done, tokenise = [], prepare.tokenise
+    done, tokenise = [], convert.tokenise
 
     def in_step(files, *arguments):
         dist.barrier()
         done.extend(os.path.basename(file.path) for file in files)
         tokenise(files, *arguments)
 
-    prepare.tokenise = in_step
+    convert.tokenise = in_step
     return tokens_of(folder, data), done
 
 

@@ -24,7 +24,7 @@ from torchtitan_like.step import exact
             {"parallelism.pipeline_parallel_microbatch_size": 1},
             "microbatch_size = 1, but training.exact takes units of 4",
         ),
-        ({"compile.autotune": True}, "compile.autotune, which chooses kernels by timing"),
+        ({"compile.autotune": True}, "compile.autotune, which picks kernels by timing"),
         ({"training.exact": False, "faults.audit_every": 5}, "audit_every.*needs training.exact"),
         ({"model.name": "counting"}, "changes seen as it runs"),
         ({"model.name": "reentrant"}, "one gradient of head.*use_reentrant=False"),

@@ -90,7 +90,7 @@ def test_a_step_waits_for_the_device_once_and_once_more_for_each_exchange_of_tok
     for _, step, reads in runs[name][2]:
         assert reads == 1 + sum((call.kind, call.dtype) == ("all_to_all", "int64") for call in step)
         of_all = [call for call in step if call.axis == "default_pg" and not call.by_fsdp]
-        assert len(of_all) <= 4  # The loss, the norm, signals and experts' loads.
+        assert len(of_all) <= 5  # The counts, the loss, the norm, signals, and which weights were used.
 
 
 def tally(calls, **wanted):

@@ -1,6 +1,5 @@
 import base64
 import json
-import sys
 import weakref
 
 import fsspec
@@ -139,11 +138,9 @@ def test_an_adapter_says_what_it_cannot_hold(imported, cli, tmp_path):
 
 
 @pytest.mark.parametrize("family", [DEEPSEEK, DIFFUSION], ids=["experts", "masked"])
-def test_the_card_of_an_adapter_loads_it_onto_a_base_that_has_its_own_code(cli, tmp_path, monkeypatch, family):
-    monkeypatch.setattr(transformers.dynamic_module_utils, "HF_MODULES_CACHE", str(tmp_path / "modules"))
-    monkeypatch.syspath_prepend(tmp_path / "modules")
-    for name in [name for name in sys.modules if name.startswith("transformers_modules")]:
-        del sys.modules[name]  # They would be looked for in an earlier test's folder.
+def test_the_card_of_an_adapter_loads_it_onto_a_base_that_has_its_own_code(
+    cli, tmp_path, monkeypatch, own_modules, family
+):
     base, _ = train(tiny_config(tmp_path, family | {"training.steps": 1}, "base"))
     assert cli("export", base, tmp_path / "source", "--with-code")[0] == 0
     lora = {"model.name": family["model.name"], "plugins.lora.rank": 2, "optimizer.lr": 0.05}

@@ -98,7 +98,7 @@ def test_a_chat_is_answered_as_transformers_answers_it_from_the_export(imported,
 
 
 def test_training_ends_with_a_sample_that_cannot_steer_a_terminal(cli, tmp_path, monkeypatch):
-    monkeypatch.setattr("torchtitan_like.tools.generate.generate", lambda *arguments: "a\x1b[2J\r\n")
+    monkeypatch.setattr("torchtitan_like.tools.generate.generate", lambda *_, **__: "a\x1b[2J\r\n")
     status, out, _ = cli("train", tiny_file(tmp_path, {"job.sample_tokens": 40, "training.steps": 1}))
     assert status == 0 and out.startswith("A sample from the trained model:\n\na\\x1b[2J\\r\n")
     assert "\x1b" in cli("generate", tmp_path / "run")[1]  # A pipe gets the text as it is.

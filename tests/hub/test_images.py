@@ -13,7 +13,7 @@ from torchtitan_like.tools.generate import Sampling, continue_prompt
 from torchtitan_like.trainer import Trainer
 
 
-def test_generate_with_a_cache_answers_each_image_as_the_export_does_without_one(tmp_path):
+def test_generate_with_a_cache_answers_each_image_as_the_export_does_without_one(tmp_path, own_modules):
     settings = {"training__steps": 1, "model__args__init_std": 0.5, "checkpoint__enable": True}
     Trainer(vision_config(tmp_path, captions(tmp_path), **settings)).train()
     trained, answers = TrainedModel(tmp_path / "run"), set()

@@ -4,7 +4,7 @@ Ranks match their collectives by order alone. If one had a gradient for `a` and 
 """
 
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -27,20 +27,29 @@ class SameOrder:
     """Ends the run unless all ranks with the same part of the model have noted the same names in one order."""
 
     def __init__(self, dims: ParallelDims, fault: str) -> None:
-        self._highest, self._fault = _Highest(dims), fault
+        self._dims, self._fault = dims, fault
         self._checksum = 0
-        self._last: int | None = None
+        self._values: list[int] = []
 
     def note(self, name: str) -> None:
         self._checksum = zlib.crc32(name.encode(), self._checksum)
 
-    def check(self) -> None:
-        """All ranks call this together. Only one whose order has changed waits for the answer, which is enough."""
-        own, self._checksum = self._checksum, 0
-        extremes = self._highest((own, -own))
-        has_changed, self._last = own != self._last, own
-        if has_changed and is_real(extremes) and extremes.tolist() != [own, -own]:
-            raise RunError(self._fault)
+    def check(self, flags: Sequence[bool] = ()) -> Tensor:
+        """All ranks call this together. It returns which of the `flags` any rank has set, from the same collective.
+
+        Most steps are like the one before. Only a rank whose step is not waits for the device, which is enough.
+        """
+        values, self._checksum = [self._checksum, -self._checksum, *flags], 0
+        has_changed, self._values = values != self._values, values
+        if has_changed:
+            self._on_device = torch.tensor(values, dtype=torch.long, device=self._dims.device)
+        highest = self._dims.all_reduce(self._on_device.clone(), *_AXES, op=dist.ReduceOp.MAX)
+        if has_changed and is_real(highest) and highest[:2].tolist() != values[:2]:
+            self._fail()
+        return highest[2:]
+
+    def _fail(self) -> None:
+        raise RunError(self._fault)
 
 
 class UnusedWeights:
@@ -50,7 +59,7 @@ class UnusedWeights:
     """
 
     def __init__(self, parts: list[nn.Module], parameters: Mapping[str, nn.Parameter], dims: ParallelDims) -> None:
-        self._parameters, self._highest = list(parameters.values()), _Highest(dims)
+        self._parameters = list(parameters.values())
         self._names: dict[Tensor, str] = {parameter: name for name, parameter in parameters.items()}
         self._used_under_fsdp: dict[Tensor, bool] = {}
         self._calls = SameOrder(
@@ -66,10 +75,9 @@ class UnusedWeights:
 
     def finish(self) -> None:
         """All ranks call this after the backward passes. Only one that has left a weight out waits for the answer."""
-        self._calls.check()
-        own = tuple(self._used_under_fsdp.get(each, each.grad is not None) for each in self._parameters)
+        own = [self._used_under_fsdp.get(each, each.grad is not None) for each in self._parameters]
         self._used_under_fsdp.clear()
-        anywhere = self._highest(own)
+        anywhere = self._calls.check(own)
         if all(own):
             return
         for parameter, is_used_here, is_used in zip(self._parameters, own, anywhere.tolist(), strict=True):
@@ -98,16 +106,3 @@ def _zero_gradient(weight: Tensor) -> Tensor:
     placements = [Partial() if placement.is_replicate() else placement for placement in weight.placements]
     zeros = torch.zeros_like(local(weight.detach()), dtype=weight.grad_dtype)
     return DTensor.from_local(zeros, weight.device_mesh, placements, shape=weight.shape, stride=weight.stride())
-
-
-class _Highest:
-    """Gives the highest of each value over the ranks, on the device."""
-
-    def __init__(self, dims: ParallelDims) -> None:
-        self._dims = dims
-        self._values: tuple[int, ...] | None = None
-
-    def __call__(self, values: tuple[int, ...]) -> Tensor:
-        if values != self._values:  # A copy to a GPU makes the host wait, and most steps are like the one before.
-            self._values, self._own = values, torch.tensor(values, dtype=torch.long, device=self._dims.device)
-        return self._dims.all_reduce(self._own.clone(), *_AXES, op=dist.ReduceOp.MAX)
