@@ -138,9 +138,7 @@ def test_an_adapter_says_what_it_cannot_hold(imported, cli, tmp_path):
 
 
 @pytest.mark.parametrize("family", [DEEPSEEK, DIFFUSION], ids=["experts", "masked"])
-def test_the_card_of_an_adapter_loads_it_onto_a_base_that_has_its_own_code(
-    cli, tmp_path, monkeypatch, own_modules, family
-):
+def test_the_card_of_an_adapter_loads_it_onto_a_base_that_has_its_own_code(cli, tmp_path, own_modules, family):
     base, _ = train(tiny_config(tmp_path, family | {"training.steps": 1}, "base"))
     assert cli("export", base, tmp_path / "source", "--with-code")[0] == 0
     lora = {"model.name": family["model.name"], "plugins.lora.rank": 2, "optimizer.lr": 0.05}

@@ -290,10 +290,11 @@ class ImageSurvey:
         prompt: dict[str, Any] = {
             name: x[:, :-1] if isinstance(x, Tensor) else x for name, x in self._batch([sample]).items()
         }
+        prompt["cache"] = cache
 
         def differs() -> bool:
             with self.wrapped.inner.get_output_embeddings().register_forward_pre_hook(lambda _, x: x[0][:, -1:]):
-                call(self.wrapped, {**prompt, "cache": cache})
+                call(self.wrapped, prompt)
                 return differ(self.wrapped(sample.tokens[None, -1:], cache=cache)[0], self.expected[0][-1:])
 
         return f"{self.name} predicts otherwise from its cache after an image" if self._fails(differs) else None
