@@ -78,6 +78,7 @@ CASES = {
     "hybrid, masks": Case(HYBRID | MASKS, graph_breaks=IN_LIBRARY),
     "diffusion": Case({}, "diffusion_debug"),
     "speedrun": Case({}, "speedrun"),
+    "efficient": Case({}, "efficient"),
     "transformers": Case(of_library("llama")),
     "transformers, experts": Case(of_library("qwen3_moe", num_experts=16, moe_intermediate_size=768)),
     "images": Case(SHAPES_DRAWN, "shapes"),
