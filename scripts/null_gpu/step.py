@@ -36,6 +36,7 @@ def stand_in_for_values() -> None:
     torch.cuda._device_count_nvml = lambda: -1  # So that it asks the runtime.
     torch.nn.init.trunc_normal_ = lambda tensor, *_, **__: tensor  # It draws until its values are in range.
     experts.has_values = lambda tensor: False  # Tokens are then routed evenly.
+    branching.SameOrder._fail = lambda _: None  # Its wait is counted, but what it reads means nothing.
 
 
 def stand_in_for_other_ranks(ranks: int, rank: int) -> None:
@@ -53,7 +54,6 @@ def stand_in_for_other_ranks(ranks: int, rank: int) -> None:
         fake.skip_shape_vote(built := plain(*arguments))
         return built
 
-    branching.SameOrder._fail = lambda _: None  # Its wait is counted, but what it reads means nothing.
     dist.all_gather_object, schedule.build_schedule = gather_own, make_schedule
 
 
