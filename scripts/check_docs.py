@@ -24,6 +24,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from scripts.doc_examples import CHECKOUT, PAGES, Example, check_flags, examples
+from torchtitan_like.config.faults import STOPPED_BY_SIGNAL
 
 SMALL = "--model.args.dim 64 --model.args.n_layers 1"
 SHORT = "--training.steps 12 --validation.steps 2"
@@ -108,7 +109,7 @@ class Shell:
         assert process.stdout
         timer = threading.Timer(TIME_LIMIT, os.killpg, [process.pid, signal.SIGKILL])
         timer.start()
-        lines = []
+        lines, allowed = [], (0, STOPPED_BY_SIGNAL) if interrupt_at else (0,)
         try:
             for line in process.stdout:
                 lines.append(line)
@@ -122,7 +123,7 @@ class Shell:
             timer.cancel()
             if process.poll() is None:
                 os.killpg(process.pid, signal.SIGKILL)
-        if process.returncode or prints not in "".join(lines):
+        if process.returncode not in allowed or prints not in "".join(lines):
             fault = f"exit status {process.returncode}" if process.returncode else f"did not print {prints!r}"
             raise RuntimeError(f"{fault}\n" + "".join(f"    {line}" for line in lines[-15:]))
 
