@@ -38,8 +38,9 @@ from torchtitan_like.launch.spawn import run_ranks
 from torchtitan_like.metrics import read_records
 from torchtitan_like.runtime import world
 from torchtitan_like.runtime.layouts import Layout, all_layouts
+from torchtitan_like.tools.verify.files import path_of
 from torchtitan_like.tools.verify.reference import record_plain
-from torchtitan_like.tools.verify.runs import gather, path_of
+from torchtitan_like.tools.verify.runs import gather
 
 Settings = dict[str, Any]
 STEPS = 4

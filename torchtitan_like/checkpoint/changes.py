@@ -38,20 +38,21 @@ def changed_model_args(old: SavedState, new: SavedState, only: set[str] | None =
 
 def changed_settings(old: SavedState, new: SavedState) -> list[str]:
     """Describe each changed setting that can change the run's results. A key that is not stored has its default."""
-    found = []
+    found, defaults = [], to_dict(JobConfig())
     free = _LAUNCH_KEYS | ({"mixed_precision_param"} if old.precision and old.precision == new.precision else set())
     if old.tokenizer and old.tokenizer == new.tokenizer:  # A run that started from other weights reads its own copy.
         free.add("tokenizer")
     for section in _RUN_SECTIONS:
         before, now = redact(old.config.get(section)), redact(new.config.get(section, {}))
-        before, now = (_with_defaults(section, each if isinstance(each, dict) else {}) for each in (before, now))
+        before, now = (defaults.get(section, {}) | (each if isinstance(each, dict) else {}) for each in (before, now))
+        before, now = _with_defaults_in_lists(section, before), _with_defaults_in_lists(section, now)
         found += _differences(before, now, (before.keys() | now.keys()) - free, f"{section}.")
     return found
 
 
-def _with_defaults(section: str, table: dict[str, Any]) -> dict[str, Any]:
-    """Fill in the keys that a section lacks, and those that its lists of tables lack, such as `data.sources`."""
-    filled = to_dict(JobConfig()).get(section, {}) | table
+def _with_defaults_in_lists(section: str, table: dict[str, Any]) -> dict[str, Any]:
+    """Fill in the keys that are missing from a section's lists of tables, such as `data.sources`."""
+    filled = dict(table)
     for name, field in getattr(JobConfig.model_fields[section].annotation, "model_fields", {}).items():
         item = next(iter(get_args(field.annotation)), None)
         if isinstance(item, type) and issubclass(item, Section) and filled.get(name):

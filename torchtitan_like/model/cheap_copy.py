@@ -25,6 +25,12 @@ _PRODUCTS = {_aten.mm: 1, _aten.bmm: 1, _aten.addmm: 2, _aten.baddbmm: 2}  # Wit
 _LOOK_UPS = (_aten.embedding, _aten.index, _aten.index_select)
 
 
+def zeros_for_buffers(blueprint: nn.Module) -> dict[int, Tensor]:
+    """Returns `stand_ins` for a blueprint's buffers and tensor attributes, for a pass whose values do not matter."""
+    attributes = [x for module in blueprint.modules() for x in vars(module).values() if isinstance(x, Tensor)]
+    return {id(x): torch.zeros_like(x, device="cpu") for x in (*blueprint.buffers(), *attributes) if x.is_meta}
+
+
 def cheap_copy(model: nn.Module, stand_ins: dict[int, Tensor] | None = None) -> tuple[nn.Module, dict[str, bool]]:
     """Returns the copy, and whether each of its blocks runs. No weight is zero, so no path is switched off.
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from torchtitan_like.model.cheap_copy import FewRows
+from torchtitan_like.model.cheap_copy import FewRows, zeros_for_buffers
 from torchtitan_like.model.contract import offered
 from torchtitan_like.model.ends import call, shadowing
 from torchtitan_like.model.info import ModelInfo, is_causal, maskings_of
@@ -47,11 +47,9 @@ def work_of_a_pass(blueprint: nn.Module) -> Work | None:
 
 
 def _count(blueprint: nn.Module) -> Work | None:
-    held = [x for module in blueprint.modules() for x in vars(module).values() if isinstance(x, Tensor)]
     for length in _LENGTHS:
         with suppress(Exception), seeded(0, CPU_DEVICE), torch.no_grad(), on_cpu_tensors(CPUKernels()):
-            zeros = {id(x): torch.zeros_like(x, device="cpu") for x in (*blueprint.buffers(), *held) if x.is_meta}
-            probed = ProbeModel(blueprint, 2, zeros).draw_batch(length)
+            probed = ProbeModel(blueprint, 2, zeros_for_buffers(blueprint)).draw_batch(length)
             work = _Counter(probed, ModelInfo(blueprint)).count()
             # The probe model is in reference cycles, and a run collects those seldom.
             for parameter in probed.model.parameters():

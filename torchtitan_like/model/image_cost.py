@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from torchtitan_like.model.cheap_copy import FewRows, cheap_copy
+from torchtitan_like.model.cheap_copy import FewRows, cheap_copy, zeros_for_buffers
 from torchtitan_like.model.contract import offered
 from torchtitan_like.model.counting import LEFT_FACTOR
 from torchtitan_like.model.ends import call, shadowing
@@ -73,9 +73,7 @@ class _Embedded(Exception):
 
 def _measure(blueprint: nn.Module) -> ImageCost:
     ids, token_inputs, tensors = offered(blueprint, "image_example")()
-    held = [x for module in blueprint.modules() for x in vars(module).values() if isinstance(x, Tensor)]
-    zeros = {id(x): torch.zeros_like(x, device="cpu") for x in (*blueprint.buffers(), *held) if x.is_meta}
-    info, images = ModelInfo(cheap_copy(blueprint, zeros)[0]), Images([tensors])
+    info, images = ModelInfo(cheap_copy(blueprint, zeros_for_buffers(blueprint))[0]), Images([tensors])
     for name, weight in info.model.named_parameters():
         weight.requires_grad_(weight.is_floating_point() and info.encodes_images(name))
     inputs: dict[str, Any] = {name: x[None] for name, x in token_inputs.items()}

@@ -27,12 +27,13 @@ from torchtitan_like.step.batches import LOSS_KEYS, images_of, real_tokens
 from torchtitan_like.step.objective.terms import MAIN, Term
 from torchtitan_like.tools.evaluate import evaluate
 from torchtitan_like.tools.export import plan_model
+from torchtitan_like.tools.verify.files import path_of, read_batch
 from torchtitan_like.tools.verify.findings import Findings, NotCheckedError
 from torchtitan_like.tools.verify.plain_kernels import PlainKernels
 from torchtitan_like.tools.verify.plain_terms import PlainObjective, cross_entropy
 from torchtitan_like.tools.verify.reference import whole_model
 from torchtitan_like.tools.verify.reshaping import unpacked
-from torchtitan_like.tools.verify.runs import GRADIENT_FLOOR, _norm, _relative, _sizes, path_of, read_batch
+from torchtitan_like.tools.verify.runs import GRADIENT_FLOOR, _norm, _relative, _sizes
 from torchtitan_like.trainer import Trainer
 
 

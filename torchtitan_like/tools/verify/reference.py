@@ -32,9 +32,9 @@ from torchtitan_like.runtime.dims import ParallelDims
 from torchtitan_like.step.objective.terms import MAIN
 from torchtitan_like.step.reference import START
 from torchtitan_like.tools.verify import plain
+from torchtitan_like.tools.verify.files import path_of, read_batch, write
 from torchtitan_like.tools.verify.plain_kernels import PlainKernels
 from torchtitan_like.tools.verify.plain_terms import PlainObjective
-from torchtitan_like.tools.verify.runs import path_of, read_batch, write
 
 
 def record_plain(

@@ -21,10 +21,11 @@ from torchtitan_like.runtime import world
 from torchtitan_like.runtime.device import kind_of, missing_for_compile
 from torchtitan_like.runtime.layouts import Layout
 from torchtitan_like.tools.verify import reshaping
+from torchtitan_like.tools.verify.files import read_batch, write_batch
 from torchtitan_like.tools.verify.findings import Findings, NotCheckedError
 from torchtitan_like.tools.verify.laptop import changed, in_layout, look_at
 from torchtitan_like.tools.verify.reference import record_plain
-from torchtitan_like.tools.verify.runs import Setup, Start, compare, gather, read_batch, record, silent, write_batch
+from torchtitan_like.tools.verify.runs import Setup, Start, compare, gather, record, silent
 
 _SHORT = 2
 """The steps of a row without a resume. After the first, no weight is still at a zero that would hide a fault."""

@@ -12,23 +12,23 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from torch import Tensor
 from torch.utils._pytree import keystr, tree_flatten_with_path
 
 from torchtitan_like import engine
 from torchtitan_like.callback import Callback, StepResult, TrainState
 from torchtitan_like.config import JobConfig
-from torchtitan_like.errors import ConfigError, RunError
+from torchtitan_like.errors import ConfigError
 from torchtitan_like.kernels.own import LEAST_WIDTH, kernels_for_steps
 from torchtitan_like.model.dropout import stop_dropout
 from torchtitan_like.model.init import copy_shard
 from torchtitan_like.model.names import first_names, named_parameters, named_weights, whole
-from torchtitan_like.nn.images import Images
 from torchtitan_like.plugins.record import PluginRecord
 from torchtitan_like.protocols import IGNORE_INDEX, Batch
 from torchtitan_like.runtime.device import random_state, seed_step
-from torchtitan_like.step.batches import each_tensor, images_of, pad_rows, split_rows, take_share
+from torchtitan_like.step.batches import each_tensor, pad_rows, split_rows, take_share
+from torchtitan_like.tools.verify.files import as_batch, as_tensors, path_of, read_batch, write, write_batch
 from torchtitan_like.tools.verify.findings import Findings
 from torchtitan_like.trainer import Trainer
 
@@ -80,45 +80,6 @@ class Start:
         if self.replays:
             notes.append("The spec's dataloader depends on the ranks, so each layout replays the batches of one.")
         return notes
-
-
-def path_of(folder: Path, kind: str, step: int) -> Path:
-    return folder / f"{kind}-{step}.safetensors"
-
-
-def write(folder: Path, kind: str, step: int, tensors: dict[str, Tensor]) -> None:
-    if kind == "result" and not all(value.isfinite() for value in tensors.values()):
-        raise RunError(f"the loss or gradient of step {step} is not finite even in one process")
-    save_file({name: x.detach().cpu().contiguous().clone() for name, x in tensors.items()}, path_of(folder, kind, step))
-
-
-def write_batch(folder: Path, step: int, batch: Batch) -> None:
-    write(folder, "batch", step, _as_tensors(batch))
-
-
-def read_batch(folder: Path, step: int) -> Batch:
-    return _as_batch(load_file(path_of(folder, "batch", step)))
-
-
-def _as_tensors(batch: Batch) -> dict[str, Tensor]:
-    """A sample's images are named `images/ROW/NAME`. Even a batch without any has `images/`."""
-    images = images_of(batch[0])
-    tensors = {name: x for name, x in batch[0].items() if x is not images} | {"labels": batch[1]}
-    if images is not None:
-        tensors["images/"] = torch.zeros(len(images))
-        for row, sample in enumerate(images.samples):
-            tensors |= {f"images/{row}/{name}": x for name, x in sample.items()}
-    return tensors
-
-
-def _as_batch(tensors: dict[str, Tensor]) -> Batch:
-    inputs: dict[str, Any] = {name: x for name, x in tensors.items() if not name.startswith("images/")}
-    if "images/" in tensors:
-        inputs["images"] = Images(
-            {name.removeprefix(prefix): x for name, x in tensors.items() if name.startswith(prefix)}
-            for prefix in (f"images/{row}/" for row in range(len(tensors["labels"])))
-        )
-    return inputs, inputs.pop("labels")
 
 
 def _is_equal(ours: Any, wanted: Any, rows: Tensor) -> bool:
@@ -280,7 +241,7 @@ class _Recorder(_Watcher):
         shares = [each_tensor(share, lambda x: x.to("cpu"))] * dims.size("batch")
         if len(shares) > 1:
             dist.all_gather_object(shares, shares[0], dims.get_group("batch"))
-        self.see(trainer, "batch", _as_tensors(take_share(iter(shares), len(shares) * len(share[1]), 1)))
+        self.see(trainer, "batch", as_tensors(take_share(iter(shares), len(shares) * len(share[1]), 1)))
 
     def on_train_end(self, trainer: TrainState) -> None:
         state = trainer.dataloader.state_dict()
@@ -388,7 +349,7 @@ def _sizes(tensors: dict[str, Tensor], floor: float) -> dict[str, float]:
 
 
 def _share(recorded: dict[str, Tensor], data_ranks: int, rank: int) -> Batch:
-    batch = pad_rows(_as_batch(recorded), data_ranks)
+    batch = pad_rows(as_batch(recorded), data_ranks)
     return split_rows(batch, len(batch[1]) // data_ranks)[rank]
 
 
