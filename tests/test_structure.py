@@ -68,12 +68,14 @@ OPTIONAL = {
     "data.preparing": "examples in_place remembered repair scan",
     "data.reading": "csv_files ids tables token_files webdataset",
     "engine": "hf_model own_optimizers teachers trained",
-    "launch": "agent draining forks launcher other_hosts processes spawn",
+    "launch": "agent draining forks launcher other_hosts processes spawn variables",
     "metrics": "gpus profiler",
     "step.objective": "sequences teaching",
-    "optim": "outside scaling",
-    "parallel": "branching context exact expert offload schedule selective_checkpoint tensor",
-    "step": "audit exact reference scoring tasks teacher",
+    "optim": "muon outside scaling",
+    "model": "layout_traits rerun",
+    "parallel": "axis_checks branching casts context exact expert fsdp offload pipeline recompute schedule tensor",
+    "runtime": "collectives exact_threads torch_private.collectives torch_private.compiler torch_private.fsdp",
+    "step": "audit exact gathering pipelined reference scoring tasks teacher",
     "plugins": "dpo ema float8 freeze lora sample watch",
 }
 """By their folder, the modules that a run imports only if its config asks for their feature."""

@@ -16,8 +16,7 @@ from torchtitan_like.data import build_dataloader, build_tokenizer
 from torchtitan_like.errors import ConfigError, did_you_mean
 from torchtitan_like.metrics import build_metrics_processor
 from torchtitan_like.optim import build_lr_schedulers, build_optimizers
-from torchtitan_like.parallel.parallelize import parallelize
-from torchtitan_like.parallel.pipeline import pipeline
+from torchtitan_like.parallel.parallelize import parallelize, pipeline
 from torchtitan_like.step.objective.losses import build_cross_entropy_loss
 from torchtitan_like.step.objective.terms import BuildTermsFn
 from torchtitan_like.step.validation import build_validator

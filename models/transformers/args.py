@@ -14,7 +14,8 @@ from torchtitan_like.config.training import Model
 from torchtitan_like.console import notice
 from torchtitan_like.data import build_tokenizer
 from torchtitan_like.errors import ConfigError, did_you_mean
-from torchtitan_like.hub.files import CONFIG, ModelFiles, text_part
+from torchtitan_like.hub.files import ModelFiles
+from torchtitan_like.hub.names import CONFIG, text_part
 from torchtitan_like.models.transformers.library import (
     EXAMPLES,
     READS_IMAGES,

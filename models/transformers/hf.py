@@ -17,8 +17,8 @@ from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
 
 from torchtitan_like.errors import ConfigError
-from torchtitan_like.hub.files import text_part
 from torchtitan_like.hub.matching import role_of
+from torchtitan_like.hub.names import text_part
 from torchtitan_like.models.transformers.args import TransformersArgs, args_for_tokenizer
 from torchtitan_like.models.transformers.library import (
     as_plain_linears,

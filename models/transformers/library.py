@@ -15,7 +15,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from torchtitan_like.errors import ConfigError
-from torchtitan_like.hub.files import text_part
+from torchtitan_like.hub.names import text_part
 from torchtitan_like.model.adapter import earlier_rope_keys
 
 # These say where a file came from, or choose code and kernels to fetch. None of them describes the model.

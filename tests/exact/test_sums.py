@@ -13,7 +13,8 @@ from torchtitan_like.model.fingerprint import checksum
 from torchtitan_like.optim import build_optimizers
 from torchtitan_like.parallel.exact import exact_norm
 from torchtitan_like.runtime.dims import ParallelDims
-from torchtitan_like.runtime.threads import as_on_one_thread, on_threads
+from torchtitan_like.runtime.exact_threads import as_on_one_thread
+from torchtitan_like.runtime.threads import on_threads
 
 
 def drawn(*shape, seed=0):

@@ -18,7 +18,7 @@ from torchtitan_like import Trainer
 from torchtitan_like.config.parallelism import Parallelism
 from torchtitan_like.launch.spawn import run_ranks
 from torchtitan_like.parallel import fsdp
-from torchtitan_like.parallel.rules import is_v_shaped
+from torchtitan_like.parallel.pipeline_rules import is_v_shaped
 from torchtitan_like.runtime.layouts import parse_layout
 
 SCHEDULE = "parallelism.pipeline_parallel_schedule"

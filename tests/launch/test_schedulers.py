@@ -8,7 +8,7 @@ import pytest
 from tests.launch.jobs import free_port, run_train, wait_until
 from tests.tiny import tiny_file
 from torchtitan_like.launch.draining import Stopped, go_on_or_stop
-from torchtitan_like.launch.settings import read_launch
+from torchtitan_like.launch.variables import read_launch
 from torchtitan_like.runtime import cores
 
 PET = {"PET_NNODES": "2", "PET_NODE_RANK": "1", "PET_MASTER_ADDR": "127.0.0.1", "PET_MASTER_PORT": "1234"}

@@ -3,7 +3,8 @@ import pytest
 from tests.tiny import tiny_file
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.launch import launcher  # noqa: F401  Its imports need the Popen that a test takes away.
-from torchtitan_like.launch.settings import Launch, Rendezvous, first_slurm_host, read_launch
+from torchtitan_like.launch.settings import Launch, Rendezvous
+from torchtitan_like.launch.variables import first_slurm_host, read_launch
 
 SLURM = {"SLURM_JOB_ID": "1230042", "SLURM_NNODES": "4", "SLURM_JOB_NODELIST": "gpu[03-05,07]", "SLURM_NODEID": "0"}
 

@@ -15,7 +15,8 @@ from torchtitan_like.kernels import attention, delta, library, own, products
 from torchtitan_like.nn import Masking, MixtureOfExperts, Router
 from torchtitan_like.nn.attend import Mask
 from torchtitan_like.nn.kernels import CPUKernels, on_cpu_tensors
-from torchtitan_like.parallel.casts import CastsInProducts, casts_of
+from torchtitan_like.parallel.casts import CastsInProducts
+from torchtitan_like.parallel.parallelize import casts_of
 from torchtitan_like.runtime.threads import on_threads
 from torchtitan_like.tools.verify.plain_kernels import PlainKernels
 

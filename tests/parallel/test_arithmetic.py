@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from torchtitan_like import ParallelDims
 from torchtitan_like.nn.sequence import SequenceSplit
-from torchtitan_like.parallel.rules import balance
+from torchtitan_like.parallel.pipeline_rules import balance
 
 
 @given(st.lists(st.integers(1, 9), min_size=2, max_size=7), st.integers(2, 4), st.integers(0, 9), st.integers(0, 20))

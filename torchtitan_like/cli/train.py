@@ -23,7 +23,7 @@ from torchtitan_like.config.overrides import split_flags
 from torchtitan_like.config.torchtitan import refuse_lacking
 from torchtitan_like.console import notice
 from torchtitan_like.errors import ConfigError, RunError
-from torchtitan_like.launch.settings import TRAIN_MODULE, Launch, read_launch, refuse_unread_job, variable_set
+from torchtitan_like.launch.settings import TRAIN_MODULE, Launch, refuse_unread_job, variable_set
 from torchtitan_like.runtime import spare
 
 
@@ -62,7 +62,11 @@ def _start(arguments: Sequence[str], is_rank: bool = False) -> int:
         raise ConfigError("torchrun has started the ranks; give it `-m torchtitan_like.train` without --nproc")
     if not (is_rank or options.from_environment):
         refuse_unread_job(os.environ)
-    launch = read_launch(os.environ) if options.from_environment else Launch()
+    launch = Launch()
+    if options.from_environment:
+        from torchtitan_like.launch.variables import read_launch
+
+        launch = read_launch(os.environ)
     launch = replace(launch, nproc=options.nproc or launch.nproc)
     if launch.train_file != TRAIN_MODULE:  # Another program checks its own config, which may have other settings.
         return _launch(launch, None, options)

@@ -32,8 +32,7 @@ from torchtitan_like.config import JobConfig
 from torchtitan_like.data import build_dataloader, build_tokenizer
 from torchtitan_like.metrics import build_metrics_processor
 from torchtitan_like.optim import LRSchedulersContainer, OptimizersContainer, build_lr_schedulers, build_optimizers
-from torchtitan_like.parallel.parallelize import parallelize
-from torchtitan_like.parallel.pipeline import pipeline
+from torchtitan_like.parallel.parallelize import parallelize, pipeline
 from torchtitan_like.protocols import IGNORE_INDEX
 from torchtitan_like.protocols import DataLoader as BaseDataLoader
 from torchtitan_like.protocols import Tokenizer as BaseTokenizer

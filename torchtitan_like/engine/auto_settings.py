@@ -3,6 +3,7 @@
 Each `decide_` function writes its decision into the config that it is given, while the run is being resolved.
 """
 
+import os
 from functools import cache, partial
 from typing import Any
 
@@ -18,8 +19,9 @@ from torchtitan_like.errors import ConfigError
 from torchtitan_like.metrics.reporter import Reporter
 from torchtitan_like.model.flops import count_parameters, flops_per_token, width_of
 from torchtitan_like.model.info import image_encoder_of
-from torchtitan_like.parallel.recompute import should_compile
-from torchtitan_like.runtime.device import DeviceKind, compute_dtype
+from torchtitan_like.runtime import world
+from torchtitan_like.runtime.cache import cache_root
+from torchtitan_like.runtime.device import DeviceKind, compute_dtype, kind_of, missing_for_compile
 
 
 def length_needs_model(config: JobConfig) -> bool:
@@ -64,3 +66,18 @@ def decide_compile(config: JobConfig, blueprint: nn.Module, model_args: Any, ran
     flops = training.cost_after(training.steps, partial(flops_per_token, blueprint, model_args, runs_model=False))
     per_rank = flops if training.exact else flops / ranks
     config.compile.enable = should_compile(config.compile.enable, per_rank, torch.device(kind.name))
+
+
+def should_compile(setting: bool | str, flops_per_rank: float, device: torch.device) -> bool:
+    if not setting or (setting == "auto" and flops_per_rank < kind_of(device).flops_that_pay):
+        return False
+    if missing := missing_for_compile(kind_of(device)):
+        notice(f"Training without torch.compile, which needs {missing}.")
+        return False
+    # torch's default is under /tmp, which does not outlive a reboot or a container. Importing it fills the variable in.
+    # Several hosts keep it: a home folder is on a network there, where ranks that compile at once break each other.
+    folder = os.environ.get("TORCHINDUCTOR_CACHE_DIR")
+    is_default = folder is None or os.path.basename(folder).startswith("torchinductor_")
+    if is_default and not world.has_several_hosts():
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache_root() / "compiled")
+    return True

@@ -21,11 +21,9 @@ from torchtitan_like.model.flops import sparsity_of, width_of
 from torchtitan_like.model.info import has_head, mixtures_of
 from torchtitan_like.model.init import copy_shard, initialise, materialise
 from torchtitan_like.model.names import local, named_parameters
-from torchtitan_like.model.ported import is_cut_by_name
 from torchtitan_like.optim.optimizer import ShardedOptimizer
 from torchtitan_like.optim.state import OptimizerState, OptimizerTraits, PacksItself
-from torchtitan_like.parallel.fsdp import sum_gradients
-from torchtitan_like.parallel.pipeline import Pipeline
+from torchtitan_like.parallel.data_parallel import sum_gradients
 from torchtitan_like.parallel.rules import casts_weights, microbatch_rows, uses_fsdp
 from torchtitan_like.protocols import MetricsProcessor, Optimizers, Validator
 from torchtitan_like.runtime import world
@@ -36,7 +34,7 @@ from torchtitan_like.runtime.threads import on_threads
 from torchtitan_like.step.objective.terms import MAIN
 from torchtitan_like.step.objective.total import Objective
 from torchtitan_like.step.runner import KernelContext, Runner
-from torchtitan_like.step.split_model import ScheduleLoss, SplitModel
+from torchtitan_like.step.split_model import SplitModel
 from torchtitan_like.step.stage import Stage, StageWithEnds
 from torchtitan_like.step.validation import RunnerContext
 from torchtitan_like.train_spec import TrainSpec
@@ -96,7 +94,9 @@ def _split(
     """Take a copy of the blueprint through the spec's `pipelining_fn` or `parallelize_fn`, and give it storage."""
     config, whole = unsplit.config, copy.deepcopy(unsplit.blueprint)
     if dims.pp > 1:
-        model = _split_into_stages(whole, unsplit, dims, objective)
+        from torchtitan_like.engine.stages import split_into_stages
+
+        model = split_into_stages(whole, unsplit, dims, objective)
     else:
         part = unsplit.spec.parallelize_fn(whole, dims, config)
         takes_ends = part is whole and has_head(part)  # A wrapper, such as DDP, is called as a whole.
@@ -114,25 +114,6 @@ def _split(
         with storage or nullcontext():
             materialise(part.train(), unsplit.blueprint, dims.device, config.training.enable_cpu_offload)
     return model
-
-
-def _split_into_stages(whole: nn.Module, unsplit: UnsplitModel, dims: ParallelDims, objective: Objective) -> SplitModel:
-    spec, loss_fn = unsplit.spec, ScheduleLoss(objective)
-    assert spec.pipelining_fn is not None  # `resolve` has refused a pipeline without one.
-    stage_class = Stage if is_cut_by_name(whole) else StageWithEnds
-    schedule, parts, has_first, has_last = spec.pipelining_fn(
-        whole, dims, unsplit.config, dims.device, unsplit.model_args, spec.parallelize_fn, loss_fn
-    )
-    if not isinstance(schedule, Pipeline):
-        vars(schedule)["scale_grads"] = False  # By default, torch's schedules divide by the number of microbatches.
-        return SplitModel(parts, dims, [], schedule, has_first, has_last, loss_fn)
-    if schedule.loss_fn is not loss_fn:
-        raise ConfigError("the spec's pipelining_fn gives the default one another loss_fn; use build_loss_fn for that")
-    stages = [
-        stage_class(part, index == 0, index == schedule.n_stages - 1, schedule.hidden_dtype(index))
-        for index, part in schedule.parts.items()
-    ]
-    return SplitModel(parts, dims, stages, schedule, has_first, has_last)
 
 
 def _build_teacher(
@@ -169,7 +150,7 @@ def _as_reference(teacher: "RunningTeacher | None", student: SplitModel, objecti
 def _rows_in_a_pass(model: SplitModel, unsplit: UnsplitModel, config: JobConfig) -> int:
     """Return the samples in one pass: `local_batch_size`, or fewer on a CPU without FSDP, where that is faster."""
     training = config.training
-    if isinstance(model.schedule, Pipeline):
+    if model.schedule is not None and not model.has_own_schedule:
         return model.schedule.rows
     if model.schedule is not None or model.sharded:
         return training.local_batch_size

@@ -10,7 +10,7 @@ from torchtitan_like.errors import ConfigError
 from torchtitan_like.model.names import local
 from torchtitan_like.optim.outside.classes import is_schedule_free
 from torchtitan_like.optim.outside.optimizer import OutsideOptimizer
-from torchtitan_like.parallel.fsdp import fsdp_modules
+from torchtitan_like.parallel.data_parallel import fsdp_modules
 
 
 def evaluation_callbacks(trainer: TrainState) -> list[Callback]:

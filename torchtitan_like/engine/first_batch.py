@@ -12,7 +12,6 @@ from torchtitan_like.data.loader import Loader
 from torchtitan_like.engine.unsplit import UnsplitModel
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.model.args import fields_of
-from torchtitan_like.model.rerun import rerunning
 from torchtitan_like.model.traits import FAULTS
 from torchtitan_like.protocols import IGNORE_INDEX, Batch
 from torchtitan_like.runtime.device import seeded
@@ -100,6 +99,8 @@ def _check_recomputation(batch: Batch, run: UnsplitModel, runner: Runner) -> Non
     mode, dims = run.config.activation_checkpoint.mode, runner.dims
     if mode == "none" or run.probes.trait("recomputable", dims.pp > 1).holds is not None:
         return
+    from torchtitan_like.model.rerun import rerunning
+
     with ExitStack() as stack, seeded(0, dims.device):
         faults = [stack.enter_context(rerunning(part, False, across_passes=dims.pp > 1)) for part in runner.parts]
         runner.evaluate(split_rows(batch, runner.rows)[0])

@@ -18,8 +18,9 @@ from torchtitan_like.data.encoding.tokenizer import Encoder
 from torchtitan_like.engine.trained import TrainedModel, stops_of
 from torchtitan_like.engine.unsplit import build_unsplit
 from torchtitan_like.errors import ConfigError
-from torchtitan_like.hub.files import CONFIG, GENERATION_CONFIG, ModelFiles
+from torchtitan_like.hub.files import ModelFiles
 from torchtitan_like.hub.importing import ImportedWeights
+from torchtitan_like.hub.names import CONFIG, GENERATION_CONFIG
 from torchtitan_like.hub.start import require_tokenizer
 from torchtitan_like.hub.vocabulary import checked_relation
 from torchtitan_like.model.adapter import OWN_MODEL_TYPE, TableAdapter

@@ -24,7 +24,8 @@ from torchtitan_like.engine.objective import ObjectiveProbes
 from torchtitan_like.engine.trained import TrainedModel
 from torchtitan_like.engine.unsplit import UnsplitModel
 from torchtitan_like.errors import ConfigError
-from torchtitan_like.hub.files import CONFIG, ModelFiles
+from torchtitan_like.hub.files import ModelFiles
+from torchtitan_like.hub.names import CONFIG
 from torchtitan_like.model.args import fields_of
 from torchtitan_like.model.info import ModelInfo, accepts, image_encoder_of, is_causal, without
 from torchtitan_like.model.init import copy_shard

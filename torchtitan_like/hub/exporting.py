@@ -16,8 +16,9 @@ from torchtitan_like.config import JobConfig
 from torchtitan_like.console import is_speaker, notice
 from torchtitan_like.data.encoding.tokenizer import token_ids
 from torchtitan_like.errors import ConfigError
-from torchtitan_like.hub.files import CONFIG, ModelFiles, text_part
+from torchtitan_like.hub.files import ModelFiles
 from torchtitan_like.hub.matching import Parts, spellings_of
+from torchtitan_like.hub.names import CONFIG, text_part
 from torchtitan_like.hub.origin import LENGTH_KEYS, ModelOrigin
 from torchtitan_like.model.adapter import OWN_MODEL_TYPE, exported_weights, stored_with
 from torchtitan_like.parallel.casts import float32_weights

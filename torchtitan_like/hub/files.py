@@ -14,9 +14,8 @@ from torch import Tensor
 
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.hub import mxfp4
+from torchtitan_like.hub.names import INDEX, WEIGHTS
 
-CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
-WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 MAX_JSON_BYTES = 2**26
 
 
@@ -126,11 +125,6 @@ class ModelFiles:
         if not names or not all(re.fullmatch(r"[\w.+-]+\.safetensors", name) for name in names):
             raise ConfigError(f"the weight_map in {self.place}/{INDEX} must name .safetensors files beside it")
         return [path for name in names if (path := self.find(name, required=True))]
-
-
-def text_part(config: dict[str, Any]) -> dict[str, Any]:
-    """The table of a config.json that describes the language model."""
-    return config["text_config"] if isinstance(config.get("text_config"), dict) else config
 
 
 @contextmanager

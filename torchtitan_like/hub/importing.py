@@ -19,8 +19,9 @@ from torchtitan_like.data.encoding.tokenizer import token_ids
 from torchtitan_like.errors import ConfigError, did_you_mean
 from torchtitan_like.hub import pieces, start, vocabulary
 from torchtitan_like.hub.exporting import WholeModel
-from torchtitan_like.hub.files import GENERATION_CONFIG, ModelFiles, text_part
+from torchtitan_like.hub.files import ModelFiles
 from torchtitan_like.hub.matching import match_tensors, role_of, some
+from torchtitan_like.hub.names import GENERATION_CONFIG, text_part
 from torchtitan_like.hub.origin import IMPORTED_FOLDER, ModelOrigin, TokenizerRelation, copy_origin, read_origin
 from torchtitan_like.hub.shards import write_shards
 from torchtitan_like.model.adapter import differing_args, resized, weights_matching

@@ -9,7 +9,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, Field
 
 from torchtitan_like.errors import ConfigError
-from torchtitan_like.hub.files import CONFIG, GENERATION_CONFIG, text_part
+from torchtitan_like.hub.names import CONFIG, GENERATION_CONFIG, text_part
 from torchtitan_like.runtime.store import Location
 
 ORIGIN_FILE, IMPORTED_FOLDER = "imported.json", "imported"

@@ -4,8 +4,8 @@ import json
 from collections.abc import Callable, Mapping
 
 from torchtitan_like.checkpoint.tensor_file import header_of, raw_bytes
-from torchtitan_like.hub.files import INDEX, WEIGHTS
 from torchtitan_like.hub.matching import Parts
+from torchtitan_like.hub.names import INDEX, WEIGHTS
 from torchtitan_like.runtime.store import Location
 
 _PIECE = 2**24

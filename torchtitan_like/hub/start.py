@@ -20,7 +20,8 @@ from torchtitan_like.data.encoding.loading import as_trained
 from torchtitan_like.data.encoding.tokenizer import templates_of
 from torchtitan_like.data.encoding.tokenizer_files import VOCABULARY_FILES, local_copy
 from torchtitan_like.errors import ConfigError
-from torchtitan_like.hub.files import CONFIG, INDEX, WEIGHTS, ModelFiles, text_part
+from torchtitan_like.hub.files import ModelFiles
+from torchtitan_like.hub.names import CONFIG, INDEX, WEIGHTS, text_part
 from torchtitan_like.hub.origin import IMPORTED_FOLDER, ModelOrigin, read_origin
 from torchtitan_like.model.adapter import OWN_MODEL_TYPE, OwnCodeAdapter
 from torchtitan_like.model.args import fields_of

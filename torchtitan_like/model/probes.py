@@ -63,7 +63,7 @@ class Probes:
         """Returns the verdict on one of `Traits`. A declaration is trusted, and anything else is probed."""
         if (declared := getattr(self.info.traits, name)) is not None:
             return Verdict(declared, f"{self.info.name} (by its `traits`)")
-        return self.verdict(getattr(traits, name), *options)
+        return self.verdict(_probe(name), *options)
 
     def head(self, name: str) -> Verdict:
         """Whether the model's method or module of this name acts on each token alone."""
@@ -87,7 +87,7 @@ class Probes:
         """Returns a block that only some passes call, as with LayerDrop, if a few short ones show any."""
         if not (probed := self.probe_model()):
             return None
-        verdict = self._attempt(partial(traits.same_blocks, probed))
+        verdict = self._attempt(partial(_probe("same_blocks"), probed))
         return verdict.detail if verdict.holds is False else None
 
     def fails_at(self, length: int) -> str | None:
@@ -170,6 +170,14 @@ class NoProbes(Probes):
 
     def _attempt(self, find_fault: Callable[[], str | None]) -> Verdict:
         return Verdict(True)
+
+
+def _probe(name: str) -> Probe:
+    if hasattr(traits, name):
+        return getattr(traits, name)
+    from torchtitan_like.model import layout_traits
+
+    return getattr(layout_traits, name)
 
 
 def _vocabulary_of(info: ModelInfo) -> int:

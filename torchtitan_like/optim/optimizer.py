@@ -14,7 +14,6 @@ from torch.optim.sgd import sgd
 from torchtitan_like.capabilities import declares
 from torchtitan_like.config.optim import BUILT_IN, Optimizer
 from torchtitan_like.model.names import local
-from torchtitan_like.optim import muon
 from torchtitan_like.optim.groups import parameter_groups
 from torchtitan_like.optim.rounding import round_into
 from torchtitan_like.runtime.dims import ParallelDims
@@ -84,6 +83,8 @@ class ShardedOptimizer(torch.optim.Optimizer):
             )
 
     def _muon(self, group: Group, batch: list[Tensor]) -> None:
+        from torchtitan_like.optim import muon
+
         directions = []
         for gradient, mean in zip(_gradients(batch), self._buffers(group, batch, "momentum_buffer"), strict=True):
             mean.lerp_(gradient, 1 - group["momentum"])
@@ -121,6 +122,8 @@ def _is_narrow(group: Group) -> bool:
 def _batches(group: Group, parameters: list[Tensor]) -> Iterable[list[Tensor]]:
     """Those that are updated together. Their state is in float32 meanwhile."""
     if group["name"] == "Muon":
+        from torchtitan_like.optim import muon
+
         return muon.batches(parameters)
     return [[parameter] for parameter in parameters] if _is_narrow(group) or not parameters else [parameters]
 

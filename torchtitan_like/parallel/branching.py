@@ -15,9 +15,10 @@ from torch.distributed.tensor import DTensor, Partial
 
 from torchtitan_like.errors import RunError
 from torchtitan_like.model.names import local
-from torchtitan_like.parallel.fsdp import fsdp_modules
+from torchtitan_like.parallel.data_parallel import fsdp_modules
 from torchtitan_like.runtime.dims import ParallelDims
-from torchtitan_like.runtime.torch_private import before_fsdp_gathers, before_fsdp_reduces, is_real
+from torchtitan_like.runtime.torch_private import is_real
+from torchtitan_like.runtime.torch_private.fsdp import before_fsdp_gathers, before_fsdp_reduces
 
 _AXES = ("loss", "tp")
 """The ranks along these hold the same part of the model."""

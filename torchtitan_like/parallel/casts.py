@@ -88,10 +88,6 @@ def _copy(weight: nn.Parameter, dtype: torch.dtype) -> nn.Parameter:
     return nn.Parameter(values, weight.requires_grad)
 
 
-def casts_of(model: nn.Module) -> WeightCasts | CastsInProducts | None:
-    return vars(model).get("weight_casts")
-
-
 def _move_gradient(total: GradientSum, copy: Tensor) -> None:
     if copy.grad is not None:
         total.add(copy.grad)

@@ -20,7 +20,7 @@ from torch.distributed.tensor import DTensor
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.model.names import local, plain_name
 from torchtitan_like.parallel.branching import SameOrder
-from torchtitan_like.parallel.fsdp import fsdp_modules
+from torchtitan_like.parallel.data_parallel import fsdp_modules
 from torchtitan_like.runtime.device import kind_of
 from torchtitan_like.runtime.dims import ParallelDims
 from torchtitan_like.runtime.threads import on_threads, usable_threads

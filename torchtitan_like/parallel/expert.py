@@ -21,7 +21,8 @@ from torchtitan_like.nn.experts import Mixture, TakeRows, has_values, inverse_of
 from torchtitan_like.parallel.recompute import compile_forward
 from torchtitan_like.parallel.tensor import distribute_parameters
 from torchtitan_like.runtime.collectives import RowExchange
-from torchtitan_like.runtime.torch_private import group_name, start_all_to_all, vary_first_dimension, wait_for
+from torchtitan_like.runtime.torch_private.collectives import group_name, start_all_to_all, wait_for
+from torchtitan_like.runtime.torch_private.compiler import vary_first_dimension
 
 
 def apply_expert_parallel(model: nn.Module, mesh: DeviceMesh, waves: int = 1) -> None:

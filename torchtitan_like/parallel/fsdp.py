@@ -2,25 +2,23 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
-import torch
-import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
 from torch.distributed.tensor import Shard
 
 from torchtitan_like.config import JobConfig
 from torchtitan_like.model.contract import offered
 from torchtitan_like.model.info import ModelInfo, find_module, mixtures_of
 from torchtitan_like.parallel.casts import float32_weights
+from torchtitan_like.parallel.data_parallel import fsdp_modules
 from torchtitan_like.parallel.rules import expert_shard_dim, keeps_casts, reshards
 from torchtitan_like.runtime.device import kind_of
 from torchtitan_like.runtime.dims import ParallelDims
-from torchtitan_like.runtime.torch_private import (
-    ddp_group,
+from torchtitan_like.runtime.torch_private.fsdp import (
     gather_in_float32,
     precision_policy,
     shard_on_mesh,
@@ -67,11 +65,6 @@ def apply_fsdp(model: nn.Module, dims: ParallelDims, config: JobConfig) -> None:
         _prefetch(groups)
 
 
-def is_own_group(output: nn.Module | None) -> bool:
-    """Whether `apply_fsdp` has sharded this output layer by itself. It then stays gathered for all of the loss."""
-    return hasattr(output, "is_own_fsdp_group")
-
-
 def wrap_gathered_weights(model: nn.Module, dims: ParallelDims) -> None:
     """FSDP gathers a wrapped weight only in even shards."""
     for module in (module for block in ModelInfo(model).all_blocks.values() for module in block.modules()):
@@ -115,22 +108,3 @@ def _expert_placements(model: nn.Module, dims: ParallelDims) -> Callable[[nn.Par
         return on_mesh(shard) if on_mesh else shard
 
     return place
-
-
-def fsdp_modules(parts: Iterable[nn.Module]) -> list[FSDPModule]:
-    return [module for part in parts for module in part.modules() if isinstance(module, FSDPModule)]
-
-
-def sum_gradients(parts: list[nn.Module]) -> None:
-    """Make every kind of data parallelism sum, whoever applied it: the loss is already divided by the global count."""
-    for module in fsdp_modules(parts):
-        module.set_gradient_divide_factor(1.0)
-        module.set_force_sum_reduction_for_comms(True)  # Without this, the line above asks gloo for an op it lacks.
-    for part in parts:
-        if register := getattr(part, "register_comm_hook", None):  # `DistributedDataParallel`, or `replicate`.
-            register(part, _sum_bucket)
-
-
-def _sum_bucket(part: Any, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
-    work = dist.all_reduce(bucket.buffer(), group=ddp_group(part), async_op=True)
-    return work.get_future().then(lambda done: done.value()[0])

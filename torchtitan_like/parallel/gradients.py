@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor
 from torchtitan_like.console import notice
 from torchtitan_like.errors import RunError
 from torchtitan_like.model.names import first_names, is_first_copy, local, named_parameters
-from torchtitan_like.parallel.fsdp import fsdp_modules
+from torchtitan_like.parallel.data_parallel import fsdp_modules
 from torchtitan_like.runtime.device import kind_of
 from torchtitan_like.runtime.dims import ParallelDims
 from torchtitan_like.runtime.torch_private import foreach_norm, foreach_scale, is_real

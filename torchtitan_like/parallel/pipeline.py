@@ -1,4 +1,4 @@
-"""The default `pipelining_fn`, on torch's schedules."""
+"""Pipeline parallel, on torch's schedules."""
 
 from collections.abc import Iterable
 from contextlib import ExitStack
@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from torchtitan_like.capabilities import declares
 from torchtitan_like.config import JobConfig
 from torchtitan_like.console import notice
 from torchtitan_like.model.ends import token_shape
@@ -17,9 +16,9 @@ from torchtitan_like.model.info import ModelInfo, sharding_of, without
 from torchtitan_like.model.ported import is_cut_by_name, stage_members
 from torchtitan_like.model.probes import NoProbes
 from torchtitan_like.nn import Sharding
-from torchtitan_like.parallel.checks import LayoutRules
-from torchtitan_like.parallel.fsdp import fsdp_modules
-from torchtitan_like.parallel.rules import (
+from torchtitan_like.parallel.axis_checks import AxisRules
+from torchtitan_like.parallel.data_parallel import fsdp_modules
+from torchtitan_like.parallel.pipeline_rules import (
     balance,
     count_stages,
     defers_weight_gradients,
@@ -115,19 +114,17 @@ class Pipeline:
         )
 
 
-@declares("takes_microbatches")
-def pipeline(
+def build_pipeline(
     model: nn.Module,
-    parallel_dims: ParallelDims,
+    dims: ParallelDims,
     job_config: JobConfig,
-    device: torch.device,
     model_args: Any,
     parallelize_fn: ParallelizeFn,
     loss_fn: LossFunction,
-) -> tuple[Pipeline, list[nn.Module], bool, bool]:
-    dims, name = parallel_dims, job_config.parallelism.pipeline_parallel_schedule
-    # `resolve` has made these checks too, unless a spec's wrapper has hidden this function from it.
-    LayoutRules(model, model_args, job_config, NoProbes(model, 0)).check_stages(dims.layout)
+) -> Pipeline:
+    name = job_config.parallelism.pipeline_parallel_schedule
+    # `resolve` has made these checks too, unless a spec's wrapper has hidden our `pipeline` from it.
+    AxisRules(model, model_args, job_config, NoProbes(model, 0)).check_stages(dims.layout)
     layers = stage_layers(model, job_config, dims.pp)
     size, number = plan_microbatches(job_config, dims.size("batch"), dims.pp)
     notice(f"Pipeline: {layers} layers by stage, {number} microbatches of {size}.")
@@ -141,10 +138,7 @@ def pipeline(
     own = own_stages(name, len(layers), dims.pp, dims.index("pp"))
     parts = {index: parallelize_fn(cut_stage(model, layers, index), dims, job_config) for index in own}
     length = job_config.training.seq_len // dims.cp
-    schedule = Pipeline(
-        parts, len(layers), size, number, token_shape(model), name, whole_backward, dims, loss_fn, length
-    )
-    return schedule, list(parts.values()), 0 in parts, len(layers) - 1 in parts
+    return Pipeline(parts, len(layers), size, number, token_shape(model), name, whole_backward, dims, loss_fn, length)
 
 
 def stage_layers(model: nn.Module, config: JobConfig, pp: int) -> list[int]:

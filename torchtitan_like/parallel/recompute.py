@@ -1,6 +1,5 @@
 """Activation checkpointing and compilation. Both replace a block's `forward`, which leaves its names alone."""
 
-import os
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -10,14 +9,15 @@ from torch import nn
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
+from torchtitan_like.config import JobConfig
 from torchtitan_like.config.parallelism import ActivationCheckpoint
-from torchtitan_like.console import notice
 from torchtitan_like.kernels.own import COSTLY_OPERATORS
+from torchtitan_like.model.contract import offered
+from torchtitan_like.model.info import ModelInfo, has_head, mixtures_of
 from torchtitan_like.parallel.rules import recomputation
-from torchtitan_like.runtime import world
-from torchtitan_like.runtime.cache import cache_root
-from torchtitan_like.runtime.device import kind_of, missing_for_compile
-from torchtitan_like.runtime.torch_private import (
+from torchtitan_like.runtime.dims import ParallelDims
+from torchtitan_like.runtime.torch_private.collectives import overlapping_options
+from torchtitan_like.runtime.torch_private.compiler import (
     allow_many_graphs,
     costly_ops,
     parameters_as_read,
@@ -26,19 +26,35 @@ from torchtitan_like.runtime.torch_private import (
 )
 
 
-def should_compile(setting: bool | str, flops_per_rank: float, device: torch.device) -> bool:
-    if not setting or (setting == "auto" and flops_per_rank < kind_of(device).flops_that_pay):
-        return False
-    if missing := missing_for_compile(kind_of(device)):
-        notice(f"Training without torch.compile, which needs {missing}.")
-        return False
-    # torch's default is under /tmp, which does not outlive a reboot or a container. Importing it fills the variable in.
-    # Several hosts keep it: a home folder is on a network there, where ranks that compile at once break each other.
-    folder = os.environ.get("TORCHINDUCTOR_CACHE_DIR")
-    is_default = folder is None or os.path.basename(folder).startswith("torchinductor_")
-    if is_default and not world.has_several_hosts():
-        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache_root() / "compiled")
-    return True
+def recompute_and_compile(model: nn.Module, dims: ParallelDims, config: JobConfig, compiled: bool) -> None:
+    info, recompute = ModelInfo(model), config.activation_checkpoint
+    blocks = info.all_blocks or ({} if has_head(model) else {"": model})  # A stage may have only the head.
+    options = _compile_options(model, dims, config) if compiled else {}
+    whole_blocks = compiled and not mixtures_of(model)
+    # Each number and size of images would be compiled anew.
+    of_images = {name: block for name, block in blocks.items() if info.encodes_images(name)}
+    of_text = {name: block for name, block in blocks.items() if name not in of_images}
+    wrap_blocks(of_images, recompute, compiled=False)
+    wrap_blocks(of_text, recompute, whole_blocks, dims.exact, options)
+    if compiled and not whole_blocks:
+        from torchtitan_like.parallel.expert import compile_around_experts
+
+        experts_too = dims.kind.is_accelerator and dims.compute_dtype == torch.bfloat16
+        for block in of_text.values():
+            compile_around_experts(block, options, experts_too)
+    if recompute.offload:
+        from torchtitan_like.parallel.offload import offload_inputs
+
+        offload_inputs(of_text.values(), dims.device)
+
+
+def _compile_options(model: nn.Module, dims: ParallelDims, config: JobConfig) -> dict[str, Any]:
+    options = {key: x for module in model.modules() for key, x in offered(module, "compile_options", {}).items()}
+    if dims.kind.is_accelerator and config.parallelism.enable_async_tensor_parallel and dims.tp > 1:
+        options |= overlapping_options(dims.get_mesh("tp"))
+    if dims.kind.is_accelerator and config.compile.autotune:
+        options["max_autotune"] = True
+    return options
 
 
 def _keep_all(block: nn.Module, *args: Any, **kwargs: Any) -> Any:

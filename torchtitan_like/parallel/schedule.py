@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 from torch.distributed import pipelining
 
-from torchtitan_like.runtime.torch_private import mend_older_stage
+from torchtitan_like.runtime.torch_private.collectives import mend_older_stage
 
 Forward = Callable[[int, int, Tensor | None], Tensor]
 """`forward(stage, number, received)` runs a stage on the microbatch of that number, and returns what to send on."""

@@ -12,7 +12,8 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from torchtitan_like.runtime.torch_private import call_kind, may_write, storage_of
+from torchtitan_like.runtime.torch_private import storage_of
+from torchtitan_like.runtime.torch_private.compiler import call_kind, may_write
 
 Keeps = Callable[[Any, Any, dict[str, Any]], bool]
 """It says whether the result of an operator, called with these arguments, is kept."""

@@ -10,7 +10,7 @@ from torchtitan_like.callback import Callback, StepResult, TrainState
 from torchtitan_like.checkpoint import SavedCheckpoint
 from torchtitan_like.config.section import Section
 from torchtitan_like.model.names import local, named_parameters
-from torchtitan_like.parallel.fsdp import fsdp_modules
+from torchtitan_like.parallel.data_parallel import fsdp_modules
 from torchtitan_like.plugins.contract import Plugin, Weights
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
 from torchtitan_like.nn.sequence import SequenceSplit
-from torchtitan_like.runtime.torch_private import (
+from torchtitan_like.runtime.torch_private.collectives import (
     group_name,
     start_all_gather,
     start_all_reduce,

@@ -17,7 +17,6 @@ import torch.utils.deterministic
 
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.runtime.cores import THREADS_CHOSEN, cpu_quota, usable_cores
-from torchtitan_like.runtime.threads import as_on_one_thread
 from torchtitan_like.seeding import derive_seed
 
 # torch reads this once, when CUDA starts, and merely asking whether a GPU has bfloat16 starts it.
@@ -194,6 +193,8 @@ def device_name(device: torch.device) -> str:
 @contextmanager
 def repeatable(device: torch.device) -> Iterator[None]:
     """For a while, kernels give the same bits for the same tensors, whatever the threads and their timing."""
+    from torchtitan_like.runtime.exact_threads import as_on_one_thread
+
     settings: Any = torch.utils.deterministic
     was_on, filled = torch.are_deterministic_algorithms_enabled(), settings.fill_uninitialized_memory
     if device.type == "cuda":

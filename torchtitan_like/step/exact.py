@@ -28,7 +28,8 @@ from torchtitan_like.protocols import IGNORE_INDEX, Batch
 from torchtitan_like.runtime.device import DeviceKind, device_name, repeatable, seed_generators
 from torchtitan_like.runtime.dims import ParallelDims
 from torchtitan_like.runtime.threads import on_threads, usable_threads
-from torchtitan_like.runtime.torch_private import compiling_for_one_thread, is_real
+from torchtitan_like.runtime.torch_private import is_real
+from torchtitan_like.runtime.torch_private.compiler import compiling_for_one_thread
 from torchtitan_like.seeding import derive_seed
 from torchtitan_like.step.batches import NumberedRows, images_of, real_rows
 from torchtitan_like.step.microbatch import Microbatch, MicrobatchResult, Readout

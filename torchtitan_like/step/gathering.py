@@ -10,11 +10,11 @@ from torch.distributed.tensor import DTensor
 
 from torchtitan_like.config import JobConfig
 from torchtitan_like.model.names import local
-from torchtitan_like.parallel.fsdp import fsdp_modules
+from torchtitan_like.parallel.data_parallel import fsdp_modules
 from torchtitan_like.parallel.rules import keeps_casts, may_stay_gathered
 from torchtitan_like.runtime.device import memory_use
 from torchtitan_like.runtime.dims import ParallelDims
-from torchtitan_like.runtime.torch_private import reshards_after_forward
+from torchtitan_like.runtime.torch_private.fsdp import reshards_after_forward
 from torchtitan_like.step.microbatch import Microbatch
 
 USABLE = 0.85
@@ -41,7 +41,7 @@ class Gathering:
 
     def each(self, microbatches: Sequence[Microbatch], train: bool) -> Iterator[Microbatch]:
         """Yields the microbatches, and sets FSDP for each in turn."""
-        if train and self.may_stay and self.modules:
+        if train and self.may_stay:
             self._choose((microbatches[0].tokens.shape, len(microbatches) > 1))
         for microbatch in microbatches:
             is_last = microbatch is microbatches[-1]

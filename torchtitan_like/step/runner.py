@@ -30,7 +30,6 @@ from torchtitan_like.step.batches import (
     with_padding_apart,
     without_padding,
 )
-from torchtitan_like.step.gathering import Gathering
 from torchtitan_like.step.microbatch import Microbatch, MicrobatchResult, Readout
 from torchtitan_like.step.objective.losses import CrossEntropy
 from torchtitan_like.step.objective.terms import MAIN
@@ -71,7 +70,11 @@ class Runner:
         self.is_causal = is_causal(self.parts[0])
         self._takes = set(filter(self.infos[0].takes, ("positions", "document_ids", "sample_weights")))
         self._batch_totals = [list(info.of_type(BatchTotal).values()) for info in self.infos]
-        self._gathering = Gathering(self.parts, self.dims, config)
+        self._gathering = None
+        if model.sharded and model.schedule is None:
+            from torchtitan_like.step.gathering import Gathering
+
+            self._gathering = Gathering(self.parts, self.dims, config)
         self._keeps_shapes = config.compile.enable is True or self.dims.exact or model.schedule is not None
         self._idle_terms: set[str] = set()
 
@@ -227,7 +230,7 @@ class Runner:
         model, passes, results = self.model, rows.split(self.rows), []
         backward_passes = math.ceil(len(rows.tokens) / self.rows) if train else 0
         with self.kernels(), model.casts.in_use(backward_passes) if model.casts else nullcontext():
-            for one_pass in passes if model.schedule else self._gathering.each(passes, train):
+            for one_pass in self._gathering.each(passes, train) if self._gathering else passes:
                 microbatches = model.cut(one_pass)
                 for name, teacher in self.teachers.items():
                     if train or (name == MAIN and readout is self.objective):  # Evaluation has only the main term.

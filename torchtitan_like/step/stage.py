@@ -15,8 +15,8 @@ from torchtitan_like.model.ends import must_return_head, tensor_split_of, throug
 from torchtitan_like.model.info import ModelInfo, find_module
 from torchtitan_like.model.ported import masks_for
 from torchtitan_like.nn import Ends
-from torchtitan_like.parallel.fsdp import is_own_group
-from torchtitan_like.runtime.torch_private import as_one_call, storage_of
+from torchtitan_like.parallel.data_parallel import is_own_group
+from torchtitan_like.runtime.torch_private import storage_of
 from torchtitan_like.step.microbatch import Microbatch, MicrobatchResult, Readout
 from torchtitan_like.step.objective.terms import MAIN, LastStage
 
@@ -127,6 +127,8 @@ class _StageEnds(Ends):
         if not stage.last:
             self.returned = _to_send(hidden, stage.dtype)
         elif is_own_group(stage.output):
+            from torchtitan_like.runtime.torch_private.fsdp import as_one_call
+
             self.returned = as_one_call(stage.output, partial(self._loss, head, context), hidden)
         else:
             self.returned = self._loss(head, context, hidden)

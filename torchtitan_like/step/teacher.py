@@ -14,7 +14,7 @@ from torchtitan_like.errors import ConfigError
 from torchtitan_like.model.info import ModelInfo
 from torchtitan_like.model.names import whole
 from torchtitan_like.nn.sequence import SequenceSplit
-from torchtitan_like.runtime.torch_private import end_without_backward
+from torchtitan_like.runtime.torch_private.fsdp import end_without_backward
 from torchtitan_like.step.microbatch import Microbatch, MicrobatchResult, TeacherOutput
 from torchtitan_like.step.objective.terms import MAIN, LastStage
 from torchtitan_like.step.split_model import SplitModel

@@ -17,7 +17,7 @@ from torchtitan_like.console import notice, quiet
 from torchtitan_like.errors import ConfigError, RunError
 from torchtitan_like.model.names import local, named_parameters
 from torchtitan_like.parallel.pipeline import Pipeline
-from torchtitan_like.parallel.rules import is_interleaved, plan_microbatches
+from torchtitan_like.parallel.pipeline_rules import is_interleaved, plan_microbatches
 from torchtitan_like.runtime.dims import ParallelDims
 from torchtitan_like.step.runner import Runner
 from torchtitan_like.step.split_model import SplitModel

@@ -26,9 +26,10 @@ from torchtitan_like.engine.trained import TrainedModel
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.hub.card import model_card
 from torchtitan_like.hub.exporting import Form, Tensors, generation_settings, known_form, settings_of
-from torchtitan_like.hub.files import CONFIG, GENERATION_CONFIG, INDEX, WEIGHTS, ModelFiles
+from torchtitan_like.hub.files import ModelFiles
 from torchtitan_like.hub.inference.sampling import is_causal
 from torchtitan_like.hub.matching import Parts, some
+from torchtitan_like.hub.names import CONFIG, GENERATION_CONFIG, INDEX, WEIGHTS
 from torchtitan_like.hub.origin import IMPORTED_FOLDER, ModelOrigin, read_origin
 from torchtitan_like.hub.own_code import with_own_code
 from torchtitan_like.hub.shards import write_shards

@@ -21,8 +21,8 @@ from torchtitan_like.data.encoding.library import PROBES
 from torchtitan_like.data.encoding.tokenizer import HuggingFaceTokenizer, RankedTokenizer, templates_of, token_ids
 from torchtitan_like.engine.trained import TrainedModel
 from torchtitan_like.errors import ConfigError
-from torchtitan_like.hub.files import CONFIG, GENERATION_CONFIG
 from torchtitan_like.hub.matching import Parts
+from torchtitan_like.hub.names import CONFIG, GENERATION_CONFIG
 from torchtitan_like.model.args import override
 from torchtitan_like.nn import Llama3Scaling, YarnScaling
 from torchtitan_like.runtime.store import Location

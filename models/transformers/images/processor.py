@@ -11,7 +11,8 @@ from torchtitan_like.data.images.sources import has_images
 from torchtitan_like.data.listing.file_names import is_remote
 from torchtitan_like.data.sources import training_sources
 from torchtitan_like.errors import ConfigError
-from torchtitan_like.hub.files import CONFIG, ModelFiles
+from torchtitan_like.hub.files import ModelFiles
+from torchtitan_like.hub.names import CONFIG
 from torchtitan_like.models.transformers.library import EXAMPLES, READS_IMAGES
 
 _FILES = ("processor_config.json", "preprocessor_config.json")

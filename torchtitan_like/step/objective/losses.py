@@ -1,10 +1,8 @@
 """Cross-entropy and the z-loss, on whole logits or on those that are split by vocabulary."""
 
-from collections.abc import Callable
 from typing import TypeGuard
 
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 from torch.distributed.tensor import DTensor
@@ -12,7 +10,6 @@ from torch.distributed.tensor import DTensor
 from torchtitan_like.config import JobConfig
 from torchtitan_like.model.names import whole
 from torchtitan_like.protocols import IGNORE_INDEX
-from torchtitan_like.runtime.collectives import shard_start, sum_for_same_work
 from torchtitan_like.runtime.dims import ParallelDims
 
 
@@ -39,7 +36,9 @@ class CrossEntropy:
 
     def by_token(self, logits: Tensor, labels: Tensor, weights: Tensor | None = None) -> Tensor:
         if _is_split(logits):
-            log_totals, picked = _split_log_totals(logits, labels, self.own_sums)
+            from torchtitan_like.step.objective.split_vocabulary import split_log_totals
+
+            log_totals, picked = split_log_totals(logits, labels, self.own_sums)
             losses = (log_totals - picked) * (labels != IGNORE_INDEX)
         else:
             losses = self.token_losses(whole(logits), labels)
@@ -56,9 +55,12 @@ class ZLoss:
         self.own_sums = torch.compile(_own_sums) if compiled else _own_sums
 
     def __call__(self, logits: Tensor, labels: Tensor, weights: Tensor | None = None) -> Tensor:
-        log_totals = (
-            _split_log_totals(logits, labels, self.own_sums)[0] if _is_split(logits) else self.log_totals(whole(logits))
-        )
+        if _is_split(logits):
+            from torchtitan_like.step.objective.split_vocabulary import split_log_totals
+
+            log_totals, _ = split_log_totals(logits, labels, self.own_sums)
+        else:
+            log_totals = self.log_totals(whole(logits))
         return (log_totals.square() * (labels != IGNORE_INDEX) * (1 if weights is None else weights)).sum()
 
 
@@ -72,15 +74,6 @@ def _log_totals(logits: Tensor) -> Tensor:
 
 def _token_losses(logits: Tensor, labels: Tensor) -> Tensor:
     return F.cross_entropy(logits.float().flatten(0, -2), labels.flatten(), reduction="none").view_as(labels)
-
-
-def _split_log_totals(logits: DTensor, labels: Tensor, own_sums: Callable[..., Tensor]) -> tuple[Tensor, Tensor]:
-    """Returns each softmax's log denominator and each label's logit. Ranks exchange no whole logits."""
-    mesh, own = logits.device_mesh, logits.to_local()
-    peak = own.detach().amax(-1).float()
-    dist.all_reduce(peak, dist.ReduceOp.MAX, group=mesh.get_group())
-    total, picked = sum_for_same_work(own_sums(own, peak, labels - shard_start(logits.shape[-1], mesh)), mesh)
-    return total.log() + peak, picked
 
 
 def _own_sums(logits: Tensor, peak: Tensor, ids: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from torchtitan_like.model.args import fields_of
-from torchtitan_like.parallel.rules import is_v_shaped
+from torchtitan_like.parallel.pipeline_rules import is_v_shaped
 from torchtitan_like.tools.plan.split import Elements, Segment, Setting, Split, Stretch
 from torchtitan_like.tools.plan.trace import EMBED, HEAD
 

@@ -11,13 +11,8 @@ from torchtitan_like.config import JobConfig
 from torchtitan_like.engine import build_blueprint
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.metrics.gpus import GPU, gpu_named
-from torchtitan_like.parallel.rules import (
-    count_stages,
-    least_microbatches,
-    microbatch_rows,
-    plan_microbatches,
-    uses_fsdp,
-)
+from torchtitan_like.parallel.pipeline_rules import count_stages, least_microbatches, plan_microbatches
+from torchtitan_like.parallel.rules import microbatch_rows, uses_fsdp
 from torchtitan_like.plugins.float8 import Float8
 from torchtitan_like.runtime.dims import ParallelDims
 from torchtitan_like.runtime.layouts import KEYS, Layout, all_layouts, divisors

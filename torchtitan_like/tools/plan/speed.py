@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from torchtitan_like.metrics.gpus import GPU
-from torchtitan_like.parallel.rules import defers_weight_gradients
+from torchtitan_like.parallel.pipeline_rules import defers_weight_gradients
 from torchtitan_like.tools.plan.memory import FLOAT32
 from torchtitan_like.tools.plan.split import Setting, Split, Stretch
 from torchtitan_like.tools.plan.trace import HEAD

@@ -19,12 +19,12 @@ from torchtitan_like.model.info import ModelInfo, blocks_of, mixtures_of
 from torchtitan_like.optim.groups import parameter_groups
 from torchtitan_like.optim.outside.trial import state_size
 from torchtitan_like.parallel.pipeline import stage_layers
+from torchtitan_like.parallel.pipeline_rules import own_stages
 from torchtitan_like.parallel.rules import (
     casts_alone,
     casts_weights,
     expert_shard_dim,
     keeps_casts,
-    own_stages,
     recomputation,
     reshards,
     uses_fsdp,

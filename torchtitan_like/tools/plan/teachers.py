@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from torchtitan_like.engine.teachers import Teacher
-from torchtitan_like.parallel.rules import count_stages
+from torchtitan_like.parallel.pipeline_rules import count_stages
 from torchtitan_like.tools.plan.job import PlannedJob
 from torchtitan_like.tools.plan.memory import FLOAT32, Memory
 from torchtitan_like.tools.plan.speed import Clock, Speed

@@ -21,7 +21,7 @@ from torchtitan_like.parallel.context import apply_context_parallel
 from torchtitan_like.parallel.tensor import apply_tensor_parallel
 from torchtitan_like.runtime.device import kind_of
 from torchtitan_like.runtime.dims import ParallelDims
-from torchtitan_like.runtime.torch_private import costly_ops
+from torchtitan_like.runtime.torch_private.compiler import costly_ops
 from torchtitan_like.step.microbatch import Microbatch
 from torchtitan_like.step.objective.terms import MAIN
 from torchtitan_like.step.stage import Stage, StageWithEnds
