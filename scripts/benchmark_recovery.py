@@ -1,10 +1,10 @@
-"""What a failure costs, beside what it costs in a checkout of release 0.1.0 (git worktree add DIR 3d2e548).
+"""What a failure costs a job that copies its state to memory.
 
-    python scripts/benchmark_recovery.py [restart] [compiled] [stopped] [copy] [goodput] [host] [--release DIR]
+    python scripts/benchmark_recovery.py [restart] [compiled] [stopped] [copy] [goodput] [host]
 
 restart   from SIGKILL of one of two ranks of a tiny model to the next finished step, and a cold start
 compiled  the same with torch.compile, whose cache is filled
-stopped   the same after SIGSTOP; the release is given a step's timeout of 60 s in place of its 600
+stopped   the same after SIGSTOP
 copy      what a copy in memory at every step costs on a model of 101M parameters
 goodput   the share of ten minutes that goes to steps that count, with a kill a minute; each step sleeps for a second
 host      the steps lost with one of three hosts and its memory, with no checkpoint; needs root and iproute2
@@ -21,7 +21,6 @@ import statistics
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
 from contextlib import ExitStack
 from itertools import pairwise
 from pathlib import Path
@@ -37,12 +36,6 @@ from torchtitan_like.metrics import read_records
 EVERY_STEP = {"checkpoint.memory_interval": 1}
 
 
-def jobs(folder: Path, release: Path | None, settings: dict[str, Any], theirs: dict[str, Any]) -> Iterator[LiveJob]:
-    yield LiveJob(folder, "ours", settings | EVERY_STEP)
-    if release:
-        yield LiveJob(folder, "release", settings | theirs, release)
-
-
 def break_rank(job: LiveJob, launcher: Any, rank: int, number: signal.Signals) -> tuple[float, int, Note]:
     """The seconds until the next finished step, the finished steps that are lost, and that step's note."""
     pids, start = {note.pid for note in job.latest().values()}, time.time()
@@ -52,26 +45,24 @@ def break_rank(job: LiveJob, launcher: Any, rank: int, number: signal.Signals) -
 
 
 def restart(folder: Path, options: argparse.Namespace, more: Any = None, number: Any = signal.SIGKILL) -> bool:
-    met, settings = True, ENDLESS | {"checkpoint.interval": 10} | (more or {})
-    for job in jobs(folder, options.release, settings, {"comm.train_timeout_seconds": 60}):
-        for kills in (0, options.kills):  # The first launch fills the caches.
-            shutil.rmtree(job.run, ignore_errors=True)
-            start, results = time.time(), []
-            with job.launched(NGPU=2) as launcher:
-                cold = job.wait_for(launcher, lambda note: note.rank == 0).time - start
-                for kill in range(kills):
-                    time.sleep(options.pause + random.random())
-                    results.append(break_rank(job, launcher, kill % 2, number)[:2])
-                job.stop(launcher)
-        seconds, redone = zip(*results, strict=True)
-        middle = statistics.median(seconds)
-        print(
-            f"  {job.run.name}: a cold start takes {cold:.2f} s, and recovering {middle:.2f} s ({middle / cold:.0%}; "
-            f"{min(seconds):.2f} to {max(seconds):.2f} s in {len(seconds)} tries), "
-            f"with at most {max(redone)} steps redone"
-        )
-        met &= job.run.name != "ours" or (max(redone) <= 1 and (number != signal.SIGKILL or middle < cold / 5))
-    return met
+    job = LiveJob(folder, "run", ENDLESS | EVERY_STEP | {"checkpoint.interval": 10} | (more or {}))
+    for kills in (0, options.kills):  # The first launch fills the caches.
+        shutil.rmtree(job.run, ignore_errors=True)
+        start, results = time.time(), []
+        with job.launched(NGPU=2) as launcher:
+            cold = job.wait_for(launcher, lambda note: note.rank == 0).time - start
+            for kill in range(kills):
+                time.sleep(options.pause + random.random())
+                results.append(break_rank(job, launcher, kill % 2, number)[:2])
+            job.stop(launcher)
+    seconds, redone = zip(*results, strict=True)
+    middle = statistics.median(seconds)
+    print(
+        f"  a cold start takes {cold:.2f} s, and recovering {middle:.2f} s ({middle / cold:.0%}; "
+        f"{min(seconds):.2f} to {max(seconds):.2f} s in {len(seconds)} tries), "
+        f"with at most {max(redone)} steps redone"
+    )
+    return max(redone) <= 1 and (number != signal.SIGKILL or middle < cold / 5)
 
 
 def compiled(folder: Path, options: argparse.Namespace) -> bool:
@@ -86,7 +77,7 @@ def copy(folder: Path, options: argparse.Namespace) -> bool:
     """A copy is made between steps, so its time is taken there. The first two also claim their memory."""
     shape = {"model.args": MODEL, "training.seq_len": 512, "training.global_batch_size": 8, "training.steps": 9}
     settings = shape | {"training.mixed_precision_param": "auto", "checkpoint.enable": False} | EVERY_STEP
-    job = LiveJob(folder, "ours", settings)
+    job = LiveJob(folder, "run", settings)
     with job.launched(NGPU=1, MAX_RESTARTS=0) as launcher:
         launcher.wait()
     lines = read_records(job.run)[3:-1]
@@ -103,30 +94,27 @@ def goodput(folder: Path, options: argparse.Namespace) -> bool:
         unbroken.wait_for(launcher, lambda note: note.step > 15)
     step = statistics.median(b.time - a.time for a, b in pairwise(note for note in unbroken.notes if note.rank == 0))
 
-    met = True
-    for job in jobs(folder, options.release, ENDLESS, {"checkpoint.interval": 10}):
-        draw = random.Random(0)
-        with job.launched(NGPU=2, STEP_SLEEP=1) as launcher:
-            first = job.wait_for(launcher, lambda note: note.step == 3)
-            for minute in range(options.minutes):
-                time.sleep(max(0, first.time + 60 * minute + draw.uniform(25, 35) - time.time()))
-                break_rank(job, launcher, minute % 2, signal.SIGKILL)
-            time.sleep(max(0, first.time + 60 * options.minutes - time.time()))
-            job.refresh()
-            last = job.wait_for(launcher, lambda note: True)
-            job.stop(launcher)
-        share = (last.step - first.step) * step / (last.time - first.time)
-        print(
-            f"  {job.run.name}: {last.step - first.step} steps in {last.time - first.time:.0f} s with "
-            f"{options.minutes} kills. At an unbroken run's {step:.3f} s a step, {share:.1%} of the time counts"
-        )
-        met &= job.run.name != "ours" or share >= 0.95
-    return met
+    job, draw = LiveJob(folder, "run", ENDLESS | EVERY_STEP), random.Random(0)
+    with job.launched(NGPU=2, STEP_SLEEP=1) as launcher:
+        first = job.wait_for(launcher, lambda note: note.step == 3)
+        for minute in range(options.minutes):
+            time.sleep(max(0, first.time + 60 * minute + draw.uniform(25, 35) - time.time()))
+            break_rank(job, launcher, minute % 2, signal.SIGKILL)
+        time.sleep(max(0, first.time + 60 * options.minutes - time.time()))
+        job.refresh()
+        last = job.wait_for(launcher, lambda note: True)
+        job.stop(launcher)
+    share = (last.step - first.step) * step / (last.time - first.time)
+    print(
+        f"  {last.step - first.step} steps in {last.time - first.time:.0f} s with {options.minutes} kills. "
+        f"At an unbroken run's {step:.3f} s a step, {share:.1%} of the time counts"
+    )
+    return share >= 0.95
 
 
 def host(folder: Path, options: argparse.Namespace, interval: int = 3) -> bool:
-    """Rank 0's host goes, with no connection closed in good order. The release would wait 600 s and start over."""
-    job = LiveJob(folder, "ours", ENDLESS | {"checkpoint.memory_interval": interval, "checkpoint.interval": 10**6})
+    """Rank 0's host goes, with no connection closed in good order."""
+    job = LiveJob(folder, "run", ENDLESS | {"checkpoint.memory_interval": interval, "checkpoint.interval": 10**6})
     with ExitStack() as stack:
         hosts, launchers = stack.enter_context(namespaces.hosts(3)), []
         memories = [stack.enter_context(tempfile.TemporaryDirectory(dir="/dev/shm")) for _ in hosts]
@@ -154,7 +142,6 @@ def main() -> int:
     parts = {part.__name__: part for part in (restart, compiled, stopped, copy, goodput, host)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="*", metavar="PART", help="default: all")
-    parser.add_argument("--release", type=lambda text: Path(text).resolve(), metavar="DIR")
     parser.add_argument("--kills", type=int, default=7, help="for restart and compiled")
     parser.add_argument("--pause", type=float, default=5, help="seconds between those")
     parser.add_argument("--minutes", type=int, default=10, help="for goodput")

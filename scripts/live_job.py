@@ -46,8 +46,8 @@ class Note(NamedTuple):
 class LiveJob:
     """The run `folder/name`. What its launchers print goes to `name.log`, and its ranks' notes to `name.steps`."""
 
-    def __init__(self, folder: Path, name: str, settings: Mapping[str, Any], checkout: Path = CHECKOUT) -> None:
-        self.run, self.checkout, corpus = folder / name, checkout, folder / "corpus.txt"
+    def __init__(self, folder: Path, name: str, settings: Mapping[str, Any]) -> None:
+        self.run, corpus = folder / name, folder / "corpus.txt"
         self.config, self.log, self._notes = (folder / f"{name}.{kind}" for kind in ("toml", "log", "steps"))
         write_corpus(corpus)
         places = {"job.dump_folder": str(self.run), "training.dataset_path": str(corpus)}
@@ -63,10 +63,10 @@ class LiveJob:
     @contextmanager
     def launched(self, *flags: object, prefix: Sequence[str] = (), **variables: object) -> Iterator[psutil.Popen]:
         command = [sys.executable, "-m", "torchtitan_like", "train", self.config, "--from-environment", *flags]
-        variables = {"PYTHONPATH": self.checkout, "MAX_RESTARTS": 10**6, **variables}
+        variables = {"PYTHONPATH": CHECKOUT, "MAX_RESTARTS": 10**6, **variables}
         environment = os.environ | {name: str(value) for name, value in variables.items()}
         with self.log.open("a") as log:
-            options = {"env": environment, "cwd": self.checkout, "stdout": log, "stderr": subprocess.STDOUT}
+            options = {"env": environment, "cwd": CHECKOUT, "stdout": log, "stderr": subprocess.STDOUT}
             launcher = psutil.Popen([*prefix, *map(str, command)], **options)
         try:
             yield launcher

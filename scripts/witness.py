@@ -1,4 +1,4 @@
-"""A plugin for `job.imports` that notes each finished step of each rank, also in a checkout of the release."""
+"""A plugin for `job.imports` that notes each finished step of each rank."""
 
 import json
 import os
