@@ -6,9 +6,11 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from tests.tiny import logged, tiny_config, tiny_file
 from torchtitan_like import Callback, Trainer, engine, load_config
+from torchtitan_like.checkpoint.record import RunRecord
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.metrics import read_records
 from torchtitan_like.model.flops import count_parameters
+from torchtitan_like.runtime.store import Location
 
 PARAMETERS = 2 * 257 * 32 + 2 * (2 * 32 * 32 + 2 * 32 * 16 + 3 * 32 * 48 + 2 * 32) + 32
 PER_TOKEN = 6 * (PARAMETERS - 257 * 32 - 5 * 32 + 2 * 32 * 16)
@@ -26,6 +28,16 @@ def test_a_budget_of_flops_is_spent_in_whole_steps_and_the_log_counts_it_across_
     assert logged(config, "flops") == [step * PER_STEP for step in (1, 2, 3, 4)]
     assert set(logged(config, "parameters")) == set(logged(config, "active_parameters")) == {PARAMETERS}
     assert load_config(tmp_path / "run/config.toml").training.steps == 4
+
+
+@pytest.mark.parametrize("migrated", [False, True])
+def test_frozen_weights_stretch_a_budget_unless_the_run_began_when_they_counted_as_trained(tmp_path, migrated):
+    settings = {"plugins.freeze.patterns": ["*"], "plugins.freeze.exclude": ["output"], "checkpoint.enable": True}
+    Trainer(tiny_config(tmp_path, settings | {"training.steps": 1})).train()
+    folder = Location.at(str(tmp_path / "run/checkpoint"))
+    RunRecord.read(folder).with_(migrated=migrated).write(folder)
+    steps = engine.resolve(by(tmp_path, settings | {"training.flops": 10.0 * PER_STEP})).config.training.steps
+    assert steps == (10 if migrated else math.ceil(10 * PER_TOKEN / (PER_TOKEN / 3 + 2 * 257 * 32)))
 
 
 def test_tokens_per_parameter_follow_the_model_and_the_batch_schedule(tmp_path):

@@ -70,6 +70,7 @@ OPTIONAL = {
     "engine": "hf_model own_optimizers teachers trained",
     "launch": "agent draining forks launcher other_hosts processes spawn variables",
     "metrics": "gpus profiler",
+    "model": "frozen_flops image_cost",
     "step.objective": "sequences teaching",
     "optim": "muon outside scaling",
     "model": "layout_traits rerun",

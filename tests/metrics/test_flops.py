@@ -9,9 +9,11 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from tests.tiny import logged, tiny_config
+from torchtitan_like import engine, load_config
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.metrics import flops_per_token, peak
 from torchtitan_like.metrics.gpus import gpu_named, gpu_of_device
+from torchtitan_like.model.flops import needed_flops
 from torchtitan_like.models.llama3.model import Llama, LlamaArgs
 from torchtitan_like.nn.norm import RMSNorm
 from torchtitan_like.runtime.threads import on_threads
@@ -21,10 +23,10 @@ CPU = torch.device("cpu")
 OWN_GPU = "[Mine]\nmemory_gib = 8\nbf16_tflops = 5\nmemory_gb_per_s = 1\nlink_gb_per_s = 1\nnetwork_gb_per_s = 1\n"
 
 
-def counted_by_torch(model, seq_len):
+def counted_by_torch(model, seq_len, device="cpu"):
     """FLOPs per token, with the batched products, which are attention's, at half: the counter ignores the mask."""
     with FlopCounterMode(display=False) as counter, nn.attention.sdpa_kernel(nn.attention.SDPBackend.MATH):
-        model(torch.zeros(1, seq_len, dtype=torch.long)).sum().backward()
+        model(torch.zeros(1, seq_len, dtype=torch.long, device=device)).sum().backward()
     return (counter.get_total_flops() - counter.get_flop_counts()["Global"].get(torch.ops.aten.bmm, 0) / 2) / seq_len
 
 
@@ -44,6 +46,31 @@ def test_an_outside_models_head_counts_also_when_it_is_only_the_embedding(own_he
 
     model = Outside(nn.Embedding(50, 8), nn.Linear(8, 8), nn.LayerNorm(8), *[nn.Linear(8, 50)] * own_head)
     assert flops_per_token(model, None, 12) == counted_by_torch(model, 12)
+
+
+FROZEN = {
+    "lora": {"plugins.lora.rank": 4},
+    "lora of the values": {"plugins.lora.targets": ["wv"]},
+    "all but one block": {"plugins.freeze.patterns": ["*"], "plugins.freeze.exclude": ["layers.2"]},
+    "all but the head": {"plugins.freeze.patterns": ["*"], "plugins.freeze.exclude": ["output"]},
+}
+
+
+@pytest.mark.parametrize("case", FROZEN)
+def test_the_logged_flops_of_a_model_with_frozen_weights_equal_torchs_count(case, tmp_path, monkeypatch):
+    monkeypatch.delattr(RMSNorm, "forward")
+    trainer = Trainer(config := tiny_config(tmp_path, FROZEN[case] | {"model.args.n_layers": 5, "training.steps": 1}))
+    trainer.train()
+    assert logged(config, "flops") == [64 * counted_by_torch(trainer.model_parts[0], 16)]
+
+
+@pytest.mark.parametrize("name", ["qwen3_moe_debug", "deepseek_v3_debug"])
+def test_frozen_experts_and_adapters_within_a_declared_count_are_counted_as_torch_does(name, tmp_path):
+    """On the meta device, routing is even."""
+    config = load_config(name, {"job.dump_folder": str(tmp_path), "plugins.lora.rank": 4})
+    model = engine.build_unsplit(config).blueprint
+    model.to("meta")
+    assert needed_flops(model, None, 24) == pytest.approx(counted_by_torch(model, 24, "meta"), abs=0.5)
 
 
 def test_args_that_count_for_themselves_are_believed():

@@ -1,6 +1,7 @@
 """Samples with any number of images, of which a rank, a microbatch and a whole step have none."""
 
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -8,14 +9,17 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
+from tests.metrics.test_flops import counted_by_torch
 from tests.tiny import logged, tiny_config
 from torchtitan_like import TrainSpec
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.launch.spawn import run_ranks
+from torchtitan_like.model.flops import needed_flops
 from torchtitan_like.model.image_cost import image_cost
 from torchtitan_like.model.names import first_names, named_parameters, whole
 from torchtitan_like.models.llama3.model import Llama, LlamaArgs
 from torchtitan_like.nn.images import Images
+from torchtitan_like.nn.norm import RMSNorm
 from torchtitan_like.runtime.layouts import parse_layout
 from torchtitan_like.trainer import Trainer
 
@@ -122,10 +126,21 @@ def test_one_process_trains_as_a_plain_loop_and_counts_the_encoder(plain, tmp_pa
     torch.testing.assert_close(weights_of(trainer), plain, rtol=0, atol=1e-6)
 
     with FlopCounterMode(display=False) as counter:
-        trainer.model_parts[0].encoder(torch.ones(2, 6))
-    assert image_cost(trainer.blueprint).flops == 3 * counter.get_total_flops()
+        features = trainer.model_parts[0].encoder(torch.ones(2, 6))
+        assert image_cost(trainer.blueprint).flops == 3 * counter.get_total_flops()
+        features.sum().backward()
     first, second, *_ = logged(trainer.config, "flops")
-    assert first - (second - first) == 3 * counter.get_total_flops() * sum(COUNTS[0]) / 2
+    assert first - (second - first) == counter.get_total_flops() * sum(COUNTS[0]) / 2
+
+
+@pytest.mark.parametrize("trained", ["encoder.layers.1", "output"])
+def test_the_flops_of_a_partly_frozen_encoder_and_of_the_text_above_it_equal_torchs_count(trained, monkeypatch):
+    monkeypatch.delattr(RMSNorm, "forward")  # Its backward pass sums by a matrix product, which torch would count.
+    model = Seeing(LlamaArgs(dim=16, n_layers=2, n_heads=4, vocab_size=50)).requires_grad_(False)
+    model.get_submodule(trained).requires_grad_(True)
+    images = Images([{"pixels": torch.ones(2, 6)}])
+    counted = needed_flops(model, None, 12) + image_cost(model).flops_of(images.n_values) / 12
+    assert counted == pytest.approx(counted_by_torch(partial(model, images=images), 12), abs=0.5)
 
 
 def on_a_rank(folder, plain, exact):

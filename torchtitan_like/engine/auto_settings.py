@@ -17,7 +17,7 @@ from torchtitan_like.config import JobConfig
 from torchtitan_like.console import notice
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.metrics.reporter import Reporter
-from torchtitan_like.model.flops import count_parameters, flops_per_token, width_of
+from torchtitan_like.model.flops import count_parameters, flops_per_token, has_frozen_weights, needed_flops, width_of
 from torchtitan_like.model.info import image_encoder_of
 from torchtitan_like.runtime import world
 from torchtitan_like.runtime.cache import cache_root
@@ -35,10 +35,15 @@ def decide_length(config: JobConfig, blueprint: nn.Module, model_args: Any) -> N
     if training.flops and image_encoder_of(blueprint):
         raise ConfigError("training.flops cannot know how many images will come; set training.tokens or steps instead")
     if training.flops:
-        per_token = cache(partial(flops_per_token, blueprint, model_args))
+        per_token = cache(partial(needed_flops, blueprint, model_args))
         if per_token(training.seq_len) <= 0:
             raise ConfigError("training.flops: this model counts no FLOPs; give it flops_per_token, or set steps")
         spent = done.callbacks.get(Reporter.name, {}).get("flops", done.tokens * per_token(training.seq_len))
+        if stored_run_of(config).record.migrated and has_frozen_weights(blueprint):
+            # The release that began this run counted frozen weights as trained, and the run keeps that length.
+            per_token = cache(partial(flops_per_token, blueprint, model_args))
+            unscheduled = done.tokens - training.cost_after(done.step)
+            spent = training.cost_after(done.step, per_token) + unscheduled * per_token(training.seq_len)
         training.steps = training.steps_for(training.flops, (done.step, spent), per_token)
     elif training.tokens_per_parameter:
         tokens = training.tokens_per_parameter * count_parameters(blueprint)[0]

@@ -14,7 +14,7 @@ from torchtitan_like.metrics.processor import MetricsLogger, log_figures
 from torchtitan_like.metrics.samples import losses_by_source
 from torchtitan_like.metrics.stragglers import Stragglers
 from torchtitan_like.model.fingerprint import Fingerprint
-from torchtitan_like.model.flops import count_parameters, flops_per_token
+from torchtitan_like.model.flops import count_parameters, needed_flops
 from torchtitan_like.model.info import blocks_of, image_encoder_of
 
 SECTIONS = ("data", "compute", "optimizer", "checkpoint", "validation")
@@ -32,7 +32,7 @@ class Reporter(Callback):
         training = trainer.config.training
         if trainer.step >= training.steps:
             return
-        self._per_token = cache(partial(flops_per_token, trainer.blueprint, trainer.model_args))
+        self._per_token = cache(partial(needed_flops, trainer.blueprint, trainer.model_args))
         if self._flops is None:
             self._flops = trainer.tokens * self._per_token(training.seq_len)
         total, active = count_parameters(trainer.blueprint)

@@ -10,18 +10,33 @@ from torchtitan_like.model.counting import Work, work_of_a_pass
 from torchtitan_like.model.info import ModelInfo, mixtures_of, sharding_of
 
 
-def flops_per_token(blueprint: nn.Module, model_args: Any, seq_len: int, runs_model: bool = True) -> int:
-    """Counts what a pass of the unsplit model calls. If the model cannot run here, each module counts once.
+def needed_flops(blueprint: nn.Module, model_args: Any, seq_len: int) -> int:
+    """Returns `flops_per_token` without the gradients that frozen weights make needless."""
+    flops = flops_per_token(blueprint, model_args, seq_len)
+    if not has_frozen_weights(blueprint):
+        return flops
+    from torchtitan_like.model.frozen_flops import needed_share
 
-    The args' `get_nparams_and_flops`, or the model's own `flops_per_token`, has the last word.
+    return round(flops * needed_share(blueprint, seq_len))
+
+
+def has_frozen_weights(model: nn.Module) -> bool:
+    return not all(weight.requires_grad for weight in model.parameters())
+
+
+def flops_per_token(blueprint: nn.Module, model_args: Any, seq_len: int, runs_model: bool = True) -> int:
+    """Counts what a pass of the unsplit model calls, as if every weight were trained.
+
+    If the model cannot run here, each module counts once. The args' `get_nparams_and_flops`, or the model's own
+    `flops_per_token`, has the last word.
     """
     if count := offered(model_args, "get_nparams_and_flops"):
         return int(count(blueprint, seq_len)[1])
     if own := offered(blueprint, "flops_per_token"):
         return own(seq_len)
     if runs_model and (work := work_of_a_pass(blueprint)):
-        called = sum(cost(seq_len) for costs in work.costs.values() for cost in costs)
-        return round(called) + sum(module_flops(module, seq_len) for module in _left_to_terms(blueprint, work))
+        in_terms = sum(module_flops(module, seq_len) for module in _left_to_terms(blueprint, work))
+        return round(work.flops(seq_len)) + in_terms
     return module_flops(blueprint, seq_len) + _embedding_as_head(blueprint)
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -14,8 +14,9 @@ from torch.utils._pytree import tree_leaves
 
 from torchtitan_like.model.cheap_copy import FewRows, cheap_copy, zeros_for_buffers
 from torchtitan_like.model.contract import offered
-from torchtitan_like.model.counting import LEFT_FACTOR
+from torchtitan_like.model.counting import product_of
 from torchtitan_like.model.ends import call, shadowing
+from torchtitan_like.model.frozen_flops import GradientTracker
 from torchtitan_like.model.info import ModelInfo
 from torchtitan_like.model.probe_model import CPU_DEVICE
 from torchtitan_like.nn.images import Images
@@ -32,14 +33,16 @@ class ImageCost:
     tokens: int = 0
     pixel_values: int = 0
     flops: int = 0
-    """Forward and backward."""
+    """Forward and backward, as if the weights and the pixels all needed gradients."""
+    needed_flops: int = 0
+    """Without the gradients that nothing needs."""
     kept: int = 0
     """The elements that the backward pass needs."""
     kept_if_recomputed: int = 0
     """Those outside the encoder's blocks, the inputs of those, and all of one of them."""
 
     def flops_of(self, pixel_values: int) -> int:
-        return self.flops * pixel_values // max(1, self.pixel_values)
+        return self.needed_flops * pixel_values // max(1, self.pixel_values)
 
 
 _COSTS: WeakKeyDictionary[nn.Module, ImageCost] = WeakKeyDictionary()
@@ -78,7 +81,7 @@ def _measure(blueprint: nn.Module) -> ImageCost:
         weight.requires_grad_(weight.is_floating_point() and info.encodes_images(name))
     inputs: dict[str, Any] = {name: x[None] for name, x in token_inputs.items()}
     inputs |= {"input": torch.tensor([ids]), "images": images}
-    meter = _Meter(ImageCost(len(ids), images.n_values), info)
+    meter = _Meter(ImageCost(len(ids), images.n_values), info, GradientTracker(blueprint, info.model))
 
     def only_embed(embed: Callable[[], Tensor]) -> Tensor:
         embed()
@@ -95,12 +98,13 @@ def _measure(blueprint: nn.Module) -> ImageCost:
 class _Meter(TorchDispatchMode):
     """Counts within the encoder. A block with the shapes of an earlier one does not run, and counts as that did."""
 
-    def __init__(self, cost: ImageCost, info: ModelInfo) -> None:
+    def __init__(self, cost: ImageCost, info: ModelInfo, gradients: GradientTracker) -> None:
         super().__init__()
+        self.gradients = gradients
         self.cost, self.info, self.depth, self.largest_block = cost, info, 0, 0
         self._weights = {weight.untyped_storage().data_ptr() for weight in info.model.parameters()}
         self._saved: dict[int, Tensor] = {}
-        self._blocks: dict[Any, tuple[Any, int, int]] = {}
+        self._blocks: dict[Any, tuple[Any, int, int, int]] = {}
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -124,14 +128,15 @@ class _Meter(TorchDispatchMode):
 
     def _block(self, block: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         cost, given = self.cost, [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
-        kind = type(block), *(x.shape for x in (*given, *block.parameters()))
+        kind = type(block), *((x.shape, self.gradients.is_needed(x)) for x in (*given, *block.parameters()))
         if kind in self._blocks:
-            result, flops, kept = self._blocks[kind]
-            cost.flops, cost.kept = cost.flops + flops, cost.kept + kept
+            result, flops, needed, kept = self._blocks[kind]
+            cost.flops, cost.needed_flops, cost.kept = cost.flops + flops, cost.needed_flops + needed, cost.kept + kept
         else:
-            flops, kept = cost.flops, cost.kept
+            before = replace(cost)
             result = forward(*args, **kwargs)
-            _, flops, kept = self._blocks[kind] = result, cost.flops - flops, cost.kept - kept
+            kept = cost.kept - before.kept
+            self._blocks[kind] = result, cost.flops - before.flops, cost.needed_flops - before.needed_flops, kept
         cost.kept_if_recomputed += sum(x.numel() for x in given[:1]) - kept
         self.largest_block = max(self.largest_block, kept)
         return result
@@ -145,13 +150,9 @@ class _Meter(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if not self.depth:
-            return result
-        if (place := LEFT_FACTOR.get(func.overloadpacket)) is not None:
-            self.cost.flops += 6 * result.numel() * args[place].shape[-1]
-        elif func.overloadpacket is torch.ops.aten.convolution:
-            self.cost.flops += 6 * result.numel() * args[1].shape[1:].numel()
-        elif "scaled_dot_product" in func.__name__:
-            q, k, v = args[:3]
-            self.cost.flops += 6 * q.shape[:-1].numel() * k.shape[-2] * (q.shape[-1] + v.shape[-1])
+        flops, factors = product_of(func, args, result)
+        if self.depth and factors:
+            self.cost.flops += flops
+            self.cost.needed_flops += round(flops * self.gradients.share_of(factors))
+        self.gradients.follow((args, kwargs), result)
         return result

@@ -43,14 +43,14 @@ class Ladder:
     def _flops(self, config: JobConfig, planned: bool = False) -> float:
         """The predicted run may be for another machine."""
         from torchtitan_like import engine
-        from torchtitan_like.model.flops import flops_per_token
+        from torchtitan_like.model.flops import needed_flops
         from torchtitan_like.runtime.device import CPU
 
         config.job.dump_folder = f"{self.sweep.folder}/predicted"
         with quiet():
             run = engine.resolve(config, None if planned else self.sweep.nproc, planned=CPU, runs_model=False)
         training = run.config.training
-        return float(training.cost_after(training.steps, partial(flops_per_token, run.blueprint, run.model_args)))
+        return float(training.cost_after(training.steps, partial(needed_flops, run.blueprint, run.model_args)))
 
     def report(self, result: SweepResult) -> str:
         """Fit each size's best setting. Writes ladder.json, ladder.png and predicted.toml."""
