@@ -67,7 +67,7 @@ OPTIONAL = {
     "data.ordering": "examples mix unseen",
     "data.preparing": "examples in_place remembered repair scan",
     "data.reading": "csv_files ids tables token_files webdataset",
-    "engine": "hf_model own_optimizers teachers trained",
+    "engine": "causality hf_model own_optimizers teachers trained",
     "launch": "agent draining forks launcher other_hosts processes spawn variables",
     "metrics": "gpus profiler",
     "model": "frozen_flops image_cost",

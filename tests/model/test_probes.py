@@ -13,6 +13,7 @@ from torchtitan_like import Callback, ConfigError, Trainer, TrainSpec, load_conf
 from torchtitan_like.hub.inference.sampling import Sampling, generate
 from torchtitan_like.runtime.device import CUDA
 from torchtitan_like.runtime.layouts import parse_layout
+from torchtitan_like.step.objective.probe import SAMPLES, is_sum
 from torchtitan_like.tools.verify import verify
 
 MASKED = {"data.document_masking": True}
@@ -77,9 +78,41 @@ def test_what_is_right_or_declared_is_accepted(tmp_path, flavor, layout, setting
     assert resolve(odd(tmp_path, flavor, layout, settings)).layout == parse_layout(layout)
 
 
-def test_a_model_that_cannot_be_probed_trains_where_nothing_is_cut_and_is_asked_to_declare(tmp_path, capsys):
-    Trainer(odd(tmp_path, "unprobeable")).train()
-    assert "Traits(causal=True)" in capsys.readouterr().err
+def test_a_model_that_cannot_be_probed_trains_only_if_a_real_batch_shows_it_causal(tmp_path, monkeypatch):
+    Trainer(odd(tmp_path / "causal", "unprobeable")).train()
+    unprobeable, peeking = faulty.MIXERS["unprobeable"], faulty.MIXERS["peeking"]
+    monkeypatch.setitem(faulty.MIXERS, "unprobeable", lambda x, context: peeking(unprobeable(x, context), context))
+    with pytest.raises(ConfigError, match="Odd lets a token see later ones"):
+        Trainer(odd(tmp_path / "peeking", "unprobeable", settings={"training.steps": 12})).train()
+
+
+def test_a_model_that_peeks_is_refused_if_a_loader_of_its_own_gives_the_next_tokens(tmp_path):
+    ids = torch.randint(200, (4, 17), generator=torch.Generator().manual_seed(0))
+    loader = [({"input": ids[:, :-1]}, ids[:, 1:])] * 12
+    spec = TrainSpec(faulty.Odd, faulty.FLAVORS, build_dataloader_fn=lambda **_: loader)
+    config = odd(tmp_path, "peeking", settings={"training.steps": 12, "checkpoint.enable": False})
+    with pytest.raises(ConfigError, match="Odd lets a token see later ones"):
+        Trainer(config, spec=spec).train()
+
+
+def test_a_loss_that_takes_no_part_of_a_batch_must_say_that_it_is_a_sum(tmp_path):
+    def loss(logits, labels):
+        return F.cross_entropy(logits.view(64, -1), labels.view(64), reduction="sum")
+
+    with pytest.raises(ConfigError, match="fails on a part of a batch .*`is_sum = True`"):
+        Trainer(odd(tmp_path, "plain"), spec=faulty.with_loss(loss)).train()
+    loss.is_sum = True
+    Trainer(odd(tmp_path, "plain"), spec=faulty.with_loss(loss)).train()
+
+
+@pytest.mark.parametrize("reduction", ["sum", "mean"])
+def test_a_sum_is_told_from_a_mean_where_the_predictions_are_flat_or_come_with_a_weight(reduction):
+    def loss(predictions, labels):
+        hidden, weight, scale = predictions
+        return F.cross_entropy(scale * hidden @ weight.T, labels.flatten(), reduction=reduction)
+
+    predictions = torch.randn(4 * 5, 8), torch.randn(12, 8), torch.tensor(2.0)
+    assert is_sum(loss, predictions, {"labels": torch.randint(12, (4, 5))}, SAMPLES) == (reduction == "sum")
 
 
 def test_a_fault_in_the_last_of_126_blocks_of_405b_is_found(tmp_path):

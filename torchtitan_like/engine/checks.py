@@ -71,11 +71,11 @@ def model_problems(unsplit: UnsplitModel, labels_are_next_tokens: bool) -> Itera
             return
     if probes.info.auxiliary_losses and not accepts(model, "sample_weights"):
         yield f"model.name = {name!r}: its AuxiliaryLoss needs {probes.info.name}.forward to take `sample_weights`"
-    if is_causal(model) and (objection := probes.objection("causal")):
-        if labels_are_next_tokens and probes.trait("causal").holds is False:
-            yield f"model.name = {name!r}: {objection}"
-        elif labels_are_next_tokens or probes.trait("causal").holds is False:
-            notice(f"{objection}.")
+    if is_causal(model) and probes.trait("causal").holds is False:  # Real batches settle what this leaves open.
+        if labels_are_next_tokens:
+            yield f"model.name = {name!r}: {probes.objection('causal')}"
+        else:
+            notice(f"{probes.objection('causal')}.")
     ends_in_head = probes.info.has_head and can(unsplit.spec.parallelize_fn, "follows_sharding")
     if ends_in_head and (probed := probes.probe_model()) and probed.predictions is not probed.of_head:
         yield f"model.name = {name!r}: {must_return_head(model)}"

@@ -1,4 +1,4 @@
-"""What only a real batch shows: whether the loader's form is ours, and whether an unprobed model recomputes."""
+"""What only a real batch shows: whether the loader's form is ours, and the traits of a model that has no probe."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack
@@ -23,6 +23,7 @@ _FORM = (
     'A batch is ({"input": tokens}, labels): two int64 tensors [rows, training.seq_len], in which each label is the '
     'token after its input, or -100. From ids [rows, seq_len + 1], that is ({"input": ids[:, :-1]}, ids[:, 1:])'
 )
+_CAUSALITY_BATCHES = (0, 10, 100)  # Weights that start at zero hide a leak until they have been trained.
 
 
 def checked_batches(loader: Iterable[Batch], run: UnsplitModel, runner: Runner) -> Iterator[Batch]:
@@ -36,6 +37,10 @@ def checked_batches(loader: Iterable[Batch], run: UnsplitModel, runner: Runner) 
             if problem := _form_problem(batch) or _token_problem(batch, run, runner):
                 raise ConfigError(f"the first batch of the spec's dataloader {problem}. {_FORM}")
             _check_recomputation(batch, run, runner)
+        if index in _CAUSALITY_BATCHES and runner.is_causal and not run.probes.trait("causal").holds:
+            from torchtitan_like.engine.causality import check_causality
+
+            check_causality(split_rows(batch, runner.rows)[0], run, runner)
         tokens = batch[0]["input"]
         if not (isinstance(loader, Loader) or tokens.is_floating_point() or tokens.shape[1] in lengths):
             raise ConfigError(

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 
 from torchtitan_like.config import JobConfig
-from torchtitan_like.console import notice
 from torchtitan_like.engine.unsplit import UnsplitModel
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.model.info import ModelInfo
@@ -171,15 +170,18 @@ class ObjectiveProbes:
         cuts = {SAMPLES: "the samples"} | ({POSITIONS: "positions, which are cut"} if dims.cp > 1 else {})
 
         def check(name: str, loss_fn: Any, predictions: Any, given: dict[str, Tensor]) -> None:
+            if getattr(loss_fn, "is_sum", False):
+                return
             for dim, over in cuts.items():
                 try:
                     with seeded(0, dims.device):
                         holds = is_sum(loss_fn, predictions, given, dim)
                 except Exception as error:
-                    notice(
-                        f"{self._title(name)} must be a sum over {over}; that could not be checked ({error!s:.200})."
-                    )
-                    return
+                    raise ConfigError(
+                        f"{self._title(name)} fails on a part of a batch ({error!s:.200}), so nothing shows that it is "
+                        f"a sum over {over}; let it take any shape, or if it is one, give it the attribute "
+                        "`is_sum = True`"
+                    ) from error
                 if not holds:
                     raise self._no_sum(name, over)
 

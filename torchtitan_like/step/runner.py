@@ -88,11 +88,15 @@ class Runner:
 
     def evaluate_with_figures(self, share: Batch) -> Tensor:
         """Returns that sum, and then the sum of each of the objective's `figures`."""
-        with self.evaluating():
-            results = self._run(self._to_microbatch(self._place(share)), self.objective, train=False)
+        results = self.read_out(share, self.objective)
         figures = [self._rank_sum([result.terms[name] for result in results]) for name in self.objective.figures]
         loss = self._rank_sum([result.loss for result in results])
         return self.dims.all_reduce(torch.stack([loss, *figures]), "world")
+
+    def read_out(self, share: Batch, readout: Readout) -> list[MicrobatchResult]:
+        """Makes a pass in evaluation mode, which ends in the `readout`."""
+        with self.evaluating():
+            return self._run(self._to_microbatch(self._place(share)), readout, train=False)
 
     def score(self, pairs: Sequence[Pair], window: int) -> list[Score]:
         """All ranks give the same pairs, and the data ranks divide them. The model sees `window` tokens at most."""

@@ -19,12 +19,29 @@ def is_sum(loss_fn: Any, predictions: Any, given: dict[str, Tensor], dim: int) -
     `given` has the `labels`, and the loss's other targets.
     """
     if len(given["labels"]) == 1 and dim == SAMPLES:
-        predictions, given = tree_map_only(Tensor, lambda x: torch.cat([x, x]), (predictions, given))
+        doubled = partial(_by_sample, lambda x: torch.cat([x, x]), given["labels"])
+        predictions, given = tree_map_only(Tensor, doubled, (predictions, given))
     loss_of, before = partial(_loss_of, loss_fn, predictions, given), torch.get_rng_state()
     whole, count = loss_of(lambda x: x), min(3, given["labels"].shape[dim])
-    parts = sum(loss_of(lambda x, n=n: x.tensor_split(count, dim)[n]) for n in range(count))  # type: ignore[misc]
+
+    def loss_of_part(number: int) -> float:
+        def part(x: Tensor) -> Tensor:
+            return x.tensor_split(count, dim)[number]
+
+        return loss_of(partial(_by_sample, part, given["labels"]) if dim == SAMPLES else part)
+
+    parts = sum(map(loss_of_part, range(count)))
     tolerance = 1e-3 if torch.equal(before, torch.get_rng_state()) else 0.2  # It may sample.
     return not abs(whole - parts) > tolerance * abs(whole)  # A NaN, as from a batch with no label, shows nothing.
+
+
+def _by_sample(change: Callable[[Tensor], Tensor], labels: Tensor, x: Tensor) -> Tensor:
+    """Changes the samples of a tensor, which may have its tokens in one dimension. A weight or a scalar has none."""
+    if x.shape[:1] == labels.shape[:1]:
+        return change(x)
+    if x.shape[:1] == (labels.numel(),):
+        return change(x.unflatten(0, (len(labels), -1))).flatten(0, 1)
+    return x
 
 
 def is_mean_of_positions(loss_fn: Any, predictions: Any, given: dict[str, Tensor]) -> bool:
