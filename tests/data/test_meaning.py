@@ -209,7 +209,7 @@ def tar(members):
         ("a.parquet", parquet(WIKI), ARTICLES),
         (
             "a.tar",
-            tar({"0.jpg": "?", "0.txt": "one", "._0.txt": "?", "0.json": '{"text": 1}', "a/0.txt": "two"}),
+            tar({"0.cls": "?", "0.txt": "one", "._0.txt": "?", "0.json": '{"text": 1}', "a/0.txt": "two"}),
             ["one", "two"],
         ),
         ("a.tgz", gzip.compress(tar({"0.json": '{"text": "one"}', "1.json": '{"text": "two"}'})), ["one", "two"]),

@@ -6,7 +6,7 @@ import pytest
 
 from tests.images.pictures import captions, loader_of, picture, saved, vision_config, write_records
 from tests.images.processors import tiny_processor
-from tests.images.test_data import SEEDS, samples_of
+from tests.images.test_data import SEEDS, samples_of, write_tar
 from tests.images.test_processors import ours
 from tests.tiny import logged, tiny_config
 from torchtitan_like import Trainer
@@ -56,19 +56,32 @@ def test_captions_in_files_beside_their_images_are_refused(tmp_path):
     assert loader_of(vision_config(tmp_path, {"path": tmp_path / "*.txt", "image_field": ""})).corpus.opened[0].tokens
 
 
-def test_a_text_model_says_that_it_passes_over_images(tmp_path):
-    path = write_records(tmp_path / "a.jsonl", [{"text": "a cat " * 20, "image": saved(tmp_path, 1)}])
+@pytest.mark.parametrize("name", ["first.jsonl", "late.jsonl", "a.parquet", "a.tar", "chats.tar", "url.jsonl"])
+def test_a_text_model_passes_over_images_only_if_the_source_says_so(tmp_path, name):
+    plain, record = {"text": "a dog"}, {"text": "a cat " * 20, "image": saved(tmp_path, 1)}
+    path = tmp_path / name
+    if name == "a.parquet":
+        datasets.Dataset.from_list([record]).to_parquet(path)
+    elif name == "a.tar":
+        write_tar(path, {"0.txt": b"a cat " * 20, "0.jpg": b"?"})
+    elif name == "chats.tar":
+        write_tar(path, {"0.json": b'{"prompt": "Q", "completion": "A"}', "0.jpg": b"?"})
+    else:
+        write_records(path, [plain] * 300 * (name == "late.jsonl") + [record])
+    if name == "url.jsonl":
+        fsspec.filesystem("memory").pipe(url := f"memory://{tmp_path.name}/{name}", path.read_bytes())
+        path = url
 
-    def says_so(loader):
-        return any("and not 'image' beside it" in remark for remark in loader.corpus.opened[0].remarks)
-
-    for settings in ({}, {"image_field": ""}):
-        config = tiny_config(
-            tmp_path, {"training.dataset_path": None, "data.sources": [{"path": str(path)} | settings]}
-        )
+    def tokens(**settings):
+        source = {"path": str(path), "stream": False, **settings}
+        more = {"training.dataset_path": None, "data.chat_template": "plain", "training.seq_len": 64}
+        config = tiny_config(tmp_path, more | {"data.sources": [source]})
         loader = build_dataloader(dp_world_size=1, dp_rank=0, tokenizer=build_tokenizer(config), job_config=config)
-        assert says_so(loader) == (not settings)
-    assert not says_so(loader_of(vision_config(tmp_path, path)))
+        return loader.corpus.opened[0].tokens
+
+    assert tokens(image_field="")  # What this leaves in the cache must not hide the images.
+    with pytest.raises(ConfigError, match=f'{name} has images .* image_field = ""'):
+        tokens()
 
 
 def test_an_image_text_type_says_that_it_takes_a_url_for_text(tmp_path, capsys):

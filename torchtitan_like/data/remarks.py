@@ -51,7 +51,7 @@ def remarks_on(opener: Opener, stream: Stream, split: Split, samples: int) -> li
     elif single := opener.undivided(stream):
         remarks.append(_undivided(opener, stream, single))
     remarks += report(name, stream.parts)
-    if opener.unread and not (recipe.with_images and opener.unread[0].startswith("image")):
+    if opener.unread:
         remarks.append(_unread(name, opener.files[0], recipe, opener.unread))
     return remarks
 
@@ -96,6 +96,4 @@ def _undivided(opener: Opener, stream: Stream, single: list[Part]) -> str:
 def _unread(name: str, file: DataFile, recipe: Recipe, unread: list[str]) -> str:
     read, other = "the chat" if recipe.kind == "chat" else "'text'", "ids" if unread == ["input_ids"] else "chat"
     fix = f'format = "{other}" in [[data.sources]] reads that instead'
-    if unread[0].startswith("image"):
-        fix = 'this model reads no images, and image_field = "" in [[data.sources]] says that this is meant'
     return f"{name}: {read} is read, and not {', '.join(map(repr, unread))} beside it in {file.path}; {fix}"

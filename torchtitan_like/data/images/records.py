@@ -15,9 +15,8 @@ from torchtitan_like.data.reading.records import (
     shown,
     value_of,
 )
-from torchtitan_like.data.reading.webdataset import Binary
+from torchtitan_like.data.reading.webdataset import IMAGE_ENDINGS, Binary
 
-ENDINGS = (".jpg", ".jpeg", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif", ".ppm", ".pgm")
 TAG = "<image>"
 """How LLaVA's and LLaMA-Factory's data place an image in a text."""
 _FIELDS = ("images", "image", "file_name")
@@ -60,7 +59,7 @@ def _fields_with_images(record: Record) -> list[str]:
         if isinstance(item, bytes):
             return item.startswith(_STARTS) or item[8:12] in (b"WEBP", b"avif")
         is_path = isinstance(item, str) and _NAMES_IMAGES.search(name) and not is_remote(item)
-        return bool(is_path) and item.lower().endswith(ENDINGS)
+        return bool(is_path) and item.lower().endswith(IMAGE_ENDINGS)
 
     return [
         name
@@ -75,7 +74,9 @@ def listed_images(record: Record, field: str | None) -> tuple[Record, list[Any]]
     """Return the rest of the record, and the items of its field of images. In a tar file those are its members."""
     members = {key: value for key, value in record.items() if isinstance(value, Binary)}
     names = [name for wanted in ([field] if field else _FIELDS) if (name := find_field(wanted, record))]
-    names = [name for name in names if name != "file_name" or field or str(record[name]).lower().endswith(ENDINGS)]
+    names = [
+        name for name in names if name != "file_name" or field or str(record[name]).lower().endswith(IMAGE_ENDINGS)
+    ]
     values = [value_of(record, field)] if field else [record[name] for name in names]
     value = parsed(next(filter(None, values), None))
     listed = value if isinstance(value, list) else [value] if value else []

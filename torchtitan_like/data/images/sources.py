@@ -7,14 +7,14 @@ from itertools import islice
 from typing import IO, Any
 
 from torchtitan_like.config import JobConfig
-from torchtitan_like.data.images.records import ENDINGS, has_images_in, with_messages
+from torchtitan_like.data.images.records import has_images_in, with_messages
 from torchtitan_like.data.listing.file_names import is_remote
 from torchtitan_like.data.listing.files import STDLIB, DataFile, list_files
 from torchtitan_like.data.preparing.recipe import Recipe
 from torchtitan_like.data.reading.readers import MAX_RECORD_CHARACTERS
 from torchtitan_like.data.reading.records import Record
 from torchtitan_like.data.reading.unpacking import RECORDS, RecordFaults, unpacked
-from torchtitan_like.data.reading.webdataset import tar_records
+from torchtitan_like.data.reading.webdataset import IMAGE_ENDINGS, tar_records
 from torchtitan_like.data.sources import training_sources, validation_sources
 from torchtitan_like.errors import ConfigError, require_extra
 
@@ -64,7 +64,7 @@ def records_of(opened: IO[bytes], file: DataFile, recipe: Recipe, faults: Record
     reader = recipe.reader(file, faults)
     with unpacked(opened, RecordFaults(file.path, skip=True), reader.format_of) as (found, content):
         if found == "tar":
-            yield from tar_records(content, faults, MAX_RECORD_CHARACTERS, ENDINGS)
+            yield from tar_records(content, faults, MAX_RECORD_CHARACTERS, IMAGE_ENDINGS)
             return
     opened.seek(0)
     yield from reader.records(opened)
@@ -85,7 +85,7 @@ def refusing_images(
 
 def _image_beside(path: str) -> str | None:
     stem, ending = os.path.splitext(path)
-    return next(filter(os.path.isfile, (stem + each for each in ENDINGS)), None) if ending == ".txt" else None
+    return next(filter(os.path.isfile, (stem + each for each in IMAGE_ENDINGS)), None) if ending == ".txt" else None
 
 
 def _has_records(recipe: Recipe, file: DataFile) -> bool:

@@ -47,6 +47,10 @@ class SecondRecipe(Recipe):
     reader_class: ClassVar[type[Reader]] = _SecondReader
     chat_class: ClassVar[type[ChatEncoder]] = SecondChats
 
+    @property
+    def refuses_images(self) -> bool:
+        return False
+
     @cached_property
     def chat(self) -> ChatEncoder:
         if self.pairs:  # Only a branch of such a run can have them.

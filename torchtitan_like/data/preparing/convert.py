@@ -40,7 +40,7 @@ def file_pieces(
 def parts_of(files: list[DataFile], shard: Shard, recipe: Recipe) -> Iterator[tuple[DataFile, Part, RecordFaults]]:
     """Give each file with its part and its faults. Those go into the part once the caller moves on."""
     for file, part in zip(files, shard.parts, strict=True):
-        faults = RecordFaults(file.path, recipe.skip_errors)
+        faults = RecordFaults(file.path, recipe.skip_errors, refuses_images=recipe.refuses_images)
         yield file, part, faults
         part.skipped, part.examples, part.findings = faults.count, faults.examples, faults.findings
 

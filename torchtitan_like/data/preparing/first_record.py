@@ -35,8 +35,7 @@ def kind_shown(records: list[Record], source: Source) -> tuple[str | None, bool,
 
     chats, ids = example_fields(record), [] if value_of(record, "input_ids") is None else ["input_ids"]
     if value is not None:
-        images = [name for name in ("images", "image") if source.image_field is None and value_of(record, name)]
-        return None, is_wikitext, (chats + ids if source.format == "auto" else []) or images
+        return None, is_wikitext, chats + ids if source.format == "auto" else []
     if chats:
         return "chat", is_wikitext, ids
     return "ids" if ids else None, is_wikitext, []

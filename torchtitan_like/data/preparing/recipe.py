@@ -59,6 +59,11 @@ class Recipe:
         return self.found or "text"
 
     @property
+    def refuses_images(self) -> bool:
+        """Whether images in a record stop the run, since the model reads none and the source does not waive them."""
+        return self.source.image_field is None and not (self.encoder and self.encoder.images)
+
+    @property
     def names(self) -> dict[str, str]:
         """What the source calls the usual fields of an example."""
         chosen = {"input_ids" if self.kind == "ids" else "messages": self.source.text_field}
@@ -163,14 +168,16 @@ class Recipe:
             from torchtitan_like.data.images.prepare import identity
 
             return identity(self, file)
+        waived = ["without images"] if self.source.image_field == "" else []  # Such a shard has not been checked.
         if self.kind == "chat":
-            return ("chat", self.chat.identity) if format in ("auto", "chat") else ("chat", self.chat.identity, format)
+            return "chat", self.chat.identity, *([] if format in ("auto", "chat") else [format]), *waived
         if self.source.path != STDLIB:
             format = "csv" if format_by_name(file.path) == "csv" and self.format_of(file) == "auto" else format
             format = "code" if self._is_code(file) and format == "auto" else format
         parses = ["parsed"] if self.source.parse_special_tokens else []
         fim = ["fim_rate", self.source.fim_rate] if self.source.fim_rate else []
-        return format, self.source.text_field, self.encoder.fingerprint, *parses, *self.reader_key(file, format), *fim
+        options = *parses, *self.reader_key(file, format), *fim, *waived
+        return format, self.source.text_field, self.encoder.fingerprint, *options
 
     def reader_key(self, file: DataFile, format: str) -> tuple[object, ...]:
         """Return the version of a file's reader for the cache's key, if it has one."""

@@ -9,6 +9,7 @@ from torchtitan_like.data.reading.records import (
     Record,
     field_paths,
     find_field,
+    image_fields,
     is_turn,
     list_fields,
     look_up,
@@ -34,7 +35,7 @@ def _texts(
     records: Iterable[tuple[int, Record]], field: str, faults: RecordFaults, format: str
 ) -> Iterator[tuple[int, str]]:
     unit = "row" if format in TABLES else "record" if format == "tar" else "line"
-    for number, record in ((number, each) for number, whole in records for each in unfolded(whole, field)):
+    for number, record in _unfolded(records, field, faults, unit):
         try:
             document = look_up(record, field)
         except KeyError:
@@ -52,6 +53,17 @@ def _texts(
             faults.add(number, "not valid UTF-8 text" if unit == "row" else HALF_A_PAIR, unit)
         else:
             yield number, document
+
+
+def _unfolded(
+    records: Iterable[tuple[int, Record]], field: str, faults: RecordFaults, unit: str
+) -> Iterator[tuple[int, Record]]:
+    for number, record in records:
+        for name in image_fields(record):
+            if record[name] and name != field.partition(".")[0]:
+                faults.pass_over_images(f"{name!r} in {unit} {number}")
+        for each in unfolded(record, field):
+            yield number, each
 
 
 def _advice(record: Record, field: str) -> str:

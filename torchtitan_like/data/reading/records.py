@@ -41,6 +41,10 @@ def value_of(record: Record, path: str) -> Any:
         return None
 
 
+def image_fields(names: Collection[str]) -> list[str]:
+    return [name for name in names if name.strip().lower() in ("image", "images")]
+
+
 def unfolded(record: Record, path: str) -> list[Record]:
     """Make a record of each item that a `*` in the path stands for, with the path as one of its fields."""
     if "*" not in path or find_field(path, record):

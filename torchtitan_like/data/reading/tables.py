@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from torchtitan_like.data.reading.records import Record, find_field
+from torchtitan_like.data.reading.records import Record, find_field, image_fields
 from torchtitan_like.data.reading.unpacking import RecordFaults
 
 
@@ -18,6 +18,8 @@ def table_rows(
     try:
         schema, read = _open_table(file, format)
         name = only and (find_field(only, schema.names) or find_field(only.partition(".")[0], schema.names))
+        if faults.refuses_images and image_fields(schema.names):
+            name = None  # Only whole rows show whether that column has any.
         for batch in read(name):
             batch.validate()  # Arrow trusts a file's offsets, and would read outside it.
             for record in _column(batch, name) if name else _rows(batch, parse_json):

@@ -57,6 +57,15 @@ class RecordFaults:
     examples: list[str] = field(default_factory=list)
     findings: dict[str, tuple[int, int, str]] = field(default_factory=dict)
     """For each kind in `remarks.KINDS`: how many, and the line and a detail of the first."""
+    refuses_images: bool = False
+
+    def pass_over_images(self, where: str) -> None:
+        """A reader calls this where it leaves out a record's images."""
+        if self.refuses_images:
+            raise ConfigError(
+                f'{self.path} has images ({where}), and this model reads none; model.name = "vision" does, and '
+                'image_field = "" in [[data.sources]] trains on the text alone'
+            )
 
     def note(self, kind: str, line: int, detail: str = "") -> None:
         count, line, detail = self.findings.get(kind, (0, line, detail))

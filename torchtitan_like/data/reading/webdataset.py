@@ -13,6 +13,7 @@ from torchtitan_like.data.reading.records import Record
 from torchtitan_like.data.reading.unpacking import ARCHIVE_ERRORS, RecordFaults, broken_archive
 from torchtitan_like.errors import ConfigError
 
+IMAGE_ENDINGS = (".jpg", ".jpeg", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif", ".ppm", ".pgm")
 _READ = (".txt", ".text", ".json")
 
 
@@ -44,7 +45,7 @@ def tar_records(
     """
     number = 0
     try:
-        for _, members in itertools.groupby(_members(file, faults.path, limit, binary), lambda member: member[0]):
+        for _, members in itertools.groupby(_members(file, faults, limit, binary), lambda member: member[0]):
             contents = {field: content for _, field, content in members}
             if all(isinstance(content, Binary) for content in contents.values()):  # No reader of text counts it.
                 faults.add(number + 1, f"{next(iter(contents.values())).name} has no .txt or .json beside it", "record")
@@ -61,8 +62,11 @@ def tar_records(
         faults.add(number + 1, broken_archive(error), "record")
 
 
-def _members(file: IO[bytes], path: str, limit: int, binary: tuple[str, ...]) -> Iterator[tuple[str, str, Any]]:
+def _members(
+    file: IO[bytes], faults: RecordFaults, limit: int, binary: tuple[str, ...]
+) -> Iterator[tuple[str, str, Any]]:
     """Give the record's name, the field and the content of each member that is wanted."""
+    path = faults.path
     with tarfile.open(fileobj=file, mode="r|", tarinfo=_Member) as archive:
         while member := archive.next():
             archive.members.clear()  # type: ignore[attr-defined]  # It would keep every header.
@@ -73,6 +77,8 @@ def _members(file: IO[bytes], path: str, limit: int, binary: tuple[str, ...]) ->
             content: Any = archive.extractfile(member)
             if name.lower().endswith(binary):
                 yield f"{folder}/{stem}", field, Binary(member.name, member.offset_data, content.read(limit + 1))
+            elif name.lower().endswith(IMAGE_ENDINGS):
+                faults.pass_over_images(member.name)
             if not format_by_name(name):
                 continue
             if extension(name) not in _READ or name.lower().endswith(COMPRESSED) or member.size > limit:
