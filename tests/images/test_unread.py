@@ -110,6 +110,16 @@ def test_all_captions_of_an_image_are_held_out_together(tmp_path):
     assert trained and held and trained ^ held == set(range(20))
 
 
+def test_training_leaves_out_an_image_that_a_validation_set_has_under_another_caption_and_name(tmp_path):
+    path = write_records(tmp_path / "a.jsonl", [{"text": "a", "image": saved(tmp_path, seed)} for seed in range(6)])
+    picture(2).save(tmp_path / "copy.png")
+    held = write_records(tmp_path / "b.jsonl", [{"text": "b", "images": ["copy.png", "4.png", saved(tmp_path, 9)]}])
+    config = vision_config(tmp_path, path, validation__enable=True, validation__dataset_path=str(held))
+    samples = loader_of(config).corpus.opened[0].training
+    images = [image for n in range(len(samples)) for image in samples.sample(n, True).images]
+    assert sorted(SEEDS[image.pixels().tobytes()] for image in images) == [0, 1, 3, 5]
+
+
 def test_a_record_from_a_url_names_no_local_file_outside_the_image_folder(tmp_path):
     (folder := tmp_path / "images").mkdir()
     private = tmp_path / saved(tmp_path, 1)

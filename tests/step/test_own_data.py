@@ -62,6 +62,14 @@ def test_a_data_set_gives_each_row_once_an_epoch_in_any_form_and_on_any_ranks(tm
     assert len({*map(tuple, first_batches(tmp_path, IDS, settings={"validation.enable": True}).tolist())}) == 9
 
 
+def test_a_copy_of_a_held_out_row_is_not_trained_on(tmp_path):
+    validating = {"validation.enable": True}
+    rows = first_batches(tmp_path, IDS.repeat(3, 1), count=8, settings=validating)
+    assert len({*map(tuple, rows.tolist())}) == 9
+    with pytest.raises(ConfigError, match="copies of those that validation holds out"):
+        first_batches(tmp_path, IDS[:1].repeat(5, 1), settings=validating)
+
+
 @pytest.mark.parametrize(
     ("dataset", "message"),
     [

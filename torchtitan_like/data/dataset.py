@@ -6,10 +6,12 @@ from typing import Any
 
 import numpy as np
 from torch.utils.data import IterableDataset
+from xxhash import xxh3_64_intdigest
 
 from torchtitan_like.config import JobConfig
 from torchtitan_like.data.batches import Transform, collate, share_of
 from torchtitan_like.data.cache import digest
+from torchtitan_like.data.opening import DEFAULT_FRACTION, DEFAULT_HELD_OUT_TOKENS
 from torchtitan_like.data.ordering.order import Steps, permute, visit
 from torchtitan_like.data.ordering.stream import Sample
 from torchtitan_like.data.transforms import transformed
@@ -20,6 +22,8 @@ from torchtitan_like.seeding import derive_seed
 _FORMS = 'a row is a sequence of token ids, or {"input_ids": ids} with optional "labels" and "attention_mask"'
 _LOOKED_AT = 64
 """So many rows, spread over the data set, are checked at the start and recognised at a resume."""
+_EMPTY = Sample(np.zeros(1, np.int64))
+"""Like any row of one token, it trains nothing."""
 
 
 @dataclass
@@ -30,6 +34,8 @@ class Rows:
     places: range
     seq_len: int
     vocab_size: int | None
+    held_out: frozenset[int] = frozenset()
+    """The hashes of validation's rows. A copy of one trains nothing, so that no start has to read every row."""
 
     def __len__(self) -> int:
         return len(self.places)
@@ -39,9 +45,13 @@ class Rows:
         number = index if is_whole else permute(self.places[index], len(self.dataset), key=0)
         row = self.dataset[number]
         try:
-            return self._checked(*_ids_and_labels(row))
+            sample = self._checked(*_ids_and_labels(row))
         except (TypeError, ValueError) as error:
             raise ConfigError(f"row {number} of the data set: {error}") from None
+        return _EMPTY if _hash(sample) in self.held_out else sample
+
+    def spread(self) -> list[Sample]:
+        return [self.sample(index) for index in range(0, len(self), -(-len(self) // _LOOKED_AT))]
 
     def _checked(self, ids: np.ndarray, labels: np.ndarray | None) -> Sample:
         if len(ids) > self.seq_len + 1:
@@ -56,9 +66,13 @@ class Rows:
             )
         if labels is not None and (labels.shape != ids.shape or ((labels != ids) & (labels != IGNORE_INDEX)).any()):
             raise ValueError(f"each label must be its own position's id, or {IGNORE_INDEX}; the trainer shifts them")
-        if not len(ids):  # It trains nothing, like a row of one token.
-            return Sample(np.zeros(1, np.int64))
+        if not len(ids):
+            return _EMPTY
         return Sample(ids, trained=None if labels is None else labels != IGNORE_INDEX)
+
+
+def _hash(sample: Sample) -> int:
+    return xxh3_64_intdigest(sample.tokens.tobytes())
 
 
 def _ids_and_labels(row: Any) -> tuple[np.ndarray, np.ndarray | None]:
@@ -104,12 +118,17 @@ def split_rows(dataset: Any, config: JobConfig, vocab_size: int | None, holds_ou
             f"dataset= needs rows that can be counted and indexed, so that every layout takes the same, and got a "
             f"{type(dataset).__name__}; name files in training.dataset_path, or give a stream to a build_dataloader_fn"
         )
-    size, fraction = len(dataset), config.validation.fraction
-    held = max(1, round(size * (fraction or 0.01))) if fraction or holds_out else 0
+    size, fraction, seq_len = len(dataset), config.validation.fraction, config.training.seq_len
+    wanted = size * fraction if fraction else min(size * DEFAULT_FRACTION, DEFAULT_HELD_OUT_TOKENS / seq_len)
+    held = max(1, round(wanted)) if fraction or holds_out else 0
     if size <= held:
         raise ConfigError(f"the data set has {size} rows, which leaves none to train on")
-    seq_len = config.training.seq_len
-    return Rows(dataset, range(held, size), seq_len, vocab_size), Rows(dataset, range(held), seq_len, vocab_size)
+    validation = Rows(dataset, range(held), seq_len, vocab_size)
+    hashes = frozenset(_hash(validation.sample(index)) for index in range(held))
+    training = Rows(dataset, range(held, size), seq_len, vocab_size, hashes)
+    if held and all(sample is _EMPTY for sample in training.spread()):
+        raise ConfigError("the data set's rows are copies of those that validation holds out; give it other rows")
+    return training, validation
 
 
 class RowLoader:
@@ -128,8 +147,7 @@ class RowLoader:
         self.rows, self.transform, self.config, self.share = rows, transform, job_config, (dp_world_size, dp_rank)
         self.order, self.steps = Steps(job_config.training, job_config.data.skip_steps), 0
         self.seed = job_config.training.seed if job_config.data.shuffle else None
-        some = (rows.sample(index) for index in range(0, len(rows), -(-len(rows) // _LOOKED_AT)))
-        self.fingerprint = digest(len(rows), *(sample.tokens.tobytes() for sample in some))
+        self.fingerprint = digest(len(rows), *(sample.tokens.tobytes() for sample in rows.spread()))
 
     def __iter__(self) -> Iterator[Batch]:
         training = self.config.training

@@ -1,4 +1,4 @@
-"""Keeping the validation text out of training: its files, and exact copies of its documents.
+"""Keeping the validation text out of training: its files, exact copies of its documents, and its images.
 
 A checkpoint records the ranges that were left out, so a run keeps its batches even if its validation set changes.
 """
@@ -118,6 +118,12 @@ def _shared(opener: Opener, stream: Stream, training: np.ndarray, sets: Sequence
             key = ("copies", stream.fingerprint, _fingerprint(other), digest(in_files.tobytes()))
             search = partial(_copies, opener, stream, other, in_files)
             found.append(remembered(stream.files[0].shard.folder, key, search)["copies"])
+            if opener.recipe.with_images and other.opener.recipe.with_images:
+                from torchtitan_like.data.images.overlap import with_validated_images
+
+                key = ("same images", *key[1:])
+                search = partial(with_validated_images, stream, other)
+                found.append(remembered(stream.files[0].shard.folder, key, search)["documents"])
     ranges = np.concatenate(found)
     if opener.recipe.pairs:  # A pair is two documents, and goes as a whole.
         documents = stream.documents()
