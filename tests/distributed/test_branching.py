@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 import pytest
 import torch
+import torch.nn.functional as F
+from safetensors.torch import load_file
 from torch import nn
 
 from tests.distributed.layouts import assert_same, check_layouts
@@ -11,6 +13,7 @@ from tests.tiny import tiny_config
 from torchtitan_like import ConfigError, RunError, Sharding, Trainer, TrainSpec, register_train_spec, resolve
 from torchtitan_like.launch.spawn import run_ranks
 from torchtitan_like.runtime import world
+from torchtitan_like.tools.verify.files import path_of, read_batch
 
 LETTERS = b"kpvy"  # Each is rare in the corpus.
 
@@ -75,12 +78,38 @@ register_train_spec("branching", TrainSpec(Branching, {"small": Args()}))
 SETTINGS = dict.fromkeys(f"model.args.{key}" for key in ("n_layers", "n_heads", "n_kv_heads", "ffn_dim"))
 SETTINGS |= {"job.imports": [__name__], "model.name": "branching", "model.args.dim": 16, "training.steps": 4}
 SETTINGS |= {"training.seq_len": 8, "training.local_batch_size": 1, "optimizer.eps": 1e-4}
+SETTINGS |= {
+    "optimizer.lr": 0.01,
+    "optimizer.weight_decay": 0.5,
+    "lr_scheduler.min_lr_factor": 1,
+    "training.max_norm": 0,
+}
 
 
-def test_weights_that_only_some_ranks_or_none_use_get_the_updates_of_one_process(tmp_path):
+def assert_is_plain_loop(record, frozen=()):
+    """Torch's AdamW on whole batches gives the weights of the record, to which the ranks are held at every step."""
+    weights = load_file(path_of(record, "weights", 0))
+    model = Branching(Args(vocab_size=len(weights["output.bias"])))
+    model.load_state_dict(weights)
+    for name, weight in model.named_parameters():
+        weight.requires_grad_(not any(part in name for part in frozen))
+    matrices, others = ([p for p in model.parameters() if (p.ndim > 1) == is_matrix] for is_matrix in (True, False))
+    groups = [{"params": matrices, "weight_decay": 0.5}, {"params": others, "weight_decay": 0}]
+    optimizer = torch.optim.AdamW(groups, lr=0.01, betas=(0.9, 0.95), eps=1e-4)
+    for step in range(1, 5):
+        inputs, labels = read_batch(record, step)
+        F.cross_entropy(model(inputs["input"]).mT, labels).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        torch.testing.assert_close(load_file(path_of(record, "weights", step)), model.state_dict(), rtol=0, atol=1e-6)
+
+
+def test_weights_that_only_some_ranks_or_none_use_get_the_updates_of_a_plain_loop(tmp_path):
     cases = {layout: (layout, SETTINGS) for layout in ("dp_shard=2", "dp_replicate=2", "tp=2")}
     cases["only experts are trained"] = "dp_shard=2", SETTINGS | {"plugins.freeze.patterns": "tok_embeddings,mlp"}
     assert_same(check_layouts(tmp_path, cases, floor=0))
+    assert_is_plain_loop(tmp_path / "reference-0")
+    assert_is_plain_loop(tmp_path / "reference-3", frozen=("tok_embeddings", "mlp"))
 
 
 @pytest.mark.parametrize("skips", ["by chance", "by data"])
