@@ -114,11 +114,15 @@ def test_ranks_die_with_a_killed_launcher(tmp_path):
     wait_until(lambda: not any(map(is_alive, ranks)), seconds=30)
 
 
-def test_an_elastic_job_takes_in_a_late_host_which_outlives_the_first(tmp_path):
+def test_an_elastic_job_saves_and_takes_in_a_late_host_which_outlives_the_first(tmp_path):
     program = """
 size = os.environ["WORLD_SIZE"]
 if size == "1" and (HERE / "size2").exists():
     sys.exit(not (HERE / "killed").exists())
+if size == "1":
+    from torchtitan_like.runtime.heartbeat import report
+    report(has_stepped=True)
+    signal.signal(signal.SIGTERM, lambda *_: (time.sleep(0.5), (HERE / "saved").touch(), sys.exit(75)))
 (HERE / f"size{size}").touch()
 time.sleep(600)
 """
@@ -129,6 +133,7 @@ time.sleep(600)
         wait_until((tmp_path / "size1").exists, first)
         with run_train(tmp_path / "late.log", **variables) as late:
             wait_until((tmp_path / "size2").exists, late)
+            assert (tmp_path / "saved").exists()
             (tmp_path / "killed").touch()
             first.kill()
             assert late.wait() == 0, (tmp_path / "late.log").read_text()

@@ -17,7 +17,7 @@ from torch.distributed.elastic.agent.server import RunResult, SimpleElasticAgent
 from torch.distributed.elastic.rendezvous import RendezvousHandler
 
 from torchtitan_like.config.faults import LAUNCHER_REPORTS, STOP_SIGNALS, STOPPED_BY_SIGNAL
-from torchtitan_like.launch.draining import go_on_or_stop, parting_message
+from torchtitan_like.launch.draining import go_on_or_stop, only_makes_room, parting_message
 from torchtitan_like.launch.other_hosts import OtherHosts
 from torchtitan_like.launch.processes import Processes, RankProcess, wait_for_an_end
 from torchtitan_like.launch.settings import Launch
@@ -66,10 +66,11 @@ class Agent(SimpleElasticAgent):
         self.signals = StopSignals()
         self.store: dist.Store = dist.HashStore()  # Each attempt opens its own.
         self._others: OtherHosts | None = None
+        self._makes_room = False  # Whether the ranks were told to save and stop because a host wants to join.
 
     def _start_workers(self, worker_group: WorkerGroup) -> dict[int, int]:
         store_variables, attempt = self._open_store(worker_group)
-        self.restarts.is_due = False
+        self.restarts.is_due = self._makes_room = False
         self.signals.install()  # Not earlier: with no ranks to save, a signal may simply end the launcher.
         for worker in worker_group.workers:
             variables = {
@@ -109,8 +110,19 @@ class Agent(SimpleElasticAgent):
     def _monitor_workers(self, worker_group: WorkerGroup) -> RunResult:
         if not self.signals.received:
             return self._look_at_ranks(worker_group)
+        return self._save_and_stop(worker_group, self.signals.received)
+
+    def _restart_workers(self, worker_group: WorkerGroup) -> None:
+        """torch's loop restarts healthy ranks when a host asks to join. Those that have trained save first."""
+        has_stepped = any(process.reported.get("has_stepped") for process in self.ranks.values())
+        if worker_group.state == WorkerState.HEALTHY and has_stepped:
+            self._makes_room = True
+            self._save_and_stop(worker_group, signal.SIGTERM)
+        super()._restart_workers(worker_group)
+
+    def _save_and_stop(self, worker_group: WorkerGroup, number: int) -> RunResult:
         for process in self.ranks.values():
-            process.send_signal(self.signals.received)
+            process.send_signal(number)
         # torch's loop would kill the ranks in their save, for a host that asks to join or a rendezvous that is lost.
         while (result := self._look_at_ranks(worker_group)).state == WorkerState.HEALTHY:
             time.sleep(worker_group.spec.monitor_interval)
@@ -118,6 +130,8 @@ class Agent(SimpleElasticAgent):
 
     def _look_at_ranks(self, worker_group: WorkerGroup) -> RunResult:
         statuses = {rank: process.poll() for rank, process in self.ranks.items()}
+        if self._makes_room:  # A rank that is past its loop, and so has saved, no longer catches the signal.
+            statuses |= {rank: STOPPED_BY_SIGNAL for rank, status in statuses.items() if status == -signal.SIGTERM}
         if all(status == 0 for status in statuses.values()):
             if self._others:
                 self._others.say_goodbye()
@@ -137,10 +151,11 @@ class Agent(SimpleElasticAgent):
 
     def _after_stop(self, worker_group: WorkerGroup) -> RunResult:
         """Decide what follows a stop by a signal. An elastic job goes on if only some hosts were told to leave."""
-        message = parting_message(self.launch, self.signals.received)
+        message = parting_message(self.launch, self.signals.received, self._makes_room)
         messages = self._others.exchange(message) if self._others else []
         self._shutdown()
-        go_on_or_stop(self.launch, messages, worker_group.group_rank or 0)
+        if not only_makes_room(messages or [message]):
+            go_on_or_stop(self.launch, messages, worker_group.group_rank or 0)
         return RunResult(WorkerState.FAILED)  # So that torch's loop meets the others again. It costs no restart.
 
     def _get_ready(self) -> None:

@@ -23,17 +23,24 @@ class Stopped(Exception):
         """This host's launch at a new endpoint, if the one that kept the rendezvous has left."""
 
 
-def parting_message(launch: Launch, received: int) -> str:
+def parting_message(launch: Launch, received: int, makes_room: bool) -> str:
     """Return this host's message to the others: its signal, if it hosts the rendezvous, and where it could."""
     place = launch.rendezvous
     if place is None or len(launch.hosts) == 1:
-        return json.dumps({"signal": received})
+        return json.dumps({"signal": received, "makes_room": makes_room})
     listening = {each.laddr.port for each in psutil.Process().net_connections() if each.status == psutil.CONN_LISTEN}
     address = place.local_address or (place.host if place.host in ("localhost", "127.0.0.1") else socket.getfqdn())
     with socket.socket() as probe:
         probe.bind(("", 0))
         offer = [address, probe.getsockname()[1]]
-    return json.dumps({"signal": received, "is_endpoint": place.port in listening, "offer": offer})
+    is_endpoint = place.port in listening
+    return json.dumps({"signal": received, "makes_room": makes_room, "is_endpoint": is_endpoint, "offer": offer})
+
+
+def only_makes_room(messages: list[str]) -> bool:
+    """Tell whether the ranks have stopped to let a host join, and no launcher was told to stop."""
+    said = [json.loads(each) for each in messages]
+    return any(each["makes_room"] for each in said) and not any(each["signal"] for each in said)
 
 
 def go_on_or_stop(launch: Launch, messages: list[str], host: int) -> None:
