@@ -43,6 +43,18 @@ def test_other_flavors_follow_their_version():
     assert loaded("llama3", "8B", file=THEIRS | {"training": {"compile": False}})[1].rope_scaling is None
 
 
+@pytest.mark.parametrize(
+    "file",
+    [
+        {"parallelism": {"expert_tensor_parallel_degree": 1}},
+        {"optimizer": {"implementation": "fused"}},
+        {"debug": {"seed": 1, "deterministic": False}},
+    ],
+)
+def test_a_file_that_is_cut_down_to_few_of_their_keys_still_means_their_model(file):
+    assert loaded("deepseek_v3", "16B", file=file)[1] == loaded("deepseek_v3", "16B")[1]
+
+
 def test_our_own_files_get_only_the_masks_and_what_is_set_stays(capsys):
     config, args = loaded("deepseek_v3", "16B", file={})
     assert "also means data.document_masking = true." in capsys.readouterr().err

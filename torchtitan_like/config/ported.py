@@ -69,8 +69,12 @@ def _namespace(tables: Mapping[str, Any]) -> SimpleNamespace:
 
 
 def torchtitan_version(raw: Mapping[str, Any]) -> str | None:
-    """Return the version of torchtitan that a file is for, if it has several keys that only torchtitan has."""
-    if sum(look_up(raw, key) is not None for key in TYPES) < 2:
+    """Return the version of torchtitan that a file is for, or None for a file of ours.
+
+    One of ours may borrow a key that we honour, such as `debug.seed`. It has no use for one that we lack.
+    """
+    theirs = {key for key in (*TYPES, *RENAMED) if look_up(raw, key) is not None}
+    if len(theirs) < 2 and theirs.isdisjoint(LACKING):
         return None
     return "0.1" if any(look_up(raw, key) is not None for key in _OF_0_1) else "0.2"
 
