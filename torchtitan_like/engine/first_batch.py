@@ -1,5 +1,6 @@
 """What only a real batch shows: whether the loader's form is ours, and the traits of a model that has no probe."""
 
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from typing import Any
@@ -23,7 +24,7 @@ _FORM = (
     'A batch is ({"input": tokens}, labels): two int64 tensors [rows, training.seq_len], in which each label is the '
     'token after its input, or -100. From ids [rows, seq_len + 1], that is ({"input": ids[:, :-1]}, ids[:, 1:])'
 )
-_CAUSALITY_BATCHES = (0, 10, 100)  # Weights that start at zero hide a leak until they have been trained.
+_CAUSALITY_STEPS = (0, 10, 100)  # Weights that start at zero hide a leak until they have been trained.
 
 
 def checked_batches(loader: Iterable[Batch], run: UnsplitModel, runner: Runner) -> Iterator[Batch]:
@@ -31,13 +32,16 @@ def checked_batches(loader: Iterable[Batch], run: UnsplitModel, runner: Runner) 
 
     Of the others only the length is checked, since a step counts `training.seq_len` tokens for each sample.
     """
-    lengths = run.config.training.lengths
+    lengths, rows = run.config.training.lengths, range(0)
+    share = math.ceil(run.config.training.batch_size_at(1) / runner.dims.size("batch"))
     for index, batch in enumerate(loader):
         if index == 0:
             if problem := _form_problem(batch) or _token_problem(batch, run, runner):
                 raise ConfigError(f"the first batch of the spec's dataloader {problem}. {_FORM}")
             _check_recomputation(batch, run, runner)
-        if index in _CAUSALITY_BATCHES and runner.is_causal and not run.probes.trait("causal").holds:
+        rows = range(rows.stop, rows.stop + len(batch[1]))  # Ranks agree on these, but may batch them differently.
+        is_due = any(steps * share in rows for steps in _CAUSALITY_STEPS)
+        if is_due and runner.is_causal and not run.probes.trait("causal").holds:
             from torchtitan_like.engine.causality import check_causality
 
             check_causality(split_rows(batch, runner.rows)[0], run, runner)
