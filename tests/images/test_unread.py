@@ -169,3 +169,11 @@ def test_a_student_that_equals_its_teacher_has_nothing_to_learn_from_it_on_image
 def test_a_budget_of_flops_is_refused_since_it_would_leave_out_the_images(tmp_path):
     with pytest.raises(ConfigError, match="training.flops cannot know"):
         Trainer(vision_config(tmp_path, captions(tmp_path), training__steps=None, training__flops=1e9))
+
+
+@pytest.mark.parametrize("value", ["https://example.org/lead.jpg", "python:3.12", {"width": 640}, [], 3])
+def test_a_text_model_trains_on_a_record_whose_image_field_only_describes_it(tmp_path, value):
+    write_records(path := tmp_path / "news.jsonl", [{"text": "a cat " * 20, "image": value}])
+    config = tiny_config(tmp_path, {"training.dataset_path": str(path)})
+    loader = build_dataloader(dp_world_size=1, dp_rank=0, tokenizer=build_tokenizer(config), job_config=config)
+    assert loader.corpus.opened[0].tokens >= 120

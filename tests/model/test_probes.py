@@ -223,3 +223,13 @@ def test_resolve_leaves_its_config_alone_and_cannot_be_changed(tmp_path):
     assert config == before and (run.config.training.global_batch_size, run.config.compile.enable) == (8, False)
     with pytest.raises(AttributeError):
         run.config = replace(run).config
+
+
+def test_a_batch_norm_in_a_model_that_cannot_be_probed_keeps_the_batch_whole(tmp_path):
+    class Normed(faulty.Odd):
+        def __init__(self, args):
+            super().__init__(args)
+            self.statistics = torch.nn.BatchNorm1d(args.dim)
+
+    with pytest.raises(ConfigError, match=r"statistics \(BatchNorm1d\) lets the samples"):
+        resolve(odd(tmp_path, "unprobeable", "dp_shard=2"), spec=TrainSpec(Normed, faulty.FLAVORS))

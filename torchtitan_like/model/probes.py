@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from torchtitan_like.model import traits
 from torchtitan_like.model.info import ModelInfo
@@ -63,7 +64,11 @@ class Probes:
         """Returns the verdict on one of `Traits`. A declaration is trusted, and anything else is probed."""
         if (declared := getattr(self.info.traits, name)) is not None:
             return Verdict(declared, f"{self.info.name} (by its `traits`)")
-        return self.verdict(_probe(name), *options)
+        verdict = self.verdict(_probe(name), *options)
+        if verdict.holds is None and name == "separate_samples":  # The usual cause shows without a pass.
+            for place, module in self.info.of_type(_BatchNorm).items():
+                return Verdict(False, f"{place} ({type(module).__name__})")
+        return verdict
 
     def head(self, name: str) -> Verdict:
         """Whether the model's method or module of this name acts on each token alone."""

@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from torchtitan_like.data.images.processor import IMAGE
-from torchtitan_like.data.listing.file_names import is_remote
+from torchtitan_like.data.listing.file_names import IMAGE_ENDINGS, is_remote
 from torchtitan_like.data.reading.records import (
     Record,
     field_paths,
@@ -15,7 +15,7 @@ from torchtitan_like.data.reading.records import (
     shown,
     value_of,
 )
-from torchtitan_like.data.reading.webdataset import IMAGE_ENDINGS, Binary
+from torchtitan_like.data.reading.webdataset import Binary
 
 TAG = "<image>"
 """How LLaVA's and LLaMA-Factory's data place an image in a text."""

@@ -8,13 +8,13 @@ from typing import IO, Any
 
 from torchtitan_like.config import JobConfig
 from torchtitan_like.data.images.records import has_images_in, with_messages
-from torchtitan_like.data.listing.file_names import is_remote
+from torchtitan_like.data.listing.file_names import IMAGE_ENDINGS, is_remote
 from torchtitan_like.data.listing.files import STDLIB, DataFile, list_files
 from torchtitan_like.data.preparing.recipe import Recipe
 from torchtitan_like.data.reading.readers import MAX_RECORD_CHARACTERS
 from torchtitan_like.data.reading.records import Record
 from torchtitan_like.data.reading.unpacking import RECORDS, RecordFaults, unpacked
-from torchtitan_like.data.reading.webdataset import IMAGE_ENDINGS, tar_records
+from torchtitan_like.data.reading.webdataset import tar_records
 from torchtitan_like.data.sources import training_sources, validation_sources
 from torchtitan_like.errors import ConfigError, require_extra
 

@@ -2,6 +2,7 @@
 
 import os
 
+IMAGE_ENDINGS = (".jpg", ".jpeg", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif", ".ppm", ".pgm")
 TOKEN_ENDINGS = (".bin", ".npy", ".ds")
 FORMATS = {
     **dict.fromkeys((".txt", ".text", ".md", ".rst"), "text"),

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import IO, Any
 
+from torchtitan_like.data.listing.file_names import IMAGE_ENDINGS, is_remote
 from torchtitan_like.data.reading.corpora import Documents, watching_for_lines, wikitext_articles
 from torchtitan_like.data.reading.readers import HALF_A_PAIR, Reader, text_lines
 from torchtitan_like.data.reading.records import (
@@ -60,10 +61,21 @@ def _unfolded(
 ) -> Iterator[tuple[int, Record]]:
     for number, record in records:
         for name in image_fields(record):
-            if record[name] and name != field.partition(".")[0]:
+            if _holds_image(record[name]) and name != field.partition(".")[0]:
                 faults.pass_over_images(f"{name!r} in {unit} {number}")
         for each in unfolded(record, field):
             yield number, each
+
+
+def _holds_image(value: Any) -> bool:
+    """An image's bytes or its local file count. A link to a page's picture, or a container's name, is metadata."""
+    if isinstance(value, list):
+        return any(map(_holds_image, value))
+    if isinstance(value, dict):
+        return _holds_image(value.get("bytes") or value.get("path"))
+    if isinstance(value, str):
+        return value.startswith("data:image/") or (value.lower().endswith(IMAGE_ENDINGS) and not is_remote(value))
+    return isinstance(value, bytes) and bool(value)
 
 
 def _advice(record: Record, field: str) -> str:

@@ -7,13 +7,12 @@ import tarfile
 from collections.abc import Iterator
 from typing import IO, Any, NamedTuple, Self
 
-from torchtitan_like.data.listing.file_names import COMPRESSED, extension, format_by_name
+from torchtitan_like.data.listing.file_names import COMPRESSED, IMAGE_ENDINGS, extension, format_by_name
 from torchtitan_like.data.listing.layouts import is_hidden
 from torchtitan_like.data.reading.records import Record
 from torchtitan_like.data.reading.unpacking import ARCHIVE_ERRORS, RecordFaults, broken_archive
 from torchtitan_like.errors import ConfigError
 
-IMAGE_ENDINGS = (".jpg", ".jpeg", ".png", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif", ".ppm", ".pgm")
 _READ = (".txt", ".text", ".json")
 
 
