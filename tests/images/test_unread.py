@@ -171,6 +171,13 @@ def test_a_budget_of_flops_is_refused_since_it_would_leave_out_the_images(tmp_pa
         Trainer(vision_config(tmp_path, captions(tmp_path), training__steps=None, training__flops=1e9))
 
 
+def test_a_stray_picture_in_a_tar_of_text_belongs_to_no_record(tmp_path):
+    write_tar(path := tmp_path / "a.tar", {"0.txt": b"a cat " * 20, "logo.png": b"?", "1.txt": b"a dog " * 20})
+    config = tiny_config(tmp_path, {"training.dataset_path": str(path)})
+    loader = build_dataloader(dp_world_size=1, dp_rank=0, tokenizer=build_tokenizer(config), job_config=config)
+    assert loader.corpus.opened[0].tokens >= 240
+
+
 @pytest.mark.parametrize("value", ["https://example.org/lead.jpg", "python:3.12", {"width": 640}, [], 3])
 def test_a_text_model_trains_on_a_record_whose_image_field_only_describes_it(tmp_path, value):
     write_records(path := tmp_path / "news.jsonl", [{"text": "a cat " * 20, "image": value}])

@@ -1,5 +1,6 @@
 """What a run relies on is true of the model, or the run takes another path, or it stops and names the module."""
 
+from contextlib import nullcontext
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -9,7 +10,7 @@ import torch.nn.functional as F
 
 from tests.model import faulty
 from tests.tiny import tiny_config
-from torchtitan_like import Callback, ConfigError, Trainer, TrainSpec, load_config, resolve
+from torchtitan_like import Callback, ConfigError, Trainer, TrainSpec, Traits, load_config, resolve
 from torchtitan_like.hub.inference.sampling import Sampling, generate
 from torchtitan_like.runtime.device import CUDA
 from torchtitan_like.runtime.layouts import parse_layout
@@ -233,3 +234,30 @@ def test_a_batch_norm_in_a_model_that_cannot_be_probed_keeps_the_batch_whole(tmp
 
     with pytest.raises(ConfigError, match=r"statistics \(BatchNorm1d\) lets the samples"):
         resolve(odd(tmp_path, "unprobeable", "dp_shard=2"), spec=TrainSpec(Normed, faulty.FLAVORS))
+
+
+@pytest.mark.parametrize("peeks", [False, True])
+@pytest.mark.parametrize("form", ["flat", "tokenwise"])
+def test_a_real_batch_shows_causality_whatever_the_form_of_the_predictions(tmp_path, monkeypatch, form, peeks):
+    class Flat(torch.nn.Module):
+        def __init__(self, args):
+            super().__init__()
+            self.inner = faulty.Odd(args)
+            self.init_weights = lambda *_: [torch.nn.init.normal_(x, std=0.1) for x in self.parameters()]
+
+        def forward(self, tokens, sample_weights=None):
+            return self.inner(tokens, sample_weights=sample_weights).flatten(0, 1)
+
+    class Tokenwise(faulty.Odd):
+        traits = Traits(tokenwise_head=True)
+
+    def loss(logits, labels):
+        return F.cross_entropy(logits.flatten(0, -2), labels.flatten(), reduction="sum")
+
+    unprobeable, peeking = faulty.MIXERS["unprobeable"], faulty.MIXERS["peeking"]
+    if peeks:
+        monkeypatch.setitem(faulty.MIXERS, "unprobeable", lambda x, context: peeking(unprobeable(x, context), context))
+    spec = TrainSpec(Flat if form == "flat" else Tokenwise, faulty.FLAVORS, build_loss_fn=lambda *_, **__: loss)
+    config = odd(tmp_path, "unprobeable", settings={"training.steps": 12, "checkpoint.enable": False})
+    with pytest.raises(ConfigError, match="lets a token see later ones") if peeks else nullcontext():
+        Trainer(config, spec=spec).train()

@@ -1,6 +1,6 @@
 """Tests on a real batch that no token is predicted from itself or a later one, where the probes could not show that."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -55,7 +55,8 @@ def _sees_past(cut: float, batch: Batch, run: UnsplitModel, runner: Runner) -> b
 
     if run.probes.info.takes("sample_weights"):  # As in training.
         inputs = inputs | {"sample_weights": is_trained / is_trained.sum().clamp(min=1)}
-    before, after = _Outputs(), _Outputs()
+    is_tokenwise = "head" not in runner.objective.unchunked
+    before, after = _Outputs(is_tokenwise), _Outputs(is_tokenwise)
     for ids, readout in ((tokens, before), (altered, after)):
         with seeded(0, runner.dims.device):
             runner.read_out((inputs | {"input": ids}, watched), readout)
@@ -67,16 +68,23 @@ def _sees_past(cut: float, batch: Batch, run: UnsplitModel, runner: Runner) -> b
 
 @dataclass
 class _Outputs:
-    """The `Readout` that keeps the model's predictions at the positions that have a label."""
+    """The `Readout` that keeps the model's predictions at the positions that have a label, at most one in a row."""
 
+    has_tokenwise_head: bool
     found: list[Tensor] = field(default_factory=list)
 
     def of_hidden(self, last: LastStage, microbatch: Microbatch) -> MicrobatchResult:
-        return self.of_predictions(last.head(last.split.gather(last.hidden[MAIN])), microbatch)
+        hidden, labels = last.split.gather(last.hidden[MAIN]), microbatch.labels[MAIN]
+        if self.has_tokenwise_head:  # The logits of all positions might not fit in memory.
+            rows = torch.arange(len(labels), device=labels.device)[:, None]
+            places = (labels != IGNORE_INDEX).int().argmax(1, keepdim=True)
+            hidden, microbatch = hidden[rows, places], replace(microbatch, labels={MAIN: labels[rows, places]})
+        return self.of_predictions(last.head(hidden), microbatch)
 
     def of_predictions(self, predictions: Tensor, microbatch: Microbatch) -> MicrobatchResult:
         is_watched = microbatch.labels[MAIN] != IGNORE_INDEX
         tensors = [whole(x) for x in tree_leaves(predictions) if isinstance(x, Tensor)]
+        tensors += [x.unflatten(0, is_watched.shape) for x in tensors if x.shape[:1] == (is_watched.numel(),)]
         by_token = next((x for x in tensors if x.shape[:2] == is_watched.shape), None)
         if by_token is None:
             raise ConfigError(

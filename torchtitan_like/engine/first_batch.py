@@ -40,11 +40,11 @@ def checked_batches(loader: Iterable[Batch], run: UnsplitModel, runner: Runner) 
                 raise ConfigError(f"the first batch of the spec's dataloader {problem}. {_FORM}")
             _check_recomputation(batch, run, runner)
         rows = range(rows.stop, rows.stop + len(batch[1]))  # Ranks agree on these, but may batch them differently.
-        is_due = any(steps * share in rows for steps in _CAUSALITY_STEPS)
-        if is_due and runner.is_causal and not run.probes.trait("causal").holds:
-            from torchtitan_like.engine.causality import check_causality
+        for steps in _CAUSALITY_STEPS:
+            if steps * share in rows and runner.is_causal and not run.probes.trait("causal").holds:
+                from torchtitan_like.engine.causality import check_causality
 
-            check_causality(split_rows(batch, runner.rows)[0], run, runner)
+                check_causality(split_rows(batch, runner.rows)[0], run, runner)
         tokens = batch[0]["input"]
         if not (isinstance(loader, Loader) or tokens.is_floating_point() or tokens.shape[1] in lengths):
             raise ConfigError(

@@ -65,7 +65,7 @@ def _members(
     file: IO[bytes], faults: RecordFaults, limit: int, binary: tuple[str, ...]
 ) -> Iterator[tuple[str, str, Any]]:
     """Give the record's name, the field and the content of each member that is wanted."""
-    path = faults.path
+    path, with_text, with_image = faults.path, None, None  # The latest records that had each.
     with tarfile.open(fileobj=file, mode="r|", tarinfo=_Member) as archive:
         while member := archive.next():
             archive.members.clear()  # type: ignore[attr-defined]  # It would keep every header.
@@ -74,10 +74,15 @@ def _members(
             if not member.isfile() or is_hidden(name):
                 continue
             content: Any = archive.extractfile(member)
+            record = f"{folder}/{stem}"
             if name.lower().endswith(binary):
-                yield f"{folder}/{stem}", field, Binary(member.name, member.offset_data, content.read(limit + 1))
+                yield record, field, Binary(member.name, member.offset_data, content.read(limit + 1))
             elif name.lower().endswith(IMAGE_ENDINGS):
-                faults.pass_over_images(member.name)
+                with_image = record
+            elif format_by_name(name):
+                with_text = record
+            if with_text == with_image == record:
+                faults.pass_over_images(f"in the record {record.lstrip('/')}")
             if not format_by_name(name):
                 continue
             if extension(name) not in _READ or name.lower().endswith(COMPRESSED) or member.size > limit:
@@ -85,7 +90,7 @@ def _members(
                     f"{path} is a tar file, but {member.name} is no part of a WebDataset record; unpack it, or give "
                     f"the path tar://**/*{posixpath.splitext(name)[1]}::{path}"
                 )
-            yield f"{folder}/{stem}", field, content.read()
+            yield record, field, content.read()
 
 
 def _parsed(field: str, content: bytes | Binary) -> Any:
