@@ -88,6 +88,19 @@ def stock_pipeline(model, parallel_dims, job_config, device, model_args, paralle
     return ScheduleGPipe(stage, 2, loss_fn=loss_fn), [part], rank == 0, rank == 1
 
 
+def stock_zero_bubble(model, parallel_dims, job_config, device, model_args, parallelize_fn, loss_fn):
+    from torch.distributed.pipelining import PipelineStage, ScheduleInterleavedZeroBubble
+
+    rank, half = parallel_dims.index("pp"), len(model.layers) // 2
+    parts = {index: cut_stage(model, [0, half, len(model.layers) - half, 0], index) for index in (rank, rank + 2)}
+    group = parallel_dims.get_group("pp")
+    stages = [
+        PipelineStage(parallelize_fn(part, parallel_dims, job_config), index, 4, device, group=group)
+        for index, part in parts.items()
+    ]
+    return ScheduleInterleavedZeroBubble(stages, 2, loss_fn=loss_fn), list(parts.values()), rank == 0, rank == 1
+
+
 class Windows(torch.utils.data.IterableDataset):
     def __init__(self, ids, length):
         self.windows, self.done = torch.tensor(ids).unfold(0, length + 1, length), 0
@@ -115,4 +128,5 @@ def build_loader(dp_world_size, dp_rank, tokenizer, job_config):
 SPEC = compat.TrainSpec(Model, {"small": Args()}, parallelize, compat.pipeline_llm, build_dataloader_fn=build_loader)
 compat.register_train_spec("ported", SPEC)
 compat.register_train_spec("own_schedule", replace(SPEC, pipelining_fn=stock_pipeline))
+compat.register_train_spec("own_zero_bubble", replace(SPEC, pipelining_fn=stock_zero_bubble))
 compat.register_train_spec("ported_model", replace(SPEC, build_dataloader_fn=compat.build_text_dataloader))

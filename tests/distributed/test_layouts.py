@@ -1,13 +1,16 @@
 """The layout never changes the run: initial weights, batches, loss, gradients and weights, against one process."""
 
 import itertools
+from dataclasses import replace
 
 import pytest
 
 from tests.distributed.layouts import SGD, assert_same, check_layouts
 from tests.tiny import logged, tiny_config
-from torchtitan_like import Trainer
+from torchtitan_like import ConfigError, Trainer, get_train_spec
+from torchtitan_like.engine import build_blueprint
 from torchtitan_like.launch.spawn import run_ranks
+from torchtitan_like.model.weight_reuse import may_reuse_weights
 from torchtitan_like.runtime.layouts import parse_layout
 
 AXES = ["dp_replicate=2", "dp_shard=2", "tp=2", "cp=2", "pp=2"]
@@ -48,6 +51,33 @@ def test_each_axis_alone_gives_the_run_of_one_process(tmp_path):
 def test_every_pair_of_axes_gives_the_run_of_one_process(tmp_path):
     pairs = [",".join(pair) for pair in itertools.combinations(AXES, 2)]
     assert_same(check_layouts(tmp_path, with_both_optimizers(pairs), floor=0))
+
+
+def test_a_zero_bubble_schedule_finds_the_weights_that_fsdp_has_freed_after_the_forward_pass(tmp_path):
+    freeing = {"parallelism.fsdp_reshard_after_forward": "always", "training.global_batch_size": 16}
+    schedules = ("InterleavedZeroBubble", "ZBVZeroBubble", "DualPipeV")
+    untied = {"model.args.tie_embeddings": False}
+    cases = with_sgd(*(("dp_shard=2,pp=2", freeing | untied | {SCHEDULE: name}) for name in schedules))
+    assert_same(check_layouts(tmp_path, cases, floor=0))
+
+
+def test_a_zero_bubble_schedule_trains_a_model_that_uses_its_weights_twice(tmp_path):
+    twice = {"job.imports": ["tests.model.faulty"], "model.name": "twice", "model.args.n_layers": 4}
+    assert_same(check_layouts(tmp_path, {"twice": ("pp=2", twice | SGD | ZERO_BUBBLE | {"training.steps": 2})}))
+
+
+@pytest.mark.parametrize("name", ["llama3", "qwen3", "qwen3_next", "gpt_oss", "deepseek_v3"])
+def test_a_shipped_family_may_put_off_its_weight_gradients(name):
+    spec = get_train_spec(name)
+    args = replace(next(iter(spec.model_args.values())), vocab_size=64, tie_embeddings=True)
+    assert not may_reuse_weights(build_blueprint(spec, args))
+
+
+def test_a_specs_own_zero_bubble_schedule_is_refused_where_it_would_lose_gradients(tmp_path):
+    settings = {"job.imports": ["tests.compat.ported"], "model.name": "own_zero_bubble", "model.args": None}
+    config = tiny_config(tmp_path, settings | parse_layout("dp_shard=2,pp=2").overrides())
+    with pytest.raises(ConfigError, match="InterleavedZeroBubble loses the gradients of weights that FSDP frees"):
+        run_ranks(4, Trainer, config)
 
 
 def test_hsdp_on_a_mesh_that_is_not_square(tmp_path):

@@ -97,6 +97,19 @@ class Odd(Llama):
         return super().head(hidden + before(hidden) if self.args.oddity == "neighbour" else hidden).tanh()
 
 
+class Twice(Llama):
+    """Each block runs its layers a second time, with the same weights."""
+
+    class Block(Block):
+        def forward(self, x, context):
+            return super().forward(super().forward(x, context), context)
+
+    def __init__(self, args):
+        super().__init__(args)
+        for block in self.layers:
+            block.__class__ = self.Block
+
+
 class Sixth(Llama):
     """Its blocks differ only in a setting, which the flavor says how to keep, or in what `forward` gives them."""
 
@@ -235,6 +248,7 @@ for name, spec in {
     "declared": TrainSpec(Declared, FLAVORS),
     "scaled": TrainSpec(Scaled, {"moe": Qwen3Args(n_experts=4, expert_dim=16)}),
     "penalised": TrainSpec(Penalised, PLAIN),
+    "twice": TrainSpec(Twice, PLAIN),
     "sixth": TrainSpec(Sixth, {name: Args(oddity=name) for name in KEPT}),
     "gru": TrainSpec(Plain, {name: Args(oddity=name) for name in ("plain", "looped", "borrowing", "capped")}),
     "remembering": TrainSpec(Remembering, {"plain": Args()}),

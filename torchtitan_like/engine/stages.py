@@ -5,7 +5,8 @@ from torch import nn
 from torchtitan_like.engine.unsplit import UnsplitModel
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.model.ported import is_cut_by_name
-from torchtitan_like.parallel.pipeline import Pipeline
+from torchtitan_like.parallel.pipeline import Pipeline, frees_weights
+from torchtitan_like.parallel.pipeline_rules import splits_backward
 from torchtitan_like.runtime.dims import ParallelDims
 from torchtitan_like.step.objective.total import Objective
 from torchtitan_like.step.pipelined import OwnScheduleModel, PipelinedModel, ScheduleLoss
@@ -21,6 +22,7 @@ def split_into_stages(whole: nn.Module, unsplit: UnsplitModel, dims: ParallelDim
         whole, dims, unsplit.config, dims.device, unsplit.model_args, spec.parallelize_fn, loss_fn
     )
     if not isinstance(schedule, Pipeline):
+        _check_own_schedule(schedule, parts)
         vars(schedule)["scale_grads"] = False  # By default, torch's schedules divide by the number of microbatches.
         return OwnScheduleModel(parts, dims, [], schedule, has_first, has_last, loss_fn=loss_fn)
     if schedule.loss_fn is not loss_fn:
@@ -30,3 +32,12 @@ def split_into_stages(whole: nn.Module, unsplit: UnsplitModel, dims: ParallelDim
         for index, part in schedule.parts.items()
     ]
     return PipelinedModel(parts, dims, stages, schedule, has_first, has_last)
+
+
+def _check_own_schedule(schedule: object, parts: list[nn.Module]) -> None:
+    names = [cls.__name__.removeprefix("Schedule") for cls in type(schedule).__mro__]
+    if any(map(splits_backward, names)) and any(map(frees_weights, parts)):
+        raise ConfigError(
+            f"torch's {names[0]} loses the gradients of weights that FSDP frees after the forward pass; set "
+            'parallelism.fsdp_reshard_after_forward = "never", or use the default pipelining_fn'
+        )

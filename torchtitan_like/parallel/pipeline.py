@@ -15,6 +15,7 @@ from torchtitan_like.model.flops import block_flops, module_flops
 from torchtitan_like.model.info import ModelInfo, sharding_of, without
 from torchtitan_like.model.ported import is_cut_by_name, stage_members
 from torchtitan_like.model.probes import NoProbes
+from torchtitan_like.model.weight_reuse import may_reuse_weights
 from torchtitan_like.nn import Sharding
 from torchtitan_like.parallel.axis_checks import AxisRules
 from torchtitan_like.parallel.data_parallel import fsdp_modules
@@ -28,6 +29,7 @@ from torchtitan_like.parallel.pipeline_rules import (
 )
 from torchtitan_like.protocols import LossFunction, ParallelizeFn
 from torchtitan_like.runtime.dims import ParallelDims
+from torchtitan_like.runtime.torch_private.fsdp import reshards_after_forward
 
 if TYPE_CHECKING:
     from torchtitan_like.parallel.schedule import Forward, TorchStage
@@ -101,16 +103,18 @@ class Pipeline:
         hidden = torch.empty(shape, dtype=self.hidden_dtype(index), device="meta", requires_grad=True)
         loss = torch.empty((), device="meta", requires_grad=True)
         # torch cannot put off the gradient of a weight that is used again further on, as later blocks use the head's.
-        reuses_weights = splits_backward(self.name) and bool(ModelInfo(self.parts[index]).later_blocks)
+        # And it looks for the weights before the backward pass, so it would silently miss those that FSDP has freed.
+        part = self.parts[index]
+        cannot_defer = bool(ModelInfo(part).later_blocks) or frees_weights(part)
         return TorchStage(
-            self.parts[index],
+            part,
             index,
             self.n_stages,
             self.dims.device,
             input_args=tokens if index == 0 else hidden,
             output_args=loss if index == self.n_stages - 1 else hidden,
             group=self.dims.get_group("pp"),
-            whole_backward=self.whole_backward or reuses_weights,
+            whole_backward=self.whole_backward or (splits_backward(self.name) and cannot_defer),
         )
 
 
@@ -134,6 +138,9 @@ def build_pipeline(
         notice(
             "With compile, recomputation, training.exact or torch before 2.13, weight gradients cannot fill the bubble."
         )
+    elif splits_backward(name) and may_reuse_weights(model):
+        whole_backward = True
+        notice("The model may use a weight more than once in a pass, so weight gradients cannot fill the bubble.")
 
     own = own_stages(name, len(layers), dims.pp, dims.index("pp"))
     parts = {index: parallelize_fn(cut_stage(model, layers, index), dims, job_config) for index in own}
@@ -172,6 +179,11 @@ def cut_stage(model: nn.Module, layers: list[int], index: int) -> nn.Module:
         for name, member in stage_members(part, keep).items():
             part.register_module(name, member)
     return part
+
+
+def frees_weights(part: nn.Module) -> bool:
+    """Whether FSDP frees any of a stage's gathered weights between its forward and its backward pass."""
+    return any(map(reshards_after_forward, fsdp_modules([part])))
 
 
 def _sharding(model: nn.Module) -> Sharding:
