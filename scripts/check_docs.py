@@ -63,7 +63,7 @@ RULES = [
     Rule(r"smollm2", online=True, add="--training.steps 3"),
     Rule(r"scripts/(test|check_\w+)\.", left_out="is a check itself"),
     Rule(r"python scripts/", left_out="is a long measurement"),
-    Rule(r"contract.md: (hidden|sharding) = ", left_out="is a fragment"),
+    Rule(r"contract.md: (hidden|sharding) = |verify.md: def ", left_out="is a fragment"),
     Rule(r"tensorboard --logdir", interrupt_at="http://localhost"),
     Rule(r"plot .*outputs/speedrun", before=f"torchtitan-like train speedrun {SHORT}"),
     Rule(r"replay outputs/exact", prints="matches the record"),
@@ -136,6 +136,7 @@ def make_start(folder: Path, shell: Shell) -> None:
     shutil.copy(CHECKOUT / "docs/faults.md", folder / "held_out.txt")
     (folder / "my.toml").write_text(MY_CONFIG)
     (folder / "run_train.sh").symlink_to(CHECKOUT / "run_train.sh")
+    shutil.copytree(CHECKOUT / "examples", folder / "examples")
     shell.run(f"torchtitan-like train {SMALL}", folder)
 
 

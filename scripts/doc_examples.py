@@ -24,7 +24,7 @@ from torchtitan_like.config.overrides import split_flags
 CHECKOUT = Path(__file__).resolve().parents[1]
 PAGES = sorted([*CHECKOUT.glob("*.md"), *CHECKOUT.glob("docs/*.md")])
 _INLINE_COMMAND = re.compile(r"(torchtitan-like|\./run_train\.sh|python scripts/\w+\.py|pip install)( .*)?")
-_SAVE_AS = re.compile(r"\b(?:this|these|it) as\s+`([\w/]+\.\w+)`")
+_SAVE_AS = re.compile(r"\b(?:this|these|it)(?: \w+){0,2} as\s+`([\w/]+\.\w+)`")
 _NAMED_IN_COMMENT = re.compile(r"# (\w+\.py)(?:; run with: (.*))?")
 
 
