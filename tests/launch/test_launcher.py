@@ -124,7 +124,10 @@ if size == "1":
     report(has_stepped=True)
     signal.signal(signal.SIGTERM, lambda *_: (time.sleep(0.5), (HERE / "saved").touch(), sys.exit(75)))
 (HERE / f"size{size}").touch()
-time.sleep(600)
+for _ in range(1200):
+    time.sleep(0.5)
+    if size == "1":
+        report()  # A rank that has once reported must go on, or it counts as stopped.
 """
     (tmp_path / "program.py").write_text(PRELUDE + program)
     variables = {"TRAIN_FILE": "program.py", "NGPU": 1, "NNODES": "1:2", "MAX_RESTARTS": 1}

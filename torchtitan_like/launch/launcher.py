@@ -28,6 +28,7 @@ from torchtitan_like.launch.settings import TRAIN_MODULE, Launch, variable_set
 from torchtitan_like.runtime.cores import THREADS_CHOSEN, usable_cores
 from torchtitan_like.runtime.device import device_type
 from torchtitan_like.runtime.failure import Failure
+from torchtitan_like.runtime.torch_private.collectives import stop_heartbeats
 from torchtitan_like.runtime.world import allow_many_connections
 
 
@@ -70,6 +71,8 @@ def _run_agent(launch: Launch, processes: Processes, nproc: int, restarts: Resta
             Agent(processes.command, processes.environment, nproc, rendezvous, restarts, processes, launch).run()
         except Stopped as stop:
             closes = not stop.job_goes_on  # Closing the rendezvous would end the job for the others too.
+            if not (closes or stop.moved):
+                stop_heartbeats(rendezvous)
             return stop.moved or STOPPED_BY_SIGNAL
         finally:
             if closes:

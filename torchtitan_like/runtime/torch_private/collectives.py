@@ -1,4 +1,4 @@
-"""torch's private interfaces to collectives, and to the stages of a pipeline."""
+"""torch's private interfaces to collectives, to the stages of a pipeline, and to a rendezvous."""
 
 import warnings
 from typing import Any
@@ -62,3 +62,8 @@ def start_all_reduce(x: Tensor, group: str) -> Tensor:
 
 def start_all_to_all(rows: Tensor, to_each: list[int], from_each: list[int], group: str) -> Tensor:
     return torch.ops._c10d_functional.all_to_all_single(rows.contiguous(), from_each, to_each, group)
+
+
+def stop_heartbeats(rendezvous: Any) -> None:
+    """Ends the thread that sends them. If it were inside the store as Python exits, the process would abort."""
+    rendezvous._stop_heartbeats()

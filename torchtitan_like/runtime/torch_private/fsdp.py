@@ -87,7 +87,8 @@ def before_fsdp_reduces(module: Any, note: Callable[[Tensor, bool], None], fill:
             note(each.sharded_param, has_sum or weight.grad is not None)
             if not has_sum and weight.grad is None:
                 weight.grad = fill(weight)
-            if has_sums and not has_sum:  # FSDP needs one dtype, and the sums over earlier microbatches are wider.
+            # FSDP needs one dtype, and the sums over earlier microbatches are wider. torch 2.16 sees to that itself.
+            if has_sums and not has_sum and hasattr(each, "to_accumulated_grad_if_needed"):
                 each.to_accumulated_grad_if_needed()
         original(*args)
 
