@@ -4,7 +4,7 @@ import json
 import os
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -72,13 +72,26 @@ def without_video() -> Iterator[NoVideo]:
         ProcessorMixin.check_argument_for_proper_class = check
 
 
+@contextmanager
+def _loading_no_video() -> Iterator[None]:
+    """Loading gives the stand-in. An argument of `from_pretrained` would do, but transformers 5.17 ignores it."""
+    from transformers.models.auto.video_processing_auto import AutoVideoProcessor
+
+    load = vars(AutoVideoProcessor)["from_pretrained"]
+    with without_video() as stand_in:
+        AutoVideoProcessor.from_pretrained = lambda *_, **__: stand_in
+        try:
+            yield
+        finally:
+            AutoVideoProcessor.from_pretrained = load
+
+
 def load_processor(place: str) -> Any:
     import transformers
 
     try:
-        with without_video() as stand_in:
-            video = {} if transformers.utils.is_torchvision_available() else {"video_processor": stand_in}
-            processor = transformers.AutoProcessor.from_pretrained(place, trust_remote_code=False, **video)
+        with nullcontext() if transformers.utils.is_torchvision_available() else _loading_no_video():
+            processor = transformers.AutoProcessor.from_pretrained(place, trust_remote_code=False)
     except Exception as error:  # The library raises many kinds, also for a package that one processor needs.
         raise ConfigError(f"the processor of {place} cannot be loaded: {first_line(error)}") from None
     if not hasattr(processor, "image_processor"):
