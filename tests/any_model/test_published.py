@@ -79,6 +79,7 @@ def test_a_router_that_the_library_keeps_in_float32_is_not_rounded(tmp_path, com
     torch.testing.assert_close(got, wanted)
 
 
+@pytest.mark.skipif("bailing_hybrid" not in transformers.CONFIG_MAPPING, reason="this `transformers` lacks the type")
 def test_a_gpu_leaves_in_float32_what_the_library_does(tmp_path):
     assert published(tmp_path, "bailing_hybrid").casts() is None  # A router, and a recurrence's own weights.
 
@@ -103,6 +104,8 @@ def note_dtype(used, kind, module, args):
 
 
 def test_no_layout_rounds_a_float32_router(tmp_path):
+    if list(transformers.DeepseekV3ForCausalLM._keep_in_fp32_modules_strict) == ["e_score_correction_bias"]:
+        pytest.skip("this `transformers` rounds the router's weight itself")
     case = Case(tmp_path, "deepseek_v3", {"training.mixed_precision_param": "bfloat16", "training.steps": 2}).save()
     transformers.AutoConfig.from_pretrained(tmp_path / "model").save_pretrained(tmp_path / "model")  # With every key.
     one_row = {"training.local_batch_size": 1}

@@ -1,11 +1,14 @@
 """The Triton kernel's arithmetic, in Triton's interpreter. That is wrong in bfloat16, so this is float32."""
 
+import subprocess
+import sys
+from pathlib import Path
+
 import numpy
 import pytest
 import torch
 from packaging.version import Version
 
-from torchtitan_like.launch.spawn import run_ranks
 from torchtitan_like.nn.scan import scan_by_chunk
 
 pytest.importorskip("triton", reason="it comes with torch's CUDA build")
@@ -24,4 +27,5 @@ def compare():
 
 def test_one_kernel_gives_what_the_loop_does(monkeypatch):
     monkeypatch.setenv("TRITON_INTERPRET", "1")
-    run_ranks(1, compare)
+    program = f"from {__name__} import compare; compare()"  # A new interpreter: Triton reads the variable on import.
+    subprocess.run([sys.executable, "-c", program], check=True, cwd=Path(__file__).parents[2])

@@ -22,6 +22,8 @@ def save_random_llama(folder, dtype=torch.float32, **changes):
     model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**shape | changes, eos_token_id=256))
     for parameter in model.parameters():
         parameter.data = torch.normal(float(parameter.ndim == 1), 0.3, parameter.shape).to(dtype)
+    if (model.config.pad_token_id or 0) < 0:  # transformers 5.17 refuses to save that for generation.
+        model.generation_config.pad_token_id = None
     model.save_pretrained(folder, max_shard_size="30KB")
     load_tokenizer("bytes").save(folder)
     return model.float().eval()

@@ -47,6 +47,8 @@ def theirs(processor, messages, seeds, **options):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_a_batch_has_the_processors_tokens_and_pixels(tmp_path, name):
+    if name in ("smolvlm", "idefics3") and getattr(transformers.SmolVLMImageProcessorPil, "is_dummy", False):
+        pytest.skip("in this `transformers`, the processor needs torchvision")
     records = [{"messages": turns, "images": [saved(tmp_path, n, SIZES[n]) for n in seeds]} for turns, seeds in CHATS]
     path = write_records(tmp_path / "chats.jsonl", records)
     config = vision_config(tmp_path, path, training__seq_len=192, data__shuffle=False)
