@@ -1,6 +1,8 @@
 """A single process's mixed precision, against plain autograd on a bfloat16 copy of the model or under autocast."""
 
 import copy
+import gc
+import weakref
 
 import pytest
 import torch
@@ -147,3 +149,19 @@ def test_the_embedding_and_the_loss_can_be_called_with_other_weights():
 @pytest.mark.gpu
 def test_a_gpu_adds_products_into_float32():
     assert has_wide_products(torch.device("cuda")) == (torch.cuda.get_device_capability() >= (8, 0))
+
+
+def test_a_steps_copies_and_gradients_are_freed_without_the_garbage_collector():
+    """Training turns it off, so a reference cycle would keep them all for many steps."""
+    model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.LayerNorm(4))
+    casts = WeightCasts(model, torch.bfloat16)
+    gc.disable()
+    try:
+        with casts.in_use(2):
+            made = [weakref.ref(copy) for copy in model.parameters()]
+            model(torch.ones(2, 4, dtype=torch.bfloat16)).sum().backward()
+        made += [weakref.ref(weight.grad) for weight in model.parameters()]
+        model.zero_grad()
+        assert [ref() for ref in made] == [None] * 8
+    finally:
+        gc.enable()

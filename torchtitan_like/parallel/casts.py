@@ -33,8 +33,10 @@ class WeightCasts:
         }
         trained = [weight for weight in copies if weight.requires_grad and backward_passes]
         sums: dict[Tensor, GradientSum] = {weight: GradientSum(weight, copies[weight]) for weight in trained}
-        for weight in trained:
+        hooks = [
             copies[weight].register_post_accumulate_grad_hook(partial(_move_gradient, sums[weight]))
+            for weight in trained
+        ]
 
         # A sum takes its memory before the forward pass. A single pass does better to take it as activations go.
         direct = {weight: total for weight, total in sums.items() if weight not in wide} if backward_passes > 1 else {}
@@ -46,6 +48,8 @@ class WeightCasts:
             finally:
                 for table, name, weight in places:
                     table[name] = weight
+                for hook in hooks:  # Each closes a reference cycle, which would keep the copy and the gradient.
+                    hook.remove()
         for weight in trained:
             weight.grad = sums[weight].result()
 
