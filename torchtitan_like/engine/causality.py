@@ -18,7 +18,7 @@ from torchtitan_like.step.runner import Runner
 
 
 def check_causality(batch: Batch, run: UnsplitModel, runner: Runner) -> None:
-    """All ranks call this together. It passes a batch whose labels are not its next tokens."""
+    """Refuses a model that sees later tokens, if the labels are the next tokens. All ranks call this together."""
     if _on_any_rank(not _has_next_tokens(batch), runner):
         return
     # A real leak shows at both cuts, unlike a tie between experts that rounding decided.
@@ -38,9 +38,9 @@ def _has_next_tokens(batch: Batch) -> bool:
 
 
 def _sees_past(cut: float, batch: Batch, run: UnsplitModel, runner: Runner) -> bool:
-    """Changes the trained tokens after a share of each row's, and watches the position that predicts the first.
+    """Whether changing the end of a row changes the prediction just before it. `cut` is the share that stays.
 
-    Other tokens stay, since a model may read a prompt in both directions, and an image needs its placeholder.
+    Only trained tokens change, since a model may read a prompt in both directions, and an image needs its placeholder.
     """
     inputs, labels = batch
     is_trained = labels != IGNORE_INDEX

@@ -2,20 +2,18 @@
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
 
 from torch import nn
 
-from torchtitan_like.config import JobConfig
 from torchtitan_like.errors import ConfigError
 from torchtitan_like.model.contract import offered, own_objection
 from torchtitan_like.model.ends import check_forward, token_shape
 from torchtitan_like.model.info import ModelInfo, accepts, blocks_of, find_module, maskings_of, mixtures_of, sharding_of
 from torchtitan_like.model.ported import is_cut_by_name
-from torchtitan_like.model.probes import Probes
 from torchtitan_like.nn import Sharding
+from torchtitan_like.parallel.checks import ModelToSplit
 from torchtitan_like.parallel.pipeline_rules import (
     count_stages,
     is_interleaved,
@@ -31,21 +29,8 @@ ADD_SHARDING = (
 )
 
 
-@dataclass
-class AxisRules:
-    """The part of `LayoutRules` that is about one axis at a time. Each fault continues `parallelism.KEY = DEGREE`."""
-
-    model: nn.Module
-    model_args: Any
-    config: JobConfig
-    probes: Probes
-    own_parallelize: bool = False
-    own_pipeline: bool = False
-    can_pipeline: bool = True
-
-    @cached_property
-    def info(self) -> ModelInfo:
-        return ModelInfo(self.model)
+class AxisRules(ModelToSplit):
+    """The rules for one axis at a time. Their methods yield the end of a message that begins `parallelism.KEY = 2`."""
 
     def problems(self, layout: Layout) -> Iterator[str]:
         """Yields the first problem of each axis."""

@@ -1,7 +1,7 @@
 """Finds out why a layout cannot run a model and config, before any rank waits on another."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -20,8 +20,8 @@ if TYPE_CHECKING:
 
 
 @dataclass
-class LayoutRules:
-    """A spec's own `parallelize_fn` or `pipelining_fn` answers for the axes that it splits."""
+class ModelToSplit:
+    """What every rule reads. A spec's own `parallelize_fn` or `pipelining_fn` answers for the axes that it splits."""
 
     model: nn.Module
     model_args: Any
@@ -30,26 +30,24 @@ class LayoutRules:
     own_parallelize: bool = False
     own_pipeline: bool = False
     can_pipeline: bool = True
-    objective_problem: Callable[[Layout], str | None] = lambda layout: None
-    teachers: Mapping[str, "LayoutRules"] = field(default_factory=dict)
 
     @cached_property
     def info(self) -> ModelInfo:
         return ModelInfo(self.model)
 
+
+@dataclass
+class LayoutRules(ModelToSplit):
+    """All that a layout must satisfy. The rules for single axes are in `axes`."""
+
+    objective_problem: Callable[[Layout], str | None] = lambda layout: None
+    teachers: Mapping[str, "LayoutRules"] = field(default_factory=dict)
+
     @cached_property
     def axes(self) -> "AxisRules":
         from torchtitan_like.parallel.axis_checks import AxisRules
 
-        return AxisRules(
-            self.model,
-            self.model_args,
-            self.config,
-            self.probes,
-            self.own_parallelize,
-            self.own_pipeline,
-            self.can_pipeline,
-        )
+        return AxisRules(**{each.name: getattr(self, each.name) for each in fields(ModelToSplit)})
 
     def problem(self, layout: Layout, world_size: int | None = None) -> str | None:
         return next(self.problems(layout, world_size), None)

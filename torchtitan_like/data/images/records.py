@@ -9,6 +9,7 @@ from torchtitan_like.data.reading.records import (
     Record,
     field_paths,
     find_field,
+    image_fields,
     is_turn,
     list_fields,
     parsed,
@@ -40,7 +41,7 @@ def refuse_unread_images(record: Record, field: str | None, has_some: bool) -> N
         raise ValueError(f"it has {name!r}, and only text and images can be trained on")
     found = _fields_with_images(record)
     if field is None and has_some:
-        usual = [name for name in found if name.strip().lower() in _FIELDS[:2]]
+        usual = image_fields(found)
         values = [parsed(record[name]) for name in usual]
         if len(usual) > 1 and values[0] not in (values[1], [values[1]]) and values[1] != [values[0]]:
             raise ValueError(f"it has both {usual[0]!r} and {usual[1]!r} (image_field in [[data.sources]] chooses)")
@@ -65,8 +66,7 @@ def _fields_with_images(record: Record) -> list[str]:
         name
         for name, value in record.items()
         for items in [value if isinstance(value, list) else [value]]
-        if (name.strip().lower() in _FIELDS[:2] and parsed(value) and any(items))
-        or any(is_image(name, item) for item in items)
+        if (image_fields([name]) and parsed(value) and any(items)) or any(is_image(name, item) for item in items)
     ]
 
 

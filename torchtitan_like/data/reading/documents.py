@@ -68,7 +68,7 @@ def _unfolded(
 
 
 def _holds_image(value: Any) -> bool:
-    """An image's bytes or its local file count. A link to a page's picture, or a container's name, is metadata."""
+    """Whether a field has image data or a local image path. A URL, or a name such as `python:3.12`, is neither."""
     if isinstance(value, list):
         return any(map(_holds_image, value))
     if isinstance(value, dict):
